@@ -1,0 +1,45 @@
+"""Every fault that Puna names. The message is for a person; `status` is for HTTP.
+
+PunaError             500  something broke that the caller cannot mend
+├── BadRequestError   400
+│   ├── TemplateError        a template is invalid, or failed on this conversation
+│   └── ModelFileError       a weights file or a checkpoint cannot be used
+├── NotFoundError     404
+├── TooLargeError     413
+├── UpstreamError     502  a hub or registry failed
+└── BusyError         503  the queue is full
+
+They cross process boundaries by pickle, so each takes its message as its only argument.
+"""
+
+
+class PunaError(Exception):
+    status = 500
+
+
+class BadRequestError(PunaError):
+    status = 400
+
+
+class TemplateError(BadRequestError):
+    pass
+
+
+class ModelFileError(BadRequestError):
+    pass
+
+
+class NotFoundError(PunaError):
+    status = 404
+
+
+class TooLargeError(PunaError):
+    status = 413
+
+
+class UpstreamError(PunaError):
+    status = 502
+
+
+class BusyError(PunaError):
+    status = 503
