@@ -1,0 +1,224 @@
+"""Messages and tools as Ollama shows them to a template.
+
+A schema's JSON has the keys that Ollama knows in Ollama's order, and then all the others, which
+Ollama would drop.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from puna.chat.go.marshal import to_json
+from puna.chat.go.text import without_surrogates
+from puna.chat.go.values import GoType, Map, Slice, Struct, Value
+from puna.types import Message, ToolCall
+
+_TYPESCRIPT_TYPES = {
+    "string": "string",
+    "number": "number",
+    "integer": "number",
+    "boolean": "boolean",
+    "null": "null",
+    "array": "any[]",
+    "object": "Record<string, any>",
+}
+_PROPERTY_KEYS = {
+    "anyOf": "AnyOf",
+    "type": "Type",
+    "items": "Items",
+    "description": "Description",
+    "enum": "Enum",
+    "properties": "Properties",
+    "required": "Required",
+}
+_PARAMETERS_KEYS = {
+    "type": "Type",
+    "$defs": "Defs",
+    "items": "Items",
+    "required": "Required",
+    "properties": "Properties",
+}
+
+
+def _typescript_type(schema: Struct) -> str:
+    choices = [_typescript_type(choice) for choice in schema.fields["AnyOf"]]
+    names = [_TYPESCRIPT_TYPES.get(name, "any") for name in schema.fields["Type"]]
+    return " | ".join(choices or names) or "any"
+
+
+def _type_names_text(names: Slice) -> str:
+    return f"[{' '.join(names)}]" if len(names) > 1 else "".join(names)
+
+
+def _type_names_json(names: Slice) -> Value:
+    return next(iter(names)) if len(names) == 1 else replace(names, type=_STRINGS)
+
+
+def _object_text(value: Map) -> str:
+    return "{}" if value.is_nil else to_json(value)
+
+
+OBJECT = GoType("map[string]interface {}")
+_ARRAY = GoType("[]interface {}")
+_STRINGS = GoType("[]string")
+_MESSAGES = GoType("[]*template.templateMessage")
+_MESSAGE = GoType("*template.templateMessage")
+_NO_IMAGES = Slice.of(GoType("[]api.ImageData"), None)
+_CALLS = GoType("[]template.templateToolCall")
+_CALL = GoType("template.templateToolCall")
+_CALLED_FUNCTION = GoType("template.templateToolCallFunction")
+_ARGUMENTS = GoType("template.templateArgs", {"String": _object_text})
+_TOOLS = GoType("template.templateTools", {"String": to_json})
+_TOOL = GoType("template.templateTool", {"String": to_json})
+_FUNCTION = GoType("template.templateToolFunction", {"String": to_json})
+_PARAMETERS = GoType("template.templateToolFunctionParameters", {"String": to_json})
+_PROPERTY = GoType("api.ToolProperty", {"ToTypeScriptType": _typescript_type})
+_CHOICES = GoType("[]api.ToolProperty")
+_TYPE_NAMES = GoType("api.PropertyType", {"String": _type_names_text}, json_form=_type_names_json)
+_NESTED_PROPERTIES = GoType(
+    "*api.ToolPropertiesMap",
+    {
+        "Len": len,
+        "All": lambda properties: properties,
+        "ToMap": lambda properties: replace(properties, type=_PROPERTIES),
+    },
+    keeps_order=True,
+)
+
+
+def messages_value(messages: Iterable[Message]) -> Slice:
+    return Slice.of(_MESSAGES, [_message(message) for message in messages])
+
+
+def tools_value(tools: Iterable[Mapping[str, Any]] | None) -> Slice:
+    return Slice.of(_TOOLS, None if tools is None else [_tool(tool) for tool in tools])
+
+
+def _message(message: Message) -> Struct:
+    fields = {
+        "Role": _string(message.role),
+        "Content": _string(message.content),
+        "Thinking": _string(message.thinking),
+        "Images": _NO_IMAGES,
+        "ToolCalls": Slice.of(_CALLS, [_call(call) for call in message.tool_calls] or None),
+        "ToolName": _string(message.tool_name),
+        "ToolCallID": _string(message.tool_call_id),
+    }
+    return Struct(_MESSAGE, fields)
+
+
+def _call(call: ToolCall) -> Struct:
+    arguments = Map(_ARGUMENTS, _entries(call.arguments))
+    function = {"Index": call.index, "Name": _string(call.name), "Arguments": arguments}
+    return Struct(_CALL, {"ID": _string(call.id), "Function": Struct(_CALLED_FUNCTION, function)})
+
+
+def _tool(tool: Mapping[str, Any]) -> Struct:
+    given = _mapping(tool.get("function"))
+    function = {
+        "Name": _string(given.get("name")),
+        "Description": _string(given.get("description")),
+        "Parameters": _parameters(_mapping(given.get("parameters"))),
+    }
+    fields = {
+        "Type": _string(tool.get("type")),
+        "Items": _plain(tool.get("items")),
+        "Function": Struct(_FUNCTION, function, _lower_keys(function)),
+    }
+    return Struct(_TOOL, fields, _lower_keys(fields))
+
+
+def _parameters(schema: Mapping[str, Any]) -> Struct:
+    fields = {
+        "Type": _string(schema.get("type")),
+        "Defs": _plain(schema.get("$defs")),
+        "Items": _plain(schema.get("items")),
+        "Required": Slice.of(_STRINGS, _strings(schema.get("required"))),
+        "Properties": _properties(_PROPERTIES, schema.get("properties")),
+    }
+    json_fields = _whole_schema(schema, fields, _PARAMETERS_KEYS, always=("type", "properties"))
+    return Struct(_PARAMETERS, fields, json_fields)
+
+
+def _properties(go_type: GoType, given: Any) -> Map:
+    entries = {_string(name): _property(schema) for name, schema in _mapping(given).items()}
+    return Map(go_type, entries, is_nil=not isinstance(given, dict))
+
+
+def _property(given: Any) -> Struct:
+    schema = _mapping(given)
+    names, choices, enum = schema.get("type"), schema.get("anyOf"), schema.get("enum")
+    nested = schema.get("properties")
+    fields = {
+        "AnyOf": Slice.of(_CHOICES, [_property(choice) for choice in _list(choices)] or None),
+        "Type": Slice.of(_TYPE_NAMES, _strings([names] if isinstance(names, str) else names)),
+        "Items": _plain(schema.get("items")),
+        "Description": _string(schema.get("description")),
+        "Enum": _plain(enum) if isinstance(enum, list) else Slice.of(_ARRAY, None),
+        "Properties": _properties(_NESTED_PROPERTIES, nested) if isinstance(nested, dict) else None,
+        "Required": Slice.of(_STRINGS, _strings(schema.get("required"))),
+    }
+    return Struct(_PROPERTY, fields, _whole_schema(schema, fields, _PROPERTY_KEYS))
+
+
+def _whole_schema(
+    schema: Mapping[str, Any],
+    fields: Mapping[str, Value],
+    known_keys: Mapping[str, str],
+    *,
+    always: tuple[str, ...] = (),
+) -> dict[str, Value]:
+    members = {}
+    for key, name in known_keys.items():
+        given = schema.get(key)
+        if fields[name]:
+            members[key] = fields[name]
+        elif given not in (None, "", []):
+            members[key] = _plain(given)  # a shape that the field cannot hold
+        elif key in always:
+            members[key] = fields[name]
+    return members | _entries({key: schema[key] for key in schema if key not in known_keys})
+
+
+def _lower_keys(fields: Mapping[str, Value]) -> dict[str, Value]:
+    return {name.lower(): value for name, value in fields.items() if value is not None}
+
+
+def _plain(value: Any) -> Value:
+    """Decoded JSON, as Go would have decoded it."""
+    if isinstance(value, dict):
+        return Map(OBJECT, _entries(value))
+    if isinstance(value, list | tuple):
+        return Slice.of(_ARRAY, [_plain(item) for item in value])
+    if isinstance(value, str):
+        return without_surrogates(value)
+    # Go makes a float of every number. One that this would round, such as a long id, is spared.
+    return float(value) if type(value) is int and abs(value) <= 2**53 else value
+
+
+def _entries(mapping: Mapping[str, Any]) -> dict[str, Value]:
+    return {_string(key): _plain(value) for key, value in mapping.items()}
+
+
+def _string(value: Any) -> str:
+    return without_surrogates(value) if isinstance(value, str) else ""
+
+
+def _strings(value: Any) -> list[str] | None:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return [without_surrogates(item) for item in value]
+    return None
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+# Last, because a missing key gives an empty property, which takes the functions above to make.
+_PROPERTIES: GoType = GoType(
+    "template.templateProperties", {"String": _object_text}, missing=_property({})
+)

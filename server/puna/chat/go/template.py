@@ -1,0 +1,113 @@
+"""A compiled template, and the three modes in which Ollama runs one."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+
+from puna.chat.go import analysis, data, legacy
+from puna.chat.go.faults import GoError
+from puna.chat.go.nodes import MAIN
+from puna.chat.go.parser import parse
+from puna.chat.go.program import Program, Run, compile_program
+from puna.chat.go.text import without_surrogates
+from puna.chat.go.values import Map, Value
+from puna.errors import TemplateError
+from puna.types import Conversation, Message
+
+Pass = tuple[Program, dict[str, Value]]
+
+
+class GoTemplate:
+    """Raises TemplateError, with a line and a column, if `source` is not a valid template."""
+
+    capabilities: frozenset[str]  # of "tools", "insert" and "thinking"
+    names: frozenset[str]  # the fields and variables that it reads, in lower case
+
+    def __init__(self, source: str) -> None:
+        self._source = without_surrogates(source)
+        with self._reporting("invalid template"):
+            definitions = parse(self._source)
+            names = {n for d in definitions.values() for n in analysis.mentioned_names(d.body)}
+            if not names & {"messages", "response"}:
+                definitions[MAIN] = legacy.with_response_appended(definitions[MAIN])
+                names.add("response")
+            self._whole = self._up_to_response = compile_program(definitions)
+            if "messages" not in names:
+                cut = compile_program({MAIN: legacy.cut_after_response(definitions[MAIN])})
+                self._up_to_response = {**self._whole, **cut}
+            supported = {
+                "tools": "tools" in names,
+                "insert": "suffix" in names,
+                "thinking": analysis.has_thinking_tags(definitions[MAIN].body),
+            }
+        self.names = frozenset(names)
+        self.capabilities = frozenset(name for name in supported if supported[name])
+
+    def __reduce__(self) -> tuple[type["GoTemplate"], tuple[str]]:
+        # Closures do not pickle, so another process compiles the source again.
+        return GoTemplate, (self._source,)
+
+    def render(self, conversation: Conversation, *, for_generate: bool = False) -> str:
+        """Return the prompt. Without tools, `.Tools` prints as null in chat and [] in generate."""
+        run = Run()
+        thinking = _thinking_values(conversation.think)
+        with self._reporting("the template failed"):
+            for program, values in self._passes(conversation, for_generate):
+                entries = {"Response": "", **thinking, **values}
+                run.execute(program, Map(data.OBJECT, _with_valid_text(entries)))
+            return run.text()
+
+    def _passes(self, conversation: Conversation, for_generate: bool) -> Iterator[Pass]:
+        messages = conversation.messages
+        if conversation.suffix:
+            prompt = next((m.content for m in reversed(messages) if m.role == "user"), "")
+            yield self._whole, {"Prompt": prompt, "Suffix": conversation.suffix}
+        elif "messages" in self.names:
+            values = {
+                "System": "\n\n".join(m.content for m in messages if m.role == "system"),
+                "Messages": data.messages_value(_join_neighbours(messages)),
+                "Tools": data.tools_value(conversation.tools or (() if for_generate else None)),
+            }
+            yield self._whole, values
+        else:
+            turns = legacy.split_into_turns(_join_neighbours(messages))
+            for turn in turns:
+                values = {"System": turn.system, "Prompt": turn.prompt, "Response": turn.response}
+                yield self._up_to_response if turn is turns[-1] else self._whole, values
+
+    @contextmanager
+    def _reporting(self, heading: str) -> Iterator[None]:
+        try:
+            yield
+        except GoError as error:
+            message = without_surrogates(error.describe(self._source))
+            raise TemplateError(f"{heading}: {message}") from None
+        except RecursionError:
+            raise TemplateError(f"{heading}: its input is nested too deeply") from None
+        except MemoryError:
+            raise TemplateError(f"{heading}: it needs too much memory") from None
+
+
+def _thinking_values(think: bool | str | None) -> dict[str, Value]:
+    level = "medium" if think is True else think or ""
+    return {"Think": bool(think), "ThinkLevel": level, "IsThinkSet": think is not None}
+
+
+def _with_valid_text(entries: dict[str, Value]) -> dict[str, Value]:
+    return {k: without_surrogates(v) if isinstance(v, str) else v for k, v in entries.items()}
+
+
+def _join_neighbours(messages: Iterable[Message]) -> Iterator[Message]:
+    """Make one message of each run of one role. Tool results stay apart, as each has a name."""
+    for role, neighbours in groupby(messages, key=lambda message: message.role):
+        group = list(neighbours)
+        if role == "tool" or len(group) == 1:
+            yield from group
+        else:
+            yield replace(
+                group[0],
+                content="\n\n".join(message.content for message in group),
+                thinking="\n\n".join(message.thinking for message in group if message.thinking),
+                tool_calls=tuple(call for message in group for call in message.tool_calls),
+            )

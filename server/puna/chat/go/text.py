@@ -1,0 +1,81 @@
+"""Go's strings, which are bytes, held in `str`, and Go's ways to escape them.
+
+A byte that is not part of a character is held as a lone surrogate until the prompt is finished.
+"""
+
+import re
+from urllib.parse import quote_plus
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Callers hide control-token text behind private-use characters, so no escaper may touch those.
+_FIRST_PLACEHOLDER = "\U000f0000"
+_NOT_PLACEHOLDERS = re.compile(f"[^{_FIRST_PLACEHOLDER}-\U0010ffff]+")
+_NOT_PLAIN_IN_QUOTES = re.compile(r"""[^ -~]|["'\\]""")
+_NOT_PLAIN_IN_JS = re.compile(r"""[^ -\x7f]|["'\\<>&=]""")
+_HTML_ENTITIES = str.maketrans(
+    {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&#34;", "'": "&#39;", "\0": "\ufffd"}
+)
+
+CONTROL_ESCAPES = dict(zip("\a\b\f\n\r\t\v", "abfnrtv", strict=True))
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def from_bytes(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def without_surrogates(text: str) -> str:
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def mend(text: str) -> str:
+    """Rejoin characters that were written byte by byte, and replace the bytes left over."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return without_surrogates(from_bytes(to_bytes(text)))
+
+
+def quote(text: str, *, mark: str = '"', ascii_only: bool = False) -> str:
+    """Spell `text` as a Go literal."""
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        code = ord(character)
+        if character in (mark, "\\"):
+            return "\\" + character
+        if character in CONTROL_ESCAPES:
+            return "\\" + CONTROL_ESCAPES[character]
+        if character >= _FIRST_PLACEHOLDER:
+            return character
+        if character.isprintable() and (character.isascii() or not ascii_only):
+            return character
+        if character.isascii() or _SURROGATE.match(character):
+            return f"\\x{code & 0xFF:02x}"
+        return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+    return mark + _NOT_PLAIN_IN_QUOTES.sub(escape, text) + mark
+
+
+def escape_html(text: str) -> str:
+    return text.translate(_HTML_ENTITIES)
+
+
+def escape_js(text: str) -> str:
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        if character in "\"'\\":
+            return "\\" + character
+        if character >= _FIRST_PLACEHOLDER or _SURROGATE.match(character):
+            return character
+        if character.isprintable() and not character.isascii():
+            return character
+        return f"\\u{ord(character):04X}"
+
+    return _NOT_PLAIN_IN_JS.sub(escape, text)
+
+
+def escape_query(text: str) -> str:
+    return _NOT_PLACEHOLDERS.sub(lambda match: quote_plus(to_bytes(match[0])), text)

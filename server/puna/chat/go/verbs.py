@@ -1,0 +1,180 @@
+"""One value under one verb of Go's fmt package."""
+
+import math
+from dataclasses import dataclass, replace
+
+from puna.chat.go.faults import join_bounded
+from puna.chat.go.numbers import spell_magnitude
+from puna.chat.go.text import quote, to_bytes
+from puna.chat.go.values import COMPOSITES, Byte, Map, Slice, Struct, Value, type_name
+
+_INTEGER_BASES = {"v": "d", "d": "d", "b": "b", "o": "o", "O": "o", "x": "x", "X": "X"}
+_INTEGER_PREFIXES = {"b": "0b", "o": "0", "x": "0x", "X": "0X"}
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    verb: str = "v"
+    flags: str = ""
+    width: int = 0
+    precision: int | None = None
+
+    @property
+    def is_go_syntax(self) -> bool:
+        return self.verb == "v" and "#" in self.flags
+
+    @property
+    def pads_with_zeros(self) -> bool:
+        return "0" in self.flags and "-" not in self.flags
+
+    def pad(self, text: str, *, may_use_zeros: bool = True) -> str:
+        if "-" in self.flags:
+            return text.ljust(self.width)
+        return text.rjust(self.width, "0" if may_use_zeros and self.pads_with_zeros else " ")
+
+    def sign(self, is_negative: bool) -> str:
+        if is_negative:
+            return "-"
+        if "+" in self.flags and self.verb != "v":
+            return "+"
+        return " " if " " in self.flags else ""
+
+
+PLAIN = Spec()
+
+
+def show(value: Value) -> str:
+    """What `{{ value }}` prints."""
+    if value is None:
+        return "<no value>"
+    if isinstance(value, Struct) and value.is_pointer:
+        return _composite(value, PLAIN).removeprefix("&")
+    return format_value(value)
+
+
+def format_value(value: Value, spec: Spec = PLAIN) -> str:
+    text: str | None
+    if spec.verb == "T":
+        text = _string(type_name(value), replace(spec, verb="s"))
+    elif value is None:
+        text = spec.pad("<nil>") if spec.verb == "v" else f"%!{spec.verb}(<nil>)"
+    elif isinstance(value, str):
+        text = _string(value, spec)
+    elif isinstance(value, bool):
+        text = spec.pad(str(value).lower()) if spec.verb in "tv" else None
+    elif isinstance(value, int):
+        text = _integer(value, spec)
+    elif isinstance(value, COMPOSITES):
+        text = _composite(value, spec)
+    elif spec.verb in "vbeEfFgGxX":
+        text = _float(value, spec) if isinstance(value, float) else _complex(value, spec)
+    else:
+        text = None
+    if text is None:
+        return f"%!{spec.verb}({type_name(value)}={format_value(value, replace(spec, verb='v'))})"
+    return text
+
+
+def _string(value: str, spec: Spec) -> str | None:
+    if spec.verb in "xX":
+        return spec.pad(_hex_bytes(to_bytes(value)[: spec.precision], spec))
+    value = value[: spec.precision]
+    if spec.verb == "q" and "#" in spec.flags and _fits_backquotes(value):
+        return spec.pad(f"`{value}`")
+    if spec.verb == "q" or spec.is_go_syntax:
+        return spec.pad(quote(value, ascii_only=spec.verb == "q" and "+" in spec.flags))
+    return spec.pad(value) if spec.verb in "sv" else None
+
+
+def _fits_backquotes(text: str) -> bool:
+    return not any((c < " " and c != "\t") or c in "`\x7f\ufeff" for c in text)
+
+
+def _hex_bytes(data: bytes, spec: Spec) -> str:
+    prefix = "0x" if "#" in spec.flags and data else ""
+    digits = data.hex(" ").replace(" ", " " + prefix) if " " in spec.flags else data.hex()
+    return (prefix + digits).upper() if spec.verb == "X" else prefix + digits
+
+
+def _integer(value: int, spec: Spec) -> str | None:
+    if spec.verb in "cqU":
+        return _code_point(value, spec)
+    if spec.verb not in _INTEGER_BASES:
+        return None
+    if spec.is_go_syntax and isinstance(value, Byte):
+        spec = replace(spec, verb="x")
+    if spec.precision == 0 and value == 0:
+        return " " * spec.width
+    sign = spec.sign(value < 0)
+    digits = format(abs(value), _INTEGER_BASES[spec.verb])
+    if spec.precision is not None:
+        digits = digits.zfill(spec.precision)
+    elif spec.pads_with_zeros:
+        digits = digits.zfill(spec.width - len(sign))
+    prefix = _INTEGER_PREFIXES.get(spec.verb, "") if "#" in spec.flags else ""
+    if spec.verb == "O":
+        prefix = "0o"
+    elif spec.verb == "o" and digits.startswith("0"):
+        prefix = ""
+    return spec.pad(sign + prefix + digits, may_use_zeros=False)
+
+
+def _code_point(value: int, spec: Spec) -> str:
+    is_valid = 0 <= value <= 0x10FFFF and not 0xD800 <= value <= 0xDFFF
+    character = chr(value) if is_valid else "\ufffd"
+    if spec.verb == "c":
+        return spec.pad(character)
+    if spec.verb == "q":
+        return spec.pad(quote(character, mark="'", ascii_only="+" in spec.flags))
+    text = f"U+{value % 2**64:0{max(spec.precision or 0, 4)}X}"
+    if "#" in spec.flags and is_valid and character.isprintable():
+        text += f" '{character}'"
+    return spec.pad(text, may_use_zeros=False)
+
+
+def _float(value: float, spec: Spec) -> str:
+    if not math.isfinite(value):
+        text = spec.sign(False) + "NaN" if math.isnan(value) else f"{value:+}".title()
+        return spec.pad(text, may_use_zeros=False)
+    sign = spec.sign(math.copysign(1, value) < 0)
+    verb = "g" if spec.verb == "v" else spec.verb.lower()
+    keep_point = "#" in spec.flags and spec.verb != "v"
+    digits = spell_magnitude(value, verb, spec.precision, keep_point=keep_point)
+    if spec.pads_with_zeros:
+        digits = digits.rjust(spec.width - len(sign), "0")
+    return spec.pad(sign + (digits.upper() if spec.verb.isupper() else digits))
+
+
+def _complex(value: complex, spec: Spec) -> str:
+    signed = replace(spec, verb=spec.verb.replace("v", "g"), flags=spec.flags + "+")
+    return f"({_float(value.real, spec)}{_float(value.imag, signed)}i)"
+
+
+def _composite(value: Slice | Map | Struct, spec: Spec) -> str:
+    if spec.is_go_syntax:
+        if not isinstance(value, Struct) and value.is_nil:
+            return f"{value.type.name}(nil)"
+        return f"{value.type.name.replace('*', '&')}{{{_members(value, spec, ', ')}}}"
+    if spec.verb in "vsqxX" and "String" in value.type.methods:
+        return format_value(value.type.methods["String"](value), spec)
+    members = _members(value, spec, " ")
+    if isinstance(value, Struct):
+        return f"{'&' * value.is_pointer}{{{members}}}"
+    return f"map[{members}]" if isinstance(value, Map) else f"[{members}]"
+
+
+def _members(value: Slice | Map | Struct, spec: Spec, separator: str) -> str:
+    def member(item: Value) -> str:
+        if item is None:
+            return "interface {}(nil)" if spec.is_go_syntax else "<nil>"
+        return format_value(item, spec)
+
+    if isinstance(value, Slice):
+        pieces = (member(item) for item in value)
+    elif isinstance(value, Map):
+        pieces = (f"{member(key)}:{member(item)}" for key, item in value.items())
+    elif spec.verb == "v" and ("+" in spec.flags or "#" in spec.flags):
+        pieces = (f"{name}:{member(item)}" for name, item in value.fields.items())
+    else:
+        pieces = (member(item) for item in value.fields.values())
+    return join_bounded(separator, pieces)
