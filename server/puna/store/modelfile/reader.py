@@ -1,0 +1,185 @@
+"""Read a Modelfile. Every fault names its line."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from puna.errors import BadRequestError
+from puna.store.modelfile.contents import (
+    BLANKS,
+    NO_BREAK_SPACES,
+    ROLES,
+    Modelfile,
+    with_plain_newlines,
+)
+from puna.store.modelfile.decoding import decode
+from puna.store.modelfile.parameters import READERS, RETIRED
+from puna.types import Message
+
+_KEYWORDS = (
+    "FROM",
+    "PARAMETER",
+    "TEMPLATE",
+    "SYSTEM",
+    "MESSAGE",
+    "ADAPTER",
+    "LICENSE",
+    "RENDERER",
+    "PARSER",
+    "REQUIRES",
+    "DRAFT",
+)
+_FIRST_WORD = re.compile(f"([^{BLANKS}]*)([{BLANKS}]*)(.*)")
+_TO_PLAIN_SPACES = str.maketrans(dict.fromkeys(NO_BREAK_SPACES, " "))
+_CURLY_QUOTES = ("\u201c", "\u201d", "\u201e")
+_NUMBER = "(0|[1-9][0-9]*)"
+_LABELS = r"[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*"
+_VERSION = re.compile(rf"v?{_NUMBER}(\.{_NUMBER}(\.{_NUMBER}(-{_LABELS})?(\+{_LABELS})?)?)?")
+
+
+class _Instruction(NamedTuple):
+    line: int
+    keyword: str
+    subject: str  # a parameter's name or a message's role
+    value: str
+
+
+def parse_modelfile(data: bytes | str, parameter_types: Mapping[str, type]) -> Modelfile:
+    """`parameter_types` maps names to int, float, bool, str, list (it may repeat) or dict."""
+    text, warnings = (data, []) if isinstance(data, str) else decode(data)
+    modelfile = Modelfile(warnings=warnings)
+    for instruction in _instructions(text, parameter_types):
+        line, keyword, subject, value = instruction
+        if keyword == "PARAMETER":
+            _set_parameter(modelfile, instruction, parameter_types)
+        else:
+            _apply(modelfile, instruction)
+        label = f"{keyword} {subject}" if keyword == "PARAMETER" else keyword
+        modelfile.lines.setdefault(label, []).append(line)
+        if value.startswith(_CURLY_QUOTES) and keyword not in ("MESSAGE", "LICENSE"):
+            modelfile.warnings.append(
+                f'line {line}: curly quotes are kept as part of the value; to quote it, use "'
+            )
+    if not modelfile.sources:
+        raise _fault(1, "no FROM line; begin with FROM and a model's name or a GGUF file's path")
+    return modelfile
+
+
+def _instructions(text: str, parameter_names: Collection[str]) -> Iterator[_Instruction]:
+    lines = enumerate(with_plain_newlines(text).split("\n"), start=1)
+    for number, line in lines:
+        word, gap, rest = _split_word(line.lstrip(BLANKS))
+        if not word or word.startswith("#"):
+            continue
+        keyword, subject = word.upper(), ""
+        if keyword not in _KEYWORDS:
+            raise _fault(number, _unknown_instruction(word, parameter_names))
+        if keyword in ("PARAMETER", "MESSAGE"):
+            subject, gap, rest = _split_word(rest)
+            _check_subject(number, keyword, subject, parameter_names)
+        if not gap:
+            raise _fault(number, f"{keyword} {subject}".rstrip() + " needs a value on its line")
+        value = _value(number, rest, (following for _, following in lines))
+        # Where pasting has replaced the space before a value, it has replaced those within it.
+        if gap[0] in NO_BREAK_SPACES:
+            value = value.translate(_TO_PLAIN_SPACES)
+        yield _Instruction(number, keyword, subject, value)
+
+
+def _split_word(text: str) -> tuple[str, str, str]:
+    match = _FIRST_WORD.match(text)
+    assert match
+    return match[1], match[2], match[3]
+
+
+def _value(number: int, first_line: str, following: Iterator[str]) -> str:
+    """A quoted value runs to the first line that ends with its quotes. There are no escapes."""
+    if not first_line.startswith('"'):
+        return first_line.rstrip(BLANKS)
+    quotes = '"""' if first_line.startswith('"""') else '"'
+    lines = [first_line.removeprefix(quotes)]
+    while not lines[-1].rstrip(BLANKS).endswith(quotes):
+        line = next(following, None)
+        if line is None:
+            raise _fault(number, f"this {quotes} is never closed by a {quotes} at a line's end")
+        lines.append(line)
+    return "\n".join(lines).rstrip(BLANKS).removesuffix(quotes)
+
+
+def _apply(modelfile: Modelfile, instruction: _Instruction) -> None:
+    line, keyword, subject, value = instruction
+    match keyword:
+        case "FROM" | "ADAPTER":
+            if not value:
+                raise _fault(line, f"{keyword} needs a value on its line")
+            (modelfile.sources if keyword == "FROM" else modelfile.adapters).append(value)
+        case "LICENSE":
+            modelfile.licenses.append(value)
+        case "MESSAGE":
+            modelfile.messages.append(Message(subject, value))
+        case "REQUIRES":
+            if not _VERSION.fullmatch(value):
+                raise _fault(line, f"REQUIRES needs a version, such as 0.14.0, not {_cite(value)}")
+            modelfile.requires = value.removeprefix("v")
+        case "DRAFT":
+            modelfile.warnings.append(f"line {line}: DRAFT is not supported, and is ignored")
+        case "TEMPLATE" | "SYSTEM" | "RENDERER" | "PARSER":
+            setattr(modelfile, keyword.lower(), value)
+
+
+def _set_parameter(
+    modelfile: Modelfile, instruction: _Instruction, types: Mapping[str, type]
+) -> None:
+    line, _, name, text = instruction
+    if name not in types:
+        modelfile.warnings.append(f"line {line}: parameter {name} is retired, and is ignored")
+        return
+    try:
+        value = READERS[types[name]](text)
+    except ValueError as wanted:
+        hint = "; a comment needs a line of its own" if "#" in text else ""
+        raise _fault(line, f"{name} must be {wanted}, not {_cite(text)}{hint}") from None
+    if types[name] is list:
+        modelfile.parameters.setdefault(name, []).append(value)
+    else:
+        modelfile.parameters[name] = value
+
+
+def _check_subject(line: int, keyword: str, subject: str, parameters: Collection[str]) -> None:
+    if not subject:
+        what = "a role" if keyword == "MESSAGE" else "a name"
+        raise _fault(line, f"{keyword} needs {what} and a value on its line")
+    if keyword == "MESSAGE" and subject not in ROLES:
+        hint = _suggestion(subject.lower(), ROLES) or "; use system, user or assistant"
+        raise _fault(line, f"unknown role {_cite(subject)}{hint}")
+    if keyword == "PARAMETER" and subject not in parameters and subject not in RETIRED:
+        name = re.split("[=:]", subject)[0]
+        if name in parameters:
+            raise _fault(line, f"only a space goes between {name} and its value")
+        hint = _suggestion(name.lower(), parameters)
+        raise _fault(line, f"unknown parameter {_cite(subject)}{hint}")
+
+
+def _unknown_instruction(word: str, parameters: Collection[str]) -> str:
+    if word.lower() in parameters:
+        hint = f"; did you mean PARAMETER {word.lower()}?"
+    else:
+        hint = _suggestion(word.upper(), _KEYWORDS) or (
+            f"; a line begins with # or one of {', '.join(_KEYWORDS)}, "
+            'and a value of several lines goes between """ and """'
+        )
+    return f"unknown instruction {_cite(word)}{hint}"
+
+
+def _suggestion(word: str, valid: Collection[str]) -> str:
+    nearest = get_close_matches(word[:100], valid, n=1, cutoff=0.65)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def _cite(text: str) -> str:
+    return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+def _fault(line: int, message: str) -> BadRequestError:
+    return BadRequestError(f"line {line}: {message}")
