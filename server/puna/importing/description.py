@@ -1,0 +1,104 @@
+"""All that a checkpoint says apart from its weights, which becomes the GGUF's metadata."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import GGUFWriter, Keys
+
+from puna.importing.config import CONFIG_FILE, ModelConfig, read_config
+from puna.importing.files import read_bytes, read_json, read_optional_json, read_text
+from puna.importing.sentencepiece import SENTENCEPIECE_FILE
+from puna.importing.special_tokens import (
+    GENERATION_CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    SpecialTokens,
+    read_special_tokens,
+)
+from puna.importing.tokenizer_files import (
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    TokenizerConfig,
+    TokenizerFile,
+)
+from puna.importing.vocabulary import ADDED_TOKENS_FILE, Vocabulary, read_vocabulary
+
+_TEMPLATE_FILE = "chat_template.jinja"
+_CARD_FILE = "README.md"
+
+DESCRIPTION_FILES = (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    TOKENIZER_FILE,
+    SENTENCEPIECE_FILE,
+    TOKENIZER_CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    ADDED_TOKENS_FILE,
+    _TEMPLATE_FILE,
+    _CARD_FILE,
+)
+
+_FRONT_MATTER = re.compile(r"---\r?\n(.*?)\n---", re.DOTALL)
+_LICENSE_LINE = re.compile(r"^(license(?:_name|_link)?):(?:\s+-)?[ \t]+[\"']?([^\"'\r\n]+)", re.M)
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    config: ModelConfig
+    vocabulary: Vocabulary
+    special_tokens: SpecialTokens
+    cleans_spaces: bool
+    chat_templates: dict[str, str]  # by name; the usual one is "default"
+    license: dict[str, str]  # by GGUF key
+
+    def write(self, writer: GGUFWriter) -> None:
+        for key, value in self.license.items():
+            writer.add_string(key, value)
+        self.config.write(writer)
+        self.vocabulary.write(writer)
+        self.special_tokens.write(writer)
+        writer.add_bool("tokenizer.ggml.clean_spaces", self.cleans_spaces)
+
+        # The writer's own method lists the names in an order that changes from run to run.
+        writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE, self.chat_templates.get("default", ""))
+        names = sorted(self.chat_templates.keys() - {"default"})
+        writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, names)
+        for name in names:
+            key = Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name)
+            writer.add_string(key, self.chat_templates[name])
+
+
+def read_description(folder: Path) -> Description:
+    """Needs only `DESCRIPTION_FILES`, so a model can be refused before its weights are fetched."""
+    config = read_config(folder)
+    settings = read_optional_json(folder / TOKENIZER_CONFIG_FILE, TokenizerConfig)
+    tokenizer_path = folder / TOKENIZER_FILE
+    tokenizer = read_json(tokenizer_path, TokenizerFile) if tokenizer_path.exists() else None
+    vocabulary = read_vocabulary(folder, tokenizer, settings, config.vocab_size)
+    return Description(
+        config=config,
+        vocabulary=vocabulary,
+        special_tokens=read_special_tokens(folder, tokenizer, settings, vocabulary),
+        cleans_spaces=bool(settings.clean_up_tokenization_spaces),
+        chat_templates=_read_chat_templates(folder / _TEMPLATE_FILE, settings),
+        license=_read_license(folder / _CARD_FILE),
+    )
+
+
+def _read_chat_templates(template_file: Path, settings: TokenizerConfig) -> dict[str, str]:
+    if template_file.exists():
+        return {"default": read_text(template_file)}
+    if isinstance(settings.chat_template, str):
+        return {"default": settings.chat_template}
+    return {
+        re.sub(r"\W", "_", named.name, flags=re.ASCII): named.template
+        for named in settings.chat_template or []
+    }
+
+
+def _read_license(card: Path) -> dict[str, str]:
+    """A model card is prose, so no fault in it stops a conversion."""
+    text = read_bytes(card).decode("utf-8-sig", errors="replace") if card.exists() else ""
+    front_matter = _FRONT_MATTER.match(text)
+    lines = _LICENSE_LINE.findall(front_matter[1]) if front_matter else []
+    return {f"general.{key.replace('_', '.')}": value.strip() for key, value in lines}

@@ -1,0 +1,53 @@
+"""The precisions that a checkpoint can be stored in, by the names that tags use."""
+
+from dataclasses import dataclass
+
+from gguf import GGMLQuantizationType as TensorType
+from gguf import LlamaFileType
+
+from puna.errors import BadRequestError
+
+
+@dataclass(frozen=True, slots=True)
+class FileType:
+    name: str
+    code: LlamaFileType
+    bits_per_weight: float  # rounded up for the mixed types; only to plan disk space
+    matrix_type: TensorType | None = None  # None where llama.cpp chooses a type for each matrix
+
+
+FILE_TYPES = {
+    file_type.name: file_type
+    for file_type in (
+        FileType("F32", LlamaFileType.ALL_F32, 32, TensorType.F32),
+        FileType("F16", LlamaFileType.MOSTLY_F16, 16, TensorType.F16),
+        FileType("BF16", LlamaFileType.MOSTLY_BF16, 16, TensorType.BF16),
+        FileType("Q8_0", LlamaFileType.MOSTLY_Q8_0, 8.5, TensorType.Q8_0),
+        FileType("Q6_K", LlamaFileType.MOSTLY_Q6_K, 8.5),
+        FileType("Q5_K_M", LlamaFileType.MOSTLY_Q5_K_M, 7),
+        FileType("Q5_K_S", LlamaFileType.MOSTLY_Q5_K_S, 7),
+        FileType("Q5_1", LlamaFileType.MOSTLY_Q5_1, 7),
+        FileType("Q5_0", LlamaFileType.MOSTLY_Q5_0, 7),
+        FileType("Q4_K_M", LlamaFileType.MOSTLY_Q4_K_M, 6.5),
+        FileType("Q4_K_S", LlamaFileType.MOSTLY_Q4_K_S, 6.5),
+        FileType("Q4_1", LlamaFileType.MOSTLY_Q4_1, 6),
+        FileType("Q4_0", LlamaFileType.MOSTLY_Q4_0, 6),
+        FileType("IQ4_NL", LlamaFileType.MOSTLY_IQ4_NL, 6),
+        FileType("IQ4_XS", LlamaFileType.MOSTLY_IQ4_XS, 6),
+        FileType("Q3_K_L", LlamaFileType.MOSTLY_Q3_K_L, 6),
+        FileType("Q3_K_M", LlamaFileType.MOSTLY_Q3_K_M, 6),
+        FileType("Q3_K_S", LlamaFileType.MOSTLY_Q3_K_S, 5.5),
+        FileType("Q2_K", LlamaFileType.MOSTLY_Q2_K, 5.5),
+    )
+}
+_ALIASES = {"LATEST": "Q8_0", "FP16": "F16", "Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+
+
+def file_type_for(tag: str) -> FileType:
+    name = _ALIASES.get(tag.upper(), tag.upper())
+    if name not in FILE_TYPES:
+        raise BadRequestError(
+            f"unknown tag {tag!r}: use latest (which is {_ALIASES['LATEST']}) "
+            f"or one of {', '.join(FILE_TYPES)}"
+        )
+    return FILE_TYPES[name]

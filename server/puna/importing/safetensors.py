@@ -1,0 +1,130 @@
+"""Finds the tensors of a checkpoint and reads them, a few rows at a time."""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from gguf import GGMLQuantizationType as TensorType
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from puna.errors import ModelFileError
+from puna.importing.files import WAY_OUT, damaged, parse_json, read_json, unreadable
+
+Floats = NDArray[np.float32]
+
+INDEX_FILE = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors", re.ASCII)
+_PLAIN_NAME = re.compile(r"\w[\w.+-]{0,200}\.safetensors", re.ASCII)
+
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_BYTES_PER_VALUE = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Entry]
+    notes: Annotated[Any, Field(alias="__metadata__")] = None
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    type: TensorType
+
+    def read_rows(self, rows_at_once: int) -> Iterator[Floats]:
+        # Plain reads, since the pages of a mapped file would count as this process's memory.
+        row_shape = self.shape[1:]
+        row_bytes = math.prod(row_shape) * _BYTES_PER_VALUE[self.type.name]
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for first_row in range(0, self.shape[0], rows_at_once):
+                rows = min(rows_at_once, self.shape[0] - first_row)
+                content = file.read(rows * row_bytes)
+                if len(content) < rows * row_bytes:
+                    raise damaged(self.path, f"it ends inside {self.name}")
+                yield self._decode(content).reshape(rows, *row_shape)
+
+    def _decode(self, content: bytes) -> Floats:
+        if self.type is TensorType.BF16:  # the upper half of a float32, which numpy lacks
+            return (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32)
+        return np.frombuffer(content, f"<f{_BYTES_PER_VALUE[self.type.name]}").astype(np.float32)
+
+
+def has_weights(file_names: Collection[str]) -> bool:
+    return any(
+        name in (_SINGLE_FILE, INDEX_FILE) or _NUMBERED_SHARD.fullmatch(name) for name in file_names
+    )
+
+
+def shard_names(folder: Path, file_names: Collection[str]) -> list[str]:
+    """Which of a checkpoint's files hold its weights. Only the index need be in `folder` yet."""
+    if _SINGLE_FILE in file_names:
+        return [_SINGLE_FILE]
+    if INDEX_FILE not in file_names:
+        return sorted(filter(_NUMBERED_SHARD.fullmatch, file_names))
+    shards = sorted(set(read_json(folder / INDEX_FILE, _Index).weight_map.values()))
+    for shard in shards:
+        if not _PLAIN_NAME.fullmatch(shard):
+            raise damaged(folder / INDEX_FILE, f"{shard!r} is not a safetensors file beside it")
+        if shard not in file_names:
+            raise ModelFileError(f"the checkpoint has no {shard}, which {INDEX_FILE} lists")
+    return shards
+
+
+def find_tensors(folder: Path) -> dict[str, StoredTensor]:
+    shards = shard_names(folder, {path.name for path in folder.iterdir()})
+    if not shards:
+        raise ModelFileError(f"the checkpoint has no {_SINGLE_FILE}")
+    tensors: dict[str, StoredTensor] = {}
+    for shard in shards:
+        for tensor in _read_header(folder / shard):
+            if twin := tensors.get(tensor.name):
+                raise damaged(tensor.path, f"{tensor.name} is also in {twin.path.name}")
+            tensors[tensor.name] = tensor
+    return tensors
+
+
+def _read_header(path: Path) -> Iterator[StoredTensor]:
+    try:
+        file_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            data_start = _LENGTH_BYTES + header_bytes
+            if header_bytes > _MAX_HEADER_BYTES or data_start > file_bytes:
+                raise damaged(path, "it does not start with a whole safetensors header")
+            header = parse_json(file.read(header_bytes), _Header, path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+    for name, entry in header.__pydantic_extra__.items():
+        if entry.dtype not in _BYTES_PER_VALUE:
+            raise ModelFileError(
+                f"{path.name} stores {name} as {entry.dtype}, and only F32, F16 and BF16 can be "
+                f"converted: use the unquantised checkpoint, or {WAY_OUT}"
+            )
+        start, end = entry.data_offsets
+        if end - start != math.prod(entry.shape) * _BYTES_PER_VALUE[entry.dtype]:
+            raise damaged(path, f"the size of {name} does not fit its shape")
+        if data_start + end > file_bytes:
+            raise damaged(path, f"it is cut short at {file_bytes} bytes, before the end of {name}")
+        yield StoredTensor(name, path, data_start + start, entry.shape, TensorType[entry.dtype])

@@ -1,0 +1,120 @@
+"""Decides each GGUF tensor's name and type, and produces its bytes in bounded memory."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as TensorType
+
+from puna.errors import ModelFileError
+from puna.importing.architectures import EMBEDDING, OUTPUT
+from puna.importing.config import CONFIG_FILE, ModelConfig
+from puna.importing.files import damaged
+from puna.importing.safetensors import Floats, StoredTensor
+
+_VALUES_AT_ONCE = 2**20
+_F16_MAX = float(np.finfo(np.float16).max)
+_LARGEST_VALUE = {TensorType.F16: _F16_MAX, TensorType.Q8_0: 127 * _F16_MAX}
+# Older checkpoints saved these, though they follow from the config.
+_DERIVED_SUFFIX = ".rotary_emb.inv_freq"
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedTensor:
+    name: str
+    shape: tuple[int, ...]
+    type: TensorType
+    read: Callable[[], Iterable[Floats]]
+
+    @property
+    def size_bytes(self) -> int:
+        block_values, block_bytes = GGML_QUANT_SIZES[self.type]
+        return math.prod(self.shape) // block_values * block_bytes
+
+    def encode(self) -> Iterator[bytes]:
+        for rows in self.read():
+            # The scale of a block of nearly zero weights has no finite inverse; it decodes as 0.
+            with np.errstate(over="ignore", invalid="ignore"):
+                encoded = quants.quantize(rows, self.type)
+            yield encoded.tobytes()
+
+
+def plan_tensors(
+    config: ModelConfig, stored: dict[str, StoredTensor], matrix_type: TensorType | None
+) -> list[PlannedTensor]:
+    """Without a `matrix_type`, each matrix keeps the type that it is stored in."""
+    unclaimed = {name: stored[name] for name in stored if not name.endswith(_DERIVED_SUFFIX)}
+    embedding, output = f"{EMBEDDING.source}.weight", f"{OUTPUT.source}.weight"
+    if config.tie_word_embeddings and embedding not in unclaimed and output in unclaimed:
+        unclaimed[embedding] = unclaimed.pop(output)  # a tied pair is saved under either name
+
+    plan = []
+    if (divisors := config.rope.frequency_divisors(config.head_size)) is not None:
+        plan.append(
+            PlannedTensor("rope_freqs.weight", divisors.shape, TensorType.F32, lambda: [divisors])
+        )
+    for module in config.modules(with_output=output in unclaimed or not config.tie_word_embeddings):
+        if f"{module.source}.weight" not in unclaimed:
+            raise ModelFileError(f"the checkpoint's safetensors lack {module.source}.weight")
+        shape = config.shape_of(module)
+        head_size = config.head_size if module.interleave_heads else None
+        for part, part_shape in (("weight", shape), ("bias", shape[:1])):
+            if tensor := unclaimed.pop(f"{module.source}.{part}", None):
+                _check_shape(tensor, part_shape)
+                tensor_type = _choose_type(tensor, matrix_type)
+                read = partial(_read, tensor, tensor_type, head_size)
+                plan.append(PlannedTensor(f"{module.target}.{part}", part_shape, tensor_type, read))
+
+    if unclaimed:
+        extra = unclaimed[min(unclaimed)]
+        raise ModelFileError(
+            f"{extra.path.name} holds {extra.name}, which is no part of the "
+            f"{config.class_name} that {CONFIG_FILE} describes"
+        )
+    return plan
+
+
+def _check_shape(tensor: StoredTensor, expected: tuple[int, ...]) -> None:
+    if tensor.shape != expected:
+        raise ModelFileError(
+            f"{tensor.name} in {tensor.path.name} has the shape {list(tensor.shape)}, "
+            f"but {CONFIG_FILE} implies {list(expected)}"
+        )
+
+
+def _choose_type(tensor: StoredTensor, matrix_type: TensorType | None) -> TensorType:
+    if len(tensor.shape) == 1:
+        return TensorType.F32  # llama.cpp's norms and biases take nothing else
+    if matrix_type is None:
+        return tensor.type
+    block_values, _ = GGML_QUANT_SIZES[matrix_type]
+    return TensorType.F16 if tensor.shape[-1] % block_values else matrix_type
+
+
+def _read(tensor: StoredTensor, target: TensorType, head_size: int | None) -> Iterator[Floats]:
+    group_rows = head_size or 1
+    group_values = group_rows * math.prod(tensor.shape[1:])
+    for rows in tensor.read_rows(group_rows * max(1, _VALUES_AT_ONCE // group_values)):
+        _check_range(rows, tensor, target)
+        yield _interleave_halves(rows, head_size) if head_size else rows
+
+
+def _check_range(rows: Floats, tensor: StoredTensor, target: TensorType) -> None:
+    largest = float(np.abs(rows).max())
+    if not math.isfinite(largest):
+        raise damaged(tensor.path, f"{tensor.name} holds values that are not finite")
+    if largest > _LARGEST_VALUE.get(target, math.inf):
+        raise ModelFileError(
+            f"{tensor.name} in {tensor.path.name} holds values too large for {target.name}: "
+            "convert to BF16 instead"
+        )
+
+
+def _interleave_halves(rows: Floats, head_size: int) -> Floats:
+    """Reorders each head's rows from a0 a1 .. b0 b1 .. to a0 b0 a1 b1 .."""
+    order_in_head = np.arange(head_size).reshape(2, -1).T.ravel()
+    head_starts = np.arange(0, len(rows), head_size)
+    return rows[np.add.outer(head_starts, order_in_head).ravel()]

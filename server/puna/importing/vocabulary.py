@@ -1,0 +1,196 @@
+"""A checkpoint's tokens and how text is split into them, in GGUF's terms."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from gguf import GGUFWriter, TokenType
+from pydantic import NonNegativeInt
+
+from puna.errors import ModelFileError
+from puna.importing.config import CONFIG_FILE
+from puna.importing.files import WAY_OUT, damaged, read_optional_json
+from puna.importing.pre_tokenizers import pre_tokenizer_name
+from puna.importing.sentencepiece import SENTENCEPIECE_FILE, Token, read_sentencepiece
+from puna.importing.tokenizer_files import (
+    TOKENIZER_FILE,
+    AddedToken,
+    TokenizerConfig,
+    TokenizerFile,
+    steps_of,
+)
+
+ADDED_TOKENS_FILE = "added_tokens.json"
+
+_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# Checkpoints often leave such markers unflagged, and a user's text must not pass for one.
+_MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}]).*\1>")
+_NEVER_MERGED = -1e9
+
+
+@dataclass(slots=True)
+class Vocabulary:
+    algorithm: Literal["gpt2", "llama"]  # GGUF's words for byte-level BPE and SentencePiece
+    tokens: dict[int, Token]
+    pre_tokenizer: str = "default"
+    merges: list[str] = field(default_factory=list)
+    adds_space_prefix: bool = False
+    composes_accents: bool = False
+
+    @property
+    def is_sentencepiece(self) -> bool:
+        return self.algorithm == "llama"
+
+    def write(self, writer: GGUFWriter) -> None:
+        tokens = [self.tokens[token_id] for token_id in range(len(self.tokens))]
+        writer.add_tokenizer_model(self.algorithm)
+        writer.add_tokenizer_pre(self.pre_tokenizer)
+        writer.add_token_list([token.text for token in tokens])
+        writer.add_token_types([int(token.type) for token in tokens])
+        writer.add_add_space_prefix(self.adds_space_prefix)
+        if self.is_sentencepiece:
+            writer.add_token_scores([float(token.score) for token in tokens])
+        else:
+            writer.add_token_merges(self.merges)
+        if self.composes_accents:
+            writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
+
+
+def read_vocabulary(
+    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig, size: int
+) -> Vocabulary:
+    """Gives exactly `size` tokens, one for each row of the embedding."""
+    if tokenizer and tokenizer.is_byte_level:
+        vocabulary = _from_byte_level(tokenizer)
+    elif (folder / SENTENCEPIECE_FILE).exists():
+        vocabulary = _from_sentencepiece(folder / SENTENCEPIECE_FILE)
+    elif tokenizer:
+        vocabulary = _from_sentencepiece_merges(tokenizer)
+    else:
+        raise ModelFileError(f"the checkpoint has no {TOKENIZER_FILE} or {SENTENCEPIECE_FILE}")
+
+    if (needed := max(vocabulary.tokens, default=0) + 1) > size:
+        raise ModelFileError(
+            f"the tokenizer has {needed} tokens, but {CONFIG_FILE} gives a vocab_size of {size}"
+        )
+    if vocabulary.is_sentencepiece:
+        _require_byte_tokens(vocabulary)
+        if settings.add_prefix_space is not None:
+            vocabulary.adds_space_prefix = settings.add_prefix_space
+    for token_id, added in _added_tokens(folder, tokenizer, settings).items():
+        if token_id < size:  # a padding token is often added without a row
+            _add_token(vocabulary, token_id, added)
+    for token_id in range(size):
+        if token_id not in vocabulary.tokens:
+            vocabulary.tokens[token_id] = Token(f"[PAD{token_id}]", TokenType.UNUSED, _NEVER_MERGED)
+    _require_distinct_tokens(vocabulary)
+    return vocabulary
+
+
+def _from_byte_level(tokenizer: TokenizerFile) -> Vocabulary:
+    normalizers = _normalizers(tokenizer, supported={"NFC"})
+    tokens = {token_id: Token(text) for text, token_id in _bpe_ids(tokenizer).items()}
+    if not tokenizer.model.merges:
+        raise damaged(Path(TOKENIZER_FILE), "it has no merges")
+    return Vocabulary(
+        "gpt2",
+        tokens,
+        pre_tokenizer=pre_tokenizer_name(tokenizer),
+        merges=_merges(tokenizer),
+        composes_accents="NFC" in normalizers,
+    )
+
+
+def _from_sentencepiece(path: Path) -> Vocabulary:
+    model = read_sentencepiece(path)
+    if model.algorithm != "BPE":
+        raise _unsupported(f"a {model.algorithm} model", path.name)
+    tokens = dict(enumerate(model.tokens))
+    return Vocabulary("llama", tokens, adds_space_prefix=model.adds_space_prefix)
+
+
+def _from_sentencepiece_merges(tokenizer: TokenizerFile) -> Vocabulary:
+    ids = _bpe_ids(tokenizer)
+    adds_space_prefix = "Prepend" in _normalizers(tokenizer, supported={"Prepend", "Replace"})
+    for step in steps_of(tokenizer.pre_tokenizer):
+        if step.type != "Metaspace":
+            raise _unsupported(f"the pre-tokenizer {step.type}")
+        adds_space_prefix |= step.prepend_scheme != "never" and step.add_prefix_space is not False
+
+    # llama.cpp joins the pair whose result scores highest, so an earlier merge must score higher.
+    scores: dict[str, float] = {}
+    for rank, merge in enumerate(_merges(tokenizer)):
+        scores.setdefault(merge.replace(" ", "", 1), -rank)
+
+    def token(text: str) -> Token:
+        if text == tokenizer.model.unk_token:
+            return Token(text, TokenType.UNKNOWN)
+        if _BYTE_TOKEN.fullmatch(text):
+            return Token(text, TokenType.BYTE)
+        return Token(text, score=scores.get(text, _NEVER_MERGED))
+
+    tokens = {token_id: token(text) for text, token_id in ids.items()}
+    return Vocabulary("llama", tokens, adds_space_prefix=adds_space_prefix)
+
+
+def _bpe_ids(tokenizer: TokenizerFile) -> dict[str, int]:
+    if tokenizer.model.type != "BPE" or not isinstance(tokenizer.model.vocab, dict):
+        raise _unsupported(f"a {tokenizer.model.type} model")
+    return tokenizer.model.vocab
+
+
+def _merges(tokenizer: TokenizerFile) -> list[str]:
+    return [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer.model.merges]
+
+
+def _normalizers(tokenizer: TokenizerFile, supported: set[str]) -> set[str]:
+    used = {step.type for step in steps_of(tokenizer.normalizer)}
+    if others := used - supported:
+        raise _unsupported(f"the normalizer {min(others)}")
+    return used
+
+
+def _added_tokens(
+    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig
+) -> dict[int, AddedToken]:
+    """Three files may list them; the newer format wins."""
+    oldest = read_optional_json(folder / ADDED_TOKENS_FILE, dict[str, NonNegativeInt])
+    added = {token_id: AddedToken(content=text) for text, token_id in oldest.items()}
+    if tokenizer:
+        added |= {token.id: token for token in tokenizer.added_tokens}
+    return added | settings.added_tokens_decoder
+
+
+def _add_token(vocabulary: Vocabulary, token_id: int, added: AddedToken) -> None:
+    known = vocabulary.tokens.get(token_id)
+    if known and known.type in (TokenType.UNKNOWN, TokenType.BYTE) and known.text == added.content:
+        return
+    if added.special or _MARKER.fullmatch(added.content):
+        vocabulary.tokens[token_id] = Token(added.content, TokenType.CONTROL)
+    else:
+        # llama.cpp looks for these in the raw text, where a space is still a space.
+        text = added.content
+        if vocabulary.is_sentencepiece:
+            text = text.replace(_SPACE_MARK, " ")
+        vocabulary.tokens[token_id] = Token(text, TokenType.USER_DEFINED)
+
+
+def _require_byte_tokens(vocabulary: Vocabulary) -> None:
+    # llama.cpp aborts on a character that it can neither find nor spell in bytes.
+    if sum(token.type is TokenType.BYTE for token in vocabulary.tokens.values()) < 256:
+        raise _unsupported("a vocabulary without a token for every byte", "the tokenizer")
+
+
+def _require_distinct_tokens(vocabulary: Vocabulary) -> None:
+    # llama.cpp aborts while loading a vocabulary that repeats a token.
+    seen: set[str] = set()
+    for token in vocabulary.tokens.values():
+        if token.text in seen:
+            raise ModelFileError(f"the tokenizer gives two ids to the token {token.text!r}")
+        seen.add(token.text)
+
+
+def _unsupported(feature: str, source: str = TOKENIZER_FILE) -> ModelFileError:
+    return ModelFileError(f"{source} uses {feature}, which is not supported: {WAY_OUT}")
