@@ -19,7 +19,7 @@ from puna.chat.go.values import (
     is_nil,
     type_name,
 )
-from puna.chat.go.verbs import show
+from puna.chat.go.verbs import printable
 
 
 class Builtin(NamedTuple):
@@ -118,7 +118,7 @@ def _position(index: Value, highest: int) -> int:
 
 def _escaper(escape: Callable[[str], str]) -> Builtin:
     def call(*values: Value) -> str:
-        return escape(sprint(*(show(value) if value is None else value for value in values)))
+        return escape(sprint(*map(printable, values)))
 
     return Builtin(call, 0, None)
 

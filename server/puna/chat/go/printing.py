@@ -62,7 +62,7 @@ class _Formatter:
             yield f"%!(EXTRA {join_bounded(', ', extras)})"
 
     def _directive(self, directive: re.Match[str]) -> Iterator[str]:
-        self._has_bad_index = self._is_reordered = False
+        self._has_bad_index = False
         flags, verb = directive["flags"], directive["verb"]
         width = self._size(directive["width_index"], directive["width"])
         if width is None:
@@ -77,7 +77,7 @@ class _Formatter:
                 precision = None
                 yield "%!(BADPREC)"
         self._seek(directive["verb_index"])
-        yield self._apply(Spec(verb, flags, abs(width or 0), precision))
+        yield self._apply(Spec.of(verb, flags, abs(width or 0), precision))
 
     def _apply(self, spec: Spec) -> str:
         if spec.verb in ("", "%"):

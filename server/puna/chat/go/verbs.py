@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Self
 
 from puna.chat.go.faults import join_bounded
 from puna.chat.go.numbers import spell_magnitude
@@ -18,10 +19,16 @@ class Spec:
     flags: str = ""
     width: int = 0
     precision: int | None = None
+    is_go_syntax: bool = False
+    names_fields: bool = False
 
-    @property
-    def is_go_syntax(self) -> bool:
-        return self.verb == "v" and "#" in self.flags
+    @classmethod
+    def of(cls, verb: str, flags: str, width: int, precision: int | None) -> Self:
+        if verb != "v":
+            return cls(verb, flags, width, precision)
+        # Under %v, the flags # and + choose a style and lose their usual meanings.
+        others = flags.replace("#", "").replace("+", "")
+        return cls(verb, others, width, precision, "#" in flags, others != flags)
 
     @property
     def pads_with_zeros(self) -> bool:
@@ -35,7 +42,7 @@ class Spec:
     def sign(self, is_negative: bool) -> str:
         if is_negative:
             return "-"
-        if "+" in self.flags and self.verb != "v":
+        if "+" in self.flags:
             return "+"
         return " " if " " in self.flags else ""
 
@@ -45,11 +52,14 @@ PLAIN = Spec()
 
 def show(value: Value) -> str:
     """What `{{ value }}` prints."""
-    if value is None:
-        return "<no value>"
+    return format_value(printable(value))
+
+
+def printable(value: Value) -> Value:
+    """A template, unlike fmt, names a missing value and looks through a pointer."""
     if isinstance(value, Struct) and value.is_pointer:
-        return _composite(value, PLAIN).removeprefix("&")
-    return format_value(value)
+        return replace(value, type=replace(value.type, name=value.type.name.removeprefix("*")))
+    return "<no value>" if value is None else value
 
 
 def format_value(value: Value, spec: Spec = PLAIN) -> str:
@@ -82,7 +92,7 @@ def _string(value: str, spec: Spec) -> str | None:
     if spec.verb == "q" and "#" in spec.flags and _fits_backquotes(value):
         return spec.pad(f"`{value}`")
     if spec.verb == "q" or spec.is_go_syntax:
-        return spec.pad(quote(value, ascii_only=spec.verb == "q" and "+" in spec.flags))
+        return spec.pad(quote(value, ascii_only="+" in spec.flags))
     return spec.pad(value) if spec.verb in "sv" else None
 
 
@@ -102,7 +112,7 @@ def _integer(value: int, spec: Spec) -> str | None:
     if spec.verb not in _INTEGER_BASES:
         return None
     if spec.is_go_syntax and isinstance(value, Byte):
-        spec = replace(spec, verb="x")
+        spec = replace(spec, verb="x", flags=spec.flags + "#")
     if spec.precision == 0 and value == 0:
         return " " * spec.width
     sign = spec.sign(value < 0)
@@ -138,8 +148,7 @@ def _float(value: float, spec: Spec) -> str:
         return spec.pad(text, may_use_zeros=False)
     sign = spec.sign(math.copysign(1, value) < 0)
     verb = "g" if spec.verb == "v" else spec.verb.lower()
-    keep_point = "#" in spec.flags and spec.verb != "v"
-    digits = spell_magnitude(value, verb, spec.precision, keep_point=keep_point)
+    digits = spell_magnitude(value, verb, spec.precision, keep_point="#" in spec.flags)
     if spec.pads_with_zeros:
         digits = digits.rjust(spec.width - len(sign), "0")
     return spec.pad(sign + (digits.upper() if spec.verb.isupper() else digits))
@@ -173,7 +182,7 @@ def _members(value: Slice | Map | Struct, spec: Spec, separator: str) -> str:
         pieces = (member(item) for item in value)
     elif isinstance(value, Map):
         pieces = (f"{member(key)}:{member(item)}" for key, item in value.items())
-    elif spec.verb == "v" and ("+" in spec.flags or "#" in spec.flags):
+    elif spec.names_fields:
         pieces = (f"{name}:{member(item)}" for name, item in value.fields.items())
     else:
         pieces = (member(item) for item in value.fields.values())
