@@ -4,6 +4,7 @@ PunaError             500  something broke that the caller cannot mend
 ├── BadRequestError   400
 │   ├── TemplateError        a template is invalid, or failed on this conversation
 │   └── ModelFileError       a weights file or a checkpoint cannot be used
+├── WorkerDiedError   500  a child process ended while it had work
 ├── NotFoundError     404
 ├── TooLargeError     413
 ├── UpstreamError     502  a hub or registry failed
@@ -26,6 +27,10 @@ class TemplateError(BadRequestError):
 
 
 class ModelFileError(BadRequestError):
+    pass
+
+
+class WorkerDiedError(PunaError):
     pass
 
 

@@ -1,7 +1,7 @@
 """The words that every layer shares. Plain data, cheap to import and to pickle."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,7 @@ class Conversation:
     tools: tuple[dict[str, Any], ...] = ()  # as the client sent them
     think: bool | str | None = None  # a switch, a level, or not said
     suffix: str = ""
+    is_chat: bool = True  # false for a prompt to /api/generate
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +41,113 @@ class Progress:
     digest: str | None = None
     total: int | None = None
     completed: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PromptText:
+    """A rendered prompt. A special token with `escape` inside it is a user's, and stays text."""
+
+    text: str
+    escape: str = ""
+
+    def __str__(self) -> str:
+        return self.text.replace(self.escape, "") if self.escape else self.text
+
+
+@dataclass(frozen=True, slots=True)
+class SpecialTokens:
+    """What a template's user needs to know about a vocabulary."""
+
+    bos: str
+    eos: str
+    control: dict[str, int]  # structure, which a user's text must never turn into
+    added: dict[str, int]  # other tokens that match whole, such as <think>
+    ending: frozenset[int]  # those that the model file says end a reply
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to pick each token. The defaults pick the likeliest one, with no penalty."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    typical_p: float = 1
+    seed: int = -1
+    repeat_penalty: float = 1
+    repeat_last_n: int = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    mirostat: int = 0
+    mirostat_tau: float = 5
+    mirostat_eta: float = 0.1
+    dry_multiplier: float = 0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = 0
+    dry_sequence_breakers: tuple[str, ...] = ()
+    xtc_probability: float = 0
+    xtc_threshold: float = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """A request as the engine sees it."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    end_tokens: frozenset[int] = frozenset()  # besides the vocabulary's own
+    top_logprobs: int | None = None  # None for no log-probabilities at all
+    chunk_limit: int | None = None  # most prompt tokens in one step
+    threads: int | None = None
+    stream: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """The next part of a reply."""
+
+    text: str
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """How a reply ended. "memory" is a cut: the KV cache was full and could not grow."""
+
+    reason: Literal["stop", "length", "memory"]
+    tokens: list[int]  # of the text that was shown
+    cached_count: int
+    eval_count: int
+    prompt_eval_ns: int
+    eval_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class SlotState:
+    id: int
+    state: Literal["idle", "reading", "generating"]
+    kv_tokens: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """KV cells that a step asks for: `wanted` keeps idle sequences too, `essential` does not."""
+
+    capacity: int
+    essential: int
+    wanted: int

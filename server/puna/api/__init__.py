@@ -1,0 +1,1 @@
+"""HTTP: routes, wire formats, streaming and guards."""

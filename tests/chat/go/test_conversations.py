@@ -3,6 +3,7 @@
 import json
 import pickle
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -79,7 +80,7 @@ def test_a_template_sees_the_thinking_setting(think, expected):
 def test_absent_tools_print_as_null_in_chat_and_as_a_list_in_generate():
     template = GoTemplate("{{ .Tools }}" + EACH_MESSAGE)
     assert template.render(chat("u")) == "null(u)"
-    assert template.render(chat("u"), for_generate=True) == "[](u)"
+    assert template.render(replace(chat("u"), is_chat=False)) == "[](u)"
 
 
 TOOL_PARTS = {

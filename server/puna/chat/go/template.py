@@ -48,17 +48,17 @@ class GoTemplate:
         # Closures do not pickle, so another process compiles the source again.
         return GoTemplate, (self._source,)
 
-    def render(self, conversation: Conversation, *, for_generate: bool = False) -> str:
+    def render(self, conversation: Conversation) -> str:
         """Return the prompt. Without tools, `.Tools` prints as null in chat and [] in generate."""
         run = Run()
         thinking = _thinking_values(conversation.think)
         with self._reporting("the template failed"):
-            for program, values in self._passes(conversation, for_generate):
+            for program, values in self._passes(conversation):
                 entries = {"Response": "", **thinking, **values}
                 run.execute(program, Map(data.OBJECT, _with_valid_text(entries)))
             return run.text()
 
-    def _passes(self, conversation: Conversation, for_generate: bool) -> Iterator[Pass]:
+    def _passes(self, conversation: Conversation) -> Iterator[Pass]:
         messages = conversation.messages
         if conversation.suffix:
             prompt = next((m.content for m in reversed(messages) if m.role == "user"), "")
@@ -67,7 +67,9 @@ class GoTemplate:
             values = {
                 "System": "\n\n".join(m.content for m in messages if m.role == "system"),
                 "Messages": data.messages_value(_join_neighbours(messages)),
-                "Tools": data.tools_value(conversation.tools or (() if for_generate else None)),
+                "Tools": data.tools_value(
+                    conversation.tools or (None if conversation.is_chat else ())
+                ),
             }
             yield self._whole, values
         else:

@@ -1,0 +1,24 @@
+PYTHON ?= python3
+MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+
+.PHONY: install install-dev serve test bench
+
+install:
+	@$(PYTHON) scripts/install.py
+
+install-dev:
+	@$(PYTHON) scripts/install.py dev
+
+serve: install
+	@exec $(BIN)/puna serve --pull $(MODEL)
+
+test: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python -m bench $(BENCH_ARGS)

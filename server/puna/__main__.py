@@ -1,0 +1,3 @@
+from puna.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""The ASGI application."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from puna.api import status, tokens
+from puna.api.guards import Guards
+from puna.api.ollama import generation, models
+from puna.api.responses import error_response, json_response
+from puna.errors import PunaError
+from puna.service import Service
+
+
+def create_app(service: Service) -> ASGIApp:
+    # The documentation pages would load scripts from the internet.
+    app = FastAPI(title="Puna", openapi_url=None)
+    app.state.service = service
+    for module in (generation, models, tokens, status):
+        app.include_router(module.router)
+    app.add_exception_handler(HTTPException, _routing_error)
+    for kind in (PunaError, OSError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error)
+    return Guards(app, service.settings)
+
+
+async def _routing_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{request.method} {request.url.path}: {error.detail.lower()}"
+    return json_response({"error": message}, error.status_code, error.headers)
+
+
+async def _error(_request: Request, error: Exception) -> Response:
+    return error_response(error)

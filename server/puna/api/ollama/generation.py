@@ -1,0 +1,98 @@
+"""/api/generate and /api/chat."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import asdict, replace
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+
+from puna.api.bodies import read_body, service_of
+from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, refuse_unsupported
+from puna.api.responses import Line, Lines, timestamp, without_empty
+from puna.errors import BadRequestError
+from puna.service.requests import Done, Request
+from puna.types import Conversation, Delta, Logprob, Message
+
+router = APIRouter()
+
+
+@router.post("/api/generate")
+async def generate(http: HttpRequest) -> Response:
+    body = await read_body(http, GenerateBody)
+    refuse_unsupported(images=body.images)
+    if body.raw and (body.system or body.template or body.context or body.suffix):
+        raise BadRequestError("raw mode does not support template, system, suffix or context")
+    messages = [Message("system", body.system)] if body.system else []
+    messages = [*messages, Message("user", body.prompt)] if body.prompt or body.suffix else []
+    conversation = Conversation(tuple(messages), (), body.think, body.suffix, is_chat=False)
+    request = replace(
+        _request(body, conversation), template=body.template, raw=body.raw, context=body.context
+    )
+    return _respond(http, request, lambda text: {"response": text})
+
+
+@router.post("/api/chat")
+async def chat(http: HttpRequest) -> Response:
+    body = await read_body(http, ChatBody)
+    messages = tuple(message.to_message() for message in body.messages)
+    request = _request(body, Conversation(messages, tuple(body.tools), body.think))
+    return _respond(http, request, lambda text: {"message": {"role": "assistant", "content": text}})
+
+
+def _request(body: Completion, conversation: Conversation) -> Request:
+    refuse_unsupported(format=body.format)
+    return Request(
+        body.model,
+        conversation,
+        options=body.options,
+        keep_alive=body.keep_alive,
+        truncate=body.truncate,
+        top_logprobs=body.top_logprobs if body.logprobs else None,
+        stream=body.stream,
+        render_only=body.render_only,
+    )
+
+
+def _respond(http: HttpRequest, request: Request, wrap: Callable[[str], Line]) -> Response:
+    # As in Ollama, an answer that is not a reply is one JSON object even if a stream was asked for.
+    stream = request.stream and bool(request.conversation.messages) and not request.render_only
+
+    def line(deltas: list[Delta]) -> Line:
+        fields = {"model": request.model, "created_at": timestamp()}
+        fields |= wrap("".join(delta.text for delta in deltas))
+        logprobs = [_logprob(entry) for delta in deltas for entry in delta.logprobs]
+        return fields | ({"logprobs": logprobs, "done": False} if logprobs else {"done": False})
+
+    async def lines() -> AsyncGenerator[Line]:
+        unsent: list[Delta] = []
+        async with aclosing(service_of(http).generator.reply(request)) as events:
+            async for event in events:
+                if isinstance(event, Done):
+                    yield line(unsent) | _final_fields(event, request)
+                elif stream:
+                    yield line([event])
+                else:
+                    unsent.append(event)
+
+    return Lines(lines(), stream=stream)
+
+
+def _final_fields(done: Done, request: Request) -> Line:
+    fields: Line = {"done": True}
+    if done.reason == "render":
+        fields["_debug_info"] = {"rendered_template": done.rendered}
+    else:
+        fields["done_reason"] = done.reason
+    has_context = not (request.conversation.is_chat or request.raw)
+    fields |= without_empty({"context": has_context and done.tokens, "warnings": done.warnings})
+    return fields | (asdict(done.usage) if done.usage else {})
+
+
+def _logprob(entry: Logprob) -> Line:
+    fields = {
+        "token": entry.piece.decode(errors="replace"),
+        "logprob": entry.logprob,
+        "bytes": list(entry.piece),
+    }
+    return fields | without_empty({"top_logprobs": [_logprob(rival) for rival in entry.top]})

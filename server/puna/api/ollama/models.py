@@ -1,0 +1,131 @@
+"""The routes that manage models."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict
+
+from fastapi import APIRouter, Request, Response
+
+from puna.api.bodies import read_body, service_of
+from puna.api.ollama.descriptions import describe, show_model
+from puna.api.ollama.wire import CopyBody, CreateBody, Named, PullBody, ShowBody, refuse_unsupported
+from puna.api.responses import Line, Lines, json_response, timestamp
+from puna.durations import LONGEST_SECONDS
+from puna.errors import BadRequestError
+from puna.service.checkup import check_model
+from puna.service.creation import Creation
+from puna.store.blobs import parse_digest
+from puna.store.names import ModelName
+from puna.types import Progress
+
+router = APIRouter()
+
+
+@router.api_route("/api/tags", methods=["GET", "HEAD"])
+async def tags(request: Request) -> Response:
+    models = [
+        describe(model) | {"size": model.size, "modified_at": timestamp(model.stat.st_mtime)}
+        for model in await asyncio.to_thread(service_of(request).store.list)
+    ]
+    return json_response({"models": models})
+
+
+@router.get("/api/ps")
+async def running(request: Request) -> Response:
+    residents = [each for each in service_of(request).pool.residents if each.worker.is_loaded]
+    models = [
+        describe(resident.model.stored)
+        | {
+            "size": resident.worker.footprint.total_bytes,
+            "size_vram": resident.worker.footprint.gpu_bytes,
+            "context_length": resident.num_ctx,
+            "expires_at": timestamp(min(resident.expires_at, time.time() + LONGEST_SECONDS)),
+        }
+        for resident in sorted(residents, key=lambda resident: -resident.expires_at)
+    ]
+    return json_response({"models": models})
+
+
+@router.post("/api/show")
+async def show(request: Request) -> Response:
+    body, service = await read_body(request, ShowBody), service_of(request)
+    model = await service.catalog.get(body.model)
+    choices = await service.templating.choices(model)
+    return await asyncio.to_thread(lambda: json_response(show_model(model, choices, body.verbose)))
+
+
+@router.post("/api/check")
+async def check(request: Request) -> Response:
+    body = await read_body(request, Named)
+    return json_response(asdict(await check_model(body.model, service_of(request))))
+
+
+@router.head("/api/blobs/{digest}")
+async def has_blob(request: Request, digest: str) -> Response:
+    return Response(status_code=200 if service_of(request).store.blobs.has(digest) else 404)
+
+
+@router.post("/api/blobs/{digest}")
+async def add_blob(request: Request, digest: str) -> Response:
+    blobs, digest = service_of(request).store.blobs, parse_digest(digest)
+    if blobs.has(digest):
+        async for _ in request.stream():  # a client that is still sending would see a reset
+            pass
+        return Response(status_code=200)
+    with blobs.draft() as draft:
+        async for chunk in request.stream():
+            await asyncio.to_thread(draft.write, chunk)
+        if draft.digest != digest:
+            raise BadRequestError(f"digest mismatch: expected {digest}, got {draft.digest}")
+        await asyncio.to_thread(draft.publish, blobs.path(digest))
+    return Response(status_code=201)
+
+
+@router.post("/api/create")
+async def create(request: Request) -> Response:
+    body = await read_body(request, CreateBody)
+    refuse_unsupported(adapters=body.adapters, quantize=body.quantize)
+    creation = Creation(
+        body.model,
+        base=body.base,
+        files=body.files,
+        template=body.template,
+        system=body.system,
+        licenses=body.license,
+        parameters=body.parameters,
+        messages=[message.to_message() for message in body.messages],
+        config={"renderer": body.renderer, "parser": body.parser, "requires": body.requires},
+    )
+    return Lines(_lines(service_of(request).creator.create(creation)), stream=body.stream)
+
+
+@router.post("/api/pull")
+async def pull(request: Request) -> Response:
+    body = await read_body(request, PullBody)
+    return Lines(_lines(service_of(request).puller.pull(body.model)), stream=body.stream)
+
+
+@router.post("/api/copy")
+async def copy(request: Request) -> Response:
+    body = await read_body(request, CopyBody)
+    names = map(ModelName.parse, (body.source, body.destination))
+    await asyncio.to_thread(service_of(request).store.copy, *names)
+    return Response()
+
+
+@router.delete("/api/delete")
+async def delete(request: Request) -> Response:
+    body, service = await read_body(request, Named), service_of(request)
+    await asyncio.to_thread(service.store.delete, ModelName.parse(body.model))
+    for resident in service.pool.residents:
+        if not resident.model.stored.is_current():
+            await service.pool.unload(resident.model.weights)
+    return Response()
+
+
+async def _lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[Line]:
+    async with aclosing(progress):
+        async for line in progress:
+            yield {key: value for key, value in asdict(line).items() if value is not None}

@@ -1,0 +1,118 @@
+"""The bodies of Ollama's requests."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from puna.durations import parse_duration
+from puna.errors import BadRequestError
+from puna.types import Message, ToolCall
+from puna.validation import Fields, Integer, listed
+
+
+def _think(value: object) -> object:
+    if not (isinstance(value, bool) or value in ("low", "medium", "high", "max")):
+        raise ValueError('must be true, false, "low", "medium", "high" or "max"')
+    return value
+
+
+def refuse_unsupported(**features: object) -> None:
+    """A field that would change the result is refused, never ignored."""
+    for name, value in features.items():
+        if value:
+            raise BadRequestError(f"{name}: Puna does not support this yet")
+
+
+class Named(Fields):
+    model: str = Field("", validation_alias=AliasChoices("model", "name"))
+
+
+class Function(Fields):
+    name: str = ""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    index: Integer = 0
+
+
+class Call(Fields):
+    id: str = ""
+    function: Function
+
+
+class WireMessage(Fields):
+    role: str = ""
+    content: str = ""
+    thinking: str = ""
+    images: list[str] = Field(default_factory=list)
+    tool_calls: list[Call] = Field(default_factory=list)
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+    def to_message(self) -> Message:
+        refuse_unsupported(images=self.images)
+        calls = tuple(
+            ToolCall(call.function.name, call.function.arguments, call.id, call.function.index)
+            for call in self.tool_calls
+        )
+        return Message(
+            self.role.lower(), self.content, self.thinking, calls, self.tool_name, self.tool_call_id
+        )
+
+
+class Completion(Named):
+    """What generate and chat have in common."""
+
+    stream: bool = True
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    format: Any = None
+    think: Annotated[
+        bool | Literal["low", "medium", "high", "max"] | None, BeforeValidator(_think)
+    ] = None
+    truncate: bool = True
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=20)
+    render_only: bool = Field(False, alias="_debug_render_only")
+
+
+class GenerateBody(Completion):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    raw: bool = False
+    images: list[str] = Field(default_factory=list)
+    context: list[Integer] = Field(default_factory=list)
+
+
+class ChatBody(Completion):
+    messages: list[WireMessage] = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+
+
+class CreateBody(Named):
+    base: str = Field("", alias="from")
+    files: dict[str, str] = Field(default_factory=dict)
+    adapters: dict[str, str] = Field(default_factory=dict)
+    template: str = ""
+    system: str = ""
+    license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    messages: list[WireMessage] = Field(default_factory=list)
+    quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+    stream: bool = True
+
+
+class PullBody(Named):
+    stream: bool = True
+
+
+class ShowBody(Named):
+    verbose: bool = False
+
+
+class CopyBody(Fields):
+    source: str
+    destination: str

@@ -1,0 +1,54 @@
+"""Tokenize and detokenize, in llama-server's format."""
+
+from fastapi import APIRouter, Request, Response
+
+from puna.api.bodies import read_body, service_of
+from puna.api.responses import json_response
+from puna.service.vocabularies import named_or_only_model, with_vocabulary
+from puna.validation import Fields, Integer
+from puna.worker.messages import Tokenize
+
+router = APIRouter()
+
+
+class TokenizeBody(Fields):
+    model: str = ""
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields):
+    model: str = ""
+    tokens: list[Integer]
+
+
+@router.post("/tokenize")
+@router.post("/api/tokenize")
+async def tokenize(request: Request) -> Response:
+    body, service = await read_body(request, TokenizeBody), service_of(request)
+    model = await named_or_only_model(body.model, service.catalog, service.pool)
+    job = Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces)
+    tokens, pieces = await with_vocabulary(model, service.pool, lambda worker: worker.tokenize(job))
+    if not body.with_pieces:
+        return json_response({"tokens": tokens})
+    pairs = zip(tokens, pieces, strict=True)
+    return json_response({"tokens": [{"id": id_, "piece": _shown(piece)} for id_, piece in pairs]})
+
+
+@router.post("/detokenize")
+@router.post("/api/detokenize")
+async def detokenize(request: Request) -> Response:
+    body, service = await read_body(request, DetokenizeBody), service_of(request)
+    model = await named_or_only_model(body.model, service.catalog, service.pool)
+    text = await with_vocabulary(model, service.pool, lambda worker: worker.detokenize(body.tokens))
+    return json_response({"content": text})
+
+
+def _shown(piece: bytes) -> str | list[int]:
+    """Text, or the bytes of what is only part of a character."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

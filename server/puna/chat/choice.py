@@ -1,0 +1,80 @@
+"""Which template a model uses, and what its user should know about that."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from puna.chat.templates import CHATML, Template, Traits
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    template: Template
+    traits: Traits
+    reason: str  # why this one
+    is_base_model: bool = False
+
+    @property
+    def fallback(self) -> str:
+        """The warning for every reply that is made with this choice, or nothing."""
+        if self.template.origin == "chatml":
+            return f"Puna falls back to the ChatML template, because {self.reason}."
+        if self.traits.fault:
+            return f"The TEMPLATE is used as written, but {self.traits.fault}."
+        return ""
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = [self.fallback] if self.fallback else []
+        if self.traits.drops_system:
+            warnings.append(DROPS_SYSTEM)
+        if self.traits.drops_history:
+            warnings.append("The template leaves out the assistant's earlier replies.")
+        return warnings
+
+
+DROPS_SYSTEM = "The template has no place for a system prompt, so the model does not see one."
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    usual: Choice
+    abler: Choice | None = None  # the GGUF's, for what the Modelfile's cannot do
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        abler = self.abler.traits.capabilities if self.abler else frozenset()
+        return self.usual.traits.capabilities | abler
+
+    def for_needs(self, needs: set[str]) -> Choice:
+        is_met = needs <= self.usual.traits.capabilities
+        if self.abler and not is_met and needs <= self.abler.traits.capabilities:
+            return self.abler
+        return self.usual
+
+
+async def choose(
+    *,
+    written: str,
+    built_in: str,
+    renderer: str,
+    inspect: Callable[[Template], Awaitable[Traits]],
+) -> Choices:
+    """Choose between a Modelfile's `written` template, the GGUF's `built_in` one, and ChatML.
+
+    `renderer` names code in Ollama that replaces the written template, which is then a stand-in.
+    """
+    gguf = Template(built_in, "gguf")
+    traits = await inspect(gguf) if built_in.strip() else None
+    usable = traits if traits and not traits.fault else None
+    if usable and renderer:
+        return Choices(Choice(gguf, usable, f"it stands in for Ollama's {renderer} renderer"))
+    if written:
+        own = Template(written, "modelfile")
+        usual = Choice(own, await inspect(own), "the Modelfile has a TEMPLATE")
+        reason = "the Modelfile's TEMPLATE cannot do what the request needs"
+        return Choices(usual, Choice(gguf, usable, reason) if usable else None)
+    if usable:
+        return Choices(Choice(gguf, usable, "the Modelfile has no TEMPLATE, and the GGUF's works"))
+    if traits:
+        return Choices(Choice(CHATML, Traits(), f"the GGUF's is broken ({traits.fault})"))
+    return Choices(Choice(CHATML, Traits(), "the model has no chat template", is_base_model=True))

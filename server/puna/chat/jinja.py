@@ -1,0 +1,143 @@
+"""Jinja chat templates, rendered as transformers renders them."""
+
+import json
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import SandboxedEnvironment
+
+from puna.errors import TemplateError
+from puna.types import Conversation, Message
+
+LONGEST_PROMPT = 2**26
+_ID_LENGTH = 9  # Mistral's templates refuse any other
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training masks, and changes nothing in a prompt."""
+
+    tags: ClassVar = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Environment(SandboxedEnvironment):
+    # Lists may be changed: every render gets data of its own.
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        """Jinja would print nothing for it, and so hide what the template tried."""
+        raise jinja2.exceptions.SecurityError(f"the sandbox forbids the attribute {attribute!r}")
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: object) -> NoReturn:
+    raise TemplateError(f"the template refused the conversation: {str(message)[:1000]}")
+
+
+_ENVIRONMENT = _Environment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _refuse
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+class JinjaTemplate:
+    def __init__(self, source: str) -> None:
+        try:
+            self._template = _ENVIRONMENT.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise TemplateError(
+                f"invalid template at line {error.lineno}: {error.message}"
+            ) from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits
+            raise TemplateError(f"invalid template: {error}") from None
+
+    def render(self, conversation: Conversation, *, bos: str, eos: str, open_reply: bool) -> str:
+        try:
+            return self._render(conversation, None, bos, eos, open_reply)
+        except TemplateError as error:
+            if conversation.tools:
+                raise
+            try:  # some templates loop over `tools` without asking whether there are any
+                return self._render(conversation, [], bos, eos, open_reply)
+            except TemplateError:
+                raise error from None
+
+    def _render(
+        self, conversation: Conversation, no_tools: object, bos: str, eos: str, open_reply: bool
+    ) -> str:
+        variables = {
+            "messages": _messages(conversation.messages),
+            "tools": _copy(conversation.tools) or no_tools,
+            "documents": None,
+            "add_generation_prompt": open_reply,
+            "bos_token": bos,
+            "eos_token": eos,
+        }
+        if conversation.think is not None:
+            variables["enable_thinking"] = bool(conversation.think)
+        if isinstance(conversation.think, str):
+            variables["reasoning_effort"] = conversation.think
+        parts, length = [], 0
+        try:
+            for part in self._template.generate(variables):
+                parts.append(part)
+                length += len(part)
+                if length > LONGEST_PROMPT:
+                    raise TemplateError("the template was cut off, as its output has no end")
+        except (TemplateError, MemoryError):
+            raise
+        except Exception as error:  # a template can reach any fault that Python has
+            reason = f"{type(error).__name__}: {str(error)[:1000]}"
+            raise TemplateError(f"the template failed: {reason}") from None
+        # A template can spell half a surrogate pair, which no tokenizer takes.
+        return "".join(parts).encode(errors="replace").decode()
+
+
+def _copy(value: object) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def _messages(messages: tuple[Message, ...]) -> list[dict[str, Any]]:
+    """Messages in transformers' shape. Results are matched to their calls by id, else in order."""
+    entries = []
+    unanswered: dict[str, tuple[str, str]] = {}  # the client's id or ours: our id and the name
+    call_count = 0
+    for message in messages:
+        entry: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.thinking:
+            entry["reasoning_content"] = entry["thinking"] = message.thinking
+        if message.tool_calls:
+            entry["tool_calls"], unanswered = [], {}
+        for call in message.tool_calls:
+            call_count += 1
+            is_usable = len(call.id) == _ID_LENGTH and call.id.isalnum()
+            call_id = call.id if is_usable else f"call{call_count:05d}"
+            unanswered[call.id or call_id] = (call_id, call.name)
+            function = {"name": call.name, "arguments": _copy(call.arguments)}
+            entry["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+        if message.role == "tool":
+            key = message.tool_call_id
+            key = key if key in unanswered else next(iter(unanswered), key)
+            call_id, name = unanswered.pop(key, (key, ""))
+            entry |= {"name": message.tool_name or name, "tool_call_id": call_id}
+        entries.append(entry)
+    return entries

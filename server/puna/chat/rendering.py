@@ -1,0 +1,137 @@
+"""Renders a conversation through a template of either language."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from puna.chat.go import GoTemplate
+from puna.chat.jinja import JinjaTemplate
+from puna.chat.templates import Template
+from puna.errors import BadRequestError, TemplateError
+from puna.types import Conversation, Message, PromptText
+
+_UNTRUSTED_ROLES = ("user", "tool")
+# Private-use characters, of which one that the conversation does not use marks its special tokens.
+_ESCAPES = range(0xF0000, 0xF0100)
+_REPLY_GOES_HERE = "PUNA_CONTINUES_HERE"
+
+
+@dataclass(frozen=True, slots=True)
+class Markers:
+    """A vocabulary's special texts."""
+
+    bos: str = "<s>"
+    eos: str = "</s>"
+    guarded: str = ""  # those that must stay text when a user writes them, joined by NUL
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    prompt: PromptText
+    warning: str = ""
+
+
+@lru_cache(maxsize=32)
+def compiled(template: Template) -> GoTemplate | JinjaTemplate:
+    return JinjaTemplate(template.source) if template.is_jinja else GoTemplate(template.source)
+
+
+def render(template: Template, conversation: Conversation, markers: Markers) -> Rendered:
+    conversation, escape = _escaped(conversation, markers.guarded)
+    try:
+        return Rendered(PromptText(_render_open(template, conversation, markers), escape))
+    except TemplateError as refusal:
+        folded = _folded(conversation)
+        if folded == conversation or not template.is_jinja:
+            raise
+        try:
+            text = _render_open(template, folded, markers)
+        except TemplateError:
+            raise refusal from None
+        warning = (
+            "System messages and neighbours of one role were joined into alternating turns, "
+            f"because {refusal}"
+        )
+        return Rendered(PromptText(text, escape), warning)
+
+
+def render_as_is(
+    template: Template, conversation: Conversation, markers: Markers, *, open_reply: bool = True
+) -> str:
+    program = compiled(template)
+    if isinstance(program, GoTemplate):
+        return program.render(conversation)  # it decides by itself whether to open a reply
+    return program.render(conversation, bos=markers.bos, eos=markers.eos, open_reply=open_reply)
+
+
+def _render_open(template: Template, conversation: Conversation, markers: Markers) -> str:
+    """Up to where the model writes, which is inside a closing assistant message if there is one."""
+    *earlier, last = conversation.messages
+    if not template.is_jinja or last.role != "assistant" or last.tool_calls:
+        return render_as_is(template, conversation, markers)
+    if last.content:
+        marked = replace(last, content=last.content + _REPLY_GOES_HERE)
+        whole = replace(conversation, messages=(*earlier, marked))
+        text = render_as_is(template, whole, markers, open_reply=False)
+        if _REPLY_GOES_HERE in text:
+            return text.rpartition(_REPLY_GOES_HERE)[0]
+    before = replace(conversation, messages=tuple(earlier))
+    return render_as_is(template, before, markers) + last.content
+
+
+def _folded(conversation: Conversation) -> Conversation:
+    """The same text for a template that wants only user and assistant, strictly in turn."""
+    turns: list[Message] = []
+    for message in conversation.messages:
+        if message.role not in ("assistant", "tool"):
+            message = replace(message, role="user")
+        previous = turns[-1] if turns else None
+        if previous and previous.role == message.role != "tool" and not previous.tool_calls:
+            turns[-1] = replace(
+                message,
+                content=_joined(previous.content, message.content),
+                thinking=_joined(previous.thinking, message.thinking),
+            )
+        else:
+            turns.append(message)
+    if turns[0].role != "user":
+        turns.insert(0, Message("user"))
+    return replace(conversation, messages=tuple(turns))
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+@lru_cache(maxsize=8)
+def _starts_of(guarded: str) -> re.Pattern[str]:
+    """Matches the first character of each guarded text, even where two overlap."""
+    rests: dict[str, list[str]] = {}
+    for text in guarded.split("\0"):
+        if len(text) > 1:
+            rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
+    choices = [f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(choices) or "(?!)")
+
+
+def _escaped(conversation: Conversation, guarded: str) -> tuple[Conversation, str]:
+    """Break each special token in a user's text with a character that the tokenizer takes out."""
+    pattern = _starts_of(guarded)
+
+    def is_forging(message: Message) -> bool:
+        return message.role in _UNTRUSTED_ROLES and bool(pattern.search(message.content))
+
+    # Code-completion clients write markers into a generate prompt on purpose.
+    if not (conversation.is_chat and any(map(is_forging, conversation.messages))):
+        return conversation, ""
+    used = set().union(*(message.content for message in conversation.messages))
+    escape = next((chr(code) for code in _ESCAPES if chr(code) not in used), None)
+    if escape is None:
+        raise BadRequestError("messages: too many private-use characters beside special tokens")
+    messages = tuple(
+        replace(message, content=pattern.sub(rf"\g<0>{escape}", message.content))
+        if is_forging(message)
+        else message
+        for message in conversation.messages
+    )
+    return replace(conversation, messages=messages), escape

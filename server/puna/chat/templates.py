@@ -1,0 +1,36 @@
+"""A template as data, and what is known of it. Only the sandbox ever runs one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Origin = Literal["request", "modelfile", "gguf", "chatml"]
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    source: str
+    origin: Origin
+
+    @property
+    def is_jinja(self) -> bool:
+        return self.origin == "gguf" or "{%" in self.source
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What sample conversations showed."""
+
+    fault: str = ""  # why no conversation can be trusted to it
+    capabilities: frozenset[str] = frozenset()  # of "tools", "thinking" and "insert"
+    drops_system: bool = False
+    drops_history: bool = False
+
+
+CHATML_END = "<|im_end|>"
+CHATML = Template(
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
+    "chatml",
+)

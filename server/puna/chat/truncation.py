@@ -1,0 +1,126 @@
+"""Fits a conversation into a context, by asking for the size of a few candidates."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from puna.types import Message
+
+Messages = tuple[Message, ...]
+
+# A longer chat is measured from its end, so that what cannot fit is never rendered.
+_MESSAGES_AT_FIRST = 256
+_MESSAGE_OVERHEAD = 16  # characters, roughly, that a template adds
+_MOST_CHARACTERS_PER_TOKEN = 16  # only a first guess
+
+
+@dataclass(frozen=True, slots=True)
+class Fitted:
+    messages: Messages
+    dropped_messages: int = 0
+    dropped_characters: int = 0  # from the start of the last message
+
+
+async def fit_messages(
+    messages: Messages, count: Callable[[Messages], Awaitable[int]], *, budget: int, limit: int
+) -> Fitted:
+    """Drop old messages to get within `budget` tokens; cut the last only to get within `limit`.
+
+    If even an empty last message would be over the limit, it is left whole.
+    """
+    cuts = _cut_points(messages)
+
+    async def fits(kept: int) -> bool:
+        return await count(_from(messages, cuts[-kept])) <= budget
+
+    first_guess = len(cuts) - bisect_left(cuts, len(messages) - _MESSAGES_AT_FIRST)
+    kept = await _largest(fits, len(cuts), first_guess)
+    if kept == len(cuts):
+        return Fitted(messages)
+    cut = cuts[-max(1, kept)]
+    tokens = await count(_from(messages, cut))
+    if kept:
+        cut = _round_up(messages, cuts, cut, tokens_kept=tokens, budget=budget)
+    rest = _from(messages, cut)
+    fitted = Fitted(rest, len(messages) - len(rest))
+    return await _cut_last(fitted, count, budget) if tokens > limit else fitted
+
+
+def _cut_points(messages: Messages) -> list[int]:
+    """Where a chat may start: at a user's turn or, within the last, at a round of calls."""
+    users = [index for index, message in enumerate(messages) if message.role == "user"]
+    last_user = users[-1] if users else -1
+    rounds = [
+        index
+        for index in range(last_user + 2, len(messages))
+        if messages[index].role == "assistant"
+    ]
+    return sorted({0, *users, *rounds})
+
+
+def _from(messages: Messages, cut: int) -> Messages:
+    """The messages from `cut`, after every system message and the question that they answer."""
+    question = None
+    if cut and messages[cut].role != "user":
+        question = next((i for i in range(cut, -1, -1) if messages[i].role == "user"), None)
+    pinned = (
+        message
+        for index, message in enumerate(messages[:cut])
+        if message.role == "system" or index == question
+    )
+    return (*pinned, *messages[cut:])
+
+
+def _round_up(
+    messages: Messages, cuts: list[int], cut: int, *, tokens_kept: int, budget: int
+) -> int:
+    """Move a cut on to the next milestone, so that later turns are cut there too and stay cached.
+
+    Milestones lie a quarter to a half of the free budget apart, counted from the chat's start.
+    Their spacing is a power of two, which a slightly different estimate seldom changes.
+    """
+    offsets = [0, *accumulate(map(_weight, messages))]
+    kept = _from(messages, cut)
+    capacity = sum(map(_weight, kept)) * budget / max(1, tokens_kept)
+    pinned = sum(_weight(message) for message in kept if message.role == "system")
+    spacing = 2 ** math.floor(math.log2(max(2, (capacity - pinned) / 2)))
+    for before, candidate in pairwise(cuts):
+        if candidate >= cut and offsets[before] // spacing != offsets[candidate] // spacing:
+            # A milestone far ahead lies behind a large message, which is worth more than the cache.
+            return candidate if offsets[candidate] - offsets[cut] <= 1.5 * spacing else cut
+    return cut
+
+
+def _weight(message: Message) -> int:
+    calls = sum(len(call.name) + len(str(call.arguments)) for call in message.tool_calls)
+    return _MESSAGE_OVERHEAD + len(message.content) + calls
+
+
+async def _cut_last(
+    fitted: Fitted, count: Callable[[Messages], Awaitable[int]], budget: int
+) -> Fitted:
+    *earlier, last = fitted.messages
+
+    def ending(length: int) -> Messages:
+        return (*earlier, replace(last, content=last.content[len(last.content) - length :]))
+
+    async def fits(length: int) -> bool:
+        return await count(ending(length)) <= budget
+
+    length = await _largest(fits, len(last.content), budget * _MOST_CHARACTERS_PER_TOKEN)
+    if not length:
+        return fitted
+    return Fitted(ending(length), fitted.dropped_messages, len(last.content) - length)
+
+
+async def _largest(fits: Callable[[int], Awaitable[bool]], most: int, guess: int) -> int:
+    """The largest size from 1 to `most` that fits, or 0. Never tries far above the answer."""
+    low, high = 0, min(max(1, guess), most)
+    while low < high and await fits(high):
+        low, high = high, min(2 * high, most)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if await fits(middle) else (low, middle)
+    return low

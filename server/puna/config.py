@@ -1,0 +1,109 @@
+"""Every setting, read from the environment."""
+
+import ipaddress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from puna.durations import parse_duration
+from puna.errors import PunaError
+
+DEFAULT_PORT = 11434
+MAX_SLOTS = 256  # llama.cpp's limit on sequences
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    scheme: str = "http"
+    path: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        """Read `[scheme://]host[:port][/path]`. A scheme changes the default port, as in Ollama."""
+        scheme, _, rest = text.rpartition("://")
+        authority, slash, path = rest.partition("/")
+        host, colon, port = authority.rpartition(":")
+        if not colon or _is_address(authority.strip("[]")):
+            host, port = authority or "127.0.0.1", ""
+        if port and not (port.isdecimal() and int(port) <= 65535):
+            raise ValueError(f"{port!r} is not a port")
+        default_port = {"http": 80, "https": 443}.get(scheme.lower(), DEFAULT_PORT)
+        return cls(
+            host.strip("[]"),  # empty, as in ":11434", is every interface
+            int(port) if port else default_port,
+            scheme.lower() or "http",
+            (slash + path).rstrip("/"),
+        )
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine finds the server."""
+        host = "127.0.0.1" if self.host in ("", "0.0.0.0", "::") else self.host
+        return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _split_commas(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def _is_on(text: object) -> bool:
+    return str(text).lower() not in ("0", "false", "f", "no", "off")
+
+
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Switch = Annotated[bool, BeforeValidator(_is_on)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, case_sensitive=True)
+
+    address: Annotated[Address, NoDecode, BeforeValidator(Address.parse)] = Field(
+        Address(), alias="OLLAMA_HOST", validate_default=False
+    )
+    origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)] = Field(
+        (), alias="OLLAMA_ORIGINS", validate_default=False
+    )
+    models: Folder = Field(Path("~/.ollama/models"), alias="OLLAMA_MODELS")
+    home: Folder = Field(Path("~/.puna"), alias="PUNA_HOME")
+    slots: int = Field(8, alias="OLLAMA_NUM_PARALLEL", ge=1, le=MAX_SLOTS)
+    max_queue: int = Field(512, alias="OLLAMA_MAX_QUEUE", ge=0)
+    max_loaded_models: int = Field(3, alias="OLLAMA_MAX_LOADED_MODELS", ge=1)
+    context_length: int | None = Field(None, alias="OLLAMA_CONTEXT_LENGTH", ge=1)
+    keep_alive: Seconds = Field(300, alias="OLLAMA_KEEP_ALIVE")
+    flash_attention: Switch | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
+    debug: Switch = Field(False, alias="OLLAMA_DEBUG")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_ollama_does(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Quotes and spaces are dropped, empty is unset, and for some counts so is 0."""
+        automatic = ("OLLAMA_NUM_PARALLEL", "OLLAMA_MAX_LOADED_MODELS", "OLLAMA_CONTEXT_LENGTH")
+        texts = {name: str(value).strip().strip("\"'").strip() for name, value in values.items()}
+        return {
+            name: text
+            for name, text in texts.items()
+            if text and not (text == "0" and name in automatic)
+        }
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()  # type: ignore[call-arg, unused-ignore]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise PunaError(f"{fault['loc'][0]}={fault['input']!r} is not valid: {reason}") from None

@@ -1,0 +1,87 @@
+"""The books of the unified KV cache, which has no call that reports its free cells."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Trim:
+    """Remove all of a slot's sequence but its first `length` tokens."""
+
+    slot: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Let an empty slot share the first `length` cells of another."""
+
+    source: int
+    slot: int
+    length: int
+
+
+Edit = Trim | Share
+
+
+def common_prefix(first: list[int], second: list[int]) -> int:
+    # Bisection compares slices, which runs in C, and still reads each token about once.
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Ledger:
+    """Which tokens each slot holds, and which cells are shared. Records the edits it assumes."""
+
+    def __init__(self, slots: int) -> None:
+        self.tokens: list[list[int]] = [[] for _ in range(slots)]
+        # Only prefixes are ever shared, so one length for each pair of slots says it all.
+        self._shared = [[0] * slots for _ in range(slots)]
+        self._edits: list[Edit] = []
+        self.used = 0
+
+    def cells_of(self, slots: list[int]) -> int:
+        """The cells that these slots hold between them, a shared one counting once."""
+        return sum(
+            len(self.tokens[slot])
+            - max((self._shared[slot][other] for other in slots[:index]), default=0)
+            for index, slot in enumerate(slots)
+        )
+
+    def extend(self, slot: int, tokens: list[int]) -> None:
+        self.tokens[slot] += tokens
+        self.used += len(tokens)
+
+    def trim(self, slot: int, length: int) -> None:
+        held = len(self.tokens[slot])
+        if length >= held:
+            return
+        self.used -= held - max(length, *self._shared[slot])
+        del self.tokens[slot][length:]
+        self._relate(slot, [min(length, shared) for shared in self._shared[slot]])
+        self._edits.append(Trim(slot, length))
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        """Make `slot` hold the first `length` tokens of `source`, and nothing else."""
+        if slot == source or length == 0:
+            self.trim(slot, length)
+            return
+        self.trim(slot, 0)
+        self.tokens[slot] = self.tokens[source][:length]
+        lengths = [min(length, shared) for shared in self._shared[source]]
+        lengths[source] = length
+        self._relate(slot, lengths)
+        self._edits.append(Share(source, slot, length))
+
+    def take_edits(self) -> list[Edit]:
+        edits, self._edits = self._edits, []
+        return edits
+
+    def _relate(self, slot: int, lengths: list[int]) -> None:
+        for other, length in enumerate(lengths):
+            self._shared[slot][other] = self._shared[other][slot] = length

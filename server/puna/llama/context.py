@@ -1,0 +1,147 @@
+"""A llama.cpp context: one unified KV cache for all slots, which can be rebuilt larger."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from llama_cpp import llama_cpp as lib
+from numpy.typing import NDArray
+
+from puna.errors import PunaError
+from puna.llama.log import transcribed
+from puna.llama.model import Model
+
+Logits = NDArray[np.float32]
+
+_ISOLATING_ATTENTION = "Flash Attention over K/V rows enabled"
+_FLASH_ATTENTION = {
+    None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+
+
+class ComputeError(PunaError):
+    pass
+
+
+class Tokens(Protocol):
+    """Consecutive tokens of one slot."""
+
+    @property
+    def slot(self) -> int: ...
+    @property
+    def position(self) -> int: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def wants_logits(self) -> bool: ...
+
+
+class Context:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        cells: int,
+        slots: int,
+        batch_size: int,
+        threads: int,
+        flash_attention: bool | None = None,
+    ) -> None:
+        self.model = model
+        self.slots = slots
+        self.batch_size = max(batch_size, slots)  # llama.cpp aborts on more slots than that
+        self._default_threads = threads
+        params = self._params = lib.llama_context_default_params()
+        params.n_batch = params.n_ubatch = self.batch_size
+        params.n_seq_max = slots
+        params.n_outputs_max = slots  # the default makes the compute buffer six times as large
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.kv_unified = True
+        params.swa_full = True  # a window-sized cache never recycles cells that slots share
+        params.no_perf = True
+        self._open(cells)
+
+    def use_threads(self, threads: int | None) -> None:
+        # Compute threads spin while they wait, so more of them than cores is ruinous.
+        count = min(threads or self._default_threads, self._default_threads)
+        self._params.n_threads = self._params.n_threads_batch = count
+        lib.llama_set_n_threads(self.pointer, count, count)
+
+    def compute(self, runs: Sequence[Tokens]) -> list[int]:
+        """Compute one batch, and give the index of each run's last entry."""
+        batch, position = self._batch, lib.llama_pos()
+        position_pointer = ctypes.pointer(position)
+        lib.llama_batch_ext_clear(batch)
+        last_entries = []
+        for run in runs:
+            for position.value, token in enumerate(run.tokens, run.position):
+                index = lib.llama_batch_ext_add_token(batch, run.slot, token)
+                lib.llama_batch_ext_set_pos(batch, index, position_pointer)
+            lib.llama_batch_ext_set_output_logits(batch, index, run.wants_logits)
+            last_entries.append(index)
+        with transcribed() as transcript:
+            result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if result != 0:
+            raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
+        return last_entries
+
+    def logits(self, index: int) -> Logits:
+        """A view that lasts until the next `compute`."""
+        row = lib.llama_get_logits_ith(self.pointer, index)
+        array_type = ctypes.c_float * self.model.vocabulary.size
+        return np.frombuffer(array_type.from_address(ctypes.addressof(row.contents)), np.float32)
+
+    def trim(self, slot: int, length: int) -> None:
+        if not lib.llama_memory_seq_rm(self._memory, slot, length or -1, -1):
+            raise PunaError(f"llama.cpp could not rewind a sequence to position {length}")
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        lib.llama_memory_seq_cp(self._memory, source, slot, -1, length)
+
+    def oldest_position(self, slot: int) -> int:
+        return int(lib.llama_memory_seq_pos_min(self._memory, slot))
+
+    def wipe(self) -> None:
+        """Empty the cache, and zero its cells too."""
+        lib.llama_memory_clear(self._memory, True)
+
+    def grow(self, cells: int) -> None:
+        """Move to a larger cache, with shared prefixes still shared. Stays put if it cannot."""
+        if cells <= self.capacity:
+            return
+        state = (ctypes.c_uint8 * lib.llama_state_get_size(self.pointer))()
+        size = lib.llama_state_get_data(self.pointer, state, len(state))
+        self.close()  # first, so that the two caches never exist together
+        try:
+            self._open(cells)
+        except PunaError as error:
+            print(f"the KV cache stays at {self.capacity} tokens: {error}", file=sys.stderr)
+            self._open(self.capacity)
+        if lib.llama_state_set_data(self.pointer, state, size) != size:
+            raise PunaError("llama.cpp could not move the KV cache to a larger one")
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self.pointer)
+
+    def _open(self, cells: int) -> None:
+        self._params.n_ctx = cells
+        with transcribed() as transcript:
+            pointer = lib.llama_init_from_model(self.model.pointer, self._params)
+        batch = lib.llama_batch_ext_init(pointer) if pointer else None
+        if not pointer or not batch:
+            raise PunaError(
+                f"llama.cpp could not make a cache of {cells} tokens: {transcript.cause}"
+            )
+        memory = lib.llama_get_memory(pointer)
+        if not memory:
+            raise PunaError("this model has no KV cache, so it cannot generate text")
+        self.pointer, self._batch, self._memory = pointer, batch, memory
+        self.capacity: int = lib.llama_n_ctx(pointer)
+        self.buffers = transcript.buffers()
+        self.isolates_sequences = any(_ISOLATING_ATTENTION in line for line in transcript.lines)

@@ -1,0 +1,82 @@
+"""llama.cpp's log, which is the only place where it explains a failure or reports a size."""
+
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+
+from llama_cpp import llama_cpp as lib
+
+# ggml's levels; the bindings' own logger has outdated ones.
+_DEBUG, _WARNING, _ERROR, _CONTINUED = 1, 3, 4, 5
+_BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    device: str
+    purpose: str
+    size: int
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return not (self.device.startswith(("CPU", "AMX")) or self.device.endswith("_Host"))
+
+
+@dataclass(slots=True)
+class Transcript:
+    lines: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def cause(self) -> str:
+        # The first errors are the specific ones; the rest only say that the caller failed too.
+        return "; ".join(self.errors[:2]) or "llama.cpp gave no reason"
+
+    def buffers(self) -> list[Buffer]:
+        return [
+            Buffer(device, purpose, int(float(mib) * 2**20))
+            for device, purpose, mib in _BUFFER.findall("".join(self.lines))
+        ]
+
+
+class _State(threading.local):
+    transcript: Transcript | None = None
+    level = _DEBUG
+
+
+_state = _State()
+
+
+@cache  # also keeps the callback alive
+def start_backend(*, verbose: bool = False) -> object:
+    """Start llama.cpp, sending its warnings (or everything) to standard error."""
+
+    def on_log(level: int, data: bytes, _user_data: object) -> None:
+        if level != _CONTINUED:
+            _state.level = level
+        text = data.decode(errors="replace")
+        if transcript := _state.transcript:
+            transcript.lines.append(text)
+            if _state.level == _ERROR:
+                transcript.errors.append(text.strip())
+        if verbose or _state.level >= _WARNING:
+            sys.stderr.write(text)
+
+    callback = lib.llama_log_callback(on_log)
+    lib.llama_log_set(callback, None)
+    lib.llama_backend_init()
+    return callback
+
+
+@contextmanager
+def transcribed() -> Iterator[Transcript]:
+    """Collect what llama.cpp logs on this thread."""
+    _state.transcript = Transcript()
+    try:
+        yield _state.transcript
+    finally:
+        _state.transcript = None

@@ -1,0 +1,64 @@
+"""A model file, loaded whole or for its vocabulary alone."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from llama_cpp import llama_cpp as lib
+
+from puna.errors import PunaError
+from puna.llama.log import transcribed
+from puna.llama.vocabulary import Vocabulary
+
+
+class Model:
+    """Lives as long as its process: only an exit gives all of its memory back."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        vocabulary_only: bool = False,
+        overrides: Mapping[str, int | str] | None = None,
+        gpu_layers: int = -1,
+        main_gpu: int = 0,
+        use_mmap: bool | None = None,
+    ) -> None:
+        params = lib.llama_model_default_params()
+        params.vocab_only = vocabulary_only
+        params.n_gpu_layers = gpu_layers
+        params.main_gpu = main_gpu
+        if use_mmap is not None:
+            params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if use_mmap else lib.LLAMA_LOAD_MODE_NONE
+        if overrides:
+            params.kv_overrides = _override_array(overrides)
+        with transcribed() as transcript:
+            pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
+        if not pointer:
+            raise PunaError(f"llama.cpp could not load the model: {transcript.cause}")
+        self.pointer = pointer
+        self.vocabulary = Vocabulary(pointer)
+        self.buffers = transcript.buffers()
+        self.size = lib.llama_model_size(pointer)
+        self.window = lib.llama_model_n_swa(pointer)
+        self.is_recurrent = bool(
+            lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer)
+        )
+
+    @property
+    def can_generate(self) -> bool:
+        return not (
+            lib.llama_model_has_encoder(self.pointer) or lib.llama_model_is_diffusion(self.pointer)
+        )
+
+
+def _override_array(overrides: Mapping[str, int | str]) -> Any:
+    array = (lib.llama_model_kv_override * (len(overrides) + 1))()  # ends with an empty key
+    for entry, (key, value) in zip(array, overrides.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, str):
+            entry.tag, entry.value.val_str = lib.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        else:
+            entry.tag, entry.value.val_i64 = lib.LLAMA_KV_OVERRIDE_TYPE_INT, value
+    return array

@@ -1,0 +1,110 @@
+"""One request's chain of llama.cpp samplers."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Iterator
+
+from llama_cpp import llama_cpp as lib
+
+from puna.llama.context import Context
+from puna.llama.vocabulary import Vocabulary
+from puna.types import Sampling
+
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_MIROSTAT_CANDIDATES = 100  # the paper's m
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, vocabulary: Vocabulary, prompt: list[int]) -> None:
+        vocabulary.check((token for token, _ in sampling.logit_bias), "options.logit_bias")
+        params = lib.llama_sampler_chain_default_params()
+        params.no_perf = True
+        self._chain = lib.llama_sampler_chain_init(params)
+        weakref.finalize(self, lib.llama_sampler_free, self._chain)
+        for stages in (_bias, _penalties, _choice):
+            for stage in stages(sampling, vocabulary):
+                lib.llama_sampler_chain_add(self._chain, stage)
+        remembered = max(_repeat_window(sampling), _dry_window(sampling))
+        for token in prompt[-remembered:] if remembered else ():
+            lib.llama_sampler_accept(self._chain, token)
+
+    def sample(self, context: Context, index: int) -> int:
+        """Pick a token from a batch entry's logits, and remember it."""
+        return int(lib.llama_sampler_sample(self._chain, context.pointer, index))
+
+
+def _repeat_window(sampling: Sampling) -> int:
+    is_on = sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+    return sampling.repeat_last_n if is_on else 0
+
+
+def _dry_window(sampling: Sampling) -> int:
+    return sampling.dry_penalty_last_n if sampling.dry_multiplier else 0
+
+
+def _bias(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_sampler_p]:
+    biases = dict(sampling.logit_bias) | dict.fromkeys(vocabulary.suppressed(), -math.inf)
+    if biases:
+        entries = [lib.llama_logit_bias(token, bias) for token, bias in biases.items()]
+        array = (lib.llama_logit_bias * len(entries))(*entries)
+        yield lib.llama_sampler_init_logit_bias(vocabulary.size, len(biases), array)
+
+
+def _penalties(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_sampler_p]:
+    repeat_window, dry_window = _repeat_window(sampling), _dry_window(sampling)
+    kept = 0 if sampling.mirostat else min(sampling.top_k, vocabulary.size)
+    only_lowers = (
+        sampling.repeat_penalty >= 1
+        and min(sampling.presence_penalty, sampling.frequency_penalty) >= 0
+    )
+    if kept and only_lowers and (repeat_window or dry_window):
+        # Penalties lower at most a window's worth of tokens, so the final top k are among these.
+        # Not looking at the whole vocabulary makes sampling four times as fast.
+        yield lib.llama_sampler_init_top_k(kept + max(repeat_window, dry_window))
+    if repeat_window:
+        yield lib.llama_sampler_init_penalties(
+            vocabulary.size,
+            repeat_window,
+            sampling.repeat_penalty,
+            sampling.frequency_penalty,
+            sampling.presence_penalty,
+        )
+    if dry_window:
+        breakers = [breaker.encode() for breaker in sampling.dry_sequence_breakers]
+        yield lib.llama_sampler_init_dry(
+            vocabulary.pointer,
+            sampling.dry_multiplier,
+            sampling.dry_base,
+            sampling.dry_allowed_length,
+            dry_window,
+            (ctypes.c_char_p * len(breakers))(*breakers),
+            len(breakers),
+        )
+
+
+def _choice(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_sampler_p]:
+    """The stages that pick, in llama.cpp's order. Each does nothing at its neutral value."""
+    # llama.cpp reads the largest seed as "random".
+    seed = lib.LLAMA_DEFAULT_SEED if sampling.seed == -1 else sampling.seed % lib.LLAMA_DEFAULT_SEED
+    is_greedy = sampling.temperature < _GREEDY_BELOW
+    if sampling.mirostat and not is_greedy:
+        yield lib.llama_sampler_init_temp(sampling.temperature)
+        tau, eta = sampling.mirostat_tau, sampling.mirostat_eta
+        if sampling.mirostat == 1:
+            yield lib.llama_sampler_init_mirostat(
+                vocabulary.size, seed, tau, eta, _MIROSTAT_CANDIDATES
+            )
+        else:
+            yield lib.llama_sampler_init_mirostat_v2(seed, tau, eta)
+        return
+    yield lib.llama_sampler_init_top_k(sampling.top_k)
+    yield lib.llama_sampler_init_typical(sampling.typical_p, 1)
+    yield lib.llama_sampler_init_top_p(sampling.top_p, 1)
+    yield lib.llama_sampler_init_min_p(sampling.min_p, 1)
+    yield lib.llama_sampler_init_xtc(sampling.xtc_probability, sampling.xtc_threshold, 1, seed)
+    if is_greedy:
+        yield lib.llama_sampler_init_greedy()
+    else:
+        yield lib.llama_sampler_init_temp(sampling.temperature)
+        yield lib.llama_sampler_init_dist(seed)

@@ -1,0 +1,139 @@
+"""Text to tokens and back. Safe on any thread."""
+
+import ctypes
+import re
+from collections.abc import Iterable
+
+from llama_cpp import llama_cpp as lib
+
+from puna.errors import BadRequestError, PunaError
+from puna.types import PromptText, SpecialTokens
+
+_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+# llama.cpp demotes some markers (Harmony's among them) to user-defined tokens.
+_MARKER = re.compile(r"<\|.+\|>")
+_C_WHITESPACE = " \t\n\r\v\f"
+# llama.cpp's time grows with the square of the special tokens in one call.
+_SPLIT_ABOVE_CHARACTERS = 16_384
+
+
+class Vocabulary:
+    def __init__(self, model: lib.llama_model_p) -> None:
+        pointer = lib.llama_model_get_vocab(model)
+        if not pointer or not lib.llama_vocab_n_tokens(pointer):
+            raise PunaError("the model file has no vocabulary")
+        self.pointer = pointer
+        self.size = lib.llama_vocab_n_tokens(pointer)
+        self.bos = lib.llama_vocab_bos(pointer)
+        self.adds_bos = lib.llama_vocab_get_add_bos(pointer) and self.bos >= 0
+        self._pieces: dict[int, bytes] = {}
+        self.special = self._read_special_tokens()
+        longest_first = sorted(self.special.control, key=len, reverse=True)
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._user_defined_markers = [
+            text for text, token in self.special.control.items() if not self._has(token, _CONTROL)
+        ]
+
+    def suppressed(self) -> list[int]:
+        """Tokens that the model file says must never be sampled."""
+        count = ctypes.c_int32()
+        tokens = lib.llama_vocab_get_suppress_tokens(self.pointer, ctypes.pointer(count))
+        return tokens[: count.value] if tokens else []
+
+    def check(self, tokens: Iterable[int], field: str) -> None:
+        """An id outside the vocabulary would abort the process."""
+        for token in tokens:
+            if not 0 <= token < self.size:
+                raise BadRequestError(
+                    f"{field}: token id {token} is outside the vocabulary (0 to {self.size - 1})"
+                )
+
+    def piece(self, token: int) -> bytes:
+        piece = self._pieces.get(token)
+        if piece is None:
+            size = -lib.llama_token_to_piece(self.pointer, token, b"", 0, 0, True)
+            buffer = ctypes.create_string_buffer(size)
+            lib.llama_token_to_piece(self.pointer, token, buffer, size, 0, True)
+            piece = self._pieces[token] = buffer.raw
+        return piece
+
+    def tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        data = text.encode()
+        size = len(data) + 8
+        while True:
+            tokens = (lib.llama_token * size)()
+            count = lib.llama_tokenize(
+                self.pointer, data, len(data), tokens, size, add_special, parse_special
+            )
+            if count >= 0:
+                return tokens[:count]
+            size = -count
+
+    def detokenize(self, tokens: list[int]) -> str:
+        array = (lib.llama_token * len(tokens))(*tokens)
+        size = sum(len(self.piece(token)) for token in tokens) + 1
+        buffer = ctypes.create_string_buffer(size)
+        length = lib.llama_detokenize(self.pointer, array, len(tokens), buffer, size, False, True)
+        return buffer.raw[:length].decode(errors="replace")
+
+    def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
+        """The tokens of `context` and then of the prompt, after one BOS if the model takes one."""
+        if prompt.escape or len(prompt.text) > _SPLIT_ABOVE_CHARACTERS:
+            own = self._tokenize_in_parts(prompt)
+        else:
+            own = self.tokenize(prompt.text, add_special=False, parse_special=True)
+        if not self.adds_bos:
+            return context + own  # BOS may then be a turn's opener, as in SmolLM2, and must stay
+        return [self.bos, *self._without_bos(context), *self._without_bos(own)]
+
+    def _without_bos(self, tokens: list[int]) -> list[int]:
+        start = next((i for i, token in enumerate(tokens) if token != self.bos), len(tokens))
+        return tokens[start:]
+
+    def _tokenize_in_parts(self, prompt: PromptText) -> list[int]:
+        # Cut only at special tokens: SentencePiece puts a space before each part, as it does there.
+        parts = self._control_pattern.split(prompt.text)
+        markers = [self.special.control[text] for text in parts[1::2]]
+        tokens: list[int] = []
+        for index, text in enumerate(parts[::2]):
+            if index and self._has(markers[index - 1], lib.LLAMA_TOKEN_ATTR_RSTRIP):
+                text = text.lstrip(_C_WHITESPACE)
+            closer = markers[index : index + 1]
+            if closer and self._has(closer[0], lib.LLAMA_TOKEN_ATTR_LSTRIP):
+                text = text.rstrip(_C_WHITESPACE)
+            for plain in self._unescape(text, prompt.escape):
+                tokens += self.tokenize(plain, add_special=False, parse_special=False)
+            tokens += closer
+        return tokens
+
+    def _unescape(self, text: str, escape: str) -> list[str]:
+        if not escape or escape not in text:
+            return [text] if text else []
+        whole = text.replace(escape, "")
+        # A user-defined token matches even without `parse_special`, unless it is cut in two.
+        is_cut_needed = any(marker in whole for marker in self._user_defined_markers)
+        return text.split(escape) if is_cut_needed else [whole]
+
+    def _has(self, token: int, attribute: int) -> bool:
+        return bool(lib.llama_vocab_get_attr(self.pointer, token) & attribute)
+
+    def _text(self, token: int) -> str:
+        return self.piece(token).decode(errors="replace") if token >= 0 else ""
+
+    def _read_special_tokens(self) -> SpecialTokens:
+        control, added, ending = {}, {}, set()
+        get_attributes, is_ending = lib.llama_vocab_get_attr, lib.llama_vocab_is_eog
+        for token in range(self.size):
+            if is_ending(self.pointer, token):
+                ending.add(token)
+            attributes = get_attributes(self.pointer, token)
+            if attributes & (_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED):
+                text = self._text(token)
+                if text and (attributes & _CONTROL or _MARKER.fullmatch(text)):
+                    control[text] = token
+                elif text.strip():
+                    added[text] = token
+        eos = lib.llama_vocab_eos(self.pointer)
+        return SpecialTokens(
+            self._text(self.bos), self._text(eos), control, added, frozenset(ending)
+        )

@@ -1,0 +1,68 @@
+"""The cores and memory that this process may really use: the affinity mask and the cgroup."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores in the affinity mask, within the cgroup's CPU quota."""
+    cores = _physical_cores(root)
+    for folder in _cgroups(root, "cpu"):
+        limit = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(limit) == 2 and all(part.isdecimal() and int(part) for part in limit):
+            # Rounded down: threads that wait for each other all stall when one is throttled.
+            cores = min(cores, math.floor(int(limit[0]) / int(limit[1])))
+    return max(1, cores)
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that can be had without swapping or meeting a cgroup's limit. File cache is free."""
+    free = psutil.virtual_memory().available
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+        if limit.isdecimal() and used.isdecimal():
+            stat = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
+            cache = sum(
+                int(stat.get(f"total_{key}", stat.get(key, 0)))
+                for key in ("active_file", "inactive_file")
+            )
+            free = min(free, int(limit) - int(used) + cache)
+    return max(0, free)
+
+
+def _physical_cores(root: Path) -> int:
+    # Two hardware threads share one core's vector units, so a second adds only waiting.
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    cpus = root / "sys/devices/system/cpu"
+    return len({
+        _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        for cpu in os.sched_getaffinity(0)
+    })  # fmt: skip
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, of either version. Each may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,133 @@
+"""A request's `options`, which are also a model's parameters."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from puna.types import Sampling
+from puna.validation import Fields, Integer, listed
+
+DEFAULT_REPLY_LIMIT = 32_768
+_BANNED = -1e9  # finite, so that banning every token still leaves a distribution
+
+# Frontends still send these, and they have no effect in Ollama either.
+_RETIRED = frozenset({
+    "tfs_z", "penalize_newline", "low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock",
+    "numa", "num_gqa", "embedding_only",
+})  # fmt: skip
+
+
+def _biases(value: object) -> dict[int, float]:
+    """From OpenAI's {"id": bias} or llama-server's [[id, bias]]; a bias of false is a ban."""
+    biases = {}
+    pairs = value.items() if isinstance(value, dict) else value
+    try:
+        for token, bias in pairs:  # type: ignore[attr-defined]
+            biases[int(str(token))] = _BANNED if bias is False else min(max(bias, _BANNED), 1e9)
+    except (TypeError, ValueError):
+        raise ValueError("must map token ids to numbers") from None
+    return biases
+
+
+# The bounds keep every logit finite, and every value inside its C type.
+Number = Annotated[float, Field(ge=-1e6, le=1e6)]
+Amount = Annotated[float, Field(ge=0, le=1e6)]
+Strings = Annotated[
+    list[Annotated[str, StringConstraints(max_length=1024)]],
+    Field(max_length=256),
+    BeforeValidator(listed),
+]
+
+
+class Options(Fields):
+    temperature: Number = 0.8
+    top_k: Integer = 40
+    top_p: Amount = 0.9
+    min_p: Amount = 0
+    typical_p: Amount = 1
+    seed: Integer = -1
+    repeat_penalty: Amount = 1.1
+    repeat_last_n: Integer = 64
+    presence_penalty: Number = 0
+    frequency_penalty: Number = 0
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_biases)] = Field(default_factory=dict)
+    mirostat: Integer = Field(0, ge=0, le=2)
+    mirostat_tau: Amount = 5
+    mirostat_eta: Amount = 0.1
+    dry_multiplier: Amount = 0
+    dry_base: Amount = 1.75
+    dry_allowed_length: Integer = Field(2, ge=0, lt=2**31)
+    dry_penalty_last_n: Integer = -1
+    dry_sequence_breakers: Strings = Field(default=["\n", ":", '"', "*"], max_length=64)
+    xtc_probability: Amount = 0
+    xtc_threshold: Amount = 0.1
+
+    num_predict: Integer | None = None
+    stop: Strings = Field(default_factory=list)
+    num_keep: Integer = 4
+
+    num_ctx: Integer = 0
+    num_batch: Integer = 0
+    num_thread: Integer = 0
+    num_gpu: Integer = Field(-1, ge=-(2**31), lt=2**31)
+    main_gpu: Integer = Field(0, ge=0, lt=2**31)
+    use_mmap: bool | None = None
+
+    def sampling(self, num_ctx: int) -> Sampling:
+        def window(length: int) -> int:
+            return num_ctx if length < 0 else min(length, num_ctx)
+
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
+        values.update(
+            top_k=min(max(self.top_k, 0), 2**31 - 1),
+            repeat_penalty=max(self.repeat_penalty, 1e-3) if self.repeat_penalty else 1,
+            repeat_last_n=window(self.repeat_last_n),
+            dry_penalty_last_n=window(self.dry_penalty_last_n),
+            logit_bias=tuple(self.logit_bias.items()),
+            dry_sequence_breakers=tuple(self.dry_sequence_breakers),
+        )
+        return Sampling(**values)
+
+    @property
+    def reply_limit(self) -> int | None:
+        """The most tokens in a reply, or None where only the context ends it."""
+        if self.num_predict is None:
+            return DEFAULT_REPLY_LIMIT
+        return self.num_predict if self.num_predict > 0 else None
+
+
+def merge_options(parameters: Mapping[str, Any], overrides: Mapping[str, Any]) -> Options:
+    """A request's options over the model's parameters over the defaults, key by key."""
+    given = {key.lower(): value for key, value in overrides.items() if value is not None}
+    return Options.read({**parameters, **given}, within="options")
+
+
+def unknown_options(options: Mapping[str, Any]) -> list[str]:
+    """A warning for each option that has no effect."""
+    unknown = [
+        key
+        for key, value in options.items()
+        if value is not None and key.lower() not in _KNOWN and key.lower() not in _RETIRED
+    ]
+    warnings = []
+    for key in unknown[:16]:
+        nearest = difflib.get_close_matches(key[:64], _KNOWN, n=1, cutoff=0.8)
+        hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
+        warnings.append(f"The option {key[:64]!r} is unknown and was ignored{hint}")
+    return warnings
+
+
+def _parameter_types() -> dict[str, type]:
+    kinds = {"integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+    schemas = Options.model_json_schema()["properties"]
+    return {
+        name: kinds[schema.get("anyOf", [schema])[0]["type"]] for name, schema in schemas.items()
+    }
+
+
+# What a Modelfile's PARAMETER may set.
+PARAMETER_TYPES = _parameter_types()
+_KNOWN = PARAMETER_TYPES.keys()

@@ -1,0 +1,40 @@
+"""Each job from start to end, in no particular wire format."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from puna.config import Settings
+from puna.pool import Pool
+from puna.service.catalog import Catalog, Model
+from puna.service.creation import Creator
+from puna.service.generation import Generator
+from puna.service.pulling import Puller
+from puna.service.templating import Templating
+from puna.store.models import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    settings: Settings
+    store: Store
+    catalog: Catalog
+    templating: Templating
+    pool: Pool[Model]
+    generator: Generator
+    creator: Creator
+    puller: Puller
+
+    @classmethod
+    def start(cls, settings: Settings) -> Self:
+        """Needs a running event loop."""
+        store = Store(settings.models)
+        templating = Templating()
+        catalog = Catalog(store)
+        pool: Pool[Model] = Pool(settings)
+        generator = Generator(settings, catalog, templating, pool)
+        creator, puller = Creator(store, templating), Puller(store, settings.home)
+        return cls(settings, store, catalog, templating, pool, generator, creator, puller)
+
+    async def close(self) -> None:
+        await self.pool.close()
+        await self.templating.close()

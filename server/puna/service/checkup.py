@@ -1,0 +1,132 @@
+"""Answers "why does this model misbehave?", from the template and the vocabulary alone."""
+
+import re
+from dataclasses import dataclass, field
+
+from puna.chat.choice import Choice
+from puna.errors import TemplateError
+from puna.options import Options, merge_options
+from puna.service import Service
+from puna.service.catalog import Model
+from puna.service.templating import Binding
+from puna.service.vocabularies import with_vocabulary
+from puna.types import Conversation, Message, PromptText
+from puna.worker.handle import Worker
+
+_SAMPLE = Conversation((
+    Message("system", "Be brief."),
+    Message("user", "Hi!"),
+    Message("assistant", "Hello."),
+    Message("user", "Why is the sky blue?"),
+))  # fmt: skip
+_ROUND_TRIP = "Grüße, 世界! 1234 x_y"
+_MARKER = re.compile(r"<\|[^<>|\s]+\|>|<(?:start|end)_of_turn>")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    is_fault: bool
+    text: str
+    instruction: str  # of the Modelfile, as "TEMPLATE" or "PARAMETER num_ctx"
+    fix: str
+
+
+@dataclass(slots=True)
+class Report:
+    model: str
+    template_source: str
+    template_language: str
+    template_reason: str
+    trained_context: int
+    usable_context: int
+    stop: list[str]
+    end_tokens: dict[str, int] = field(default_factory=dict)
+    sample: str = ""
+    control_tokens: list[str] = field(default_factory=list)  # those in the sample
+    findings: list[Finding] = field(default_factory=list)
+
+
+async def check_model(name: str, service: Service) -> Report:
+    model = await service.catalog.get(name)
+    choice = (await service.templating.choices(model)).usual
+    options = merge_options(model.recipe.parameters, {})
+    trained = model.header.context_length
+    asked = max(0, options.num_ctx) or service.settings.context_length or trained
+
+    async def examine(worker: Worker) -> Report:
+        special = worker.loaded.special
+        binding = await service.templating.bind(choice.template, model, special)
+        ending = sorted(special.ending | model.end_tokens | binding.end_tokens)
+        report = Report(
+            model.name,
+            choice.template.origin,
+            "Jinja" if choice.template.is_jinja else "Go",
+            choice.reason,
+            trained,
+            min(asked, trained or asked),
+            [*options.stop, *binding.stops],
+            {await worker.detokenize([token]): token for token in ending},
+        )
+        try:
+            report.sample = str((await service.templating.render(binding, _SAMPLE)).prompt)
+        except TemplateError as error:
+            report.findings.append(
+                Finding(True, f"On a sample chat, {error}", "TEMPLATE", _REWRITE)
+            )
+        report.control_tokens = [text for text in special.control if text in report.sample]
+        report.findings += _template_findings(choice, binding, report, worker)
+        report.findings += await _tokenizer_findings(model, worker)
+        report.findings += _parameter_findings(options, trained)
+        return report
+
+    return await with_vocabulary(model, service.pool, examine)
+
+
+_REWRITE = "write the TEMPLATE that this model was trained with"
+_RECONVERT = "use a GGUF that was converted with a current llama.cpp"
+
+
+def _template_findings(
+    choice: Choice, binding: Binding, report: Report, worker: Worker
+) -> list[Finding]:
+    findings = [
+        Finding(
+            warning == choice.fallback and not choice.is_base_model, warning, "TEMPLATE", _REWRITE
+        )
+        for warning in choice.warnings
+    ]
+    special = worker.loaded.special
+    known = special.control | special.added
+    if foreign := [
+        text for text in dict.fromkeys(_MARKER.findall(report.sample)) if text not in known
+    ]:
+        text = f"The template writes {', '.join(foreign)}, which the model has no token for."
+        findings.append(Finding(choice.template.origin != "chatml", text, "TEMPLATE", _REWRITE))
+    if report.sample and not (binding.end_of_turn or report.stop):
+        text = "The template closes a turn with no special token, so replies may run on."
+        fix = "add a PARAMETER stop with the text that follows a reply"
+        findings.append(Finding(not report.end_tokens, text, "PARAMETER stop", fix))
+    return findings
+
+
+async def _tokenizer_findings(model: Model, worker: Worker) -> list[Finding]:
+    findings = [Finding(False, repair, "FROM", _RECONVERT) for repair in model.repairs]
+    header = model.header
+    has_pre = header.text("tokenizer.ggml.pre") or "tokenizer.ggml.pre" in dict(
+        model.weights.overrides
+    )
+    if header.text("tokenizer.ggml.model") == "gpt2" and not has_pre:
+        text = "The GGUF names no pre-tokenizer, so text may be split unlike in training."
+        findings.append(Finding(True, text, "FROM", _RECONVERT))
+    returned = await worker.detokenize(await worker.encode_prompt(PromptText(_ROUND_TRIP), []))
+    if _ROUND_TRIP not in returned and not header.is_embedder:
+        text = f"The tokenizer turns {_ROUND_TRIP!r} into {returned!r}."
+        findings.append(Finding(True, text, "FROM", _RECONVERT))
+    return findings
+
+
+def _parameter_findings(options: Options, trained: int) -> list[Finding]:
+    if not trained or options.num_ctx <= trained:
+        return []
+    text = f"num_ctx {options.num_ctx} is clamped to the {trained} tokens of the model's training."
+    return [Finding(False, text, "PARAMETER num_ctx", f"set PARAMETER num_ctx {trained}")]

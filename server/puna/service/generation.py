@@ -1,0 +1,204 @@
+"""Generate and chat: resolve the model, build the prompt, submit it, and report the reply."""
+
+import logging
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from puna import fit, machine
+from puna.config import Settings
+from puna.errors import BadRequestError
+from puna.options import Options, merge_options, unknown_options
+from puna.pool import Booking, Lease, Pool
+from puna.service.catalog import Catalog, Model
+from puna.service.prompts import Prompt, PromptBuilder, write_script
+from puna.service.requests import Done, Request, Usage
+from puna.service.templating import Templating
+from puna.store.manifests import ADAPTER
+from puna.types import Delta, Finish, Generation
+from puna.worker.messages import EngineSetup, Placement
+
+log = logging.getLogger(__name__)
+
+_BATCH_SIZE = 512
+_LARGEST_BATCH = 8192
+_UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
+
+
+@dataclass(slots=True)
+class _Prepared:
+    num_ctx: int
+    warnings: list[str]
+    load_duration: int
+    prompt: Prompt | None = None
+
+
+class Generator:
+    def __init__(
+        self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool[Model]
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._templating = templating
+        self._pool = pool
+        self._threads = machine.usable_cores()
+
+    async def reply(self, request: Request) -> AsyncGenerator[Delta | Done]:
+        """The reply's parts and then one `Done`. Closing the generator frees its slot."""
+        started = time.perf_counter_ns()
+        model = await self._catalog.get(request.model)
+        has_prompt = bool(request.conversation.messages)
+        if not has_prompt and request.keep_alive == 0:
+            await self._pool.unload(model.weights)
+            yield Done("unload")
+            return
+        _require_generator(model, "chat" if request.conversation.is_chat else "generate")
+        options = merge_options(model.recipe.parameters, request.options)
+        script = await write_script(request, model, self._templating) if has_prompt else None
+        booking = self._booking(request, model, options)
+
+        async def prepare(lease: Lease[Model]) -> _Prepared:
+            num_ctx, warnings = self._context_length(model, options, lease)
+            lease.resident.num_ctx = num_ctx
+            warnings += unknown_options(request.options) + _ignored_placement(options, lease)
+            prepared = _Prepared(
+                num_ctx, model.repairs + warnings, time.perf_counter_ns() - started
+            )
+            if script:
+                builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
+                prepared.prompt = await builder.build(script, model)
+                prepared.warnings += prepared.prompt.warnings
+            return prepared
+
+        lease, prepared = await self._pool.lease(booking, prepare)
+        try:
+            if not (prompt := prepared.prompt):
+                yield Done("load", prepared.warnings)
+            elif request.render_only:
+                yield Done(
+                    "render", prepared.warnings, rendered=await _text(request, prompt, lease)
+                )
+            else:
+                generation = _generation(request, model, options, prepared.num_ctx, prompt)
+                with lease.worker.generate(generation, lease.release) as events:
+                    while isinstance(event := await events.next(), Delta):
+                        yield event
+                warnings = prepared.warnings + _ending_warnings(event, options, prepared.num_ctx)
+                _log_warnings(model, warnings, script.choice.fallback if script else "")
+                is_bos_added = prompt.tokens[0] == lease.worker.loaded.added_bos
+                yield Done(
+                    "stop" if event.reason == "stop" else "length",
+                    warnings,
+                    _usage(event, prompt, prepared.load_duration, started),
+                    prompt.tokens[is_bos_added:] + event.tokens,
+                )
+        finally:
+            lease.release()
+
+    def _booking(self, request: Request, model: Model, options: Options) -> Booking[Model]:
+        settings = self._settings
+        lengths = (fit.INITIAL_CELLS, model.header.context_length, self._asked_length(options))
+        setup = EngineSetup(
+            slots=settings.slots,
+            cells=min(filter(None, lengths)),
+            batch_size=min(max(options.num_batch, _BATCH_SIZE), _LARGEST_BATCH),
+            threads=self._threads,
+            flash_attention=settings.flash_attention,
+            placement=_placement(options),
+        )
+        keep_alive = settings.keep_alive if request.keep_alive is None else request.keep_alive
+        return Booking(model.name, model, model.weights, setup, keep_alive)
+
+    def _asked_length(self, options: Options) -> int | None:
+        return options.num_ctx if options.num_ctx > 0 else self._settings.context_length
+
+    def _context_length(
+        self, model: Model, options: Options, lease: Lease[Model]
+    ) -> tuple[int, list[str]]:
+        asked, trained = self._asked_length(options), model.header.context_length
+        if not asked:
+            return min(trained or _UNTOLD_CONTEXT, lease.resident.roomiest_context), []
+        if trained and asked > trained:
+            return trained, [
+                f"num_ctx {asked} is more than the {trained} tokens that this model was "
+                f"trained for, so it was clamped to {trained}."
+            ]
+        return min(asked, 2**31 - 1), []
+
+
+def _require_generator(model: Model, job: str) -> None:
+    if model.header.is_embedder:
+        raise BadRequestError(f"{model.name} does not support {job}: it is an embedding model")
+    if not model.header.tensors:
+        raise BadRequestError(f"{model.name} does not support {job}: its GGUF has no tensors")
+    if model.recipe.file(ADAPTER):
+        raise BadRequestError(f"{model.name} has an adapter, which Puna cannot apply yet")
+
+
+def _placement(options: Options) -> Placement:
+    return Placement(options.num_gpu, options.main_gpu, options.use_mmap)
+
+
+def _ignored_placement(options: Options, lease: Lease[Model]) -> list[str]:
+    """Other clients may be using the weights, so a request does not move them."""
+    setup = lease.worker.load.engine
+    asked = _placement(options)
+    if not setup or asked in (setup.placement, Placement()):
+        return []
+    if not lease.worker.footprint.gpu_bytes and asked.use_mmap in (None, setup.placement.use_mmap):
+        return []  # on a CPU, the other two change nothing
+    return ["num_gpu, main_gpu and use_mmap take effect when the model is next loaded."]
+
+
+def _generation(
+    request: Request, model: Model, options: Options, num_ctx: int, prompt: Prompt
+) -> Generation:
+    room = max(1, num_ctx - len(prompt.tokens))
+    return Generation(
+        prompt.tokens,
+        max_tokens=min(options.reply_limit or room, room),
+        sampling=options.sampling(num_ctx),
+        stop=(*options.stop, *prompt.stops),
+        end_tokens=model.end_tokens | prompt.end_tokens,
+        top_logprobs=request.top_logprobs,
+        chunk_limit=options.num_batch if options.num_batch > 0 else None,
+        threads=options.num_thread if options.num_thread > 0 else None,
+        stream=request.stream,
+    )
+
+
+async def _text(request: Request, prompt: Prompt, lease: Lease[Model]) -> str:
+    if prompt.is_cut:
+        return await lease.worker.detokenize(prompt.tokens)
+    before = await lease.worker.detokenize(request.context) if request.context else ""
+    return before + str(prompt.text)
+
+
+def _ending_warnings(finish: Finish, options: Options, num_ctx: int) -> list[str]:
+    """Why a reply was cut short, unless it was by a limit that the client set."""
+    cut = f"The reply was cut after {finish.eval_count} tokens"
+    if finish.reason == "memory":
+        return [f"{cut}, because there is no memory for a larger KV cache."]
+    if finish.reason == "stop" or finish.eval_count == options.num_predict:
+        return []
+    if finish.eval_count == options.reply_limit:
+        return [f"{cut}, the limit where num_predict is not set."]
+    return [f"{cut}, because the context (num_ctx {num_ctx}) is full."]
+
+
+def _log_warnings(model: Model, warnings: list[str], already_logged: str) -> None:
+    for warning in warnings:
+        if warning != already_logged:
+            log.warning("%s: %s", model.name, warning)
+
+
+def _usage(finish: Finish, prompt: Prompt, load_duration: int, started: int) -> Usage:
+    return Usage(
+        total_duration=time.perf_counter_ns() - started,
+        load_duration=load_duration,
+        prompt_eval_count=len(prompt.tokens),
+        prompt_eval_cached_count=finish.cached_count,
+        prompt_eval_duration=finish.prompt_eval_ns,
+        eval_count=finish.eval_count,
+        eval_duration=finish.eval_ns,
+    )

@@ -1,0 +1,171 @@
+"""From a request's conversation to tokens that fit the context."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+from puna.chat.choice import DROPS_SYSTEM, Choice
+from puna.chat.rendering import Rendered
+from puna.chat.templates import Template
+from puna.chat.truncation import Messages, fit_messages
+from puna.errors import BadRequestError
+from puna.options import Options
+from puna.service.catalog import Model
+from puna.service.requests import Request
+from puna.service.templating import Binding, Templating
+from puna.types import Conversation, Message, PromptText
+from puna.worker.handle import Worker
+
+
+@dataclass(slots=True)
+class Prompt:
+    text: PromptText
+    tokens: list[int]
+    warnings: list[str] = field(default_factory=list)
+    end_tokens: frozenset[int] = frozenset()
+    stops: tuple[str, ...] = ()
+    is_cut: bool = False  # the tokens are no longer those of the text
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """A conversation and its template, settled before any weights are loaded."""
+
+    conversation: Conversation
+    choice: Choice
+    is_verbatim: bool  # the one message is the prompt
+
+
+async def write_script(request: Request, model: Model, templating: Templating) -> Script:
+    conversation = request.conversation
+    if not request.raw:
+        conversation = replace(conversation, messages=_with_stored_messages(request, model))
+    wanted = {
+        "tools": conversation.tools,
+        "thinking": conversation.think,
+        "insert": conversation.suffix,
+    }
+    needs = {capability for capability, is_wanted in wanted.items() if is_wanted}
+    if request.template:
+        template = Template(request.template, "request")
+        choice = Choice(template, await templating.inspect(template), "the request has one")
+    else:
+        choice = (await templating.choices(model)).for_needs(needs)
+    if missing := needs - choice.traits.capabilities:
+        raise BadRequestError(f"{model.name} does not support {min(missing)}")
+    if conversation.think is None and "thinking" in choice.traits.capabilities:
+        # Ollama's default. A Jinja template has one of its own, which transformers leaves to it.
+        conversation = replace(conversation, think=None if choice.template.is_jinja else True)
+    is_bare = not conversation.is_chat and len(conversation.messages) == 1
+    return Script(conversation, choice, request.raw or (choice.is_base_model and is_bare))
+
+
+def _with_stored_messages(request: Request, model: Model) -> Messages:
+    own, recipe = request.conversation.messages, model.recipe
+    stored = () if request.context else tuple(recipe.messages)
+    if own[0].role != "system":
+        return (*([Message("system", recipe.system)] if recipe.system else ()), *stored, *own)
+    return (own[0], *stored, *own[1:]) if not request.conversation.is_chat else (*stored, *own)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptBuilder:
+    request: Request
+    options: Options
+    num_ctx: int
+    worker: Worker
+    templating: Templating
+
+    async def build(self, script: Script, model: Model) -> Prompt:
+        choice = script.choice
+        if script.is_verbatim:
+            prompt = await self._encode(
+                Rendered(PromptText(script.conversation.messages[-1].content))
+            )
+        if not (script.is_verbatim and choice.template.origin == "chatml"):
+            binding = await self.templating.bind(choice.template, model, self.worker.loaded.special)
+            if not script.is_verbatim:
+                prompt = await self._from_template(script, binding)
+            prompt.end_tokens, prompt.stops = binding.end_tokens, binding.stops
+        if not prompt.tokens:
+            raise BadRequestError(
+                "the prompt has no tokens; the template may have dropped its text"
+            )
+        if len(prompt.tokens) > self.num_ctx:
+            self._cut_tokens(prompt)
+        return prompt
+
+    @property
+    def _budget(self) -> int:
+        """The most tokens in a prompt that has to be cut, so that the reply has room."""
+        room = min(self.options.reply_limit or self.num_ctx, self.num_ctx // 4)
+        return self.num_ctx - room
+
+    async def _encode(self, rendered: Rendered) -> Prompt:
+        tokens = await self.worker.encode_prompt(rendered.prompt, self.request.context)
+        return Prompt(rendered.prompt, tokens, [rendered.warning] if rendered.warning else [])
+
+    async def _from_template(self, script: Script, binding: Binding) -> Prompt:
+        conversation = script.conversation
+
+        async def make(messages: Messages) -> Prompt:
+            candidate = replace(conversation, messages=messages)
+            return await self._encode(await self.templating.render(binding, candidate))
+
+        # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
+        if self.request.truncate and not self.request.context:
+            prompt = await self._fit(conversation.messages, make)
+        else:
+            prompt = await make(conversation.messages)
+        if script.choice.fallback:
+            prompt.warnings.insert(0, script.choice.fallback)
+        has_system = any(message.role == "system" for message in conversation.messages)
+        if has_system and script.choice.traits.drops_system:
+            prompt.warnings.append(DROPS_SYSTEM)
+        return prompt
+
+    async def _fit(
+        self, messages: Messages, make: Callable[[Messages], Awaitable[Prompt]]
+    ) -> Prompt:
+        latest: tuple[Messages, Prompt] | None = None
+
+        async def made(candidate: Messages) -> Prompt:
+            nonlocal latest
+            if not latest or latest[0] != candidate:
+                latest = (candidate, await make(candidate))
+            return latest[1]
+
+        async def count(candidate: Messages) -> int:
+            return len((await made(candidate)).tokens)
+
+        fitted = await fit_messages(messages, count, budget=self._budget, limit=self.num_ctx)
+        prompt = await made(fitted.messages)
+        reason = f"to fit num_ctx {self.num_ctx} with room for the reply"
+        if dropped := fitted.dropped_messages:
+            prompt.warnings.append(
+                f"The chat was truncated {reason}: "
+                f"the oldest {dropped} of its {len(messages)} messages were dropped."
+            )
+        if dropped := fitted.dropped_characters:
+            prompt.warnings.append(
+                f"The prompt was truncated {reason}: the first {dropped} of the last message's "
+                f"{len(messages[-1].content)} characters were cut."
+            )
+        return prompt
+
+    def _cut_tokens(self, prompt: Prompt) -> None:
+        """The last resort, which knows nothing of turns: keep the first few tokens and the end."""
+        tokens, budget = prompt.tokens, self._budget
+        if not self.request.truncate:
+            raise BadRequestError(
+                f"the prompt has {len(tokens)} tokens, which exceeds the context length "
+                f"(num_ctx) of {self.num_ctx}, and truncate is false"
+            )
+        num_keep = self.options.num_keep if self.options.num_keep >= 0 else budget
+        head = min(num_keep + (self.worker.loaded.added_bos is not None), budget // 2)
+        prompt.tokens = tokens[:head] + tokens[head - budget :]
+        prompt.warnings.append(
+            f"The prompt was truncated from {len(tokens)} to {budget} tokens, to fit num_ctx "
+            f"{self.num_ctx} with room for the reply: "
+            f"its first {head} and last {budget - head} were kept."
+        )
+        prompt.is_cut = True

@@ -1,0 +1,41 @@
+"""The one request type that every dialect translates to, and the end of its reply."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from puna.types import Conversation
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: str
+    conversation: Conversation  # with no messages, it only loads or unloads the model
+    options: dict[str, Any] = field(default_factory=dict)
+    keep_alive: float | None = None
+    template: str = ""
+    raw: bool = False
+    context: list[int] = field(default_factory=list)
+    truncate: bool = True
+    top_logprobs: int | None = None
+    stream: bool = True
+    render_only: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    total_duration: int
+    load_duration: int
+    prompt_eval_count: int
+    prompt_eval_cached_count: int
+    prompt_eval_duration: int
+    eval_count: int
+    eval_duration: int
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    reason: Literal["stop", "length", "load", "unload", "render"]
+    warnings: list[str] = field(default_factory=list)
+    usage: Usage | None = None
+    tokens: list[int] = field(default_factory=list)  # the prompt and the reply
+    rendered: str = ""

@@ -1,0 +1,110 @@
+"""Template work for the front: done in the sandbox, and remembered where it cannot change."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from puna.chat import choice, inspection, rendering
+from puna.chat.choice import Choices
+from puna.chat.rendering import Markers, Rendered
+from puna.chat.templates import CHATML_END, Template, Traits
+from puna.errors import TemplateError
+from puna.service.catalog import Model
+from puna.types import Conversation, SpecialTokens
+from puna.worker.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_REMEMBERED_RESULTS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """A template together with a vocabulary."""
+
+    template: Template
+    markers: Markers
+    end_of_turn: str | None
+    end_tokens: frozenset[int]
+    stops: tuple[str, ...]
+
+
+class Templating:
+    def __init__(self) -> None:
+        self._sandbox = Sandbox()
+        self._results: dict[Hashable, asyncio.Future[Any]] = {}
+
+    async def close(self) -> None:
+        await self._sandbox.close()
+
+    async def check_syntax(self, template: Template) -> None:
+        await self._sandbox.run(partial(inspection.check_syntax, template), _seconds_for(template))
+
+    async def inspect(self, template: Template) -> Traits:
+        async def work() -> Traits:
+            try:
+                return await self._sandbox.run(
+                    partial(inspection.inspect, template), _seconds_for(template)
+                )
+            except TemplateError as error:
+                return Traits(fault=str(error))
+
+        return await self._once(template, work)
+
+    async def choices(self, model: Model) -> Choices:
+        async def work() -> Choices:
+            choices = await choice.choose(
+                written=model.recipe.template,
+                built_in=model.header.text("tokenizer.chat_template"),
+                renderer=model.recipe.config.get("renderer") or "",
+                inspect=self.inspect,
+            )
+            if choices.usual.fallback:
+                log.warning("%s: %s", model.name, choices.usual.fallback)
+            return choices
+
+        return await self._once(model.stored.digest, work)
+
+    async def bind(self, template: Template, model: Model, special: SpecialTokens) -> Binding:
+        async def work() -> Binding:
+            closer = None
+            if not (await self.inspect(template)).fault:
+                find = partial(inspection.find_end_of_turn, template, special)
+                closer = await self._sandbox.run(find, _seconds_for(template))
+            tokens = special.control | special.added
+            return Binding(
+                template,
+                Markers(special.bos, special.eos, "\0".join(special.control)),
+                closer,
+                frozenset([tokens[closer]] if closer else ()),
+                # A model that was not made for ChatML spells its marker out.
+                (CHATML_END,) if template.origin == "chatml" else (),
+            )
+
+        return await self._once((template, model.weights), work)
+
+    async def render(self, binding: Binding, conversation: Conversation) -> Rendered:
+        work = partial(rendering.render, binding.template, conversation, binding.markers)
+        size = sum(len(message.content) for message in conversation.messages)
+        seconds = _seconds_for(binding.template) + len(conversation.messages) / 1000 + size / 5e6
+        return await self._sandbox.run(work, seconds)
+
+    async def _once(self, key: Hashable, work: Callable[[], Awaitable[Result]]) -> Result:
+        """The result of `work`, shared by all who ask with this key unless it failed."""
+        task = self._results.get(key)
+        if task is None or (task.done() and task.exception()):
+            task = self._results[key] = asyncio.ensure_future(work())
+            if len(self._results) > _REMEMBERED_RESULTS:
+                del self._results[next(iter(self._results))]
+        result: Result = await asyncio.shield(task)
+        return result
+
+
+def _seconds_for(template: Template) -> float:
+    """CPU time for one job. A first request takes two, which must end within two seconds."""
+    return 0.7 + min(len(template.source) / 50_000, 1)

@@ -1,0 +1,188 @@
+"""Reads a GGUF's metadata and tensor list, trusting none of its counts."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from puna.errors import ModelFileError
+from puna.store.ggml_types import FILE_TYPES, TENSOR_TYPES
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_SIZE = struct.Struct("<Q")
+_OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
+# Far above any real model's, and low enough that a false count is refused at once.
+_MOST_ENTRIES = 2**17
+_MOST_ARRAY_ITEMS = 2**23
+_LONGEST_STRING = 2**26
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """Where an array lies. Vocabularies are large, so arrays are read only on request."""
+
+    kind: int
+    length: int
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    kind: int
+    offset: int
+
+    @property
+    def type_name(self) -> str:
+        return TENSOR_TYPES.get(self.kind, ("unknown",))[0]
+
+    @property
+    def size(self) -> int:
+        _, values, size = TENSOR_TYPES.get(self.kind, ("", 1, 0))
+        return math.prod(self.shape) // values * size
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
+
+    @property
+    def architecture(self) -> str:
+        return self.text("general.architecture") or "unknown"
+
+    @property
+    def file_type(self) -> str:
+        return FILE_TYPES.get(self.integer("general.file_type", -1), "unknown")
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors)
+
+    @property
+    def context_length(self) -> int:
+        """The trained length, or 0 if the file does not say."""
+        return max(0, self.integer(f"{self.architecture}.context_length", 0))
+
+    @property
+    def is_embedder(self) -> bool:
+        return f"{self.architecture}.pooling_type" in self.metadata
+
+    def text(self, key: str) -> str:
+        value = self.metadata.get(key)
+        return value if isinstance(value, str) else ""
+
+    def integer(self, key: str, default: int) -> int:
+        value = self.metadata.get(key)
+        return value if isinstance(value, int) else default
+
+    def items(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
+        """Part of an array, read from the file. Empty if there is no such array."""
+        array = self.metadata.get(key)
+        if not isinstance(array, Array):
+            return []
+        wanted = range(array.length)[start:stop]
+        with _opened(self.path) as reader:
+            reader.position = array.offset
+            reader.skip(array.kind, wanted.start)
+            return [reader.value(array.kind) for _ in wanted]
+
+
+def read_header(path: Path) -> Header:
+    """Raises ModelFileError, with a message that reads on from the file's name."""
+    with _opened(path) as reader:
+        magic = reader.take(4)
+        if magic in _OLD_MAGICS:
+            raise ModelFileError("is in the old GGML format; get a GGUF of this model")
+        if magic != b"GGUF":
+            raise ModelFileError("is not a GGUF file")
+        if (version := reader.scalar("I")) not in (2, 3):
+            raise ModelFileError(f"is GGUF version {version}; only little-endian 2 and 3 are read")
+        tensor_count = reader.count("tensors", _MOST_ENTRIES)
+        key_count = reader.count("metadata keys", _MOST_ENTRIES)
+        metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(key_count)}
+        header = Header(path, metadata, [reader.tensor() for _ in range(tensor_count)])
+        alignment = max(1, header.integer("general.alignment", 32))
+        start = -(-reader.position // alignment) * alignment
+        end = max((start + tensor.offset + tensor.size for tensor in header.tensors), default=0)
+        if end > reader.size:
+            raise ModelFileError(f"is truncated: it has {reader.size} of {end} bytes")
+        return header
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator["_Reader"]:
+    if path.stat().st_size < 4:
+        raise ModelFileError("is not a GGUF file")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            yield _Reader(data)
+        except (struct.error, OverflowError):
+            raise ModelFileError("is truncated or damaged: its header runs past its end") from None
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self.size = len(data)
+        self.position = 0
+
+    def take(self, size: int) -> bytes:
+        start = self.position
+        self._advance(size)
+        return self._data[start : self.position]
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+
+    def count(self, what: str, limit: int) -> int:
+        count: int = self.scalar("Q")
+        if count > limit:
+            raise ModelFileError(f"is damaged: its header claims {count} {what}")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.count("bytes in a string", _LONGEST_STRING)).decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.scalar(_code(kind))
+        array = Array(self.scalar("I"), self.count("array items", _MOST_ARRAY_ITEMS), self.position)
+        self.skip(array.kind, array.length)
+        return array
+
+    def skip(self, kind: int, count: int) -> None:
+        if kind != _STRING:
+            self._advance(count * struct.calcsize(f"<{_code(kind)}"))
+            return
+        data, position, size_at = self._data, self.position, _SIZE.unpack_from
+        for _ in range(count):
+            position += 8 + size_at(data, position)[0]
+        self._advance(position - self.position)
+
+    def tensor(self) -> Tensor:
+        name, dimensions = self.string(), self.scalar("I")
+        if dimensions > 4:
+            raise ModelFileError(f"is damaged: a tensor claims {dimensions} dimensions")
+        shape = tuple(self.scalar("Q") for _ in range(dimensions))
+        return Tensor(name, shape, self.scalar("I"), self.scalar("Q"))
+
+    def _advance(self, size: int) -> None:
+        self.position += size
+        if self.position > self.size:
+            raise struct.error
+
+
+def _code(kind: int) -> str:
+    if kind not in _SCALARS:
+        raise ModelFileError(f"is damaged: its header has a value of unknown type {kind}")
+    return _SCALARS[kind]

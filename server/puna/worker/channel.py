@@ -1,0 +1,78 @@
+"""The link between the front and a child: length-prefixed pickles over a socket pair.
+
+The front sends (id, request). The child sends lists of (id, payload, is_last), so that one message
+can carry a step's news for every request. A payload that is an exception is raised in the front.
+"""
+
+import os
+import pickle
+import socket
+import struct
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from puna.errors import PunaError
+
+LENGTH = struct.Struct("<I")
+Answer = tuple[int, Any, bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Sent under the id of a request whose answers nobody wants any more."""
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data
+
+
+class Parent:
+    """The child's end. The child exits as soon as a read or a write finds the front gone."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=int(sys.argv[1]))
+        self._socket.setblocking(True)
+        self._sending = threading.Lock()
+
+    def requests(self) -> Iterator[tuple[int, Any]]:
+        stream = self._socket.makefile("rb")
+        while True:
+            try:
+                (size,) = LENGTH.unpack(stream.read(LENGTH.size))
+                request = pickle.loads(stream.read(size))
+            except (OSError, EOFError, struct.error, pickle.UnpicklingError):
+                _exit()
+            yield request
+
+    def send(self, answers: list[Answer]) -> None:
+        data = frame(answers)
+        try:
+            with self._sending:
+                self._socket.sendall(data)
+        except OSError:
+            _exit()
+
+    def answer(self, request_id: int, work: Callable[[], object]) -> None:
+        """Send the result of `work`, or the fault that it raises, as the last answer."""
+        try:
+            result = work()
+        except Exception as error:
+            result = as_puna_error(error)
+        self.send([(request_id, result, True)])
+
+
+def as_puna_error(error: Exception) -> PunaError:
+    """An error that the front can unpickle. One that nobody planned for leaves its traceback."""
+    if isinstance(error, PunaError):
+        return error
+    traceback.print_exception(error)
+    return PunaError(f"{type(error).__name__}: {error}")
+
+
+def _exit() -> NoReturn:
+    os._exit(0)  # other threads may be deep inside llama.cpp, and hold nothing worth saving

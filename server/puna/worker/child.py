@@ -1,0 +1,182 @@
+"""The front's end of a child process: many requests at once, each with its own answers."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import pickle
+import signal
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
+
+from puna.errors import PunaError, WorkerDiedError
+from puna.worker.channel import LENGTH, Cancel, frame
+
+log = logging.getLogger(__name__)
+
+_LOG_TAIL_LINES = 8
+
+
+class Inbox:
+    """The answers to one request. They wait here for as long as their reader takes."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self.is_complete = False
+        self.on_complete: Callable[[], None] = lambda: None
+        self._cancel = cancel
+        self._answers: deque[Any] = deque()
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def next(self) -> Any:
+        while not self._answers:
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+        answer = self._answers.popleft()
+        if isinstance(answer, PunaError):
+            raise answer
+        return answer
+
+    def put(self, answer: object, is_last: bool) -> None:
+        self._answers.append(answer)
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+        if is_last:
+            self._complete()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.is_complete:
+            self._cancel()
+            self._complete()
+
+    def _complete(self) -> None:
+        self.is_complete = True
+        self.on_complete()
+
+
+class Child(asyncio.Protocol):
+    """Starts at once. Requests may be opened before the process is up."""
+
+    def __init__(self, module: str, label: str) -> None:
+        self.label = label
+        self.exit_code: int | None = None
+        self._inboxes: dict[int, Inbox] = {}
+        self._ids = itertools.count()
+        self._received = bytearray()
+        self._unsent: list[bytes] = []
+        self._transport: asyncio.Transport | None = None
+        self._process: asyncio.subprocess.Process | None = None
+        self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
+        self._stop_reason = ""
+        self._death = ""
+        self._disconnected = asyncio.Event()
+        self.life = asyncio.create_task(self._live(module))
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self._death or self._stop_reason or self._disconnected.is_set())
+
+    def open(self, request: object) -> Inbox:
+        """Send a request. Leaving the inbox's `with` block early cancels it."""
+        if self._death:
+            raise WorkerDiedError(self._death)
+        request_id = next(self._ids)
+        inbox = self._inboxes[request_id] = Inbox(lambda: self._cancel(request_id))
+        self._send(request_id, request)
+        return inbox
+
+    async def call(self, request: object) -> Any:
+        with self.open(request) as inbox:
+            return await inbox.next()
+
+    def tell(self, message: object) -> None:
+        """Send something that has no answer."""
+        self._send(next(self._ids), message)
+
+    def stop(self, reason: str) -> None:
+        """Kill the process; `life` ends when it is gone. Open requests fail with `reason`."""
+        self._stop_reason = self._stop_reason or reason
+        if self._process:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                return
+            answers = pickle.loads(received[LENGTH.size : end])
+            del received[:end]
+            for request_id, answer, is_last in answers:
+                if inbox := self._inboxes.get(request_id):
+                    if is_last:
+                        del self._inboxes[request_id]
+                    inbox.put(answer, is_last)
+
+    def connection_lost(self, _error: Exception | None) -> None:
+        self._disconnected.set()
+
+    def _cancel(self, request_id: int) -> None:
+        del self._inboxes[request_id]
+        self._send(request_id, Cancel())
+
+    def _send(self, request_id: int, request: object) -> None:
+        data = frame((request_id, request))
+        if self._transport is None:
+            self._unsent.append(data)
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+
+    async def _live(self, module: str) -> None:
+        try:
+            self.exit_code = await self._run(module)
+            self._death = self._stop_reason or self._describe_death(self.exit_code)
+        except OSError as error:
+            self._death = f"{self.label} could not start: {error}"
+        if not self._stop_reason:
+            log.error("%s", self._death)
+        inboxes, self._inboxes = self._inboxes, {}
+        for inbox in inboxes.values():
+            inbox.put(WorkerDiedError(self._death), True)
+
+    async def _run(self, module: str) -> int:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the front, which ends its children in order
+            )
+        if self._stop_reason:
+            self.stop(self._stop_reason)
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=ours)
+        self._transport.writelines(self._unsent)
+        self._unsent.clear()
+        assert process.stdout is not None
+        await self._relay_log(process.stdout)
+        await self._disconnected.wait()  # its last answers may still be on their way
+        return await process.wait()
+
+    async def _relay_log(self, stream: asyncio.StreamReader) -> None:
+        while not stream.at_eof():
+            with contextlib.suppress(ValueError):  # a line too long to be worth keeping
+                if line := (await stream.readline()).decode(errors="replace").strip():
+                    self._log_tail.append(line[:500])
+                    log.info("%s: %s", self.label, line)
+
+    def _describe_death(self, code: int) -> str:
+        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+        tail = "; its log ends: " + " | ".join(self._log_tail) if self._log_tail else ""
+        return f"{self.label} died ({how}){hint}{tail}"

@@ -1,0 +1,93 @@
+"""A model's worker, as the pool and the service see it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from puna.errors import PunaError
+from puna.types import Demand, Generation, PromptText, SlotState
+from puna.worker.child import Child, Inbox
+from puna.worker.messages import (
+    Detokenize,
+    EncodePrompt,
+    Footprint,
+    Grant,
+    ListSlots,
+    Load,
+    Loaded,
+    Tokenize,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, name: str, load: Load, grant: Callable[[Demand, Footprint], int]) -> None:
+        self.name = name
+        self.load = load
+        self.footprint = Footprint()
+        self.generating = 0  # requests that the engine has, running or queued
+        self.child = Child("puna.worker.model_main", f"the worker of {name}")
+        self._grant = grant
+        self._outcome: Loaded | PunaError | None = None
+        self._has_outcome = asyncio.Event()
+        self._supervision = asyncio.create_task(self._supervise(self.child.open(load)))
+
+    @property
+    def is_loaded(self) -> bool:
+        return isinstance(self._outcome, Loaded)
+
+    @property
+    def loaded(self) -> Loaded:
+        assert isinstance(self._outcome, Loaded)
+        return self._outcome
+
+    async def wait_until_loaded(self) -> None:
+        await self._has_outcome.wait()
+        if isinstance(self._outcome, PunaError):
+            raise type(self._outcome)(f"{self.name}: {self._outcome}")
+
+    def generate(self, request: Generation, on_complete: Callable[[], None]) -> Inbox:
+        """`on_complete` is called when the engine is done, however much is still unread."""
+
+        def complete() -> None:
+            self.generating -= 1
+            on_complete()
+
+        inbox = self.child.open(request)
+        inbox.on_complete = complete
+        self.generating += 1
+        return inbox
+
+    async def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
+        tokens: list[int] = await self.child.call(EncodePrompt(prompt, context))
+        return tokens
+
+    async def tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
+        tokens, pieces = await self.child.call(request)
+        return tokens, pieces
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        text: str = await self.child.call(Detokenize(tokens))
+        return text
+
+    async def slots(self) -> list[SlotState]:
+        states: list[SlotState] = await self.child.call(ListSlots())
+        return states
+
+    async def _supervise(self, news: Inbox) -> None:
+        try:
+            self._outcome = loaded = await news.next()
+            self.footprint = loaded.footprint
+            self._has_outcome.set()
+            while True:
+                message = await news.next()
+                if isinstance(message, Demand):
+                    self.child.tell(Grant(self._grant(message, self.footprint)))
+                else:
+                    self.footprint = message
+                    log.info("%s: the KV cache now holds %d tokens", self.name, message.cells)
+        except PunaError as error:
+            self._outcome = self._outcome or error
+            self.child.stop(str(error))
+            self._has_outcome.set()

@@ -1,0 +1,107 @@
+"""What the front asks of a model's worker, besides a `Generation`, and what it hears back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from puna.types import PromptText, SpecialTokens
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """Which model a worker holds. Names that agree on this share the worker."""
+
+    path: Path
+    overrides: tuple[tuple[str, int | str], ...] = ()  # of the file's metadata
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    gpu_layers: int = -1
+    main_gpu: int = 0
+    use_mmap: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSetup:
+    slots: int
+    cells: int
+    batch_size: int
+    threads: int
+    flash_attention: bool | None
+    placement: Placement
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The first request. It stays open: `Loaded`, then a `Demand` or `Footprint` as they arise."""
+
+    weights: Weights
+    engine: EngineSetup | None  # None for the vocabulary alone
+    verbose: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """Sizes as llama.cpp reports them."""
+
+    cells: int = 0
+    bytes_per_cell: int = 0
+    total_bytes: int = 0
+    gpu_bytes: int = 0
+    mapped_bytes: int = 0  # weights that are read from the file cache, so look free but are not
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    special: SpecialTokens
+    added_bos: int | None  # the token that is put before every prompt
+    footprint: Footprint
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """The answer to a `Demand`: how many cells the cache may have."""
+
+    cells: int
+
+
+@dataclass(frozen=True, slots=True)
+class EncodePrompt:
+    prompt: PromptText
+    context: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenize:
+    """Answered with the tokens, and their pieces if asked."""
+
+    text: str
+    add_special: bool
+    parse_special: bool
+    with_pieces: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Detokenize:
+    tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ListSlots:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class HubImport:
+    """For the importing child. Answered with `Progress`, and last with `Imported`."""
+
+    repo: str
+    tag: str
+    work_dir: Path
+    known_revision: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    revision: str
+    path: Path | None  # None if the known revision is still the latest
