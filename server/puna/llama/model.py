@@ -36,7 +36,7 @@ class Model:
         with transcribed() as transcript:
             pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
-            raise PunaError(f"llama.cpp could not load the model: {transcript.cause}")
+            raise PunaError(f"llama.cpp says: {transcript.cause}")
         self.pointer = pointer
         self.vocabulary = Vocabulary(pointer)
         self.buffers = transcript.buffers()

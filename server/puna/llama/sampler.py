@@ -1,5 +1,7 @@
 """One request's chain of llama.cpp samplers."""
 
+from __future__ import annotations  # the bindings define llama_sampler_p for type checkers alone
+
 import ctypes
 import math
 import weakref

@@ -45,7 +45,7 @@ class Worker:
     async def wait_until_loaded(self) -> None:
         await self._has_outcome.wait()
         if isinstance(self._outcome, PunaError):
-            raise type(self._outcome)(f"{self.name}: {self._outcome}")
+            raise type(self._outcome)(f"{self.name} could not be loaded: {self._outcome}")
 
     def generate(self, request: Generation, on_complete: Callable[[], None]) -> Inbox:
         """`on_complete` is called when the engine is done, however much is still unread."""

@@ -1,0 +1,1 @@
+"""Puna beside its peers. docs/performance.md has the method."""

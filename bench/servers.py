@@ -1,0 +1,142 @@
+"""The contestants, each started on a fresh store and cache."""
+
+import hashlib
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+
+from bench.clients import MODEL_NAME, NUM_CTX, Timing, ollama_chat, openai_chat, send
+
+PUNA = "puna"
+HUB_MODEL = "hf.co/HuggingFaceTB/SmolLM2-360M-Instruct"
+# Ollama cannot use the GGUF's Jinja template. This one gives the same prompts.
+_CHATML = (
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    "<|im_start|>assistant\n"
+)
+_SERVE_PUNA = (sys.executable, "-m", "puna", "serve")
+
+
+@dataclass(frozen=True, slots=True)
+class Contestant:
+    name: str
+    command: tuple[str, ...]
+    environment: dict[str, str] = field(default_factory=dict)
+    only: str | None = None  # the one workload that it runs
+
+    @property
+    def is_llama_server(self) -> bool:
+        return self.name.startswith("llama-server")
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    contestant: Contestant
+    port: int
+    process: psutil.Process
+
+    def chat(self, prompt: str, tokens: int) -> Timing:
+        dialect = openai_chat if self.contestant.is_llama_server else ollama_chat
+        return dialect(self.port, prompt, tokens)
+
+    def resident_bytes(self) -> tuple[int, int, int]:
+        """Of the server's own process, of the largest one (which has the model), and of all."""
+        family = [self.process, *self.process.children(recursive=True)]
+        sizes = [process.memory_info().rss for process in family]
+        return sizes[0], max(sizes), sum(sizes)
+
+
+def find_contestants() -> list[Contestant]:
+    contestants = [Contestant(PUNA, _SERVE_PUNA)]
+    if ollama := _find("BENCH_OLLAMA", "ollama"):
+        tuning = {"OLLAMA_NUM_PARALLEL": "8", "OLLAMA_FLASH_ATTENTION": "1"}
+        contestants.append(Contestant("ollama", (ollama, "serve")))
+        contestants.append(Contestant("ollama, tuned", (ollama, "serve"), tuning, only="crowd"))
+    if server := _find("BENCH_LLAMA_SERVER", "llama-server"):
+        flags = ("-np", "8", "-kvu", "-c", "16384", "--spec-type", "ngram-simple")
+        contestants.append(Contestant("llama-server", (server, "-c", str(NUM_CTX))))
+        contestants.append(Contestant("llama-server, tuned", (server, *flags)))
+    return contestants
+
+
+def _find(setting: str, program: str) -> str | None:
+    path = shutil.which(os.environ.get(setting) or program)
+    if not path:
+        print(f"{program} was not found, so it is left out; set {setting} to its path.")
+    return path and str(Path(path).absolute())
+
+
+def find_model() -> Path:
+    """BENCH_MODEL, or else the default model, which Puna pulls once into a store of its own."""
+    if path := os.environ.get("BENCH_MODEL"):
+        return Path(path).absolute()
+    store = Path(os.environ.get("PUNA_HOME") or Path.home() / ".puna").absolute() / "bench"
+    print(f"Getting {HUB_MODEL} into {store}")
+    command = (*_SERVE_PUNA, "--pull", HUB_MODEL)
+    with _started(Contestant(PUNA, command, {"OLLAMA_MODELS": str(store)})):
+        return max((store / "blobs").iterdir(), key=lambda blob: blob.stat().st_size)
+
+
+@contextmanager
+def serving(contestant: Contestant, model: Path) -> Iterator[Running]:
+    with _started(contestant, model) as server:
+        if not contestant.is_llama_server:
+            weights = model.read_bytes()
+            digest = f"sha256:{hashlib.sha256(weights).hexdigest()}"
+            send(server.port, f"/api/blobs/{digest}", weights)
+            template = "" if contestant.name == PUNA else _CHATML
+            body = {"model": MODEL_NAME, "files": {"model.gguf": digest}, "template": template}
+            send(server.port, "/api/create", {**body, "stream": False})
+            os.sync()  # or the copy would be written out during the first workload
+        yield server
+
+
+@contextmanager
+def _started(contestant: Contestant, model: Path | None = None) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = list(contestant.command)
+    if contestant.is_llama_server:
+        command += ["-m", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryDirectory() as home, Path(home, "log").open("w+") as log:
+        own = ("OLLAMA_", "PUNA_", "LLAMA_ARG_")
+        environment = {key: text for key, text in os.environ.items() if not key.startswith(own)}
+        environment |= {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+        process = psutil.Popen(
+            command, env=environment | contestant.environment, stdout=log, stderr=log
+        )
+        try:
+            while not _answers(port, "/health" if contestant.is_llama_server else "/"):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{contestant.name} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.1)
+            yield Running(contestant, port, process)
+        finally:
+            _stop(process)
+
+
+def _answers(port: int, path: str) -> bool:
+    try:
+        build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}", timeout=5).close()
+    except OSError:
+        return False
+    return True
+
+
+def _stop(process: psutil.Popen) -> None:
+    with suppress(psutil.NoSuchProcess):
+        family = [process, *process.children(recursive=True)]
+        process.terminate()
+        for survivor in psutil.wait_procs(family, timeout=10)[1]:
+            survivor.kill()
