@@ -23,7 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PIP = [str(VENV / "bin/python"), "-m", "pip", "--disable-pip-version-check"]
-TRIM = ROOT / "scripts/llama-trim.cmake"
+BUILD_SETTINGS = ROOT / "scripts/llama.cmake"
 UNUSED_PARTS = "-DLLAVA_BUILD=OFF"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "puna/llama"
 REPORT_SECONDS = 10
@@ -39,7 +39,9 @@ def main(extras: list[str]) -> None:
     (requirement,) = re.findall(r"llama-cpp-python==[\w.]+", project)
     # Unset means "as last time", so that a plain `make test` does not undo a CUDA build.
     arguments = os.environ.get("CMAKE_ARGS", recalled("cmake-args"))
-    build = fingerprint(requirement, arguments, UNUSED_PARTS, TRIM.read_text(), processor())
+    build = fingerprint(
+        requirement, arguments, UNUSED_PARTS, BUILD_SETTINGS.read_text(), processor()
+    )
     wheels = CACHE / build
     if recalled("llama") != build:
         if not wheels.exists():
@@ -109,7 +111,7 @@ def compile_llama(requirement: str, arguments: str, destination: Path) -> None:
     log = CACHE / "build.log"
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
         # Copied, as CMAKE_ARGS is split at spaces and the checkout's path may have some.
-        include = shutil.copy(TRIM, scratch)
+        include = shutil.copy(BUILD_SETTINGS, scratch)
         flags = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={include} {UNUSED_PARTS} {arguments}"
         command = [*PIP, "wheel", "--verbose", "--no-deps", "--no-cache-dir"]
         command += ["--no-binary", "llama-cpp-python", "--wheel-dir", f"{scratch}/wheels"]
