@@ -55,7 +55,7 @@ MEANING = Modelfile(
     messages=[Message("user", "Hi there")],
 )
 
-seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+seeded = settings(max_examples=150)
 
 
 def parse(data):

@@ -15,24 +15,18 @@ class Choice:
 
     @property
     def fallback(self) -> str:
-        """The warning for every reply that is made with this choice, or nothing."""
+        """What is wrong whatever the conversation, or nothing."""
         if self.template.origin == "chatml":
             return f"Puna falls back to the ChatML template, because {self.reason}."
         if self.traits.fault:
             return f"The TEMPLATE is used as written, but {self.traits.fault}."
         return ""
 
-    @property
-    def warnings(self) -> list[str]:
+    def warnings(self, *, has_system: bool) -> list[str]:
         warnings = [self.fallback] if self.fallback else []
-        if self.traits.drops_system:
-            warnings.append(DROPS_SYSTEM)
-        if self.traits.drops_history:
-            warnings.append("The template leaves out the assistant's earlier replies.")
+        if has_system and self.traits.drops_system:
+            warnings.append("The template has no place for a system prompt, so it is left out.")
         return warnings
-
-
-DROPS_SYSTEM = "The template has no place for a system prompt, so the model does not see one."
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,14 @@
 """Renders a conversation through a template of either language."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 
 from puna.chat.go import GoTemplate
 from puna.chat.jinja import JinjaTemplate
 from puna.chat.templates import Template
 from puna.errors import BadRequestError, TemplateError
+from puna.marker_search import MarkerSearch
 from puna.types import Conversation, Message, PromptText
 
 _UNTRUSTED_ROLES = ("user", "tool")
@@ -104,34 +105,29 @@ def _joined(*texts: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _starts_of(guarded: str) -> re.Pattern[str]:
-    """Matches the first character of each guarded text, even where two overlap."""
-    rests: dict[str, list[str]] = {}
-    for text in guarded.split("\0"):
-        if len(text) > 1:
-            rests.setdefault(re.escape(text[0]), []).append(re.escape(text[1:]))
-    choices = [f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile("|".join(choices) or "(?!)")
+def _search_for(guarded: str) -> MarkerSearch:
+    return MarkerSearch(guarded.split("\0"))
 
 
 def _escaped(conversation: Conversation, guarded: str) -> tuple[Conversation, str]:
     """Break each special token in a user's text with a character that the tokenizer takes out."""
-    pattern = _starts_of(guarded)
-
-    def is_forging(message: Message) -> bool:
-        return message.role in _UNTRUSTED_ROLES and bool(pattern.search(message.content))
-
-    # Code-completion clients write markers into a generate prompt on purpose.
-    if not (conversation.is_chat and any(map(is_forging, conversation.messages))):
+    search = _search_for(guarded)
+    cuts = [
+        [start + 1 for start, _ in search.find(message.content)]
+        # Code-completion clients write markers into a generate prompt on purpose.
+        if conversation.is_chat and message.role in _UNTRUSTED_ROLES
+        else []
+        for message in conversation.messages
+    ]
+    if not any(cuts):
         return conversation, ""
     used = set().union(*(message.content for message in conversation.messages))
     escape = next((chr(code) for code in _ESCAPES if chr(code) not in used), None)
     if escape is None:
         raise BadRequestError("messages: too many private-use characters beside special tokens")
-    messages = tuple(
-        replace(message, content=pattern.sub(rf"\g<0>{escape}", message.content))
-        if is_forging(message)
-        else message
-        for message in conversation.messages
-    )
-    return replace(conversation, messages=messages), escape
+
+    def broken(message: Message, positions: list[int]) -> Message:
+        pieces = pairwise([0, *positions, len(message.content)])
+        return replace(message, content=escape.join(message.content[a:b] for a, b in pieces))
+
+    return replace(conversation, messages=tuple(map(broken, conversation.messages, cuts))), escape

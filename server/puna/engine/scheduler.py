@@ -68,7 +68,7 @@ class Scheduler:
         self._prompt_lengths = [0] * slots  # of each slot's latest job
         self._batch_size = batch_size
         self._rewind = rewind
-        self._has_asked_to_grow = False
+        self._asked_for: tuple[int, int] | None = None  # by the previous plan
         self._is_crowded = False  # a job was put aside: admit none until another has ended
         self._shortest_first = False
 
@@ -103,11 +103,12 @@ class Scheduler:
             self._admit([oldest_position(slot) for slot in range(len(self._prompt_lengths))])
         starved = None
         if self._cells_wanted() > self.capacity:
-            if not self._has_asked_to_grow:
-                self._has_asked_to_grow = True
-                return Plan(self.ledger.take_edits(), demand=self._demand())
+            demand = self._demand()
+            if self._asked_for != (demand.essential, demand.wanted):
+                self._asked_for = (demand.essential, demand.wanted)
+                return Plan(self.ledger.take_edits(), demand=demand)
             starved = self._make_room()
-        self._has_asked_to_grow = False
+        self._asked_for = None
         return Plan(self.ledger.take_edits(), self._batches(), starved=starved)
 
     def advance(self, run: Run) -> None:

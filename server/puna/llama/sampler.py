@@ -101,7 +101,10 @@ def _choice(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_sa
             yield lib.llama_sampler_init_mirostat_v2(seed, tau, eta)
         return
     yield lib.llama_sampler_init_top_k(sampling.top_k)
-    yield lib.llama_sampler_init_typical(sampling.typical_p, 1)
+    if sampling.typical_p < 1:
+        # A probability of exactly 0, as a banned token has, would make llama.cpp's entropy NaN.
+        yield lib.llama_sampler_init_min_p(1e-30, 1)
+        yield lib.llama_sampler_init_typical(sampling.typical_p, 1)
     yield lib.llama_sampler_init_top_p(sampling.top_p, 1)
     yield lib.llama_sampler_init_min_p(sampling.min_p, 1)
     yield lib.llama_sampler_init_xtc(sampling.xtc_probability, sampling.xtc_threshold, 1, seed)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import BadRequestError, PunaError
+from puna.marker_search import MarkerSearch
 from puna.types import PromptText, SpecialTokens
 
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -28,8 +29,7 @@ class Vocabulary:
         self.adds_bos = lib.llama_vocab_get_add_bos(pointer) and self.bos >= 0
         self._pieces: dict[int, bytes] = {}
         self.special = self._read_special_tokens()
-        longest_first = sorted(self.special.control, key=len, reverse=True)
-        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control_search = MarkerSearch(self.special.control)
         self._user_defined_markers = [
             text for text, token in self.special.control.items() if not self._has(token, _CONTROL)
         ]
@@ -92,7 +92,7 @@ class Vocabulary:
 
     def _tokenize_in_parts(self, prompt: PromptText) -> list[int]:
         # Cut only at special tokens: SentencePiece puts a space before each part, as it does there.
-        parts = self._control_pattern.split(prompt.text)
+        parts = self._control_search.split(prompt.text)
         markers = [self.special.control[text] for text in parts[1::2]]
         tokens: list[int] = []
         for index, text in enumerate(parts[::2]):

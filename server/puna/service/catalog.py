@@ -1,6 +1,7 @@
 """From a name to all that is known of a model without loading it."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 
 from puna.errors import ModelFileError, PunaError
@@ -10,6 +11,8 @@ from puna.store.models import Store, StoredModel
 from puna.store.names import ModelName
 from puna.store.repairs import find_repairs
 from puna.worker.messages import Weights
+
+log = logging.getLogger(__name__)
 
 _REMEMBERED_MODELS = 32
 
@@ -61,6 +64,8 @@ class Catalog:
                 f"the weights file of '{name}' {fault}; pull or create it again"
             ) from None
         repairs = find_repairs(header)
+        for repair in repairs:
+            log.warning("%s: %s", stored.name, repair.warning)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         return Model(
             stored,

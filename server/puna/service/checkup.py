@@ -93,8 +93,11 @@ def _template_findings(
         Finding(
             warning == choice.fallback and not choice.is_base_model, warning, "TEMPLATE", _REWRITE
         )
-        for warning in choice.warnings
+        for warning in choice.warnings(has_system=True)
     ]
+    if choice.traits.drops_history:
+        text = "The template leaves out the assistant's earlier replies."
+        findings.append(Finding(False, text, "TEMPLATE", _REWRITE))
     special = worker.loaded.special
     known = special.control | special.added
     if foreign := [

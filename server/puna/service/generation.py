@@ -15,7 +15,7 @@ from puna.service.prompts import Prompt, PromptBuilder, write_script
 from puna.service.requests import Done, Request, Usage
 from puna.service.templating import Templating
 from puna.store.manifests import ADAPTER
-from puna.types import Delta, Finish, Generation
+from puna.types import Conversation, Delta, Finish, Generation
 from puna.worker.messages import EngineSetup, Placement
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,8 @@ class Generator:
                 builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
                 prepared.prompt = await builder.build(script, model)
                 prepared.warnings += prepared.prompt.warnings
+                if not request.render_only:
+                    prepared.warnings += _unparsed_parts(request.conversation)
             return prepared
 
         lease, prepared = await self._pool.lease(booking, prepare)
@@ -186,9 +188,18 @@ def _ending_warnings(finish: Finish, options: Options, num_ctx: int) -> list[str
     return [f"{cut}, because the context (num_ctx {num_ctx}) is full."]
 
 
-def _log_warnings(model: Model, warnings: list[str], already_logged: str) -> None:
+def _unparsed_parts(conversation: Conversation) -> list[str]:
+    asked = {"tool calls": conversation.tools, "thinking": conversation.think}
+    return [
+        f"Puna cannot separate {part} yet, so the reply has all of it as plain text."
+        for part, is_asked in asked.items()
+        if is_asked
+    ]
+
+
+def _log_warnings(model: Model, warnings: list[str], fallback: str) -> None:
     for warning in warnings:
-        if warning != already_logged:
+        if warning not in (fallback, *model.repairs):  # those are logged once, when found
             log.warning("%s: %s", model.name, warning)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
-from puna.chat.choice import DROPS_SYSTEM, Choice
+from puna.chat.choice import Choice
 from puna.chat.rendering import Rendered
 from puna.chat.templates import Template
 from puna.chat.truncation import Messages, fit_messages
@@ -116,11 +116,8 @@ class PromptBuilder:
             prompt = await self._fit(conversation.messages, make)
         else:
             prompt = await make(conversation.messages)
-        if script.choice.fallback:
-            prompt.warnings.insert(0, script.choice.fallback)
         has_system = any(message.role == "system" for message in conversation.messages)
-        if has_system and script.choice.traits.drops_system:
-            prompt.warnings.append(DROPS_SYSTEM)
+        prompt.warnings[:0] = script.choice.warnings(has_system=has_system)
         return prompt
 
     async def _fit(

@@ -10,7 +10,7 @@ from puna.chat.go import GoTemplate
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, ToolCall
 
-seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+seeded = settings(max_examples=150)
 
 
 def words(text):

@@ -21,13 +21,14 @@ def describe(model: StoredModel) -> Line:
 
 def show_model(model: Model, choices: Choices, verbose: bool) -> Line:
     recipe, header, choice = model.recipe, model.header, choices.usual
+    template_warnings = choice.warnings(has_system=bool(recipe.system))
     optional = {
         "system": recipe.system,
         "license": "\n".join(recipe.licenses),
         "messages": [{"role": each.role, "content": each.content} for each in recipe.messages],
         "parameters": format_parameters(recipe.parameters),
         **{key: recipe.config.get(key) for key in ("renderer", "parser", "requires")},
-        "warnings": model.repairs + ([] if header.is_embedder else choice.warnings),
+        "warnings": model.repairs + ([] if header.is_embedder else template_warnings),
     }
     capabilities = ["completion", *sorted(choices.capabilities)]
     return without_empty(optional) | {

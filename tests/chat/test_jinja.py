@@ -1,0 +1,96 @@
+import contextlib
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from puna.chat.rendering import Markers, render
+from puna.chat.templates import Template
+from puna.errors import TemplateError
+from puna.types import Conversation, Message, ToolCall
+
+HI = Message("user", "Hi")
+STRICT = """
+{%- for m in messages %}
+{%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Take turns') }}{% endif %}
+{{- m.role }}={{ m.content }};
+{%- endfor %}"""
+
+
+def rendered(source, *messages, **more):
+    return render(Template(source, "gguf"), Conversation(messages or (HI,), **more), Markers())
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("{{ {'z': '<é&>', 'a': 1} | tojson }}", '{"z": "<é&>", "a": 1}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{% for n in range(9) %}{% if n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}", "01"),
+        ("{% generation %}{{ bos_token }}{% endgeneration %}{{ eos_token }}", "<s></s>"),
+        ("{% set own = [] %}{% set _ = own.append(1) %}{{ own }}", "[1]"),
+        ("  {% if tools is none %}\nnone\n  {% endif %}\n", "none\n"),
+        ("{{ tools | length }}", "0"),
+        ("{{ enable_thinking is defined }}", "False"),
+    ],
+)
+def test_a_template_renders_as_in_transformers(source, text):
+    assert rendered(source).prompt.text == text
+
+
+def test_a_template_can_tell_the_date():
+    assert re.fullmatch(r"20\d\d", rendered("{{ strftime_now('%Y') }}").prompt.text)
+
+
+def test_a_template_cannot_change_the_callers_data():
+    tool = {"type": "function"}
+    rendered("{% set _ = tools[0].clear() %}", tools=(tool,))
+    assert tool == {"type": "function"}
+
+
+def test_results_are_matched_to_their_calls_by_id_or_else_in_order():
+    calls = (ToolCall("a", {}, "call_a"), ToolCall("b", {}, "call_b"), ToolCall("c", {}))
+    results = (Message("tool", tool_call_id="call_b"), Message("tool"), Message("tool"))
+    source = """{% for c in messages[0].tool_calls %}{{ c.function.name }}{{ c.id }} {% endfor %}
+        {%- for m in messages[1:] %}{{ m.name }}{{ m.tool_call_id }} {% endfor %}"""
+    a, b, c, *answers = rendered(
+        source, Message("assistant", tool_calls=calls), *results
+    ).prompt.text.split()
+    assert answers == [b, a, c]
+    assert all(re.fullmatch("[abc][a-z0-9]{9}", word) for word in answers)
+
+
+def test_a_template_that_wants_strict_turns_gets_all_the_text_and_a_warning():
+    messages = (
+        Message("system", "Rule"),
+        HI,
+        Message("user", "Again"),
+        Message("assistant", "Yes"),
+        HI,
+    )
+    result = rendered(STRICT, *messages)
+    assert result.prompt.text == "user=Rule\n\nHi\n\nAgain;assistant=Yes;user=Hi;"
+    assert "Take turns" in result.warning
+
+
+def test_a_refusal_that_folding_cannot_answer_is_passed_on():
+    with pytest.raises(TemplateError, match="Take turns"):
+        rendered(STRICT, HI, Message("tool", "Sunny"))
+
+
+FRAGMENTS = r"""
+    {{ }} {% %} {# #} for endfor if endif else set macro endmacro generation endgeneration in x
+    messages tools . | tojson ( ) [ ] , = 0 - ~ / '\ud800' 'a' raise_exception __class__ break
+"""
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.sampled_from(FRAGMENTS.split()), max_size=8),
+    st.sampled_from(["{}", "{{{{ {} }}}}", "{{% {} %}}"]),
+)
+def test_any_template_gives_valid_text_or_our_own_error(fragments, frame):
+    with contextlib.suppress(TemplateError):
+        text = rendered(frame.format(" ".join(fragments))).prompt.text
+        assert text.encode().decode() == text

@@ -1,0 +1,74 @@
+import asyncio
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from puna.chat.truncation import fit_messages
+from puna.types import Message, ToolCall
+
+
+def size(messages):
+    return sum(5 + len(message.content) for message in messages)
+
+
+def fit(messages, budget, limit=None, measured=None):
+    async def count(candidate):
+        if measured is not None:
+            measured.append(len(candidate))
+        return size(candidate)
+
+    return asyncio.run(fit_messages(tuple(messages), count, budget=budget, limit=limit or budget))
+
+
+def chat(turns):
+    return [
+        Message(role, f"{role} {turn}") for turn in range(turns) for role in ("user", "assistant")
+    ]
+
+
+def test_an_agent_keeps_its_task_and_loses_whole_rounds_of_calls():
+    task = Message("user", "Task")
+    rounds = [
+        message
+        for number in range(30)
+        for message in (
+            Message("assistant", tool_calls=(ToolCall("f", {}, str(number)),)),
+            Message("tool", "x" * 20, tool_call_id=str(number)),
+        )
+    ]
+    first, call, result, *_, last = fit([*chat(3), task, *rounds], 200).messages
+    assert (first, last) == (task, rounds[-1])
+    assert call.tool_calls[0].id == result.tool_call_id != "0"
+
+
+def test_what_cannot_fit_is_never_measured():
+    few, many = [], []
+    fit(chat(500), 2000, measured=few)
+    fit(chat(50_000), 2000, measured=many)
+    assert sum(many) < 2 * sum(few)
+
+
+def test_a_growing_chat_is_cut_in_few_places():
+    starts = {fit(chat(turns), 3000).messages[0] for turns in range(100, 300)}
+    assert len(starts) <= 12
+
+
+roles = st.sampled_from(["system", "user", "user", "assistant", "assistant", "tool"])
+messages = st.lists(st.builds(Message, roles, st.text("ab", max_size=60)), min_size=1, max_size=30)
+
+
+@given(messages, st.integers(10, 300))
+def test_system_messages_and_the_last_stay_in_order_and_the_books_add_up(messages, budget):
+    fitted = fit(messages, budget, limit=budget + 20)
+    *kept, last = fitted.messages
+    remaining = iter(messages[:-1])
+    assert all(any(message is other for other in remaining) for message in kept)
+    assert [m for m in kept if m.role == "system"] == [
+        m for m in messages[:-1] if m.role == "system"
+    ]
+    assert last.content == messages[-1].content[fitted.dropped_characters :]
+    assert fitted.dropped_messages == len(messages) - len(fitted.messages)
+    if size(messages) <= budget:
+        assert list(fitted.messages) == messages
+    if size(fitted.messages) > budget:
+        assert sum(message.role == "user" for message in fitted.messages) <= 1

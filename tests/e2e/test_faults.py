@@ -1,0 +1,199 @@
+import json
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually, has_ended, user
+from tests.random_gguf import write_random_model
+
+
+def endless_stream(server, model):
+    body = {"model": model, "prompt": "Hi", "options": FOR_EVER}
+    return server.http.stream("POST", "/api/generate", json=body)
+
+
+def test_nan_logits_are_an_error_with_the_position_and_the_model_goes_on(server):
+    model = server.create(["a ", "b "], gguf={"then": "nan"})
+    request = {"model": model, "prompt": "Hi", "raw": True}
+    assert "NaN or infinite logits at position 4" in server.error(500, "/api/generate", **request)
+    *lines, last = server.stream("/api/generate", **request)
+    assert [line["response"] for line in lines] == ["a ", "b "]
+    assert "likely causes" in last["error"]
+    reply = server.call("/api/generate", **request, options={"num_predict": 2})
+    assert (reply["response"], reply["prompt_eval_cached_count"]) == ("a b ", 0)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_slot(server, stream):
+    with server.silent_client(model=server.create_endless(), stream=stream, options=FOR_EVER):
+        assert eventually(server.busy_slots)
+        assert server.get("/health")["slots_processing"] == 1
+    assert eventually(lambda: not server.busy_slots())
+    assert server.get("/health")["slots_processing"] == 0
+
+
+def test_a_client_that_stops_reading_stalls_nobody_and_loses_its_slot_when_done(new_server):
+    server = new_server(OLLAMA_NUM_PARALLEL="1")
+    model = server.create_endless()
+    wordy = {"logprobs": True, "top_logprobs": 20, "options": {"num_predict": 6000}}
+    with server.silent_client(model=model, **wordy):  # far more than the sockets hold
+        assert eventually(server.busy_slots)
+        assert server.generate(model, options={"num_predict": 1})["response"] == "tick"
+        assert server.get("/health")["slots_processing"] == 0
+
+
+def test_a_full_queue_is_a_503_and_those_who_leave_it_make_room(new_server):
+    server = new_server(OLLAMA_NUM_PARALLEL="2", OLLAMA_MAX_QUEUE="1")
+    model = server.create_endless()
+    with ExitStack() as clients:
+        for _ in range(3):
+            clients.enter_context(server.silent_client(model=model, stream=False, options=FOR_EVER))
+        assert eventually(lambda: [m for m in server.get("/health")["models"] if m["queued"] == 1])
+        health = server.get("/health")
+        assert (health["status"], health["slots_idle"], health["slots_processing"]) == ("ok", 0, 2)
+        assert "OLLAMA_MAX_QUEUE" in server.error(503, "/api/generate", model=model, prompt="Hi")
+        assert server.call("/tokenize", model=model, content="ab")["tokens"]
+    assert eventually(lambda: server.get("/health")["slots_idle"] == 2)
+    assert server.generate(model, options={"num_predict": 1})["response"] == "tick"
+
+
+def test_a_worker_that_dies_fails_its_requests_and_the_next_one_works(new_server):
+    server = new_server()
+    model = server.create_endless()
+    with endless_stream(server, model) as response:
+        lines = response.iter_lines()
+        next(lines)
+        server.children()[0].kill()
+        assert "died (signal 9" in json.loads(list(lines)[-1])["error"]
+    assert server.generate(model, options={"num_predict": 1})["response"] == "tick"
+
+
+def test_a_request_just_after_every_idle_child_is_killed_works(new_server):
+    server = new_server()
+    model = server.create()
+    for _ in range(3):
+        assert server.generate(model)["response"] == HELLO_TEXT
+        for child in server.children("puna"):
+            child.kill()
+
+
+def test_health_and_slots_answer_while_a_worker_is_frozen(new_server):
+    server = new_server()
+    model = server.create()
+    server.generate(model)
+    server.children()[0].suspend()
+    assert server.get("/health")["models"][0]["state"] == "ready"
+    assert server.get("/slots") == [{"model": model, "state": "unresponsive"}]
+
+
+def test_a_model_that_cannot_load_says_why(server, tmp_path):
+    data = write_random_model(tmp_path / "m.gguf").read_bytes()
+    (tmp_path / "m.gguf").write_bytes(data.replace(b"blk.1.ffn_up", b"blk.1.ffn_xx"))
+    model = server.create_from(tmp_path / "m.gguf")
+    assert "blk.1.ffn_up" in server.error(500, "/api/generate", model=model, prompt="Hi")
+    assert model not in server.names("/api/ps")
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_no_child_outlives_the_server(new_server, how):
+    server = new_server()
+    server.generate(server.create())
+    children = server.children("puna")
+    assert len(children) == 2
+    server.process.send_signal(how)
+    assert eventually(lambda: all(map(has_ended, children)))
+    server.process.wait()
+    assert "Traceback" not in server.log
+
+
+def test_a_shutdown_ends_a_running_reply_with_an_error_line(new_server):
+    server = new_server()
+    with endless_stream(server, server.create_endless()) as response:
+        lines = response.iter_lines()
+        next(lines)
+        server.process.terminate()
+        assert "shutting down" in json.loads(list(lines)[-1])["error"]
+
+
+def test_a_port_in_use_is_named(server):
+    result = server.puna("serve")
+    assert result.returncode == 1
+    assert f"port {server.port} is already in use" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"model": ""}, "model"),
+        ({"model": "../../etc"}, "model name"),
+        ({"prompt": 7}, "prompt"),
+        ({"stream": "no"}, "stream"),
+        ({"keep_alive": "soon"}, "keep_alive"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"think": "hard"}, "think"),
+        ({"options": "fast"}, "options"),
+        ({"options": {"temperature": "hot"}}, "options.temperature"),
+        ({"options": {"temperature": 1e300}}, "options.temperature"),
+        ({"options": {"mirostat": 3}}, "options.mirostat"),
+        ({"options": {"stop": [1]}}, "options.stop[0]"),
+        ({"options": {"logit_bias": {"word": 1}}}, "options.logit_bias"),
+        ({"options": {"logit_bias": {"-7": 1}}}, "options.logit_bias"),
+        ({"context": [-7]}, "context"),
+        ({"context": [2**70]}, "context"),
+        ({"raw": True, "system": "x"}, "raw"),
+        ({"format": "json"}, "format"),
+        ({"images": ["aGk="]}, "images"),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_the_field(server, hello, fields, named):
+    server.generate(hello)
+    workers = server.children()
+    assert named in server.error(400, "/api/generate", **{"model": hello, "prompt": "Hi", **fields})
+    assert server.children() == workers
+
+
+def test_a_bad_message_is_named_by_its_place(server, hello):
+    messages = [user("Hi"), {"role": "user", "content": 7}]
+    assert "messages[1].content" in server.error(400, "/api/chat", model=hello, messages=messages)
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b'{"model": ', b"[]", b"[" * 200 + b"]" * 200, b"[" * 10**6], ids=len
+)
+def test_a_body_that_is_not_a_json_object_is_a_400(server, body):
+    response = server.http.post("/api/chat", content=body)
+    assert response.status_code == 400
+    assert "request body" in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_ctx": 1},
+        {"num_ctx": 10**30, "num_batch": 10**30, "num_thread": 10**30, "num_keep": -(10**30)},
+        {"top_k": 10**30, "seed": 10**30, "repeat_last_n": 10**30, "num_predict": 10**30},
+        {"temperature": 1e-300, "repeat_penalty": 1e-300, "top_p": 0, "min_p": 9, "typical_p": 0},
+        {"temperature": 1e-5, "frequency_penalty": -1e6, "repeat_last_n": -1},
+        {"mirostat": 1, "mirostat_tau": 1e6, "mirostat_eta": 1e6},
+        {"mirostat": 2, "mirostat_tau": 0, "mirostat_eta": 1e6},
+        {
+            "dry_multiplier": 1e6,
+            "dry_base": 1e6,
+            "dry_allowed_length": 0,
+            "dry_sequence_breakers": [""],
+        },
+        {"num_batch": 1, "xtc_probability": 9, "xtc_threshold": 0},
+    ],
+)
+def test_absurd_options_give_a_reply(server, hello, options):
+    assert server.generate(hello, options=options)["done"] is True
+
+
+def test_foreign_pages_are_refused_and_local_ones_are_let_in(server):
+    for headers in ({"Origin": "http://localhost.site.example"}, {"Host": "site.example"}):
+        assert server.http.get("/api/tags", headers=headers).status_code == 403
+    local = {"Origin": "http://localhost:3000", "Access-Control-Request-Headers": "content-type"}
+    response = server.http.options("/api/chat", headers=local)
+    assert response.status_code == 204
+    assert response.headers["access-control-allow-origin"] == local["Origin"]

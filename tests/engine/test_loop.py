@@ -1,0 +1,133 @@
+"""The engine on real llama.cpp. Whatever it does to save work, a reply is that of a cold run."""
+
+import random
+
+import pytest
+
+from tests.random_gguf import POISON, WINDOW
+
+ARCHITECTURES = ["llama", "gemma2", "mamba"]
+NO_POISON = {"logit_bias": ((POISON, -1e9),)}
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(3, POISON), k=length)
+
+
+@pytest.fixture
+def assert_as_alone(new_engine):
+    def check(outcome, tokens, architecture="llama", poisoned=False, **sampling):
+        assert outcome.error is None
+        cold = new_engine(architecture, poisoned=poisoned)
+        alone = cold.run(tokens, outcome.finish.eval_count, **sampling)
+        assert outcome.tokens == alone.tokens
+        assert outcome.scores == pytest.approx(alone.scores, abs=0.01)
+
+    return check
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_one_early_token_changes_the_logits_by_more_than_these_tests_allow(
+    new_engine, architecture
+):
+    rest = prompt(0, 8)
+    first, second = (new_engine(architecture).run([start, *rest]) for start in (10, 11))
+    assert first.scores != pytest.approx(second.scores, abs=0.01)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_six_prompts_together_get_what_each_gets_alone(new_engine, assert_as_alone, architecture):
+    engine = new_engine(architecture)
+    prompts = [prompt(seed, length) for seed, length in enumerate((1, 5, 5, 40, 130, 600))]
+    outcomes = [engine.submit(tokens) for tokens in prompts]
+    engine.drain()
+    assert engine.steps < 2 * 12, "they should have shared their steps"
+    for outcome, tokens in zip(outcomes, prompts, strict=True):
+        assert_as_alone(outcome, tokens, architecture)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_reuse_of_a_prefix_never_changes_a_reply(new_engine, assert_as_alone, architecture):
+    engine = new_engine(architecture, cells=512)
+    document = prompt(1, 6 * WINDOW)
+    first = engine.run(document)
+    follow_up = [*document, *first.tokens, 7, 8]
+    cached = []
+    for tokens in (follow_up, document, [*document[:50], 9], prompt(2, 400), document[:99]):
+        outcome = engine.run(tokens)
+        assert_as_alone(outcome, tokens, architecture)
+        cached.append(outcome.finish.cached_count)
+    assert cached[0] == len(document) + 11
+    assert cached[1:3] == ([0, 0] if architecture == "mamba" else [len(document) - 1, 50])
+
+
+def test_a_window_that_has_been_recycled_is_not_resumed_from(new_engine, assert_as_alone):
+    engine, dice = new_engine("gemma2", cells=512, slots=3), random.Random(0)
+    documents = [prompt(seed, 220) for seed in range(3)]
+    was_recycled = False
+    for _ in range(40):
+        tokens = dice.choice(documents)[: dice.randint(10, 220)]
+        assert_as_alone(engine.run(tokens, 4), tokens, "gemma2")
+        was_recycled |= any(engine.context.oldest_position(slot) > 0 for slot in range(3))
+    assert was_recycled
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_replies_go_on_unchanged_while_the_cache_grows(new_engine, assert_as_alone, architecture):
+    engine = new_engine(architecture, cells=256, ceiling=4096)
+    prompts = [prompt(1, 200) + prompt(seed, 10) for seed in range(4)]
+    outcomes = [engine.submit(tokens, 40) for tokens in prompts]
+    engine.drain()
+    # Four copies of the prefix would need 1,024 cells.
+    assert engine.context.capacity == (512 if architecture == "llama" else 1024)
+    for outcome, tokens in zip(outcomes, prompts, strict=True):
+        assert_as_alone(outcome, tokens, architecture)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_requests_take_turns_in_a_cache_too_small_for_all(
+    new_engine, assert_as_alone, architecture
+):
+    engine = new_engine(architecture, cells=256)
+    prompts = [prompt(seed, 60) for seed in range(4)]
+    outcomes = [engine.submit(tokens, 40) for tokens in prompts]
+    engine.drain()
+    for outcome, tokens in zip(outcomes, prompts, strict=True):
+        assert (outcome.finish.reason, outcome.finish.eval_count) == ("length", 40)
+        assert_as_alone(outcome, tokens, architecture)
+
+
+def test_what_cannot_fit_even_alone_is_told_so(new_engine):
+    engine = new_engine(cells=256)
+    cut, refused = engine.run(prompt(0, 250), 99), engine.run(prompt(1, 300))
+    assert (cut.finish.reason, cut.finish.eval_count) == ("memory", 7)
+    assert "300 tokens, but there is memory for only 256" in str(refused.error)
+
+
+@pytest.mark.parametrize("flash_attention", [True, False])
+def test_nan_logits_end_only_their_own_request(new_engine, assert_as_alone, flash_attention):
+    engine = new_engine(poisoned=True, flash_attention=flash_attention)
+    bad_prompt = [*prompt(0, 20), POISON, *prompt(1, 80)]
+    before = engine.submit(prompt(2, 10), **NO_POISON)
+    engine.engine.step()
+    bad, beside = engine.submit(bad_prompt), engine.submit(prompt(3, 70), **NO_POISON)
+    engine.drain()
+    after = engine.run(bad_prompt[:20], **NO_POISON)
+    assert "NaN or infinite logits at position 100" in str(bad.error)
+    assert after.finish.cached_count == 0
+    for outcome, tokens in (
+        (before, prompt(2, 10)),
+        (beside, prompt(3, 70)),
+        (after, bad_prompt[:20]),
+    ):
+        assert_as_alone(outcome, tokens, poisoned=True, **NO_POISON)
+
+
+def test_a_cancelled_request_gives_its_slot_to_the_next_in_one_step(new_engine):
+    engine = new_engine(slots=1)
+    engine.submit(prompt(0, 5), 999)
+    waiting = engine.submit(prompt(1, 5), 1)
+    engine.engine.step()
+    engine.engine.cancel(0)
+    engine.engine.step()
+    assert waiting.finish.eval_count == 1

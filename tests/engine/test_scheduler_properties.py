@@ -1,0 +1,81 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from puna.engine.ledger import common_prefix
+from puna.engine.prefixes import Rewind
+from tests.engine.fake_kv import Rig, expected_tokens
+
+tokens = st.lists(st.integers(0, 2), max_size=30)
+arrivals = st.tuples(
+    st.just("arrive"),
+    st.integers(0, 20),  # whose tokens it starts with,
+    st.integers(0, 90),  # and how many of them
+    st.integers(1, 40).flatmap(lambda n: st.lists(st.integers(0, 2), min_size=n, max_size=n)),
+    st.integers(1, 25),  # reply length
+    st.sampled_from([1, 7, 512]),  # chunk limit
+)
+actions = st.one_of(
+    arrivals,
+    arrivals.map(tuple),
+    st.tuples(st.just("step"), st.integers(1, 12)),
+    st.tuples(st.just("cancel"), st.integers(0, 20), st.booleans()),
+    st.tuples(st.sampled_from(["restart", "step"]), st.just(1)),
+)
+
+
+def play(rig, script):
+    jobs = []
+    for kind, *details in script:
+        if kind == "arrive":
+            model, shared, own, length, chunk_limit = details
+            prefix = jobs[model % len(jobs)].tokens[:shared] if jobs else []
+            jobs.append(rig.submit(prefix + own, length, chunk_limit))
+        elif kind == "step":
+            for _ in range(details[0]):
+                rig.step()
+        elif kind == "cancel" and jobs:
+            rig.cancel(jobs[details[0] % len(jobs)], keep=details[1])
+        elif kind == "restart":
+            rig.scheduler.restart_one_by_one()
+    rig.drain()
+    return jobs
+
+
+@settings(max_examples=600)
+@given(
+    script=st.lists(actions, min_size=5, max_size=40),
+    slots=st.integers(1, 5),
+    capacity=st.integers(8, 150),
+    ceiling=st.sampled_from([0, 60, 120, 10_000]),
+    batch_size=st.sampled_from([4, 32, 512]),
+    rewind=st.sampled_from([Rewind(), Rewind(window=4), Rewind(recurrent=True)]),
+)
+def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup):
+    rig = Rig(**setup)
+    room = max(setup["capacity"], setup["ceiling"])
+    for job in play(rig, script):
+        assert job.tokens == expected_tokens(job.tokens[: job.prompt_length], job.generated)
+        assert job.cached < job.prompt_length
+        if rig.outcomes[job] == "done":
+            assert job.generated == rig.lengths[job]
+        if rig.outcomes[job] == "starved":
+            assert len(job.tokens) > room, "it failed because of another"
+
+
+@given(prompts=st.lists(st.integers(1, 60), min_size=2, max_size=12), slots=st.integers(1, 4))
+def test_unrelated_jobs_get_their_slots_in_order_of_arrival(prompts, slots):
+    rig = Rig(slots=slots)
+    jobs = [rig.submit([index] * length, length=3) for index, length in enumerate(prompts)]
+    started = []
+    while rig.scheduler.has_work:
+        rig.step()
+        started += [job for job in rig.scheduler.running if job not in started]
+    assert started == jobs
+
+
+@given(tokens, tokens, tokens)
+def test_the_common_prefix_is_the_longest_one(shared, first, second):
+    first, second = shared + first, shared + second
+    length = common_prefix(first, second)
+    assert first[:length] == second[:length]
+    assert length == min(len(first), len(second)) or first[length] != second[length]

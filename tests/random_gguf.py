@@ -1,0 +1,65 @@
+"""Tiny models with random weights, whose logits depend on every token of the context."""
+
+import numpy as np
+
+from tests.scripted_gguf import finish_gguf, start_gguf, vocabulary
+
+WIDTH, LAYERS, WINDOW = 64, 2, 32
+POISON = 200  # with `poisoned`, the token whose embedding is NaN
+
+_ATTENTION = dict.fromkeys(
+    ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"), (WIDTH, WIDTH)
+)
+_MAMBA = {
+    "ssm_in": (4 * WIDTH, WIDTH),
+    "ssm_conv1d": (2 * WIDTH, 4),
+    "ssm_x": (4 + 2 * 16, 2 * WIDTH),
+    "ssm_dt": (2 * WIDTH, 4),
+    "ssm_out": (WIDTH, 2 * WIDTH),
+}
+_NORMS = {
+    "llama": ("attn_norm", "ffn_norm"),
+    "gemma2": ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"),
+    "mamba": ("attn_norm",),
+}
+
+
+def write_random_model(path, architecture="llama", *, poisoned=False):
+    """`llama` attends to everything, `gemma2` has a sliding window, and `mamba` is recurrent."""
+    dice = np.random.default_rng(0)
+
+    def weights(*shape):
+        return (dice.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32)
+
+    kinds = vocabulary()
+    writer = start_gguf(path, architecture, kinds, context_length=8192)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_feed_forward_length(0 if architecture == "mamba" else WIDTH)
+    writer.add_head_count(0 if architecture == "mamba" else 1)
+    if architecture == "gemma2":
+        writer.add_sliding_window(WINDOW)
+    if architecture == "mamba":
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(2 * WIDTH)
+        writer.add_ssm_state_size(16)
+        writer.add_ssm_time_step_rank(4)
+
+    embedding = weights(len(kinds), WIDTH)
+    if architecture != "gemma2":  # which has only the one matrix
+        writer.add_tensor("output.weight", 2 * weights(len(kinds), WIDTH))
+    if poisoned:
+        embedding[POISON] = np.nan
+    writer.add_tensor("token_embd.weight", embedding)
+    writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
+    for block in (f"blk.{layer}" for layer in range(LAYERS)):
+        for name in _NORMS[architecture]:
+            writer.add_tensor(f"{block}.{name}.weight", np.ones(WIDTH, np.float32))
+        for name, shape in (_MAMBA if architecture == "mamba" else _ATTENTION).items():
+            writer.add_tensor(f"{block}.{name}.weight", weights(*shape))
+        if architecture == "mamba":
+            for name in ("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d"):
+                writer.add_tensor(f"{block}.{name}", weights(2 * WIDTH))
+            writer.add_tensor(f"{block}.ssm_a", -abs(weights(2 * WIDTH, 16)) / 10)
+    return finish_gguf(writer)

@@ -1,0 +1,86 @@
+import contextlib
+import struct
+
+import gguf
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from puna.errors import ModelFileError
+from puna.store.ggml_types import TENSOR_TYPES
+from puna.store.gguf_header import read_header
+from puna.store.repairs import find_repairs
+from tests.scripted_gguf import finish_gguf, write_model
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("gguf") / "m.gguf", ["Hello"], context_length=512)
+
+
+def test_the_header_is_what_the_gguf_package_reads(model):
+    header, reference = read_header(model), gguf.GGUFReader(model)
+    assert (header.architecture, header.context_length, header.file_type) == ("llama", 512, "F32")
+    assert [(t.name, list(t.shape), t.size) for t in header.tensors] == [
+        (t.name, list(t.shape), t.n_bytes) for t in reference.tensors
+    ]
+    for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type"):
+        assert header.items(key) == reference.fields[key].contents()
+        assert header.items(key, 3, 5) == reference.fields[key].contents()[3:5]
+
+
+def test_block_sizes_are_those_of_the_gguf_package():
+    for kind in gguf.GGMLQuantizationType:
+        if kind in TENSOR_TYPES and kind.name != "Q8_1":  # never stored; its size has changed
+            assert TENSOR_TYPES[kind] == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
+
+
+@pytest.mark.parametrize(
+    ("data", "fault"),
+    [
+        (b"", "not a GGUF"),
+        (b"<html>Not found</html>", "not a GGUF"),
+        (b"tjgg\3\0\0\0", "old GGML"),
+        (b"GGUF\0\0\0\3", "version"),
+        (b"GGUF\3\0\0\0\0", "truncated"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), f"{2**60} tensors"),
+    ],
+)
+def test_a_bad_file_is_refused_by_its_fault(tmp_path, data, fault):
+    (tmp_path / "bad").write_bytes(data)
+    with pytest.raises(ModelFileError, match=fault):
+        read_header(tmp_path / "bad")
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 8000), st.binary(min_size=1, max_size=8))
+def test_any_damage_gives_a_header_or_our_own_error(model, offset, junk):
+    data, damaged = model.read_bytes(), model.with_name("damaged")
+    damaged.write_bytes(data[:offset] + junk + data[offset + len(junk) :])
+    with contextlib.suppress(ModelFileError):
+        header = read_header(damaged)
+        assert sum(tensor.size for tensor in header.tensors) < 2 * len(data)
+        assert isinstance(header.items("tokenizer.ggml.tokens"), list)
+
+
+@pytest.mark.parametrize(
+    ("pre", "eos", "repaired"),
+    [
+        (
+            None,
+            128_001,
+            {"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.eos_token_id": 128_009},
+        ),
+        ("default", 128_009, {"tokenizer.ggml.pre": "llama-bpe"}),
+        ("llama-bpe", 128_009, {}),
+    ],
+)
+def test_only_what_is_wrong_in_a_llama3_file_is_repaired(tmp_path, pre, eos, repaired):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list(["x"] * 128_009 + ["<|eot_id|>"])
+    writer.add_eos_token_id(eos)
+    if pre:
+        writer.add_tokenizer_pre(pre)
+    repairs = find_repairs(read_header(finish_gguf(writer)))
+    assert {repair.key: repair.value for repair in repairs} == repaired
