@@ -2,10 +2,38 @@
 
 import argparse
 import random
+from contextlib import ExitStack
+from pathlib import Path
 
 from bench.report import Results, format_report
-from bench.servers import PUNA, find_contestants, find_model, serving
-from bench.workloads import WORKLOADS
+from bench.servers import PUNA, Contestant, find_contestants, find_model, serving
+from bench.workloads import WORKLOADS, Workload
+
+
+def run_round(
+    number: int,
+    contestants: list[Contestant],
+    workloads: list[Workload],
+    model: Path,
+    results: Results,
+) -> None:
+    """All servers start afresh and stay up, so that their turns at a workload are seconds apart.
+
+    A shared machine's speed drifts by more within a minute than the servers differ.
+    """
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serving(contestant, model)) for contestant in contestants]
+        if len({server.chat("Count to ten.", 8).prompt_tokens for server in servers}) > 1:
+            raise RuntimeError("the servers make different prompts of the same messages")
+        for workload in workloads:
+            print(f"round {number}, {workload.name}, ms:", end="")
+            for server in servers:
+                if server.contestant.only in (None, workload.name):
+                    name = server.contestant.name
+                    seconds = workload.run(server, random.Random(f"{workload.name} {number}"))
+                    results.record(workload.name, name, seconds, server.resident_bytes())
+                    print(f"  {name} {seconds * 1000:.1f}", end="", flush=True)
+            print()
 
 
 def main() -> None:
@@ -24,24 +52,9 @@ def main() -> None:
     ]
     model = find_model()
     results = Results()
-    for round_number in range(arguments.rounds):
-        first = round_number % len(contestants)  # so that none always follows the same one
-        for contestant in contestants[first:] + contestants[:first]:
-            with serving(contestant, model) as server:
-                warm_up = server.chat("Count to ten.", 8)
-                print(
-                    f"round {round_number + 1}, {contestant.name} "
-                    f"(reads the warm-up as {warm_up.prompt_tokens} tokens):",
-                    end="",
-                )
-                for workload in workloads:
-                    if contestant.only in (None, workload.name):
-                        dice = random.Random(f"{workload.name} {round_number}")
-                        seconds = workload.run(server, dice)
-                        sizes = server.resident_bytes()
-                        results.record(workload.name, contestant.name, seconds, sizes)
-                        print(f" {workload.name} {seconds * 1000:.2f}", end="", flush=True)
-                print()
+    for number in range(1, arguments.rounds + 1):
+        first = number % len(contestants)  # so that none always goes first
+        run_round(number, contestants[first:] + contestants[:first], workloads, model, results)
     print(f"\n{format_report(results, workloads)}")
 
 

@@ -22,7 +22,7 @@ class Results:
 
 
 def format_report(results: Results, workloads: Sequence[Workload]) -> str:
-    servers = list(results.memory)
+    servers = sorted(results.memory, key=lambda server: (server != PUNA, server))
     speed = [["workload", *servers, "ratio to best", "by round", "target", "ratio to ollama"]]
     for workload in workloads:
         times = results.times[workload.name]
@@ -30,8 +30,8 @@ def format_report(results: Results, workloads: Sequence[Workload]) -> str:
         cells = [_milliseconds(medians[name]) if name in medians else "" for name in servers]
         speed.append([f"`{workload.name}`", *cells, *_ratios(workload, times, medians)])
     memory = [["peak MB", "own process", "largest process", "all processes"]]
-    for server, sizes in results.memory.items():
-        memory.append([server, *(f"{size / 1e6:.0f}" for size in sizes)])
+    for server in servers:
+        memory.append([server, *(f"{size / 1e6:.0f}" for size in results.memory[server])])
     return f"Median milliseconds:\n\n{_table(speed)}\n\n{_table(memory)}"
 
 

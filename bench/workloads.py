@@ -29,7 +29,6 @@ _PINGS = 40
 @dataclass(frozen=True, slots=True)
 class Workload:
     name: str
-    what: str
     target: float  # the least ratio to the best peer
     run: Callable[[Running, random.Random], float]
 
@@ -82,9 +81,9 @@ def _ping(server: Running, _dice: random.Random) -> float:
 
 
 WORKLOADS = (
-    Workload("single", "a 96-token story, per token", 0.95, _single),
-    Workload("prefill", "a new 1,000-word prompt, to its first token", 0.95, _prefill),
-    Workload("deep", "64 tokens after a cached 700-word prompt, per token", 0.95, _deep),
-    Workload("crowd", "eight 96-token stories at once, per token", 1.0, _crowd),
-    Workload("ping", 'a cached "Hi" and one token', 0.85, _ping),
+    Workload("single", 0.95, _single),
+    Workload("prefill", 0.95, _prefill),
+    Workload("deep", 0.95, _deep),
+    Workload("crowd", 1.0, _crowd),
+    Workload("ping", 0.85, _ping),
 )
