@@ -1,6 +1,7 @@
 """Every setting, read from the environment."""
 
 import ipaddress
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -59,6 +60,10 @@ def _split_commas(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
 
+def _split_paths(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(os.pathsep) if item.strip())
+
+
 def _is_on(text: object) -> bool:
     return str(text).lower() not in ("0", "false", "f", "no", "off")
 
@@ -78,6 +83,9 @@ class Settings(BaseSettings):
         (), alias="OLLAMA_ORIGINS", validate_default=False
     )
     models: Folder = Field(Path("~/.ollama/models"), alias="OLLAMA_MODELS")
+    model_dirs: Annotated[tuple[Folder, ...], NoDecode, BeforeValidator(_split_paths)] = Field(
+        (), alias="PUNA_MODEL_DIRS", validate_default=False
+    )
     home: Folder = Field(Path("~/.puna"), alias="PUNA_HOME")
     slots: int = Field(8, alias="OLLAMA_NUM_PARALLEL", ge=1, le=MAX_SLOTS)
     max_queue: int = Field(512, alias="OLLAMA_MAX_QUEUE", ge=0)

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from puna.errors import BusyError, PunaError
+from puna.types import Progress
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,12 @@ def _named(error: Exception) -> PunaError:
     if error.status >= 500:
         log.error("%s", error)
     return error
+
+
+async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[Line]:
+    async with aclosing(progress):
+        async for line in progress:
+            yield {key: value for key, value in asdict(line).items() if value is not None}
 
 
 class Lines(Response):

@@ -29,10 +29,10 @@ class Service:
         """Needs a running event loop."""
         store = Store(settings.models)
         templating = Templating()
-        catalog = Catalog(store)
+        catalog = Catalog(store, settings)
         pool: Pool[Model] = Pool(settings)
         generator = Generator(settings, catalog, templating, pool)
-        creator, puller = Creator(store, templating), Puller(store, settings.home)
+        creator, puller = Creator(store, templating, settings), Puller(store, settings.home)
         return cls(settings, store, catalog, templating, pool, generator, creator, puller)
 
     async def close(self) -> None:

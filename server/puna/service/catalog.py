@@ -4,6 +4,7 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
+from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
 from puna.store.gguf_header import Header, read_header
 from puna.store.manifests import WEIGHTS, Recipe
@@ -35,8 +36,9 @@ class Model:
 
 
 class Catalog:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
+        self._settings = settings
         self._known: dict[str, Model] = {}
 
     async def get(self, name: str) -> Model:
@@ -70,7 +72,7 @@ class Catalog:
         return Model(
             stored,
             header,
-            Weights(path, tuple((repair.key, repair.value) for repair in repairs)),
+            Weights(path, layer.digest, tuple((repair.key, repair.value) for repair in repairs)),
             [repair.warning for repair in repairs],
             frozenset(token for token in listed if isinstance(token, int)),
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from puna.chat.templates import Template
+from puna.config import Settings
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError
 from puna.options import merge_options, unknown_options
 from puna.service.templating import Templating
@@ -32,8 +33,9 @@ class Creation:
 
 
 class Creator:
-    def __init__(self, store: Store, templating: Templating) -> None:
+    def __init__(self, store: Store, templating: Templating, settings: Settings) -> None:
         self._store = store
+        self._settings = settings
         self._templating = templating
 
     async def create(self, creation: Creation) -> AsyncGenerator[Progress]:

@@ -11,6 +11,7 @@ class Weights:
     """Which model a worker holds. Names that agree on this share the worker."""
 
     path: Path
+    identity: str  # differs whenever the contents do
     overrides: tuple[tuple[str, int | str], ...] = ()  # of the file's metadata
 
 

@@ -2,23 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.descriptions import describe, show_model
-from puna.api.ollama.wire import CopyBody, CreateBody, Named, PullBody, ShowBody, refuse_unsupported
-from puna.api.responses import Line, Lines, json_response, timestamp
+from puna.api.ollama.wire import CopyBody, Named, ShowBody
+from puna.api.responses import json_response, timestamp
 from puna.durations import LONGEST_SECONDS
 from puna.errors import BadRequestError
 from puna.service.checkup import check_model
-from puna.service.creation import Creation
 from puna.store.blobs import parse_digest
 from puna.store.names import ModelName
-from puna.types import Progress
 
 router = APIRouter()
 
@@ -83,30 +79,6 @@ async def add_blob(request: Request, digest: str) -> Response:
     return Response(status_code=201)
 
 
-@router.post("/api/create")
-async def create(request: Request) -> Response:
-    body = await read_body(request, CreateBody)
-    refuse_unsupported(adapters=body.adapters, quantize=body.quantize)
-    creation = Creation(
-        body.model,
-        base=body.base,
-        files=body.files,
-        template=body.template,
-        system=body.system,
-        licenses=body.license,
-        parameters=body.parameters,
-        messages=[message.to_message() for message in body.messages],
-        config={"renderer": body.renderer, "parser": body.parser, "requires": body.requires},
-    )
-    return Lines(_lines(service_of(request).creator.create(creation)), stream=body.stream)
-
-
-@router.post("/api/pull")
-async def pull(request: Request) -> Response:
-    body = await read_body(request, PullBody)
-    return Lines(_lines(service_of(request).puller.pull(body.model)), stream=body.stream)
-
-
 @router.post("/api/copy")
 async def copy(request: Request) -> Response:
     body = await read_body(request, CopyBody)
@@ -123,9 +95,3 @@ async def delete(request: Request) -> Response:
         if not resident.model.stored.is_current():
             await service.pool.unload(resident.model.weights)
     return Response()
-
-
-async def _lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[Line]:
-    async with aclosing(progress):
-        async for line in progress:
-            yield {key: value for key, value in asdict(line).items() if value is not None}

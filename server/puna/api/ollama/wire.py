@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
-from puna.validation import Fields, Integer, listed
+from puna.validation import Fields, Integer
 
 
 def _think(value: object) -> object:
@@ -87,26 +87,6 @@ class GenerateBody(Completion):
 class ChatBody(Completion):
     messages: list[WireMessage] = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default_factory=list)
-
-
-class CreateBody(Named):
-    base: str = Field("", alias="from")
-    files: dict[str, str] = Field(default_factory=dict)
-    adapters: dict[str, str] = Field(default_factory=dict)
-    template: str = ""
-    system: str = ""
-    license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
-    parameters: dict[str, Any] = Field(default_factory=dict)
-    messages: list[WireMessage] = Field(default_factory=list)
-    quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
-    renderer: str = ""
-    parser: str = ""
-    requires: str = ""
-    stream: bool = True
-
-
-class PullBody(Named):
-    stream: bool = True
 
 
 class ShowBody(Named):

@@ -1,0 +1,48 @@
+"""/api/create."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from puna.api.bodies import read_body, service_of
+from puna.api.ollama.wire import Named, WireMessage, refuse_unsupported
+from puna.api.responses import Lines, progress_lines
+from puna.service.creation import Creation
+from puna.validation import listed
+
+router = APIRouter()
+
+
+class CreateBody(Named):
+    base: str = Field("", alias="from")
+    files: dict[str, str] = Field(default_factory=dict)
+    adapters: dict[str, str] = Field(default_factory=dict)
+    template: str = ""
+    system: str = ""
+    license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    messages: list[WireMessage] = Field(default_factory=list)
+    quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+    stream: bool = True
+
+
+@router.post("/api/create")
+async def create(request: Request) -> Response:
+    body = await read_body(request, CreateBody)
+    refuse_unsupported(adapters=body.adapters, quantize=body.quantize)
+    creation = Creation(
+        body.model,
+        base=body.base,
+        files=body.files,
+        template=body.template,
+        system=body.system,
+        licenses=body.license,
+        parameters=body.parameters,
+        messages=[message.to_message() for message in body.messages],
+        config={"renderer": body.renderer, "parser": body.parser, "requires": body.requires},
+    )
+    return Lines(progress_lines(service_of(request).creator.create(creation)), stream=body.stream)
