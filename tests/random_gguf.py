@@ -1,9 +1,12 @@
 """Tiny models with random weights, whose logits depend on every token of the context."""
 
+import random
+
 import numpy as np
 
 from tests.scripted_gguf import finish_gguf, start_gguf, vocabulary
 
+ARCHITECTURES = ["llama", "gemma2", "mamba", "jamba"]
 WIDTH, LAYERS, WINDOW = 64, 2, 32
 POISON = 200  # with `poisoned`, the token whose embedding is NaN
 
@@ -21,11 +24,17 @@ _NORMS = {
     "llama": ("attn_norm", "ffn_norm"),
     "gemma2": ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"),
     "mamba": ("attn_norm",),
+    "jamba": ("attn_norm", "ffn_norm"),
 }
+_JAMBA_NORMS = {"ssm_dt_norm": 4, "ssm_b_norm": 16, "ssm_c_norm": 16}
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(3, POISON), k=length)
 
 
 def write_random_model(path, architecture="llama", *, poisoned=False):
-    """`llama` attends to everything, `gemma2` has a sliding window, and `mamba` is recurrent."""
+    """`llama` sees everything, `gemma2` has a window, `mamba` is recurrent, `jamba` is hybrid."""
     dice = np.random.default_rng(0)
 
     def weights(*shape):
@@ -40,7 +49,9 @@ def write_random_model(path, architecture="llama", *, poisoned=False):
     writer.add_head_count(0 if architecture == "mamba" else 1)
     if architecture == "gemma2":
         writer.add_sliding_window(WINDOW)
-    if architecture == "mamba":
+    if architecture == "jamba":
+        writer.add_head_count_kv([0, 1])
+    if architecture in ("mamba", "jamba"):
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_inner_size(2 * WIDTH)
         writer.add_ssm_state_size(16)
@@ -53,13 +64,24 @@ def write_random_model(path, architecture="llama", *, poisoned=False):
         embedding[POISON] = np.nan
     writer.add_tensor("token_embd.weight", embedding)
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
-    for block in (f"blk.{layer}" for layer in range(LAYERS)):
-        for name in _NORMS[architecture]:
-            writer.add_tensor(f"{block}.{name}.weight", np.ones(WIDTH, np.float32))
-        for name, shape in (_MAMBA if architecture == "mamba" else _ATTENTION).items():
-            writer.add_tensor(f"{block}.{name}.weight", weights(*shape))
-        if architecture == "mamba":
-            for name in ("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d"):
-                writer.add_tensor(f"{block}.{name}", weights(2 * WIDTH))
-            writer.add_tensor(f"{block}.ssm_a", -abs(weights(2 * WIDTH, 16)) / 10)
+    for layer in range(LAYERS):
+        for name, tensor in _layer(architecture, layer, weights).items():
+            writer.add_tensor(f"blk.{layer}.{name}", tensor)
     return finish_gguf(writer)
+
+
+def _layer(architecture, layer, weights):
+    norms, shapes = dict.fromkeys(_NORMS[architecture], WIDTH), _ATTENTION
+    if architecture == "mamba":
+        shapes = _MAMBA
+    if (architecture, layer) == ("jamba", 0):
+        norms |= _JAMBA_NORMS
+        shapes = _MAMBA | {name: shape for name, shape in shapes.items() if name.startswith("ffn")}
+    tensors = {f"{name}.weight": np.ones(size, np.float32) for name, size in norms.items()}
+    tensors |= {f"{name}.weight": weights(*shape) for name, shape in shapes.items()}
+    if "ssm_in" in shapes:
+        tensors |= {
+            name: weights(2 * WIDTH) for name in ("ssm_conv1d.bias", "ssm_dt.bias", "ssm_d")
+        }
+        tensors["ssm_a"] = -abs(weights(2 * WIDTH, 16)) / 10
+    return tensors

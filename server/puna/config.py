@@ -6,14 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from puna.durations import parse_duration
 from puna.errors import PunaError
 
 DEFAULT_PORT = 11434
-MAX_SLOTS = 256  # llama.cpp's limit on sequences
+MAX_SLOTS = 255  # llama.cpp has 256 sequences, and snapshots need one
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +75,15 @@ def _is_on(text: object) -> bool:
     return str(text).lower() not in ("0", "false", "f", "no", "off")
 
 
+def _with_unit(text: object) -> str:
+    """`2G` is 2 GiB, as in Docker."""
+    size = str(text) if _is_on(text) else "0"
+    return f"{size}iB" if size.lower().endswith(tuple("kmgt")) else size
+
+
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Size = Annotated[ByteSize, BeforeValidator(_with_unit)]
 Switch = Annotated[bool, BeforeValidator(_is_on)]
 
 
@@ -93,6 +107,8 @@ class Settings(BaseSettings):
     context_length: int | None = Field(None, alias="OLLAMA_CONTEXT_LENGTH", ge=1)
     keep_alive: Seconds = Field(300, alias="OLLAMA_KEEP_ALIVE")
     flash_attention: Switch | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
+    cache_ram: Size | None = Field(None, alias="PUNA_CACHE_RAM", validate_default=False)
+    cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")
     debug: Switch = Field(False, alias="OLLAMA_DEBUG")
 
     @model_validator(mode="before")

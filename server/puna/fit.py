@@ -5,6 +5,12 @@ from puna.types import Demand
 INITIAL_CELLS = 4096
 CELL_STEP = 256  # llama.cpp rounds a cache up to this
 RESERVE_BYTES = 256 * 2**20  # left for everything else on the machine
+_MOST_SNAPSHOT_BYTES = 4 * 2**30
+
+
+def snapshot_bytes(free_bytes: int) -> int:
+    """The RAM for each model's snapshots, where no setting gives it."""
+    return min(max(0, free_bytes) // 8, _MOST_SNAPSHOT_BYTES)
 
 
 def affordable_cells(bytes_per_cell: int, spare_bytes: int) -> int:

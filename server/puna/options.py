@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from puna.types import Sampling
+from puna.types import CacheUse, Sampling
 from puna.validation import Fields, Integer, listed
 
 DEFAULT_REPLY_LIMIT = 32_768
@@ -30,6 +30,10 @@ def _biases(value: object) -> dict[int, float]:
     except (TypeError, ValueError):
         raise ValueError("must map token ids to numbers") from None
     return biases
+
+
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
 
 
 # The bounds keep every logit finite, and every value inside its C type.
@@ -68,6 +72,9 @@ class Options(Fields):
     num_predict: Integer | None = None
     stop: Strings = Field(default_factory=list)
     num_keep: Integer = 4
+
+    prompt_cache: Annotated[CacheUse, BeforeValidator(_lower_case)] = "all"
+    draft_num_predict: Integer = -1
 
     num_ctx: Integer = 0
     num_batch: Integer = 0
@@ -121,7 +128,8 @@ def unknown_options(options: Mapping[str, Any]) -> list[str]:
 
 
 def _parameter_types() -> dict[str, type]:
-    kinds = {"integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+    kinds: dict[str, type] = {"integer": int, "number": float, "boolean": bool, "string": str}
+    kinds |= {"array": list, "object": dict}
     schemas = Options.model_json_schema()["properties"]
     return {
         name: kinds[schema.get("anyOf", [schema])[0]["type"]] for name, schema in schemas.items()

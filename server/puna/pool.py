@@ -74,6 +74,7 @@ class Pool(Generic[Model]):
         self._vocabularies: dict[Weights, Resident[Model]] = {}
         self._requests: dict[Weights, int] = {}  # admitted, whether or not they have a worker yet
         self._lives: set[asyncio.Task[None]] = set()
+        self._leaving: set[asyncio.Task[None]] = set()  # of workers that are saving their prompts
         self._vacancy = asyncio.Event()
 
     @property
@@ -111,6 +112,11 @@ class Pool(Generic[Model]):
                 if not resident.users:
                     self._drop(resident, "it was unloaded")
                     await asyncio.shield(resident.worker.child.life)
+
+    async def settle(self) -> None:
+        """Wait until the workers that are leaving have saved their prompts and freed memory."""
+        while self._leaving:
+            await asyncio.wait(self._leaving)
 
     async def close(self) -> None:
         for resident in [*self._models.values(), *self._vocabularies.values()]:
@@ -161,13 +167,14 @@ class Pool(Generic[Model]):
                 self._forget(dead)
             if resident := table.get(booking.weights):
                 return resident
-            if len(table) < limit:
+            if booking.engine and self._leaving:
+                await self.settle()
+            elif len(table) < limit:
                 resident = table[booking.weights] = self._start(booking)
                 return resident
-            if idle := [other for other in table.values() if not other.users]:
+            elif idle := [other for other in table.values() if not other.users]:
                 oldest = min(idle, key=lambda other: other.idle_since)
                 self._drop(oldest, f"it made room for {booking.name}")
-                await asyncio.shield(oldest.worker.child.life)  # only then is its memory free
             else:
                 self._vacancy.clear()
                 await self._vacancy.wait()
@@ -175,8 +182,8 @@ class Pool(Generic[Model]):
     def _start(self, booking: Booking[Model]) -> Resident[Model]:
         if booking.engine:
             log.info("loading %s, with %d threads", booking.name, booking.engine.threads)
-        load = Load(booking.weights, booking.engine, self._settings.debug)
-        resident = Resident(Worker(booking.name, load, self._grant), booking.model, 0)
+        load = Load(booking.name, booking.weights, booking.engine, self._settings.debug)
+        resident = Resident(Worker(load, self._grant), booking.model, 0)
         life = resident.worker.child.life
         self._lives.add(life)
         life.add_done_callback(self._lives.discard)
@@ -199,7 +206,9 @@ class Pool(Generic[Model]):
     def _drop(self, resident: Resident[Model], reason: str) -> None:
         if resident.worker.load.engine:
             log.info("unloading %s: %s", resident.worker.name, reason)
-        resident.worker.child.stop(f"the worker of {resident.worker.name} was stopped: {reason}")
+            self._leaving.add(resident.worker.child.life)
+            resident.worker.child.life.add_done_callback(self._leaving.discard)
+        resident.worker.stop(reason)
         self._forget(resident)
 
     def _forget(self, resident: Resident[Model]) -> None:

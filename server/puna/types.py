@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+CacheUse = Literal["all", "read-only", "off"]
+CacheSource = Literal["a slot", "RAM", "disk"]
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -104,6 +107,9 @@ class Generation:
     top_logprobs: int | None = None  # None for no log-probabilities at all
     chunk_limit: int | None = None  # most prompt tokens in one step
     threads: int | None = None
+    draft_limit: int | None = 0  # most guessed tokens in one step; None for as many as pay
+    cache_use: CacheUse = "all"
+    is_lasting: bool = False  # the prompt is there only to be saved
     stream: bool = True
 
 
@@ -129,6 +135,7 @@ class Finish:
     reason: Literal["stop", "length", "memory"]
     tokens: list[int]  # of the text that was shown
     cached_count: int
+    cached_from: CacheSource
     eval_count: int
     prompt_eval_ns: int
     eval_ns: int

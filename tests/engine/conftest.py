@@ -9,6 +9,8 @@ from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import Model
 from puna.types import Delta, Finish, Generation, Sampling
+from puna.worker.loading import open_snapshots
+from puna.worker.messages import CacheSetup, Weights
 from tests.random_gguf import write_random_model
 from tests.scripted_gguf import EOS
 
@@ -31,7 +33,19 @@ class Outcome:
 class Bench:
     """A real engine in this process."""
 
-    def __init__(self, model, *, cells=2048, ceiling=0, slots=8, flash_attention=None):
+    def __init__(
+        self,
+        model,
+        home,
+        *,
+        cells=2048,
+        ceiling=0,
+        slots=8,
+        flash_attention=None,
+        ram=0,
+        disk=0,
+        identity="weights",
+    ):
         self.context = Context(
             model,
             cells=cells,
@@ -40,19 +54,35 @@ class Bench:
             threads=1,
             flash_attention=flash_attention,
         )
+        self.snapshots = open_snapshots(
+            self.context, Weights(home, identity), CacheSetup(home, ram, disk)
+        )
         self.engine = Engine(
-            self.context, emit=self._record, grant=lambda d: min(d.wanted, ceiling)
+            self.context,
+            self.snapshots,
+            model_name="tiny",
+            emit=self._record,
+            grant=lambda demand: min(demand.wanted, ceiling),
         )
         self.outcomes = []
         self.steps = 0
+        self.is_open = True
 
-    def submit(self, prompt, length=12, **sampling):
+    def submit(self, prompt, length=12, *, request=None, **sampling):
         sampling = Sampling(**sampling)
         endless = replace(sampling, logit_bias=((EOS, -1e9), *sampling.logit_bias))
-        request = Generation(list(prompt), length, endless, top_logprobs=20)
-        self.engine.submit(Reply(len(self.outcomes), request, self.context.model.vocabulary))
+        generation = Generation(list(prompt), length, endless, top_logprobs=20, **request or {})
+        self.engine.submit(Reply(len(self.outcomes), generation, self.context.model.vocabulary))
         self.outcomes.append(Outcome())
         return self.outcomes[-1]
+
+    def close(self):
+        """As a kill would, but for writes that have begun."""
+        if self.is_open:
+            self.is_open = False
+            self.context.close()
+            if self.snapshots.disk:
+                self.snapshots.disk.close()
 
     def drain(self):
         while self.engine.scheduler.has_work:
@@ -88,13 +118,26 @@ def random_model(tmp_path_factory):
 
 
 @pytest.fixture
-def new_engine(random_model):
+def new_engine(random_model, tmp_path):
     benches = []
 
-    def new(architecture="llama", *, poisoned=False, **setup):
-        benches.append(Bench(random_model(architecture, poisoned), **setup))
+    def new(architecture="llama", *, poisoned=False, home=tmp_path, **setup):
+        benches.append(Bench(random_model(architecture, poisoned), home, **setup))
         return benches[-1]
 
     yield new
     for bench in benches:
-        bench.context.close()
+        bench.close()
+
+
+@pytest.fixture
+def assert_as_alone(new_engine):
+    def check(outcome, tokens, architecture="llama", poisoned=False, **sampling):
+        assert outcome.error is None
+        cold = new_engine(architecture, poisoned=poisoned)
+        alone = cold.run(tokens, outcome.finish.eval_count, **sampling)
+        cold.close()
+        assert outcome.tokens == alone.tokens
+        assert outcome.scores == pytest.approx(alone.scores, abs=0.01)
+
+    return check

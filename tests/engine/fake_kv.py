@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
-from puna.engine.ledger import Share
+from puna.engine.batches import Batcher
+from puna.engine.drafts import Draft
+from puna.engine.job import Job
+from puna.engine.ledger import Holding, Share
 from puna.engine.prefixes import Rewind
-from puna.engine.scheduler import Job, Scheduler
+from puna.engine.scheduler import Scheduler
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,10 @@ class FakeKv:
         return len({cell for cells in self.sequences for cell in cells})
 
     def apply(self, edit):
+        if isinstance(edit, Holding):
+            assert not edit.job.is_private
+            assert list(self.sequences[edit.slot][-1].history) == edit.job.tokens[: edit.length]
+            return
         source = edit.source if isinstance(edit, Share) else edit.slot
         if isinstance(edit, Share):
             assert not self.sequences[edit.slot], "seq_cp needs an empty target"
@@ -46,7 +53,7 @@ class FakeKv:
         self.oldest[edit.slot] = self.oldest[source] if edit.length else 0
 
     def compute(self, run):
-        """Gives the tokens that the run's logits depend on."""
+        """Gives the tokens that each of the run's logits depend on."""
         cells, window = self.sequences[run.slot], self.rewind.window
         assert run.position == len(cells), "positions must follow each other"
         if window:
@@ -54,9 +61,10 @@ class FakeKv:
         for token in run.tokens:
             cells.append(Cell((*(cells[-1].history if cells else ()), token)))
         if window:
-            self.oldest[run.slot] = max(self.oldest[run.slot], len(cells) - window - 1)
+            settled = len(cells) - max(0, run.outputs - 1)
+            self.oldest[run.slot] = max(self.oldest[run.slot], settled - window - 1)
         assert self.used <= self.capacity, "no room"
-        return cells[-1].history
+        return [cell.history for cell in cells[len(cells) - run.outputs :]]
 
 
 class Rig:
@@ -64,16 +72,18 @@ class Rig:
 
     def __init__(self, *, slots=4, capacity=10_000, ceiling=0, batch_size=512, rewind=None):
         rewind = rewind or Rewind()
-        self.scheduler = Scheduler(
-            slots=slots, capacity=capacity, batch_size=batch_size, rewind=rewind
-        )
+        self.most_outputs = max(slots, min(batch_size, 32))
+        batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, token_cost=0.1)
+        self.scheduler = Scheduler(slots=slots, capacity=capacity, batcher=batcher, rewind=rewind)
         self.kv = FakeKv(slots, capacity, rewind)
         self.ceiling, self.batch_size = ceiling, batch_size
-        self.lengths, self.outcomes = {}, {}
+        self.lengths, self.outcomes, self.foresight = {}, {}, {}
         self.computed = 0
 
-    def submit(self, prompt, length=1, chunk_limit=512):
-        job = Job(len(self.lengths), list(prompt), chunk_limit)
+    def submit(self, prompt, length=1, chunk_limit=512, cache_use="all", foresight=None):
+        """With `foresight`, it offers drafts of which that many tokens are right."""
+        job = Job(len(self.lengths), list(prompt), chunk_limit, cache_use)
+        self.foresight[job] = None if self.kv.rewind.recurrent else foresight
         self.lengths[job] = length
         self.scheduler.add(job)
         return job
@@ -84,7 +94,9 @@ class Rig:
             self.outcomes[job] = "cancelled"
 
     def step(self):
-        plan = self.scheduler.schedule(self.kv.oldest.__getitem__)
+        self._sync()
+        self.scheduler.admit(self.kv.oldest.__getitem__)
+        plan = self.scheduler.schedule()
         for edit in plan.edits:
             self.kv.apply(edit)
         if plan.demand:
@@ -96,6 +108,7 @@ class Rig:
             self.outcomes[plan.starved] = "starved"
         for batch in plan.batches:
             self._run(batch)
+            self._sync()
         self._check_the_books()
         return plan
 
@@ -110,16 +123,31 @@ class Rig:
         (width,) = {len(run.tokens) for run in batch}
         assert 0 < width * len(batch) <= max(self.batch_size, len(self.kv.sequences))
         assert len({run.slot for run in batch}) == len(batch)
+        assert sum(run.outputs for run in batch) <= self.most_outputs
         for run in batch:
-            assert width <= run.job.chunk_limit
-            history = self.kv.compute(run)
+            assert width <= run.job.chunk_limit or run.outputs == width
+            histories = self.kv.compute(run)
             self.scheduler.advance(run)
             self.computed += width
-            if run.wants_logits:
-                run.job.tokens.append(next_token(history))
-                if run.job.generated == self.lengths[run.job]:
-                    self.scheduler.remove(run.job)
-                    self.outcomes[run.job] = "done"
+            if histories:
+                self._sample(run.job, histories)
+
+    def _sample(self, job, histories):
+        for history in histories:
+            if list(history) == job.tokens:
+                job.tokens.append(next_token(history))
+        self.scheduler.drop_wrong_guesses(job)
+        left = self.lengths[job] - job.generated
+        if not left:
+            self.scheduler.remove(job)
+            self.outcomes[job] = "done"
+        elif (right := self.foresight[job]) is not None:
+            guesses = expected_tokens(job.tokens, right)[len(job.tokens) :] + [9] * 8
+            job.draft = Draft(guesses, [0.9] * len(guesses), min(8, left - 1))
+
+    def _sync(self):
+        for edit in self.scheduler.ledger.take_edits():
+            self.kv.apply(edit)
 
     def _check_the_books(self):
         ledger = self.scheduler.ledger

@@ -4,26 +4,9 @@ import random
 
 import pytest
 
-from tests.random_gguf import POISON, WINDOW
+from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 
-ARCHITECTURES = ["llama", "gemma2", "mamba"]
 NO_POISON = {"logit_bias": ((POISON, -1e9),)}
-
-
-def prompt(seed, length):
-    return random.Random(seed).choices(range(3, POISON), k=length)
-
-
-@pytest.fixture
-def assert_as_alone(new_engine):
-    def check(outcome, tokens, architecture="llama", poisoned=False, **sampling):
-        assert outcome.error is None
-        cold = new_engine(architecture, poisoned=poisoned)
-        alone = cold.run(tokens, outcome.finish.eval_count, **sampling)
-        assert outcome.tokens == alone.tokens
-        assert outcome.scores == pytest.approx(alone.scores, abs=0.01)
-
-    return check
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -58,7 +41,7 @@ def test_reuse_of_a_prefix_never_changes_a_reply(new_engine, assert_as_alone, ar
         assert_as_alone(outcome, tokens, architecture)
         cached.append(outcome.finish.cached_count)
     assert cached[0] == len(document) + 11
-    assert cached[1:3] == ([0, 0] if architecture == "mamba" else [len(document) - 1, 50])
+    assert cached[1:3] == ([0, 0] if "amba" in architecture else [len(document) - 1, 50])
 
 
 def test_a_window_that_has_been_recycled_is_not_resumed_from(new_engine, assert_as_alone):
@@ -78,8 +61,8 @@ def test_replies_go_on_unchanged_while_the_cache_grows(new_engine, assert_as_alo
     prompts = [prompt(1, 200) + prompt(seed, 10) for seed in range(4)]
     outcomes = [engine.submit(tokens, 40) for tokens in prompts]
     engine.drain()
-    # Four copies of the prefix would need 1,024 cells.
-    assert engine.context.capacity == (512 if architecture == "llama" else 1024)
+    # Four copies of the prefix would need 1,024 cells, so each kind of model has shared it.
+    assert engine.context.capacity == 512
     for outcome, tokens in zip(outcomes, prompts, strict=True):
         assert_as_alone(outcome, tokens, architecture)
 

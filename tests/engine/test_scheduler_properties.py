@@ -13,6 +13,8 @@ arrivals = st.tuples(
     st.integers(1, 40).flatmap(lambda n: st.lists(st.integers(0, 2), min_size=n, max_size=n)),
     st.integers(1, 25),  # reply length
     st.sampled_from([1, 7, 512]),  # chunk limit
+    st.sampled_from(["all", "all", "read-only", "off"]),
+    st.sampled_from([None, 0, 2, 8]),  # how much of each draft is right
 )
 actions = st.one_of(
     arrivals,
@@ -27,9 +29,9 @@ def play(rig, script):
     jobs = []
     for kind, *details in script:
         if kind == "arrive":
-            model, shared, own, length, chunk_limit = details
+            model, shared, own, *request = details
             prefix = jobs[model % len(jobs)].tokens[:shared] if jobs else []
-            jobs.append(rig.submit(prefix + own, length, chunk_limit))
+            jobs.append(rig.submit(prefix + own, *request))
         elif kind == "step":
             for _ in range(details[0]):
                 rig.step()
@@ -55,7 +57,7 @@ def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup
     room = max(setup["capacity"], setup["ceiling"])
     for job in play(rig, script):
         assert job.tokens == expected_tokens(job.tokens[: job.prompt_length], job.generated)
-        assert job.cached < job.prompt_length
+        assert job.cached < (1 if job.cache_use == "off" else job.prompt_length)
         if rig.outcomes[job] == "done":
             assert job.generated == rig.lengths[job]
         if rig.outcomes[job] == "starved":

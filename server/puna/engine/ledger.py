@@ -1,6 +1,11 @@
 """The books of the unified KV cache, which has no call that reports its free cells."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from puna.engine.job import Job
+
+Tokens = TypeVar("Tokens", list[int], bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,10 +25,19 @@ class Share:
     length: int
 
 
-Edit = Trim | Share
+class Holding(NamedTuple):
+    """A slot has the first `length` tokens of a job. As an edit: save them, for they are to go."""
+
+    slot: int
+    job: Job
+    length: int
+    is_idle: bool
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
+Edit = Trim | Share | Holding
+
+
+def common_prefix(first: Tokens, second: Tokens) -> int:
     # Bisection compares slices, which runs in C, and still reads each token about once.
     low, high = 0, min(len(first), len(second))
     while low < high:
@@ -77,6 +91,10 @@ class Ledger:
         lengths[source] = length
         self._relate(slot, lengths)
         self._edits.append(Share(source, slot, length))
+
+    def record(self, edit: Edit) -> None:
+        """An edit that leaves the books as they are."""
+        self._edits.append(edit)
 
     def take_edits(self) -> list[Edit]:
         edits, self._edits = self._edits, []

@@ -1,12 +1,18 @@
 """The step loop: plan, compute, record, report."""
 
 import math
+import time
 from collections.abc import Callable
 
-from puna.engine.ledger import Edit, Share
+from puna.engine.batches import Batcher, Run
+from puna.engine.cache.prefix_cache import PrefixCache
+from puna.engine.cache.snapshots import Snapshots
+from puna.engine.drafts import CPU_TOKEN_COST, GPU_TOKEN_COST
+from puna.engine.job import Job
+from puna.engine.ledger import Edit, Share, Trim
 from puna.engine.prefixes import Rewind
 from puna.engine.reply import Reply
-from puna.engine.scheduler import Job, Run, Scheduler
+from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import ComputeError, Context
 from puna.types import Delta, Demand, Finish
@@ -19,7 +25,13 @@ class Engine:
     """Drives one context. Every method is for one thread, as llama.cpp's compute pool is."""
 
     def __init__(
-        self, context: Context, *, emit: Callable[[Events], None], grant: Callable[[Demand], int]
+        self,
+        context: Context,
+        snapshots: Snapshots,
+        *,
+        model_name: str,
+        emit: Callable[[Events], None],
+        grant: Callable[[Demand], int],
     ) -> None:
         """`emit` gets a batch's events by request; `grant` answers with the cells to hold."""
         self._context = context
@@ -29,9 +41,14 @@ class Engine:
         self.scheduler = Scheduler(
             slots=context.slots,
             capacity=context.capacity,
-            batch_size=context.batch_size,
+            batcher=Batcher(
+                batch_size=context.batch_size,
+                most_outputs=context.most_outputs,
+                token_cost=GPU_TOKEN_COST if context.model.is_on_gpu else CPU_TOKEN_COST,
+            ),
             rewind=Rewind(context.model.window, context.model.is_recurrent),
         )
+        self.cache = PrefixCache(context, self.scheduler, snapshots, model_name)
 
     def submit(self, reply: Reply) -> None:
         self._replies[reply.job.id] = reply
@@ -41,25 +58,50 @@ class Engine:
     def cancel(self, request_id: int) -> None:
         if reply := self._replies.get(request_id):
             self._end(reply.job)
+            self._sync()
+
+    def clear_cache(self) -> None:
+        """Forget every prompt but those of running jobs. The files are for the caller to remove."""
+        self.scheduler.clear_idle()
+        self._sync()
+        self.cache.snapshots.forget_all()
 
     def step(self) -> None:
-        plan = self.scheduler.schedule(self._context.oldest_position)
+        """Leaves the KV cache as the books say."""
+        admitted = self.scheduler.admit(self._context.oldest_position)
+        self._sync()
+        for job in admitted:
+            self.cache.welcome(job)
+            if job.is_restoring:
+                self._replies[job.id].start()
+        plan = self.scheduler.schedule()
         self._apply(plan.edits)
         if plan.demand:
             self._context.grow(self._grant(plan.demand))
             self.scheduler.capacity = self._context.capacity
+            return
         if plan.starved:
             self._emit(self._starve(plan.starved))
         for batch in plan.batches:
-            if not self._run(batch):
+            is_sound = self._run(batch)
+            # Before the next batch, or a wrong guess could move a sliding window on for good.
+            self._sync()
+            if not is_sound:
                 break  # the cache has changed under the rest of the plan
+        self.cache.restore(may_wait=not plan.batches)
+        self._sync()
+
+    def _sync(self) -> None:
+        self._apply(self.scheduler.ledger.take_edits())
 
     def _apply(self, edits: list[Edit]) -> None:
         for edit in edits:
             if isinstance(edit, Share):
                 self._context.share(edit.source, edit.slot, edit.length)
-            else:
+            elif isinstance(edit, Trim):
                 self._context.trim(edit.slot, edit.length)
+            else:
+                self.cache.spill(edit)
 
     def _run(self, batch: list[Run]) -> bool:
         """Compute a batch and sample from it. False if it had a fault."""
@@ -67,33 +109,54 @@ class Engine:
             self._replies[run.job.id].start()
             if run.job.alone and run.position == 0:
                 self._context.wipe()
+        started = time.perf_counter()
         try:
             last_entries = self._context.compute(batch)
         except ComputeError as error:
             self._fail({run.job: PunaError(str(error)) for run in batch})
             return False
+        self.cache.note_batch(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
         events: Events = []
         broken = []
-        for run, index in zip(batch, last_entries, strict=True):
+        for run, last_entry in zip(batch, last_entries, strict=True):
             self.scheduler.advance(run)
-            if not run.wants_logits:
-                continue
-            logits = self._context.logits(index)
-            if not math.isfinite(logits.max()):
+            if not run.outputs:
+                self.cache.reached(run.job)
+            elif not self._sample(run, last_entry, events):
                 broken.append(run.job)
-                continue
-            news = self._replies[run.job.id].extend(self._context, index, logits)
-            events += [(run.job.id, event) for event in news]
-            if news and isinstance(news[-1], Finish):
-                self._end(run.job)
         if events:
             self._emit(events)
         if broken:
             self._blame(broken)
         return not broken
 
+    def _sample(self, run: Run, last_entry: int, events: Events) -> bool:
+        """Take tokens for as long as they agree with the guesses. False if logits are not finite.
+
+        Every token is the sampler's own pick, so a guess changes nothing but the time.
+        """
+        job, reply = run.job, self._replies[run.job.id]
+        guesses = run.tokens[len(run.tokens) - run.outputs + 1 :]
+        for index, guess in enumerate([*guesses, None], last_entry - len(guesses)):
+            logits = self._context.logits(index)
+            if not math.isfinite(logits.max()):
+                return False
+            news = reply.extend(self._context, index, logits)
+            events += [(job.id, event) for event in news]
+            has_ended = bool(news) and isinstance(news[-1], Finish)
+            if has_ended or job.tokens[-1] != guess:
+                break
+        self.scheduler.drop_wrong_guesses(job)
+        if has_ended:
+            self._end(job)
+        elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
+            reply.guess()
+        return True
+
     def _blame(self, broken: list[Job]) -> None:
         """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
+        for job in broken:
+            self.cache.distrust(job)
         if self._context.isolates_sequences:
             self._fail({job: _not_finite(job) for job in broken})
             return
@@ -101,7 +164,7 @@ class Engine:
         # even from a cell that has been freed.
         self._fail({job: _not_finite(job) for job in broken if job.alone})
         self.scheduler.restart_one_by_one()
-        self._apply(self.scheduler.ledger.take_edits())
+        self._sync()
         self._context.wipe()
 
     def _fail(self, errors: dict[Job, PunaError]) -> None:
@@ -109,7 +172,7 @@ class Engine:
             slot = self.scheduler.running[job]
             self._end(job, keep=False)
             self._context.trim(slot, 0)  # a failed call leaves cells that the books never saw
-        self._apply(self.scheduler.ledger.take_edits())
+        self._sync()
         self._emit([(job.id, error) for job, error in errors.items()])
 
     def _end(self, job: Job, *, keep: bool = True) -> None:

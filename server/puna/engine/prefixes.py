@@ -35,12 +35,12 @@ def reusable(prompt: list[int], held: list[int]) -> int:
 
 
 def resume_points(
-    prompt: list[int], ledger: Ledger, rewind: Rewind, oldest: list[int]
+    prompt: list[int], ledger: Ledger, rewind: Rewind, oldest: list[int], closed: set[int]
 ) -> list[Resume]:
-    """The slots that hold the longest usable prefix of the prompt, which may be empty."""
+    """The slots that offer the longest prefix of the prompt, which may be empty."""
     positions = []
-    for held, first in zip(ledger.tokens, oldest, strict=True):
-        position = reusable(prompt, held)
+    for slot, (held, first) in enumerate(zip(ledger.tokens, oldest, strict=True)):
+        position = 0 if slot in closed else reusable(prompt, held)
         positions.append(position if rewind.allows(position, len(held), first) else 0)
     best = max(positions)
     return [Resume(slot, best) for slot, position in enumerate(positions) if position == best]

@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from puna.engine.scheduler import Job
+from puna.engine.drafts import LONGEST_DRAFT, Drafter
+from puna.engine.job import Job
 from puna.engine.text import ReplyText
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
@@ -18,9 +19,18 @@ class Reply:
 
     def __init__(self, request_id: int, request: Generation, vocabulary: Vocabulary) -> None:
         self.request = request
-        self.job = Job(request_id, list(request.prompt), request.chunk_limit or len(request.prompt))
         self._vocabulary = vocabulary
         self._end_tokens = vocabulary.special.ending | request.end_tokens
+        self.job = Job(
+            request_id,
+            list(request.prompt),
+            request.chunk_limit or len(request.prompt),
+            request.cache_use,
+            [end for end, token in enumerate(request.prompt, 1) if token in self._end_tokens],
+            request.is_lasting,
+        )
+        is_drafting = request.draft_limit != 0 and request.max_tokens > 2
+        self._drafter = Drafter(request.prompt) if is_drafting else None
         self._sampler = Sampler(request.sampling, vocabulary, request.prompt)
         self._text = ReplyText(request.stop)
         self._started_ns = 0
@@ -41,8 +51,17 @@ class Reply:
             return self.finish("stop")
         if self.job.generated >= self.request.max_tokens:
             return self.finish("length")
+        if self._drafter:
+            self._drafter.observe(token)
         delta = self._text.take() if self.request.stream else None
         return [delta] if delta else []
+
+    def guess(self) -> None:
+        """Offer a draft for the next step."""
+        if self._drafter:
+            left = self.request.max_tokens - self.job.generated
+            limit = min(self.request.draft_limit or LONGEST_DRAFT, LONGEST_DRAFT)
+            self.job.draft = self._drafter.propose(min(limit, left - 1))
 
     def finish(self, reason: Literal["stop", "length", "memory"]) -> list[Delta | Finish]:
         self._text.close()
@@ -51,6 +70,7 @@ class Reply:
             reason,
             self._text.tokens,
             cached_count=self.job.cached,
+            cached_from=self.job.source,
             eval_count=self.job.generated,
             # Clients divide by these two.
             prompt_eval_ns=max(1, self._prompt_read_ns - self._started_ns),

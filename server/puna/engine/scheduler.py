@@ -9,43 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from puna.engine.ledger import Edit, Ledger
+from puna.engine.batches import Batcher, Run
+from puna.engine.job import Job
+from puna.engine.ledger import Edit, Holding, Ledger, Trim
 from puna.engine.prefixes import Resume, Rewind, resume_points, reusable
 from puna.types import Demand, SlotState
 
-# The narrowest batch that gets the CPU's fast attention kernel. Prompts are read in chunks of this
-# size while other jobs wait for their next token.
-SHORT_CHUNK = 64
 # A shared prefix shorter than this is cheaper to compute twice than to wait a step for.
 WORTH_WAITING_FOR = 16
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    id: int
-    tokens: list[int]  # the prompt, then the reply so far
-    chunk_limit: int
-    prompt_length: int = field(init=False)
-    cached: int = 0  # prompt tokens that it did not have to compute
-    alone: bool = False  # must have the cache to itself
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
-
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    """Consecutive tokens of one job, to be computed in one call."""
-
-    job: Job
-    slot: int
-    position: int
-    tokens: list[int]
-    wants_logits: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,18 +30,17 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, *, slots: int, capacity: int, batch_size: int, rewind: Rewind) -> None:
+    def __init__(self, *, slots: int, capacity: int, batcher: Batcher, rewind: Rewind) -> None:
         self.capacity = capacity
         self.ledger = Ledger(slots)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, int] = {}  # each job's slot, oldest job first
         self._idle = list(range(slots))  # least recently used first
-        self._prompt_lengths = [0] * slots  # of each slot's latest job
-        self._batch_size = batch_size
+        self._latest: list[Job | None] = [None] * slots  # each slot holds a prefix of its job
+        self._batcher = batcher
         self._rewind = rewind
         self._asked_for: tuple[int, int] | None = None  # by the previous plan
         self._is_crowded = False  # a job was put aside: admit none until another has ended
-        self._shortest_first = False
 
     @property
     def has_work(self) -> bool:
@@ -95,12 +65,27 @@ class Scheduler:
             job.alone = True
             self._put_aside(job)
         self._is_crowded = False
-        self._clear_idle()
+        self.clear_idle()
 
-    def schedule(self, oldest_position: Callable[[int], int]) -> Plan:
-        """Plan a step. `oldest_position` gives the first position that a slot still has."""
-        if self.waiting and self._idle and not self._is_crowded:
-            self._admit([oldest_position(slot) for slot in range(len(self._prompt_lengths))])
+    def clear_idle(self) -> None:
+        for slot in self._idle:
+            self.ledger.trim(slot, 0)
+
+    def admit(self, oldest_position: Callable[[int], int]) -> list[Job]:
+        """Give slots to waiting jobs. `oldest_position` is the first that a slot still has."""
+        if not self.waiting or not self._idle or self._is_crowded:
+            return []
+        oldest = [oldest_position(slot) for slot in range(len(self._latest))]
+        admitted = []
+        # A job that waits for a prefix keeps its turn: no job behind it can use up its slot.
+        for job in list(islice(self.waiting, len(self._idle))):
+            if self.running and (job.alone or next(iter(self.running)).alone):
+                break
+            if self._seat(job, oldest):
+                admitted.append(job)
+        return admitted
+
+    def schedule(self) -> Plan:
         starved = None
         if self._cells_wanted() > self.capacity:
             demand = self._demand()
@@ -109,11 +94,40 @@ class Scheduler:
                 return Plan(self.ledger.take_edits(), demand=demand)
             starved = self._make_room()
         self._asked_for = None
-        return Plan(self.ledger.take_edits(), self._batches(), starved=starved)
+        ready = [
+            Holding(slot, job, len(self.ledger.tokens[slot]), is_idle=False)
+            for job, slot in self.running.items()
+            if not job.is_restoring
+        ]
+        batches = self._batcher.batches(ready, spare_cells=self.capacity - self._cells_wanted())
+        return Plan(self.ledger.take_edits(), batches, starved=starved)
 
     def advance(self, run: Run) -> None:
         """Record that a run was computed. The caller appends the token it samples to the job."""
         self.ledger.extend(run.slot, run.tokens)
+
+    def drop_wrong_guesses(self, job: Job) -> None:
+        self.ledger.trim(self.running[job], len(job.tokens) - 1)
+
+    def computed(self, job: Job) -> int:
+        return len(self.ledger.tokens[self.running[job]])
+
+    def begin_restore(self, job: Job, position: int) -> None:
+        """Leave a job out of the batches while its slot is filled from `position` on."""
+        self.ledger.trim(self.running[job], position)
+        job.is_restoring = True
+
+    def restored(self, job: Job, position: int) -> None:
+        self.ledger.extend(self.running[job], job.tokens[self.computed(job) : position])
+
+    def end_restore(self, job: Job) -> None:
+        job.is_restoring = False
+        if not self.computed(job):  # the slot may have cells that never reached the books
+            self.ledger.record(Trim(self.running[job], 0))
+
+    def holdings(self) -> list[Holding]:
+        """What the slots have that may be kept."""
+        return [each for slot in range(len(self._latest)) if (each := self._holding(slot))]
 
     def slot_states(self) -> list[SlotState]:
         held = self.ledger.tokens
@@ -130,42 +144,56 @@ class Scheduler:
         return states
 
     def _pending(self, job: Job) -> int:
-        return len(job.tokens) - len(self.ledger.tokens[self.running[job]])
+        return len(job.tokens) - self.computed(job)
 
-    def _admit(self, oldest: list[int]) -> None:
-        # A job that waits for a prefix keeps its turn: no job behind it can use up its slot.
-        for job in list(islice(self.waiting, len(self._idle))):
-            if self.running and (job.alone or next(iter(self.running)).alone):
-                return
-            if job.alone:
-                self._clear_idle()
-            points = resume_points(job.tokens, self.ledger, self._rewind, oldest)
-            if self._is_being_read(job.tokens, points[0].position + WORTH_WAITING_FOR):
-                continue
-            resume, slot = self._place(points)
-            self.ledger.share(resume.source, slot, resume.position)
-            oldest[slot] = oldest[resume.source] if resume.position else 0
-            self._prompt_lengths[slot] = job.prompt_length
-            self._idle.remove(slot)
-            self.waiting.remove(job)
-            self.running[job] = slot
-            if not job.generated:
-                job.cached = resume.position
+    def _holding(self, slot: int) -> Holding | None:
+        job, length = self._latest[slot], len(self.ledger.tokens[slot])
+        if not (job and length) or job.is_private:
+            return None
+        return Holding(slot, job, length, is_idle=self.running.get(job) != slot)
 
-    def _is_being_read(self, prompt: list[int], length: int) -> bool:
-        """Whether a running job will soon have computed this much of the prompt."""
-        return self._rewind.is_free and any(
-            reusable(prompt, job.tokens) >= length for job in self.running
-        )
+    def _seat(self, job: Job, oldest: list[int]) -> bool:
+        if job.alone:
+            self.clear_idle()
+        private = {slot for other, slot in self.running.items() if other.is_private}
+        closed = private if job.may_reuse else set(range(len(oldest)))
+        points = resume_points(job.tokens, self.ledger, self._rewind, oldest, closed)
+        if job.may_reuse and self._awaits_reader(job, points[0].position + WORTH_WAITING_FOR):
+            return False
+        resume, slot = self._place(job, points)
+        self.ledger.share(resume.source, slot, resume.position)
+        oldest[slot] = oldest[resume.source] if resume.position else 0
+        self._latest[slot] = job
+        self._idle.remove(slot)
+        self.waiting.remove(job)
+        self.running[job] = slot
+        job.resumed(resume.position, "a slot")
+        return True
 
-    def _place(self, points: list[Resume]) -> tuple[Resume, int]:
+    def _awaits_reader(self, job: Job, least: int) -> bool:
+        """Whether a running job will soon have computed at least this much of the prompt."""
+        for reader in self.running:
+            shared = 0 if reader.is_private else reusable(job.tokens, reader.tokens)
+            if shared >= least and shared > self.computed(reader):
+                if not self._rewind.is_free:
+                    reader.checkpoints[shared] = True  # it can be joined only while it stands there
+                return True
+        return False
+
+    def _place(self, job: Job, points: list[Resume]) -> tuple[Resume, int]:
         """Go on in the source itself if that loses an old reply at most; else share its cells."""
-        for resume in points:
-            old_prompt = self._prompt_lengths[resume.source]
-            if resume.source in self._idle and resume.position >= old_prompt - 1:
+        for resume in () if job.is_private else points:
+            old = self._latest[resume.source]
+            if resume.source in self._idle and old and resume.position >= old.prompt_length - 1:
                 return resume, resume.source
         empty = (slot for slot in self._idle if not self.ledger.tokens[slot])
-        return points[0], next(empty, self._idle[0])
+        slot = next(empty, self._idle[0])
+        self._spill(slot)
+        return points[0], slot
+
+    def _spill(self, slot: int) -> None:
+        if holding := self._holding(slot):
+            self.ledger.record(holding)
 
     def _cells_wanted(self) -> int:
         # A whole prompt counts from its admission, so none is put aside half read.
@@ -182,6 +210,7 @@ class Scheduler:
             held = next((slot for slot in self._idle if self.ledger.tokens[slot]), None)
             newest = next(reversed(self.running))
             if held is not None:
+                self._spill(held)
                 self.ledger.trim(held, 0)
             elif len(self.running) > 1:
                 self._put_aside(newest)
@@ -196,45 +225,10 @@ class Scheduler:
         self.waiting.appendleft(job)
 
     def _release(self, job: Job) -> int:
+        if job.is_restoring:
+            self.end_restore(job)
         slot = self.running.pop(job)
         self._idle.append(slot)
+        if job.is_private:  # only what it found stays
+            self.ledger.trim(slot, job.cached if self._rewind.is_free else 0)
         return slot
-
-    def _clear_idle(self) -> None:
-        for slot in self._idle:
-            self.ledger.trim(slot, 0)
-
-    def _batches(self) -> list[list[Run]]:
-        """Next tokens first, then prompt chunks. A batch of mixed widths is many times slower."""
-        widths = {job: 1 for job in self.running if self._pending(job) == 1}
-        readers = [job for job in self.running if job not in widths]
-        if readers:
-            is_anyone_waiting = any(job.generated for job in widths)
-            budget = min(SHORT_CHUNK, self._batch_size) if is_anyone_waiting else self._batch_size
-            widths |= self._chunks(readers, budget)
-        batches: dict[int, list[Run]] = {}
-        for job, width in widths.items():
-            slot = self.running[job]
-            start = len(self.ledger.tokens[slot])
-            end = start + width
-            run = Run(job, slot, start, job.tokens[start:end], end == len(job.tokens))
-            batches.setdefault(width, []).append(run)
-        return list(batches.values())
-
-    def _chunks(self, readers: list[Job], budget: int) -> dict[Job, int]:
-        # Steps alternate between the oldest prompt and the shortest, so that a question does not
-        # wait for a book to be read, and a stream of questions cannot starve the book.
-        self._shortest_first = not self._shortest_first
-        if self._shortest_first:
-            readers = sorted(readers, key=self._pending)
-        widths: dict[Job, int] = {}
-        for job in readers:
-            pending = self._pending(job)
-            width = min(pending, job.chunk_limit, budget)
-            if width < pending and widths:
-                continue  # a sliver would cost a call of its own and finish nothing
-            if 0 < pending - width < SHORT_CHUNK <= pending - SHORT_CHUNK:
-                width = pending - SHORT_CHUNK  # so that the last chunk is a fast one too
-            widths[job] = width
-            budget -= width
-        return widths

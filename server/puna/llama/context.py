@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
+import llama_cpp
 import numpy as np
 from llama_cpp import llama_cpp as lib
 from numpy.typing import NDArray
@@ -15,7 +16,12 @@ from puna.llama.model import Model
 
 Logits = NDArray[np.float32]
 
+# Cells beyond the capacity, so that a whole block of a snapshot can be loaded to take a part of it.
+_SCRATCH_CELLS = 256
+_LEAST_OUTPUTS = 32  # room for drafts
+_WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _ISOLATING_ATTENTION = "Flash Attention over K/V rows enabled"
+_ROPE = ("rope_", "yarn_")
 _FLASH_ATTENTION = {
     None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -37,7 +43,7 @@ class Tokens(Protocol):
     @property
     def tokens(self) -> list[int]: ...
     @property
-    def wants_logits(self) -> bool: ...
+    def outputs(self) -> int: ...
 
 
 class Context:
@@ -53,12 +59,14 @@ class Context:
     ) -> None:
         self.model = model
         self.slots = slots
-        self.batch_size = max(batch_size, slots)  # llama.cpp aborts on more slots than that
+        self._scratch = slots  # one more sequence, through which snapshots pass
+        self.most_outputs = max(_LEAST_OUTPUTS, slots + 1)
+        self.batch_size = max(batch_size, self.most_outputs)  # or llama.cpp aborts
         self._default_threads = threads
         params = self._params = lib.llama_context_default_params()
         params.n_batch = params.n_ubatch = self.batch_size
-        params.n_seq_max = slots
-        params.n_outputs_max = slots  # the default makes the compute buffer six times as large
+        params.n_seq_max = slots + 1
+        params.n_outputs_max = self.most_outputs  # the default takes six times the memory
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.kv_unified = True
@@ -82,7 +90,8 @@ class Context:
             for position.value, token in enumerate(run.tokens, run.position):
                 index = lib.llama_batch_ext_add_token(batch, run.slot, token)
                 lib.llama_batch_ext_set_pos(batch, index, position_pointer)
-            lib.llama_batch_ext_set_output_logits(batch, index, run.wants_logits)
+            for entry in range(index - run.outputs + 1, index + 1):
+                lib.llama_batch_ext_set_output_logits(batch, entry, True)
             last_entries.append(index)
         with transcribed() as transcript:
             result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
@@ -101,7 +110,43 @@ class Context:
             raise PunaError(f"llama.cpp could not rewind a sequence to position {length}")
 
     def share(self, source: int, slot: int, length: int) -> None:
-        lib.llama_memory_seq_cp(self._memory, source, slot, -1, length)
+        # A recurrent sequence is only ever shared whole, and some abort unless that is said.
+        end = -1 if self.model.is_recurrent else length
+        lib.llama_memory_seq_cp(self._memory, source, slot, -1, end)
+
+    def copy_cells(self, slot: int, start: int, end: int) -> bytearray:
+        """A range of a sequence, without its recurrent state, or windows that it has left."""
+        lib.llama_memory_seq_cp(self._memory, slot, self._scratch, start, end)
+        if self.model.window:  # llama.cpp leaves out what the sequence's last token cannot see
+            last = lib.llama_memory_seq_pos_max(self._memory, slot)
+            lib.llama_memory_seq_cp(self._memory, slot, self._scratch, last, last + 1)
+        if self.model.is_recurrent:
+            self._set(self._scratch, self._no_state, _PARTIAL)
+        cells = self._get(self._scratch, _WHOLE)
+        self.trim(self._scratch, 0)
+        return cells
+
+    def load_cells(self, slot: int, cells: bytearray, start: int, end: int) -> bool:
+        """Add a range of what `copy_cells` gave to a sequence."""
+        is_loaded = self._set(self._scratch, cells, _WHOLE)
+        if is_loaded:
+            lib.llama_memory_seq_cp(self._memory, self._scratch, slot, start, end)
+        self.trim(self._scratch, 0)
+        return is_loaded
+
+    def copy_state(self, slot: int) -> bytearray:
+        """A sequence's sliding window or recurrent state, as of its last token."""
+        return self._get(slot, _PARTIAL)
+
+    def load_state(self, slot: int, state: bytearray) -> bool:
+        return self._set(slot, state, _PARTIAL)
+
+    def describe(self) -> str:
+        """All that the KV cache's contents depend on, besides the model and the tokens."""
+        params = self._params
+        rope = [getattr(params, name) for name, *_ in params._fields_ if name.startswith(_ROPE)]
+        attention = params.flash_attn_type, self.isolates_sequences
+        return repr((llama_cpp.__version__, params.type_k, params.type_v, attention, rope))
 
     def oldest_position(self, slot: int) -> int:
         return int(lib.llama_memory_seq_pos_min(self._memory, slot))
@@ -129,8 +174,21 @@ class Context:
         lib.llama_batch_ext_free(self._batch)
         lib.llama_free(self.pointer)
 
+    def _get(self, slot: int, flags: int) -> bytearray:
+        size = lib.llama_state_seq_get_size_ext(self.pointer, slot, flags)
+        data = bytearray(size)
+        array = (ctypes.c_uint8 * size).from_buffer(data)
+        if lib.llama_state_seq_get_data_ext(self.pointer, array, size, slot, flags) != size:
+            raise PunaError("llama.cpp could not copy a sequence out of the KV cache")
+        return data
+
+    def _set(self, slot: int, data: bytearray, flags: int) -> bool:
+        array = (ctypes.c_uint8 * len(data)).from_buffer(data)
+        read = lib.llama_state_seq_set_data_ext(self.pointer, array, len(data), slot, flags)
+        return bool(read == len(data))
+
     def _open(self, cells: int) -> None:
-        self._params.n_ctx = cells
+        self._params.n_ctx = cells + _SCRATCH_CELLS
         with transcribed() as transcript:
             pointer = lib.llama_init_from_model(self.model.pointer, self._params)
         batch = lib.llama_batch_ext_init(pointer) if pointer else None
@@ -142,6 +200,9 @@ class Context:
         if not memory:
             raise PunaError("this model has no KV cache, so it cannot generate text")
         self.pointer, self._batch, self._memory = pointer, batch, memory
-        self.capacity: int = lib.llama_n_ctx(pointer)
+        self.capacity: int = lib.llama_n_ctx(pointer) - _SCRATCH_CELLS
+        self._no_state = self._get(self._scratch, _PARTIAL)
         self.buffers = transcript.buffers()
+        cache_bytes = sum(buffer.size for buffer in self.buffers if buffer.purpose == "KV")
+        self.bytes_per_cell: int = cache_bytes // lib.llama_n_ctx(pointer)
         self.isolates_sequences = any(_ISOLATING_ATTENTION in line for line in transcript.lines)

@@ -12,6 +12,8 @@ from llama_cpp import llama_cpp as lib
 
 # ggml's levels; the bindings' own logger has outdated ones.
 _DEBUG, _WARNING, _ERROR, _CONTINUED = 1, 3, 4, 5
+# The cache is shared by all slots, so its size says nothing of any one sequence's length.
+_NO_CONCERN = "possible training context overflow"
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 
 
@@ -63,7 +65,7 @@ def start_backend(*, verbose: bool = False) -> object:
             transcript.lines.append(text)
             if _state.level == _ERROR:
                 transcript.errors.append(text.strip())
-        if verbose or _state.level >= _WARNING:
+        if verbose or (_state.level >= _WARNING and _NO_CONCERN not in text):
             sys.stderr.write(text)
 
     callback = lib.llama_log_callback(on_log)

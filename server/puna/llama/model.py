@@ -1,5 +1,6 @@
 """A model file, loaded whole or for its vocabulary alone."""
 
+import ctypes
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,9 @@ from llama_cpp import llama_cpp as lib
 from puna.errors import PunaError
 from puna.llama.log import transcribed
 from puna.llama.vocabulary import Vocabulary
+
+# Their caches abort when asked for a range of a sequence.
+_INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
 
 
 class Model:
@@ -45,6 +49,21 @@ class Model:
         self.is_recurrent = bool(
             lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer)
         )
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether a saved sequence can go on only where its state was saved too."""
+        return bool(self.window or self.is_recurrent)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return any(buffer.is_on_gpu for buffer in self.buffers)
+
+    @property
+    def can_be_saved(self) -> bool:
+        text = ctypes.create_string_buffer(64)
+        lib.llama_model_meta_val_str(self.pointer, b"general.architecture", text, len(text))
+        return text.value.decode(errors="replace") not in _INDIVISIBLE
 
     @property
     def can_generate(self) -> bool:

@@ -16,21 +16,28 @@ from puna.service.requests import Done, Request, Usage
 from puna.service.templating import Templating
 from puna.store.manifests import ADAPTER
 from puna.types import Conversation, Delta, Finish, Generation
-from puna.worker.messages import EngineSetup, Placement
+from puna.worker.messages import CacheSetup, EngineSetup, Placement
 
 log = logging.getLogger(__name__)
 
 _BATCH_SIZE = 512
 _LARGEST_BATCH = 8192
 _UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
+_WORTH_LOGGING = 64  # tokens in a prompt
 
 
 @dataclass(slots=True)
-class _Prepared:
+class Prepared:
+    """A request up to the point of submitting it. Whoever has one releases its lease."""
+
+    lease: Lease[Model]
+    model: Model
+    options: Options
     num_ctx: int
     warnings: list[str]
     load_duration: int
     prompt: Prompt | None = None
+    fallback: str = ""  # of the template
 
 
 class Generator:
@@ -42,71 +49,70 @@ class Generator:
         self._templating = templating
         self._pool = pool
         self._threads = machine.usable_cores()
+        ram = settings.cache_ram
+        ram_bytes = fit.snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
+        self._cache = CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
 
     async def reply(self, request: Request) -> AsyncGenerator[Delta | Done]:
         """The reply's parts and then one `Done`. Closing the generator frees its slot."""
         started = time.perf_counter_ns()
         model = await self._catalog.get(request.model)
-        has_prompt = bool(request.conversation.messages)
-        if not has_prompt and request.keep_alive == 0:
+        if not request.conversation.messages and request.keep_alive == 0:
             await self._pool.unload(model.weights)
             yield Done("unload")
             return
-        _require_generator(model, "chat" if request.conversation.is_chat else "generate")
-        options = merge_options(model.recipe.parameters, request.options)
-        script = await write_script(request, model, self._templating) if has_prompt else None
-        booking = self._booking(request, model, options)
-
-        async def prepare(lease: Lease[Model]) -> _Prepared:
-            num_ctx, warnings = self._context_length(model, options, lease)
-            lease.resident.num_ctx = num_ctx
-            warnings += unknown_options(request.options) + _ignored_placement(options, lease)
-            prepared = _Prepared(
-                num_ctx, model.repairs + warnings, time.perf_counter_ns() - started
-            )
-            if script:
-                builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
-                prepared.prompt = await builder.build(script, model)
-                prepared.warnings += prepared.prompt.warnings
-                if not request.render_only:
-                    prepared.warnings += _unparsed_parts(request.conversation)
-            return prepared
-
-        lease, prepared = await self._pool.lease(booking, prepare)
+        prepared = await self.prepare(request, model, started)
+        lease = prepared.lease
         try:
             if not (prompt := prepared.prompt):
                 yield Done("load", prepared.warnings)
             elif request.render_only:
-                yield Done(
-                    "render", prepared.warnings, rendered=await _text(request, prompt, lease)
-                )
+                text = await _text(request, prompt, lease)
+                yield Done("render", prepared.warnings, rendered=text)
             else:
-                generation = _generation(request, model, options, prepared.num_ctx, prompt)
+                generation = _generation(request, prepared, prompt)
                 with lease.worker.generate(generation, lease.release) as events:
                     while isinstance(event := await events.next(), Delta):
                         yield event
-                warnings = prepared.warnings + _ending_warnings(event, options, prepared.num_ctx)
-                _log_warnings(model, warnings, script.choice.fallback if script else "")
-                is_bos_added = prompt.tokens[0] == lease.worker.loaded.added_bos
-                yield Done(
-                    "stop" if event.reason == "stop" else "length",
-                    warnings,
-                    _usage(event, prompt, prepared.load_duration, started),
-                    prompt.tokens[is_bos_added:] + event.tokens,
-                )
+                yield _done(event, prepared, prompt, started)
         finally:
             lease.release()
+
+    async def prepare(self, request: Request, model: Model, started: int) -> Prepared:
+        """Load the model, and build the prompt if there is one."""
+        _require_generator(model, "chat" if request.conversation.is_chat else "generate")
+        options = merge_options(model.recipe.parameters, request.options)
+        has_prompt = bool(request.conversation.messages)
+        script = await write_script(request, model, self._templating) if has_prompt else None
+
+        async def with_worker(lease: Lease[Model]) -> Prepared:
+            num_ctx, warnings = self._context_length(model, options, lease)
+            lease.resident.num_ctx = num_ctx
+            warnings += unknown_options(request.options) + _ignored_placement(options, lease)
+            waited = time.perf_counter_ns() - started
+            prepared = Prepared(lease, model, options, num_ctx, model.repairs + warnings, waited)
+            if script:
+                builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
+                prepared.prompt = await builder.build(script, model)
+                prepared.warnings += prepared.prompt.warnings
+                prepared.fallback = script.choice.fallback
+                if not request.render_only:
+                    prepared.warnings += _unparsed_parts(request.conversation)
+            return prepared
+
+        return (await self._pool.lease(self._booking(request, model, options), with_worker))[1]
 
     def _booking(self, request: Request, model: Model, options: Options) -> Booking[Model]:
         settings = self._settings
         lengths = (fit.INITIAL_CELLS, model.header.context_length, self._asked_length(options))
         setup = EngineSetup(
             slots=settings.slots,
-            cells=min(filter(None, lengths)),
+            cells=max(min(filter(None, lengths)), _cells_for_long_rope(model)),
             batch_size=min(max(options.num_batch, _BATCH_SIZE), _LARGEST_BATCH),
             threads=self._threads,
             flash_attention=settings.flash_attention,
             placement=_placement(options),
+            cache=self._cache,
         )
         keep_alive = settings.keep_alive if request.keep_alive is None else request.keep_alive
         return Booking(model.name, model, model.weights, setup, keep_alive)
@@ -137,6 +143,15 @@ def _require_generator(model: Model, job: str) -> None:
         raise BadRequestError(f"{model.name} has an adapter, which Puna cannot apply yet")
 
 
+def _cells_for_long_rope(model: Model) -> int:
+    """llama.cpp picks LongRoPE's factors by the cache's size. They must not change as it grows."""
+    header = model.header
+    if not any(tensor.name == "rope_factors_long.weight" for tensor in header.tensors):
+        return 0
+    key = f"{header.architecture}.rope.scaling.original_context_length"
+    return header.integer(key, header.context_length)
+
+
 def _placement(options: Options) -> Placement:
     return Placement(options.num_gpu, options.main_gpu, options.use_mmap)
 
@@ -152,20 +167,39 @@ def _ignored_placement(options: Options, lease: Lease[Model]) -> list[str]:
     return ["num_gpu, main_gpu and use_mmap take effect when the model is next loaded."]
 
 
-def _generation(
-    request: Request, model: Model, options: Options, num_ctx: int, prompt: Prompt
-) -> Generation:
+def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generation:
+    options, num_ctx = prepared.options, prepared.num_ctx
     room = max(1, num_ctx - len(prompt.tokens))
     return Generation(
         prompt.tokens,
         max_tokens=min(options.reply_limit or room, room),
         sampling=options.sampling(num_ctx),
         stop=(*options.stop, *prompt.stops),
-        end_tokens=model.end_tokens | prompt.end_tokens,
+        end_tokens=prepared.model.end_tokens | prompt.end_tokens,
         top_logprobs=request.top_logprobs,
         chunk_limit=options.num_batch if options.num_batch > 0 else None,
         threads=options.num_thread if options.num_thread > 0 else None,
+        draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
+        cache_use=options.prompt_cache,
         stream=request.stream,
+    )
+
+
+def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> Done:
+    model, length = prepared.model, len(prompt.tokens)
+    warnings = prepared.warnings + _ending_warnings(finish, prepared.options, prepared.num_ctx)
+    for warning in warnings:
+        if warning not in (prepared.fallback, *model.repairs):  # those are logged once, when found
+            log.warning("%s: %s", model.name, warning)
+    if length >= _WORTH_LOGGING or finish.cached_from != "a slot":
+        source = finish.cached_from if finish.cached_count else "the cache"
+        log.info("%s: %d of %d tokens from %s", model.name, finish.cached_count, length, source)
+    is_bos_added = prompt.tokens[0] == prepared.lease.worker.loaded.added_bos
+    return Done(
+        "stop" if finish.reason == "stop" else "length",
+        warnings,
+        _usage(finish, prompt, prepared.load_duration, started),
+        prompt.tokens[is_bos_added:] + finish.tokens,
     )
 
 
@@ -195,12 +229,6 @@ def _unparsed_parts(conversation: Conversation) -> list[str]:
         for part, is_asked in asked.items()
         if is_asked
     ]
-
-
-def _log_warnings(model: Model, warnings: list[str], fallback: str) -> None:
-    for warning in warnings:
-        if warning not in (fallback, *model.repairs):  # those are logged once, when found
-            log.warning("%s: %s", model.name, warning)
 
 
 def _usage(finish: Finish, prompt: Prompt, load_duration: int, started: int) -> Usage:

@@ -105,6 +105,19 @@ class Child(asyncio.Protocol):
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
 
+    def retire(self, reason: str, farewell: object, seconds: float) -> None:
+        """Fail open requests with `reason`, and give the process time to exit at `farewell`."""
+
+        def give_up() -> None:
+            log.warning("%s had not exited after %g seconds, and was killed", self.label, seconds)
+            self.stop(reason)
+
+        self._death = self._stop_reason = reason
+        self._fail_requests()
+        self.tell(farewell)
+        timer = asyncio.get_running_loop().call_later(seconds, give_up)
+        self.life.add_done_callback(lambda _: timer.cancel())
+
     def data_received(self, data: bytes) -> None:
         received = self._received
         received += data
@@ -142,6 +155,9 @@ class Child(asyncio.Protocol):
             self._death = f"{self.label} could not start: {error}"
         if not self._stop_reason:
             log.error("%s", self._death)
+        self._fail_requests()
+
+    def _fail_requests(self) -> None:
         inboxes, self._inboxes = self._inboxes, {}
         for inbox in inboxes.values():
             inbox.put(WorkerDiedError(self._death), True)

@@ -8,26 +8,32 @@ from puna.errors import PunaError
 from puna.types import Demand, Generation, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
+    ClearCache,
     Detokenize,
     EncodePrompt,
     Footprint,
     Grant,
+    Keep,
     ListSlots,
     Load,
     Loaded,
+    Retire,
     Tokenize,
 )
 
 log = logging.getLogger(__name__)
 
+_SAVING_SECONDS = 30
+_KEEP_POLL_SECONDS = 0.05
+
 
 class Worker:
-    def __init__(self, name: str, load: Load, grant: Callable[[Demand, Footprint], int]) -> None:
-        self.name = name
+    def __init__(self, load: Load, grant: Callable[[Demand, Footprint], int]) -> None:
+        self.name = load.name
         self.load = load
         self.footprint = Footprint()
         self.generating = 0  # requests that the engine has, running or queued
-        self.child = Child("puna.worker.model_main", f"the worker of {name}")
+        self.child = Child("puna.worker.model_main", f"the worker of {load.name}")
         self._grant = grant
         self._outcome: Loaded | PunaError | None = None
         self._has_outcome = asyncio.Event()
@@ -75,6 +81,22 @@ class Worker:
         states: list[SlotState] = await self.child.call(ListSlots())
         return states
 
+    async def keep(self, prompt: list[int], *, pin: bool) -> None:
+        """Wait until a lasting prompt is on disk."""
+        while not await self.child.call(Keep(prompt, pin)):
+            await asyncio.sleep(_KEEP_POLL_SECONDS)
+
+    async def clear_cache(self) -> None:
+        await self.child.call(ClearCache())
+
+    def stop(self, reason: str) -> None:
+        """Its requests fail at once. `child.life` ends once it has saved its prompts."""
+        message = f"the worker of {self.name} was stopped: {reason}"
+        if self.load.engine and self.is_loaded and self.child.is_alive:
+            self.child.retire(message, Retire(), _SAVING_SECONDS)
+        else:
+            self.child.stop(message)
+
     async def _supervise(self, news: Inbox) -> None:
         try:
             self._outcome = loaded = await news.next()
@@ -88,6 +110,7 @@ class Worker:
                     self.footprint = message
                     log.info("%s: the KV cache now holds %d tokens", self.name, message.cells)
         except PunaError as error:
-            self._outcome = self._outcome or error
-            self.child.stop(str(error))
+            if not self._outcome:
+                self._outcome = error
+                self.child.stop(str(error))
             self._has_outcome.set()

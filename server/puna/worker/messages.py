@@ -23,6 +23,13 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheSetup:
+    home: Path
+    ram_bytes: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class EngineSetup:
     slots: int
     cells: int
@@ -30,12 +37,14 @@ class EngineSetup:
     threads: int
     flash_attention: bool | None
     placement: Placement
+    cache: CacheSetup
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
     """The first request. It stays open: `Loaded`, then a `Demand` or `Footprint` as they arise."""
 
+    name: str
     weights: Weights
     engine: EngineSetup | None  # None for the vocabulary alone
     verbose: bool = False
@@ -90,6 +99,24 @@ class Detokenize:
 @dataclass(frozen=True, slots=True)
 class ListSlots:
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """About a lasting prompt. Answered with whether it has reached the disk yet."""
+
+    prompt: list[int]
+    pin: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ClearCache:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Retire:
+    """Save what the slots hold, and exit."""
 
 
 @dataclass(frozen=True, slots=True)

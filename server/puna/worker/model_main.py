@@ -11,34 +11,35 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, assert_never
 
 from puna.engine.loop import Engine, Events
 from puna.engine.reply import Reply
-from puna.errors import BadRequestError, PunaError
-from puna.llama.context import Context
-from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.errors import PunaError
 from puna.types import Delta, Demand, Generation
 from puna.worker.channel import Cancel, Parent, as_puna_error
+from puna.worker.loading import measure, open_context, open_model, open_snapshots
 from puna.worker.messages import (
+    ClearCache,
     Detokenize,
     EncodePrompt,
-    EngineSetup,
     Footprint,
     Grant,
+    Keep,
     ListSlots,
     Load,
     Loaded,
-    Placement,
+    Retire,
     Tokenize,
 )
 
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
 
-Request = Generation | Cancel | Grant | EncodePrompt | Tokenize | Detokenize | ListSlots
+TextRequest = EncodePrompt | Tokenize | Detokenize
+Request = Generation | Cancel | Grant | ListSlots | Keep | ClearCache | Retire | TextRequest
 
 
 class ModelWorker:
@@ -60,51 +61,45 @@ class ModelWorker:
             return
         gc.freeze()  # a full collection would otherwise walk every import between two tokens
         self._parent.send([(self._load_id, loaded, False)])
+        delay = None
         while True:
-            self._for_the_loop.get()()
-            self._work()
+            if delay != 0:
+                with suppress(queue.Empty):
+                    self._for_the_loop.get(timeout=delay)()
+            delay = self._work()
 
     def _open(self, load: Load) -> Loaded:
-        start_backend(verbose=load.verbose)
-        placement = load.engine.placement if load.engine else Placement()
-        model = Model(
-            load.weights.path,
-            vocabulary_only=load.engine is None,
-            overrides=dict(load.weights.overrides),
-            gpu_layers=placement.gpu_layers,
-            main_gpu=placement.main_gpu,
-            use_mmap=placement.use_mmap,
-        )
+        model = open_model(load)
         vocabulary = self._vocabulary = model.vocabulary
-        footprint = self._start_engine(model, load.engine) if load.engine else Footprint()
-        return Loaded(
-            vocabulary.special, vocabulary.bos if vocabulary.adds_bos else None, footprint
-        )
+        footprint = Footprint()
+        if load.engine:
+            self._context = open_context(model, load.engine)
+            self._engine = Engine(
+                self._context,
+                open_snapshots(self._context, load.weights, load.engine.cache),
+                model_name=load.name,
+                emit=self._emit,
+                grant=self._ask_for_cells,
+            )
+            footprint = measure(self._context)
+        added_bos = vocabulary.bos if vocabulary.adds_bos else None
+        return Loaded(vocabulary.special, added_bos, footprint)
 
-    def _start_engine(self, model: Model, setup: EngineSetup) -> Footprint:
-        if not model.can_generate:
-            raise BadRequestError("encoder and diffusion models cannot generate text in Puna")
-        self._context = Context(
-            model,
-            cells=setup.cells,
-            slots=setup.slots,
-            batch_size=setup.batch_size,
-            threads=setup.threads,
-            flash_attention=setup.flash_attention,
-        )
-        self._engine = Engine(self._context, emit=self._emit, grant=self._ask_for_cells)
-        return _measure(self._context)
-
-    def _work(self) -> None:
-        while True:
-            while not self._for_the_loop.empty():
-                self._for_the_loop.get()()
-            if not self._engine.scheduler.has_work:
-                return
+    def _work(self) -> float | None:
+        """Take a step, if there is one. Gives the seconds that it may then wait for a request."""
+        while not self._for_the_loop.empty():
+            self._for_the_loop.get()()
+        if self._engine.scheduler.has_work:
             cells = self._context.capacity
             self._engine.step()
             if self._context.capacity != cells:
-                self._parent.send([(self._load_id, _measure(self._context), False)])
+                self._parent.send([(self._load_id, measure(self._context), False)])
+        delay = self._engine.cache.tend()
+        return 0 if self._engine.scheduler.has_work else delay
+
+    def _retire(self) -> None:
+        self._engine.cache.flush()
+        os._exit(0)
 
     def _emit(self, events: Events) -> None:
         self._parent.send([(id_, event, not isinstance(event, Delta)) for id_, event in events])
@@ -132,6 +127,20 @@ class ModelWorker:
                 self._grants.put(request.cells)
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
+            case Keep():
+                keep = partial(self._engine.cache.keep, request.prompt, pin=request.pin)
+                self._for_the_loop.put(partial(self._parent.answer, request_id, keep))
+            case ClearCache():
+                clear = self._engine.clear_cache
+                self._for_the_loop.put(partial(self._parent.answer, request_id, clear))
+            case Retire():
+                self._grants.put(0)  # the loop may be waiting for an answer that will not come
+                self._for_the_loop.put(self._retire)
+            case _:
+                self._dispatch_text(request_id, request)
+
+    def _dispatch_text(self, request_id: int, request: TextRequest) -> None:
+        match request:
             case EncodePrompt():
                 length = len(request.prompt.text) + len(request.context)
                 self._answer(request_id, length, partial(self._encode, request))
@@ -161,21 +170,6 @@ class ModelWorker:
     def _detokenize(self, request: Detokenize) -> str:
         self._vocabulary.check(request.tokens, "tokens")
         return self._vocabulary.detokenize(request.tokens)
-
-
-def _measure(context: Context) -> Footprint:
-    model = context.model
-    copied = sum(buffer.size for buffer in model.buffers if "Mapped" not in buffer.device)
-    cache = sum(buffer.size for buffer in context.buffers if buffer.purpose == "KV")
-    buffers = model.buffers + context.buffers
-    total = model.size + sum(buffer.size for buffer in context.buffers)
-    return Footprint(
-        cells=context.capacity,
-        bytes_per_cell=cache // context.capacity,
-        total_bytes=total,
-        gpu_bytes=min(total, sum(buffer.size for buffer in buffers if buffer.is_on_gpu)),
-        mapped_bytes=max(0, model.size - copied),
-    )
 
 
 def main() -> None:

@@ -1,0 +1,68 @@
+"""One model's part of the shelf, worked by threads so that no step waits for a disk."""
+
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from puna.snapshots.blocks import Block, Contents
+from puna.snapshots.shelf import Shelf, Shelved
+
+Gone = Future[list[str]]  # the names of the blocks that turned out not to be on disk
+
+
+def report(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class Disk:
+    def __init__(self, home: Path, weights: str, key: str, limit: int) -> None:
+        self.fault = ""  # why the latest write failed
+        self._shelf = Shelf(home, report)
+        self._folder = self._shelf.folder(weights, key)
+        self._limit = limit
+        self._writer = ThreadPoolExecutor(1)  # one, so that changes happen in order
+        self._readers = ThreadPoolExecutor(2)
+
+    def open(self) -> list[Shelved]:
+        """This model's blocks, each after the one that it builds on."""
+        entries = self._shelf.scan()
+        _, evicted = self._shelf.make_room(0, self._limit)  # the limit may have been lowered
+        gone = set(evicted)
+        own = [e for e in entries if e.path.parent == self._folder and e.block.name not in gone]
+        return sorted(own, key=lambda entry: entry.block.start)
+
+    def read(self, name: str) -> Future[Contents | None]:
+        return self._readers.submit(self._shelf.read, self._folder, name)
+
+    def write(self, block: Block, contents: Contents) -> Gone:
+        return self._writer.submit(self._write, block, contents)
+
+    def touch(self, names: list[str]) -> Gone:
+        return self._writer.submit(self._shelf.touch, self._folder, names)
+
+    def remove(self, name: str) -> Future[None]:
+        return self._writer.submit(self._shelf.remove, self._folder, name)
+
+    def pin(self, name: str) -> Future[None]:
+        return self._writer.submit(self._shelf.pin, self._folder, name)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._readers.shutdown()
+
+    def _write(self, block: Block, contents: Contents) -> list[str]:
+        if block.start and self._shelf.touch(self._folder, [block.parent]):
+            return [block.parent, block.name]
+        fits, evicted = self._shelf.make_room(block.size, self._limit, block.parent)
+        fault = "" if fits else f"it does not fit in PUNA_CACHE_DISK ({self._limit:,} bytes)"
+        if fits:
+            try:
+                self._shelf.write(self._folder, block, contents)
+            except OSError as error:
+                fault = str(error)
+        if fault and not self.fault:
+            report(
+                f"a prompt could not be saved to disk, so it will not survive a restart: {fault}"
+            )
+        self.fault = fault
+        return [*evicted, block.name] if fault else evicted

@@ -1,0 +1,103 @@
+"""The step loop's one way to the snapshots."""
+
+from puna.engine.cache.restorer import Restorer
+from puna.engine.cache.saver import Saver
+from puna.engine.cache.snapshots import Snapshots
+from puna.engine.cache.turns import checkpoints_for
+from puna.engine.job import Job
+from puna.engine.ledger import Holding, common_prefix
+from puna.engine.scheduler import Scheduler
+from puna.errors import PunaError
+from puna.llama.context import Context
+from puna.snapshots.blocks import BLOCK_TOKENS, pack
+
+_DISK_POLL_SECONDS = 0.01
+
+
+class PrefixCache:
+    """The KV cache must match the scheduler's books whenever one of these methods is called."""
+
+    def __init__(
+        self, context: Context, scheduler: Scheduler, snapshots: Snapshots, model_name: str
+    ) -> None:
+        self.snapshots = snapshots
+        self._scheduler = scheduler
+        self._needs_checkpoints = context.model.needs_checkpoints
+        self._saver = Saver(context, snapshots, model_name)
+        self._restorer = Restorer(context, scheduler, snapshots)
+
+    def welcome(self, job: Job) -> None:
+        """Plan what a job that has just got its slot takes from the snapshots, and leaves there."""
+        if not (self.snapshots.is_on and job.may_reuse):
+            return
+        position = self._restorer.consider(job)
+        if self._needs_checkpoints and not (job.is_private or job.generated):
+            job.checkpoints |= checkpoints_for(job, position, self._branch_point(job))
+            if not job.is_restoring:
+                self.reached(job)
+
+    def restore(self, *, may_wait: bool) -> None:
+        self._restorer.work(may_wait=may_wait)
+
+    def reached(self, job: Job) -> None:
+        position = self._scheduler.computed(job)
+        if position in job.checkpoints and self.snapshots.is_on:
+            self._saver.checkpoint(self._scheduler.running[job], job, position)
+
+    def note_batch(self, tokens: int, seconds: float) -> None:
+        saver = self._saver
+        saver.note_work()
+        weight = min(1, tokens / BLOCK_TOKENS) ** 2  # it is prompts that would be computed again
+        saver.seconds_per_token += weight * (seconds / tokens - saver.seconds_per_token)
+
+    def spill(self, holding: Holding) -> None:
+        if self.snapshots.is_on:
+            is_anyone_waiting = any(job.generated for job in self._scheduler.running)
+            self._saver.save(holding, is_hurried=is_anyone_waiting)
+
+    def tend(self) -> float | None:
+        """Save a little. Gives the seconds after which to call again, or None."""
+        snapshots = self.snapshots
+        if not snapshots.is_on:
+            return None
+        snapshots.collect()
+        delay = self._saver.tend(self._scheduler.holdings(), self._scheduler.has_work)
+        if snapshots.is_backed_up or (delay is None and snapshots.has_chores):
+            return _DISK_POLL_SECONDS
+        return delay
+
+    def flush(self) -> None:
+        """Put all that the slots hold on disk."""
+        if self.snapshots.disk:
+            for holding in self._scheduler.holdings():
+                if holding.length >= BLOCK_TOKENS:
+                    self._saver.save(holding._replace(is_idle=True))
+            self.snapshots.finish_chores()
+
+    def keep(self, prompt: list[int], *, pin: bool) -> bool:
+        """Whether a lasting prompt has reached the disk yet. Raises if it will not."""
+        snapshots = self.snapshots
+        if not snapshots.disk:
+            raise PunaError("the disk cache is off, or this model's KV cache cannot be saved")
+        self.tend()
+        if self._saver.is_saving(prompt):
+            return False
+        match = self._restorer.best_match(prompt)
+        if any(node.is_being_written for node in match.path):
+            return False
+        if match.position < len(prompt) - 1 or not all(node.is_on_disk for node in match.path):
+            raise PunaError(f"it could not be saved: {snapshots.disk.fault or 'it was evicted'}")
+        if pin:
+            snapshots.pin(match.path[-1])
+        return True
+
+    def distrust(self, job: Job) -> None:
+        """Discard what may have led a job to logits that are not finite."""
+        path = self.snapshots.tree.longest_prefix(pack(job.tokens)).path
+        sound = job.cached // BLOCK_TOKENS if job.source == "a slot" else 0
+        if job.cache_use != "off" and path[sound:]:
+            self.snapshots.discard(path[sound])
+
+    def _branch_point(self, job: Job) -> int:
+        live = max(common_prefix(job.tokens, held) for held in self._scheduler.ledger.tokens)
+        return max(live, self.snapshots.tree.longest_prefix(pack(job.tokens)).position)

@@ -1,0 +1,173 @@
+"""Copies what the slots hold into snapshots, a block at a time, when that costs the least."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from puna.engine.cache.snapshots import Snapshots
+from puna.engine.cache.tree import Node
+from puna.engine.cache.turns import horizon_of, stem_of
+from puna.engine.job import Job
+from puna.engine.ledger import Holding
+from puna.llama.context import Context
+from puna.snapshots.blocks import (
+    BLOCK_TOKENS,
+    LASTING,
+    TOKEN_BYTES,
+    Block,
+    Contents,
+    block_name,
+    pack,
+)
+
+# Saving waits for a pause in the requests, but for no longer than the second figure.
+_PAUSE_SECONDS, _PATIENCE_SECONDS = 0.25, 4
+_SHARE_OF_BUSY_TIME = 0.1
+_LONGEST_STALL_SECONDS = 0.1  # of running replies, for a slot that is about to be lost
+_WORTH_SAVING = 32  # new tokens, in a sequence too short for the disk
+
+
+@dataclass(slots=True)
+class _Debt:
+    """The saving that one holding needs."""
+
+    holding: Holding
+    since: float
+    steps: Iterator[None] | None  # None once it is paid
+
+
+class Saver:
+    def __init__(self, context: Context, snapshots: Snapshots, model_name: str) -> None:
+        self.seconds_per_token = 1e-3
+        self._context = context
+        self._snapshots = snapshots
+        self._model_name = model_name
+        self._needs_checkpoints = context.model.needs_checkpoints
+        self._debts: dict[int, _Debt] = {}
+        self._losses = 0
+        self._credit = 0.0
+        self._tended_at = self._busy_at = time.monotonic()
+
+    def tend(self, holdings: list[Holding], is_busy: bool) -> float | None:
+        """Save a little, if any is due. Gives the seconds until more is, or None for never."""
+        now = time.monotonic()
+        self._review(holdings, now)
+        if is_busy:
+            self._busy_at = now
+        # A debit is carried over, but no credit: that would be spent in one long stall.
+        self._credit = min(self._credit, 0) + _SHARE_OF_BUSY_TIME * (now - self._tended_at)
+        delay = None
+        for debt in sorted(self._debts.values(), key=lambda d: (not d.holding.is_idle, d.since)):
+            if debt.steps:
+                wait = min(debt.since + _PATIENCE_SECONDS, self._busy_at + _PAUSE_SECONDS) - now
+                delay = max(0, wait if delay is None else min(delay, wait))
+                if wait <= 0 and not self._pay(debt, is_busy):
+                    break
+        self._tended_at = time.monotonic()
+        return delay
+
+    def note_work(self) -> None:
+        self._busy_at = time.monotonic()
+
+    def is_saving(self, tokens: list[int]) -> bool:
+        return any(
+            debt.steps and debt.holding.job.tokens[: len(tokens)] == tokens
+            for debt in self._debts.values()
+        )
+
+    def save(self, holding: Holding, *, is_hurried: bool = False) -> None:
+        """Save all of a holding now."""
+        deadline = time.monotonic() + _LONGEST_STALL_SECONDS
+        for _ in self._steps(holding):
+            if is_hurried and (time.monotonic() > deadline or self._snapshots.is_backed_up):
+                return
+            if self._snapshots.is_backed_up:
+                self._snapshots.finish_chores()
+
+    def checkpoint(self, slot: int, job: Job, position: int) -> None:
+        """Save a running job's sequence, which must end at `position`, with its state."""
+        self.save(Holding(slot, job, position, is_idle=True))
+
+    def _review(self, holdings: list[Holding], now: float) -> None:
+        old = self._debts if self._losses == self._snapshots.losses else {}
+        self._debts, self._losses = {}, self._snapshots.losses
+        for holding in holdings:
+            if not holding.is_idle:  # its last block is still growing
+                holding = holding._replace(length=holding.length // BLOCK_TOKENS * BLOCK_TOKENS)
+            if not _is_for_disk(holding):
+                continue
+            debt = old.get(holding.slot)
+            if not debt or debt.holding != holding:
+                since = debt.since if debt and debt.steps else now
+                debt = _Debt(holding, 0 if holding.job.is_lasting else since, self._steps(holding))
+            self._debts[holding.slot] = debt
+
+    def _pay(self, debt: _Debt, is_busy: bool) -> bool:
+        """Whether there is time left for another."""
+        while debt.steps and (self._credit > 0 or not is_busy):
+            if self._snapshots.is_backed_up:
+                return False
+            started = time.monotonic()
+            if next(debt.steps, False) is False:
+                debt.steps = None
+            if not is_busy:
+                return False  # a request may have come meanwhile
+            self._credit -= time.monotonic() - started
+        return self._credit > 0
+
+    def _steps(self, holding: Holding) -> Iterator[None]:
+        """Pauses after each block. Gives up if there is no room for one."""
+        snapshots, tree, job = self._snapshots, self._snapshots.tree, holding.job
+        sequence = pack(job.tokens[: holding.length])
+        known = tree.longest_prefix(sequence)
+        is_checkpoint = holding.is_idle and self._needs_checkpoints
+        is_short = not _is_for_disk(holding)
+        if is_short and holding.length - (not is_checkpoint and known.position) < _WORTH_SAVING:
+            return
+        if known.position == holding.length and not self._needs_checkpoints:
+            snapshots.use(known.path)
+            snapshots.shelve([] if is_short else known.path)
+            return
+        path = tree.whole_blocks(sequence[:-TOKEN_BYTES] if is_checkpoint else sequence)
+        snapshots.use(path)
+        snapshots.shelve(path)
+        for start in range(len(path) * BLOCK_TOKENS, holding.length, BLOCK_TOKENS):
+            end = min(start + BLOCK_TOKENS, holding.length)
+            if path and not snapshots.holds(path[-1]):
+                return
+            tokens = sequence[start * TOKEN_BYTES : end * TOKEN_BYTES]
+            with_state = is_checkpoint and end == holding.length
+            path.append(self._block(holding, tree.parent_after(path), start, tokens, with_state))
+            yield
+        if snapshots.holds(path[-1]):
+            horizon = horizon_of(job) if self._needs_checkpoints else stem_of(job)
+            for node in tree.replaced_by(path, horizon):
+                snapshots.discard(node)
+
+    def _block(
+        self, holding: Holding, parent: str, start: int, tokens: bytes, with_state: bool
+    ) -> Node:
+        name = block_name(parent, start, tokens, with_state)
+        if node := self._snapshots.tree.nodes.get(name):
+            self._snapshots.use([node])
+            self._snapshots.shelve([node] if _is_for_disk(holding) else [])
+            return node
+        job, end = holding.job, start + len(tokens) // TOKEN_BYTES
+        stem = stem_of(job)
+        if job.is_lasting or (with_state and job.checkpoints.get(end)):
+            stem = LASTING
+        elif with_state:
+            stem = min(stem, end)
+        contents = Contents(
+            self._context.copy_cells(holding.slot, start, end),
+            self._context.copy_state(holding.slot) if with_state else bytearray(),
+        )
+        # Without its checkpoint, the blocks before it are of no use either.
+        seconds = self.seconds_per_token * (end if with_state else end - start)
+        sizes = len(contents.cells), len(contents.state)
+        block = Block(name, parent, start, tokens, stem, seconds, *sizes, self._model_name)
+        return self._snapshots.add(block, contents, for_disk=_is_for_disk(holding))
+
+
+def _is_for_disk(holding: Holding) -> bool:
+    return holding.length >= (1 if holding.job.is_lasting else BLOCK_TOKENS)

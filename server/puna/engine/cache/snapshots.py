@@ -1,0 +1,151 @@
+"""Where each saved block is, in RAM, on disk or both, within the limits. For the loop's thread."""
+
+import time
+from collections import deque
+from concurrent.futures import Future, wait
+from typing import Any
+
+from puna.engine.cache.disk import Disk
+from puna.engine.cache.tree import Node, Tree
+from puna.snapshots.blocks import Block, Contents
+from puna.snapshots.eviction import LOW_WATER, least_worth_first
+
+# Blocks wait for the disk in RAM, however low the limit on that is.
+_LEAST_BACKLOG_BYTES = 128 * 2**20
+
+
+class Snapshots:
+    def __init__(self, key: str, ram_limit: int, disk: Disk | None) -> None:
+        self.tree = Tree(key)
+        self.disk = disk
+        self.ram_limit = ram_limit
+        self.ram_bytes = 0
+        self.losses = 0  # times that blocks were found gone from the disk
+        self._backlog_bytes = 0
+        self._chores: deque[tuple[Future[Any], Node | None]] = deque()
+        if disk:
+            self._take_stock(disk)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.ram_limit or self.disk)
+
+    @property
+    def has_chores(self) -> bool:
+        return bool(self._chores)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._backlog_bytes > max(self.ram_limit, _LEAST_BACKLOG_BYTES)
+
+    def add(self, block: Block, contents: Contents, *, for_disk: bool) -> Node:
+        """The node is gone again at once if there is no room for it."""
+        node = Node(block, time.time(), contents)
+        self.tree.add(node)
+        self.ram_bytes += block.size
+        if for_disk:
+            self._write(node)
+        self._fit_ram()
+        return node
+
+    def use(self, path: list[Node]) -> None:
+        now = time.time()
+        for node in path:
+            node.used_at = now
+        names = [node.block.name for node in path if node.is_on_disk]
+        if self.disk and names:
+            self._chores.append((self.disk.touch(names), None))
+
+    def shelve(self, path: list[Node]) -> None:
+        """Write those that are only in RAM."""
+        for node in path:
+            self._write(node)
+
+    def pin(self, node: Node) -> None:
+        assert self.disk
+        self.disk.pin(node.block.name).result()
+        node.is_pinned = True
+
+    def fetch(self, node: Node) -> Future[Contents | None]:
+        if node.contents is None and self.disk:
+            return self.disk.read(node.block.name)
+        at_hand: Future[Contents | None] = Future()
+        at_hand.set_result(node.contents)
+        return at_hand
+
+    def discard(self, node: Node) -> None:
+        """Remove a block and all that build on it, wherever they are."""
+        if not self.holds(node):
+            return
+        for member in reversed(self.tree.remove(node)):
+            self._release(member)
+            if self.disk and (member.is_on_disk or member.is_being_written):
+                self._chores.append((self.disk.remove(member.block.name), None))
+
+    def holds(self, node: Node) -> bool:
+        return self.tree.nodes.get(node.block.name) is node
+
+    def forget_all(self) -> None:
+        """Empty the RAM and the index. The files are for the caller to remove."""
+        self.finish_chores()
+        for node in self.tree.nodes.values():
+            self._release(node)
+        self.tree.clear()
+
+    def collect(self) -> None:
+        """Take note of what the disk's thread has finished."""
+        while self._chores and self._chores[0][0].done():
+            chore, written = self._chores.popleft()
+            if written:
+                written.is_being_written, written.is_on_disk = False, True
+                self._backlog_bytes -= written.block.size
+            gone = [self.tree.nodes.get(name) for name in chore.result() or ()]
+            self.losses += bool(gone and not written)
+            for node in filter(None, gone):
+                node.is_on_disk = node.is_pinned = False
+                if node.contents is None:
+                    self.discard(node)
+            if written:
+                self._fit_ram()
+
+    def finish_chores(self) -> None:
+        while self._chores:
+            wait([self._chores[0][0]])
+            self.collect()
+
+    def _take_stock(self, disk: Disk) -> None:
+        for entry in disk.open():
+            block = entry.block
+            if block.parent == self.tree.key or block.parent in self.tree.nodes:
+                self.tree.add(Node(block, entry.used_at, None, True, is_pinned=entry.is_pinned))
+            else:  # what it builds on is gone, or was never this model's
+                self._chores.append((disk.remove(block.name), None))
+
+    def _write(self, node: Node) -> None:
+        if node.is_on_disk or node.is_being_written:
+            return
+        if self.disk and node.contents:
+            node.is_being_written = True
+            self._backlog_bytes += node.block.size
+            self._chores.append((self.disk.write(node.block, node.contents), node))
+
+    def _release(self, node: Node) -> None:
+        if node.contents is not None:
+            node.contents = None
+            self.ram_bytes -= node.block.size
+
+    def _fit_ram(self) -> None:
+        if self.ram_bytes <= self.ram_limit:
+            return
+        target, now = self.ram_limit * LOW_WATER, time.time()
+        held = [node for node in self.tree.nodes.values() if node.contents is not None]
+        # Letting go of what is on disk too loses nothing.
+        for node in least_worth_first((node for node in held if node.is_on_disk), set(), now):
+            self._release(node)
+            if self.ram_bytes <= target:
+                return
+        busy = {node.block.name for node in held if node.is_being_written}
+        for node in least_worth_first((n for n in held if not n.is_on_disk), busy, now):
+            if self.ram_bytes - self._backlog_bytes <= target:
+                return
+            self.discard(node)

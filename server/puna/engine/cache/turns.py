@@ -1,0 +1,32 @@
+"""The positions in a prompt from which a later one is likely to go on."""
+
+from puna.engine.job import Job
+
+SHORTEST_CHECKPOINT = 64  # tokens that it must save, to be worth a copy of the state
+_LONGEST_OPENER = 24  # tokens with which a template starts the reply
+
+
+def stem_of(job: Job) -> int:
+    """The end of the last message. The next turn repeats all before it, but often not the rest."""
+    last = job.prompt_length - 1
+    if job.turn_ends and last - job.turn_ends[-1] <= _LONGEST_OPENER and not job.is_lasting:
+        return min(job.turn_ends[-1], last)
+    return last
+
+
+def horizon_of(job: Job) -> int:
+    """The start of the last message, which an edit goes back to. Nothing earlier is needed."""
+    stem = stem_of(job)
+    return next((end for end in reversed(job.turn_ends) if end < stem), job.cached)
+
+
+def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
+    """For a job that resumes at `position`, and parts from all known sequences at `branch`."""
+    stem = stem_of(job)
+    wanted = {horizon_of(job): False, stem: job.is_lasting}
+    if job.turn_ends and job.turn_ends[0] < stem:
+        wanted[job.turn_ends[0]] = True  # the system prompt
+    if position + SHORTEST_CHECKPOINT <= branch < stem:
+        wanted[branch] = True
+    least = 1 if job.is_lasting else SHORTEST_CHECKPOINT
+    return {end: is_lasting for end, is_lasting in wanted.items() if end >= max(position, least)}

@@ -1,0 +1,104 @@
+"""Guesses a reply's next tokens from its own past, and decides how many are worth checking.
+
+Nothing here reads a clock, so a request with a seed gets the same batches on every run.
+"""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+LONGEST_DRAFT = 31
+# What one more token adds to a step, which mostly pays for reading the weights. The CPU's is
+# measured. The GPU's is an estimate.
+CPU_TOKEN_COST, GPU_TOKEN_COST = 0.3, 0.06
+
+# Matches fall in classes by their length. Each has a chance of going on, known before any evidence.
+_CLASS_LENGTHS = (2, 3, 4, 6, 10, 20)
+_PRIOR_CHANCES = (0.25, 0.4, 0.55, 0.75, 0.88, 0.95)
+_PRIOR_WEIGHT = 3
+_MEMORY = 0.97  # of the evidence so far, at each new piece
+_LONGEST_SEARCH = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    tokens: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that all tokens up to each are right
+    room: int = 0  # the most tokens that may be tried, guessed or not
+
+    def padded(self, length: int) -> list[int]:
+        """Any token will do where there is no guess, as a wrong one is only thrown away."""
+        return (self.tokens + [0] * length)[:length]
+
+
+class Drafter:
+    """Follows the longest earlier match of the latest tokens.
+
+    Its guess is scored against every token, whether it was drafted or not. So finding out that
+    drafts have stopped paying, or have begun to, costs no computing.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        # A character for each token, so that searching runs in C and needs no index.
+        self._text = "".join(map(chr, tokens))
+        self._hits = [0.0] * len(_CLASS_LENGTHS)
+        self._tries = [0.0] * len(_CLASS_LENGTHS)
+        self._next = self._length = 0  # where the match goes on, and how long it is
+        self._search()
+
+    def observe(self, token: int) -> None:
+        self._text += chr(token)
+        is_hit = self._length and self._text[self._next] == self._text[-1]
+        if self._length:
+            kind = _class_of(self._length)
+            self._hits[kind] = self._hits[kind] * _MEMORY + is_hit
+            self._tries[kind] = self._tries[kind] * _MEMORY + 1
+        if is_hit:
+            self._next, self._length = self._next + 1, self._length + 1
+        else:
+            self._search()
+
+    def propose(self, room: int) -> Draft:
+        if not self._length:
+            return Draft(room=room)
+        ahead = self._text[self._next : self._next + room]
+        ahead = (ahead * room)[:room]  # a match that runs into the present is a loop
+        steps = (self._chance(self._length + index) for index in range(room))
+        return Draft(list(map(ord, ahead)), list(accumulate(steps, lambda a, b: a * b)), room)
+
+    def _chance(self, length: int) -> float:
+        kind = _class_of(length)
+        hits = self._hits[kind] + _PRIOR_WEIGHT * _PRIOR_CHANCES[kind]
+        return hits / (self._tries[kind] + _PRIOR_WEIGHT)
+
+    def _search(self) -> None:
+        text, length = self._text, _CLASS_LENGTHS[0]
+        end, self._length = len(text) - 1, 0
+        while length <= _LONGEST_SEARCH and (start := text.rfind(text[-length:], 0, end)) >= 0:
+            end = self._next = start + length  # a longer match cannot end later
+            self._length = length
+            length += 1
+
+
+def _class_of(length: int) -> int:
+    return bisect_right(_CLASS_LENGTHS, length) - 1
+
+
+def best_length(drafts: list[Draft], token_cost: float, most: int) -> int:
+    """How many tokens to try for each of a batch's jobs, which must all have one width.
+
+    It maximises the geometric mean of their speeds, so none gains at a larger cost to the others.
+    """
+    count = len(drafts)
+    gains = [1.0] * count
+    best, best_score = 0, -count * math.log(1 + token_cost * (count - 1))
+    for length in range(1, min(most, *(draft.room for draft in drafts)) + 1):
+        for index, draft in enumerate(drafts):
+            gains[index] += draft.chances[length - 1] if draft.chances else 0
+        cost = 1 + token_cost * (count * (1 + length) - 1)
+        score = sum(map(math.log, gains)) - count * math.log(cost)
+        if score <= best_score:
+            break  # chances only fall from here
+        best, best_score = length, score
+    return best

@@ -1,0 +1,133 @@
+"""The unit in which prompts are saved, and its file.
+
+A sequence is cut into blocks of `BLOCK_TOKENS`, each named after its tokens and the block before
+it. So a shared prefix is stored once, and a growing chat writes only what is new.
+
+A file is the magic, a checksum of the rest, `_FIELDS`, the model's name, the tokens, and the two
+parts of its `Contents`. Numbers are little-endian.
+"""
+
+import hashlib
+import math
+import os
+import struct
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+import xxhash
+
+BLOCK_TOKENS = 256
+TOKEN_BYTES = 4
+LASTING = 2**32 - 1  # as a stem: no later turn replaces the block
+
+_MAGIC = b"PUNAKV1\n"
+_CHECKSUM_BYTES = 16
+_FIELDS = struct.Struct("<16sIIfQQHH")
+_LONGEST_MODEL_NAME = 1024
+
+
+class DamagedError(Exception):
+    pass
+
+
+class Contents(NamedTuple):
+    cells: bytearray
+    state: bytearray  # the sliding window or recurrent state; empty but in a checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    name: str
+    parent: str  # the name of the block before it, or of the key
+    start: int
+    tokens: bytes
+    stem: int  # where the last message of its prompt ends; a chat that grows past it replaces it
+    seconds: float  # that it would take to compute again
+    cells_size: int
+    state_size: int
+    model: str
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.state_size > 0
+
+    @property
+    def size(self) -> int:
+        """Of its file."""
+        head = len(_MAGIC) + _CHECKSUM_BYTES + _FIELDS.size + len(self.model.encode())
+        return head + len(self.tokens) + self.cells_size + self.state_size
+
+
+def pack(tokens: list[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def block_name(parent: str, start: int, tokens: bytes, is_checkpoint: bool) -> str:
+    return digest(parent.encode() + struct.pack("<I?", start, is_checkpoint) + tokens)
+
+
+def write_block(file: BinaryIO, block: Block, contents: Contents) -> None:
+    parts = (_describe(block), *contents)
+    file.write(_MAGIC + _checksum(parts))
+    file.writelines(parts)
+
+
+def read_block(file: BinaryIO, name: str) -> Block:
+    """The head of a file, which must have the size that it states and the name that it implies."""
+    prefix_size = len(_MAGIC) + _CHECKSUM_BYTES
+    head = file.read(prefix_size + _FIELDS.size)
+    if len(head) < prefix_size + _FIELDS.size or not head.startswith(_MAGIC):
+        raise DamagedError("it is not a snapshot")
+    parent, start, stem, seconds, cells_size, state_size, model_size, tokens_size = (
+        _FIELDS.unpack_from(head, prefix_size)
+    )
+    model = file.read(min(model_size, _LONGEST_MODEL_NAME)).decode(errors="replace")
+    tokens = file.read(tokens_size)
+    block = Block(name, parent.hex(), start, tokens, stem, seconds, cells_size, state_size, model)
+    if block.size != os.fstat(file.fileno()).st_size:
+        raise DamagedError("it does not have the size that it states")
+    implied = block_name(block.parent, start, tokens, block.is_checkpoint)
+    if implied != name or not math.isfinite(seconds):
+        raise DamagedError("its head is wrong, or it belongs to another model")
+    return block
+
+
+def read_contents(file: BinaryIO, name: str) -> Contents:
+    block = read_block(file, name)
+    contents = Contents(bytearray(block.cells_size), bytearray(block.state_size))
+    for part in contents:
+        file.readinto(part)  # type: ignore[attr-defined]
+    file.seek(len(_MAGIC))
+    if file.read(_CHECKSUM_BYTES) != _checksum((_describe(block), *contents)):
+        raise DamagedError("its checksum is wrong")
+    return contents
+
+
+def _describe(block: Block) -> bytes:
+    model = block.model.encode()
+    fields = _FIELDS.pack(
+        bytes.fromhex(block.parent),
+        block.start,
+        block.stem,
+        block.seconds,
+        block.cells_size,
+        block.state_size,
+        len(model),
+        len(block.tokens),
+    )
+    return fields + model + block.tokens
+
+
+def _checksum(parts: tuple[bytes | bytearray, ...]) -> bytes:
+    checksum = xxhash.xxh3_128()
+    for part in parts:
+        checksum.update(part)
+    return checksum.digest()

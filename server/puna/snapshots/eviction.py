@@ -1,0 +1,44 @@
+"""Which blocks go first, in RAM and on disk alike."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeVar
+
+from puna.snapshots.blocks import Block
+
+# Eviction goes on to this share of the limit, so that it does not run again for the next block.
+LOW_WATER = 0.95
+
+
+class Held(Protocol):
+    @property
+    def block(self) -> Block: ...
+    @property
+    def used_at(self) -> float: ...
+
+
+Item = TypeVar("Item", bound=Held)
+
+
+def least_worth_first(items: Iterable[Item], kept: set[str], now: float) -> Iterator[Item]:
+    """By the time that a byte saves, over the time since its last use.
+
+    A block comes only after all that build on it, so those before a `kept` one never come.
+    """
+    by_name = {item.block.name: item for item in items}
+    children = Counter(item.block.parent for item in by_name.values())
+    leaves: list[tuple[float, str]] = []
+
+    def offer(name: str) -> None:
+        if name in by_name and not children[name] and name not in kept:
+            block, age = by_name[name].block, max(now - by_name[name].used_at, 1e-3)
+            heapq.heappush(leaves, (block.seconds / block.size / age, name))
+
+    for name in by_name:
+        offer(name)
+    while leaves:
+        item = by_name[heapq.heappop(leaves)[1]]
+        yield item
+        children[item.block.parent] -= 1
+        offer(item.block.parent)

@@ -1,0 +1,191 @@
+"""The cache on disk, which the workers of all models share.
+
+The files are the only record, so there is no index to go stale: a file's time is its last use, and
+an empty `.pin` beside it keeps it. Any of them may vanish at any moment.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from puna.snapshots.blocks import (
+    Block,
+    Contents,
+    DamagedError,
+    digest,
+    read_block,
+    read_contents,
+    write_block,
+)
+from puna.snapshots.eviction import LOW_WATER, least_worth_first
+
+_FORMAT = "v1"
+_BLOCK, _PIN, _DRAFT = ".kv", ".pin", ".tmp"
+_LEFT_FREE_BYTES = 2**30  # of the disk, or a fiftieth of a small one
+_FRESH_SECONDS = 1
+
+
+@dataclass(slots=True)
+class Shelved:
+    path: Path
+    block: Block
+    used_at: float
+    is_pinned: bool = False
+
+
+class Shelf:
+    """For one thread, but for `read`."""
+
+    def __init__(self, home: Path, report: Callable[[str], None]) -> None:
+        self._root = home / "cache" / _FORMAT
+        self._report = report
+        self._entries: dict[Path, Shelved] = {}
+        self._fresh_until = 0.0
+
+    def folder(self, weights: str, key: str) -> Path:
+        return self._root / f"{_prefix(weights)}{key}"
+
+    def scan(self) -> list[Shelved]:
+        """Every block of every model. Removes what is damaged, or was left half written."""
+        started = time.monotonic()
+        paths = set(_files(self._root))
+        known, self._entries = self._entries, {}
+        for path in paths:
+            with suppress(OSError):
+                if path.suffix == _BLOCK and (entry := known.get(path) or self._examine(path)):
+                    entry.used_at = path.stat().st_mtime
+                    entry.is_pinned = path.with_suffix(_PIN) in paths
+                    self._entries[path] = entry
+                elif path.suffix == _DRAFT:
+                    _remove_if_abandoned(path)
+        now = time.monotonic()
+        self._fresh_until = now + max(_FRESH_SECONDS, 20 * (now - started))
+        return list(self._entries.values())
+
+    def read(self, folder: Path, name: str) -> Contents | None:
+        path = folder / f"{name}{_BLOCK}"
+        try:
+            with path.open("rb") as file:
+                return read_contents(file, name)
+        except DamagedError as error:
+            self._discard(path, error)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._report(f"a saved prompt cannot be read, so it is computed again: {error}")
+        return None
+
+    def write(self, folder: Path, block: Block, contents: Contents) -> None:
+        for level in (self._root.parent, self._root, folder):
+            level.mkdir(0o700, parents=True, exist_ok=True)
+        disk = shutil.disk_usage(folder)
+        if disk.free - block.size < min(_LEFT_FREE_BYTES, disk.total // 50):
+            raise OSError(errno.ENOSPC, f"the disk of {self._root.parent} is nearly full")
+        path = folder / f"{block.name}{_BLOCK}"
+        descriptor, draft = tempfile.mkstemp(_DRAFT, dir=folder)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                write_block(file, block, contents)
+                file.flush()  # and no fsync: what a power cut tears fails its checksum
+                Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        self._entries[path] = Shelved(path, block, time.time())
+
+    def touch(self, folder: Path, names: Iterable[str]) -> list[str]:
+        """Mark blocks as used now. Gives those that are not there."""
+        missing = []
+        for name in names:
+            path = folder / f"{name}{_BLOCK}"
+            with suppress(OSError):  # on a read-only disk they are still worth reading
+                os.utime(path)
+            if not path.exists():
+                missing.append(name)
+                self._entries.pop(path, None)
+            elif entry := self._entries.get(path):
+                entry.used_at = time.time()
+        return missing
+
+    def pin(self, folder: Path, name: str) -> None:
+        (folder / f"{name}{_PIN}").touch(0o600)
+        self._fresh_until = 0
+
+    def remove(self, folder: Path, name: str) -> None:
+        _unlink(folder / f"{name}{_BLOCK}")
+        self._entries.pop(folder / f"{name}{_BLOCK}", None)
+
+    def make_room(self, size: int, limit: int, kept: str = "") -> tuple[bool, list[str]]:
+        """Evict until `size` more bytes are within `limit`. Gives whether they are, and what went.
+
+        Nothing is evicted for a block that would not fit anyway.
+        """
+        if time.monotonic() > self._fresh_until:
+            self.scan()
+        entries = list(self._entries.values())
+        total = size + sum(entry.block.size for entry in entries)
+        if total <= limit:
+            return True, []
+        pinned = {entry.block.name for entry in entries if entry.is_pinned}
+        victims = []
+        for entry in least_worth_first(entries, pinned | {kept}, time.time()):
+            victims.append(entry)
+            total -= entry.block.size
+            if total <= limit * LOW_WATER:
+                break
+        if size and total > limit:
+            return False, []
+        for entry in victims:
+            self.remove(entry.path.parent, entry.block.name)
+        return True, [entry.block.name for entry in victims]
+
+    def clear(self, weights: str | None = None) -> int:
+        """Remove the files of these weights, or of all. Gives their size."""
+        size = 0
+        for folder in self._root.glob(f"{_prefix(weights) if weights else ''}*"):
+            for path in folder.glob("*"):
+                with suppress(FileNotFoundError):
+                    size += path.stat().st_size
+                    path.unlink()
+            with suppress(OSError):  # a worker is writing there again
+                folder.rmdir()
+        return size
+
+    def _examine(self, path: Path) -> Shelved | None:
+        try:
+            with path.open("rb") as file:
+                return Shelved(path, read_block(file, path.stem), 0)
+        except DamagedError as error:
+            self._discard(path, error)
+            return None
+
+    def _discard(self, path: Path, error: DamagedError) -> None:
+        self._report(f"removing the damaged snapshot {path.name}: {error}")
+        _unlink(path)
+
+
+def _prefix(weights: str) -> str:
+    return f"{digest(os.fsencode(weights))[:16]}-"
+
+
+def _files(root: Path) -> list[Path]:
+    return [Path(folder, name) for folder, _, names in os.walk(root) for name in names]
+
+
+def _unlink(path: Path) -> None:
+    for each in (path, path.with_suffix(_PIN)):
+        with suppress(OSError):
+            each.unlink()
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    with draft.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its writer lives
+        draft.unlink()

@@ -1,0 +1,86 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from puna.engine.drafts import CPU_TOKEN_COST, LONGEST_DRAFT, Draft, Drafter, best_length
+from tests.random_gguf import ARCHITECTURES, WINDOW, prompt
+
+DRAFTING = {"draft_limit": None}
+
+
+def length_for(*drafters):
+    drafts = [drafter.propose(LONGEST_DRAFT) for drafter in drafters]
+    return best_length(drafts, CPU_TOKEN_COST, LONGEST_DRAFT)
+
+
+def copying(length):
+    text = list(range(200))
+    return Drafter([*text, 999, *text[:length]])
+
+
+@given(st.lists(st.sampled_from([0, 1, 0xD800, 262_143]), min_size=1, max_size=30))
+def test_a_draft_goes_on_from_the_latest_of_the_longest_matches(tokens):
+    size = len(tokens)
+    matches = [
+        (length, end)
+        for end in range(size)
+        for length in range(2, end + 1)
+        if tokens[end - length : end] == tokens[size - length :]
+    ]
+    expected = [tokens[max(matches)[1]]] if matches else []
+    assert Drafter(tokens).propose(1).tokens == expected
+
+
+def test_a_loop_is_drafted_past_the_present():
+    assert Drafter([1, 2, 3, 1, 2, 3, 1]).propose(7).tokens == [2, 3, 1, 2, 3, 1, 2]
+
+
+def test_drafts_lengthen_while_they_are_right():
+    drafter, lengths = copying(1), []
+    for token in range(1, 150):
+        drafter.observe(token)
+        lengths.append(length_for(drafter))
+    assert lengths == sorted(lengths)
+    assert (lengths[0], lengths[-1]) == (0, LONGEST_DRAFT)
+
+
+def test_drafts_stop_where_matches_do_not_go_on():
+    dice = random.Random(0)
+    drafter, drafted = Drafter(dice.choices(range(6), k=3000)), []
+    for token in dice.choices(range(6), k=400):
+        drafter.observe(token)
+        drafted.append(length_for(drafter))
+    assert any(drafted[:100])
+    assert sum(drafted[100:]) < 15
+
+
+def test_one_job_does_not_draft_at_the_cost_of_the_others():
+    stories = [Drafter([seed]) for seed in range(3)]
+    assert length_for(copying(40)) > 3
+    assert length_for(copying(40), *stories) == 0
+    assert 0 < length_for(*(copying(40) for _ in range(4))) < length_for(copying(40))
+
+
+def test_a_job_that_wants_no_drafts_gets_none_in_company_either():
+    assert best_length([copying(40).propose(9), Draft()], 0.01, 9) == 0
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3, "top_k": 40}])
+def test_drafts_change_no_token_whether_they_are_right_or_wrong(
+    new_engine, assert_as_alone, architecture, sampling
+):
+    # With so few tokens to choose from, the reply keeps meeting its own past.
+    sampling = {"logit_bias": ((10, 30.0), (11, 27.0)), **sampling}
+    engine, tokens = new_engine(architecture, cells=256), prompt(0, 20)
+    outcome = engine.run(tokens, 6 * WINDOW, request=DRAFTING, **sampling)
+    assert outcome.finish.eval_count == 6 * WINDOW
+    assert_as_alone(outcome, tokens, architecture, **sampling)
+    if "amba" in architecture:
+        assert engine.steps == 6 * WINDOW
+    elif "seed" not in sampling:
+        assert engine.steps < 4 * WINDOW
+    follow_up = [*tokens, *outcome.tokens, 9]
+    assert_as_alone(engine.run(follow_up), follow_up, architecture)
