@@ -1,7 +1,12 @@
+import random
+import time
+
+import gguf
 import pytest
 
 from puna.llama.log import start_backend
 from puna.llama.model import Model
+from puna.llama.windows import WINDOW_CHARACTERS
 from puna.types import PromptText
 from tests.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
 
@@ -11,7 +16,7 @@ TURN, MARKER, THINK = 3, 4, 5
 
 def load(path, *, space_prefix=False):
     start_backend()
-    kinds = vocabulary(control_tokens=["<turn>"], added_tokens=["<|marker|>", "<think>"])
+    kinds = vocabulary(["ab", " ab", "aa"], ["<turn>"], ["<|marker|>", "<think>"])
     finish_gguf(start_gguf(path / "v.gguf", "llama", kinds, space_prefix=space_prefix))
     return Model(path / "v.gguf", vocabulary_only=True).vocabulary
 
@@ -38,8 +43,40 @@ def test_escaped_special_tokens_stay_text_beside_real_ones(tmp_path):
 
 
 @pytest.mark.parametrize("space_prefix", [False, True])
-def test_a_long_prompt_read_in_parts_gives_the_tokens_of_one_call(tmp_path, space_prefix):
+def test_a_long_text_read_in_parts_gives_the_tokens_of_one_call(
+    tmp_path, monkeypatch, space_prefix
+):
     words = load(tmp_path, space_prefix=space_prefix)
-    text = "start <turn>user\n é <think> x<turn><|marker|> " * 500
+    pieces = ["ab", "a", " ", "\n", "é", "<turn>", "<think>", "<|marker|>"]
+    text = "".join(random.Random(1).choices(pieces, k=2 * WINDOW_CHARACTERS))
+    in_windows = words.tokenize(text, add_special=True, parse_special=True)
+    between_markers = words.encode_prompt(PromptText(text, ESCAPE), [])
+    monkeypatch.setattr("puna.llama.vocabulary.WINDOW_CHARACTERS", len(text))
     whole = words.tokenize(text, add_special=True, parse_special=True)
-    assert words.encode_prompt(PromptText(text), []) == whole
+    assert in_windows == between_markers == whole
+
+
+@pytest.mark.parametrize("unit", ["\n", "<turn>", "<think>"])
+def test_a_repetitive_text_takes_time_in_proportion_to_its_length(tmp_path, unit):
+    words = load(tmp_path)
+
+    def seconds(count):
+        started = time.process_time()
+        assert len(words.tokenize(unit * count, add_special=False, parse_special=True)) == count
+        return time.process_time() - started
+
+    assert seconds(100_000) < 30 * seconds(10_000)
+
+
+@pytest.mark.parametrize("character", ["a", "1", "!"])
+def test_a_long_run_of_one_character_does_not_crash_a_regex_tokenizer(tmp_path, character):
+    start_backend()
+    writer = gguf.GGUFWriter(tmp_path / "v.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("deepseek-llm")  # one that llama.cpp leaves to std::regex
+    writer.add_token_list([character, character * 2, *(f"<{number}>" for number in range(10))])
+    writer.add_token_merges([f"{character} {character}"])
+    words = Model(finish_gguf(writer), vocabulary_only=True).vocabulary
+    assert (
+        words.tokenize(character * 200_000, add_special=False, parse_special=True) == [1] * 100_000
+    )

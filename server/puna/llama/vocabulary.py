@@ -3,10 +3,12 @@
 import ctypes
 import re
 from collections.abc import Iterable
+from functools import partial
 
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import BadRequestError, PunaError
+from puna.llama.windows import WINDOW_CHARACTERS, tokenize_in_windows
 from puna.marker_search import MarkerSearch
 from puna.types import PromptText, SpecialTokens
 
@@ -14,8 +16,6 @@ _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 # llama.cpp demotes some markers (Harmony's among them) to user-defined tokens.
 _MARKER = re.compile(r"<\|.+\|>")
 _C_WHITESPACE = " \t\n\r\v\f"
-# llama.cpp's time grows with the square of the special tokens in one call.
-_SPLIT_ABOVE_CHARACTERS = 16_384
 
 
 class Vocabulary:
@@ -58,6 +58,18 @@ class Vocabulary:
         return piece
 
     def tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        at_once = partial(self._tokenize_at_once, parse_special=parse_special)
+        if len(text) <= WINDOW_CHARACTERS:
+            return at_once(text, add_special=add_special)
+        tokens = tokenize_in_windows(text, partial(at_once, add_special=False))
+        if not add_special:
+            return tokens
+        # The model adds a token before a text, or one after it, or both.
+        added = at_once("", add_special=True)
+        before = int(added[:1] == at_once("a", add_special=True)[:1])
+        return added[:before] + tokens + added[before:]
+
+    def _tokenize_at_once(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode()
         size = len(data) + 8
         while True:
@@ -78,7 +90,7 @@ class Vocabulary:
 
     def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
         """The tokens of `context` and then of the prompt, after one BOS if the model takes one."""
-        if prompt.escape or len(prompt.text) > _SPLIT_ABOVE_CHARACTERS:
+        if prompt.escape:
             own = self._tokenize_in_parts(prompt)
         else:
             own = self.tokenize(prompt.text, add_special=False, parse_special=True)
