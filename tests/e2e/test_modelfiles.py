@@ -58,7 +58,7 @@ def test_a_modelfile_round_trips_however_it_was_saved(server, tmp_path):
     ("line", "named"),
     [
         ("PARAMETER num_predcit 2", "num_predict"),
-        ("PARAMETER mirostat 7", "mirostat"),
+        ("PARAMETER top_p -7", "top_p"),
         ("TEMPLATE {{ if .Prompt }}", "invalid template"),
         ("ADAPTER ./lora.gguf", "ADAPTER"),
     ],

@@ -138,6 +138,7 @@ def test_a_file_that_names_no_model_is_refused(data, expected):
     ("line", "expected"),
     [
         (b"PARAMETER tfs_z 1", "retired"),
+        (b"PARAMETER mirostat 2", "works in a request's options"),
         (b"DRAFT ./small.gguf", "ignored"),
         (b"SYSTEM caf\xe9", "Windows-1252"),
         ("SYSTEM \u201cHi\u201d".encode(), "curly quotes"),
@@ -149,10 +150,6 @@ def test_what_is_dropped_or_guessed_is_a_warning(line, expected):
     assert warning.startswith("line 2: ")
     assert expected in warning
     assert not modelfile.parameters
-
-
-def test_a_parameter_that_only_ollama_retired_is_kept():
-    assert parse("FROM base\nPARAMETER mirostat 2").parameters == {"mirostat": 2}
 
 
 def test_a_large_integer_is_read_as_ollama_shows_it():

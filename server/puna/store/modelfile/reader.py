@@ -132,8 +132,10 @@ def _set_parameter(
     modelfile: Modelfile, instruction: _Instruction, types: Mapping[str, type]
 ) -> None:
     line, _, name, text = instruction
-    if name not in types:
-        modelfile.warnings.append(f"line {line}: parameter {name} is retired, and is ignored")
+    if name in RETIRED:
+        # Old Modelfiles still have these, and must sample as they do in Ollama, which drops them.
+        hint = "; it still works in a request's options" if name in types else ""
+        modelfile.warnings.append(f"line {line}: parameter {name} is retired, and is ignored{hint}")
         return
     try:
         value = READERS[types[name]](text)
