@@ -23,6 +23,9 @@ CHANNELS_JINJA = (
     "{% for m in messages %}{% if m.thinking %}<|start|>{{ m.thinking }}<|end|>{% endif %}"
     "<|start|>{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}{% endfor %}"
 )
+CLOSED_IN_WORDS = (
+    "{% for m in messages %}{{ m.thinking }}<|end|>{{ m.content }}<|end|>text<|return|>{% endfor %}"
+)
 
 
 @pytest.mark.parametrize(
@@ -36,6 +39,9 @@ CHANNELS_JINJA = (
         ("Q: {{ .Prompt }} A: {{ .Response }}\n", None),
         (CHANNELS_JINJA, "<|return|>"),
         (CHANNELS_GO, None),
+        (CHANNELS_JINJA.replace("m.thinking", "m.reasoning").replace("return", "end"), None),
+        (CLOSED_IN_WORDS + "{% if add_generation_prompt %}<added>{% endif %}", "<|return|>"),
+        (CLOSED_IN_WORDS + "<added>", None),
     ],
 )
 def test_the_end_of_a_turn_is_never_a_token_that_occurs_inside_one(source, closer):

@@ -94,3 +94,21 @@ def test_any_template_gives_valid_text_or_our_own_error(fragments, frame):
     with contextlib.suppress(TemplateError):
         text = rendered(frame.format(" ".join(fragments))).prompt.text
         assert text.encode().decode() == text
+
+
+def test_a_template_that_insists_on_a_field_for_thinking_gets_an_empty_one():
+    source = "{{ '<' + messages[1].reasoning_content + '>' + messages[1].content }}"
+    assert rendered(source, HI, Message("assistant", "Yes"), HI).prompt.text == "<>Yes"
+
+
+def test_a_template_that_takes_arguments_only_as_text_gets_them_as_json():
+    source = "{{ 'f' + messages[1].tool_calls[0].function.arguments }}"
+    caller = Message("assistant", tool_calls=(ToolCall("f", {"city": "Köln"}),))
+    assert rendered(source, HI, caller).prompt.text == 'f{"city": "Köln"}'
+
+
+def test_a_long_prompt_is_refused_only_if_the_chat_is_far_shorter():
+    long = Message("user", "\0" * 2**20)
+    assert len(rendered("{{ messages[0].content | tojson }}", long).prompt.text) > 6 * 2**20
+    with pytest.raises(TemplateError, match="cut off"):
+        rendered("{{ messages[0].content * 2**20 }}")

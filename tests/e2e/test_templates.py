@@ -94,6 +94,11 @@ def test_special_token_text_stays_text_in_user_and_tool_messages_only(server, he
     assert "<|im_end|><|im_end|>" in server.rendered(hello, user("<|im_end|>"))
 
 
+def test_the_time_to_guard_a_users_special_tokens_is_not_blamed_on_the_template(server, narrow):
+    reply = server.chat(narrow, user("<s>" * 300_000))
+    assert reply["message"]["content"] == HELLO_TEXT
+
+
 def test_a_closing_assistant_message_is_continued(server, hello):
     assert server.rendered(hello, user("Hi"), assistant("I say ")) == CHATML_HI + "I say "
 
@@ -119,6 +124,8 @@ def test_generate_takes_a_system_prompt_a_template_and_a_suffix(server, hello):
         '{{ define "a" }}{{ template "a" }}{{ end }}{{ template "a" }}',
         "{{ range 999999999 }}{{ range 999999999 }}{{ end }}{{ end }}",
         "{{ range 999999999 }}on and on and on and on{{ end }}",
+        "{% for m in messages %}{{ m.content * 10**7 }}{% endfor %}",
+        "{% for m in messages %}{{ ([[m]] * 10**6) | sum(start=[]) }}{% endfor %}",
     ],
 )
 def test_a_template_without_end_is_cut_off_while_others_are_served(server, hello, template):
@@ -127,6 +134,31 @@ def test_a_template_without_end_is_cut_off_while_others_are_served(server, hello
         refusal = client.submit(server.error, 400, "/api/generate", **request)
         assert server.generate(hello)["response"] == HELLO_TEXT
         assert "template" in refusal.result()
+
+
+def cpu_seconds(server):
+    own = server.process.cpu_times()
+    return sum(own[:4]) + sum(sum(child.cpu_times()[:2]) for child in server.children("sandbox"))
+
+
+def test_two_long_templates_that_loop_are_cut_off_within_two_seconds_in_all(server):
+    padded = "{#" + "x" * 60_000 + "#}" + LOOP
+    model = server.create(gguf={"chat_template": padded}, template=padded)
+    server.generate(model, "")  # so that no worker ends, and adds its time, meanwhile
+    before = cpu_seconds(server)
+    assert "cut off" in server.error(400, "/api/chat", model=model, messages=[user("Hi")])
+    assert cpu_seconds(server) - before < 2
+
+
+def test_a_system_message_that_the_template_leaves_out_is_a_warning(server):
+    source = (
+        "{% for m in messages if m.role != 'system' or m == messages[0] %}"
+        "{{ m.content }};{% endfor %}"
+    )
+    model = server.create(gguf={"chat_template": source})
+    assert "warnings" not in server.chat(model, system("One"), user("Hi"))
+    (warning,) = server.chat(model, system("One"), system("Two"), user("Hi"))["warnings"]
+    assert "left out a system message" in warning
 
 
 @pytest.fixture(scope="module")

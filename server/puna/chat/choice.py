@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from puna.chat.templates import CHATML, Template, Traits
+from puna.types import PromptText
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,17 @@ class Choice:
         if has_system and self.traits.drops_system:
             warnings.append("The template has no place for a system prompt, so it is left out.")
         return warnings
+
+    def lost_systems(self, systems: list[str], prompt: PromptText) -> list[str]:
+        """A warning if a template that keeps only some system messages left out one of these."""
+        if not self.traits.drops_some_systems:
+            return []
+        text = str(prompt)
+        if all(system.strip() in text for system in dict.fromkeys(systems)):
+            return []
+        return [
+            "The template left out a system message; it takes only one, at the start of the chat."
+        ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,8 @@ from puna.errors import TemplateError
 from puna.types import Conversation, Message, SpecialTokens, ToolCall
 
 _SYSTEM = Message("system", "Zq system rule")
+_SECOND_SYSTEM = Message("system", "Zq second rule")
+_LATE_SYSTEM = Message("system", "Zq late rule")
 _QUESTION = Message("user", "Zq first question")
 _ANSWER = Message("assistant", "Zq answer")
 _FOLLOW_UP = Message("user", "Zq second question")
@@ -31,10 +33,6 @@ _TOOL = {
 _THINKING_WORDS = re.compile(
     r"enable_thinking|reasoning_content|reasoning_effort|\bthinking\b|think>|\[/?THINK\]"
 )
-
-
-def check_syntax(template: Template) -> None:
-    compiled(template)
 
 
 def inspect(template: Template) -> Traits:
@@ -63,9 +61,12 @@ def inspect(template: Template) -> Traits:
         capabilities = frozenset(name for name, is_found in found.items() if is_found)
     if _QUESTION.content not in plain + with_tools + chat and _FOLLOW_UP.content not in chat:
         return Traits(faults[0] if faults else "the template drops the user's text", capabilities)
+    crowded = sample(_SYSTEM, _SECOND_SYSTEM, _QUESTION, _ANSWER, _LATE_SYSTEM, _FOLLOW_UP)
+    keeps_all = all(rule.content in crowded for rule in (_SYSTEM, _SECOND_SYSTEM, _LATE_SYSTEM))
     return Traits(
         capabilities=capabilities,
         drops_system=bool(chat) and _SYSTEM.content not in chat,
+        drops_some_systems=_SYSTEM.content in chat and not keeps_all,
         drops_history=bool(chat) and _ANSWER.content not in chat,
     )
 
@@ -83,7 +84,16 @@ def find_end_of_turn(template: Template, special: SpecialTokens) -> str | None:
                 if closer not in inside:
                     return closer
                 tail = tail.removeprefix(closer).lstrip()
-    return None
+    return next((t for t in _last_tokens(template, markers, tokens) if t not in inside), None)
+
+
+def _last_tokens(template: Template, markers: Markers, tokens: list[str]) -> Iterator[str]:
+    """The token that ends a finished chat, if words come between it and the answer."""
+    for closed in _renderings(template, Conversation((_QUESTION, _ANSWER)), markers):
+        for opened in _renderings(template, Conversation((_QUESTION,)), markers, open_reply=True):
+            tail = closed.partition(_ANSWER.content)[2].rstrip()
+            # A template that always opens the next reply does not show how one ends.
+            yield from (t for t in tokens if tail.endswith(t) and not opened.rstrip().endswith(t))
 
 
 def _insides_of_turns(template: Template, markers: Markers) -> Iterator[str]:
@@ -98,13 +108,14 @@ def _insides_of_turns(template: Template, markers: Markers) -> Iterator[str]:
                 yield text[min(found) : max(found)]
 
 
-def _renderings(template: Template, conversation: Conversation, markers: Markers) -> Iterator[str]:
+def _renderings(
+    template: Template, conversation: Conversation, markers: Markers, *, open_reply: bool = False
+) -> Iterator[str]:
     """The conversation as the template writes it, or nothing if it will not."""
     for tools in (conversation.tools, () if conversation.tools else (_TOOL,)):
         try:
-            yield render_as_is(
-                template, replace(conversation, tools=tools), markers, open_reply=False
-            )
+            sample = replace(conversation, tools=tools)
+            yield render_as_is(template, sample, markers, open_reply=open_reply, is_probe=True)
         except TemplateError:
             continue
         return

@@ -1,6 +1,7 @@
 """Jinja chat templates, rendered as transformers renders them."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -15,6 +16,8 @@ from puna.types import Conversation, Message
 
 LONGEST_PROMPT = 2**26
 _ID_LENGTH = 9  # Mistral's templates refuse any other
+_THINKING_KEYS = ("reasoning_content", "thinking")
+_PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought")
 
 
 class _Generation(Extension):
@@ -70,23 +73,16 @@ class JinjaTemplate:
         except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits
             raise TemplateError(f"invalid template: {error}") from None
 
-    def render(self, conversation: Conversation, *, bos: str, eos: str, open_reply: bool) -> str:
-        try:
-            return self._render(conversation, None, bos, eos, open_reply)
-        except TemplateError as error:
-            if conversation.tools:
-                raise
-            try:  # some templates loop over `tools` without asking whether there are any
-                return self._render(conversation, [], bos, eos, open_reply)
-            except TemplateError:
-                raise error from None
-
-    def _render(
-        self, conversation: Conversation, no_tools: object, bos: str, eos: str, open_reply: bool
+    def render(
+        self,
+        conversation: Conversation,
+        *,
+        bos: str,
+        eos: str,
+        open_reply: bool,
+        is_probe: bool = False,
     ) -> str:
         variables = {
-            "messages": _messages(conversation.messages),
-            "tools": _copy(conversation.tools) or no_tools,
             "documents": None,
             "add_generation_prompt": open_reply,
             "bos_token": bos,
@@ -96,6 +92,15 @@ class JinjaTemplate:
             variables["enable_thinking"] = bool(conversation.think)
         if isinstance(conversation.think, str):
             variables["reasoning_effort"] = conversation.think
+        faults = []
+        for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
+            try:
+                return self._render(variables | shape)
+            except TemplateError as error:
+                faults.append(str(error))
+        raise TemplateError(faults[0])
+
+    def _render(self, variables: dict[str, Any]) -> str:
         parts, length = [], 0
         try:
             for part in self._template.generate(variables):
@@ -116,7 +121,33 @@ def _copy(value: object) -> Any:
     return json.loads(json.dumps(value))
 
 
-def _messages(messages: tuple[Message, ...]) -> list[dict[str, Any]]:
+def _shapes(conversation: Conversation, thinking_keys: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Messages and tools in the usual shape, and then in those that some templates insist on."""
+
+    def usual() -> dict[str, Any]:
+        messages = _messages(conversation.messages, thinking_keys)
+        return {"messages": messages, "tools": _copy(conversation.tools) or None}
+
+    yield usual()
+    if not conversation.tools:
+        yield usual() | {"tools": []}  # looped over without asking whether there are any
+    if any(each.role == "assistant" and not each.thinking for each in conversation.messages):
+        shape = usual()
+        for entry in shape["messages"]:
+            if entry["role"] == "assistant":
+                entry.setdefault("reasoning_content", "")
+        yield shape
+    if any(each.tool_calls for each in conversation.messages):
+        shape = usual()
+        for entry in shape["messages"]:
+            for call in entry.get("tool_calls", ()):  # as text, which is OpenAI's form
+                call["function"]["arguments"] = _to_json(call["function"]["arguments"])
+        yield shape
+
+
+def _messages(
+    messages: tuple[Message, ...], thinking_keys: tuple[str, ...]
+) -> list[dict[str, Any]]:
     """Messages in transformers' shape. Results are matched to their calls by id, else in order."""
     entries = []
     unanswered: dict[str, tuple[str, str]] = {}  # the client's id or ours: our id and the name
@@ -124,7 +155,7 @@ def _messages(messages: tuple[Message, ...]) -> list[dict[str, Any]]:
     for message in messages:
         entry: dict[str, Any] = {"role": message.role, "content": message.content}
         if message.thinking:
-            entry["reasoning_content"] = entry["thinking"] = message.thinking
+            entry |= dict.fromkeys(thinking_keys, message.thinking)
         if message.tool_calls:
             entry["tool_calls"], unanswered = [], {}
         for call in message.tool_calls:

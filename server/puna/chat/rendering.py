@@ -1,7 +1,8 @@
 """Renders a conversation through a template of either language."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 
 from puna.chat.go import GoTemplate
@@ -15,6 +16,9 @@ _UNTRUSTED_ROLES = ("user", "tool")
 # Private-use characters, of which one that the conversation does not use marks its special tokens.
 _ESCAPES = range(0xF0000, 0xF0100)
 _REPLY_GOES_HERE = "PUNA_CONTINUES_HERE"
+# A ballooned prompt must not leave the sandbox: the front would hold it, and a worker tokenise it.
+_AMPLE_CHARACTERS = 2**18
+_GROWTH = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +42,19 @@ def compiled(template: Template) -> GoTemplate | JinjaTemplate:
 
 
 def render(template: Template, conversation: Conversation, markers: Markers) -> Rendered:
-    conversation, escape = _escaped(conversation, markers.guarded)
+    return prepare(template, conversation, markers)()
+
+
+def prepare(
+    template: Template, conversation: Conversation, markers: Markers
+) -> Callable[[], Rendered]:
+    """Do Puna's part of rendering, and return the template's, which has a limit of time."""
+    return partial(_render_escaped, template, *_escaped(conversation, markers.guarded), markers)
+
+
+def _render_escaped(
+    template: Template, conversation: Conversation, escape: str, markers: Markers
+) -> Rendered:
     try:
         return Rendered(PromptText(_render_open(template, conversation, markers), escape))
     except TemplateError as refusal:
@@ -57,12 +73,33 @@ def render(template: Template, conversation: Conversation, markers: Markers) -> 
 
 
 def render_as_is(
-    template: Template, conversation: Conversation, markers: Markers, *, open_reply: bool = True
+    template: Template,
+    conversation: Conversation,
+    markers: Markers,
+    *,
+    open_reply: bool = True,
+    is_probe: bool = False,
 ) -> str:
+    """A probe shows how the template writes thinking, under whichever name it looks for that."""
     program = compiled(template)
     if isinstance(program, GoTemplate):
-        return program.render(conversation)  # it decides by itself whether to open a reply
-    return program.render(conversation, bos=markers.bos, eos=markers.eos, open_reply=open_reply)
+        text = program.render(conversation)  # it decides by itself whether to open a reply
+    else:
+        text = program.render(
+            conversation, bos=markers.bos, eos=markers.eos, open_reply=open_reply, is_probe=is_probe
+        )
+    if len(text) > _AMPLE_CHARACTERS and len(text) > _longest_prompt(template, conversation):
+        raise TemplateError(
+            f"the template was cut off, as it made {len(text)} characters of a far shorter chat"
+        )
+    return text
+
+
+def _longest_prompt(template: Template, conversation: Conversation) -> int:
+    """Room to write the whole template and the tools at every message, and to escape all text."""
+    each = len(template.source) + _GROWTH * len(repr(conversation.tools))
+    own = len(repr(conversation.messages)) + len(conversation.suffix)
+    return _AMPLE_CHARACTERS + len(conversation.messages) * each + _GROWTH * own
 
 
 def _render_open(template: Template, conversation: Conversation, markers: Markers) -> str:

@@ -23,6 +23,7 @@ class Traits:
     fault: str = ""  # why no conversation can be trusted to it
     capabilities: frozenset[str] = frozenset()  # of "tools", "thinking" and "insert"
     drops_system: bool = False
+    drops_some_systems: bool = False  # it takes one, but not several or a late one
     drops_history: bool = False
 
 

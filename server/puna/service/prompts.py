@@ -47,6 +47,7 @@ async def write_script(request: Request, model: Model, templating: Templating) -
     needs = {capability for capability, is_wanted in wanted.items() if is_wanted}
     if request.template:
         template = Template(request.template, "request")
+        await templating.check_syntax(template)
         choice = Choice(template, await templating.inspect(template), "the request has one")
     else:
         choice = (await templating.choices(model)).for_needs(needs)
@@ -76,15 +77,15 @@ class PromptBuilder:
     templating: Templating
 
     async def build(self, script: Script, model: Model) -> Prompt:
-        choice = script.choice
+        template = script.choice.template
+        binding = await self.templating.bind(template, model, self.worker.loaded.special)
         if script.is_verbatim:
-            prompt = await self._encode(
-                Rendered(PromptText(script.conversation.messages[-1].content))
-            )
-        if not (script.is_verbatim and choice.template.origin == "chatml"):
-            binding = await self.templating.bind(choice.template, model, self.worker.loaded.special)
-            if not script.is_verbatim:
-                prompt = await self._from_template(script, binding)
+            text = PromptText(script.conversation.messages[-1].content)
+            prompt = await self._encode(Rendered(text))
+        else:
+            prompt = await self._from_template(script, binding)
+        # A model's own template knows how its turns end, even in a raw prompt. ChatML does not.
+        if not script.is_verbatim or template.origin != "chatml":
             prompt.end_tokens, prompt.stops = binding.end_tokens, binding.stops
         if not prompt.tokens:
             raise BadRequestError(
@@ -116,8 +117,9 @@ class PromptBuilder:
             prompt = await self._fit(conversation.messages, make)
         else:
             prompt = await make(conversation.messages)
-        has_system = any(message.role == "system" for message in conversation.messages)
-        prompt.warnings[:0] = script.choice.warnings(has_system=has_system)
+        systems = [each.content for each in conversation.messages if each.role == "system"]
+        prompt.warnings[:0] = script.choice.warnings(has_system=bool(systems))
+        prompt.warnings += script.choice.lost_systems(systems, prompt.text)
         return prompt
 
     async def _fit(

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from puna.chat import choice, inspection, rendering
+from puna.chat import choice, inspection
 from puna.chat.choice import Choices
 from puna.chat.rendering import Markers, Rendered
 from puna.chat.templates import CHATML_END, Template, Traits
 from puna.errors import TemplateError
 from puna.service.catalog import Model
 from puna.types import Conversation, SpecialTokens
+from puna.worker import sandbox_jobs
 from puna.worker.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
@@ -43,14 +44,12 @@ class Templating:
         await self._sandbox.close()
 
     async def check_syntax(self, template: Template) -> None:
-        await self._sandbox.run(partial(inspection.check_syntax, template), _seconds_for(template))
+        await self._sandbox.run(partial(sandbox_jobs.compile_template, template))
 
     async def inspect(self, template: Template) -> Traits:
         async def work() -> Traits:
             try:
-                return await self._sandbox.run(
-                    partial(inspection.inspect, template), _seconds_for(template)
-                )
+                return await self._sample(template, inspection.inspect)
             except TemplateError as error:
                 return Traits(fault=str(error))
 
@@ -74,8 +73,8 @@ class Templating:
         async def work() -> Binding:
             closer = None
             if not (await self.inspect(template)).fault:
-                find = partial(inspection.find_end_of_turn, template, special)
-                closer = await self._sandbox.run(find, _seconds_for(template))
+                find = partial(inspection.find_end_of_turn, special=special)
+                closer = await self._sample(template, find)
             tokens = special.control | special.added
             return Binding(
                 template,
@@ -89,10 +88,11 @@ class Templating:
         return await self._once((template, model.weights), work)
 
     async def render(self, binding: Binding, conversation: Conversation) -> Rendered:
-        work = partial(rendering.render, binding.template, conversation, binding.markers)
-        size = sum(len(message.content) for message in conversation.messages)
-        seconds = _seconds_for(binding.template) + len(conversation.messages) / 1000 + size / 5e6
-        return await self._sandbox.run(work, seconds)
+        work = partial(sandbox_jobs.render, binding.template, conversation, binding.markers)
+        return await self._sandbox.run(work)
+
+    async def _sample(self, template: Template, study: Callable[[Template], Result]) -> Result:
+        return await self._sandbox.run(partial(sandbox_jobs.sample, template, study))
 
     async def _once(self, key: Hashable, work: Callable[[], Awaitable[Result]]) -> Result:
         """The result of `work`, shared by all who ask with this key unless it failed."""
@@ -103,8 +103,3 @@ class Templating:
                 del self._results[next(iter(self._results))]
         result: Result = await asyncio.shield(task)
         return result
-
-
-def _seconds_for(template: Template) -> float:
-    """CPU time for one job. A first request takes two, which must end within two seconds."""
-    return 0.7 + min(len(template.source) / 50_000, 1)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from puna.errors import TemplateError, WorkerDiedError
 from puna.worker.child import Child
+from puna.worker.sandbox_jobs import TOO_SLOW
 
 Result = TypeVar("Result")
 
@@ -22,21 +23,21 @@ class Sandbox:
         self._idle: asyncio.Queue[Child] = asyncio.Queue()
         self._idle.put_nowait(self._start())
 
-    async def run(self, work: Callable[[], Result], cpu_seconds: float) -> Result:
-        """Call `work`, which must pickle, in a child. Raises TemplateError past a limit."""
+    async def run(self, work: Callable[[], Result]) -> Result:
+        """Call one of `sandbox_jobs` in a child. Raises TemplateError past a limit."""
         try:
-            return await self._run_once(work, cpu_seconds)
+            return await self._run_once(work)
         except WorkerDiedError:  # it may have been killed before it saw this request
-            return await self._run_once(work, cpu_seconds)
+            return await self._run_once(work)
 
     async def close(self) -> None:
         for child in self._children:
             child.stop("the server is shutting down")
         await asyncio.gather(*(child.life for child in self._children))
 
-    async def _run_once(self, work: Callable[[], Result], cpu_seconds: float) -> Result:
+    async def _run_once(self, work: Callable[[], Result]) -> Result:
         child = await self._take()
-        inbox = child.open((work, cpu_seconds))
+        inbox = child.open(work)
         # Not in a `finally`: if the caller leaves, the child is still busy until it answers.
         inbox.on_complete = lambda: self._idle.put_nowait(child)
         try:
@@ -44,9 +45,7 @@ class Sandbox:
         except WorkerDiedError:
             if child.exit_code != -signal.SIGPROF:
                 raise
-            raise TemplateError(
-                f"the template was cut off after {cpu_seconds:.1f} seconds; it may loop for ever"
-            ) from None
+            raise TemplateError(TOO_SLOW) from None
         return result
 
     async def _take(self) -> Child:

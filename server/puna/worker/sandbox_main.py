@@ -6,25 +6,22 @@ memory, even within one filter. The kernel's limits hold wherever it is.
 
 import contextlib
 import resource
-import signal
 from collections.abc import Callable
 from functools import partial
 
-import puna.chat.inspection  # noqa: F401  # so that no request's time goes to imports
-from puna.errors import TemplateError
+import puna.chat.inspection
+import puna.worker.sandbox_jobs  # noqa: F401  # so that no request's time goes to imports
+from puna.errors import BadRequestError
 from puna.worker.channel import Cancel, Parent
 
 MEMORY_LIMIT_BYTES = 512 * 2**20
 
 
-def _limited(work: Callable[[], object], cpu_seconds: float) -> object:
-    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # SIGPROF ends the process
+def _run(work: Callable[[], object]) -> object:
     try:
         return work()
-    except MemoryError:
-        raise TemplateError("the template was cut off, as it used too much memory") from None
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    except MemoryError:  # outside the template's own steps
+        raise BadRequestError("messages: too large to turn into a prompt") from None
 
 
 def main() -> None:
@@ -33,7 +30,7 @@ def main() -> None:
     parent = Parent()
     for request_id, request in parent.requests():
         if not isinstance(request, Cancel):
-            parent.answer(request_id, partial(_limited, *request))
+            parent.answer(request_id, partial(_run, request))
 
 
 if __name__ == "__main__":
