@@ -41,6 +41,19 @@ def test_an_agent_keeps_its_task_and_loses_whole_rounds_of_calls():
     assert call.tool_calls[0].id == result.tool_call_id != "0"
 
 
+def test_a_long_result_before_the_last_one_is_cut_and_the_system_prompt_is_not():
+    start = [Message("system", "Rule" * 20), Message("user", "Task"), Message("assistant")]
+    fitted = fit([*start, Message("tool", "x" * 999 + "END"), Message("tool", "Short")], 150)
+    assert fitted.messages == (*start, Message("tool", "x" * 33 + "END"), Message("tool", "Short"))
+    assert (fitted.dropped_characters, fitted.shortened_roles) == (966, ("tool",))
+
+
+def test_a_last_message_that_fits_alone_stays_whole_beside_a_long_system_prompt():
+    question = Message("user", "q" * 40)
+    fitted = fit([Message("system", "START" + "s" * 60), question], 75, limit=100)
+    assert fitted.messages == (Message("system", "START" + "s" * 20), question)
+
+
 def test_what_cannot_fit_is_never_measured():
     few, many = [], []
     fit(chat(500), 2000, measured=few)
@@ -60,13 +73,22 @@ messages = st.lists(st.builds(Message, roles, st.text("ab", max_size=60)), min_s
 @given(messages, st.integers(10, 300))
 def test_system_messages_and_the_last_stay_in_order_and_the_books_add_up(messages, budget):
     fitted = fit(messages, budget, limit=budget + 20)
-    *kept, last = fitted.messages
+    whole = fit(messages, budget, limit=10**6).messages
+    *kept, last = whole
     remaining = iter(messages[:-1])
     assert all(any(message is other for other in remaining) for message in kept)
     assert [m for m in kept if m.role == "system"] == [
         m for m in messages[:-1] if m.role == "system"
     ]
-    assert last.content == messages[-1].content[fitted.dropped_characters :]
+    assert last is messages[-1]
+    assert size(whole) - size(fitted.messages) == fitted.dropped_characters
+    for cut, original in zip(fitted.messages, whole, strict=True):
+        has_part = str.startswith if cut.role == "system" else str.endswith
+        assert has_part(original.content, cut.content)
+    if fitted.dropped_characters:
+        assert size(fitted.messages) <= budget + 20 < size(whole)
+    if 5 * len(whole) + len(last.content) <= budget + 20:
+        assert fitted.messages[-1] == last
     assert fitted.dropped_messages == len(messages) - len(fitted.messages)
     if size(messages) <= budget:
         assert list(fitted.messages) == messages

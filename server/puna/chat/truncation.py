@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 from puna.types import Message
@@ -20,15 +21,16 @@ _MOST_CHARACTERS_PER_TOKEN = 16  # only a first guess
 class Fitted:
     messages: Messages
     dropped_messages: int = 0
-    dropped_characters: int = 0  # from the start of the last message
+    dropped_characters: int = 0  # from the messages that were kept
+    shortened_roles: tuple[str, ...] = ()
 
 
 async def fit_messages(
     messages: Messages, count: Callable[[Messages], Awaitable[int]], *, budget: int, limit: int
 ) -> Fitted:
-    """Drop old messages to get within `budget` tokens; cut the last only to get within `limit`.
+    """Drop old messages to get within `budget` tokens; cut texts only to get within `limit`.
 
-    If even an empty last message would be over the limit, it is left whole.
+    If no cut would be enough, the texts are left whole.
     """
     cuts = _cut_points(messages)
 
@@ -45,7 +47,7 @@ async def fit_messages(
         cut = _round_up(messages, cuts, cut, tokens_kept=tokens, budget=budget)
     rest = _from(messages, cut)
     fitted = Fitted(rest, len(messages) - len(rest))
-    return await _cut_last(fitted, count, budget) if tokens > limit else fitted
+    return await _shorten(fitted, count, budget, limit) if tokens > limit else fitted
 
 
 def _cut_points(messages: Messages) -> list[int]:
@@ -98,21 +100,43 @@ def _weight(message: Message) -> int:
     return _MESSAGE_OVERHEAD + len(message.content) + calls
 
 
-async def _cut_last(
-    fitted: Fitted, count: Callable[[Messages], Awaitable[int]], budget: int
+async def _shorten(
+    fitted: Fitted, count: Callable[[Messages], Awaitable[int]], budget: int, limit: int
 ) -> Fitted:
-    *earlier, last = fitted.messages
+    """Cut the longest messages to one length, sparing the system prompt and the last if it can."""
+    messages = fitted.messages
+    everything = set(range(len(messages)))
+    earlier = everything - {len(messages) - 1}
+    alone = await count(_capped(messages, earlier, 0)) if earlier else limit + 1
+    candidates = everything if alone > limit else earlier
+    if budget <= alone <= limit:  # the reply shares what the last message leaves
+        budget = (alone + limit) // 2
 
-    def ending(length: int) -> Messages:
-        return (*earlier, replace(last, content=last.content[len(last.content) - length :]))
+    async def fits(indices: set[int], length: int) -> bool:
+        return await count(_capped(messages, indices, length)) <= budget
 
-    async def fits(length: int) -> bool:
-        return await count(ending(length)) <= budget
+    for indices in ({i for i in candidates if messages[i].role != "system"}, candidates):
+        longest = max((len(messages[index].content) for index in indices), default=0)
+        guess = budget * _MOST_CHARACTERS_PER_TOKEN
+        if length := await _largest(partial(fits, indices), longest, guess):
+            long = [messages[i] for i in sorted(indices) if len(messages[i].content) > length]
+            return replace(
+                fitted,
+                messages=_capped(messages, indices, length),
+                dropped_characters=sum(len(message.content) - length for message in long),
+                shortened_roles=tuple(dict.fromkeys(message.role for message in long)),
+            )
+    return fitted
 
-    length = await _largest(fits, len(last.content), budget * _MOST_CHARACTERS_PER_TOKEN)
-    if not length:
-        return fitted
-    return Fitted(ending(length), fitted.dropped_messages, len(last.content) - length)
+
+def _capped(messages: Messages, indices: set[int], length: int) -> Messages:
+    """A system message keeps its start, and any other its end."""
+
+    def cap(message: Message) -> Message:
+        start = 0 if message.role == "system" else max(0, len(message.content) - length)
+        return replace(message, content=message.content[start : start + length])
+
+    return tuple(cap(each) if index in indices else each for index, each in enumerate(messages))
 
 
 async def _largest(fits: Callable[[int], Awaitable[bool]], most: int, guess: int) -> int:

@@ -146,8 +146,8 @@ class PromptBuilder:
             )
         if dropped := fitted.dropped_characters:
             prompt.warnings.append(
-                f"The prompt was truncated {reason}: the first {dropped} of the last message's "
-                f"{len(messages[-1].content)} characters were cut."
+                f"The prompt was truncated {reason}: {dropped} characters were cut "
+                f"from the longest {' and '.join(fitted.shortened_roles)} text."
             )
         return prompt
 
