@@ -20,5 +20,5 @@ test: install-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest
 
-bench: install
+bench: install-dev
 	$(BIN)/python -m bench $(BENCH_ARGS)

@@ -5,6 +5,7 @@ import random
 from contextlib import ExitStack
 from pathlib import Path
 
+from bench.chart import draw_chart
 from bench.report import Results, format_report
 from bench.servers import PUNA, Contestant, find_contestants, find_model, serving
 from bench.workloads import WORKLOADS, Workload
@@ -23,14 +24,17 @@ def run_round(
     """
     with ExitStack() as stack:
         servers = [stack.enter_context(serving(contestant, model)) for contestant in contestants]
-        if len({server.chat("Count to ten.", 8).prompt_tokens for server in servers}) > 1:
+        if len({server.ask("Count to ten.", 8).prompt_tokens for server in servers}) > 1:
             raise RuntimeError("the servers make different prompts of the same messages")
+        for server in servers:
+            server.settle()
         for workload in workloads:
             print(f"round {number}, {workload.name}, ms:", end="")
             for server in servers:
                 if server.contestant.only in (None, workload.name):
                     name = server.contestant.name
                     seconds = workload.run(server, random.Random(f"{workload.name} {number}"))
+                    server.settle()
                     results.record(workload.name, name, seconds, server.resident_bytes())
                     print(f"  {name} {seconds * 1000:.1f}", end="", flush=True)
             print()
@@ -42,6 +46,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="workloads to run")
     parser.add_argument("--peers", nargs="*", help="peers to run, by name; all by default")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
     arguments = parser.parse_args()
     workloads = [workload for workload in WORKLOADS if workload.name in arguments.only]
     contestants = [
@@ -56,6 +61,8 @@ def main() -> None:
         first = number % len(contestants)  # so that none always goes first
         run_round(number, contestants[first:] + contestants[:first], workloads, model, results)
     print(f"\n{format_report(results, workloads)}")
+    if arguments.chart:
+        draw_chart(results, workloads, arguments.chart)
 
 
 if __name__ == "__main__":

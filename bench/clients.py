@@ -1,5 +1,6 @@
 """A streaming chat client for each dialect. It shares the servers' cores, so it parses last."""
 
+import itertools
 import json
 import time
 from contextlib import closing
@@ -14,6 +15,20 @@ SYSTEM = "You are a helpful assistant."
 
 
 @dataclass(frozen=True, slots=True)
+class Chat:
+    turns: tuple[str, ...]  # the user's and the assistant's by turns
+    tokens: int
+    system: str = SYSTEM
+    num_ctx: int = NUM_CTX  # llama-server has no such option
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        roles = itertools.chain(["system"], itertools.cycle(["user", "assistant"]))
+        texts = (self.system, *self.turns)
+        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+@dataclass(frozen=True, slots=True)
 class Timing:
     """Seconds since the request was sent."""
 
@@ -22,6 +37,8 @@ class Timing:
     end: float
     tokens: int
     prompt_tokens: int
+    text: str
+    longest_gap: float  # between two tokens
 
     @property
     def per_token(self) -> float:
@@ -41,22 +58,23 @@ def send(port: int, path: str, body: bytes | dict[str, Any]) -> list[tuple[float
     return lines
 
 
-def ollama_chat(port: int, prompt: str, tokens: int) -> Timing:
-    options = {"temperature": 0, "repeat_penalty": 1, "num_ctx": NUM_CTX, "num_predict": tokens}
-    body = {"model": MODEL_NAME, "messages": _messages(prompt), "options": options}
+def ollama_chat(port: int, chat: Chat) -> Timing:
+    options = {"temperature": 0, "repeat_penalty": 1}
+    options |= {"num_ctx": chat.num_ctx, "num_predict": chat.tokens}
+    body = {"model": MODEL_NAME, "messages": chat.messages, "options": options}
     chunks = [(moment, json.loads(line)) for moment, line in send(port, "/api/chat", body)]
     end, final = chunks[-1]
     if not final.get("done"):
         raise RuntimeError(f"the reply did not end well: {final}")
-    moments = [moment for moment, chunk in chunks if chunk["message"]["content"]] or [end]
-    return Timing(moments[0], moments[-1], end, final["eval_count"], final["prompt_eval_count"])
+    parts = [(moment, chunk["message"]["content"]) for moment, chunk in chunks]
+    return _timing(parts, end, final["eval_count"], final["prompt_eval_count"])
 
 
-def openai_chat(port: int, prompt: str, tokens: int) -> Timing:
+def openai_chat(port: int, chat: Chat) -> Timing:
     body = {
-        "messages": _messages(prompt),
+        "messages": chat.messages,
         "temperature": 0,
-        "max_tokens": tokens,
+        "max_tokens": chat.tokens,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -66,13 +84,16 @@ def openai_chat(port: int, prompt: str, tokens: int) -> Timing:
         if line.startswith(b"data: {")
     ]
     end, usage = chunks[-1][0], chunks[-1][1]["usage"]
-    moments = [
-        moment
+    parts = [
+        (moment, choice["delta"].get("content") or "")
         for moment, chunk in chunks
-        if any(choice["delta"].get("content") for choice in chunk["choices"])
-    ] or [end]
-    return Timing(moments[0], moments[-1], end, usage["completion_tokens"], usage["prompt_tokens"])
+        for choice in chunk["choices"]
+    ]
+    return _timing(parts, end, usage["completion_tokens"], usage["prompt_tokens"])
 
 
-def _messages(prompt: str) -> list[dict[str, str]]:
-    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
+def _timing(parts: list[tuple[float, str]], end: float, tokens: int, prompt_tokens: int) -> Timing:
+    moments = [moment for moment, text in parts if text] or [end]
+    gap = max((later - moment for moment, later in itertools.pairwise(moments)), default=0)
+    text = "".join(text for _, text in parts)
+    return Timing(moments[0], moments[-1], end, tokens, prompt_tokens, text, gap)

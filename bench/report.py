@@ -20,19 +20,21 @@ class Results:
         self.times[workload].setdefault(server, []).append(seconds)
         self.memory[server] = tuple(map(max, self.memory.get(server, sizes), sizes))
 
+    def medians(self, workload: str) -> dict[str, float]:
+        return {server: statistics.median(each) for server, each in self.times[workload].items()}
+
 
 def format_report(results: Results, workloads: Sequence[Workload]) -> str:
     servers = sorted(results.memory, key=lambda server: (server != PUNA, server))
     speed = [["workload", *servers, "ratio to best", "by round", "target", "ratio to ollama"]]
     for workload in workloads:
-        times = results.times[workload.name]
-        medians = {server: statistics.median(rounds) for server, rounds in times.items()}
-        cells = [_milliseconds(medians[name]) if name in medians else "" for name in servers]
+        times, medians = results.times[workload.name], results.medians(workload.name)
+        cells = [milliseconds(medians[name]) if name in medians else "" for name in servers]
         speed.append([f"`{workload.name}`", *cells, *_ratios(workload, times, medians)])
     memory = [["peak MB", "own process", "largest process", "all processes"]]
     for server in servers:
         memory.append([server, *(f"{size / 1e6:.0f}" for size in results.memory[server])])
-    return f"Median milliseconds:\n\n{_table(speed)}\n\n{_table(memory)}"
+    return f"Median milliseconds:\n\n{table(speed)}\n\n{table(memory)}"
 
 
 def _ratios(
@@ -52,10 +54,10 @@ def _ratios(
     ]
 
 
-def _milliseconds(seconds: float) -> str:
+def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.{0 if seconds >= 1 else 1 if seconds >= 0.01 else 2}f}"
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     head, *body = rows
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))

@@ -15,7 +15,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from bench.clients import MODEL_NAME, NUM_CTX, Timing, ollama_chat, openai_chat, send
+from bench.clients import MODEL_NAME, NUM_CTX, Chat, Timing, ollama_chat, openai_chat, send
 
 PUNA = "puna"
 HUB_MODEL = "hf.co/HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,6 +25,7 @@ _CHATML = (
     "<|im_start|>assistant\n"
 )
 _SERVE_PUNA = (sys.executable, "-m", "puna", "serve")
+_SETTLE_SECONDS, _IDLE_SHARE = 0.4, 0.04
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,21 +40,64 @@ class Contestant:
         return self.name.startswith("llama-server")
 
 
-@dataclass(frozen=True, slots=True)
 class Running:
-    contestant: Contestant
-    port: int
-    process: psutil.Process
+    def __init__(self, contestant: Contestant, model: Path | None, home: Path) -> None:
+        self.contestant = contestant
+        self._model = model
+        self._home = home
 
-    def chat(self, prompt: str, tokens: int) -> Timing:
+    def ask(self, prompt: str, tokens: int) -> Timing:
+        return self.chat(Chat((prompt,), tokens))
+
+    def chat(self, chat: Chat) -> Timing:
         dialect = openai_chat if self.contestant.is_llama_server else ollama_chat
-        return dialect(self.port, prompt, tokens)
+        return dialect(self.port, chat)
 
     def resident_bytes(self) -> tuple[int, int, int]:
         """Of the server's own process, of the largest one (which has the model), and of all."""
-        family = [self.process, *self.process.children(recursive=True)]
-        sizes = [process.memory_info().rss for process in family]
+        sizes = [process.memory_info().rss for process in self._family()]
         return sizes[0], max(sizes), sum(sizes)
+
+    def settle(self) -> None:
+        """Wait for what it does after a reply, which must not fall in another server's turn."""
+        before, now = -1.0, self._cpu_seconds()
+        while now - before > _IDLE_SHARE * _SETTLE_SECONDS:
+            time.sleep(_SETTLE_SECONDS)
+            before, now = now, self._cpu_seconds()
+        os.sync()
+
+    def start(self) -> float:
+        """Gives the seconds until it answered."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        contestant, command = self.contestant, list(self.contestant.command)
+        if contestant.is_llama_server:
+            command += ["-m", str(self._model), "--host", "127.0.0.1", "--port", str(self.port)]
+        own = ("OLLAMA_", "PUNA_", "LLAMA_ARG_")
+        environment = {key: text for key, text in os.environ.items() if not key.startswith(own)}
+        environment |= {"HOME": str(self._home), "OLLAMA_HOST": f"127.0.0.1:{self.port}"}
+        environment |= {"OLLAMA_NO_CLOUD": "1", **contestant.environment}
+        started, log = time.perf_counter(), self._home / "log"
+        with log.open("w") as output:
+            self._process = psutil.Popen(command, env=environment, stdout=output, stderr=output)
+        while not _answers(self.port, "/health" if contestant.is_llama_server else "/"):
+            if self._process.poll() is not None:
+                raise RuntimeError(f"{contestant.name} did not start:\n{log.read_text()[-2000:]}")
+            time.sleep(0.01)
+        return time.perf_counter() - started
+
+    def stop(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            family = self._family()
+            self._process.terminate()
+            for survivor in psutil.wait_procs(family, timeout=10)[1]:
+                survivor.kill()
+
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+    def _cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._family())
 
 
 def find_contestants() -> list[Contestant]:
@@ -103,27 +147,13 @@ def serving(contestant: Contestant, model: Path) -> Iterator[Running]:
 
 @contextmanager
 def _started(contestant: Contestant, model: Path | None = None) -> Iterator[Running]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = list(contestant.command)
-    if contestant.is_llama_server:
-        command += ["-m", str(model), "--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryDirectory() as home, Path(home, "log").open("w+") as log:
-        own = ("OLLAMA_", "PUNA_", "LLAMA_ARG_")
-        environment = {key: text for key, text in os.environ.items() if not key.startswith(own)}
-        environment |= {"HOME": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-        process = psutil.Popen(
-            command, env=environment | contestant.environment, stdout=log, stderr=log
-        )
+    with tempfile.TemporaryDirectory() as home:
+        server = Running(contestant, model, Path(home))
         try:
-            while not _answers(port, "/health" if contestant.is_llama_server else "/"):
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"{contestant.name} did not start:\n{log.read()[-2000:]}")
-                time.sleep(0.1)
-            yield Running(contestant, port, process)
+            server.start()
+            yield server
         finally:
-            _stop(process)
+            server.stop()
 
 
 def _answers(port: int, path: str) -> bool:
@@ -132,11 +162,3 @@ def _answers(port: int, path: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _stop(process: psutil.Popen) -> None:
-    with suppress(psutil.NoSuchProcess):
-        family = [process, *process.children(recursive=True)]
-        process.terminate()
-        for survivor in psutil.wait_procs(family, timeout=10)[1]:
-            survivor.kill()

@@ -5,12 +5,12 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bench.clients import Timing
+from bench.clients import Chat, Timing
 from bench.servers import Running
 
-_PEOPLE = (
+PEOPLE = (
     "ferryman",
     "beekeeper",
     "surveyor",
@@ -24,6 +24,16 @@ _DEEDS = ("mended", "counted", "carried", "painted", "sold", "measured", "found"
 _THINGS = ("the old bridge", "a box of maps", "the winter stores", "two brass lamps", "her boat")
 _TIMES = ("before the rain", "at first light", "during the fair", "late in the autumn", "on Monday")
 _PINGS = 40
+_FUNCTION = """def summarise_{things}({things}, limit):
+    total = 0
+    skipped = []
+    for entry in {things}:
+        if entry.weight > limit:
+            skipped.append(entry.name)
+            continue
+        total += entry.weight * entry.count
+    print("Skipped:", ", ".join(skipped))
+    return total, len({things}) - len(skipped)"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,51 +43,97 @@ class Workload:
     run: Callable[[Running, random.Random], float]
 
 
-def _document(dice: random.Random, words: int) -> str:
+def document(dice: random.Random, words: int) -> str:
     text: list[str] = []
     while len(text) < words:
-        parts = map(dice.choice, (_PEOPLE, _DEEDS, _THINGS, _TIMES))
+        parts = map(dice.choice, (PEOPLE, _DEEDS, _THINGS, _TIMES))
         text += f"The {' '.join(parts)}.".split()
     return " ".join(text[:words])
 
 
-def _story(person: str, dice: random.Random) -> str:
+def story(person: str, dice: random.Random) -> str:
     return f"Write a long story about a {person} who {dice.choice(_DEEDS)} {dice.choice(_THINGS)}."
 
 
+def together(server: Running, chats: list[Chat]) -> tuple[float, list[Timing]]:
+    with ThreadPoolExecutor(len(chats)) as clients:
+        started = time.perf_counter()
+        timings = list(clients.map(server.chat, chats))
+        return time.perf_counter() - started, timings
+
+
+def first_turn(server: Running, dice: random.Random, words: int) -> Chat:
+    """Has a chat about a new diary, and gives the request for its second turn's first token."""
+    opening = f"{document(dice, words)}\n\nSummarise this diary."
+    follow_up = f"And what did the {dice.choice(PEOPLE)} do {dice.choice(_TIMES)}?"
+    return Chat((opening, server.ask(opening, 12).text, follow_up), 1)
+
+
 def _whole(server: Running, prompt: str, tokens: int) -> Timing:
-    timing = server.chat(prompt, tokens)
+    timing = server.ask(prompt, tokens)
     if timing.tokens < tokens // 2:
         raise RuntimeError(f"the reply ended after {timing.tokens} of {tokens} tokens")
     return timing
 
 
 def _single(server: Running, dice: random.Random) -> float:
-    return _whole(server, _story(dice.choice(_PEOPLE), dice), 96).per_token
+    return _whole(server, story(dice.choice(PEOPLE), dice), 96).per_token
 
 
 def _prefill(server: Running, dice: random.Random) -> float:
-    return server.chat(f"Summarise this diary.\n\n{_document(dice, 1000)}", 1).first_token
+    return server.ask(f"Summarise this diary.\n\n{document(dice, 1000)}", 1).first_token
 
 
 def _deep(server: Running, dice: random.Random) -> float:
-    prompt = f"{_document(dice, 700)}\n\nNow forget those notes. {_story('dragon', dice)}"
-    server.chat(prompt, 1)
+    prompt = f"{document(dice, 700)}\n\nNow forget those notes. {story('dragon', dice)}"
+    server.ask(prompt, 1)
     return _whole(server, prompt, 64).per_token
 
 
 def _crowd(server: Running, dice: random.Random) -> float:
-    prompts = [_story(person, dice) for person in _PEOPLE]
-    with ThreadPoolExecutor(len(prompts)) as clients:
-        started = time.perf_counter()
-        timings = list(clients.map(lambda prompt: server.chat(prompt, 96), prompts))
-        elapsed = time.perf_counter() - started
+    prompts = [story(person, dice) for person in PEOPLE]
+    elapsed, timings = together(server, [Chat((prompt,), 96) for prompt in prompts])
     return elapsed / sum(timing.tokens for timing in timings)
 
 
 def _ping(server: Running, _dice: random.Random) -> float:
-    server.chat("Hi", 1)
-    return statistics.median(server.chat("Hi", 1).end for _ in range(_PINGS))
+    server.ask("Hi", 1)
+    return statistics.median(server.ask("Hi", 1).end for _ in range(_PINGS))
+
+
+def _shared(server: Running, dice: random.Random) -> float:
+    system = f"You know these notes by heart. {document(dice, 700)}"
+    return together(server, [Chat((story(person, dice),), 24, system) for person in PEOPLE])[0]
+
+
+def _rotate(server: Running, dice: random.Random) -> float:
+    chats = [first_turn(server, dice, 350) for _ in range(4)]
+    return sum(server.chat(chat).end for chat in chats)
+
+
+def _resume(server: Running, dice: random.Random) -> float:
+    chat = first_turn(server, dice, 1400)
+    server.stop()
+    starting = server.start()
+    # The others load the model at the first request.
+    loading = starting if server.contestant.is_llama_server else 0
+    return loading + server.chat(chat).first_token
+
+
+def _switch(server: Running, dice: random.Random) -> float:
+    chat = Chat((f"{document(dice, 350)}\n\nWho is named first?",), 1)
+    server.chat(chat)
+    seconds = sum(server.chat(replace(chat, num_ctx=size)).end for size in (2048, 8192) * 2)
+    server.ask("Hi", 1)  # so that Ollama's reload at the usual size falls in no other workload
+    return seconds
+
+
+def _edit(server: Running, dice: random.Random) -> float:
+    function = _FUNCTION.format(things=dice.choice(("parcels", "crates", "samples", "orders")))
+    name = dice.choice(("load", "mass", "amount"))
+    prompt = f"```python\n{function}\n```\nRewrite this function with `total` renamed to `{name}`."
+    server.ask(prompt, 1)
+    return _whole(server, prompt, 96).per_token
 
 
 WORKLOADS = (
@@ -86,4 +142,9 @@ WORKLOADS = (
     Workload("deep", 0.95, _deep),
     Workload("crowd", 1.0, _crowd),
     Workload("ping", 0.85, _ping),
+    Workload("shared", 1.4, _shared),
+    Workload("rotate", 0.95, _rotate),
+    Workload("switch", 0.9, _switch),
+    Workload("edit", 1.0, _edit),
+    Workload("resume", 10, _resume),
 )
