@@ -1,58 +1,130 @@
 """The `puna` command: `serve`, and clients of a running server."""
 
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from puna.config import load_settings
+from puna.cli.flags import respelled
+from puna.cli.terminal import printable, use_utf8
 from puna.errors import PunaError
 
 # Each command imports its own code: the server has no use for a client's, nor a client for its.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry over plain http.")]
+Prefix = Annotated[str, typer.Argument(help="Only the names that start with this.")]
+
+_USAGE_ERROR = 2
 
 
-def _print_version(is_wanted: bool) -> None:
-    if is_wanted:
-        print(f"puna version {version('puna')}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _root(
-    _version: Annotated[
-        bool, typer.Option("--version", "-v", callback=_print_version, help="Show the version.")
-    ] = False,
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False,
 ) -> None:
     """A model server that replaces Ollama without a change to any client."""
+    if version:
+        from importlib import metadata
+
+        print(f"puna version {metadata.version('puna')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
+@app.command("start", hidden=True)
 @app.command()
 def serve(
     pull: Annotated[
         list[str] | None, typer.Option(help="A model to pull first, if it is not in the store.")
     ] = None,
 ) -> None:
-    """Start the server on OLLAMA_HOST."""
+    """Start the server on OLLAMA_HOST. Also `start`."""
     from puna.cli.serve import run_server
+    from puna.config import load_settings
 
     run_server(load_settings(), pull or [])
 
 
 @app.command()
+def run(
+    model: str,
+    prompt: Annotated[list[str] | None, typer.Argument(help="Follows any piped input.")] = None,
+    format_: Annotated[str, typer.Option("--format", help="json, or a JSON Schema.")] = "",
+    think: Annotated[
+        str | None,
+        typer.Option(metavar="[=LEVEL]", help="true (if alone), false, low, medium, high or max."),
+    ] = None,
+    hidethinking: Annotated[bool, typer.Option("--hidethinking", help="Only the answer.")] = False,
+    keepalive: Annotated[str, typer.Option(help="How long it stays loaded, as in 5m.")] = "",
+    verbose: Annotated[bool, typer.Option("--verbose", help="Timings, on stderr.")] = False,
+    nowordwrap: Annotated[bool, typer.Option("--nowordwrap", help="Do not wrap words.")] = False,
+    insecure: Insecure = False,
+    truncate: Annotated[
+        bool | None, typer.Option(help="Embedding models: cut too long a text, or refuse it.")
+    ] = None,
+    dimensions: Annotated[int, typer.Option(min=0, help="Embedding models: keep this many.")] = 0,
+) -> None:
+    """Answer a prompt, or with none open a chat. Pulls a missing model."""
+    from puna.cli.flags import read_format, read_keep_alive, read_think
+    from puna.cli.run import run_model
+    from puna.cli.session import Preferences
+
+    preferences = Preferences(
+        format=read_format(format_),
+        think=None if think is None else read_think(think),
+        keep_alive=read_keep_alive(keepalive),
+        hides_thinking=hidethinking,
+        is_verbose=verbose,
+        wraps_words=not nowordwrap,
+        truncate=truncate,
+        dimensions=dimensions or None,
+    )
+    run_model(model, prompt or [], preferences, insecure=insecure)
+
+
+@app.command()
+def pull(model: str, insecure: Insecure = False) -> None:
+    """Download a model from a registry or the Hugging Face Hub."""
+    from puna.cli.client import connect
+    from puna.cli.transfers import pull_model
+
+    with connect() as client:
+        pull_model(client, model, insecure=insecure)
+
+
+@app.command()
+def push(model: str, insecure: Insecure = False) -> None:
+    """Upload a model to the registry in its name."""
+    from puna.cli.client import connect
+    from puna.cli.transfers import push_model
+
+    with connect() as client:
+        push_model(client, model, insecure=insecure)
+
+
+@app.command()
 def create(
     model: str,
-    file: Annotated[Path, typer.Option("--file", "-f", help="The Modelfile.")] = Path("Modelfile"),
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="The Modelfile. [default: Modelfile]")
+    ] = None,
+    quantize: Annotated[str, typer.Option("--quantize", "-q", help="A type such as q4_K_M.")] = "",
 ) -> None:
-    """Create a model from a Modelfile."""
+    """Create a model from a Modelfile, or with none from the weights in this folder."""
     from puna.cli.client import connect
-    from puna.cli.create import create_model, read_modelfile
+    from puna.cli.create import create_model, find_modelfile
 
-    modelfile = read_modelfile(file)
-    with connect(load_settings()) as client:
-        create_model(client, model, modelfile, file)
+    modelfile, path = find_modelfile(file)
+    with connect() as client:
+        create_model(client, model, modelfile, path, quantize=quantize)
     print("success")
 
 
@@ -64,10 +136,13 @@ def show(
     system: Annotated[bool, typer.Option("--system", help="Only its system prompt.")] = False,
     parameters: Annotated[bool, typer.Option("--parameters", help="Only its parameters.")] = False,
     license_: Annotated[bool, typer.Option("--license", help="Only its licence.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also its metadata and tensors.")
+    ] = False,
 ) -> None:
     """Show a model."""
     from puna.cli.client import connect
-    from puna.cli.show import summary
+    from puna.cli.show import print_field, summary
 
     flags = {
         "modelfile": modelfile,
@@ -79,9 +154,64 @@ def show(
     fields = [field for field, is_wanted in flags.items() if is_wanted]
     if len(fields) > 1:
         raise PunaError(f"only one of --{' and --'.join(fields)} can be given")
-    with connect(load_settings()) as client:
-        shown = client.call("/api/show", model=model)
-    print(shown.get(fields[0], "").removesuffix("\n") if fields else summary(shown))
+    with connect() as client:
+        shown = client.call("/api/show", model=model, verbose=verbose and not fields)
+    if fields:
+        print_field(shown, fields[0])
+    else:
+        print(printable(summary(shown, is_verbose=verbose)))
+
+
+@app.command("ls", hidden=True)
+@app.command("list")
+def list_(prefix: Prefix = "") -> None:
+    """List the stored models. Also `ls`."""
+    from puna.cli.client import connect
+    from puna.cli.models import print_stored
+
+    with connect() as client:
+        print_stored(client, prefix)
+
+
+@app.command()
+def ps(prefix: Prefix = "") -> None:
+    """List the loaded models."""
+    from puna.cli.client import connect
+    from puna.cli.models import print_loaded
+
+    with connect() as client:
+        print_loaded(client, prefix)
+
+
+@app.command()
+def cp(source: str, destination: str) -> None:
+    """Give a model a second name."""
+    from puna.cli.client import connect
+
+    with connect() as client:
+        client.call("/api/copy", source=source, destination=destination)
+    print(f"copied '{source}' to '{destination}'")
+
+
+@app.command()
+def rm(models: list[str]) -> None:
+    """Remove models."""
+    from puna.cli.client import connect
+    from puna.cli.models import remove_model
+
+    with connect() as client:
+        for model in models:
+            remove_model(client, model)
+
+
+@app.command()
+def stop(model: str) -> None:
+    """Unload a model."""
+    from puna.cli.client import connect
+    from puna.cli.models import stop_model
+
+    with connect() as client:
+        stop_model(client, model)
 
 
 @app.command()
@@ -90,13 +220,16 @@ def check(target: Annotated[str, typer.Argument(metavar="MODEL|MODELFILE")]) -> 
     from puna.cli.check import check_target
     from puna.cli.client import connect
 
-    with connect(load_settings()) as client:
+    with connect() as client:
         if not check_target(client, target):
             raise typer.Exit(1)
 
 
 def main() -> None:
+    use_utf8()
     try:
-        app()
+        app(respelled(sys.argv[1:]), prog_name="puna")
     except (PunaError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}", sys.stderr))
+    except SystemExit as ending:
+        sys.exit(1 if ending.code == _USAGE_ERROR else ending.code)  # Ollama's code for any fault

@@ -8,6 +8,7 @@ from typing import Any
 
 from puna.cli.client import Client
 from puna.cli.create import create_model, read_modelfile
+from puna.cli.terminal import printable
 
 
 def check_target(client: Client, target: str) -> bool:
@@ -21,15 +22,15 @@ def check_target(client: Client, target: str) -> bool:
         try:
             report = client.call("/api/check", model=name)
         finally:
-            client.delete(name)
+            client.delete("/api/delete", model=name)
     else:
         report = client.call("/api/check", model=target)
-    print(_overview(target, report))
+    print(printable(_overview(target, report)))
     for finding in report["findings"]:
         numbers = lines.get(finding["instruction"])
         where = f"{path}, line {numbers[-1]}" if numbers else "the Modelfile"
-        print(f"\n{'FAULT' if finding['is_fault'] else 'NOTE':<7}{finding['text']}")
-        print(f"{'':<7}In {where}: {finding['fix']}.")
+        print(printable(f"\n{'FAULT' if finding['is_fault'] else 'NOTE':<7}{finding['text']}"))
+        print(printable(f"{'':<7}In {where}: {finding['fix']}."))
     is_sound = not any(finding["is_fault"] for finding in report["findings"])
     if is_sound:
         print("\nNo faults found.")

@@ -1,56 +1,128 @@
 """The command line's way to a running server."""
 
-from collections.abc import Iterator
+import json
+import ssl
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import httpx
 
-from puna.config import Settings
-from puna.errors import PunaError
-from puna.store.blobs import digest_of_file
+from puna.config import Settings, load_settings
+from puna.errors import NotFoundError, PunaError
+
+Reply = dict[str, Any]
+
+_LOCAL_HOSTS = ("", "0.0.0.0", "::", "::1", "localhost")
 
 
 class Client:
+    """Every fault, the connection's too, is a PunaError. A field that is None is not sent."""
+
     def __init__(self, http: httpx.Client) -> None:
         self._http = http
 
-    def call(self, path: str, /, **body: object) -> dict[str, Any]:
-        reply: dict[str, Any] = _checked(self._http.post(path, json=body)).json()
-        return reply
+    def get(self, path: str, /, **query: str) -> Reply:
+        return self._exchange("GET", path, params=query)
 
-    def delete(self, model: str) -> None:
-        _checked(self._http.request("DELETE", "/api/delete", json={"model": model}))
+    def call(self, path: str, /, **body: object) -> Reply:
+        return self._exchange("POST", path, **_as_json(body))
 
-    def upload(self, path: Path) -> str:
-        digest = digest_of_file(path)
-        if self._http.head(f"/api/blobs/{digest}").status_code != httpx.codes.OK:
-            with path.open("rb") as file:
-                _checked(self._http.post(f"/api/blobs/{digest}", content=file))
-        return digest
+    def delete(self, path: str, /, **body: object) -> Reply:
+        return self._exchange("DELETE", path, **_as_json(body))
+
+    def stream(self, path: str, /, **body: object) -> Generator[Reply]:
+        """The lines of a reply, as they come. Closing the generator cancels the request."""
+        with self._response("POST", path, **_as_json(body)) as response:
+            last: Reply = {}
+            for line in _lines(response.iter_bytes()):
+                last = _parsed(line)
+                yield last
+        if not (last.get("done") or last.get("status") == "success"):
+            raise PunaError("the server's reply ended before it was complete")
+
+    def has_blob(self, digest: str) -> bool:
+        try:
+            self._exchange("HEAD", f"/api/blobs/{digest}")
+        except NotFoundError:
+            return False
+        return True
+
+    def add_blob(self, digest: str, chunks: Iterable[bytes]) -> None:
+        self._exchange("POST", f"/api/blobs/{digest}", content=chunks)
+
+    def _exchange(self, method: str, path: str, **request: Any) -> Reply:
+        with self._response(method, path, **request) as response:
+            return _parsed(response.read() or b"{}")
+
+    @contextmanager
+    def _response(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+        url = str(self._http.base_url).rstrip("/")
+        try:
+            with self._http.stream(method, path, **request) as response:
+                if not response.is_success:
+                    response.read()
+                    raise _refusal(response)
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise PunaError(
+                f"no server answers at {url} ({error}); start one with `puna serve`"
+            ) from None
+        except httpx.RequestError as error:
+            raise PunaError(f"the connection to the server at {url} broke ({error})") from None
 
 
 @contextmanager
-def connect(settings: Settings) -> Iterator[Client]:
-    url = settings.address.url
-    is_local = settings.address.host in ("", "0.0.0.0", "::", "::1", "127.0.0.1", "localhost")
-    timeout = httpx.Timeout(None, connect=10)
+def connect(settings: Settings | None = None) -> Iterator[Client]:
+    address = (settings or load_settings()).address
+    is_local = address.host in _LOCAL_HOSTS or address.host.startswith("127.")
     try:
-        # A proxy that is set for the internet cannot reach this machine's loopback.
-        with httpx.Client(base_url=url, timeout=timeout, trust_env=not is_local) as http:
-            http.head("/")
-            yield Client(http)
-    except httpx.TransportError as error:
-        raise PunaError(
-            f"no server answers at {url} ({error}); start one with `puna serve`"
-        ) from None
+        http = httpx.Client(
+            base_url=address.url,
+            timeout=httpx.Timeout(None, connect=10),
+            # A proxy that is set for the internet cannot reach this machine's loopback.
+            trust_env=not is_local,
+            # Certificates are slow to load. Plain http gets a context that trusts none.
+            verify=address.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        )
+    except httpx.InvalidURL as error:
+        raise PunaError(f"OLLAMA_HOST is not valid: {error}") from None
+    with http:
+        yield Client(http)
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_success:
-        return response
+def _as_json(body: dict[str, object]) -> dict[str, Any]:
+    fields = {key: value for key, value in body.items() if value is not None}
+    # Escaped to ASCII, as an argument that is not valid UTF-8 has no other encoding.
+    return {"content": json.dumps(fields), "headers": {"Content-Type": "application/json"}}
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Splits at newlines alone: httpx's own reader also splits at U+0085 and U+2028."""
+    rest = b""
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from filter(bytes.strip, lines)
+    if rest.strip():
+        yield rest
+
+
+def _parsed(data: bytes) -> Reply:
     try:
-        raise PunaError(response.json()["error"])
+        reply = json.loads(data)
+    except ValueError:
+        reply = None
+    if not isinstance(reply, dict):
+        start = data[:200].decode(errors="replace")
+        raise PunaError(f"what answers at OLLAMA_HOST is not a model server; it sent {start!r}")
+    if "error" in reply:
+        raise PunaError(str(reply["error"]))
+    return reply
+
+
+def _refusal(response: httpx.Response) -> PunaError:
+    kind = NotFoundError if response.status_code == httpx.codes.NOT_FOUND else PunaError
+    try:
+        return kind(str(response.json()["error"]))
     except (ValueError, KeyError, TypeError):
-        raise PunaError(f"the server answered {response.status_code}: {response.text}") from None
+        return kind(f"the server answered {response.status_code}: {response.text[:200]}")

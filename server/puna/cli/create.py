@@ -1,14 +1,28 @@
 """`puna create`: from a Modelfile to uploads and one /api/create."""
 
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from puna.cli.client import Client
+from puna.cli.progress import Steps
+from puna.cli.sources import has_weights, local_files
+from puna.cli.terminal import warn
 from puna.errors import BadRequestError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options
+from puna.store.blobs import digest_of_file
 from puna.store.modelfile import Modelfile, parse_modelfile
+from puna.store.names import ModelName
 
 _LARGEST_MODELFILE = 16 * 2**20
+_CHUNK_BYTES = 2**20
+
+
+def find_modelfile(given: Path | None) -> tuple[Modelfile, Path]:
+    """Where none is given and none is here, the weights in this folder stand for one."""
+    path = given or Path("Modelfile")
+    if not given and not path.exists() and has_weights(Path()):
+        return Modelfile(sources=["."]), path
+    return read_modelfile(path), path
 
 
 def read_modelfile(path: Path) -> Modelfile:
@@ -27,37 +41,25 @@ def read_modelfile(path: Path) -> Modelfile:
     except BadRequestError as error:
         raise PunaError(f"{path}: {error}") from None
     for warning in modelfile.warnings:
-        print(f"Warning: {path}: {warning}", file=sys.stderr)
+        warn(f"{path}: {warning}")
     return modelfile
 
 
-def create_model(client: Client, name: str, modelfile: Modelfile, path: Path) -> None:
-    def fault(instruction: str, message: object, index: int = -1) -> PunaError:
-        return PunaError(f"{path}: line {modelfile.lines[instruction][index]}: {message}")
-
-    if modelfile.adapters:
-        raise fault(
-            "ADAPTER", f"ADAPTER {modelfile.adapters[0]}: Puna does not support this yet", 0
-        )
-    for key, value in modelfile.parameters.items():
-        try:
-            merge_options({}, {key: value})
-        except BadRequestError as error:
-            raise fault(f"PARAMETER {key}", str(error).removeprefix("options.")) from None
-    base, files = "", {}
-    for index, source in enumerate(modelfile.sources):
-        try:
-            if file := _local_file(source, path.parent, may_be_a_name=len(modelfile.sources) == 1):
-                files[file.name if file.name not in files else str(file)] = client.upload(file)
-            else:
-                base = source
-        except PunaError as error:
-            raise fault("FROM", error, index) from None
-    try:
-        client.call(
+def create_model(
+    client: Client, name: str, modelfile: Modelfile, path: Path, *, quantize: str = ""
+) -> None:
+    """All that can be refused here is refused before the first upload."""
+    ModelName.parse(name)
+    _check_instructions(modelfile, path)
+    base, files = _sources(modelfile, path)
+    with Steps(is_logged=False) as steps:
+        steps.show("gathering model components")
+        digests = {label: _upload(client, label, file, steps) for label, file in files.items()}
+        lines = client.stream(
             "/api/create",
             model=name,
-            files=files,
+            files=digests or None,
+            quantize=quantize or None,
             template=modelfile.template,
             system=modelfile.system,
             license=modelfile.licenses,
@@ -66,26 +68,65 @@ def create_model(client: Client, name: str, modelfile: Modelfile, path: Path) ->
             renderer=modelfile.renderer,
             parser=modelfile.parser,
             requires=modelfile.requires,
-            stream=False,
             **{"from": base},
         )
-    except PunaError as error:
-        # The server's errors start with the field at fault.
-        field, _, message = str(error).partition(": ")
-        instruction = {"template": "TEMPLATE", "from": "FROM", "files": "FROM"}.get(field)
-        raise (fault(instruction, message) if instruction else error) from None
+        try:
+            steps.follow(lines, shows_success=False)
+        except PunaError as error:
+            # The server's errors start with the field at fault.
+            field, _, message = str(error).partition(": ")
+            instruction = {"template": "TEMPLATE", "from": "FROM", "files": "FROM"}.get(field)
+            if instruction not in modelfile.lines:
+                raise
+            raise _fault(modelfile, path, instruction, message) from None
 
 
-def _local_file(source: str, folder: Path, *, may_be_a_name: bool) -> Path | None:
-    """The GGUF that a FROM means, or None if it means a model."""
-    path = folder / (Path(source).expanduser() if source.startswith("~/") else source)
-    if path.is_dir():
-        found = [file for file in path.iterdir() if file.suffix.lower() == ".gguf"]
-        if len(found) == 1:
-            return found[0]
-        raise PunaError(f"the folder {path} must hold one GGUF file, but has {len(found)}")
-    if path.is_file():
-        return path
-    if not may_be_a_name or source.startswith((".", "/", "~")) or source.lower().endswith(".gguf"):
-        raise PunaError(f"the file {path} was not found")
-    return None
+def _fault(
+    modelfile: Modelfile, path: Path, instruction: str, message: object, index: int = -1
+) -> PunaError:
+    lines = modelfile.lines.get(instruction)
+    return PunaError(f"{path}: line {lines[index]}: {message}" if lines else str(message))
+
+
+def _check_instructions(modelfile: Modelfile, path: Path) -> None:
+    if modelfile.adapters:
+        message = f"ADAPTER {modelfile.adapters[0]}: Puna does not support this yet"
+        raise _fault(modelfile, path, "ADAPTER", message, 0)
+    for key, value in modelfile.parameters.items():
+        try:
+            merge_options({}, {key: value})
+        except BadRequestError as error:
+            message = str(error).removeprefix("options.")
+            raise _fault(modelfile, path, f"PARAMETER {key}", message) from None
+
+
+def _sources(modelfile: Modelfile, path: Path) -> tuple[str | None, dict[str, Path]]:
+    """The model to build on, or the files to upload."""
+    files: dict[str, Path] = {}
+    for index, source in enumerate(modelfile.sources):
+        try:
+            found = local_files(source, path.parent, may_be_a_name=len(modelfile.sources) == 1)
+        except PunaError as error:
+            raise _fault(modelfile, path, "FROM", error, index) from None
+        if not found:
+            return source, {}
+        files |= {f"{index}/{name}" if name in files else name: found[name] for name in found}
+    return None, files
+
+
+def _upload(client: Client, name: str, path: Path, steps: Steps) -> str:
+    digest, size = digest_of_file(path), path.stat().st_size
+
+    def report(sent: int) -> None:
+        steps.show(f"copying {name}", total=size, completed=sent)
+
+    def chunks() -> Iterator[bytes]:
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+                report(file.tell())
+
+    if not client.has_blob(digest):
+        client.add_blob(digest, chunks())
+    report(size)
+    return digest

@@ -1,0 +1,43 @@
+"""Pictures and recordings that a prompt names by their paths."""
+
+import base64
+import os
+import re
+from pathlib import Path
+
+from puna.cli.terminal import tell
+from puna.errors import PunaError
+
+_LARGEST_FILE = 100 * 2**20
+_LONGEST_PATH = 1024
+_ENDING = re.compile(r"\.(?:jpe?g|png|webp|wav)\b", re.IGNORECASE)
+_START = re.compile(r"(?<![\w./~])(?:~|\.{1,2})?/")
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....(?:WEBP|WAVE)", re.DOTALL)
+
+
+def named_files(text: str) -> dict[str, Path]:
+    """Each file by its spelling, which may have spaces, escaped as by a shell or not."""
+    files = {}
+    for ending in _ENDING.finditer(text):
+        for start in _START.finditer(text, max(0, ending.end() - _LONGEST_PATH), ending.start()):
+            spelling = text[start.start() : ending.end()]
+            path = Path(re.sub(r"\\(.)", r"\1", spelling)).expanduser()
+            if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+                files[spelling] = path
+                break
+    return files
+
+
+def attach(text: str) -> tuple[str, list[str]]:
+    """The text without the paths, and the files in base64."""
+    encoded = []
+    for spelling, path in named_files(text).items():
+        if path.stat().st_size > _LARGEST_FILE:
+            raise PunaError(f"{path} is over the limit of {_LARGEST_FILE >> 20} MiB")
+        data = path.read_bytes()
+        if not _SIGNATURE.match(data):
+            raise PunaError(f"{path} is not a JPEG, PNG, WebP or WAV file")
+        tell(f"Added {'audio' if path.suffix.lower() == '.wav' else 'image'} '{path}'")
+        encoded.append(base64.b64encode(data).decode())
+        text = re.sub(rf"(['\"]?){re.escape(spelling)}\1", "", text).strip()
+    return text, encoded

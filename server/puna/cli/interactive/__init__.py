@@ -1,0 +1,1 @@
+"""The chat that `puna run` opens on a terminal."""

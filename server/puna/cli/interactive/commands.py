@@ -1,0 +1,181 @@
+"""The slash commands. Each takes the rest of its line."""
+
+import json
+import re
+from collections.abc import Callable
+
+from puna.cli.flags import read_format, read_think
+from puna.cli.interactive.help import TOPICS
+from puna.cli.interactive.reader import Reader
+from puna.cli.models import print_stored
+from puna.cli.session import Session
+from puna.cli.show import summary
+from puna.cli.terminal import printable, tell, warn
+from puna.errors import NotFoundError, PunaError
+from puna.options import PARAMETER_TYPES, merge_options, unknown_options
+from puna.store.modelfile.parameters import READERS
+
+Command = Callable[[str], None]
+
+# The word after /set: the preference that it sets, and to what.
+_MODES = {
+    "verbose": ("is_verbose", True),
+    "quiet": ("is_verbose", False),
+    "wordwrap": ("wraps_words", True),
+    "nowordwrap": ("wraps_words", False),
+    "nothink": ("think", False),
+}
+_NOUNS = {"license": "license", "system": "system message", "template": "prompt template"}
+_QUOTED_OR_BARE = re.compile(r'"([^"]+)"(?!\S)|(\S+)')
+
+
+def first_word(text: str) -> tuple[str, str]:
+    word, rest = [*text.split(None, 1), "", ""][:2]
+    return word, rest.strip()
+
+
+def unknown(command: str) -> None:
+    print(f"Unknown command '{command}'. Type /? for help")
+
+
+def print_stored_messages(session: Session) -> None:
+    for message in session.stored_messages:
+        if message["role"] == "user":
+            print(printable(f">>> {message['content']}"))
+        elif message["role"] == "assistant":
+            print(printable(f"{message['content']}\n"))
+
+
+class Commands:
+    def __init__(self, session: Session, reader: Reader) -> None:
+        self._session = session
+        self._preferences = session.preferences
+        self._reader = reader
+        self.by_name: dict[str, Command] = {
+            "/set": self._set,
+            "/show": self._show,
+            "/list": lambda prefix: print_stored(session.client, prefix),
+            "/load": self._load,
+            "/save": self._save,
+            "/clear": self._clear,
+            "/help": _help,
+            "/?": _help,
+            "/bye": _leave,
+            "/exit": _leave,
+        }
+
+    def _load(self, model: str) -> None:
+        if len(model.split()) != 1:
+            print("Usage:\n  /load <modelname>")
+            return
+        print(f"Loading model '{model}'")
+        try:
+            self._session.switch_to(model)
+        except NotFoundError:
+            print(f"Couldn't find model '{model}'")
+        else:
+            print_stored_messages(self._session)
+
+    def _save(self, model: str) -> None:
+        if len(model.split()) != 1:
+            print("Usage:\n  /save <modelname>")
+            return
+        self._session.save_as(model)
+        print(f"Created new model '{model}'")
+
+    def _clear(self, _: str) -> None:
+        self._session.messages.clear()
+        print("Cleared session context")
+
+    def _set(self, text: str) -> None:
+        word, rest = first_word(text)
+        word = word.lower()
+        with_value = {
+            "parameter": self._set_parameter,
+            "system": self._set_system,
+            "format": self._set_format,
+        }
+        if word in _MODES:
+            setattr(self._preferences, *_MODES[word])
+            print(f"Set '{word}' mode.")
+        elif word in ("history", "nohistory"):
+            self._reader.history.is_saved = word == "history"
+        elif word == "think":
+            self._set_think(rest)
+        elif word == "noformat":
+            self._preferences.format = None
+            print("Disabled format.")
+        elif word in with_value and rest:
+            with_value[word](rest)
+        elif word in with_value or not word:
+            _help("parameter" if word == "parameter" else "set")
+        else:
+            unknown(f"/set {word}")
+
+    def _set_system(self, text: str) -> None:
+        self._preferences.system = self._reader.unquoted(text)
+        print("Set system message.")
+
+    def _set_format(self, text: str) -> None:
+        self._preferences.format = read_format(text)
+        print(f"Set format to '{text}' mode.")
+
+    def _set_think(self, level: str) -> None:
+        self._preferences.think = read_think(level)
+        if not self._session.can("thinking"):
+            warn(f"'{self._session.model}' does not support thinking")
+        print(f"Set 'think' mode to '{level}'." if level else "Set 'think' mode.")
+
+    def _set_parameter(self, text: str) -> None:
+        name, spelled = first_word(text)
+        name = name.lower()
+        if not spelled:
+            _help("parameter")
+            return
+        if name not in PARAMETER_TYPES:
+            retired = f"The option {name!r} is retired and was ignored."
+            raise PunaError(next(iter(unknown_options({name: spelled})), retired))
+        if PARAMETER_TYPES[name] is list:
+            value = [quoted or bare for quoted, bare in _QUOTED_OR_BARE.findall(spelled)]
+            spelled = ", ".join(value)
+        else:
+            try:
+                value = READERS[PARAMETER_TYPES[name]](spelled)
+            except ValueError as wanted:
+                raise PunaError(f"{name} must be {wanted}, not {spelled!r}") from None
+        merge_options({}, {name: value})  # refuses now what would fail every later message
+        self._preferences.options[name] = value
+        print(f"Set parameter '{name}' to '{spelled}'")
+
+    def _show(self, text: str) -> None:
+        topic = text.lower()
+        shown = self._session.shown
+        if self._preferences.system:
+            shown = shown | {"system": self._preferences.system}
+        if topic == "info":
+            print(printable(summary(shown)))
+        elif topic == "parameters":
+            self._show_parameters()
+        elif topic in ("modelfile", *_NOUNS):
+            missing = f"No {_NOUNS.get(topic, topic)} was specified for this model."
+            print(printable(shown.get(topic) or missing))
+        elif topic:
+            unknown(f"/show {text}")
+        else:
+            _help("show")
+
+    def _show_parameters(self) -> None:
+        stored = (self._session.shown.get("parameters") or "(none)").splitlines()
+        own = [f"{key:<30} {json.dumps(value)}" for key, value in self._preferences.options.items()]
+        for owner, lines in (("Model", stored), ("User", own)):
+            if lines:
+                print(printable("\n  ".join([f"{owner} defined parameters:", *lines])), end="\n\n")
+
+
+def _help(topic: str) -> None:
+    topic = topic.lower().removeprefix("/")
+    tell(TOPICS.get("shortcuts" if topic == "shortcut" else topic, TOPICS[""]))
+
+
+def _leave(_: str) -> None:
+    raise EOFError

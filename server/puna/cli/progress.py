@@ -1,0 +1,111 @@
+"""What a long job is doing, on stderr: bars on a terminal, and a line a step in a log."""
+
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Self
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, TextColumn
+from rich.spinner import Spinner
+from rich.table import Column
+from rich.text import Text
+
+from puna.cli import formats
+from puna.cli.client import Reply
+from puna.cli.terminal import printable, tell
+
+_WARNING = "warning: "
+
+
+def _console() -> Console:
+    return Console(stderr=True, force_terminal=sys.stderr.isatty(), markup=False, emoji=False)
+
+
+@contextmanager
+def spinner() -> Iterator[None]:
+    console = _console()
+    if not console.is_interactive:
+        yield
+        return
+    with console.status("", spinner_style="none"):
+        yield
+
+
+class _Amounts(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        total = formats.size(int(task.total or 0))
+        if task.finished:
+            return Text(total)
+        text = f"{formats.size(int(task.completed))}/{total}"
+        if task.speed and task.time_remaining:
+            left = formats.duration(int(task.time_remaining) * 10**9)
+            text += f"  {formats.size(int(task.speed))}/s  {left}"
+        return Text(text)
+
+
+class _Bars(Progress):
+    def __init__(self) -> None:
+        self._spinner = Spinner("dots")
+        super().__init__(
+            TextColumn("{task.description}", markup=False),
+            TextColumn("{task.percentage:3.0f}%"),
+            BarColumn(None, table_column=Column(ratio=1)),
+            _Amounts(Column(width=33, no_wrap=True)),
+            console=_console(),
+            expand=True,
+        )
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        tasks = self.tasks
+        for task in tasks:
+            if task.total:
+                yield self.make_tasks_table([task])
+            elif task is tasks[-1] and self.live.is_started:
+                self._spinner.text = Text(task.description)
+                yield self._spinner
+            else:
+                yield Text(task.description)
+
+
+class Steps:
+    """Without `is_logged`, what is not a terminal gets only the warnings."""
+
+    def __init__(self, *, is_logged: bool = True) -> None:
+        self._bars = _Bars()
+        self._is_live = self._bars.console.is_interactive
+        self._is_logged = is_logged and not self._is_live
+        self._tasks: dict[tuple[str, str], TaskID] = {}
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._bars.stop()
+
+    def show(self, status: str, *, digest: str = "", total: int = 0, completed: int = 0) -> None:
+        if (status, digest) not in self._tasks:
+            text = printable(status, sys.stderr)
+            self._tasks[status, digest] = self._bars.add_task(text, total=None, completed=completed)
+            if self._is_logged:
+                tell(f"{status}: {formats.size(total)}" if total else status)
+        self._bars.update(self._tasks[status, digest], total=total or None, completed=completed)
+
+    def follow(self, lines: Generator[Reply], *, shows_success: bool = True) -> None:
+        with closing(lines):
+            for line in lines:
+                status = line.get("status", "")
+                for warning in line.get("warnings") or []:
+                    self._warn(warning)
+                if status.lower().startswith(_WARNING):
+                    self._warn(status[len(_WARNING) :])
+                elif status != "success" or shows_success:
+                    counts = {key: line.get(key) or 0 for key in ("total", "completed")}
+                    self.show(status, digest=line.get("digest") or "", **counts)
+
+    def _warn(self, text: str) -> None:
+        """Through the console, which keeps it above the bars."""
+        self._bars.console.out(printable(f"Warning: {text}", sys.stderr), highlight=False)

@@ -1,0 +1,100 @@
+"""Shows a reply as it streams: its thinking, its text, and then its warnings and timings."""
+
+import itertools
+import shutil
+import sys
+from collections.abc import Generator
+from contextlib import closing
+
+from puna.cli import formats
+from puna.cli.client import Reply
+from puna.cli.progress import spinner
+from puna.cli.terminal import printable, tell, tell_warnings
+from puna.cli.wrapping import Wrapper
+
+_GREY, _BOLD, _PLAIN = "\x1b[38;5;245m", "\x1b[1m", "\x1b[0m"
+
+
+class Display:
+    def __init__(self, *, wraps_words: bool) -> None:
+        self._is_terminal = sys.stdout.isatty()
+        self._wrapper = Wrapper() if wraps_words and self._is_terminal else None
+        self._is_thinking = False
+        self._last_text = ""
+
+    def think(self, text: str) -> None:
+        if text and not self._is_thinking:
+            self._write("Thinking...\n", _GREY + _BOLD)
+            self._is_thinking = True
+        self._write(text, _GREY)
+
+    def say(self, text: str) -> None:
+        if text and self._is_thinking:
+            self.end_line()
+            self._write("...done thinking.\n\n", _GREY + _BOLD)
+            self._is_thinking = False
+        self._write(text)
+
+    def end_line(self) -> None:
+        if self._last_text and not self._last_text.endswith("\n"):
+            self._write("\n")
+
+    def finish(self) -> None:
+        self._write("\n\n")
+
+    def _write(self, text: str, style: str = "") -> None:
+        if not text:
+            return
+        self._last_text, text = text, printable(text)
+        if self._wrapper:
+            text = self._wrapper.feed(text, shutil.get_terminal_size().columns)
+        print(style + text + _PLAIN if style and self._is_terminal else text, end="", flush=True)
+
+
+def show_reply(
+    lines: Generator[Reply], *, wraps_words: bool, hides_thinking: bool, is_verbose: bool
+) -> Reply:
+    """Gives the reply as a message. `lines` come from /api/chat or /api/generate."""
+    display = Display(wraps_words=wraps_words)
+    thoughts, texts = [], []
+
+    def take(line: Reply) -> tuple[str, str]:
+        message = line.get("message") or line
+        thoughts.append(message.get("thinking", ""))
+        texts.append(message.get("content") or line.get("response", ""))
+        return ("" if hides_thinking else thoughts[-1]), texts[-1]
+
+    with closing(lines):
+        pieces = ((*take(line), line) for line in lines)
+        try:
+            with spinner():
+                first = next(each for each in pieces if any(each[:2]) or each[2].get("done"))
+            for thought, text, line in itertools.chain([first], pieces):
+                display.think(thought)
+                display.say(text)
+                last = line
+        except BaseException:
+            display.end_line()
+            raise
+    display.finish()
+    tell_warnings(last)
+    if is_verbose:
+        tell(_timings(last))
+    return {"role": "assistant", "content": "".join(texts), "thinking": "".join(thoughts) or None}
+
+
+def _timings(last: Reply) -> str:
+    rows = {}
+    for stage in ("total", "load", "prompt_eval", "eval"):
+        label = stage.replace("_", " ")
+        count, nanoseconds = last.get(f"{stage}_count"), last.get(f"{stage}_duration")
+        if count:
+            rows[f"{label} count:"] = f"{count} token(s)"
+        if cached := last.get(f"{stage}_cached_count"):
+            rows["prompt cached:"] = f"{cached} token(s)"
+        if nanoseconds:
+            rows[f"{label} duration:"] = formats.duration(nanoseconds)
+        if count and nanoseconds:
+            computed = count - (cached or 0)
+            rows[f"{label} rate:"] = f"{computed / nanoseconds * 1e9:.2f} tokens/s"
+    return "\n".join(f"{label:<22}{value}" for label, value in rows.items())

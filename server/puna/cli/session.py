@@ -1,0 +1,118 @@
+"""One `puna run`: a model, what the user has set, and the conversation so far."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from puna.cli.attachments import attach
+from puna.cli.client import Client, Reply
+from puna.cli.progress import spinner
+from puna.cli.replies import show_reply
+from puna.cli.terminal import tell_warnings
+
+
+@dataclass(slots=True, kw_only=True)
+class Preferences:
+    format: str | dict[str, Any] | None
+    think: bool | str | None  # None leaves it to the server
+    keep_alive: float | None
+    hides_thinking: bool
+    is_verbose: bool
+    wraps_words: bool
+    truncate: bool | None
+    dimensions: int | None
+    system: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class Session:
+    def __init__(self, client: Client, model: str, preferences: Preferences) -> None:
+        self.client = client
+        self.model = model
+        self.preferences = preferences
+        self.shown = client.call("/api/show", model=model)
+        self.messages: list[Reply] = []
+
+    @property
+    def stored_messages(self) -> list[Reply]:
+        """The server puts these in front of every chat."""
+        return self.shown.get("messages") or []
+
+    def can(self, capability: str) -> bool:
+        return capability in (self.shown.get("capabilities") or [])
+
+    @property
+    def takes_files(self) -> bool:
+        return self.can("vision") or self.can("audio")
+
+    def load(self) -> None:
+        with spinner():
+            reply = self.client.call("/api/generate", stream=False, **self._request())
+        tell_warnings(reply)
+
+    def switch_to(self, model: str) -> None:
+        """Starts a new conversation. If the model cannot be loaded, the old one goes on."""
+        other = Session(self.client, model, self.preferences)
+        other.load()
+        self.model, self.shown, self.messages = other.model, other.shown, []
+
+    def save_as(self, name: str) -> None:
+        messages = self.stored_messages + self.messages
+        self.client.call(
+            "/api/create",
+            model=name,
+            system=self.preferences.system or None,
+            parameters=self.preferences.options or None,
+            messages=messages or None,
+            stream=False,
+            **{"from": self.model},
+        )
+        self.shown = self.client.call("/api/show", model=self.model)
+        if len(self.stored_messages) == len(messages):  # saved over itself
+            self.messages = []
+
+    def embed(self, text: str) -> Reply:
+        return self.client.call(
+            "/api/embed",
+            model=self.model,
+            input=text,
+            keep_alive=self.preferences.keep_alive,
+            truncate=self.preferences.truncate,
+            dimensions=self.preferences.dimensions,
+        )
+
+    def generate(self, text: str) -> None:
+        prompt, images = self._with_files(text)
+        self._show("/api/generate", prompt=prompt, images=images)
+
+    def chat(self, text: str) -> None:
+        """As in Ollama, Ctrl-C keeps the question and drops what there was of the answer."""
+        content, images = self._with_files(text)
+        question = {"role": "user", "content": content, "images": images}
+        system = self.preferences.system
+        opening: list[Reply] = [{"role": "system", "content": system}] if system else []
+        try:
+            answer = self._show("/api/chat", messages=[*opening, *self.messages, question])
+        except KeyboardInterrupt:
+            self.messages.append(question)
+            raise
+        self.messages += [question, answer]
+
+    def _with_files(self, text: str) -> tuple[str, list[str] | None]:
+        text, images = attach(text) if self.takes_files else (text, [])
+        return text, images or None
+
+    def _request(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "options": self.preferences.options or None,
+            "think": self.preferences.think,
+            "keep_alive": self.preferences.keep_alive,
+        }
+
+    def _show(self, path: str, **body: object) -> Reply:
+        return show_reply(
+            self.client.stream(path, format=self.preferences.format, **self._request(), **body),
+            wraps_words=self.preferences.wraps_words,
+            hides_thinking=self.preferences.hides_thinking,
+            is_verbose=self.preferences.is_verbose,
+        )

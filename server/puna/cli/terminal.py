@@ -1,0 +1,37 @@
+"""Text on its way to a terminal or a pipe."""
+
+import io
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, TextIO
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+
+
+def use_utf8() -> None:
+    """A pipe gets UTF-8 in any locale; a terminal gets `?` for what its encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+
+
+def printable(text: str, stream: TextIO | None = None) -> str:
+    """Unchanged for a pipe. A terminal would obey control characters, so it gets them spelled."""
+    if not (stream or sys.stdout).isatty():
+        return text
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+
+
+def tell(text: str) -> None:
+    """Writes a line to stderr, after all that stdout has been given."""
+    sys.stdout.flush()
+    print(printable(text, sys.stderr), file=sys.stderr)
+
+
+def warn(text: str) -> None:
+    tell(f"Warning: {text}")
+
+
+def tell_warnings(reply: Mapping[str, Any]) -> None:
+    for warning in reply.get("warnings") or []:
+        warn(warning)
