@@ -9,7 +9,7 @@ from puna.cli.interactive.history import SharedHistory
 from puna.cli.terminal import tell
 from puna.errors import PunaError
 
-QUOTES = '"""'
+_QUOTES = '"""'
 
 
 class _EditorWanted(Exception):  # noqa: N818 (it is no error)
@@ -37,22 +37,23 @@ class Reader:
 
     def unquoted(self, text: str) -> str:
         """If `text` opens triple quotes, reads on until a line closes them."""
-        if not text.startswith(QUOTES):
+        if not text.startswith(_QUOTES):
             return text
-        lines = [text.removeprefix(QUOTES)]
-        while not lines[-1].rstrip().endswith(QUOTES):
-            lines.append(self._read("... ", f"Close with {QUOTES} to send"))
-        return "\n".join(lines).rstrip().removesuffix(QUOTES)
+        lines = [text.removeprefix(_QUOTES)]
+        while not lines[-1].rstrip().endswith(_QUOTES):
+            lines.append(self._read("... ", f"Close with {_QUOTES} to send"))
+        return "\n".join(lines).rstrip().removesuffix(_QUOTES)
 
     def _read(self, sign: str, hint: str) -> str:
+        def placeholder() -> FormattedText:
+            """It must not stay on the screen as if it had been typed."""
+            return FormattedText([("fg:ansibrightblack", "" if self._prompt.app.is_done else hint)])
+
         draft = ""
         while True:
             try:
                 line = self._prompt.prompt(
-                    sign,
-                    default=draft,
-                    placeholder=FormattedText([("fg:ansibrightblack", hint)]),
-                    prompt_continuation="... ",
+                    sign, default=draft, placeholder=placeholder, prompt_continuation="... "
                 )
             except _EditorWanted:
                 draft = _after_editing(self.typed)
