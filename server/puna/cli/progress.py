@@ -58,10 +58,13 @@ class _Bars(Progress):
 
     def get_renderables(self) -> Iterable[RenderableType]:
         tasks = self.tasks
+        is_running = bool(tasks) and self.live.is_started
+        if is_running:  # only what is on the screen can be redrawn
+            tasks = tasks[-max(1, self.console.height // 2) :]
         for task in tasks:
             if task.total:
                 yield self.make_tasks_table([task])
-            elif task is tasks[-1] and self.live.is_started:
+            elif task is tasks[-1] and is_running:
                 self._spinner.text = Text(task.description)
                 yield self._spinner
             else:
