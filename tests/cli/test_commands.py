@@ -125,10 +125,11 @@ def test_a_pull_in_a_log_has_a_line_a_step(stand_in, puna):
 
 
 def test_a_pull_on_a_terminal_has_a_bar_and_takes_no_text_as_markup(stand_in, tmp_path):
-    stand_in.answer("/api/pull", *PULL)
+    stand_in.answer("/api/pull", {"status": "\x1b[2J"}, *PULL)
     with on_terminal(["pull", "m"], environment(tmp_path, OLLAMA_HOST=stand_in.host)) as terminal:
         assert terminal.exit_code() == 0
     assert "Warning: [/bold] is slow" in terminal.text
+    assert "\\x1b[2J" in terminal.text
     assert re.search(
         r"pulling 0123456789ab 100% ━+ 2.5 MB *\n\[red]verifying\[/red] :smile: {x}\nsuccess\n$",
         terminal.text,

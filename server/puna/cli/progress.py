@@ -54,6 +54,8 @@ class _Bars(Progress):
             _Amounts(Column(width=33, no_wrap=True)),
             console=_console(),
             expand=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
         )
 
     def get_renderables(self) -> Iterable[RenderableType]:
