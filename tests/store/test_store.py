@@ -82,3 +82,16 @@ def test_a_model_is_never_written_without_its_weights(store):
     with pytest.raises(NotFoundError, match="upload it again"):
         store.write(name("m"), Recipe([Layer(WEIGHTS, f"sha256:{'0' * 64}", 1)]))
     assert store.list() == []
+
+
+def test_a_manifest_is_installed_byte_for_byte_and_only_with_its_blobs(store):
+    layer = weights(store)
+    store.write(name("a"), Recipe([layer]))
+    spaced = store.read_manifest(name("a")) + b"\n "
+    store.write_manifest(name("b"), spaced)
+    assert store.read_manifest(name("B")) == spaced
+    store.blobs.path(layer.digest).unlink()
+    with pytest.raises(NotFoundError, match=layer.digest):
+        store.write_manifest(name("c"), spaced)
+    with pytest.raises(BadRequestError, match="manifest of 'c:latest' is invalid"):
+        store.write_manifest(name("c"), b"[]")

@@ -4,7 +4,7 @@ import math
 import mmap
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from puna.errors import ModelFileError
 from puna.store.ggml_types import FILE_TYPES, TENSOR_TYPES
 
-_STRING, _ARRAY = 8, 9
+STRING, ARRAY = 8, 9
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _SIZE = struct.Struct("<Q")
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
@@ -49,8 +49,9 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
-    path: Path
+class Contents:
+    """What a header lists."""
+
     metadata: dict[str, Any]
     tensors: list[Tensor]
 
@@ -83,6 +84,12 @@ class Header:
         value = self.metadata.get(key)
         return value if isinstance(value, int) else default
 
+
+@dataclass(frozen=True, slots=True)
+class Header(Contents):
+    path: Path
+    data_start: int  # in the file; tensors' offsets count from here
+
     def items(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """Part of an array, read from the file. Empty if there is no such array."""
         array = self.metadata.get(key)
@@ -98,23 +105,39 @@ class Header:
 def read_header(path: Path) -> Header:
     """Raises ModelFileError, with a message that reads on from the file's name."""
     with _opened(path) as reader:
-        magic = reader.take(4)
-        if magic in _OLD_MAGICS:
-            raise ModelFileError("is in the old GGML format; get a GGUF of this model")
-        if magic != b"GGUF":
-            raise ModelFileError("is not a GGUF file")
-        if (version := reader.scalar("I")) not in (2, 3):
-            raise ModelFileError(f"is GGUF version {version}; only little-endian 2 and 3 are read")
-        tensor_count = reader.count("tensors", _MOST_ENTRIES)
-        key_count = reader.count("metadata keys", _MOST_ENTRIES)
-        metadata = {reader.string(): reader.value(reader.scalar("I")) for _ in range(key_count)}
-        header = Header(path, metadata, [reader.tensor() for _ in range(tensor_count)])
-        alignment = max(1, header.integer("general.alignment", 32))
+        contents = Contents({}, [])
+        _fill(contents, reader)
+        alignment = max(1, contents.integer("general.alignment", 32))
         start = -(-reader.position // alignment) * alignment
-        end = max((start + tensor.offset + tensor.size for tensor in header.tensors), default=0)
+        end = max((start + tensor.offset + tensor.size for tensor in contents.tensors), default=0)
         if end > reader.size:
             raise ModelFileError(f"is truncated: it has {reader.size} of {end} bytes")
-        return header
+        return Header(contents.metadata, contents.tensors, path, start)
+
+
+def read_start(data: bytes) -> Contents:
+    """As much of a header as the first bytes of a file hold, which may be nothing."""
+    contents = Contents({}, [])
+    with suppress(ModelFileError, struct.error, OverflowError):
+        _fill(contents, _Reader(data))
+    return contents
+
+
+def _fill(contents: Contents, reader: "_Reader") -> None:
+    magic = reader.take(4)
+    if magic in _OLD_MAGICS:
+        raise ModelFileError("is in the old GGML format; get a GGUF of this model")
+    if magic != b"GGUF":
+        raise ModelFileError("is not a GGUF file")
+    if (version := reader.scalar("I")) not in (2, 3):
+        raise ModelFileError(f"is GGUF version {version}; only little-endian 2 and 3 are read")
+    tensor_count = reader.count("tensors", _MOST_ENTRIES)
+    key_count = reader.count("metadata keys", _MOST_ENTRIES)
+    for _ in range(key_count):
+        key = reader.string()
+        contents.metadata[key] = reader.value(reader.scalar("I"))
+    for _ in range(tensor_count):
+        contents.tensors.append(reader.tensor())
 
 
 @contextmanager
@@ -129,7 +152,7 @@ def _opened(path: Path) -> Iterator["_Reader"]:
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self._data = data
         self.size = len(data)
         self.position = 0
@@ -152,16 +175,16 @@ class _Reader:
         return self.take(self.count("bytes in a string", _LONGEST_STRING)).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        if kind == _STRING:
+        if kind == STRING:
             return self.string()
-        if kind != _ARRAY:
+        if kind != ARRAY:
             return self.scalar(_code(kind))
         array = Array(self.scalar("I"), self.count("array items", _MOST_ARRAY_ITEMS), self.position)
         self.skip(array.kind, array.length)
         return array
 
     def skip(self, kind: int, count: int) -> None:
-        if kind != _STRING:
+        if kind != STRING:
             self._advance(count * struct.calcsize(f"<{_code(kind)}"))
             return
         data, position, size_at = self._data, self.position, _SIZE.unpack_from

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
-from puna.errors import NotFoundError, PunaError
+from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store.blobs import Blobs
 from puna.store.manifests import Manifest, Recipe, read_recipe, write_recipe
 from puna.store.names import ModelName
@@ -59,10 +59,22 @@ class Store:
 
     def write(self, name: ModelName, recipe: Recipe) -> None:
         with self._locked():
-            for layer in recipe.files:
-                if not self.blobs.has(layer.digest):
-                    raise NotFoundError(f"blob {layer.digest} not found; upload it again")
+            self._require((layer.digest for layer in recipe.files), "upload it again")
             self._replace(name, write_recipe(recipe, self.blobs).serialize())
+
+    def read_manifest(self, name: ModelName) -> bytes:
+        with self._locked():
+            return self._existing(name).read_bytes()
+
+    def write_manifest(self, name: ModelName, manifest_bytes: bytes) -> None:
+        """Install a manifest byte for byte. Every blob that it names must be here."""
+        try:
+            manifest = Manifest.parse(manifest_bytes)
+        except _UNREADABLE as error:
+            raise BadRequestError(f"the manifest of '{name}' is invalid ({error!r})") from error
+        with self._locked():
+            self._require(sorted(manifest.digests), "pull the model again")
+            self._replace(name, manifest_bytes)
 
     def copy(self, source: ModelName, destination: ModelName) -> None:
         with self._locked():
@@ -91,6 +103,11 @@ class Store:
             ) from error
         digest = hashlib.sha256(data).hexdigest()
         return StoredModel(name, path, stat, digest, manifest.size, recipe)
+
+    def _require(self, digests: Iterable[str], remedy: str) -> None:
+        for digest in digests:
+            if not self.blobs.has(digest):
+                raise NotFoundError(f"blob {digest} not found; {remedy}")
 
     def _replace(self, name: ModelName, manifest: bytes) -> None:
         path = self._find(name) or self._manifests.joinpath(*name.parts)

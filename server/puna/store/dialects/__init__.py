@@ -1,0 +1,18 @@
+"""Ollama publishes some families in GGUFs of its own layout, which llama.cpp cannot load."""
+
+from puna.store.dialects.families import Dialect, find_dialect
+from puna.store.gguf_header import read_start
+
+__all__ = ["START_BYTES", "Dialect", "find_dialect", "refusal_for_start"]
+
+# Tensor names follow the vocabulary. This reaches them in each family that only they give away.
+START_BYTES = 12 * 2**20
+
+
+def refusal_for_start(data: bytes) -> str | None:
+    """Why Puna could not run the GGUF that starts with `data`, and what to pull instead.
+
+    None if it can, or if these bytes do not tell. The text is whole sentences, and names no model.
+    """
+    dialect = find_dialect(read_start(data))
+    return dialect.refusal if dialect and not dialect.translation else None
