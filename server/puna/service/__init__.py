@@ -6,10 +6,11 @@ from typing import Self
 from puna.config import Settings
 from puna.pool import Pool
 from puna.service.catalog import Catalog, Model
-from puna.service.creation import Creator
+from puna.service.creation import Creator, describe_weights
 from puna.service.generation import Generator
 from puna.service.pulling import Puller
 from puna.service.templating import Templating
+from puna.store.folders import Folders
 from puna.store.models import Store
 
 
@@ -27,9 +28,10 @@ class Service:
     @classmethod
     def start(cls, settings: Settings) -> Self:
         """Needs a running event loop."""
-        store = Store(settings.models)
+        store = Store(settings.models, Folders(settings.model_dirs, describe_weights))
         templating = Templating()
         catalog = Catalog(store, settings)
+        catalog.start()
         pool: Pool[Model] = Pool(settings)
         generator = Generator(settings, catalog, templating, pool)
         creator, puller = Creator(store, templating, settings), Puller(store, settings.home)
@@ -38,3 +40,4 @@ class Service:
     async def close(self) -> None:
         await self.pool.close()
         await self.templating.close()
+        await self.catalog.close()

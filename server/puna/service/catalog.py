@@ -2,29 +2,36 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
+from puna.service.translating import Translator
+from puna.store.dialects import Dialect, find_dialect
 from puna.store.gguf_header import Header, read_header
 from puna.store.manifests import WEIGHTS, Recipe
 from puna.store.models import Store, StoredModel
 from puna.store.names import ModelName
 from puna.store.repairs import find_repairs
+from puna.store.splits import parts_of, read_whole_header
+from puna.store.stamps import Stamp, fingerprint
 from puna.worker.messages import Weights
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED_MODELS = 32
+_TIDY_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
     stored: StoredModel
-    header: Header
-    weights: Weights
+    header: Header  # of the file as it is stored, with the tensors of every part
+    weights: Weights  # what llama.cpp is to load: in a dialect, the translation
     repairs: list[str]  # a warning for each
     end_tokens: frozenset[int]  # that the file lists, and llama.cpp does not read
+    dialect: Dialect | None
 
     @property
     def name(self) -> str:
@@ -38,10 +45,26 @@ class Model:
 class Catalog:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
-        self._settings = settings
+        self._translator = Translator(settings.home / "translations")
         self._known: dict[str, Model] = {}
+        self._housekeeping: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._housekeeping = asyncio.create_task(self._tidy_now_and_then())
+
+    async def close(self) -> None:
+        if self._housekeeping:
+            self._housekeeping.cancel()
+        await self._translator.close()
 
     async def get(self, name: str) -> Model:
+        """The model, ready for a worker to load."""
+        model = await self.describe(name)
+        await self.prepare(model)
+        return model
+
+    async def describe(self, name: str) -> Model:
+        """The model, whose `weights` may not exist until `prepare` has run."""
         model = self._known.get(name)
         if not (model and model.stored.is_current()):
             model = await asyncio.to_thread(self._read, ModelName.parse(name))
@@ -50,29 +73,77 @@ class Catalog:
                 del self._known[next(iter(self._known))]
         return model
 
+    async def prepare(self, model: Model) -> None:
+        if not model.dialect:
+            return
+        if not model.dialect.translation:
+            raise ModelFileError(f"{model.name} cannot run in Puna. {model.dialect.refusal}")
+        await self._translator.ensure(model.name, model.header.path, model.weights.path)
+
+    async def delete(self, name: str) -> None:
+        await asyncio.to_thread(self._store.delete, ModelName.parse(name))
+        await self._tidy()
+
+    async def _tidy_now_and_then(self) -> None:
+        """Ollama, too, may remove the blob of a translation."""
+        while True:
+            await self._tidy()
+            await asyncio.sleep(_TIDY_SECONDS)
+
+    async def _tidy(self) -> None:
+        for tidy in (self._store.tidy, self._translator.tidy):
+            try:
+                await asyncio.to_thread(tidy)
+            except OSError as error:
+                log.warning("unused files could not be removed: %s", error)
+
     def _read(self, name: ModelName) -> Model:
-        stored = self._store.read(name)
-        layer = stored.recipe.file(WEIGHTS)
-        if not layer:
-            raise ModelFileError(
-                f"model '{name}' has no GGUF weights, the only kind that Puna runs"
-            )
-        path = self._store.blobs.path(layer.digest)
-        try:
-            header = read_header(path)
-        except (ModelFileError, OSError) as error:
-            fault = f"cannot be read ({error})" if isinstance(error, OSError) else error
-            raise PunaError(
-                f"the weights file of '{name}' {fault}; pull or create it again"
-            ) from None
+        while True:
+            stored = self._store.read(name)
+            try:
+                return self._examine(stored)
+            except (PunaError, OSError):
+                if stored.is_current():  # else it was replaced or deleted meanwhile
+                    raise
+
+    def _examine(self, stored: StoredModel) -> Model:
+        in_place = stored.recipe.in_place
+        header, identity = _read_in_place(in_place) if in_place else self._read_blob(stored)
         repairs = find_repairs(header)
         for repair in repairs:
             log.warning("%s: %s", stored.name, repair.warning)
+        weights = Weights(header.path, identity, tuple((each.key, each.value) for each in repairs))
+        dialect = find_dialect(header)
+        if dialect and dialect.translation:
+            identity += f"+{dialect.family}.v{dialect.translation.version}"
+            path = self._translator.place_for(header.path, identity)
+            weights = replace(weights, path=path, identity=identity)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         return Model(
             stored,
             header,
-            Weights(path, layer.digest, tuple((repair.key, repair.value) for repair in repairs)),
+            weights,
             [repair.warning for repair in repairs],
             frozenset(token for token in listed if isinstance(token, int)),
+            dialect,
         )
+
+    def _read_blob(self, stored: StoredModel) -> tuple[Header, str]:
+        layer = stored.recipe.file(WEIGHTS)
+        if not layer:
+            raise ModelFileError(
+                f"model '{stored.name}' has no GGUF weights, the only kind that Puna runs"
+            )
+        try:
+            return read_header(self._store.blobs.path(layer.digest)), layer.digest
+        except (ModelFileError, OSError) as error:
+            fault = f"cannot be read ({error})" if isinstance(error, OSError) else error
+            raise PunaError(
+                f"the weights file of '{stored.name}' {fault}; "
+                "remove the model, and pull or create it again"
+            ) from None
+
+
+def _read_in_place(first: Path) -> tuple[Header, str]:
+    identity = f"files:{fingerprint(map(Stamp.of, parts_of(first)))}"
+    return read_whole_header(first), identity

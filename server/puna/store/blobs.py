@@ -1,16 +1,13 @@
 """Files named by their SHA-256. One is either whole or not there."""
 
 import hashlib
-import os
 import re
 import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO
 
 from puna.errors import BadRequestError
+from puna.store.drafts import Draft, draft_in, remove_abandoned_drafts
 
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 
@@ -29,29 +26,6 @@ def digest_of_file(path: Path) -> str:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
-class Draft:
-    """A file being written, which gets its name only when it is complete."""
-
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path = path
-        self._file = file
-        self._hash = hashlib.sha256()
-
-    @property
-    def digest(self) -> str:
-        return f"sha256:{self._hash.hexdigest()}"
-
-    def write(self, data: bytes) -> int:
-        self._hash.update(data)
-        return self._file.write(data)
-
-    def publish(self, destination: Path) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(self._path, destination)  # a rename, unless the store spans file systems
-
-
 class Blobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -62,15 +36,11 @@ class Blobs:
     def has(self, digest: str) -> bool:
         return self.path(digest).is_file()
 
-    @contextmanager
-    def draft(self) -> Iterator[Draft]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / f"puna-{uuid.uuid4().hex}-partial"
-        try:
-            with path.open("xb") as file:
-                yield Draft(path, file)
-        finally:
-            path.unlink(missing_ok=True)
+    def draft(self) -> AbstractContextManager[Draft]:
+        return draft_in(self._folder)
+
+    def remove_abandoned_drafts(self) -> None:
+        remove_abandoned_drafts(self._folder)
 
     def add(self, data: bytes) -> str:
         with self.draft() as draft:

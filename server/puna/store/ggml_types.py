@@ -6,6 +6,7 @@ TENSOR_TYPES = {
     1: ("F16", 1, 2),
     2: ("Q4_0", 32, 18),
     3: ("Q4_1", 32, 20),
+    4: ("MXFP4", 32, 17),  # only in Ollama's first gpt-oss files, in another order of values
     6: ("Q5_0", 32, 22),
     7: ("Q5_1", 32, 24),
     8: ("Q8_0", 32, 34),
@@ -46,6 +47,7 @@ FILE_TYPES = {
     1: "F16",
     2: "Q4_0",
     3: "Q4_1",
+    4: "MXFP4",  # Ollama's
     7: "Q8_0",
     8: "Q5_0",
     9: "Q5_1",

@@ -1,13 +1,15 @@
 """Reads a GGUF's metadata and tensor list, trusting none of its counts."""
 
+import io
 import math
-import mmap
+import os
+import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from puna.errors import ModelFileError
 from puna.store.ggml_types import FILE_TYPES, TENSOR_TYPES
@@ -20,6 +22,7 @@ _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 _MOST_ENTRIES = 2**17
 _MOST_ARRAY_ITEMS = 2**23
 _LONGEST_STRING = 2**26
+_WINDOW = 2**18
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,14 @@ class Contents:
         value = self.metadata.get(key)
         return value if isinstance(value, str) else ""
 
+    def tensor(self, name: str) -> Tensor | None:
+        return next((tensor for tensor in self.tensors if tensor.name == name), None)
+
+    def length(self, key: str) -> int:
+        """Of an array, or 0."""
+        value = self.metadata.get(key)
+        return value.length if isinstance(value, Array) else 0
+
     def integer(self, key: str, default: int) -> int:
         value = self.metadata.get(key)
         return value if isinstance(value, int) else default
@@ -89,6 +100,13 @@ class Contents:
 class Header(Contents):
     path: Path
     data_start: int  # in the file; tensors' offsets count from here
+    spans: dict[str, range]  # where each key's type and value lie in the file
+
+    def offset_of_item(self, array: Array, index: int) -> int:
+        with _opened(self.path) as reader:
+            reader.position = array.offset
+            reader.skip(array.kind, index)
+            return reader.position
 
     def items(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """Part of an array, read from the file. Empty if there is no such array."""
@@ -106,24 +124,24 @@ def read_header(path: Path) -> Header:
     """Raises ModelFileError, with a message that reads on from the file's name."""
     with _opened(path) as reader:
         contents = Contents({}, [])
-        _fill(contents, reader)
+        spans = _fill(contents, reader)
         alignment = max(1, contents.integer("general.alignment", 32))
         start = -(-reader.position // alignment) * alignment
         end = max((start + tensor.offset + tensor.size for tensor in contents.tensors), default=0)
         if end > reader.size:
             raise ModelFileError(f"is truncated: it has {reader.size} of {end} bytes")
-        return Header(contents.metadata, contents.tensors, path, start)
+        return Header(contents.metadata, contents.tensors, path, start, spans)
 
 
 def read_start(data: bytes) -> Contents:
     """As much of a header as the first bytes of a file hold, which may be nothing."""
     contents = Contents({}, [])
     with suppress(ModelFileError, struct.error, OverflowError):
-        _fill(contents, _Reader(data))
+        _fill(contents, _Reader(io.BytesIO(data)))
     return contents
 
 
-def _fill(contents: Contents, reader: "_Reader") -> None:
+def _fill(contents: Contents, reader: "_Reader") -> dict[str, range]:
     magic = reader.take(4)
     if magic in _OLD_MAGICS:
         raise ModelFileError("is in the old GGML format; get a GGUF of this model")
@@ -133,34 +151,40 @@ def _fill(contents: Contents, reader: "_Reader") -> None:
         raise ModelFileError(f"is GGUF version {version}; only little-endian 2 and 3 are read")
     tensor_count = reader.count("tensors", _MOST_ENTRIES)
     key_count = reader.count("metadata keys", _MOST_ENTRIES)
+    spans = {}
     for _ in range(key_count):
-        key = reader.string()
+        key, start = reader.string(), reader.position
         contents.metadata[key] = reader.value(reader.scalar("I"))
+        spans[key] = range(start, reader.position)
     for _ in range(tensor_count):
         contents.tensors.append(reader.tensor())
+    return spans
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator["_Reader"]:
-    if path.stat().st_size < 4:
+    status = path.stat()
+    if status.st_size < 4 or not stat.S_ISREG(status.st_mode):
         raise ModelFileError("is not a GGUF file")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with path.open("rb") as file:
         try:
-            yield _Reader(data)
+            yield _Reader(file)
         except (struct.error, OverflowError):
             raise ModelFileError("is truncated or damaged: its header runs past its end") from None
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap | bytes) -> None:
-        self._data = data
-        self.size = len(data)
+    """It maps nothing: a mapped file that someone overwrites would kill the process."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = file.seek(0, os.SEEK_END)
         self.position = 0
 
     def take(self, size: int) -> bytes:
-        start = self.position
+        self._file.seek(self.position)
         self._advance(size)
-        return self._data[start : self.position]
+        return self._file.read(size)
 
     def scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
@@ -187,10 +211,14 @@ class _Reader:
         if kind != STRING:
             self._advance(count * struct.calcsize(f"<{_code(kind)}"))
             return
-        data, position, size_at = self._data, self.position, _SIZE.unpack_from
-        for _ in range(count):
-            position += 8 + size_at(data, position)[0]
-        self._advance(position - self.position)
+        while count:
+            self._file.seek(self.position)
+            window, offset, size_at = self._file.read(_WINDOW), 0, _SIZE.unpack_from
+            last = max(0, len(window) - _SIZE.size)
+            while count and offset <= last:
+                offset += _SIZE.size + size_at(window, offset)[0]
+                count -= 1
+            self._advance(offset)
 
     def tensor(self) -> Tensor:
         name, dimensions = self.string(), self.scalar("I")

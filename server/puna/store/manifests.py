@@ -1,11 +1,16 @@
 """A model as its manifest and small layers describe it, and the way back to those files."""
 
 import json
+import os
 import platform
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from puna.errors import PunaError
 from puna.store.blobs import Blobs, parse_digest
+from puna.store.names import ModelName
+from puna.store.stamps import Stamp
 from puna.types import Message
 
 _MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
@@ -16,7 +21,15 @@ _TEMPLATE, _SYSTEM, _LICENSE = _OLLAMA + "template", _OLLAMA + "system", _OLLAMA
 _OLD_TEMPLATE, _PARAMETERS, _MESSAGES = _OLLAMA + "prompt", _OLLAMA + "params", _OLLAMA + "messages"
 # Ollama refuses a model whose template is not Go, but ignores a layer that it does not know.
 _JINJA_TEMPLATE = "application/vnd.puna.template.jinja.v1"
+WEIGHTS_PATH = "application/vnd.puna.weights.path.v1"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_LARGEST_TEXT = 64 * 2**20
+
+# What reading a damaged manifest, or one of its small layers, can raise.
+UNREADABLE = (
+    OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError,
+    PunaError,
+)  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +42,9 @@ class Layer:
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Layer":
         digest = parse_digest(entry["digest"])
-        return cls(str(entry["mediaType"]), digest, int(entry["size"]), entry.get("from") or "")
+        if not 0 <= (size := int(entry["size"])) < 2**56:
+            raise ValueError(f"{digest} has an impossible size")
+        return cls(str(entry["mediaType"]), digest, size, str(entry.get("from") or ""))
 
     def to_json(self) -> dict[str, Any]:
         entry = {"mediaType": self.media_type, "digest": self.digest, "size": self.size}
@@ -77,14 +92,39 @@ class Recipe:
     licenses: list[str] = field(default_factory=list)
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
+    in_place: Path | None = None  # weights that lie outside the store; of a split, the first part
 
     def file(self, media_type: str) -> Layer | None:
         return next((layer for layer in self.files if layer.media_type == media_type), None)
 
 
+@dataclass(frozen=True, slots=True)
+class StoredModel:
+    name: ModelName  # as it is spelt on disk
+    path: Path  # of the manifest, or of the GGUF if there is none
+    stamps: tuple[Stamp, ...]  # of `path`, and then of all else that decides what the name means
+    digest: str  # in bare hex: of the manifest, unless the weights are in place
+    size: int
+    recipe: Recipe
+
+    @property
+    def modified_at(self) -> float:
+        return self.stamps[0].modified_ns / 1e9
+
+    def is_current(self) -> bool:
+        """Whether the name still means this. Quick enough for every request."""
+        return all(stamp.is_current() for stamp in self.stamps)
+
+
+def read_small(path: Path) -> bytes:
+    if path.stat().st_size > _LARGEST_TEXT:
+        raise ValueError(f"{path} is over {_LARGEST_TEXT >> 20} MiB")
+    return path.read_bytes()
+
+
 def read_recipe(manifest: Manifest, blobs: Blobs) -> Recipe:
     def text(layer: Layer) -> str:
-        return blobs.path(layer.digest).read_bytes().decode(errors="replace")
+        return read_small(blobs.path(layer.digest)).decode(errors="replace")
 
     recipe = Recipe(config=dict(json.loads(text(manifest.config))))
     for layer in manifest.layers:
@@ -101,6 +141,8 @@ def read_recipe(manifest: Manifest, blobs: Blobs) -> Recipe:
                 Message(entry["role"].lower(), entry.get("content") or "")
                 for entry in json.loads(text(layer)) or ()
             ]
+        elif layer.media_type == WEIGHTS_PATH:
+            recipe.in_place = Path(os.fsdecode(read_small(blobs.path(layer.digest))))
         else:
             recipe.files.append(layer)
     return recipe
@@ -114,6 +156,7 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
 
     messages = [{"role": message.role, "content": message.content} for message in recipe.messages]
     contents = [
+        (WEIGHTS_PATH, os.fsencode(recipe.in_place or "")),
         (_JINJA_TEMPLATE if "{%" in recipe.template else _TEMPLATE, recipe.template.encode()),
         (_SYSTEM, recipe.system.encode()),
         *((_LICENSE, text.encode()) for text in recipe.licenses),

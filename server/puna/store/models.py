@@ -1,163 +1,212 @@
 """The store: models by name. Every method may block on the disk."""
 
-import contextlib
 import hashlib
 import logging
-import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store.blobs import Blobs
-from puna.store.manifests import Manifest, Recipe, read_recipe, write_recipe
+from puna.store.claims import Claims
+from puna.store.drafts import Draft
+from puna.store.folders import Folders
+from puna.store.manifests import (
+    UNREADABLE,
+    WEIGHTS_PATH,
+    Manifest,
+    Recipe,
+    StoredModel,
+    read_recipe,
+    read_small,
+    write_recipe,
+)
 from puna.store.names import ModelName
+from puna.store.shelf import Shelf
+from puna.store.splits import parts_of
+from puna.store.stamps import Stamp, fingerprint
+
+__all__ = ["Store", "StoredModel"]
 
 log = logging.getLogger(__name__)
 
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, PunaError)
-
-
-@dataclass(frozen=True, slots=True)
-class StoredModel:
-    name: ModelName  # as it is spelt on disk
-    path: Path  # of the manifest
-    stat: os.stat_result
-    digest: str  # of the manifest, in bare hex
-    size: int
-    recipe: Recipe
-
-    def is_current(self) -> bool:
-        """Whether the manifest is still the one that was read. Quick enough for every request."""
-        try:
-            now = self.path.stat()
-        except OSError:
-            return False
-        return (now.st_ino, now.st_mtime_ns) == (self.stat.st_ino, self.stat.st_mtime_ns)
-
 
 class Store:
-    def __init__(self, root: Path) -> None:
+    """A name that no manifest has may be that of a file in `folders`."""
+
+    def __init__(self, root: Path, folders: Folders | None = None) -> None:
         self.blobs = Blobs(root / "blobs")
-        self._manifests = root / "manifests"
+        self._shelf = Shelf(root / "manifests")
+        self._folders = folders
         self._lock_path = root / ".puna.lock"
+        self._claims = Claims()
+        self._spared: set[str] = set()  # blobs that only a claim has kept
 
     def read(self, name: ModelName) -> StoredModel:
-        return self._read(self._existing(name))
+        shelf = self._shelf.stamp()
+        if path := self._shelf.find(name):
+            return self._read(path)
+        if self._folders and (model := self._folders.find(name)):
+            return replace(model, stamps=(*model.stamps, shelf))  # a manifest may take its name
+        raise _not_found(name)
 
     def list(self) -> list[StoredModel]:
         """Newest first. An unreadable model hides only itself."""
-        models = []
-        for path in self._manifest_paths():
+        models, names = [], self._shelf.names()
+        for path in names.values():
             try:
                 models.append(self._read(path))
+            except NotFoundError:
+                pass  # deleted a moment ago
             except PunaError as error:
                 log.warning("%s", error)
-        return sorted(models, key=lambda model: -model.stat.st_mtime_ns)
+        if self._folders:
+            models += self._folders.list(taken={name.folded for name in names})
+        return sorted(models, key=lambda model: -model.modified_at)
 
     def write(self, name: ModelName, recipe: Recipe) -> None:
         with self._locked():
             self._require((layer.digest for layer in recipe.files), "upload it again")
-            self._replace(name, write_recipe(recipe, self.blobs).serialize())
+            manifest = write_recipe(recipe, self.blobs)
+            self._replace(name, manifest.serialize(), settles=manifest.digests)
 
     def read_manifest(self, name: ModelName) -> bytes:
-        with self._locked():
-            return self._existing(name).read_bytes()
+        """Raises NotFoundError, too, for a model whose weights are not in the store."""
+        path = self._shelf.find(name)
+        if path and WEIGHTS_PATH.encode() not in (data := read_small(path)):
+            return data
+        raise NotFoundError(
+            f"the weights of '{name}' were not found in the store: they are served in place, from "
+            f"{self.read(name).recipe.in_place}. Create a model FROM that file to bring them in"
+        )
 
     def write_manifest(self, name: ModelName, manifest_bytes: bytes) -> None:
         """Install a manifest byte for byte. Every blob that it names must be here."""
         try:
             manifest = Manifest.parse(manifest_bytes)
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             raise BadRequestError(f"the manifest of '{name}' is invalid ({error!r})") from error
         with self._locked():
             self._require(sorted(manifest.digests), "pull the model again")
-            self._replace(name, manifest_bytes)
+            self._replace(name, manifest_bytes, settles=manifest.digests)
 
     def copy(self, source: ModelName, destination: ModelName) -> None:
         with self._locked():
-            self._replace(destination, self._existing(source).read_bytes())
+            model = self.read(source)
+            if model.path == model.recipe.in_place:
+                self._replace(destination, write_recipe(model.recipe, self.blobs).serialize())
+            else:
+                self._replace(destination, read_small(model.path))
 
     def delete(self, name: ModelName) -> None:
+        if not self._shelf.find(name):
+            raise BadRequestError(
+                f"'{name}' is the file {self.read(name).path} in PUNA_MODEL_DIRS, where Puna "
+                "deletes nothing; remove the file yourself"
+            )
         with self._locked():
-            path = self._existing(name)
+            if not (path := self._shelf.find(name)):
+                raise _not_found(name)
             digests = _digests(path)
-            path.unlink()
-            with contextlib.suppress(OSError):  # stops at the first folder that is not empty
-                for folder in path.parents[:3]:
-                    folder.rmdir()
-            self._prune(digests or set())
+            self._shelf.remove(path)
+            self._prune(digests)
+
+    def claim(self, digest: str) -> bool:
+        """Keep a blob from deletes until a model is written with it. False if it is not here."""
+        with self._locked():
+            if is_here := self.blobs.has(digest):
+                self._claims.add(digest)
+            return is_here
+
+    def publish(self, draft: Draft) -> None:
+        """Make a blob of an upload, and claim it."""
+        with self._locked():
+            self._claims.add(draft.digest)
+        draft.publish(self.blobs.path(draft.digest))
+
+    def tidy(self) -> None:
+        """Remove what killed writers left, and the blobs of deleted models once unclaimed."""
+        self.blobs.remove_abandoned_drafts()
+        self._shelf.remove_abandoned_drafts()
+        if self._spared:
+            with self._locked():
+                self._prune(set())
 
     def _read(self, path: Path) -> StoredModel:
         name = ModelName(*path.parts[-4:])
-        try:
-            stat, data = path.stat(), path.read_bytes()
-            manifest = Manifest.parse(data)
-            recipe = read_recipe(manifest, self.blobs)
-        except _UNREADABLE as error:
-            raise PunaError(
-                f"model '{name}' cannot be read ({type(error).__name__}: {error}); "
-                "pull or create it again"
-            ) from error
+        while True:
+            stamp = Stamp.of(path)
+            try:
+                data = read_small(path)
+                manifest = Manifest.parse(data)
+                recipe = read_recipe(manifest, self.blobs)
+                break
+            except UNREADABLE as error:
+                if isinstance(error, FileNotFoundError) and not path.exists():
+                    raise _not_found(name) from None
+                if stamp.is_current():  # else it was replaced meanwhile, and its layers went
+                    raise PunaError(
+                        f"model '{name}' cannot be read ({type(error).__name__}: {error}); "
+                        "pull or create it again"
+                    ) from error
         digest = hashlib.sha256(data).hexdigest()
-        return StoredModel(name, path, stat, digest, manifest.size, recipe)
+        model = StoredModel(name, path, (stamp,), digest, manifest.size, recipe)
+        return self._with_files_in_place(model, recipe.in_place) if recipe.in_place else model
+
+    def _with_files_in_place(self, model: StoredModel, first: Path) -> StoredModel:
+        # A manifest may come from a registry, and must not open just any file of this machine.
+        if not (self._folders and self._folders.holds(first)):
+            raise PunaError(
+                f"model '{model.name}' is made of {first}, which is outside PUNA_MODEL_DIRS; "
+                "add its folder there"
+            )
+        parts = tuple(map(Stamp.of, parts_of(first)))
+        stamps = model.stamps + parts
+        size = model.size + sum(part.size for part in parts)
+        return replace(model, stamps=stamps, digest=fingerprint(stamps), size=size)
 
     def _require(self, digests: Iterable[str], remedy: str) -> None:
         for digest in digests:
             if not self.blobs.has(digest):
                 raise NotFoundError(f"blob {digest} not found; {remedy}")
 
-    def _replace(self, name: ModelName, manifest: bytes) -> None:
-        path = self._find(name) or self._manifests.joinpath(*name.parts)
+    def _replace(self, name: ModelName, manifest: bytes, settles: Iterable[str] = ()) -> None:
+        path = self._shelf.place_for(name)
         replaced = _digests(path)
-        with self.blobs.draft() as draft:
-            draft.write(manifest)
-            draft.publish(path)
-        self._prune(replaced or set())
+        self._shelf.put(path, manifest)
+        self._claims.settle(settles)
+        self._prune(replaced)
 
     def _prune(self, digests: set[str]) -> None:
-        """Remove those of these blobs that are provably unused."""
-        for path in self._manifest_paths() if digests else ():
-            used = _digests(path)
-            if used is None:
-                log.warning("no blob was removed, as %s cannot be read and may need one", path)
-                return
-            digests -= used
-        for digest in digests:
+        """Remove those of these blobs, and of those spared before, that are provably unused."""
+        unused, self._spared = digests | self._spared, set()
+        if not unused:
+            return
+        path = None
+        try:
+            for path in self._shelf.every_file():
+                unused -= Manifest.parse(read_small(path)).digests
+        except UNREADABLE as error:
+            culprit = getattr(error, "filename", None) or path
+            log.warning("no blob was removed, as %s cannot be read and may need one", culprit)
+            return
+        self._spared = unused & self._claims.standing()
+        for digest in unused - self._spared:
             self.blobs.path(digest).unlink(missing_ok=True)
-
-    def _existing(self, name: ModelName) -> Path:
-        if path := self._find(name):
-            return path
-        raise NotFoundError(f"model '{name}' not found")
-
-    def _find(self, name: ModelName) -> Path | None:
-        """Names match in any case; the exact spelling wins."""
-
-        def matches(folder: Path, parts: tuple[str, ...]) -> Iterator[Path]:
-            if not parts:
-                yield folder
-                return
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                found = [path for path in folder.iterdir() if path.name.lower() == parts[0].lower()]
-                for path in sorted(found, key=lambda path: path.name != parts[0]):
-                    yield from matches(path, parts[1:])
-
-        return next(filter(Path.is_file, matches(self._manifests, name.parts)), None)
-
-    def _manifest_paths(self) -> Iterator[Path]:
-        # No name starts with a dot; file managers leave such files behind.
-        return filter(Path.is_file, self._manifests.glob("*/*/*/[!.]*"))
 
     def _locked(self) -> FileLock:
         self._lock_path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self._lock_path)
 
 
-def _digests(manifest_path: Path) -> set[str] | None:
+def _not_found(name: ModelName) -> NotFoundError:
+    return NotFoundError(f"model '{name}' not found")
+
+
+def _digests(manifest_path: Path) -> set[str]:
     try:
-        return Manifest.parse(manifest_path.read_bytes()).digests
-    except _UNREADABLE:
-        return None
+        return Manifest.parse(read_small(manifest_path)).digests
+    except UNREADABLE:
+        return set()

@@ -46,6 +46,11 @@ class ModelName:
     def parts(self) -> tuple[str, str, str, str]:
         return (self.host, self.namespace, self.model, self.tag)
 
+    @property
+    def folded(self) -> "ModelName":
+        """Equal for all spellings of one name."""
+        return ModelName(*(part.lower() for part in self.parts))
+
     def __str__(self) -> str:
         """The name as lists show it: without the default host and namespace, always with a tag."""
         short = f"{self.model}:{self.tag}"

@@ -1,15 +1,20 @@
 """A model as /api/tags, /api/ps and /api/show describe it."""
 
+import logging
 import math
 from typing import Any
 
 from puna.api.responses import Line, timestamp, without_empty
 from puna.chat.choice import Choices
+from puna.errors import ModelFileError
 from puna.service.catalog import Model
-from puna.store.gguf_header import Array, Header
+from puna.store.blobs import Blobs
+from puna.store.gguf_header import Array, Header, read_header
 from puna.store.manifests import PROJECTOR, WEIGHTS
 from puna.store.modelfile import Modelfile, format_parameters, write_modelfile
 from puna.store.models import StoredModel
+
+log = logging.getLogger(__name__)
 
 _LEFT_OUT_KEYS = ("general.name", "tokenizer.chat_template")
 
@@ -19,7 +24,7 @@ def describe(model: StoredModel) -> Line:
     return {"name": name, "model": name, "digest": model.digest, "details": _details(model)}
 
 
-def show_model(model: Model, choices: Choices, verbose: bool) -> Line:
+def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> Line:
     recipe, header, choice = model.recipe, model.header, choices.usual
     template_warnings = choice.warnings(has_system=bool(recipe.system))
     optional = {
@@ -28,11 +33,12 @@ def show_model(model: Model, choices: Choices, verbose: bool) -> Line:
         "messages": [{"role": each.role, "content": each.content} for each in recipe.messages],
         "parameters": format_parameters(recipe.parameters),
         **{key: recipe.config.get(key) for key in ("renderer", "parser", "requires")},
-        "warnings": model.repairs + ([] if header.is_embedder else template_warnings),
+        "warnings": _file_warnings(model) + ([] if header.is_embedder else template_warnings),
+        "projector_info": _projector_info(model, blobs, verbose),
     }
     capabilities = ["completion", *sorted(choices.capabilities)]
     return without_empty(optional) | {
-        "modelfile": _modelfile(model),
+        "modelfile": _modelfile(model, blobs),
         "template": choice.template.source,
         "template_source": choice.template.origin,
         "details": _details(model.stored),
@@ -42,28 +48,54 @@ def show_model(model: Model, choices: Choices, verbose: bool) -> Line:
             for tensor in header.tensors
         ],
         "capabilities": ["embedding"] if header.is_embedder else capabilities,
-        "modified_at": timestamp(model.stored.stat.st_mtime),
+        "modified_at": timestamp(model.stored.modified_at),
     }
+
+
+def _file_warnings(model: Model) -> list[str]:
+    if not model.dialect:
+        return model.repairs
+    if not model.dialect.translation:
+        return [model.dialect.refusal]
+    return [
+        f"This GGUF is in Ollama's own layout for {model.dialect.family}, so Puna runs a "
+        f"translated copy of its text model, which it keeps as {model.weights.path}."
+    ]
 
 
 def _details(model: StoredModel) -> Line:
+    """A value of another type would make a typed client refuse the whole list."""
     config, weights = model.recipe.config, model.recipe.file(WEIGHTS)
+    families = config.get("model_families")
+
+    def text(key: str) -> str:
+        value = config.get(key)
+        return value if isinstance(value, str) else ""
+
     return {
         "parent_model": weights.parent if weights else "",
-        "format": config.get("model_format") or "",
-        "family": config.get("model_family") or "",
-        "families": config.get("model_families") or [],
-        "parameter_size": config.get("model_type") or "",
-        "quantization_level": config.get("file_type") or "",
+        "format": text("model_format"),
+        "family": text("model_family"),
+        "families": list(map(str, families)) if isinstance(families, list) else [],
+        "parameter_size": text("model_type"),
+        "quantization_level": text("file_type"),
     }
 
 
-def _modelfile(model: Model) -> str:
+def _projector_info(model: Model, blobs: Blobs, verbose: bool) -> Line:
+    layer = model.recipe.file(PROJECTOR)
+    try:
+        return _model_info(read_header(blobs.path(layer.digest)), verbose) if layer else {}
+    except (ModelFileError, OSError) as error:
+        log.warning("%s: its projector cannot be read (%s)", model.name, error)
+        return {}
+
+
+def _modelfile(model: Model, blobs: Blobs) -> str:
     recipe = model.recipe
-    blobs = model.weights.path.parent
-    files = (layer for layer in recipe.files if layer.media_type in (WEIGHTS, PROJECTOR))
+    projectors = (blobs.path(each.digest) for each in recipe.files if each.media_type == PROJECTOR)
     modelfile = Modelfile(
-        sources=[str(blobs / layer.digest.replace(":", "-")) for layer in files],
+        sources=[str(path) for path in (model.header.path, *projectors)],
         template=recipe.template or None,
         system=recipe.system or None,
         licenses=recipe.licenses,

@@ -22,7 +22,7 @@ router = APIRouter()
 @router.api_route("/api/tags", methods=["GET", "HEAD"])
 async def tags(request: Request) -> Response:
     models = [
-        describe(model) | {"size": model.size, "modified_at": timestamp(model.stat.st_mtime)}
+        describe(model) | {"size": model.size, "modified_at": timestamp(model.modified_at)}
         for model in await asyncio.to_thread(service_of(request).store.list)
     ]
     return json_response({"models": models})
@@ -47,9 +47,11 @@ async def running(request: Request) -> Response:
 @router.post("/api/show")
 async def show(request: Request) -> Response:
     body, service = await read_body(request, ShowBody), service_of(request)
-    model = await service.catalog.get(body.model)
+    model = await service.catalog.describe(body.model)
     choices = await service.templating.choices(model)
-    return await asyncio.to_thread(lambda: json_response(show_model(model, choices, body.verbose)))
+    return await asyncio.to_thread(
+        lambda: json_response(show_model(model, choices, service.store.blobs, body.verbose))
+    )
 
 
 @router.post("/api/check")
@@ -65,17 +67,17 @@ async def has_blob(request: Request, digest: str) -> Response:
 
 @router.post("/api/blobs/{digest}")
 async def add_blob(request: Request, digest: str) -> Response:
-    blobs, digest = service_of(request).store.blobs, parse_digest(digest)
-    if blobs.has(digest):
+    store, digest = service_of(request).store, parse_digest(digest)
+    if await asyncio.to_thread(store.claim, digest):
         async for _ in request.stream():  # a client that is still sending would see a reset
             pass
         return Response(status_code=200)
-    with blobs.draft() as draft:
+    with store.blobs.draft() as draft:
         async for chunk in request.stream():
             await asyncio.to_thread(draft.write, chunk)
         if draft.digest != digest:
             raise BadRequestError(f"digest mismatch: expected {digest}, got {draft.digest}")
-        await asyncio.to_thread(draft.publish, blobs.path(digest))
+        await asyncio.to_thread(store.publish, draft)
     return Response(status_code=201)
 
 
@@ -90,8 +92,8 @@ async def copy(request: Request) -> Response:
 @router.delete("/api/delete")
 async def delete(request: Request) -> Response:
     body, service = await read_body(request, Named), service_of(request)
-    await asyncio.to_thread(service.store.delete, ModelName.parse(body.model))
+    await service.catalog.delete(body.model)
     for resident in service.pool.residents:
-        if not resident.model.stored.is_current():
+        if not resident.model.stored.path.exists():
             await service.pool.unload(resident.model.weights)
     return Response()

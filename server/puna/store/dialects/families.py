@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from puna.store.dialects.translations import GEMMA3, GPT_OSS, Translation
 from puna.store.gguf_header import STRING, Array, Contents
 
 _MEDIA_KEYS = r"(vision|audio|mm)\."
@@ -14,7 +15,7 @@ _MEDIA_TENSORS = r"^(v|a|mm)\."
 class Dialect:
     """Any one mark tells it; with none listed, the architecture does.
 
-    A mark is always something present, so that the start of a file never misleads.
+    A mark must be sound on the start of a file too, where keys and tensors may be yet to come.
     """
 
     family: str
@@ -23,7 +24,7 @@ class Dialect:
     tensors: str = ""  # a pattern to search for in tensor names
     other_mark: Callable[[Contents], bool] | None = None
     instead: str = ""  # a repository on hf.co that has this family in llama.cpp's layout
-    translation: bool = False
+    translation: Translation | None = None
 
     def describes(self, contents: Contents) -> bool:
         if contents.architecture not in self.architectures:
@@ -57,9 +58,12 @@ def _has_uneven_embeddings(contents: Contents) -> bool:
     return len({tensor.shape[1:] for tensor in contents.tensors if tensor.name in names}) > 1
 
 
-def _has_stray_token_flags(contents: Contents) -> bool:
-    flags = ("tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token")
-    return any(flag in contents.metadata for flag in flags)
+def _is_unfinished_gemma3(contents: Contents) -> bool:
+    embedding = contents.tensor("token_embd.weight")
+    return embedding is not None and (
+        embedding.shape[1:] != (contents.length("tokenizer.ggml.tokens"),)
+        or "gemma3.attention.layer_norm_rms_epsilon" not in contents.metadata
+    )
 
 
 # The first row that fits counts.
@@ -76,11 +80,11 @@ DIALECTS = (
         ("gemma3",),
         keys=rf"{_MEDIA_KEYS}|rope\.(local|global)\.",
         tensors=_MEDIA_TENSORS,
-        other_mark=_has_stray_token_flags,
+        other_mark=_is_unfinished_gemma3,
         instead="ggml-org/gemma-3-4b-it-GGUF",
-        translation=True,
+        translation=GEMMA3,
     ),
-    Dialect("gpt-oss", ("gptoss",), instead="ggml-org/gpt-oss-20b-GGUF", translation=True),
+    Dialect("gpt-oss", ("gptoss",), instead="ggml-org/gpt-oss-20b-GGUF", translation=GPT_OSS),
     Dialect(
         "gemma3n",
         ("gemma3n",),

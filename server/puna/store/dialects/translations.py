@@ -1,0 +1,135 @@
+"""What each translation changes, as plain data. `writing` makes the file."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from puna.errors import ModelFileError
+from puna.store.gguf_header import Header, Tensor
+
+F32, F16, BF16, MXFP4 = 0, 1, 30, 39
+EARLY_MXFP4 = 4
+_MXFP4_FILE = 38
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """The value of a key in the source; of an array, at most `length` items."""
+
+    key: str
+    length: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A tensor of the new file. Along its last dimension it may stop short of its source."""
+
+    source: Tensor
+    name: str
+    shape: tuple[int, ...]
+    kind: int
+    half: int | None = None  # takes the even (0) or odd (1) rows of each expert
+
+
+@dataclass(slots=True)
+class Plan:
+    metadata: dict[str, Kept | bool | int | float | str]
+    tensors: list[Piece]
+
+
+@dataclass(frozen=True, slots=True)
+class Translation:
+    version: int  # raise it with any change to the file that results
+    edit: Callable[[Header, Plan], None]
+
+    def plan(self, header: Header) -> Plan:
+        if header.integer("split.count", 1) > 1:
+            raise ModelFileError("it is split into parts")
+        plan = Plan(
+            {key: Kept(key) for key in header.metadata if key != "general.alignment"},
+            [Piece(tensor, tensor.name, tensor.shape, tensor.kind) for tensor in header.tensors],
+        )
+        self.edit(header, plan)
+        return plan
+
+
+def _edit_gemma3(header: Header, plan: Plan) -> None:
+    keys = plan.metadata
+    for old, new, default in (("global.", "", 1e6), ("local.", "_swa", 1e4)):
+        keys.setdefault(
+            f"gemma3.rope.freq_base{new}", keys.pop(f"gemma3.rope.{old}freq_base", default)
+        )
+    keys.setdefault("gemma3.attention.layer_norm_rms_epsilon", 1e-6)
+    keys.setdefault("tokenizer.ggml.add_space_prefix", False)
+
+    # Ollama corrects these two as it loads, and knows Google's sizes by their layers.
+    layers = header.integer("gemma3.block_count", 0)
+    if header.integer("gemma3.attention.sliding_window", 0) < header.context_length:
+        if layers == 26:
+            keys.pop("gemma3.final_logit_softcapping", None)
+        elif layers in (34, 48, 62):
+            keys.setdefault("gemma3.rope.scaling.type", "linear")
+            keys["gemma3.rope.scaling.factor"] = 8.0
+
+    for key in [key for key in keys if key.startswith(("gemma3.vision.", "gemma3.mm."))]:
+        del keys[key]
+    plan.tensors = [piece for piece in plan.tensors if not piece.name.startswith(("v.", "mm."))]
+    _match_vocabulary_to_embedding(header, plan)
+
+
+def _match_vocabulary_to_embedding(header: Header, plan: Plan) -> None:
+    rows = _matrix(plan, "token_embd.weight").shape[1]
+    size = min(rows, header.length("tokenizer.ggml.tokens"))
+    for key in (f"tokenizer.ggml.{name}" for name in ("tokens", "scores", "token_type")):
+        if header.length(key):
+            plan.metadata[key] = Kept(key, size)
+    plan.tensors = [
+        replace(piece, shape=(piece.shape[0], size))
+        if piece.name in ("token_embd.weight", "output.weight") and piece.shape[1:] == (rows,)
+        else piece
+        for piece in plan.tensors
+    ]
+
+
+def _edit_gpt_oss(_header: Header, plan: Plan) -> None:
+    plan.tensors = [part for piece in plan.tensors for part in _gpt_oss_pieces(piece)]
+    keys = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in plan.metadata.items()}
+    width = _matrix(plan, "blk.0.ffn_gate_exps.weight").shape[1]
+    keys.setdefault("gpt-oss.expert_feed_forward_length", width)
+    keys.setdefault("gpt-oss.rope.scaling.type", "yarn")
+    plan.metadata = keys | {
+        "general.architecture": "gpt-oss",
+        "general.file_type": _MXFP4_FILE,
+        "tokenizer.ggml.pre": "gpt-4o",
+    }
+
+
+def _gpt_oss_pieces(piece: Piece) -> list[Piece]:
+    """The first files also fuse gate and up, and have types that llama.cpp cannot compute with."""
+    name = piece.name.replace(".attn_out.", ".attn_output.")
+    name = name.replace(".ffn_norm.", ".post_attention_norm.")
+    name = re.sub(r"\.attn_sinks$", ".attn_sinks.weight", name)
+    kind = MXFP4 if piece.kind == EARLY_MXFP4 else piece.kind
+    if kind in (F16, BF16) and (name.endswith(".bias") or len(piece.shape) == 1):
+        kind = F32
+    piece = replace(piece, name=name, kind=kind)
+    if ".ffn_gate_up_exps." not in name:
+        return [piece]
+    if len(piece.shape) < 2 or piece.shape[-2] % 2:
+        raise ModelFileError(f"its tensor {name} has the shape {piece.shape}")
+    shape = (*piece.shape[:-2], piece.shape[-2] // 2, piece.shape[-1])
+    return [
+        replace(piece, name=name.replace("gate_up", part), shape=shape, half=half)
+        for half, part in enumerate(("gate", "up"))
+    ]
+
+
+def _matrix(plan: Plan, name: str) -> Piece:
+    for piece in plan.tensors:
+        if piece.name == name and len(piece.shape) > 1:
+            return piece
+    raise ModelFileError(f"it has no matrix {name}")
+
+
+GEMMA3 = Translation(1, _edit_gemma3)
+GPT_OSS = Translation(1, _edit_gpt_oss)

@@ -1,0 +1,128 @@
+"""Writes the GGUF that a plan describes, a few megabytes at a time. Needs numpy."""
+
+import shutil
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from puna.errors import ModelFileError, PunaError
+from puna.store.dialects.translations import BF16, EARLY_MXFP4, F16, Kept, Piece, Plan
+from puna.store.drafts import draft_in
+from puna.store.ggml_types import TENSOR_TYPES
+from puna.store.gguf_header import ARRAY, STRING, Array, Header, Tensor
+
+_ALIGNMENT = 32
+_CHUNK_BYTES = 2**23
+_SPARE_DISK_BYTES = 2**26
+_NEW_SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}
+
+
+def write_translation(header: Header, plan: Plan, destination: Path) -> None:
+    with header.path.open("rb") as source:
+        entries = [_text(key) + _value(header, source, v) for key, v in plan.metadata.items()]
+        size = 0
+        for piece in plan.tensors:
+            dimensions = len(piece.shape)
+            place = struct.pack(f"<I{dimensions}QIQ", dimensions, *piece.shape, piece.kind, size)
+            entries.append(_text(piece.name) + place)
+            size += _size(piece) + len(_padding(_size(piece)))
+        counts = struct.pack("<IQQ", 3, len(plan.tensors), len(plan.metadata))
+        head = b"".join([b"GGUF", counts, *entries])
+        _require_disk(destination.parent, len(head) + size)
+        with draft_in(destination.parent) as draft:
+            draft.write(head + _padding(len(head)))
+            for piece in plan.tensors:
+                source.seek(header.data_start + piece.source.offset)
+                for chunk in _chunks(source, piece):
+                    draft.write(_recoded(chunk, piece))
+                draft.write(_padding(_size(piece)))
+            draft.publish(destination)
+
+
+def _require_disk(folder: Path, size: int) -> None:
+    needed, free = size + _SPARE_DISK_BYTES, shutil.disk_usage(folder).free
+    if free < needed:
+        raise PunaError(
+            f"it needs {needed / 1e9:.2f} GB in {folder}, and {free / 1e9:.2f} GB are free; "
+            "make room, or set PUNA_HOME to a larger disk"
+        )
+
+
+def _value(header: Header, source: BinaryIO, value: Kept | bool | int | float | str) -> bytes:
+    """With its type. Kept values are copied as bytes, so no type or odd token changes."""
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + _text(value)
+    if not isinstance(value, Kept):
+        kind, code = _NEW_SCALARS[type(value)]
+        return struct.pack(f"<I{code}", kind, value)
+    array = header.metadata[value.key]
+    if isinstance(array, Array) and value.length is not None and value.length < array.length:
+        source.seek(array.offset)
+        items = _read(source, header.offset_of_item(array, value.length) - array.offset)
+        return struct.pack("<IIQ", ARRAY, array.kind, value.length) + items
+    span = header.spans[value.key]
+    source.seek(span.start)
+    return _read(source, len(span))
+
+
+def _chunks(source: BinaryIO, piece: Piece) -> Iterator[bytes]:
+    """The source's bytes that the piece keeps, in whole blocks."""
+    kind = piece.source.kind
+    if kind not in TENSOR_TYPES:
+        raise ModelFileError(f"its tensor {piece.source.name} is of the unknown type {kind}")
+    kept = Tensor("", piece.shape, kind, 0).size
+    if not kept:
+        return
+    if piece.half is None:
+        unit, total = TENSOR_TYPES[kind][2], kept
+    else:
+        unit, total = 2 * Tensor("", piece.shape[:-2], kind, 0).size, 2 * kept  # a pair of rows
+    step = unit * max(1, _CHUNK_BYTES // unit)
+    for start in range(0, total, step):
+        chunk = _read(source, min(step, total - start))
+        if piece.half is not None:
+            chunk = (
+                np.frombuffer(chunk, np.uint8).reshape(-1, 2, unit // 2)[:, piece.half].tobytes()
+            )
+        yield chunk
+
+
+def _recoded(chunk: bytes, piece: Piece) -> bytes:
+    kind = piece.source.kind
+    if kind == piece.kind:
+        return chunk
+    if kind == BF16:
+        return bytes(np.frombuffer(chunk, "<u2").astype("<u4") << 16)
+    if kind == F16:
+        return np.frombuffer(chunk, "<f2").astype("<f4").tobytes()
+    assert kind == EARLY_MXFP4
+    # After its scale, a block has 32 values of four bits. Ollama had them in order; ggml's byte i
+    # holds the values i and i + 16.
+    blocks = np.frombuffer(chunk, np.uint8).reshape(-1, 17).copy()
+    first, second = blocks[:, 1:9].copy(), blocks[:, 9:].copy()
+    blocks[:, 1::2] = (first & 0x0F) | (second << 4)
+    blocks[:, 2::2] = (first >> 4) | (second & 0xF0)
+    return blocks.tobytes()
+
+
+def _read(source: BinaryIO, size: int) -> bytes:
+    data = source.read(size)
+    if len(data) < size:
+        raise ModelFileError("its file was cut short while it was read")
+    return data
+
+
+def _size(piece: Piece) -> int:
+    return Tensor(piece.name, piece.shape, piece.kind, 0).size
+
+
+def _text(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _padding(size: int) -> bytes:
+    return bytes(-size % _ALIGNMENT)
