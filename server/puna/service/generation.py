@@ -46,7 +46,7 @@ class Generator:
     async def reply(self, request: Request) -> AsyncGenerator[Delta | Done]:
         """The reply's parts and then one `Done`. Closing the generator frees its slot."""
         started = time.perf_counter_ns()
-        model = await self._catalog.get(request.model)
+        model = await self._catalog.describe(request.model)
         has_prompt = bool(request.conversation.messages)
         if not has_prompt and request.keep_alive == 0:
             await self._pool.unload(model.weights)
@@ -55,6 +55,7 @@ class Generator:
         _require_generator(model, "chat" if request.conversation.is_chat else "generate")
         options = merge_options(model.recipe.parameters, request.options)
         script = await write_script(request, model, self._templating) if has_prompt else None
+        await self._catalog.prepare(model)
         booking = self._booking(request, model, options)
 
         async def prepare(lease: Lease[Model]) -> _Prepared:
