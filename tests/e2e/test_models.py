@@ -7,6 +7,7 @@ from tests.e2e.harness import BRACKETS, HELLO_TEXT, user
 from tests.importing.checkpoints import write_checkpoint
 from tests.importing.fake_hub import fake_hub
 from tests.scripted_gguf import CHATML, write_model
+from tests.store.ollama_ggufs import write_header
 
 
 def test_the_root_and_the_version_are_what_clients_probe_for(server):
@@ -81,6 +82,39 @@ def test_a_create_from_a_bad_file_names_it_and_leaves_no_model(server, tmp_path)
         files = {"my.gguf": server.upload(data)}
         assert f"'my.gguf' {fault}" in server.error(400, "/api/create", model="bad", files=files)
     assert "bad:latest" not in server.names()
+
+
+def test_a_delete_between_an_upload_and_its_create_loses_nothing(server, tmp_path):
+    path = write_model(tmp_path / "m.gguf", ["Shared"])
+    old = server.create_from(path)
+    digest = server.upload(path.read_bytes())
+    server.delete(old)
+    server.call("/api/create", model="new", files={"m.gguf": digest})
+    assert server.generate("new")["response"] == "Shared"
+    server.delete("new")
+    assert server.http.head(f"/api/blobs/{digest}").status_code == 404
+
+
+def test_weights_that_were_damaged_in_the_store_are_named_with_the_way_out(server, tmp_path):
+    path = write_model(tmp_path / "m.gguf", ["Damaged"])
+    model, data = server.create_from(path), path.read_bytes()
+    blob = server.folder / f"models/blobs/sha256-{hashlib.sha256(data).hexdigest()}"
+    blob.write_bytes(data[:-100])
+    error = server.error(500, "/api/generate", model=model, prompt="Hi")
+    assert all(part in error for part in (model, "is truncated", "remove the model"))
+    server.delete(model)
+    assert server.call("/api/show", model=server.create_from(path))["tensors"]
+
+
+def test_show_describes_a_projector_too(server, tmp_path):
+    model, projector = tmp_path / "m.gguf", tmp_path / "p.gguf"
+    write_model(model, ["Seeing"])
+    write_header(projector, "clip", ["vision.block_count"], ["v.x"])
+    files = {path.name: server.upload(path.read_bytes()) for path in (model, projector)}
+    server.call("/api/create", model="seeing", files=files)
+    shown = server.call("/api/show", model="seeing")
+    assert shown["projector_info"]["clip.vision.block_count"] == 1
+    assert shown["modelfile"].count("\nFROM ") == 2
 
 
 @pytest.fixture

@@ -1,8 +1,20 @@
+import errno
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.errors import BadRequestError, NotFoundError
+from puna.errors import BadRequestError, NotFoundError, PunaError
+from puna.store import claims
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
@@ -95,3 +107,151 @@ def test_a_manifest_is_installed_byte_for_byte_and_only_with_its_blobs(store):
         store.write_manifest(name("c"), spaced)
     with pytest.raises(BadRequestError, match="manifest of 'c:latest' is invalid"):
         store.write_manifest(name("c"), b"[]")
+
+
+def upload(store, data):
+    with store.blobs.draft() as draft:
+        draft.write(data)
+        if not store.claim(draft.digest):
+            store.publish(draft)
+        return Layer(WEIGHTS, draft.digest, len(data))
+
+
+def test_a_delete_between_an_upload_and_its_create_leaves_the_blob(store):
+    first, second = upload(store, b"shared"), upload(store, b"shared")
+    store.write(name("a"), Recipe([first]))
+    store.delete(name("a"))
+    store.write(name("b"), Recipe([second]))
+    store.delete(name("b"))
+    assert not store.blobs.has(first.digest)
+
+
+def test_a_blob_that_was_left_for_a_create_that_never_came_goes_later(store, monkeypatch):
+    store.write(name("a"), Recipe([upload(store, b"shared")]))
+    monkeypatch.setattr(claims, "_CLAIM_SECONDS", 0.5)
+    layer = upload(store, b"shared")
+    store.delete(name("a"))
+    time.sleep(0.5)
+    store.tidy()
+    assert not store.blobs.has(layer.digest)
+
+
+def test_creates_deletes_and_reads_at_once_see_only_whole_models(store):
+    def churn(model):
+        for turn in range(15):
+            store.write(name(model), Recipe([upload(store, b"shared")], system=f"{model}{turn}"))
+            assert store.blobs.has(store.read(name(model)).recipe.files[0].digest)
+            if turn % 2 == 0:
+                store.delete(name(model))
+
+    with ThreadPoolExecutor() as threads:
+        writers = [threads.submit(churn, model) for model in "abc"]
+        while not all(writer.done() for writer in writers):
+            with suppress(NotFoundError):
+                assert store.read(name("a")).recipe.system.startswith("a")
+        for writer in writers:
+            writer.result()
+    assert list(store.blobs.path(f"sha256:{'0' * 64}").parent.iterdir()) == []
+
+
+KILLED_WRITER = """
+import os, sys
+from pathlib import Path
+from puna.store.manifests import WEIGHTS, Layer, Recipe
+from puna.store.models import Store
+from puna.store.names import ModelName
+
+def work(store):
+    for text in ("old", "new"):
+        layer = Layer(WEIGHTS, store.blobs.add(text.encode()), 3)
+        store.write(ModelName.parse("m"), Recipe([layer], system=text))
+    store.copy(ModelName.parse("m"), ModelName.parse("other/m"))
+    store.delete(ModelName.parse("m"))
+
+def die_at(step):
+    changes = iter(range(step))
+    def hook(event, _):
+        if event in ("os.rename", "os.remove", "os.rmdir") and next(changes, None) is None:
+            os._exit(1)
+    sys.addaudithook(hook)
+
+for step in range(100):
+    if not os.fork():
+        die_at(step)
+        work(Store(Path(sys.argv[1], str(step))))
+        os._exit(0)
+    if os.wait()[1] == 0:
+        break
+"""
+
+
+def test_a_kill_before_any_change_on_disk_leaves_whole_models_and_no_lock(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path], check=True)
+    assert 20 < len(list(tmp_path.iterdir())) < 100
+    for root in tmp_path.iterdir():
+        store = Store(root)
+        assert len(store.list()) == len(list(root.glob("manifests/*/*/*/*")))
+        for recipe in (model.recipe for model in store.list()):
+            assert store.blobs.path(recipe.files[0].digest).read_text() == recipe.system
+        store.tidy()
+        assert list(root.rglob("*partial")) == []
+        store.write(name("next"), Recipe([weights(store)]))
+
+
+def test_tidying_leaves_an_upload_that_is_under_way(store):
+    with store.blobs.draft() as draft:
+        draft.write(b"slow")
+        store.tidy()
+        store.publish(draft)
+    assert store.blobs.path(draft.digest).read_bytes() == b"slow"
+
+
+def test_a_file_for_another_disk_also_appears_by_a_rename_there(store, tmp_path, monkeypatch):
+    rename, renamed = Path.replace, []
+
+    def within_a_folder(source, destination):
+        if source.parent != destination.parent:
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        renamed.append(rename(source, destination))
+
+    monkeypatch.setattr(Path, "replace", within_a_folder)
+    store.write(name("m"), Recipe([weights(store)], system="Hi"))
+    model = store.read(name("m"))
+    assert (model.recipe.system, renamed[-1]) == ("Hi", model.path)
+    assert list(tmp_path.rglob("*partial")) == []
+
+
+def test_each_part_of_a_new_name_is_spelt_as_the_store_already_spells_it(store):
+    for model in ("Team/Tiny:Q4", "team/tiny:v2", "TEAM/other:q4"):
+        store.write(name(model), Recipe([weights(store)]))
+    names = {str(model.name) for model in store.list()}
+    assert names == {"Team/Tiny:Q4", "Team/Tiny:v2", "Team/other:Q4"}
+
+
+def test_a_stray_file_among_the_manifests_is_not_listed_but_keeps_its_blobs(store):
+    layer = weights(store)
+    store.write(name("m"), Recipe([layer]))
+    path = store.read(name("m")).path
+    path.with_name("latest (copy)").write_bytes(path.read_bytes())
+    path.with_name(".DS_Store").write_bytes(b"\0")
+    store.delete(name("m"))
+    assert (store.list(), store.blobs.has(layer.digest)) == ([], True)
+
+
+def test_no_damage_to_a_manifest_hides_another_model_or_stops_its_own_delete(store):
+    for model in ("good", "bad"):
+        store.write(name(model), Recipe([weights(store)], system="Hi"))
+    path, dice = store.read(name("bad")).path, random.Random(0)
+    whole = path.read_text()
+    junk = [None, 1, -1, float("inf"), "", "../x", [], [[]], {}, {"digest": 1}]
+    for _ in range(100):
+        manifest = json.loads(whole)
+        entry = dice.choice([manifest, manifest["config"], *manifest["layers"]])
+        entry[dice.choice(list(entry))] = dice.choice(junk)
+        path.write_text(json.dumps(manifest))
+        assert "good:latest" in [str(model.name) for model in store.list()]
+    path.write_text("[" * 100_000)
+    with pytest.raises(PunaError, match="'bad:latest' cannot be read"):
+        store.read(name("bad"))
+    store.delete(name("bad"))
+    assert not path.exists()

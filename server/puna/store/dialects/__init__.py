@@ -5,8 +5,8 @@ from puna.store.gguf_header import read_start
 
 __all__ = ["START_BYTES", "Dialect", "find_dialect", "refusal_for_start"]
 
-# Tensor names follow the vocabulary. This reaches them in each family that only they give away.
-START_BYTES = 12 * 2**20
+# Tensor names follow the vocabulary. Some families show only there, and this reaches past Gemma's.
+START_BYTES = 16 * 2**20
 
 
 def refusal_for_start(data: bytes) -> str | None:

@@ -71,7 +71,6 @@ DIALECTS = (
     Dialect(
         "embeddinggemma",
         ("gemma3",),
-        keys="pooling_type",
         tensors=r"^dense\.0\.",
         instead="ggml-org/embeddinggemma-300M-qat-q4_0-GGUF",
     ),
