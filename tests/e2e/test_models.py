@@ -59,6 +59,7 @@ def test_a_child_inherits_what_it_does_not_override_and_a_request_overrides_both
     assert server.generate("child")["response"] == "Hello,"
     assert server.generate("child", options={"num_predict": 9})["response"] == "Hello, world"
     assert server.call("/api/show", model="child")["details"]["parent_model"] == parent
+    assert {each["details"]["parent_model"] for each in server.get("/api/tags")["models"]} == {""}
 
 
 def test_creating_a_name_again_replaces_a_loaded_model_and_a_copy_outlives_it(server):

@@ -29,6 +29,17 @@ def test_the_header_is_what_the_gguf_package_reads(model):
         assert header.items(key, 3, 5) == reference.fields[key].contents()[3:5]
 
 
+def test_a_long_vocabulary_is_read_at_any_place(tmp_path):
+    tokens = [f"{index}" * (index % 9) for index in range(40_000)] + ["x" * 300_000, "last"]
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_token_list(tokens)
+    writer.add_context_length(7)
+    header = read_header(finish_gguf(writer))
+    assert header.context_length == 7
+    for start in (0, 20_000, 39_999):
+        assert header.items("tokenizer.ggml.tokens", start, start + 3) == tokens[start : start + 3]
+
+
 def test_block_sizes_are_those_of_the_gguf_package():
     for kind in gguf.GGMLQuantizationType:
         if kind in TENSOR_TYPES and kind.name != "Q8_1":  # never stored; its size has changed

@@ -36,12 +36,13 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
         "warnings": _file_warnings(model) + ([] if header.is_embedder else template_warnings),
         "projector_info": _projector_info(model, blobs, verbose),
     }
+    weights = recipe.file(WEIGHTS)
     capabilities = ["completion", *sorted(choices.capabilities)]
     return without_empty(optional) | {
         "modelfile": _modelfile(model, blobs),
         "template": choice.template.source,
         "template_source": choice.template.origin,
-        "details": _details(model.stored),
+        "details": _details(model.stored) | {"parent_model": weights.parent if weights else ""},
         "model_info": _model_info(header, verbose),
         "tensors": [
             {"name": tensor.name, "type": tensor.type_name, "shape": tensor.shape}
@@ -65,7 +66,7 @@ def _file_warnings(model: Model) -> list[str]:
 
 def _details(model: StoredModel) -> Line:
     """A value of another type would make a typed client refuse the whole list."""
-    config, weights = model.recipe.config, model.recipe.file(WEIGHTS)
+    config = model.recipe.config
     families = config.get("model_families")
 
     def text(key: str) -> str:
@@ -73,7 +74,7 @@ def _details(model: StoredModel) -> Line:
         return value if isinstance(value, str) else ""
 
     return {
-        "parent_model": weights.parent if weights else "",
+        "parent_model": "",  # as in Ollama, only /api/show names it
         "format": text("model_format"),
         "family": text("model_family"),
         "families": list(map(str, families)) if isinstance(families, list) else [],
