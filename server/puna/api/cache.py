@@ -46,7 +46,7 @@ async def list_prompts(request: Request) -> Response:
 @router.post("/api/cache/clear")
 async def clear(request: Request) -> Response:
     body, service = await read_body(request, ClearBody), service_of(request)
-    weights = (await service.catalog.get(body.model)).weights.identity if body.model else None
+    weights = (await service.catalog.describe(body.model)).weights.identity if body.model else None
     return json_response({"freed": await clear_cache(service, weights)})
 
 

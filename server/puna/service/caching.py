@@ -75,7 +75,7 @@ async def warm(
         raise BadRequestError("nothing can be saved, as PUNA_CACHE_DISK is 0")
     if not text.strip():
         raise BadRequestError("text: it is empty")
-    model = await service.catalog.get(name)
+    model = await service.catalog.describe(name)
 
     async def prepare(question: str) -> Prepared:
         request = _asking(question, name, text, role)

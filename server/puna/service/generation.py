@@ -56,7 +56,7 @@ class Generator:
     async def reply(self, request: Request) -> AsyncGenerator[Delta | Done]:
         """The reply's parts and then one `Done`. Closing the generator frees its slot."""
         started = time.perf_counter_ns()
-        model = await self._catalog.get(request.model)
+        model = await self._catalog.describe(request.model)
         if not request.conversation.messages and request.keep_alive == 0:
             await self._pool.unload(model.weights)
             yield Done("unload")
@@ -84,6 +84,7 @@ class Generator:
         options = merge_options(model.recipe.parameters, request.options)
         has_prompt = bool(request.conversation.messages)
         script = await write_script(request, model, self._templating) if has_prompt else None
+        await self._catalog.prepare(model)
 
         async def with_worker(lease: Lease[Model]) -> Prepared:
             num_ctx, warnings = self._context_length(model, options, lease)
