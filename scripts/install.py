@@ -23,7 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PIP = [str(VENV / "bin/python"), "-m", "pip", "--disable-pip-version-check"]
-BUILD_SETTINGS = ROOT / "scripts/llama.cmake"
+NATIVE = ROOT / "native"
 UNUSED_PARTS = "-DLLAVA_BUILD=OFF"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "puna/llama"
 REPORT_SECONDS = 10
@@ -39,9 +39,8 @@ def main(extras: list[str]) -> None:
     (requirement,) = re.findall(r"llama-cpp-python==[\w.]+", project)
     # Unset means "as last time", so that a plain `make test` does not undo a CUDA build.
     arguments = os.environ.get("CMAKE_ARGS", recalled("cmake-args"))
-    build = fingerprint(
-        requirement, arguments, UNUSED_PARTS, BUILD_SETTINGS.read_text(), processor()
-    )
+    sources = [path.read_text() for path in sorted(NATIVE.glob("[a-z]*"))]
+    build = fingerprint(requirement, arguments, UNUSED_PARTS, processor(), *sources)
     wheels = CACHE / build
     if recalled("llama") != build:
         if not wheels.exists():
@@ -111,7 +110,7 @@ def compile_llama(requirement: str, arguments: str, destination: Path) -> None:
     log = CACHE / "build.log"
     with tempfile.TemporaryDirectory() as scratch, log.open("w") as output:
         # Copied, as CMAKE_ARGS is split at spaces and the checkout's path may have some.
-        include = shutil.copy(BUILD_SETTINGS, scratch)
+        include = shutil.copytree(NATIVE, Path(scratch, "native")) / "llama.cmake"
         flags = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={include} {UNUSED_PARTS} {arguments}"
         command = [*PIP, "wheel", "--verbose", "--no-deps", "--no-cache-dir"]
         command += ["--no-binary", "llama-cpp-python", "--wheel-dir", f"{scratch}/wheels"]

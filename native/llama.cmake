@@ -10,3 +10,16 @@ set(LLAMA_BUILD_COMMON OFF)
 add_compile_options(
     "$<$<AND:$<OR:$<COMPILE_LANG_AND_ID:C,GNU>,$<COMPILE_LANG_AND_ID:CXX,GNU>>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>>:-funroll-loops>"
 )
+
+# Put attention.cpp between ggml's dispatcher and its own flash attention. No source is patched.
+set(PUNA_NATIVE_DIR ${CMAKE_CURRENT_LIST_DIR})
+function(puna_add_attention)
+    if(TARGET ggml-cpu)
+        target_sources(ggml-cpu PRIVATE ${PUNA_NATIVE_DIR}/attention.cpp)
+        set_property(
+            SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-cpu
+            APPEND PROPERTY COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=puna_attention
+        )
+    endif()
+endfunction()
+cmake_language(DEFER CALL puna_add_attention)

@@ -1,0 +1,103 @@
+"""ggml's flash attention, with native/attention.cpp in front of it, against plain numpy."""
+
+import ctypes
+from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llama_cpp import llama_cpp
+
+from puna.llama.log import start_backend
+
+TYPES = {"float32": 0, "float16": 1, "int32": 26}
+ROWS = 200
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+def ggml(name, *arguments):
+    function = llama_cpp._lib[f"ggml_{name}"]
+    function.restype = c_void_p
+    return c_void_p(function(*arguments))
+
+
+def flash_attention(q, k, v, mask, rows, sinks, scale, cap, threads):
+    """Arrays are [slice, token, head, size], and the caches [1, row, head, size], as in a model."""
+    start_backend()
+    context = ggml("init", InitParams(2**25, None, False))
+
+    def tensor(array):
+        shape = (*reversed(array.shape), 1, 1, 1)[:4]
+        made = ggml("new_tensor_4d", context, TYPES[array.dtype.name], *map(c_int64, shape))
+        ctypes.memmove(ggml("get_data", made), array.tobytes(), array.nbytes)
+        return made
+
+    inputs = [ggml("permute", context, tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
+    inputs += [tensor(mask[:, None])] + ([] if rows is None else [tensor(rows)])
+    name = "flash_attn_ext" if rows is None else "flash_attn_ext_rows"
+    result = ggml(name, context, *inputs, *map(c_float, (scale, 0, cap)))
+    if sinks is not None:
+        ggml("flash_attn_ext_add_sinks", result, tensor(sinks))
+    graph = ggml("new_graph", context)
+    ggml("build_forward_expand", graph, result)
+    ggml("graph_compute_with_ctx", context, graph, c_int(threads))
+    output = np.empty((*q.shape[:3], v.shape[-1]), np.float32)
+    ctypes.memmove(output.ctypes.data, ggml("get_data", result), output.nbytes)
+    ggml("free", context)
+    return output
+
+
+def plain_attention(q, k, v, mask, rows, sinks, scale, cap):
+    chosen = np.tile(np.arange(ROWS), (len(q), 1)) if rows is None else rows
+    k, v = (np.nan_to_num(x[0][chosen]).repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = np.einsum("sthd,srhd->sthr", q.astype(float), k) * scale
+    weights = np.exp((cap * np.tanh(scores / cap) if cap else scores) + mask[:, :, None])
+    total = weights.sum(-1) + (0 if sinks is None else np.exp(sinks))
+    return np.einsum("sthr,srhd->sthd", weights, v) / np.maximum(total, 1e-300)[..., None]
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    slices=st.integers(1, 3),
+    tokens=st.sampled_from([1, 1, 2, 9, 63]),
+    kv_heads=st.integers(1, 3),
+    group=st.integers(1, 4),
+    sizes=st.sampled_from([(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (20, 20)]),
+    seen=st.sampled_from([0, 1, 31, 32, 33, 64, 150, ROWS]),
+    has_rows=st.booleans(),
+    has_sinks=st.booleans(),
+    cap=st.sampled_from([0, 0, 5, 50]),
+    threads=st.integers(1, 2),
+)
+def test_it_agrees_with_numpy_and_reads_no_hidden_row(
+    seed, slices, tokens, kv_heads, group, sizes, seen, has_rows, has_sinks, cap, threads
+):
+    dice = np.random.default_rng(seed)
+    slices = slices if has_rows else 1
+    q = 2 * dice.standard_normal((slices, tokens, kv_heads * group, sizes[0]), np.float32)
+    k, v = (dice.standard_normal((1, ROWS, kv_heads, size)).astype(np.float16) for size in sizes)
+    is_seen = (np.arange(ROWS) < seen) & (dice.random((slices, tokens, ROWS)) < 0.7)
+    hidden = dice.random(ROWS) < 0.1
+    k[0, hidden] = v[0, hidden] = np.nan
+    order = np.array([dice.permutation(ROWS) if has_rows else range(ROWS) for _ in range(slices)])
+    is_seen &= ~hidden[order][:, None]
+    mask = np.where(is_seen, 0, -np.inf).astype(np.float16)
+    rows = np.where(is_seen.any(1), order, -1).astype(np.int32) if has_rows else None
+    sinks = dice.standard_normal(q.shape[2], np.float32) * 4 if has_sinks else None
+    arguments = (q, k, v, mask, rows, sinks, sizes[0] ** -0.5, cap)
+    error = flash_attention(*arguments, threads) - plain_attention(*arguments)
+    assert abs(error).max() < 0.01
+
+
+@pytest.mark.parametrize("cache", [1, 2])
+@pytest.mark.parametrize("row", [0, 70, ROWS - 1])
+def test_nan_in_a_row_that_is_seen_is_not_hidden(cache, row):
+    arrays = [np.ones((1, 1, 1, 64), np.float32), *np.ones((2, 1, ROWS, 1, 64), np.float16)]
+    arrays[cache][0, row, 0, 0] = np.nan
+    mask = np.zeros((1, 1, ROWS), np.float16)
+    assert np.isnan(flash_attention(*arrays, mask, None, None, 1, 0, 2)).any()
