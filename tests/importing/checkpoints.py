@@ -1,5 +1,6 @@
-"""Writes tiny llama checkpoints with random weights and real tokenizers."""
+"""Writes tiny checkpoints with random weights and real tokenizers."""
 
+import base64
 import json
 import struct
 from itertools import accumulate
@@ -29,7 +30,17 @@ CONFIG = {
     "tie_word_embeddings": False,
 }
 
-# Both tokenizers have three special tokens, then the 256 bytes, then what they learned.
+MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": None}
+QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 32}
+
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# The tokenizers have three special tokens, then the 256 bytes, then what they learned.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 FIRST_BYTE_ID = 3
 MERGES = ["h e", "Ġ t", "Ġt he", "l l", "he ll", "hell o", "o r", "Ġ w", "Ġw or", "1 2"]
@@ -40,7 +51,7 @@ SENTENCEPIECE_MERGES = ["b c", "a b", f"{SPACE} a"]
 def write_checkpoint(folder, *, dtype="BF16", shards=1, seed=0, tokenizer="byte-level", **config):
     """Writes a whole checkpoint and gives its weights, as float32. Keywords go to config.json.
 
-    `tokenizer` is "byte-level", "sentencepiece" (tokenizer.model) or "sentencepiece-json".
+    `tokenizer` is "byte-level", "tekken", "sentencepiece" or "sentencepiece-json".
     """
     folder.mkdir(parents=True, exist_ok=True)
     config = CONFIG | config
@@ -107,8 +118,8 @@ def _random_weights(config, seed):
         if has_bias:
             yield f"{name}.bias", random.standard_normal(rows, np.float32) / 4
 
-    def norm(name):
-        return f"{name}.weight", 1 + random.standard_normal(hidden, np.float32) / 10
+    def norm(name, size=hidden):
+        return f"{name}.weight", 1 + random.standard_normal(size, np.float32) / 10
 
     yield from linear("model.embed_tokens", config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
@@ -121,9 +132,10 @@ def _random_weights(config, seed):
             ("v", (kv, hidden)),
             ("o", (hidden, query)),
         ):
-            yield from linear(
-                f"{layer}.self_attn.{name}_proj", *shape, config.get("attention_bias")
-            )
+            has_bias = config.get("attention_bias", config["model_type"] == "qwen2" and name != "o")
+            yield from linear(f"{layer}.self_attn.{name}_proj", *shape, has_bias)
+        if config["model_type"] == "qwen3":
+            yield from (norm(f"{layer}.self_attn.{name}_norm", head_size) for name in "qk")
         for name, shape in (
             ("gate", (inner, hidden)),
             ("up", (inner, hidden)),
@@ -190,6 +202,17 @@ def _write_byte_level(folder):
     )
 
 
+def _write_tekken(folder):
+    """Its last token lies past the size of the vocabulary, as some do in the real files."""
+    pieces = [bytes([byte]) for byte in range(256)] + [b"bc", b"ab", b" a", b"abc", b"ca"]
+    config = {"pattern": TEKKEN, "default_vocab_size": 280, "default_num_special_tokens": 20}
+    vocab = [
+        {"rank": rank, "token_bytes": base64.b64encode(piece).decode()}
+        for rank, piece in enumerate(pieces)
+    ]
+    write_json(folder / "tekken.json", {"config": config, "vocab": vocab})
+
+
 _SENTENCEPIECE_TOKENS = [
     *("<unk>", "<s>", "</s>"),
     *(f"<0x{byte:02X}>" for byte in range(256)),
@@ -249,6 +272,7 @@ def write_sentencepiece_model(folder, algorithm=2):
 
 _TOKENIZER_WRITERS = {
     "byte-level": _write_byte_level,
+    "tekken": _write_tekken,
     "sentencepiece": write_sentencepiece_model,
     "sentencepiece-json": _write_sentencepiece_json,
 }

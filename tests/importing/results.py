@@ -44,5 +44,5 @@ def read_gguf(path):
 
 def convert(folder, tag="F32", report=lambda _: None):
     destination = folder / f"{tag}.gguf"
-    convert_checkpoint(folder, destination, file_type_for(tag), report)
+    convert_checkpoint(folder, destination, file_type_for(tag), report, name=folder.name)
     return read_gguf(destination)

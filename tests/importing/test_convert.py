@@ -10,6 +10,9 @@ from puna.importing.file_types import FILE_TYPES
 from puna.llama.quantize import quantize
 from tests.importing.checkpoints import (
     CONFIG,
+    MISTRAL,
+    QWEN2,
+    QWEN3,
     edit_json,
     write_checkpoint,
     write_safetensors,
@@ -49,6 +52,8 @@ def expected_logits(weights, head_size=16, slowdown=1):
     for layer in ("model.layers.0", "model.layers.1"):
         normed = norm(f"{layer}.input_layernorm", x)
         q, k, v = (heads(f"{layer}.self_attn.{name}_proj", normed) for name in "qkv")
+        if f"{layer}.self_attn.q_norm.weight" in weights:
+            q, k = norm(f"{layer}.self_attn.q_norm", q), norm(f"{layer}.self_attn.k_norm", k)
         k, v = (each.repeat(len(q) // len(each), axis=0) for each in (k, v))
         attention = np.tril(np.exp(rotate(q) @ rotate(k).swapaxes(1, 2) / math.sqrt(head_size)))
         mixed = attention / attention.sum(-1, keepdims=True) @ v
@@ -71,6 +76,11 @@ def expected_logits(weights, head_size=16, slowdown=1):
         pytest.param({"tie_word_embeddings": True}, id="tied embeddings"),
         pytest.param({"attention_bias": True, "mlp_bias": True}, id="biases"),
         pytest.param({"head_dim": 32}, id="wide heads"),
+        pytest.param(MISTRAL | {"head_dim": 32, "tokenizer": "tekken"}, id="mistral"),
+        pytest.param(QWEN2, id="qwen2"),
+        pytest.param(QWEN2 | {"tie_word_embeddings": True}, id="qwen2, tied"),
+        pytest.param(QWEN3, id="qwen3"),
+        pytest.param(QWEN3 | {"tie_word_embeddings": True, "head_dim": 8}, id="qwen3, tied"),
     ],
 )
 def test_llama_cpp_computes_what_the_checkpoint_would(tmp_path, variant):
@@ -251,6 +261,8 @@ def test_a_missing_file_is_named(tmp_path, name):
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE scaling of type 'longrope'"),
         ({"rope_scaling": {"rope_type": "yarn", "beta_fast": 8}}, "YaRN with its own beta_fast"),
+        (QWEN2 | {"head_dim": 32}, "a head_dim of 32 in a Qwen2ForCausalLM"),
+        ({"architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3MoeForCausalLM.*convert_hf_to_gguf"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, change, complaint):

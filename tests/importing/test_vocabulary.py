@@ -7,6 +7,7 @@ from puna.errors import ModelFileError
 from tests.importing.checkpoints import (
     CHAT_TEMPLATE,
     SPACE,
+    TEKKEN,
     edit_json,
     write_checkpoint,
     write_json,
@@ -18,11 +19,6 @@ BYTES = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-TEKKEN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
@@ -126,6 +122,23 @@ def test_a_truncated_sentencepiece_model_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ModelFileError, match=r"tokenizer\.model is damaged"):
         convert(tmp_path)
+
+
+def test_tekken_joins_the_lowest_rank_first_and_knows_its_special_tokens(tmp_path):
+    write_checkpoint(tmp_path, tokenizer="tekken")
+    model = convert(tmp_path)
+    tokens = model.tokenize("[INST]cabc abé</s>", add_bos=True)
+    assert tokens == ["<s>", "[INST]", "c", "abc", "Ġ", "ab", "Ã", "©", "</s>"]
+    assert model.metadata["tokenizer.ggml.eos_token_id"] == 2
+    assert model.metadata["tokenizer.ggml.tokens"][279:281] == ["abc", "[PAD280]"]
+
+
+def test_a_tekken_file_may_list_its_own_special_tokens(tmp_path):
+    write_checkpoint(tmp_path, tokenizer="tekken")
+    names = ["<unk>", "<s>", "</s>", "[THINK]"]
+    listed = [{"rank": rank, "token_str": name} for rank, name in enumerate(names)]
+    edit_json(tmp_path / "tekken.json", special_tokens=listed)
+    assert convert(tmp_path).metadata["tokenizer.ggml.tokens"][:5] == [*names, "<SPECIAL_4>"]
 
 
 def test_a_text_begins_with_the_token_that_the_post_processor_adds(folder):

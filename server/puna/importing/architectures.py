@@ -1,10 +1,13 @@
 """The model families that can be converted, as data."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # Each is an attribute of `ModelConfig`.
-Dimension = Literal["vocab_size", "hidden_size", "intermediate_size", "query_size", "kv_size"]
+Dimension = Literal[
+    "vocab_size", "hidden_size", "intermediate_size", "query_size", "kv_size", "head_size"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +17,7 @@ class Module:
     source: str
     target: str
     shape: tuple[Dimension, ...]
+    takes_bias: bool = False  # llama.cpp refuses a file with a bias that it would not use
     # transformers rotates a head's two halves against each other; some GGUF architectures rotate
     # neighbouring rows, and need them reordered.
     interleave_heads: bool = False
@@ -23,25 +27,62 @@ class Module:
 class Architecture:
     gguf_name: str
     layer: tuple[Module, ...]
+    # What transformers assumes for this family where config.json is silent.
+    defaults: Mapping[str, int] = field(default_factory=dict)
+    heads_fill_hidden_size: bool = False  # llama.cpp ignores head_dim for this family
 
 
 EMBEDDING = Module("model.embed_tokens", "token_embd", ("vocab_size", "hidden_size"))
 FINAL_NORM = Module("model.norm", "output_norm", ("hidden_size",))
 OUTPUT = Module("lm_head", "output", ("vocab_size", "hidden_size"))
 
-_LLAMA_LAYER = (
-    Module("input_layernorm", "attn_norm", ("hidden_size",)),
-    Module("self_attn.q_proj", "attn_q", ("query_size", "hidden_size"), interleave_heads=True),
-    Module("self_attn.k_proj", "attn_k", ("kv_size", "hidden_size"), interleave_heads=True),
-    Module("self_attn.v_proj", "attn_v", ("kv_size", "hidden_size")),
-    Module("self_attn.o_proj", "attn_output", ("hidden_size", "query_size")),
-    Module("post_attention_layernorm", "ffn_norm", ("hidden_size",)),
+_ATTENTION_NORM = Module("input_layernorm", "attn_norm", ("hidden_size",))
+_QUERY = Module("self_attn.q_proj", "attn_q", ("query_size", "hidden_size"), takes_bias=True)
+_KEY = Module("self_attn.k_proj", "attn_k", ("kv_size", "hidden_size"), takes_bias=True)
+_VALUE = Module("self_attn.v_proj", "attn_v", ("kv_size", "hidden_size"), takes_bias=True)
+_ATTENTION_OUTPUT = Module("self_attn.o_proj", "attn_output", ("hidden_size", "query_size"))
+_MLP_NORM = Module("post_attention_layernorm", "ffn_norm", ("hidden_size",))
+_MLP = (
     Module("mlp.gate_proj", "ffn_gate", ("intermediate_size", "hidden_size")),
     Module("mlp.up_proj", "ffn_up", ("intermediate_size", "hidden_size")),
     Module("mlp.down_proj", "ffn_down", ("hidden_size", "intermediate_size")),
 )
 
+_LLAMA_LAYER = (
+    _ATTENTION_NORM,
+    replace(_QUERY, interleave_heads=True),
+    replace(_KEY, interleave_heads=True),
+    _VALUE,
+    replace(_ATTENTION_OUTPUT, takes_bias=True),
+    _MLP_NORM,
+    *(replace(module, takes_bias=True) for module in _MLP),
+)
+_QWEN2_LAYER = (_ATTENTION_NORM, _QUERY, _KEY, _VALUE, _ATTENTION_OUTPUT, _MLP_NORM, *_MLP)
+_QWEN3_LAYER = (
+    *_QWEN2_LAYER,
+    Module("self_attn.q_norm", "attn_q_norm", ("head_size",)),
+    Module("self_attn.k_norm", "attn_k_norm", ("head_size",)),
+)
+
+_MISTRAL_DEFAULTS = {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+    "use_sliding_window": True,
+}
+_QWEN_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+
 # By the class that config.json names.
 ARCHITECTURES = {
     "LlamaForCausalLM": Architecture("llama", _LLAMA_LAYER),
+    "MistralForCausalLM": Architecture("llama", _LLAMA_LAYER, _MISTRAL_DEFAULTS),
+    "Qwen2ForCausalLM": Architecture(
+        "qwen2", _QWEN2_LAYER, _QWEN_DEFAULTS, heads_fill_hidden_size=True
+    ),
+    "Qwen3ForCausalLM": Architecture("qwen3", _QWEN3_LAYER, _QWEN_DEFAULTS | {"head_dim": 128}),
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from gguf import GGUFWriter
-from pydantic import BaseModel, Field, PositiveFloat
+from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 from puna.errors import ModelFileError
 from puna.importing.architectures import (
@@ -32,7 +32,7 @@ class _Identity(BaseModel):
     """What every config.json has in common, whatever its architecture."""
 
     architectures: list[str] | None = None
-    model_type: str = "unnamed"
+    model_type: str = ""
     quantization_config: dict[str, Any] | None = None
     quantization: dict[str, Any] | None = None  # MLX's spelling
 
@@ -56,6 +56,16 @@ class ModelConfig(_Identity):
     rope_theta: PositiveFloat | None = None
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    sliding_window: int | None = None
+    use_sliding_window: bool | None = None
+    max_window_layers: int | None = None  # Qwen's layers slide only from this one on
+    layer_types: list[str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_family_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        family = ARCHITECTURES[_Identity.model_validate(given).class_name]
+        return {**family.defaults, **given}
 
     @property
     def architecture(self) -> Architecture:
@@ -83,6 +93,16 @@ class ModelConfig(_Identity):
         if self.rope_theta and "rope_theta" not in rope.model_fields_set:
             return rope.model_copy(update={"rope_theta": self.rope_theta})
         return rope
+
+    @property
+    def effective_window(self) -> int | None:
+        """How far back some layer looks, if that is less than the context."""
+        if self.layer_types:
+            any_layer_slides = "sliding_attention" in self.layer_types
+        else:
+            any_layer_slides = (self.max_window_layers or 0) < self.num_hidden_layers
+        window = self.sliding_window if self.use_sliding_window and any_layer_slides else None
+        return window if window and window < self.max_position_embeddings else None
 
     @property
     def weight_count(self) -> int:
@@ -130,6 +150,8 @@ def read_config(folder: Path) -> ModelConfig:
         raise damaged(path, "num_attention_heads is not a multiple of num_key_value_heads")
     if config.head_size == 0 or config.head_size % 2:
         raise damaged(path, f"heads of size {config.head_size} cannot be rotated in pairs")
+    if config.architecture.heads_fill_hidden_size and config.query_size != config.hidden_size:
+        raise _unsupported(f"a head_dim of {config.head_size} in a {config.class_name}")
     if config.hidden_act not in ("silu", "swish"):
         raise _unsupported(f"the activation {config.hidden_act!r}")
     if feature := config.rope.unsupported_feature:
@@ -138,6 +160,12 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def _check_identity(identity: _Identity) -> None:
+    if not identity.class_name:
+        # `ollama create` drops the names of subfolders, so another config.json can take its place.
+        raise ModelFileError(
+            f"{CONFIG_FILE} names no architecture; if a subfolder of the checkpoint has a "
+            f"{CONFIG_FILE} too, move that one away"
+        )
     if identity.class_name not in ARCHITECTURES:
         raise ModelFileError(
             f"the architecture {identity.class_name} cannot be converted from safetensors "
@@ -147,7 +175,7 @@ def _check_identity(identity: _Identity) -> None:
         method = settings.get("quant_method", "an unnamed method")
         raise ModelFileError(
             f"the checkpoint is already quantised, by {method}: use the unquantised original "
-            f"with a tag such as Q4_K_M, or {WAY_OUT}"
+            f"with a type such as Q4_K_M, or {WAY_OUT}"
         )
 
 

@@ -9,32 +9,47 @@ from gguf import GGML_QUANT_VERSION, GGUFType, GGUFWriter, size_label
 
 from puna.errors import PunaError
 from puna.importing.description import Description, read_description
-from puna.importing.file_types import FileType
+from puna.importing.disk import require_free_space
+from puna.importing.file_types import FILE_TYPES, FileType
 from puna.importing.progress import Report, throttled
+from puna.importing.rewrite import fallback_warning, rewrite_gguf
 from puna.importing.safetensors import find_tensors
-from puna.importing.tensors import PlannedTensor, plan_tensors
-from puna.llama.quantize import quantize
+from puna.importing.tensors import OutOfRangeError, PlannedTensor, plan_tensors
 from puna.types import Progress
+
+
+def convert_upload(
+    folder: Path, destination: Path, file_type: FileType | None, report: Report
+) -> None:
+    """Without a `file_type`, gives F16 as Ollama does, or BF16 if a weight is too large for it."""
+    try:
+        convert_checkpoint(folder, destination, file_type or FILE_TYPES["F16"], report)
+    except OutOfRangeError:
+        if file_type:
+            raise
+        report(Progress("warning: some weights are too large for F16, so the model is in BF16"))
+        convert_checkpoint(folder, destination, FILE_TYPES["BF16"], report)
 
 
 def convert_checkpoint(
     folder: Path, destination: Path, file_type: FileType, report: Report, *, name: str = ""
 ) -> None:
-    """`destination` appears whole or not at all. The model's `name` defaults to its folder's."""
+    """`destination` appears whole or not at all. All is checked before the first report."""
     description = read_description(folder)
     plan = plan_tensors(description.config, find_tensors(folder), file_type.matrix_type)
     report = throttled(report)
     converted = destination.with_name(f"{destination.name}.converting")
     quantized = destination.with_name(f"{destination.name}.quantizing")
-
-    def report_quantizing(tensors_done: int, tensor_count: int) -> None:
-        report(Progress(f"quantizing to {file_type.name}", None, tensor_count, tensors_done))
-
     try:
-        alignment = _write_header(converted, description, plan, file_type, name or folder.name)
+        require_free_space(destination.parent, _peak_bytes(plan, file_type), "the conversion")
+        for warning in description.warnings:
+            report(Progress(f"warning: {warning}"))
+        if fallbacks := _count_fallbacks(plan, file_type):
+            report(Progress(fallback_warning(fallbacks, file_type)))
+        alignment = _write_header(converted, description, plan, file_type, name)
         _append_tensors(converted, plan, alignment, report)
         if file_type.matrix_type is None:
-            quantize(converted, quantized, file_type.code, report_quantizing)
+            rewrite_gguf(converted, converted.stat().st_size, quantized, file_type, report)
             quantized.replace(destination)
         else:
             converted.replace(destination)
@@ -46,10 +61,26 @@ def convert_checkpoint(
 
 
 def conversion_bytes(description: Description, file_type: FileType, checkpoint_bytes: int) -> int:
-    """About how much disk a conversion needs at its peak, beside the checkpoint itself."""
-    result = math.ceil(description.config.weight_count * file_type.bits_per_weight / 8)
+    """About how much disk a conversion needs at its peak, known before any weight is at hand."""
     unquantized_copy = checkpoint_bytes if file_type.matrix_type is None else 0
-    return result + unquantized_copy
+    return file_type.bytes_for(description.config.weight_count) + unquantized_copy
+
+
+def _peak_bytes(plan: list[PlannedTensor], file_type: FileType) -> int:
+    quantized_copy = (
+        file_type.bytes_for(_weight_count(plan)) if file_type.matrix_type is None else 0
+    )
+    return sum(tensor.size_bytes for tensor in plan) + quantized_copy
+
+
+def _weight_count(plan: list[PlannedTensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in plan)
+
+
+def _count_fallbacks(plan: list[PlannedTensor], file_type: FileType) -> int:
+    if file_type.matrix_type is None:
+        return 0
+    return sum(len(tensor.shape) > 1 and tensor.type != file_type.matrix_type for tensor in plan)
 
 
 def _write_header(
@@ -59,7 +90,7 @@ def _write_header(
     with closing(GGUFWriter(path, description.config.architecture.gguf_name)) as writer:
         writer.add_type(GGUFType.MODEL)
         writer.add_name(name)
-        writer.add_size_label(size_label(sum(math.prod(tensor.shape) for tensor in plan), 0, 0, 0))
+        writer.add_size_label(size_label(_weight_count(plan), 0, 0, 0))
         writer.add_file_type(file_type.code)
         writer.add_quantization_version(GGML_QUANT_VERSION)
         description.write(writer)

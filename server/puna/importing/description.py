@@ -6,8 +6,9 @@ from pathlib import Path
 
 from gguf import GGUFWriter, Keys
 
+from puna.errors import ModelFileError
 from puna.importing.config import CONFIG_FILE, ModelConfig, read_config
-from puna.importing.files import read_bytes, read_json, read_optional_json, read_text
+from puna.importing.files import WAY_OUT, read_bytes, read_json, read_optional_json, read_text
 from puna.importing.sentencepiece import SENTENCEPIECE_FILE
 from puna.importing.special_tokens import (
     GENERATION_CONFIG_FILE,
@@ -15,6 +16,7 @@ from puna.importing.special_tokens import (
     SpecialTokens,
     read_special_tokens,
 )
+from puna.importing.tekken import TEKKEN_FILE, TEKKEN_SETTINGS, read_tekken
 from puna.importing.tokenizer_files import (
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
@@ -25,17 +27,20 @@ from puna.importing.vocabulary import ADDED_TOKENS_FILE, Vocabulary, read_vocabu
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _CARD_FILE = "README.md"
+_EMBEDDER_FILE = "modules.json"  # sentence-transformers lists its pooling here
 
 DESCRIPTION_FILES = (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
     TOKENIZER_FILE,
     SENTENCEPIECE_FILE,
+    TEKKEN_FILE,
     TOKENIZER_CONFIG_FILE,
     SPECIAL_TOKENS_FILE,
     ADDED_TOKENS_FILE,
     _TEMPLATE_FILE,
     _CARD_FILE,
+    _EMBEDDER_FILE,
 )
 
 _FRONT_MATTER = re.compile(r"---\r?\n(.*?)\n---", re.DOTALL)
@@ -50,6 +55,15 @@ class Description:
     cleans_spaces: bool
     chat_templates: dict[str, str]  # by name; the usual one is "default"
     license: dict[str, str]  # by GGUF key
+
+    @property
+    def warnings(self) -> list[str]:
+        if not (window := self.config.effective_window):
+            return []
+        return [
+            f"this model attends to a sliding window of {window} tokens, but llama.cpp runs it "
+            f"without one, so replies may get worse past a context of {window}"
+        ]
 
     def write(self, writer: GGUFWriter) -> None:
         for key, value in self.license.items():
@@ -70,10 +84,13 @@ class Description:
 
 def read_description(folder: Path) -> Description:
     """Needs only `DESCRIPTION_FILES`, so a model can be refused before its weights are fetched."""
+    if (folder / _EMBEDDER_FILE).exists():
+        raise ModelFileError(
+            f"the checkpoint has a {_EMBEDDER_FILE}, so it is an embedding model, "
+            f"which cannot be converted from safetensors: {WAY_OUT}"
+        )
     config = read_config(folder)
-    settings = read_optional_json(folder / TOKENIZER_CONFIG_FILE, TokenizerConfig)
-    tokenizer_path = folder / TOKENIZER_FILE
-    tokenizer = read_json(tokenizer_path, TokenizerFile) if tokenizer_path.exists() else None
+    tokenizer, settings = _read_tokenizer(folder)
     vocabulary = read_vocabulary(folder, tokenizer, settings, config.vocab_size)
     return Description(
         config=config,
@@ -83,6 +100,16 @@ def read_description(folder: Path) -> Description:
         chat_templates=_read_chat_templates(folder / _TEMPLATE_FILE, settings),
         license=_read_license(folder / _CARD_FILE),
     )
+
+
+def _read_tokenizer(folder: Path) -> tuple[TokenizerFile | None, TokenizerConfig]:
+    settings = read_optional_json(folder / TOKENIZER_CONFIG_FILE, TokenizerConfig)
+    if (folder / TOKENIZER_FILE).exists():
+        return read_json(folder / TOKENIZER_FILE, TokenizerFile), settings
+    if (folder / TEKKEN_FILE).exists():
+        given = {name: value for name, value in settings if value is not None}
+        return read_tekken(folder / TEKKEN_FILE), TEKKEN_SETTINGS.model_copy(update=given)
+    return None, settings
 
 
 def _read_chat_templates(template_file: Path, settings: TokenizerConfig) -> dict[str, str]:

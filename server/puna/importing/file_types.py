@@ -1,5 +1,6 @@
-"""The precisions that a checkpoint can be stored in, by the names that tags use."""
+"""The precisions that a checkpoint can be stored in, by the names that tags and `quantize` use."""
 
+import math
 from dataclasses import dataclass
 
 from gguf import GGMLQuantizationType as TensorType
@@ -14,6 +15,9 @@ class FileType:
     code: LlamaFileType
     bits_per_weight: float  # rounded up for the mixed types; only to plan disk space
     matrix_type: TensorType | None = None  # None where llama.cpp chooses a type for each matrix
+
+    def bytes_for(self, weight_count: int) -> int:
+        return math.ceil(weight_count * self.bits_per_weight / 8)
 
 
 FILE_TYPES = {
@@ -37,17 +41,31 @@ FILE_TYPES = {
         FileType("Q3_K_L", LlamaFileType.MOSTLY_Q3_K_L, 6),
         FileType("Q3_K_M", LlamaFileType.MOSTLY_Q3_K_M, 6),
         FileType("Q3_K_S", LlamaFileType.MOSTLY_Q3_K_S, 5.5),
+        FileType("IQ3_M", LlamaFileType.MOSTLY_IQ3_M, 5.5),
+        FileType("IQ3_S", LlamaFileType.MOSTLY_IQ3_S, 5.5),
         FileType("Q2_K", LlamaFileType.MOSTLY_Q2_K, 5.5),
     )
 }
-_ALIASES = {"LATEST": "Q8_0", "FP16": "F16", "Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+_LATEST = "Q8_0"
+_ALIASES = {"FP32": "F32", "FP16": "F16", "Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 
 def file_type_for(tag: str) -> FileType:
-    name = _ALIASES.get(tag.upper(), tag.upper())
-    if name not in FILE_TYPES:
-        raise BadRequestError(
-            f"unknown tag {tag!r}: use latest (which is {_ALIASES['LATEST']}) "
-            f"or one of {', '.join(FILE_TYPES)}"
-        )
-    return FILE_TYPES[name]
+    if file_type := _find(_LATEST if tag.lower() == "latest" else tag):
+        return file_type
+    raise BadRequestError(
+        f"unknown tag {tag!r}: use latest (which is {_LATEST}) or one of {', '.join(FILE_TYPES)}"
+    )
+
+
+def quantization_named(name: str) -> FileType:
+    if file_type := _find(name):
+        return file_type
+    raise BadRequestError(
+        f"quantize: unsupported quantization type {name[:100]!r}: "
+        f"use one of {', '.join(FILE_TYPES)}"
+    )
+
+
+def _find(name: str) -> FileType | None:
+    return FILE_TYPES.get(_ALIASES.get(name.upper(), name.upper()))

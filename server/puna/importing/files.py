@@ -1,5 +1,6 @@
 """Reads a checkpoint's small files, so that any fault in one is an error that names it."""
 
+import json
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,7 +10,13 @@ from puna.errors import ModelFileError
 
 Shape = TypeVar("Shape")
 
-WAY_OUT = "get a GGUF of this model and add it with `puna create`"
+WAY_OUT = (
+    "get a GGUF of this model, or make one with llama.cpp's convert_hf_to_gguf.py, "
+    "and add it with `puna create`"
+)
+
+_LARGEST_SMALL_FILE = 256 * 2**20
+_LFS_POINTER_START = b"version https://git-lfs"
 
 
 def damaged(path: Path, reason: str) -> ModelFileError:
@@ -22,21 +29,36 @@ def unreadable(path: Path, error: OSError) -> ModelFileError:
     return ModelFileError(f"cannot read {path.name}: {error.strerror}")
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
+            raise ModelFileError(
+                f"{path.name} is only a Git LFS pointer: run `git lfs pull` in its folder"
+            )
+
+
 def read_bytes(path: Path) -> bytes:
     try:
+        refuse_lfs_pointer(path)
+        if path.stat().st_size > _LARGEST_SMALL_FILE:
+            raise ModelFileError(
+                f"{path.name} is over the limit of {_LARGEST_SMALL_FILE >> 20} MiB for such a file"
+            )
         return path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
 
 
 def read_text(path: Path) -> str:
+    """Also reads what Windows editors save: a BOM, UTF-16 and CRLF."""
+    content = read_bytes(path)
     try:
-        return read_bytes(path).decode()
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise damaged(path, "it is not UTF-8 text") from error
 
 
-def parse_json(content: bytes, shape: type[Shape], source: Path) -> Shape:
+def parse_json(content: bytes | str, shape: type[Shape], source: Path) -> Shape:
     try:
         return TypeAdapter(shape).validate_json(content)
     except ValidationError as error:
@@ -46,7 +68,7 @@ def parse_json(content: bytes, shape: type[Shape], source: Path) -> Shape:
 
 
 def read_json(path: Path, shape: type[Shape]) -> Shape:
-    return parse_json(read_bytes(path), shape, path)
+    return parse_json(read_text(path), shape, path)
 
 
 def read_optional_json(path: Path, shape: type[Shape]) -> Shape:

@@ -13,14 +13,22 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from puna.errors import ModelFileError
-from puna.importing.files import WAY_OUT, damaged, parse_json, read_json, unreadable
+from puna.importing.files import (
+    WAY_OUT,
+    damaged,
+    parse_json,
+    read_json,
+    refuse_lfs_pointer,
+    unreadable,
+)
 
 Floats = NDArray[np.float32]
 
 INDEX_FILE = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors", re.ASCII)
-_PLAIN_NAME = re.compile(r"\w[\w.+-]{0,200}\.safetensors", re.ASCII)
+SHARD_NAME = re.compile(r"\w[\w.+-]{0,200}\.safetensors", re.ASCII | re.IGNORECASE)
+_MISTRAL_LAYOUT = "consolidated"
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -81,10 +89,11 @@ def shard_names(folder: Path, file_names: Collection[str]) -> list[str]:
     if _SINGLE_FILE in file_names:
         return [_SINGLE_FILE]
     if INDEX_FILE not in file_names:
-        return sorted(filter(_NUMBERED_SHARD.fullmatch, file_names))
+        numbered = sorted(filter(_NUMBERED_SHARD.fullmatch, file_names))
+        return numbered or sorted(filter(SHARD_NAME.fullmatch, file_names))
     shards = sorted(set(read_json(folder / INDEX_FILE, _Index).weight_map.values()))
     for shard in shards:
-        if not _PLAIN_NAME.fullmatch(shard):
+        if not SHARD_NAME.fullmatch(shard):
             raise damaged(folder / INDEX_FILE, f"{shard!r} is not a safetensors file beside it")
         if shard not in file_names:
             raise ModelFileError(f"the checkpoint has no {shard}, which {INDEX_FILE} lists")
@@ -92,7 +101,14 @@ def shard_names(folder: Path, file_names: Collection[str]) -> list[str]:
 
 
 def find_tensors(folder: Path) -> dict[str, StoredTensor]:
-    shards = shard_names(folder, {path.name for path in folder.iterdir()})
+    names = {path.name for path in folder.iterdir()}
+    in_own_layout = [name for name in names if name.startswith(_MISTRAL_LAYOUT)]
+    if in_own_layout and not any(map(SHARD_NAME.fullmatch, names.difference(in_own_layout))):
+        raise ModelFileError(
+            f"{min(in_own_layout)} is in Mistral's own layout, which is not supported: "
+            f"use the repository's model*.safetensors, or {WAY_OUT}"
+        )
+    shards = shard_names(folder, names.difference(in_own_layout))
     if not shards:
         raise ModelFileError(f"the checkpoint has no {_SINGLE_FILE}")
     tensors: dict[str, StoredTensor] = {}
@@ -106,6 +122,7 @@ def find_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 def _read_header(path: Path) -> Iterator[StoredTensor]:
     try:
+        refuse_lfs_pointer(path)
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")

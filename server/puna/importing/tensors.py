@@ -22,6 +22,10 @@ _LARGEST_VALUE = {TensorType.F16: _F16_MAX, TensorType.Q8_0: 127 * _F16_MAX}
 _DERIVED_SUFFIX = ".rotary_emb.inv_freq"
 
 
+class OutOfRangeError(ModelFileError):
+    """A weight is too large for the type that was asked for."""
+
+
 @dataclass(frozen=True, slots=True)
 class PlannedTensor:
     name: str
@@ -59,6 +63,11 @@ def plan_tensors(
     for module in config.modules(with_output=output in unclaimed or not config.tie_word_embeddings):
         if f"{module.source}.weight" not in unclaimed:
             raise ModelFileError(f"the checkpoint's safetensors lack {module.source}.weight")
+        if f"{module.source}.bias" in unclaimed and not module.takes_bias:
+            raise ModelFileError(
+                f"the checkpoint has {module.source}.bias, which llama.cpp does not support "
+                f"in a {config.class_name}"
+            )
         shape = config.shape_of(module)
         head_size = config.head_size if module.interleave_heads else None
         for part, part_shape in (("weight", shape), ("bias", shape[:1])):
@@ -107,7 +116,7 @@ def _check_range(rows: Floats, tensor: StoredTensor, target: TensorType) -> None
     if not math.isfinite(largest):
         raise damaged(tensor.path, f"{tensor.name} holds values that are not finite")
     if largest > _LARGEST_VALUE.get(target, math.inf):
-        raise ModelFileError(
+        raise OutOfRangeError(
             f"{tensor.name} in {tensor.path.name} holds values too large for {target.name}: "
             "convert to BF16 instead"
         )

@@ -6,24 +6,48 @@ import re
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from puna.errors import PunaError
 
 # The call has no progress callback, but logs "[  3/ 272] name ..." as it starts each tensor.
 _TENSOR_LINE = re.compile(r"\[\s*(\d+)/\s*(\d+)\]")
+_FALLBACK_LINE = re.compile(r"(\d+) of \d+ tensor\(s\) required fallback")
+_WRITTEN_ALIGNMENT = 32
+_BYTES_AT_ONCE = 128 * 2**20  # the default is 8 GiB, beside whatever models are loaded
 
 
 def quantize(
-    source: Path, destination: Path, file_type: int, on_progress: Callable[[int, int], None]
-) -> None:
-    """Calls `on_progress(tensors_done, tensor_count)`, and takes over llama.cpp's log meanwhile."""
+    source: Path,
+    destination: Path,
+    file_type: int | None,
+    on_progress: Callable[[int, int], None],
+    *,
+    realign: bool = False,
+) -> int:
+    """Gives the number of tensors that did not fit their type, and got a larger one.
+
+    Without a `file_type` it only copies, which joins a split GGUF. A source with an unusual
+    alignment needs `realign`: llama.cpp would copy that key, but not keep to it.
+    Calls `on_progress(tensors_done, tensor_count)`, and takes over llama.cpp's log meanwhile.
+    """
     # Loading the library is slow, and most conversions do without it.
     from llama_cpp import llama_cpp
 
     log = _Log(on_progress)
     on_log = llama_cpp.llama_log_callback(lambda _level, text, _context: log.read(text))
     parameters = llama_cpp.llama_model_quantize_default_params()
-    parameters.ftype = int(file_type)
+    parameters.max_buf_size = _BYTES_AT_ONCE
+    if file_type is None:
+        parameters.only_copy = True
+    else:
+        parameters.ftype = int(file_type)
+    overrides: Any = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
+    if realign:
+        overrides[0].key = b"general.alignment"
+        overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
+        overrides[0].value.val_i64 = _WRITTEN_ALIGNMENT
+        parameters.kv_overrides = overrides
 
     earlier_callback, earlier_context = llama_cpp.llama_log_callback(), ctypes.c_void_p()
     llama_cpp.llama_log_get(ctypes.pointer(earlier_callback), ctypes.pointer(earlier_context))
@@ -38,8 +62,10 @@ def quantize(
     if log.interruption:
         raise log.interruption
     if failed:
-        raise PunaError(f"llama.cpp could not quantise the model: {''.join(log.tail).strip()}")
+        job = "join" if file_type is None else "quantise"
+        raise PunaError(f"llama.cpp could not {job} the model: {''.join(log.tail).strip()}")
     on_progress(log.tensor_count, log.tensor_count)
+    return log.fallback_count
 
 
 class _Log:
@@ -47,11 +73,14 @@ class _Log:
         self._on_progress = on_progress
         self.tail: deque[str] = deque(maxlen=2)
         self.tensor_count = 0
+        self.fallback_count = 0
         self.interruption: BaseException | None = None
 
     def read(self, content: bytes) -> None:
         text = content.decode(errors="replace")
         self.tail.append(text)
+        if fallbacks := _FALLBACK_LINE.search(text):
+            self.fallback_count = int(fallbacks[1])
         if (line := _TENSOR_LINE.match(text)) and not self.interruption:
             self.tensor_count = int(line[2])
             try:

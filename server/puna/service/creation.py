@@ -1,22 +1,31 @@
-"""Makes a model from an uploaded GGUF, or from another model."""
+"""Makes a model from uploaded files, or from another model."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from puna.chat.templates import Template
 from puna.config import Settings
-from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError
+from puna.errors import BadRequestError, PunaError
 from puna.options import merge_options, unknown_options
+from puna.service.conversion import converting, move_into_store
+from puna.service.sources import Source, stored_source, uploaded_source
 from puna.service.templating import Templating
-from puna.store.blobs import parse_digest
 from puna.store.gguf_header import Header, read_header
-from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
+from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.types import Message, Progress
+from puna.worker.create_messages import MadeWeights
+from puna.worker.scratch import sweep_scratch
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_NO_TEMPLATE = (
+    "no chat template came with the checkpoint, so chats will use ChatML. If the folder has a "
+    "chat_template.jinja, which `ollama create` may leave out, use `puna create` or add a TEMPLATE"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +33,7 @@ class Creation:
     name: str
     base: str = ""
     files: dict[str, str] = field(default_factory=dict)  # a digest for each file name
+    quantize: str = ""
     template: str = ""
     system: str = ""
     licenses: list[str] = field(default_factory=list)
@@ -37,62 +47,73 @@ class Creator:
         self._store = store
         self._settings = settings
         self._templating = templating
+        sweep_scratch(settings.models)
 
     async def create(self, creation: Creation) -> AsyncGenerator[Progress]:
-        """Everything is checked before the first line, so that a fault gets its status code."""
+        """Closing the generator stops the work.
+
+        Everything is checked before the first line, so that a fault gets its status code.
+        """
         name = ModelName.parse(creation.name)
-        recipe = await asyncio.to_thread(self._base_recipe, creation)
+        source = await asyncio.to_thread(self._source, creation)
+        quantize = source.quantization_left(creation.quantize)
+        recipe = await self._amended(source.recipe, creation)
+        warnings = [*source.warnings, *unknown_options(creation.parameters)]
+        async with AsyncExitStack() as stack:
+            made = None
+            if weights := source.to_convert(quantize):
+                news = await stack.enter_async_context(
+                    converting(weights, quantize, self._settings.models, f"the creation of {name}")
+                )
+                while isinstance(made := await news.next(), Progress):
+                    yield made
+                header = await asyncio.to_thread(read_header, made.path)
+                recipe = _with_weights(recipe, made, header)
+                if source.checkpoint and not (recipe.template or header.text(_TEMPLATE_KEY)):
+                    warnings.append(_NO_TEMPLATE)
+            elif not creation.base:
+                recipe = replace(recipe, config=recipe.config | describe_weights(source.parts[0]))
+            for warning in warnings:
+                yield Progress(f"warning: {warning}")
+            yield Progress("writing manifest")
+            await asyncio.to_thread(self._write, name, recipe, made)
+        yield Progress("success")
+
+    def _source(self, creation: Creation) -> Source:
+        if creation.base:
+            with _blaming("from"):
+                base = ModelName.parse(creation.base)
+                return stored_source(self._store, base, with_header=bool(creation.quantize))
+        if not creation.files:
+            raise BadRequestError("neither 'from' nor 'files' was given")
+        with _blaming("files"):
+            return uploaded_source(self._store.blobs, creation.files)
+
+    async def _amended(self, recipe: Recipe, creation: Creation) -> Recipe:
         if creation.template:
             with _blaming("template"):
                 await self._templating.check_syntax(Template(creation.template, "modelfile"))
-        parameters = recipe.parameters | _checked(creation.parameters)
-        recipe = replace(
+        return replace(
             recipe,
             config=recipe.config | {key: text for key, text in creation.config.items() if text},
             template=creation.template or recipe.template,
             system=creation.system or recipe.system,
             licenses=recipe.licenses + creation.licenses,
-            parameters=parameters,
+            parameters=recipe.parameters | _checked(creation.parameters),
             messages=creation.messages or recipe.messages,
         )
-        for warning in unknown_options(creation.parameters):
-            yield Progress(f"warning: {warning}")
-        yield Progress("writing manifest")
-        await asyncio.to_thread(self._store.write, name, recipe)
-        yield Progress("success")
 
-    def _base_recipe(self, creation: Creation) -> Recipe:
-        if creation.base:
-            with _blaming("from"):
-                base = self._store.read(ModelName.parse(creation.base))
-            files = [replace(layer, parent=str(base.name)) for layer in base.recipe.files]
-            return replace(base.recipe, files=files)
-        if not creation.files:
-            raise BadRequestError("neither 'from' nor 'files' was given")
-        read = [self._read_upload(name, digest) for name, digest in creation.files.items()]
-        headers = [header for layer, header in read if layer.media_type == WEIGHTS]
-        if len(headers) != 1:
-            raise BadRequestError(f"files: one GGUF must be the model, but {len(headers)} are")
-        return Recipe([layer for layer, _ in read], describe_weights(headers[0]))
+    def _write(self, name: ModelName, recipe: Recipe, made: MadeWeights | None) -> None:
+        # One step, so that a client that leaves now cannot leave a blob without its manifest.
+        if made:
+            move_into_store(made, self._store.blobs)
+        self._store.write(name, recipe)
 
-    def _read_upload(self, file_name: str, digest: str) -> tuple[Layer, Header]:
-        path = self._store.blobs.path(digest)
-        try:
-            header, size = read_header(path), path.stat().st_size
-        except FileNotFoundError:
-            raise NotFoundError(
-                f"files: {digest} not found; upload it to /api/blobs first"
-            ) from None
-        except ModelFileError as error:
-            raise ModelFileError(f"files: {file_name[:200]!r} {error}") from None
-        kind = header.text("general.type")
-        if kind == "adapter" or header.integer("split.count", 1) > 1:
-            raise ModelFileError(
-                f"files: {file_name[:200]!r} is an adapter or part of a split GGUF, "
-                "which Puna cannot use yet"
-            )
-        is_projector = header.architecture == "clip" or kind in ("mmproj", "projector")
-        return Layer(PROJECTOR if is_projector else WEIGHTS, parse_digest(digest), size), header
+
+def _with_weights(recipe: Recipe, made: MadeWeights, header: Header) -> Recipe:
+    others = [layer for layer in recipe.files if layer.media_type != WEIGHTS]
+    config = describe_weights(header) | recipe.config | {"file_type": header.file_type}
+    return replace(recipe, files=[Layer(WEIGHTS, made.digest, made.size), *others], config=config)
 
 
 @contextmanager

@@ -33,11 +33,12 @@ class CreateBody(Named):
 @router.post("/api/create")
 async def create(request: Request) -> Response:
     body = await read_body(request, CreateBody)
-    refuse_unsupported(adapters=body.adapters, quantize=body.quantize)
+    refuse_unsupported(adapters=body.adapters)
     creation = Creation(
         body.model,
         base=body.base,
         files=body.files,
+        quantize=body.quantize.strip(),
         template=body.template,
         system=body.system,
         licenses=body.license,

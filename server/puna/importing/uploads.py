@@ -1,0 +1,43 @@
+"""Lays uploaded files out as a checkpoint's folder. No name can lead outside it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+from puna.errors import ModelFileError
+from puna.importing.description import DESCRIPTION_FILES
+from puna.importing.safetensors import INDEX_FILE, SHARD_NAME
+
+_KNOWN_NAMES = {name.lower(): name for name in (*DESCRIPTION_FILES, INDEX_FILE)}
+_ESCAPE = re.compile(r"^/|^[A-Za-z]:|(?:^|/)\.\.(?:/|$)|\x00")
+
+
+def link_checkpoint(files: Mapping[str, Path], folder: Path) -> None:
+    """Links those of `files` that lie beside the weights and that a conversion reads."""
+    paths = {_relative_path(key): blob for key, blob in files.items()}
+    shards = [path for path in paths if path.suffix.lower() == ".safetensors"]
+    root = min(shards, key=lambda path: (len(path.parts), path)).parent
+    folder.mkdir()
+    for path, blob in paths.items():
+        if path.parent == root and (name := _name_in_folder(path)):
+            try:
+                (folder / name).symlink_to(blob.absolute())
+            except FileExistsError:
+                raise ModelFileError(f"two files are named {name}") from None
+
+
+def _relative_path(key: str) -> PurePosixPath:
+    text = key.replace("\\", "/")
+    if _ESCAPE.search(text):
+        raise ModelFileError(f"{key[:200]!r} is not a path inside the checkpoint's folder")
+    return PurePosixPath(text)
+
+
+def _name_in_folder(path: PurePosixPath) -> str | None:
+    if path.suffix.lower() != ".safetensors":
+        return _KNOWN_NAMES.get(path.name.lower())
+    if not SHARD_NAME.fullmatch(path.name):
+        raise ModelFileError(
+            f"{path.name[:200]!r} must be named with at most 200 letters, digits and . _ + -"
+        )
+    return path.name

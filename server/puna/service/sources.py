@@ -1,0 +1,137 @@
+"""What a new model starts from: a stored model, uploaded GGUFs, or an uploaded checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from puna.errors import BadRequestError, ModelFileError, NotFoundError
+from puna.store.blobs import Blobs, parse_digest
+from puna.store.ggml_types import TENSOR_TYPES
+from puna.store.gguf_header import Header, read_header
+from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
+from puna.store.models import Store
+from puna.store.names import ModelName
+from puna.worker.create_messages import Checkpoint, GgufParts
+
+# `ollama create` sends these with whatever weights it finds in a folder.
+_COMPANION_ENDINGS = (".json", ".jinja", "tokenizer.model")
+_PICKLE_ENDINGS = (".pth", ".pt")
+_USUAL_ALIGNMENT = 32
+_BLOCK_TYPES = {kind for kind, (_, block_values, _) in TENSOR_TYPES.items() if block_values > 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    recipe: Recipe  # lacks its weights while there is a checkpoint, or there are several parts
+    parts: list[Header] = field(default_factory=list)
+    checkpoint: Checkpoint | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def to_convert(self, quantize: str) -> Checkpoint | GgufParts | None:
+        """None if the weights can be stored as they are."""
+        if self.checkpoint or not self.parts:
+            return self.checkpoint
+        if not quantize and len(self.parts) == 1:
+            return None
+        return GgufParts(
+            [part.path for part in self.parts],
+            sum(part.parameter_count for part in self.parts),
+            self.parts[0].integer("general.alignment", _USUAL_ALIGNMENT) != _USUAL_ALIGNMENT,
+        )
+
+    def quantization_left(self, asked: str) -> str:
+        """Empty if the weights have that type already."""
+        if not (asked and self.parts):
+            return asked
+        if asked.upper() == self.parts[0].file_type:
+            return ""
+        for tensor in (tensor for part in self.parts for tensor in part.tensors):
+            if tensor.kind in _BLOCK_TYPES:
+                named = self.parts[0].file_type
+                raise BadRequestError(
+                    "quantize: quantization is only supported for F16, BF16 and F32 models, and "
+                    f"this one is {tensor.type_name if named == 'unknown' else named}; "
+                    "start from its 16-bit GGUF or its safetensors"
+                )
+        return asked
+
+
+def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source:
+    base = store.read(name)
+    files = [replace(layer, parent=str(base.name)) for layer in base.recipe.files]
+    recipe = replace(base.recipe, files=files)
+    if not with_header:
+        return Source(recipe)
+    if not (layer := recipe.file(WEIGHTS)):
+        raise ModelFileError(f"model '{name}' has no GGUF weights to quantise")
+    try:
+        return Source(recipe, [read_header(store.blobs.path(layer.digest))])
+    except (ModelFileError, FileNotFoundError) as error:
+        fault = "is missing" if isinstance(error, OSError) else error
+        raise ModelFileError(
+            f"the weights file of '{name}' {fault}; pull or create it again"
+        ) from None
+
+
+def uploaded_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
+    for digest in files.values():
+        if not blobs.has(digest):
+            raise NotFoundError(f"{digest} not found; upload it to /api/blobs first")
+    if not any(name.lower().endswith(".safetensors") for name in files):
+        return _gguf_source(blobs, files)
+    if ggufs := [name for name in files if name.lower().endswith(".gguf")]:
+        raise BadRequestError(f"{ggufs[0][:200]!r} cannot be combined with safetensors")
+    paths = {name: blobs.path(digest) for name, digest in files.items()}
+    return Source(Recipe(), checkpoint=Checkpoint(paths))
+
+
+def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
+    layers, parts, unused = [], [], []
+    for name, digest in files.items():
+        try:
+            header = read_header(blobs.path(digest))
+        except ModelFileError as error:
+            if not name.lower().endswith(_COMPANION_ENDINGS):
+                raise _not_weights(name, error) from None
+            unused.append(name)
+            continue
+        kind = header.text("general.type")
+        if kind == "adapter":
+            raise ModelFileError(f"{name[:200]!r} is an adapter, which Puna cannot use yet")
+        is_projector = header.architecture == "clip" or kind in ("mmproj", "projector")
+        if not is_projector:
+            parts.append(header)
+        if is_projector or header.integer("split.count", 1) <= 1:
+            media_type = PROJECTOR if is_projector else WEIGHTS
+            layers.append(Layer(media_type, parse_digest(digest), header.path.stat().st_size))
+    names = ", ".join(map(repr, sorted(unused)))[:200]
+    warnings = [f"a GGUF describes itself, so these files are not used: {names}"] if unused else []
+    return Source(Recipe(layers), _one_model(parts), warnings=warnings)
+
+
+def _not_weights(name: str, error: ModelFileError) -> ModelFileError:
+    if "pytorch_model" in name.lower() or name.lower().endswith(_PICKLE_ENDINGS):
+        return ModelFileError(
+            f"{name[:200]!r} is a PyTorch pickle, which Puna does not read: "
+            "save the model as safetensors, or get a GGUF of it"
+        )
+    return ModelFileError(f"{name[:200]!r} {error}")
+
+
+def _one_model(parts: list[Header]) -> list[Header]:
+    """A lone GGUF, or every part of a split one in order."""
+    counts = {max(1, part.integer("split.count", 1)) for part in parts}
+    if len(counts) != 1 or (counts == {1} and len(parts) > 1):
+        raise BadRequestError(f"one GGUF must be the model, but {len(parts)} are")
+    if (count := counts.pop()) == 1:
+        return parts
+    parts = sorted(parts, key=lambda part: part.integer("split.no", 0))
+    numbers = [part.integer("split.no", 0) + 1 for part in parts]
+    if len(parts) != count or numbers != list(range(1, count + 1)):
+        raise BadRequestError(
+            f"this GGUF is split into {count} parts, and each is needed once, but those given are "
+            f"numbered {', '.join(map(str, numbers))[:200]}; name the folder that holds them all"
+        )
+    tensor_count = sum(len(part.tensors) for part in parts)
+    if any(part.integer("split.tensors.count", tensor_count) != tensor_count for part in parts):
+        raise BadRequestError("these parts do not all belong to one split GGUF")
+    return parts
