@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, GGUFWriter
 
+from puna.store.manifests import PROJECTOR, WEIGHTS
 from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, has_ended
 from tests.importing.checkpoints import QWEN3, edit_json, write_checkpoint
 from tests.importing.results import read_gguf
-from tests.scripted_gguf import write_model
+from tests.scripted_gguf import finish_gguf, write_model
 
 
 def upload_folder(server, folder):
@@ -22,13 +23,13 @@ def level(server, name):
     return server.call("/api/show", model=name)["details"]["quantization_level"]
 
 
-def weights_of(server, name):
+def layers_of(server, name):
     manifest = server.folder / f"models/manifests/registry.ollama.ai/library/{name}/latest"
-    (layer,) = (
-        layer
-        for layer in json.loads(manifest.read_text())["layers"]
-        if layer["mediaType"].endswith(".model")
-    )
+    return json.loads(manifest.read_text())["layers"]
+
+
+def weights_of(server, name):
+    (layer,) = (layer for layer in layers_of(server, name) if layer["mediaType"] == WEIGHTS)
     path = server.folder / "models/blobs" / layer["digest"].replace(":", "-")
     assert path.stat().st_size == layer["size"]
     return path
@@ -112,6 +113,16 @@ def test_a_stored_model_is_quantised_and_keeps_all_else(server):
     assert weights_of(server, "same") == weights_of(server, "eight")
     error = server.error(400, "/api/create", model="four", quantize="q4_0", **{"from": "eight"})
     assert "only supported for F16, BF16 and F32 models, and this one is Q8_0" in error
+
+
+def test_a_projector_stays_as_it_is_beside_quantised_weights(server, tmp_path):
+    write_model(tmp_path / "hello.gguf", HELLO)
+    finish_gguf(GGUFWriter(tmp_path / "projector.gguf", "clip"))
+    files = upload_folder(server, tmp_path)
+    server.call("/api/create", model="seeing", files=files, quantize="q8_0")
+    digests = {layer["mediaType"]: layer["digest"] for layer in layers_of(server, "seeing")}
+    assert digests[PROJECTOR] == files["projector.gguf"]
+    assert level(server, "seeing") == "Q8_0"
 
 
 def test_an_unknown_quantisation_gets_the_list(server, hello):

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from puna.errors import ModelFileError, PunaError
+from puna.importing.file_types import FILE_TYPES
+from puna.importing.rewrite import rewrite_gguf
 from puna.importing.uploads import link_checkpoint
 from puna.worker.create_main import make_weights
 from puna.worker.create_messages import Checkpoint, GgufParts, MakeWeights
@@ -141,9 +143,8 @@ def test_a_sliding_window_that_llama_cpp_ignores_is_named(
 def test_tensors_that_get_a_larger_type_are_counted(make, folder, statuses, quantize):
     write_checkpoint(folder, hidden_size=256, intermediate_size=72)
     make(quantize)
-    assert [warning.split(" are ")[0] for warning in warnings_in(statuses)] == [
-        "warning: 2 tensors"
-    ]
+    (warning,) = warnings_in(statuses)
+    assert "a larger type is used for 2 of the tensors" in warning
 
 
 def test_a_bias_that_llama_cpp_would_not_load_is_refused(make, folder):
@@ -191,6 +192,13 @@ def test_work_that_would_not_fit_on_the_disk_does_not_start(make, tmp_path, stat
     with pytest.raises(PunaError, match=r"not enough disk space: .* needs 1,062 MB"):
         make("q8_0", source=gguf)
     assert statuses == []
+
+
+def test_a_disk_that_fills_up_while_quantising_is_named(tmp_path, monkeypatch):
+    source = write_random_model(tmp_path / "m.gguf")
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(PunaError, match="filled up while quantizing to Q8_0"):
+        rewrite_gguf(source, 1, tmp_path / "unwritable/out", FILE_TYPES["Q8_0"], print)
 
 
 def test_a_sweep_removes_only_the_scratch_folders_that_nobody_holds(tmp_path):

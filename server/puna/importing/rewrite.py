@@ -52,6 +52,6 @@ def rewrite_gguf(
 
 def fallback_warning(tensor_count: int, file_type: FileType) -> str:
     return (
-        f"warning: {tensor_count} tensors are stored in a larger type, "
-        f"as their rows do not fill the blocks of {file_type.name}"
+        f"warning: a larger type is used for {tensor_count} of the tensors, "
+        f"whose rows do not fill the blocks of {file_type.name}"
     )

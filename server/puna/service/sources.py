@@ -97,10 +97,11 @@ def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
         kind = header.text("general.type")
         if kind == "adapter":
             raise ModelFileError(f"{name[:200]!r} is an adapter, which Puna cannot use yet")
+        is_whole = header.integer("split.count", 1) <= 1
         is_projector = header.architecture == "clip" or kind in ("mmproj", "projector")
-        if not is_projector:
+        if not (is_projector and is_whole):
             parts.append(header)
-        if is_projector or header.integer("split.count", 1) <= 1:
+        if is_whole:
             media_type = PROJECTOR if is_projector else WEIGHTS
             layers.append(Layer(media_type, parse_digest(digest), header.path.stat().st_size))
     names = ", ".join(map(repr, sorted(unused)))[:200]
