@@ -33,8 +33,10 @@ async def converting(
 
 
 def move_into_store(made: MadeWeights, blobs: Blobs) -> None:
+    blob = blobs.path(made.digest)
+    blob.parent.mkdir(exist_ok=True)
     try:
-        made.path.replace(blobs.path(made.digest))
+        made.path.replace(blob)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
