@@ -130,3 +130,14 @@ def test_clearing_forgets_slots_ram_and_disk_of_one_model_or_of_all(new_server):
     server.call("/api/cache/clear")
     assert server.get("/api/cache")["size"] == 0
     assert [ask(server, model=name)["prompt_eval_cached_count"] for name in names] == [0, 0]
+
+
+def test_saved_prompts_go_with_the_last_name_of_their_weights(new_server):
+    server = new_server()
+    create(server)
+    server.call("/api/create", model="twin", **{"from": "tiny"})
+    server.call("/api/cache/warm", model="tiny", text=DOCUMENT, pin=True)
+    server.delete("tiny")
+    assert ask(server, model="twin")["prompt_eval_cached_count"] > len(DOCUMENT)
+    server.delete("twin")
+    assert saved(server) == []

@@ -147,3 +147,7 @@ def test_the_prompts_count_includes_the_cached_tokens_and_says_how_many(server, 
     first, again = (server.call(route, model=hello, **ASKS[route]) for _ in range(2))
     assert again["prompt_eval_count"] == first["prompt_eval_count"]
     assert again["prompt_eval_cached_count"] == first["prompt_eval_count"] - 1
+
+
+def test_the_ollama_command_sends_an_empty_model_beside_the_name(server, hello):
+    assert server.call("/api/show", model="", name=hello) == server.call("/api/show", model=hello)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from puna.cli import cache
 from puna.cli.flags import respelled
 from puna.cli.terminal import printable, use_utf8
 from puna.errors import PunaError
@@ -17,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(cache.app, name="cache")
 
 Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry over plain http.")]
 Prefix = Annotated[str, typer.Argument(help="Only the names that start with this.")]

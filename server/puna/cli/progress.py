@@ -1,7 +1,7 @@
 """What a long job is doing, on stderr: bars on a terminal, and a line a step in a log."""
 
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Self
 
@@ -33,25 +33,29 @@ def spinner() -> Iterator[None]:
 
 
 class _Amounts(ProgressColumn):
+    def __init__(self, amount: Callable[[int], str]) -> None:
+        super().__init__(Column(width=33, no_wrap=True))
+        self._amount = amount
+
     def render(self, task: Task) -> Text:
-        total = formats.size(int(task.total or 0))
+        total = self._amount(int(task.total or 0))
         if task.finished:
             return Text(total)
-        text = f"{formats.size(int(task.completed))}/{total}"
+        text = f"{self._amount(int(task.completed))}/{total}"
         if task.speed and task.time_remaining:
             left = formats.duration(int(task.time_remaining) * 10**9)
-            text += f"  {formats.size(int(task.speed))}/s  {left}"
+            text += f"  {self._amount(int(task.speed))}/s  {left}"
         return Text(text)
 
 
 class _Bars(Progress):
-    def __init__(self) -> None:
+    def __init__(self, amount: Callable[[int], str]) -> None:
         self._spinner = Spinner("dots")
         super().__init__(
             TextColumn("{task.description}", markup=False),
             TextColumn("{task.percentage:3.0f}%"),
             BarColumn(None, table_column=Column(ratio=1)),
-            _Amounts(Column(width=33, no_wrap=True)),
+            _Amounts(amount),
             console=_console(),
             expand=True,
             redirect_stdout=False,
@@ -76,8 +80,10 @@ class _Bars(Progress):
 class Steps:
     """Without `is_logged`, what is not a terminal gets only the warnings."""
 
-    def __init__(self, *, is_logged: bool = True) -> None:
-        self._bars = _Bars()
+    def __init__(
+        self, *, is_logged: bool = True, amount: Callable[[int], str] = formats.size
+    ) -> None:
+        self._bars = _Bars(amount)
         self._is_live = self._bars.console.is_interactive
         self._is_logged = is_logged and not self._is_live
         self._tasks: dict[tuple[str, str], TaskID] = {}
@@ -99,7 +105,8 @@ class Steps:
                 tell(f"{status}: {formats.size(total)}" if total else status)
         self._bars.update(self._tasks[status, digest], total=total or None, completed=completed)
 
-    def follow(self, lines: Generator[Reply], *, shows_success: bool = True) -> None:
+    def follow(self, lines: Generator[Reply], *, shows_success: bool = True) -> Reply:
+        """Gives the last line."""
         with closing(lines):
             for line in lines:
                 status = line.get("status", "")
@@ -110,6 +117,7 @@ class Steps:
                 elif status != "success" or shows_success:
                     counts = {key: line.get(key) or 0 for key in ("total", "completed")}
                     self.show(status, digest=line.get("digest") or "", **counts)
+        return line
 
     def _warn(self, text: str) -> None:
         """Through the console, which keeps it above the bars."""

@@ -77,6 +77,8 @@ class Creator:
                 yield Progress(f"warning: {warning}")
             yield Progress("writing manifest")
             await asyncio.to_thread(self._write, name, recipe, made)
+            if made:
+                await asyncio.to_thread(self._store.retire, creation.files.values())
         yield Progress("success")
 
     def _source(self, creation: Creation) -> Source:
@@ -113,7 +115,8 @@ class Creator:
 def _with_weights(recipe: Recipe, made: MadeWeights, header: Header) -> Recipe:
     others = [layer for layer in recipe.files if layer.media_type != WEIGHTS]
     config = describe_weights(header) | recipe.config | {"file_type": header.file_type}
-    return replace(recipe, files=[Layer(WEIGHTS, made.digest, made.size), *others], config=config)
+    files = [Layer(WEIGHTS, made.digest, made.size), *others]
+    return replace(recipe, files=files, config=config, in_place=None)
 
 
 @contextmanager

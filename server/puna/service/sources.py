@@ -10,6 +10,7 @@ from puna.store.gguf_header import Header, read_header
 from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
+from puna.store.splits import parts_of, read_whole_header
 from puna.worker.create_messages import Checkpoint, GgufParts
 
 # `ollama create` sends these with whatever weights it finds in a folder.
@@ -61,6 +62,9 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source
     recipe = replace(base.recipe, files=files)
     if not with_header:
         return Source(recipe)
+    if recipe.in_place:
+        read_whole_header(recipe.in_place)  # names a part that is missing or damaged
+        return Source(recipe, [read_header(part) for part in parts_of(recipe.in_place)])
     if not (layer := recipe.file(WEIGHTS)):
         raise ModelFileError(f"model '{name}' has no GGUF weights to quantise")
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from puna.errors import BadRequestError, NotFoundError, PunaError
-from puna.store.blobs import Blobs
+from puna.store.blobs import Blobs, parse_digest
 from puna.store.claims import Claims
 from puna.store.drafts import Draft
 from puna.store.folders import Folders
@@ -125,6 +125,11 @@ class Store:
         with self._locked():
             self._claims.add(draft.digest)
         draft.publish(self.blobs.path(draft.digest))
+
+    def retire(self, digests: Iterable[str]) -> None:
+        """Remove uploads that have been converted, once a second create can no longer want them."""
+        with self._locked():
+            self._prune(set(map(parse_digest, digests)))
 
     def tidy(self) -> None:
         """Remove what killed writers left, and the blobs of deleted models once unclaimed."""

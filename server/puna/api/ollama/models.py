@@ -13,6 +13,7 @@ from puna.api.responses import json_response, timestamp
 from puna.durations import LONGEST_SECONDS
 from puna.errors import BadRequestError
 from puna.service.checkup import check_model
+from puna.service.deletion import delete_model
 from puna.store.blobs import parse_digest
 from puna.store.names import ModelName
 
@@ -92,8 +93,5 @@ async def copy(request: Request) -> Response:
 @router.delete("/api/delete")
 async def delete(request: Request) -> Response:
     body, service = await read_body(request, Named), service_of(request)
-    await service.catalog.delete(body.model)
-    for resident in service.pool.residents:
-        if not resident.model.stored.path.exists():
-            await service.pool.unload(resident.model.weights)
+    await delete_model(service, body.model)
     return Response()

@@ -1,8 +1,8 @@
 """The bodies of Ollama's requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
@@ -24,7 +24,14 @@ def refuse_unsupported(**features: object) -> None:
 
 
 class Named(Fields):
-    model: str = Field("", validation_alias=AliasChoices("model", "name"))
+    model: str = ""
+    name: str = ""
+
+    @model_validator(mode="after")
+    def _either_name(self) -> Self:
+        """The `ollama` command sends both fields, and leaves one of them empty."""
+        self.model = self.model or self.name
+        return self
 
 
 class Function(Fields):
