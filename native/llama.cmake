@@ -4,9 +4,8 @@
 # reach, and 40% of the compile time.
 set(LLAMA_BUILD_COMMON OFF)
 
-# Flash attention reads each row of V in a short loop. Rolled, that is one load instruction with an
-# uneven stride, which the processor cannot prefetch, so every row waits for main memory. Unrolled,
-# each load has a steady stride. The arithmetic is the same. Clang unrolls by default.
+# GCC leaves the short loops of ggml's attention rolled, which makes it take half as long again
+# on prompts. The arithmetic is the same. Clang unrolls by default.
 add_compile_options(
     "$<$<AND:$<OR:$<COMPILE_LANG_AND_ID:C,GNU>,$<COMPILE_LANG_AND_ID:CXX,GNU>>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>>:-funroll-loops>"
 )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from puna.engine.batches import Batcher
+from puna.engine.costs import Costs
 from puna.engine.drafts import Draft
 from puna.engine.job import Job
 from puna.engine.ledger import Holding, Share
@@ -73,7 +74,7 @@ class Rig:
     def __init__(self, *, slots=4, capacity=10_000, ceiling=0, batch_size=512, rewind=None):
         rewind = rewind or Rewind()
         self.most_outputs = max(slots, min(batch_size, 32))
-        batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, token_cost=0.1)
+        batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, costs=Costs())
         self.scheduler = Scheduler(slots=slots, capacity=capacity, batcher=batcher, rewind=rewind)
         self.kv = FakeKv(slots, capacity, rewind)
         self.ceiling, self.batch_size = ceiling, batch_size

@@ -4,15 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.drafts import CPU_TOKEN_COST, LONGEST_DRAFT, Draft, Drafter, best_length
+from puna.engine.costs import Costs
+from puna.engine.drafts import LONGEST_DRAFT, Draft, Drafter, best_length
 from tests.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}
 
 
-def length_for(*drafters):
+def length_for(*drafters, token_cost=0.3):
     drafts = [drafter.propose(LONGEST_DRAFT) for drafter in drafters]
-    return best_length(drafts, CPU_TOKEN_COST, LONGEST_DRAFT)
+    return best_length(drafts, token_cost, LONGEST_DRAFT)
 
 
 def copying(length):
@@ -56,6 +57,21 @@ def test_drafts_stop_where_matches_do_not_go_on():
     assert sum(drafted[100:]) < 15
 
 
+def test_the_cost_of_a_token_is_learned_and_ignores_noise():
+    costs = Costs()
+    for tokens, seconds in [(101, 2.0), (1, 0.03), (1, 0.9), (1, 0.03), (1, 0.03)]:
+        costs.record(tokens, seconds)
+    assert costs.token_cost == pytest.approx(0.66, abs=0.01)
+    for _ in range(20):
+        costs.record(1, 0.033)
+    assert costs.token_cost == pytest.approx(0.66, abs=0.01)
+
+
+def test_drafts_are_shorter_where_a_token_costs_more():
+    lengths = [length_for(copying(12), token_cost=cost) for cost in (0.02, 0.3, 0.9)]
+    assert lengths[0] > lengths[1] > lengths[2] == 0
+
+
 def test_one_job_does_not_draft_at_the_cost_of_the_others():
     stories = [Drafter([seed]) for seed in range(3)]
     assert length_for(copying(40)) > 3
@@ -70,8 +86,9 @@ def test_a_job_that_wants_no_drafts_gets_none_in_company_either():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "seed": 3, "top_k": 40}])
 def test_drafts_change_no_token_whether_they_are_right_or_wrong(
-    new_engine, assert_as_alone, architecture, sampling
+    new_engine, assert_as_alone, monkeypatch, architecture, sampling
 ):
+    monkeypatch.setattr(Costs, "record", lambda *_: None)  # so that no clock has a say
     # With so few tokens to choose from, the reply keeps meeting its own past.
     sampling = {"logit_bias": ((10, 30.0), (11, 27.0)), **sampling}
     engine, tokens = new_engine(architecture, cells=256), prompt(0, 20)

@@ -67,7 +67,9 @@ def plain_attention(q, k, v, mask, rows, sinks, scale, cap):
     tokens=st.sampled_from([1, 1, 2, 9, 63]),
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 4),
-    sizes=st.sampled_from([(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (20, 20)]),
+    sizes=st.sampled_from(
+        [(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (24, 72), (20, 20)]
+    ),
     seen=st.sampled_from([0, 1, 31, 32, 33, 64, 150, ROWS]),
     has_rows=st.booleans(),
     has_sinks=st.booleans(),
@@ -81,8 +83,10 @@ def test_it_agrees_with_numpy_and_reads_no_hidden_row(
     slices = slices if has_rows else 1
     q = 2 * dice.standard_normal((slices, tokens, kv_heads * group, sizes[0]), np.float32)
     k, v = (dice.standard_normal((1, ROWS, kv_heads, size)).astype(np.float16) for size in sizes)
-    is_seen = (np.arange(ROWS) < seen) & (dice.random((slices, tokens, ROWS)) < 0.7)
-    hidden = dice.random(ROWS) < 0.1
+    is_seen = (np.arange(ROWS) < seen) & (
+        dice.random((slices, tokens, ROWS)) < dice.choice([0.7, 1])
+    )
+    hidden = dice.random(ROWS) < dice.choice([0, 0.1])
     k[0, hidden] = v[0, hidden] = np.nan
     order = np.array([dice.permutation(ROWS) if has_rows else range(ROWS) for _ in range(slices)])
     is_seen &= ~hidden[order][:, None]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from puna.engine.costs import Costs
 from puna.engine.drafts import best_length
 from puna.engine.job import Job
 from puna.engine.ledger import Holding
@@ -23,10 +24,10 @@ class Run:
 
 
 class Batcher:
-    def __init__(self, *, batch_size: int, most_outputs: int, token_cost: float) -> None:
+    def __init__(self, *, batch_size: int, most_outputs: int, costs: Costs) -> None:
         self._batch_size = batch_size
         self._most_outputs = most_outputs
-        self._token_cost = token_cost
+        self._costs = costs
         self._shortest_first = False
 
     def batches(self, ready: list[Holding], spare_cells: int) -> list[list[Run]]:
@@ -46,7 +47,8 @@ class Batcher:
     def _next_tokens(self, writers: list[Holding], spare_cells: int) -> list[Run]:
         count = len(writers)
         most = min(spare_cells // count, self._most_outputs // count - 1)
-        guesses = best_length([holding.job.draft for holding in writers], self._token_cost, most)
+        drafts = [holding.job.draft for holding in writers]
+        guesses = best_length(drafts, self._costs.token_cost, most)
         return [
             Run(job, slot, length, [job.tokens[-1], *job.draft.padded(guesses)], 1 + guesses)
             for slot, job, length, _ in writers

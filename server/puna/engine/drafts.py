@@ -1,7 +1,4 @@
-"""Guesses a reply's next tokens from its own past, and decides how many are worth checking.
-
-Nothing here reads a clock, so a request with a seed gets the same batches on every run.
-"""
+"""Guesses a reply's next tokens from its own past, and decides how many are worth checking."""
 
 import math
 from bisect import bisect_right
@@ -9,9 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 LONGEST_DRAFT = 31
-# What one more token adds to a step, which mostly pays for reading the weights. The CPU's is
-# measured. The GPU's is an estimate.
-CPU_TOKEN_COST, GPU_TOKEN_COST = 0.3, 0.06
+# What a step costs once it has more than one token, besides each token's own cost.
+_COST_OF_WIDTH = 0.2
 
 # Matches fall in classes by their length. Each has a chance of going on, known before any evidence.
 _CLASS_LENGTHS = (2, 3, 4, 6, 10, 20)
@@ -89,16 +85,19 @@ def best_length(drafts: list[Draft], token_cost: float, most: int) -> int:
     """How many tokens to try for each of a batch's jobs, which must all have one width.
 
     It maximises the geometric mean of their speeds, so none gains at a larger cost to the others.
+    `token_cost` is what one more token adds to a step, as a share of a step of one.
     """
     count = len(drafts)
-    gains = [1.0] * count
-    best, best_score = 0, -count * math.log(1 + token_cost * (count - 1))
+
+    def log_cost(width: int) -> float:
+        extra = count * width - 1
+        return count * math.log(1 + token_cost * extra + (_COST_OF_WIDTH if extra else 0))
+
+    gains, scores = [1.0] * count, [-log_cost(1)]
     for length in range(1, min(most, *(draft.room for draft in drafts)) + 1):
         for index, draft in enumerate(drafts):
             gains[index] += draft.chances[length - 1] if draft.chances else 0
-        cost = 1 + token_cost * (count * (1 + length) - 1)
-        score = sum(map(math.log, gains)) - count * math.log(cost)
-        if score <= best_score:
+        scores.append(sum(map(math.log, gains)) - log_cost(1 + length))
+        if length > 1 and scores[-1] <= scores[-2]:
             break  # chances only fall from here
-        best, best_score = length, score
-    return best
+    return scores.index(max(scores))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from puna.engine.batches import Batcher, Run
 from puna.engine.cache.prefix_cache import PrefixCache
 from puna.engine.cache.snapshots import Snapshots
-from puna.engine.drafts import CPU_TOKEN_COST, GPU_TOKEN_COST
+from puna.engine.costs import Costs
 from puna.engine.job import Job
 from puna.engine.ledger import Edit, Share, Trim
 from puna.engine.prefixes import Rewind
@@ -38,17 +38,18 @@ class Engine:
         self._emit = emit
         self._grant = grant
         self._replies: dict[int, Reply] = {}
+        self._costs = Costs()
         self.scheduler = Scheduler(
             slots=context.slots,
             capacity=context.capacity,
             batcher=Batcher(
                 batch_size=context.batch_size,
                 most_outputs=context.most_outputs,
-                token_cost=GPU_TOKEN_COST if context.model.is_on_gpu else CPU_TOKEN_COST,
+                costs=self._costs,
             ),
             rewind=Rewind(context.model.window, context.model.is_recurrent),
         )
-        self.cache = PrefixCache(context, self.scheduler, snapshots, model_name)
+        self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
 
     def submit(self, reply: Reply) -> None:
         self._replies[reply.job.id] = reply
@@ -115,7 +116,8 @@ class Engine:
         except ComputeError as error:
             self._fail({run.job: PunaError(str(error)) for run in batch})
             return False
-        self.cache.note_batch(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
+        self._costs.record(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
+        self.cache.note_work()
         events: Events = []
         broken = []
         for run, last_entry in zip(batch, last_entries, strict=True):

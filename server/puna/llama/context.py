@@ -95,6 +95,7 @@ class Context:
             last_entries.append(index)
         with transcribed() as transcript:
             result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+            lib.llama_synchronize(self.pointer)  # on a GPU, so that the caller's timing is true
         if result != 0:
             raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
         return last_entries

@@ -56,10 +56,6 @@ class Model:
         return bool(self.window or self.is_recurrent)
 
     @property
-    def is_on_gpu(self) -> bool:
-        return any(buffer.is_on_gpu for buffer in self.buffers)
-
-    @property
     def can_be_saved(self) -> bool:
         text = ctypes.create_string_buffer(64)
         lib.llama_model_meta_val_str(self.pointer, b"general.architecture", text, len(text))

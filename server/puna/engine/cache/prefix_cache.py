@@ -4,6 +4,7 @@ from puna.engine.cache.restorer import Restorer
 from puna.engine.cache.saver import Saver
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.turns import checkpoints_for
+from puna.engine.costs import Costs
 from puna.engine.job import Job
 from puna.engine.ledger import Holding, common_prefix
 from puna.engine.scheduler import Scheduler
@@ -18,12 +19,17 @@ class PrefixCache:
     """The KV cache must match the scheduler's books whenever one of these methods is called."""
 
     def __init__(
-        self, context: Context, scheduler: Scheduler, snapshots: Snapshots, model_name: str
+        self,
+        context: Context,
+        scheduler: Scheduler,
+        snapshots: Snapshots,
+        costs: Costs,
+        model_name: str,
     ) -> None:
         self.snapshots = snapshots
         self._scheduler = scheduler
         self._needs_checkpoints = context.model.needs_checkpoints
-        self._saver = Saver(context, snapshots, model_name)
+        self._saver = Saver(context, snapshots, costs, model_name)
         self._restorer = Restorer(context, scheduler, snapshots)
 
     def welcome(self, job: Job) -> None:
@@ -44,11 +50,8 @@ class PrefixCache:
         if position in job.checkpoints and self.snapshots.is_on:
             self._saver.checkpoint(self._scheduler.running[job], job, position)
 
-    def note_batch(self, tokens: int, seconds: float) -> None:
-        saver = self._saver
-        saver.note_work()
-        weight = min(1, tokens / BLOCK_TOKENS) ** 2  # it is prompts that would be computed again
-        saver.seconds_per_token += weight * (seconds / tokens - saver.seconds_per_token)
+    def note_work(self) -> None:
+        self._saver.note_work()
 
     def spill(self, holding: Holding) -> None:
         if self.snapshots.is_on:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.tree import Node
 from puna.engine.cache.turns import horizon_of, stem_of
+from puna.engine.costs import Costs
 from puna.engine.job import Job
 from puna.engine.ledger import Holding
 from puna.llama.context import Context
@@ -37,8 +38,10 @@ class _Debt:
 
 
 class Saver:
-    def __init__(self, context: Context, snapshots: Snapshots, model_name: str) -> None:
-        self.seconds_per_token = 1e-3
+    def __init__(
+        self, context: Context, snapshots: Snapshots, costs: Costs, model_name: str
+    ) -> None:
+        self._costs = costs
         self._context = context
         self._snapshots = snapshots
         self._model_name = model_name
@@ -163,7 +166,7 @@ class Saver:
             self._context.copy_state(holding.slot) if with_state else bytearray(),
         )
         # Without its checkpoint, the blocks before it are of no use either.
-        seconds = self.seconds_per_token * (end if with_state else end - start)
+        seconds = self._costs.seconds_per_token * (end if with_state else end - start)
         sizes = len(contents.cells), len(contents.state)
         block = Block(name, parent, start, tokens, stem, seconds, *sizes, self._model_name)
         return self._snapshots.add(block, contents, for_disk=_is_for_disk(holding))
