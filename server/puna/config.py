@@ -93,6 +93,13 @@ class Settings(BaseSettings):
     context_length: int | None = Field(None, alias="OLLAMA_CONTEXT_LENGTH", ge=1)
     keep_alive: Seconds = Field(300, alias="OLLAMA_KEEP_ALIVE")
     flash_attention: Switch | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
+    transfer_streams: int = Field(4, alias="OLLAMA_MAX_TRANSFER_STREAMS", ge=0)
+    stall_timeout: Seconds = Field(30, alias="PUNA_STALL_TIMEOUT", gt=0, le=86400)
+    hub_endpoint: str = Field("https://huggingface.co", alias="HF_ENDPOINT")
+    hub_offline: Switch = Field(False, alias="HF_HUB_OFFLINE")
+    hub_token: str = Field("", alias="HF_TOKEN", repr=False)
+    hub_token_path: Folder | None = Field(None, alias="HF_TOKEN_PATH")
+    hub_home: Folder = Field(Path("~/.cache/huggingface"), alias="HF_HOME")
     debug: Switch = Field(False, alias="OLLAMA_DEBUG")
 
     @model_validator(mode="before")

@@ -72,8 +72,8 @@ def _require_plain_safetensors(snapshot: Snapshot) -> None:
         return
     if ggufs:
         raise ModelFileError(
-            f"{snapshot.repo} holds GGUF files ({_some_of(ggufs)}), which cannot be pulled yet: "
-            "download one and add it with `puna create`"
+            f"{snapshot.repo} holds GGUF files ({_some_of(ggufs)}), and none can be pulled "
+            "under this tag: download one and add it with `puna create`"
         )
     weights = [name for name in names if PurePosixPath(name).suffix in _WEIGHT_SUFFIXES]
     raise ModelFileError(

@@ -1,82 +1,167 @@
-"""Pulls a safetensors repo from the Hugging Face Hub into the store."""
+"""Pulls a model from a registry, or from the Hugging Face Hub, into the store."""
 
 import asyncio
-import hashlib
-import shutil
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
-from filelock import AsyncFileLock
+import httpx
 
-from puna.errors import BadRequestError, PunaError
+from puna.config import load_settings
+from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
+from puna.service.converting import HubConverter
 from puna.service.creation import describe_weights
+from puna.service.reporting import reports_of
 from puna.store.gguf_header import read_header
-from puna.store.manifests import WEIGHTS, Layer, Recipe
+from puna.store.manifests import (
+    UNREADABLE,
+    WEIGHTS,
+    WEIGHTS_PATH,
+    Layer,
+    Manifest,
+    Recipe,
+    read_recipe,
+)
 from puna.store.models import Store
 from puna.store.names import ModelName
+from puna.store.registry.client import Client, Report
+from puna.store.registry.download import download_all
+from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
+from puna.store.registry.hub import Listing, hub_origin, hub_token, is_on_hub
+from puna.store.registry.repository import Repository, registry_origin
 from puna.types import Progress
-from puna.worker.child import Child
-from puna.worker.messages import HubImport, Imported
 
-_HUB_HOSTS = ("hf.co", "huggingface.co")
-# In the model's config: the commit that was converted.
-_REVISION_KEY = "puna_hub_revision_v1"
+_ROUNDS = 3
 
 
 class Puller:
     def __init__(self, store: Store, home: Path) -> None:
         self._store = store
-        self._folder = home / "pulls"
+        self._settings = load_settings()
+        self._converter = HubConverter(store, home)
 
-    async def pull(self, text: str) -> AsyncGenerator[Progress]:
+    async def pull(self, text: str, *, insecure: bool = False) -> AsyncGenerator[Progress]:
         """Closing the generator stops the pull. What it has downloaded is kept for the next."""
-        name = ModelName.parse(text)
-        if name.host.lower() not in _HUB_HOSTS:
-            raise BadRequestError(
-                f"cannot pull {name}: Puna pulls only hf.co/<user>/<repo> so far. "
-                "Models that `ollama pull` has put in the same store are served"
-            )
-        key = hashlib.sha256(str(name).lower().encode()).hexdigest()[:16]
-        work_dir = self._folder / key
-        self._folder.mkdir(parents=True, exist_ok=True)
-        yield Progress("pulling manifest")
-        # A second pull of this name waits here, and then finds nothing left to do.
-        async with (
-            AsyncFileLock(self._folder / f"{key}.lock", run_in_executor=False),
-            aclosing(self._import(name, work_dir)) as progress,
-        ):
-            async for line in progress:
+        name = await asyncio.to_thread(self._spelt_as_stored, ModelName.parse(text))
+        if is_on_hub(name):
+            origin, fetch = hub_origin(self._settings), self._from_hub
+        else:
+            origin, fetch = registry_origin(text, insecure=insecure), self._from_registry
+
+        async def job(report: Report) -> None:
+            report(Progress("pulling manifest"))
+            async with aclosing(Client(origin, self._settings, report)) as client:
+                await fetch(client, name)
+            report(Progress("success"))
+
+        async with aclosing(reports_of(job)) as lines:
+            async for line in lines:
                 yield line
-        yield Progress("success")
 
-    async def _import(self, name: ModelName, work_dir: Path) -> AsyncGenerator[Progress]:
-        revision = await asyncio.to_thread(self._stored_revision, name)
-        request = HubImport(f"{name.namespace}/{name.model}", name.tag, work_dir, revision)
-        child = Child("puna.worker.import_main", f"the import of {name}")
+    def _spelt_as_stored(self, name: ModelName) -> ModelName:
+        with suppress(PunaError):
+            return self._store.read(name).name
+        return name
+
+    async def _from_registry(self, client: Client, name: ModelName) -> None:
+        repository = Repository(client, name)
         try:
-            with child.open(request) as news:
-                while isinstance(event := await news.next(), Progress):
-                    yield event
-        finally:
-            child.stop("the pull has ended")
-            await asyncio.shield(child.life)
-        if event.path:
-            yield Progress("writing manifest")
-            await asyncio.to_thread(self._install, name, event, work_dir)
+            manifest, data = await repository.get_manifest()
+        except RefusalError as error:
+            if error.code != HTTPStatus.NOT_FOUND:
+                raise UpstreamError(f"pull model manifest: {error}") from None
+            raise NotFoundError(  # clients look for Ollama's words
+                f"pull model manifest: file does not exist: model '{name}' not found "
+                f"on {host_of(client.origin)}"
+            ) from None
+        await self._pull_manifest(repository, name, manifest, data)
 
-    def _stored_revision(self, name: ModelName) -> str | None:
+    async def _from_hub(self, client: Client, name: ModelName) -> None:
+        """The Hub's registry routes come first, as they give the very model that Ollama gets."""
+        client.token = token = await asyncio.to_thread(hub_token, self._settings)
+        repository = Repository(client, name)
         try:
-            recipe = self._store.read(name).recipe
-        except PunaError:
-            return None
-        is_whole = all(self._store.blobs.has(layer.digest) for layer in recipe.files)
-        return recipe.config.get(_REVISION_KEY) if is_whole else None
+            manifest, data = await repository.get_manifest()
+        except UnreachableError:
+            raise
+        except UpstreamError as error:
+            client.token = token  # a challenge may have replaced it
+            await self._from_hub_files(client, name, error)
+        else:
+            await self._pull_manifest(repository, name, manifest, data)
 
-    def _install(self, name: ModelName, imported: Imported, work_dir: Path) -> None:
-        assert imported.path is not None
-        config = describe_weights(read_header(imported.path)) | {_REVISION_KEY: imported.revision}
-        digest = self._store.blobs.add_file(imported.path)
-        layer = Layer(WEIGHTS, digest, imported.path.stat().st_size)
-        self._store.write(name, Recipe([layer], config))
-        shutil.rmtree(work_dir)
+    async def _from_hub_files(self, client: Client, name: ModelName, cause: UpstreamError) -> None:
+        listing = await Listing.fetch(client, name)
+        if not (files := listing.choose()):
+            await self._converter.convert(name, client.report)
+            return
+        if not isinstance(cause, RefusalError):
+            raise cause  # a fault that will pass is no reason to store another model
+        sources = dict([await listing.locate(client, *entry) for entry in files.items()])
+        client.warn(
+            f"no manifest for {name}, as {cause}; taking {quoted(files[WEIGHTS])} "
+            "with the template that is in it"
+        )
+        await self._install(client, name, sources, partial(self._write_files, name, list(sources)))
+
+    async def _pull_manifest(
+        self, repository: Repository, name: ModelName, manifest: Manifest, data: bytes
+    ) -> None:
+        kinds = {layer.media_type for layer in manifest.layers}
+        if WEIGHTS not in kinds or WEIGHTS_PATH in kinds:
+            raise ModelFileError(
+                f"cannot pull {name}: it has no GGUF weights, as is so of Ollama's cloud, MLX and "
+                "image models. Pull another of its tags"
+            )
+        layers = (*manifest.layers, manifest.config)
+        sources = {layer: repository.blob_url(layer) for layer in layers}
+        write = partial(self._write_manifest, name, manifest, data)
+        await self._install(repository.client, name, sources, write)
+
+    async def _install(
+        self,
+        client: Client,
+        name: ModelName,
+        sources: Mapping[Layer, httpx.URL],
+        write: Callable[[], None],
+    ) -> None:
+        """Claims keep blobs from this server's deletes. What another removes is fetched again."""
+        unclaimed = {layer.digest for layer in sources}
+
+        def claim() -> None:
+            unclaimed.difference_update([each for each in unclaimed if self._store.claim(each)])
+
+        try:
+            for _ in range(_ROUNDS):
+                await asyncio.to_thread(claim)
+                await download_all(client, sources, self._store.blobs)
+                client.report(Progress("verifying sha256 digest"))
+                client.report(Progress("writing manifest"))
+                with suppress(NotFoundError, FileNotFoundError):
+                    await asyncio.to_thread(claim)
+                    await asyncio.to_thread(write)
+                    return
+                client.warn(f"a blob of {name} was deleted during the pull; fetching it again")
+        except ModelFileError as error:
+            raise ModelFileError(f"cannot pull {name}: {error}") from None
+        raise PunaError(f"cannot pull {name}: something keeps deleting its blobs from the store")
+
+    def _write_manifest(self, name: ModelName, manifest: Manifest, data: bytes) -> None:
+        try:
+            read_recipe(manifest, self._store.blobs)  # before it replaces a model that works
+        except FileNotFoundError:
+            raise
+        except UNREADABLE as error:
+            raise ModelFileError(
+                f"its config, parameters or messages cannot be read ({quoted(repr(error))})"
+            ) from None
+        self._store.write_manifest(name, data)
+
+    def _write_files(self, name: ModelName, layers: list[Layer]) -> None:
+        try:
+            header = read_header(self._store.blobs.path(layers[0].digest))
+        except ModelFileError as error:
+            raise ModelFileError(f"its file {error}") from None
+        self._store.write(name, Recipe(layers, describe_weights(header)))

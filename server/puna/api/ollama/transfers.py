@@ -5,15 +5,25 @@ from fastapi import APIRouter, Request, Response
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.wire import Named
 from puna.api.responses import Lines, progress_lines
+from puna.service.pushing import push_model
 
 router = APIRouter()
 
 
-class PullBody(Named):
+class TransferBody(Named):
+    insecure: bool = False
     stream: bool = True
 
 
 @router.post("/api/pull")
 async def pull(request: Request) -> Response:
-    body = await read_body(request, PullBody)
-    return Lines(progress_lines(service_of(request).puller.pull(body.model)), stream=body.stream)
+    body = await read_body(request, TransferBody)
+    progress = service_of(request).puller.pull(body.model, insecure=body.insecure)
+    return Lines(progress_lines(progress), stream=body.stream)
+
+
+@router.post("/api/push")
+async def push(request: Request) -> Response:
+    body, service = await read_body(request, TransferBody), service_of(request)
+    progress = push_model(service.store, service.settings, body.model, insecure=body.insecure)
+    return Lines(progress_lines(progress), stream=body.stream)

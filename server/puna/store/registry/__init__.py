@@ -1,0 +1,1 @@
+"""Moves blobs and manifests between the store and a registry, or the Hugging Face Hub."""

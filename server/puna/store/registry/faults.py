@@ -1,0 +1,145 @@
+"""What can go wrong between Puna and a registry, and which faults are worth another try."""
+
+import asyncio
+import json
+import random
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
+from typing import TypeVar
+
+import httpx
+
+from puna.errors import UpstreamError
+from puna.store.manifests import UNREADABLE
+
+Result = TypeVar("Result")
+
+RETRY_PAUSES_SECONDS = (0.25, 1.0, 2.0, 4.0, 8.0)
+LONGEST_PAUSE_SECONDS = 120
+_QUOTED_CHARACTERS = 300
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+class RefusalError(UpstreamError):
+    """An answer that another try would only repeat. `code` is the registry's status."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class UnreachableError(UpstreamError):
+    """No usable connection, and no reason to expect one."""
+
+
+class PassingError(UpstreamError):
+    """A fault that another try may not meet."""
+
+    def __init__(self, message: str, pause_seconds: float = 0) -> None:
+        super().__init__(message)
+        self.pause_seconds = pause_seconds
+
+
+async def retrying(
+    attempt: Callable[[], Awaitable[Result]],
+    warn: Callable[[str], None],
+    position: Callable[[], int] = lambda: 0,
+) -> Result:
+    """Gives up after a few tries in a row that bring `position` no further."""
+    furthest, failures = position(), 0
+    while True:
+        try:
+            return await attempt()
+        except PassingError as error:
+            if position() > furthest:
+                furthest, failures = position(), 0
+            if failures == len(RETRY_PAUSES_SECONDS):
+                raise UpstreamError(f"{error}; gave up after {failures + 1} tries") from error
+            if error.pause_seconds > LONGEST_PAUSE_SECONDS:
+                raise UpstreamError(
+                    f"{error}; it asks to be tried again in {error.pause_seconds:.0f} s"
+                ) from error
+            warn(f"{error}; trying again")
+            # Uneven, so that streams that failed together do not return together.
+            pause = RETRY_PAUSES_SECONDS[failures] * random.uniform(0.75, 1.25)
+            await asyncio.sleep(max(pause, error.pause_seconds))
+            failures += 1
+
+
+def host_of(url: httpx.URL) -> str:
+    """All of a URL that a message may show: the rest can be a credential."""
+    return url.netloc.decode()
+
+
+def status_fault(response: httpx.Response, body: bytes) -> UpstreamError:
+    code, reason = response.status_code, _reason(body)
+    message = f"{host_of(response.url)} answered with status {code}"
+    message += f" ({reason})" if reason else ""
+    if code in _PASSING or (response.is_server_error and code != HTTPStatus.NOT_IMPLEMENTED):
+        return PassingError(message, parse_retry_after(response.headers.get("retry-after", "")))
+    return RefusalError(message, code)
+
+
+def parse_retry_after(text: str) -> float:
+    """Seconds from now. The header is a count or a date."""
+    if text.isascii() and text.isdecimal():
+        return float(text)
+    try:
+        return max(0, parsedate_to_datetime(text).timestamp() - time.time())
+    except (ValueError, OverflowError):
+        return 0
+
+
+def quoted(text: str) -> str:
+    """A server's words, made fit for one line of a log or a terminal."""
+    shown = text[:_QUOTED_CHARACTERS]
+    return " ".join("".join(each if each.isprintable() else " " for each in shown).split())
+
+
+def _reason(body: bytes) -> str:
+    """Registries send a list of errors, and the Hub sends one."""
+    text = body.decode(errors="replace")
+    with suppress(*UNREADABLE):
+        document = json.loads(text)
+        text = str(document.get("error") or document["errors"][0]["message"])
+    return "" if text.lstrip().startswith("<") else quoted(text)
+
+
+@contextmanager
+def connection_faults(where: str, *, has_answered: bool) -> Iterator[None]:
+    """Translates httpx's errors. A registry that has never answered is not waited for."""
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        cause = _root_cause(error)
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            raise UnreachableError(
+                f"the certificate of {where} is not trusted ({cause.verify_message}); "
+                "if its authority is yours, name that in the server's SSL_CERT_FILE"
+            ) from error
+        reason = "no answer" if isinstance(error, httpx.ConnectTimeout) else quoted(str(cause))
+        message = f"cannot connect to {where}: {reason or type(cause).__name__}"
+        if has_answered:
+            raise PassingError(message) from error
+        if isinstance(cause, ssl.SSLError):
+            message += "; if it speaks plain http, pass `insecure`"
+        raise UnreachableError(message) from error
+    except httpx.TimeoutException as error:
+        raise PassingError(f"the connection to {where} stalled") from error
+    except (httpx.TransportError, ssl.SSLError) as error:
+        raise PassingError(f"the connection to {where} broke off") from error
+    except (httpx.InvalidURL, UnicodeError) as error:
+        raise UnreachableError(f"cannot connect to {where}: {quoted(str(error))}") from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The innermost error of the operating system, which says most."""
+    found, link = error, error.__cause__
+    while link:
+        found = link if isinstance(link, OSError) else found
+        link = link.__cause__ or (None if isinstance(link, OSError) else link.__context__)
+    return found
