@@ -24,7 +24,8 @@ def test_a_killed_pull_resumes_and_its_model_runs_and_is_pushed(tmp_path, regist
 
         copy = f"{registry.host}/me/copy:v2"
         server.http.post("/api/copy", json={"source": name, "destination": copy})
-        assert server.stream("/api/push", name=copy, insecure=True)[-1] == {"status": "success"}
+        pushed = server.stream("/api/push", model="", name=copy, insecure=True)
+        assert pushed[-1] == {"status": "success"}
         assert registry.manifests["me/copy", "v2"] == manifest
         assert "not found" in server.error(404, "/api/pull", model=f"{name}0", insecure=True)
         assert "Traceback" not in server.log

@@ -3,14 +3,16 @@
 from fastapi import APIRouter, Request, Response
 
 from puna.api.bodies import read_body, service_of
-from puna.api.ollama.wire import Named
 from puna.api.responses import Lines, progress_lines
 from puna.service.pushing import push_model
+from puna.validation import Fields
 
 router = APIRouter()
 
 
-class TransferBody(Named):
+class TransferBody(Fields):
+    model: str = ""
+    name: str = ""  # Ollama's own command sends this, beside an empty `model`
     insecure: bool = False
     stream: bool = True
 
@@ -18,12 +20,14 @@ class TransferBody(Named):
 @router.post("/api/pull")
 async def pull(request: Request) -> Response:
     body = await read_body(request, TransferBody)
-    progress = service_of(request).puller.pull(body.model, insecure=body.insecure)
+    progress = service_of(request).puller.pull(body.model or body.name, insecure=body.insecure)
     return Lines(progress_lines(progress), stream=body.stream)
 
 
 @router.post("/api/push")
 async def push(request: Request) -> Response:
     body, service = await read_body(request, TransferBody), service_of(request)
-    progress = push_model(service.store, service.settings, body.model, insecure=body.insecure)
+    progress = push_model(
+        service.store, service.settings, body.model or body.name, insecure=body.insecure
+    )
     return Lines(progress_lines(progress), stream=body.stream)

@@ -16,6 +16,7 @@ from puna.store.dialects import START_BYTES, refusal_for_start
 from puna.store.manifests import WEIGHTS, Layer
 from puna.store.registry.client import Ask, Client
 from puna.store.registry.faults import PassingError, RefusalError, Result, host_of
+from puna.store.registry.intake import Intake
 from puna.store.registry.partial import Part, Partial
 from puna.types import Progress
 
@@ -114,13 +115,13 @@ class _Download:
             all_may_go.set()
 
         self._report(self._partial.completed)
-        await self._judge_start()
         try:
             async with asyncio.TaskGroup() as streams:
                 for number in range(min(self._client.streams, len(waiting))):
                     streams.create_task(stream(is_first=number == 0))
         except ExceptionGroup as faults:
             raise faults.exceptions[0] from None
+        await self._judge_start()
         while await self._on_disk(self._partial.hash_more):
             pass
 
@@ -135,6 +136,7 @@ class _Download:
 
     async def _fetch_range(self, part: Part, all_may_go: asyncio.Event) -> None:
         """Asks the registry each time, as the link that it gives may expire."""
+        await self._judge_start()
         start, end = part.next, part.end if self._is_accepted else min(part.end, START_BYTES)
         if start >= end:
             return
@@ -145,18 +147,27 @@ class _Download:
                 end = self._layer.size  # no ranges here, so this answer must fill every part
             elif self._is_accepted:
                 all_may_go.set()
-            async for chunk in response.aiter_raw():
-                await self._on_disk(self._partial.write, offset, chunk)
-                self._report(self._partial.completed)
-                await self._judge_start()
-                offset += len(chunk)
-                if offset > end:
-                    break
+            await self._receive(response, Intake(offset, self._write), end)
         if part.next == start:
             raise PassingError(
                 f"{host_of(response.url)} sent none of the range that was asked for "
                 f"of the digest {self._layer.digest}"
             )
+
+    async def _receive(self, response: httpx.Response, intake: Intake, end: int) -> None:
+        try:
+            async for chunk in response.aiter_raw():
+                await intake.add(chunk)
+                await self._judge_start()
+                if intake.offset > end:
+                    break
+        finally:
+            await intake.flush()
+
+    def _write(self, offset: int, data: bytearray) -> asyncio.Future[None]:
+        written = self._on_disk(self._partial.write, offset, data)
+        written.add_done_callback(lambda _: self._report(self._partial.completed))
+        return written
 
     def _first_byte(self, response: httpx.Response) -> int:
         first, total = "0", response.headers.get("content-length", "")
@@ -191,5 +202,5 @@ class _Download:
             Progress(f"pulling {short_digest(layer)}", layer.digest, layer.size, completed)
         )
 
-    async def _on_disk(self, work: Callable[..., Result], *arguments: object) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)
+    def _on_disk(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._disk, work, *arguments)

@@ -103,7 +103,7 @@ class Partial:
         for part in self.parts:
             self._record(part)
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytearray) -> None:
         """Keeps whatever of `data` continues a part. The rest is here already, or not next."""
         end = offset + len(data)
         for part in self.parts:
