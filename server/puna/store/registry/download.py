@@ -22,6 +22,8 @@ from puna.types import Progress
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-\d+/(\d{1,20}|\*)")
 _WATCH_SECONDS = 0.1
+# One thread for all pulls, so that the memory for a model's start is taken only once.
+_judge = ThreadPoolExecutor(1, "judge")
 
 
 def short_digest(layer: Layer) -> str:
@@ -187,9 +189,8 @@ class _Download:
         wanted = min(START_BYTES, self._layer.size)
         if self._is_accepted or self._partial.prefix < wanted:
             return
-        if refusal := await self._on_disk(
-            lambda: refusal_for_start(self._partial.read_start(wanted))
-        ):
+        verdict = _judge.submit(lambda: refusal_for_start(self._partial.read_start(wanted)))
+        if refusal := await asyncio.wrap_future(verdict):
             # More than the start is what Ollama has downloaded, and may want to finish.
             if self._partial.completed < 2 * START_BYTES:
                 await self._on_disk(self._partial.discard)

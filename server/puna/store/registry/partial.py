@@ -115,7 +115,8 @@ class Partial:
         self.hash_more()  # while it is still in the page cache
 
     def read_start(self, count: int) -> bytes:
-        return os.pread(self._descriptor, count, 0)
+        with self._path.open("rb") as file:
+            return file.read(count)
 
     def hash_more(self) -> bool:
         """One short step. False if there was nothing to do."""

@@ -45,8 +45,7 @@ class Upload:
 
     async def run(self) -> None:
         try:
-            if not await self._is_there():
-                await self._send()
+            await self._send()
         except OSError as error:
             raise self._damaged(error.strerror or str(error)) from error
         self._report(self._layer.size)
@@ -65,7 +64,8 @@ class Upload:
 
     async def _send(self) -> None:
         for session in range(1, _SESSIONS + 1):
-            if not (url := await self._open_session()):
+            # Asked each time: the last session may have been completed, and its answer lost.
+            if await self._is_there() or not (url := await self._open_session()):
                 return
             try:
                 await self._fill_session(url)
