@@ -19,6 +19,8 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from puna.durations import parse_duration
 from puna.errors import PunaError
 
+# Clients and registries compare this with Ollama's numbers, so it is the version that Puna follows.
+OLLAMA_VERSION = "0.24.0"
 DEFAULT_PORT = 11434
 MAX_SLOTS = 255  # llama.cpp has 256 sequences, and snapshots need one
 
@@ -109,6 +111,13 @@ class Settings(BaseSettings):
     flash_attention: Switch | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
     cache_ram: Size | None = Field(None, alias="PUNA_CACHE_RAM", validate_default=False)
     cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")
+    transfer_streams: int = Field(4, alias="OLLAMA_MAX_TRANSFER_STREAMS", ge=0)
+    stall_timeout: Seconds = Field(30, alias="PUNA_STALL_TIMEOUT", gt=0, le=86400)
+    hub_endpoint: str = Field("https://huggingface.co", alias="HF_ENDPOINT")
+    hub_offline: Switch = Field(False, alias="HF_HUB_OFFLINE")
+    hub_token: str = Field("", alias="HF_TOKEN", repr=False)
+    hub_token_path: Folder | None = Field(None, alias="HF_TOKEN_PATH")
+    hub_home: Folder = Field(Path("~/.cache/huggingface"), alias="HF_HOME")
     debug: Switch = Field(False, alias="OLLAMA_DEBUG")
 
     @model_validator(mode="before")

@@ -70,7 +70,7 @@ def test_a_fault_is_named_by_its_line(server, default_model, tmp_path, line, nam
     assert named in result.stderr
 
 
-@pytest.mark.parametrize("source", ["./missing.gguf", "no-such-model", "./Modelfile"])
+@pytest.mark.parametrize("source", ["./missing.gguf", "./Modelfile"])
 def test_a_from_that_leads_nowhere_is_named_by_its_line(server, tmp_path, source):
     result = server.puna("create", "bad", "-f", saved(tmp_path, f"# Mine\nFROM {source}"))
     assert "line 2" in result.stderr

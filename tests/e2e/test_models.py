@@ -154,5 +154,4 @@ def test_a_pull_that_cannot_work_says_why(new_server, hub):
     server = new_server(HF_ENDPOINT=hub.url)
     assert "not found" in server.stream("/api/pull", model="hf.co/me/other")[-1]["error"]
     assert "Q8_0" in server.error(400, "/api/pull", model="hf.co/me/Tiny:Q9")
-    assert "hf.co/<user>/<repo>" in server.error(400, "/api/pull", model="llama3")
     assert server.names() == []

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import shutil
 from types import SimpleNamespace
 
@@ -60,17 +61,21 @@ def translate(source, destination):
     return gguf.GGUFReader(destination)
 
 
+def refusal_for(start):
+    return refusal_for_start(io.BytesIO(start))
+
+
 @pytest.mark.parametrize(("family", "architecture", "keys", "tensors"), UNTRANSLATED)
 def test_the_start_of_a_file_tells_its_family(tmp_path, family, architecture, keys, tensors):
     path = write_header(tmp_path / "m.gguf", architecture, keys, [*tensors, "last"])
     data = path.read_bytes()
-    assert f"Ollama publishes {family} in" in refusal_for_start(data[: data.index(b"last")])
+    assert f"Ollama publishes {family} in" in refusal_for(data[: data.index(b"last")])
 
 
 def test_snowflakes_embedder_is_told_by_its_character_map(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "bert")
     writer.add_array("tokenizer.ggml.precompiled_charsmap", list("QUJD"))
-    assert "snowflake" in refusal_for_start(finish_gguf(writer).read_bytes())
+    assert "snowflake" in refusal_for(finish_gguf(writer).read_bytes())
 
 
 @pytest.mark.parametrize(("architecture", "keys", "tensors"), MADE_FOR_LLAMA_CPP)
@@ -78,13 +83,13 @@ def test_no_start_of_a_file_for_llama_cpp_is_refused(tmp_path, architecture, key
     path = write_header(tmp_path / "m.gguf", architecture, keys, tensors)
     data = path.read_bytes()
     assert find_dialect(read_header(path)) is None
-    assert not any(refusal_for_start(data[:length]) for length in range(len(data)))
+    assert not any(refusal_for(data[:length]) for length in range(len(data)))
 
 
 @given(st.integers(0, 9000), st.binary(max_size=8))
 def test_a_translated_family_is_not_refused_however_its_start_is_damaged(offset, junk):
     data = (FOLDER / "gpt-oss.gguf").read_bytes()
-    assert refusal_for_start(data[:offset] + junk + data[offset + len(junk) : 9000]) is None
+    assert refusal_for(data[:offset] + junk + data[offset + len(junk) : 9000]) is None
 
 
 def test_the_manual_lists_every_family():

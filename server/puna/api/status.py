@@ -8,12 +8,11 @@ from fastapi.responses import PlainTextResponse
 
 from puna.api.bodies import service_of
 from puna.api.responses import Line, json_response
+from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
 from puna.pool import Resident
 from puna.service.catalog import Model
 
-# Clients compare this with Ollama's numbers, so it is the version whose API Puna follows.
-OLLAMA_VERSION = "0.24.0"
 _SLOTS_PATIENCE_SECONDS = 1
 
 router = APIRouter()

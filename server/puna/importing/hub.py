@@ -9,6 +9,7 @@ from puna.errors import ModelFileError, PunaError
 from puna.importing.config import CONFIG_FILE, read_config
 from puna.importing.convert import conversion_bytes, convert_checkpoint
 from puna.importing.description import DESCRIPTION_FILES, read_description
+from puna.importing.disk import require_free_space
 from puna.importing.file_types import file_type_for
 from puna.importing.files import WAY_OUT
 from puna.importing.hub_client import Snapshot, download, find_file, find_snapshot, missing_bytes
@@ -50,7 +51,7 @@ def import_from_hub(repo: str, tag: str, work_dir: Path, report: Report) -> Path
         to_write = conversion_bytes(
             read_description(folder), file_type, sum(shard.size for shard in shards)
         )
-        _require_free_space(work_dir, to_download + to_write, repo)
+        require_free_space(work_dir, to_download + to_write, f"downloading and converting {repo}")
         for shard in shards:
             download(shard, folder, report_download)
     except OSError as error:
@@ -72,8 +73,8 @@ def _require_plain_safetensors(snapshot: Snapshot) -> None:
         return
     if ggufs:
         raise ModelFileError(
-            f"{snapshot.repo} holds GGUF files ({_some_of(ggufs)}), which cannot be pulled yet: "
-            "download one and add it with `puna create`"
+            f"{snapshot.repo} holds GGUF files ({_some_of(ggufs)}), and none can be pulled "
+            "under this tag: download one and add it with `puna create`"
         )
     weights = [name for name in names if PurePosixPath(name).suffix in _WEIGHT_SUFFIXES]
     raise ModelFileError(
@@ -99,12 +100,3 @@ def _prepare_folder(work_dir: Path, snapshot: Snapshot) -> Path:
     for killed_conversion in work_dir.glob(f"{_RESULT_FILE}*"):
         killed_conversion.unlink()
     return folder
-
-
-def _require_free_space(work_dir: Path, needed_bytes: int, repo: str) -> None:
-    free_bytes = shutil.disk_usage(work_dir).free
-    if free_bytes < needed_bytes:
-        raise PunaError(
-            f"not enough disk space: downloading and converting {repo} needs "
-            f"{needed_bytes / 1e6:,.0f} MB in {work_dir}, and {free_bytes / 1e6:,.0f} MB are free"
-        )

@@ -34,7 +34,8 @@ class Service:
         catalog.start()
         pool: Pool[Model] = Pool(settings)
         generator = Generator(settings, catalog, templating, pool)
-        creator, puller = Creator(store, templating, settings), Puller(store, settings.home)
+        puller = Puller(store, settings)
+        creator = Creator(store, templating, settings, puller.pull)
         return cls(settings, store, catalog, templating, pool, generator, creator, puller)
 
     async def close(self) -> None:

@@ -1,14 +1,14 @@
 """Makes a model from uploaded files, or from another model."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from puna.chat.templates import Template
 from puna.config import Settings
-from puna.errors import BadRequestError, PunaError
+from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import converting, move_into_store
 from puna.service.sources import Source, stored_source, uploaded_source
@@ -27,6 +27,8 @@ _NO_TEMPLATE = (
     "chat_template.jinja, which `ollama create` may leave out, use `puna create` or add a TEMPLATE"
 )
 
+Pull = Callable[[str], AsyncGenerator[Progress]]
+
 
 @dataclass(frozen=True, slots=True)
 class Creation:
@@ -43,7 +45,10 @@ class Creation:
 
 
 class Creator:
-    def __init__(self, store: Store, templating: Templating, settings: Settings) -> None:
+    def __init__(
+        self, store: Store, templating: Templating, settings: Settings, pull: Pull
+    ) -> None:
+        self._pull = pull
         self._store = store
         self._settings = settings
         self._templating = templating
@@ -52,9 +57,13 @@ class Creator:
     async def create(self, creation: Creation) -> AsyncGenerator[Progress]:
         """Closing the generator stops the work.
 
-        Everything is checked before the first line, so that a fault gets its status code.
+        Unless the base must be pulled, all is checked before the first line, so that a fault gets
+        its status code.
         """
         name = ModelName.parse(creation.name)
+        async with aclosing(self._pull_if_absent(creation.base)) as pulling:
+            async for line in pulling:
+                yield line
         source = await asyncio.to_thread(self._source, creation)
         quantize = source.quantization_left(creation.quantize)
         recipe = await self._amended(source.recipe, creation)
@@ -80,6 +89,22 @@ class Creator:
             if made:
                 await asyncio.to_thread(self._store.retire, creation.files.values())
         yield Progress("success")
+
+    async def _pull_if_absent(self, base: str) -> AsyncGenerator[Progress]:
+        if not base:
+            return
+        with _blaming("from"), suppress(NotFoundError):
+            await asyncio.to_thread(self._store.read, ModelName.parse(base))
+            return
+        try:
+            async with aclosing(self._pull(base)) as lines:
+                async for line in lines:
+                    if line.status != "success":  # which would tell the client that all is done
+                        yield line
+        except PunaError as error:
+            raise NotFoundError(
+                f"from: model '{base}' not found here, and it could not be pulled: {error}"
+            ) from None
 
     def _source(self, creation: Creation) -> Source:
         if creation.base:

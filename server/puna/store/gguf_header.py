@@ -1,6 +1,5 @@
 """Reads a GGUF's metadata and tensor list, trusting none of its counts."""
 
-import io
 import math
 import os
 import stat
@@ -133,11 +132,12 @@ def read_header(path: Path) -> Header:
         return Header(contents.metadata, contents.tensors, path, start, spans)
 
 
-def read_start(data: bytes) -> Contents:
-    """As much of a header as the first bytes of a file hold, which may be nothing."""
-    contents = Contents({}, [])
+def read_start(file: BinaryIO, size: int) -> Contents:
+    """As much of a header as the first `size` bytes of a file hold, which may be nothing."""
+    contents, reader = Contents({}, []), _Reader(file)
+    reader.size = min(reader.size, size)
     with suppress(ModelFileError, struct.error, OverflowError):
-        _fill(contents, _Reader(io.BytesIO(data)))
+        _fill(contents, reader)
     return contents
 
 

@@ -1,5 +1,7 @@
 """Ollama publishes some families in GGUFs of its own layout, which llama.cpp cannot load."""
 
+from typing import BinaryIO
+
 from puna.store.dialects.families import Dialect, find_dialect
 from puna.store.gguf_header import read_start
 
@@ -9,10 +11,10 @@ __all__ = ["START_BYTES", "Dialect", "find_dialect", "refusal_for_start"]
 START_BYTES = 16 * 2**20
 
 
-def refusal_for_start(data: bytes) -> str | None:
-    """Why Puna could not run the GGUF that starts with `data`, and what to pull instead.
+def refusal_for_start(file: BinaryIO) -> str | None:
+    """Why Puna could not run the GGUF whose start is in `file`, and what to pull instead.
 
     None if it can, or if these bytes do not tell. The text is whole sentences, and names no model.
     """
-    dialect = find_dialect(read_start(data))
+    dialect = find_dialect(read_start(file, START_BYTES))
     return dialect.refusal if dialect and not dialect.translation else None
