@@ -44,6 +44,7 @@ def main() -> None:
     names = [workload.name for workload in WORKLOADS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, help="fewer, for the four longest workloads")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="workloads to run")
     parser.add_argument("--peers", nargs="*", help="peers to run, by name; all by default")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
@@ -59,7 +60,9 @@ def main() -> None:
     results = Results()
     for number in range(1, arguments.rounds + 1):
         first = number % len(contestants)  # so that none always goes first
-        run_round(number, contestants[first:] + contestants[:first], workloads, model, results)
+        has_long = number <= (arguments.long_rounds or number)
+        due = [workload for workload in workloads if has_long or not workload.is_long]
+        run_round(number, contestants[first:] + contestants[:first], due, model, results)
     print(f"\n{format_report(results, workloads)}")
     if arguments.chart:
         draw_chart(results, workloads, arguments.chart)

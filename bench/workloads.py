@@ -41,6 +41,7 @@ class Workload:
     name: str
     target: float  # the least ratio to the best peer
     run: Callable[[Running, random.Random], float]
+    is_long: bool = False  # some peer takes many times as long as for the others
 
 
 def document(dice: random.Random, words: int) -> str:
@@ -142,9 +143,9 @@ WORKLOADS = (
     Workload("deep", 0.95, _deep),
     Workload("crowd", 1.0, _crowd),
     Workload("ping", 0.85, _ping),
-    Workload("shared", 1.4, _shared),
-    Workload("rotate", 0.95, _rotate),
-    Workload("switch", 0.9, _switch),
+    Workload("shared", 1.4, _shared, is_long=True),
+    Workload("rotate", 0.95, _rotate, is_long=True),
+    Workload("switch", 0.9, _switch, is_long=True),
     Workload("edit", 1.0, _edit),
-    Workload("resume", 10, _resume),
+    Workload("resume", 10, _resume, is_long=True),
 )
