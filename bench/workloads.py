@@ -131,8 +131,9 @@ def _switch(server: Running, dice: random.Random) -> float:
 
 def _edit(server: Running, dice: random.Random) -> float:
     function = _FUNCTION.format(things=dice.choice(("parcels", "crates", "samples", "orders")))
-    name = dice.choice(("load", "mass", "amount"))
-    prompt = f"```python\n{function}\n```\nRewrite this function with `total` renamed to `{name}`."
+    name = dice.choice(("weigh", "tally", "measure"))
+    order = f"Write this function out again. Change only its name, to `{name}`."
+    prompt = f"```python\n{function}\n```\n{order}"
     server.ask(prompt, 1)
     return _whole(server, prompt, 96).per_token
 
