@@ -1,12 +1,10 @@
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from puna import fit
-from puna.machine import free_memory, usable_cores
-from puna.types import Demand
-
-GIB = 2**30
+from puna.machine import free_memory, free_swap, usable_cores
 
 
 @pytest.fixture
@@ -57,18 +55,7 @@ def test_free_memory_is_within_the_cgroups_limit_and_counts_the_file_cache(machi
     assert free_memory(root) == 1500
 
 
-@pytest.mark.parametrize(
-    ("essential", "wanted", "spare_gib", "cells"),
-    [
-        (4097, 4097, 99, 8192),
-        (20_000, 20_000, 99, 20_224),
-        (4097, 4097, 6.25, 6144),
-        (4097, 4097, 0, 4096),
-        (100, 4097, 99, 8192),
-        (100, 4097, 10, 4096),
-    ],
-)
-def test_a_cache_doubles_as_far_as_memory_allows_and_idle_work_gets_only_plenty(
-    essential, wanted, spare_gib, cells
-):
-    assert fit.grant_cells(Demand(4096, essential, wanted), 2**20, int(spare_gib * GIB)) == cells
+@pytest.mark.parametrize(("limit", "swap"), [("max", 700), ("9000", 0)])
+def test_swap_counts_only_where_no_cgroup_limits_memory(machine, monkeypatch, limit, swap):
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=700))
+    assert free_swap(machine("0::/", {"sys/fs/cgroup/memory.max": limit})) == swap

@@ -4,7 +4,7 @@ import ipaddress
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -103,10 +103,17 @@ class Settings(BaseSettings):
     home: Folder = Field(Path("~/.puna"), alias="PUNA_HOME")
     slots: int = Field(8, alias="OLLAMA_NUM_PARALLEL", ge=1, le=MAX_SLOTS)
     max_queue: int = Field(512, alias="OLLAMA_MAX_QUEUE", ge=0)
-    max_loaded_models: int = Field(3, alias="OLLAMA_MAX_LOADED_MODELS", ge=1)
+    max_loaded_models: int | None = Field(None, alias="OLLAMA_MAX_LOADED_MODELS", ge=1)
     context_length: int | None = Field(None, alias="OLLAMA_CONTEXT_LENGTH", ge=1)
     keep_alive: Seconds = Field(300, alias="OLLAMA_KEEP_ALIVE")
     flash_attention: Switch | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
+    kv_cache_type: Annotated[Literal["f16", "q8_0", "q4_0"], BeforeValidator(str.lower)] = Field(
+        "f16", alias="OLLAMA_KV_CACHE_TYPE"
+    )
+    gpu_overhead: Size = Field(ByteSize(0), alias="OLLAMA_GPU_OVERHEAD")
+    spread: Switch = Field(False, alias="OLLAMA_SCHED_SPREAD")
+    llm_library: str = Field("", alias="OLLAMA_LLM_LIBRARY")
+    load_timeout: Seconds = Field(300, alias="OLLAMA_LOAD_TIMEOUT")
     cache_ram: Size | None = Field(None, alias="PUNA_CACHE_RAM", validate_default=False)
     cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")
     debug: Switch = Field(False, alias="OLLAMA_DEBUG")

@@ -1,8 +1,9 @@
-"""The cores and memory that this process may really use: the affinity mask and the cgroup."""
+"""The cores and memory that this process may really use, and what its children do use."""
 
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -38,6 +39,37 @@ def free_memory(root: Path = ROOT) -> int:
             )
             free = min(free, int(limit) - int(used) + cache)
     return max(0, free)
+
+
+def free_swap(root: Path = ROOT) -> int:
+    """None of it is counted on within a cgroup's limit, which mostly covers swap too."""
+    total = psutil.virtual_memory().total
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdecimal() and int(limit) < total:
+            return 0
+    return psutil.swap_memory().free
+
+
+def private_memory(pid: int | None) -> int:
+    """What a process's exit would add to `free_memory`."""
+    with suppress(psutil.Error):
+        if pid:
+            memory = psutil.Process(pid).memory_info()
+            return memory.rss - int(getattr(memory, "shared", 0))
+    return 0
+
+
+def progress_of(pid: int | None) -> object:
+    """Changes for as long as a process reads or fills memory."""
+    with suppress(psutil.Error):
+        if pid:
+            process = psutil.Process(pid)
+            resident = process.memory_info().rss
+            with suppress(psutil.Error, AttributeError):  # not every system counts I/O
+                return resident, process.io_counters()
+            return resident
+    return None
 
 
 def _physical_cores(root: Path) -> int:

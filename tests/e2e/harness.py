@@ -143,12 +143,22 @@ class Server:
     def busy_slots(self):
         return [slot for slot in self.get("/slots") if slot["is_processing"]]
 
-    def children(self, kind="model_main"):
+    def children(self, kind=None):
+        """The workers that have loaded a model, or the children with `kind` in their command."""
+        if kind is None:
+            return [each for each in self.children("model_main") if self._has_loaded(each)]
         return [
             child
             for child in self.process.children()
             if not has_ended(child) and any(kind in part for part in child.cmdline())
         ]
+
+    def spares(self):
+        """Workers without a model's weights."""
+        return [each for each in self.children("model_main") if not self._has_loaded(each)]
+
+    def _has_loaded(self, child):
+        return f" as process {child.pid}:" in self.log
 
     @contextmanager
     def silent_client(self, **body):

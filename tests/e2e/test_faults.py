@@ -99,8 +99,9 @@ def test_a_model_that_cannot_load_says_why(server, tmp_path):
 def test_no_child_outlives_the_server(new_server, how):
     server = new_server()
     server.generate(server.create())
+    assert eventually(server.spares)
     children = server.children("puna")
-    assert len(children) == 2
+    assert len(children) == 3
     server.process.send_signal(how)
     assert eventually(lambda: all(map(has_ended, children)))
     server.process.wait()

@@ -42,6 +42,7 @@ class Bench:
         ceiling=0,
         slots=8,
         flash_attention=None,
+        cache_type="f16",
         ram=0,
         disk=0,
         identity="weights",
@@ -53,6 +54,7 @@ class Bench:
             batch_size=512,
             threads=1,
             flash_attention=flash_attention,
+            cache_type=cache_type,
         )
         self.snapshots = open_snapshots(
             self.context, Weights(home, identity), CacheSetup(home, ram, disk)

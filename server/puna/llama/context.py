@@ -27,6 +27,7 @@ _FLASH_ATTENTION = {
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
 }
+_CACHE_TYPES = {"f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0, "q4_0": lib.GGML_TYPE_Q4_0}
 
 
 class ComputeError(PunaError):
@@ -56,6 +57,7 @@ class Context:
         batch_size: int,
         threads: int,
         flash_attention: bool | None = None,
+        cache_type: str = "f16",
     ) -> None:
         self.model = model
         self.slots = slots
@@ -69,6 +71,7 @@ class Context:
         params.n_outputs_max = self.most_outputs  # the default takes six times the memory
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.type_k = params.type_v = _CACHE_TYPES[cache_type]
         params.kv_unified = True
         params.swa_full = True  # a window-sized cache never recycles cells that slots share
         params.no_perf = True
@@ -200,9 +203,9 @@ class Context:
         if not memory:
             raise PunaError("this model has no KV cache, so it cannot generate text")
         self.pointer, self._batch, self._memory = pointer, batch, memory
-        self.capacity: int = lib.llama_n_ctx(pointer) - _SCRATCH_CELLS
+        self.all_cells: int = lib.llama_n_ctx(pointer)
+        self.capacity: int = self.all_cells - _SCRATCH_CELLS
         self._no_state = self._get(self._scratch, _PARTIAL)
+        self.transcript = transcript
         self.buffers = transcript.buffers()
-        cache_bytes = sum(buffer.size for buffer in self.buffers if buffer.purpose == "KV")
-        self.bytes_per_cell: int = cache_bytes // lib.llama_n_ctx(pointer)
         self.isolates_sequences = any(_ISOLATING_ATTENTION in line for line in transcript.lines)

@@ -24,8 +24,14 @@ class Buffer:
     size: int
 
     @property
-    def is_on_gpu(self) -> bool:
-        return not (self.device.startswith(("CPU", "AMX")) or self.device.endswith("_Host"))
+    def gpu(self) -> str | None:
+        """The name of the GPU that it is on, if any."""
+        is_in_ram = self.device.startswith(("CPU", "AMX")) or self.device.endswith("_Host")
+        return None if is_in_ram else self.device.partition("_")[0]
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.device.endswith("_Mapped")
 
 
 @dataclass(slots=True)
@@ -51,11 +57,15 @@ class _State(threading.local):
 
 
 _state = _State()
+_callbacks: list[object] = []  # kept alive for llama.cpp
 
 
-@cache  # also keeps the callback alive
-def start_backend(*, verbose: bool = False) -> object:
-    """Start llama.cpp, sending its warnings (or everything) to standard error."""
+@cache
+def start_backend(*, verbose: bool = False) -> str:
+    """Start llama.cpp, sending its warnings (or everything) to standard error.
+
+    Gives the reason why a GPU backend did not start, if one did not.
+    """
 
     def on_log(level: int, data: bytes, _user_data: object) -> None:
         if level != _CONTINUED:
@@ -68,10 +78,11 @@ def start_backend(*, verbose: bool = False) -> object:
         if verbose or (_state.level >= _WARNING and _NO_CONCERN not in text):
             sys.stderr.write(text)
 
-    callback = lib.llama_log_callback(on_log)
+    _callbacks.append(callback := lib.llama_log_callback(on_log))
     lib.llama_log_set(callback, None)
-    lib.llama_backend_init()
-    return callback
+    with transcribed() as transcript:
+        lib.llama_backend_init()
+    return transcript.cause if transcript.errors else ""
 
 
 @contextmanager

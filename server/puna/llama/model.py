@@ -9,15 +9,18 @@ from typing import Any
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
+from puna.llama.devices import device_array
 from puna.llama.log import transcribed
 from puna.llama.vocabulary import Vocabulary
+from puna.sizes import Split, count_layers
 
 # Their caches abort when asked for a range of a sequence.
 _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
+_PLACED = " assigned to device "
 
 
 class Model:
-    """Lives as long as its process: only an exit gives all of its memory back."""
+    """Lives as long as its process, unless it is dry: only an exit gives all of its memory back."""
 
     def __init__(
         self,
@@ -25,15 +28,22 @@ class Model:
         *,
         vocabulary_only: bool = False,
         overrides: Mapping[str, int | str] | None = None,
-        gpu_layers: int = -1,
-        main_gpu: int = 0,
+        split: Split = (),
         use_mmap: bool | None = None,
+        is_dry: bool = False,
     ) -> None:
+        """A dry model, and any context of it, allocates nothing and only reports sizes."""
         params = lib.llama_model_default_params()
         params.vocab_only = vocabulary_only
-        params.n_gpu_layers = gpu_layers
-        params.main_gpu = main_gpu
-        if use_mmap is not None:
+        params.no_alloc = is_dry
+        params.n_gpu_layers = self.gpu_layers = count_layers(split)
+        # llama.cpp keeps these pointers. Shares that are counts of layers divide them exactly.
+        self._devices = device_array([name for name, _ in split])
+        self._shares = (ctypes.c_float * lib.llama_max_devices())(*(count for _, count in split))
+        params.devices, params.tensor_split = ctypes.addressof(self._devices), self._shares
+        if is_dry:
+            params.load_mode = lib.LLAMA_LOAD_MODE_NONE
+        elif use_mmap is not None:
             params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if use_mmap else lib.LLAMA_LOAD_MODE_NONE
         if overrides:
             params.kv_overrides = _override_array(overrides)
@@ -44,6 +54,7 @@ class Model:
         self.pointer = pointer
         self.vocabulary = Vocabulary(pointer)
         self.buffers = transcript.buffers()
+        self.layers = sum(_PLACED in line for line in transcript.lines)  # with the output
         self.size = lib.llama_model_size(pointer)
         self.window = lib.llama_model_n_swa(pointer)
         self.is_recurrent = bool(
@@ -57,7 +68,7 @@ class Model:
 
     @property
     def is_on_gpu(self) -> bool:
-        return any(buffer.is_on_gpu for buffer in self.buffers)
+        return any(buffer.gpu for buffer in self.buffers)
 
     @property
     def can_be_saved(self) -> bool:
@@ -70,6 +81,9 @@ class Model:
         return not (
             lib.llama_model_has_encoder(self.pointer) or lib.llama_model_is_diffusion(self.pointer)
         )
+
+    def close(self) -> None:
+        lib.llama_model_free(self.pointer)
 
 
 def _override_array(overrides: Mapping[str, int | str]) -> Any:

@@ -5,24 +5,20 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from puna import fit, machine
 from puna.config import Settings
 from puna.errors import BadRequestError
 from puna.options import Options, merge_options, unknown_options
-from puna.pool import Booking, Lease, Pool
+from puna.pool import Lease, Pool
+from puna.service.booking import Booker
 from puna.service.catalog import Catalog, Model
 from puna.service.prompts import Prompt, PromptBuilder, write_script
 from puna.service.requests import Done, Request, Usage
 from puna.service.templating import Templating
 from puna.store.manifests import ADAPTER
 from puna.types import Conversation, Delta, Finish, Generation
-from puna.worker.messages import CacheSetup, EngineSetup, Placement
 
 log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 512
-_LARGEST_BATCH = 8192
-_UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
 _WORTH_LOGGING = 64  # tokens in a prompt
 
 
@@ -44,14 +40,10 @@ class Generator:
     def __init__(
         self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool[Model]
     ) -> None:
-        self._settings = settings
         self._catalog = catalog
         self._templating = templating
         self._pool = pool
-        self._threads = machine.usable_cores()
-        ram = settings.cache_ram
-        ram_bytes = fit.snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
-        self._cache = CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
+        self._booker = Booker(settings)
 
     async def reply(self, request: Request) -> AsyncGenerator[Delta | Done]:
         """The reply's parts and then one `Done`. Closing the generator frees its slot."""
@@ -84,11 +76,12 @@ class Generator:
         options = merge_options(model.recipe.parameters, request.options)
         has_prompt = bool(request.conversation.messages)
         script = await write_script(request, model, self._templating) if has_prompt else None
+        booking = self._booker.booking(model, options, request.keep_alive)
 
         async def with_worker(lease: Lease[Model]) -> Prepared:
-            num_ctx, warnings = self._context_length(model, options, lease)
+            num_ctx, warnings = self._booker.context_length(model, options, lease.resident)
             lease.resident.num_ctx = num_ctx
-            warnings += unknown_options(request.options) + _ignored_placement(options, lease)
+            warnings += unknown_options(request.options) + lease.resident.warnings_for(booking)
             waited = time.perf_counter_ns() - started
             prepared = Prepared(lease, model, options, num_ctx, model.repairs + warnings, waited)
             if script:
@@ -100,38 +93,7 @@ class Generator:
                     prepared.warnings += _unparsed_parts(request.conversation)
             return prepared
 
-        return (await self._pool.lease(self._booking(request, model, options), with_worker))[1]
-
-    def _booking(self, request: Request, model: Model, options: Options) -> Booking[Model]:
-        settings = self._settings
-        lengths = (fit.INITIAL_CELLS, model.header.context_length, self._asked_length(options))
-        setup = EngineSetup(
-            slots=settings.slots,
-            cells=max(min(filter(None, lengths)), _cells_for_long_rope(model)),
-            batch_size=min(max(options.num_batch, _BATCH_SIZE), _LARGEST_BATCH),
-            threads=self._threads,
-            flash_attention=settings.flash_attention,
-            placement=_placement(options),
-            cache=self._cache,
-        )
-        keep_alive = settings.keep_alive if request.keep_alive is None else request.keep_alive
-        return Booking(model.name, model, model.weights, setup, keep_alive)
-
-    def _asked_length(self, options: Options) -> int | None:
-        return options.num_ctx if options.num_ctx > 0 else self._settings.context_length
-
-    def _context_length(
-        self, model: Model, options: Options, lease: Lease[Model]
-    ) -> tuple[int, list[str]]:
-        asked, trained = self._asked_length(options), model.header.context_length
-        if not asked:
-            return min(trained or _UNTOLD_CONTEXT, lease.resident.roomiest_context), []
-        if trained and asked > trained:
-            return trained, [
-                f"num_ctx {asked} is more than the {trained} tokens that this model was "
-                f"trained for, so it was clamped to {trained}."
-            ]
-        return min(asked, 2**31 - 1), []
+        return (await self._pool.lease(booking, with_worker))[1]
 
 
 def _require_generator(model: Model, job: str) -> None:
@@ -141,30 +103,6 @@ def _require_generator(model: Model, job: str) -> None:
         raise BadRequestError(f"{model.name} does not support {job}: its GGUF has no tensors")
     if model.recipe.file(ADAPTER):
         raise BadRequestError(f"{model.name} has an adapter, which Puna cannot apply yet")
-
-
-def _cells_for_long_rope(model: Model) -> int:
-    """llama.cpp picks LongRoPE's factors by the cache's size. They must not change as it grows."""
-    header = model.header
-    if not any(tensor.name == "rope_factors_long.weight" for tensor in header.tensors):
-        return 0
-    key = f"{header.architecture}.rope.scaling.original_context_length"
-    return header.integer(key, header.context_length)
-
-
-def _placement(options: Options) -> Placement:
-    return Placement(options.num_gpu, options.main_gpu, options.use_mmap)
-
-
-def _ignored_placement(options: Options, lease: Lease[Model]) -> list[str]:
-    """Other clients may be using the weights, so a request does not move them."""
-    setup = lease.worker.load.engine
-    asked = _placement(options)
-    if not setup or asked in (setup.placement, Placement()):
-        return []
-    if not lease.worker.footprint.gpu_bytes and asked.use_mmap in (None, setup.placement.use_mmap):
-        return []  # on a CPU, the other two change nothing
-    return ["num_gpu, main_gpu and use_mmap take effect when the model is next loaded."]
 
 
 def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generation:
@@ -188,8 +126,9 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
 def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> Done:
     model, length = prepared.model, len(prompt.tokens)
     warnings = prepared.warnings + _ending_warnings(finish, prepared.options, prepared.num_ctx)
+    logged_once = (prepared.fallback, *model.repairs, *prepared.lease.resident.warnings)
     for warning in warnings:
-        if warning not in (prepared.fallback, *model.repairs):  # those are logged once, when found
+        if warning not in logged_once:
             log.warning("%s: %s", model.name, warning)
     if length >= _WORTH_LOGGING or finish.cached_from != "a slot":
         source = finish.cached_from if finish.cached_count else "the cache"

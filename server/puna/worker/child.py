@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import pickle
 import signal
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from puna.errors import PunaError, WorkerDiedError
@@ -62,8 +63,11 @@ class Inbox:
 class Child(asyncio.Protocol):
     """Starts at once. Requests may be opened before the process is up."""
 
-    def __init__(self, module: str, label: str) -> None:
+    def __init__(
+        self, module: str, label: str, environment: Mapping[str, str] | None = None
+    ) -> None:
         self.label = label
+        self._environment = {**os.environ, **environment} if environment else None
         self.exit_code: int | None = None
         self._inboxes: dict[int, Inbox] = {}
         self._ids = itertools.count()
@@ -80,6 +84,15 @@ class Child(asyncio.Protocol):
     @property
     def is_alive(self) -> bool:
         return not (self._death or self._stop_reason or self._disconnected.is_set())
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self.exit_code is None else None
+
+    @property
+    def death(self) -> str:
+        """How it ended, with the tail of its log if that was not by `stop`. Empty until then."""
+        return self._death
 
     def open(self, request: object) -> Inbox:
         """Send a request. Leaving the inbox's `with` block early cancels it."""
@@ -170,6 +183,7 @@ class Child(asyncio.Protocol):
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
+                env=self._environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the front, which ends its children in order
             )

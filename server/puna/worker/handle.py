@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
+from puna.sizes import Footprint, Gpu
 from puna.types import Demand, Generation, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
     EncodePrompt,
-    Footprint,
     Grant,
     Keep,
+    LimitSnapshots,
     ListSlots,
     Load,
     Loaded,
+    MeasureGpus,
     Retire,
     Tokenize,
 )
@@ -28,16 +30,21 @@ _KEEP_POLL_SECONDS = 0.05
 
 
 class Worker:
-    def __init__(self, load: Load, grant: Callable[[Demand, Footprint], int]) -> None:
+    def __init__(
+        self, child: Child, load: Load, grant: "Callable[[Worker, Demand], Awaitable[int]]"
+    ) -> None:
+        """`child` has listed its devices, and has loaded nothing."""
         self.name = load.name
         self.load = load
         self.footprint = Footprint()
+        self.granted_cells = 0  # that the KV cache is moving to
         self.generating = 0  # requests that the engine has, running or queued
-        self.child = Child("puna.worker.model_main", f"the worker of {load.name}")
+        self.child = child
+        child.label = f"the worker of {load.name}"
         self._grant = grant
         self._outcome: Loaded | PunaError | None = None
         self._has_outcome = asyncio.Event()
-        self._supervision = asyncio.create_task(self._supervise(self.child.open(load)))
+        self._supervision = asyncio.create_task(self._supervise())
 
     @property
     def is_loaded(self) -> bool:
@@ -51,7 +58,7 @@ class Worker:
     async def wait_until_loaded(self) -> None:
         await self._has_outcome.wait()
         if isinstance(self._outcome, PunaError):
-            raise type(self._outcome)(f"{self.name} could not be loaded: {self._outcome}")
+            raise self._outcome
 
     def generate(self, request: Generation, on_complete: Callable[[], None]) -> Inbox:
         """`on_complete` is called when the engine is done, however much is still unread."""
@@ -89,6 +96,14 @@ class Worker:
     async def clear_cache(self) -> None:
         await self.child.call(ClearCache())
 
+    async def gpus(self) -> list[Gpu]:
+        """Those that it has layers on, with their memory as of now."""
+        names = tuple(share.name for share in self.footprint.gpus)
+        return await self.child.call(MeasureGpus(names)) if names else []
+
+    def limit_snapshots(self, headroom: int) -> None:
+        self.child.tell(LimitSnapshots(headroom))
+
     def stop(self, reason: str) -> None:
         """Its requests fail at once. `child.life` ends once it has saved its prompts."""
         message = f"the worker of {self.name} was stopped: {reason}"
@@ -97,18 +112,21 @@ class Worker:
         else:
             self.child.stop(message)
 
-    async def _supervise(self, news: Inbox) -> None:
+    async def _supervise(self) -> None:
         try:
+            news = self.child.open(self.load)
             self._outcome = loaded = await news.next()
             self.footprint = loaded.footprint
             self._has_outcome.set()
             while True:
                 message = await news.next()
                 if isinstance(message, Demand):
-                    self.child.tell(Grant(self._grant(message, self.footprint)))
-                else:
-                    self.footprint = message
+                    self.granted_cells = await self._grant(self, message)
+                    self.child.tell(Grant(self.granted_cells))
+                    continue
+                if message.cells != self.footprint.cells:
                     log.info("%s: the KV cache now holds %d tokens", self.name, message.cells)
+                self.footprint, self.granted_cells = message, 0
         except PunaError as error:
             if not self._outcome:
                 self._outcome = error

@@ -1,32 +1,69 @@
 """What a model's worker opens when it starts."""
 
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
 from puna.engine.cache.disk import Disk, report
 from puna.engine.cache.snapshots import Snapshots
-from puna.errors import BadRequestError
+from puna.errors import BadRequestError, PunaError
 from puna.llama.context import Context
+from puna.llama.devices import list_gpus, measure_gpu
 from puna.llama.log import start_backend
+from puna.llama.measuring import dry_needs
 from puna.llama.model import Model
+from puna.sizes import Gpu, Needs
 from puna.snapshots.blocks import digest
-from puna.worker.messages import CacheSetup, EngineSetup, Footprint, Load, Placement, Weights
+from puna.worker.channel import Parent
+from puna.worker.messages import (
+    CacheSetup,
+    Devices,
+    DryLoad,
+    EngineSetup,
+    ListDevices,
+    Load,
+    MeasureGpus,
+    Weights,
+)
 
 
-def open_model(load: Load) -> Model:
-    start_backend(verbose=load.verbose)
-    placement = load.engine.placement if load.engine else Placement()
+def wait_for_load(parent: Parent, requests: Iterator[tuple[int, Any]]) -> tuple[int, Load]:
+    """Until then, answer what the pool asks in order to place a model."""
+    while True:
+        request_id, request = next(requests)
+        match request:
+            case Load():
+                return request_id, request
+            case ListDevices():
+                parent.answer(request_id, partial(_list_devices, request))
+            case MeasureGpus():
+                parent.answer(request_id, partial(measure_gpus, request))
+            case DryLoad():
+                parent.answer(request_id, partial(_dry_load, request))
+
+
+def measure_gpus(request: MeasureGpus) -> list[Gpu]:
+    return [measure_gpu(name) for name in request.names]
+
+
+def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = False) -> Model:
     return Model(
-        load.weights.path,
-        vocabulary_only=load.engine is None,
-        overrides=dict(load.weights.overrides),
-        gpu_layers=placement.gpu_layers,
-        main_gpu=placement.main_gpu,
-        use_mmap=placement.use_mmap,
+        weights.path,
+        vocabulary_only=setup is None,
+        overrides=dict(weights.overrides),
+        split=setup.split if setup else (),
+        use_mmap=setup.use_mmap if setup else None,
+        is_dry=is_dry,
     )
 
 
-def open_context(model: Model, setup: EngineSetup) -> Context:
+def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, ...]]:
+    """With a warning if its KV cache is not of the type that was asked for."""
     if not model.can_generate:
         raise BadRequestError("encoder and diffusion models cannot generate text in Puna")
-    return Context(
+    of_type = partial(
+        Context,
         model,
         cells=setup.cells,
         slots=setup.slots,
@@ -34,6 +71,16 @@ def open_context(model: Model, setup: EngineSetup) -> Context:
         threads=setup.threads,
         flash_attention=setup.flash_attention,
     )
+    if setup.cache_type == "f16":
+        return of_type(), ()
+    reason = "it needs flash attention, which OLLAMA_FLASH_ATTENTION turns off"
+    if setup.flash_attention is not False:
+        try:
+            return of_type(cache_type=setup.cache_type), ()
+        except PunaError as error:  # mostly a head size that the type's block does not divide
+            reason = str(error)
+    warning = f"The KV cache is f16, not {setup.cache_type} (OLLAMA_KV_CACHE_TYPE): {reason}."
+    return of_type(), (warning,)
 
 
 def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
@@ -46,15 +93,13 @@ def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Sna
     return Snapshots(key, setup.ram_bytes, disk)
 
 
-def measure(context: Context) -> Footprint:
-    model = context.model
-    copied = sum(buffer.size for buffer in model.buffers if "Mapped" not in buffer.device)
-    buffers = model.buffers + context.buffers
-    total = model.size + sum(buffer.size for buffer in context.buffers)
-    return Footprint(
-        cells=context.capacity,
-        bytes_per_cell=context.bytes_per_cell,
-        total_bytes=total,
-        gpu_bytes=min(total, sum(buffer.size for buffer in buffers if buffer.is_on_gpu)),
-        mapped_bytes=max(0, model.size - copied),
-    )
+def _list_devices(request: ListDevices) -> Devices:
+    fault = start_backend(verbose=request.verbose)
+    return Devices(tuple(list_gpus()), fault)
+
+
+def _dry_load(request: DryLoad) -> Needs:
+    with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
+        context, _ = open_context(model, request.engine)
+        with closing(context):
+            return dry_needs(context)

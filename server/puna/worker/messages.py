@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from puna.sizes import Footprint, Gpu, Split
 from puna.types import PromptText, SpecialTokens
 
 
@@ -13,13 +14,6 @@ class Weights:
     path: Path
     identity: str  # differs whenever the contents do
     overrides: tuple[tuple[str, int | str], ...] = ()  # of the file's metadata
-
-
-@dataclass(frozen=True, slots=True)
-class Placement:
-    gpu_layers: int = -1
-    main_gpu: int = 0
-    use_mmap: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,29 +30,47 @@ class EngineSetup:
     batch_size: int
     threads: int
     flash_attention: bool | None
-    placement: Placement
+    cache_type: str
+    use_mmap: bool | None
     cache: CacheSetup
+    split: Split = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ListDevices:
+    """The first request. Answered with `Devices`, and opens no context on a GPU."""
+
+    verbose: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Devices:
+    gpus: tuple[Gpu, ...]
+    fault: str = ""  # why a GPU backend did not start
+
+
+@dataclass(frozen=True, slots=True)
+class MeasureGpus:
+    """Answered with these GPUs and their memory as of now. Before a `Load`, or after."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class DryLoad:
+    """Answered with `Needs`. Only before a `Load`."""
+
+    weights: Weights
+    engine: EngineSetup
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """The first request. It stays open: `Loaded`, then a `Demand` or `Footprint` as they arise."""
+    """It stays open: `Loaded`, then each `Demand`, and the `Footprint` that follows from it."""
 
     name: str
     weights: Weights
     engine: EngineSetup | None  # None for the vocabulary alone
-    verbose: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Footprint:
-    """Sizes as llama.cpp reports them."""
-
-    cells: int = 0
-    bytes_per_cell: int = 0
-    total_bytes: int = 0
-    gpu_bytes: int = 0
-    mapped_bytes: int = 0  # weights that are read from the file cache, so look free but are not
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +78,7 @@ class Loaded:
     special: SpecialTokens
     added_bos: int | None  # the token that is put before every prompt
     footprint: Footprint
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +86,13 @@ class Grant:
     """The answer to a `Demand`: how many cells the cache may have."""
 
     cells: int
+
+
+@dataclass(frozen=True, slots=True)
+class LimitSnapshots:
+    """Snapshots may take this much more RAM than they have, within their `CacheSetup`."""
+
+    headroom: int
 
 
 @dataclass(frozen=True, slots=True)

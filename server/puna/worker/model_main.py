@@ -1,4 +1,4 @@
-"""The process that holds one model.
+"""The process that holds one model. It may be started long before it is told which.
 
 The main thread runs the step loop and nothing else. A second reads requests, and answers at once
 those that are quick; long texts go on to a small pool, so that neither of the two waits for them.
@@ -18,19 +18,28 @@ from typing import Any, assert_never
 from puna.engine.loop import Engine, Events
 from puna.engine.reply import Reply
 from puna.errors import PunaError
+from puna.llama.measuring import footprint
+from puna.sizes import Footprint
 from puna.types import Delta, Demand, Generation
 from puna.worker.channel import Cancel, Parent, as_puna_error
-from puna.worker.loading import measure, open_context, open_model, open_snapshots
+from puna.worker.loading import (
+    measure_gpus,
+    open_context,
+    open_model,
+    open_snapshots,
+    wait_for_load,
+)
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
     EncodePrompt,
-    Footprint,
     Grant,
     Keep,
+    LimitSnapshots,
     ListSlots,
     Load,
     Loaded,
+    MeasureGpus,
     Retire,
     Tokenize,
 )
@@ -39,15 +48,17 @@ from puna.worker.messages import (
 _QUICK_LENGTH = 2048
 
 TextRequest = EncodePrompt | Tokenize | Detokenize
-Request = Generation | Cancel | Grant | ListSlots | Keep | ClearCache | Retire | TextRequest
+MemoryRequest = Grant | MeasureGpus | LimitSnapshots
+Request = Generation | Cancel | MemoryRequest | ListSlots | Keep | ClearCache | Retire | TextRequest
 
 
 class ModelWorker:
     def __init__(self, parent: Parent, requests: Iterator[tuple[int, Any]]) -> None:
         self._parent = parent
-        self._load_id, self._load = next(requests)
+        self._load_id, self._load = wait_for_load(parent, requests)
         self._for_the_loop: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grants: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._was_granted = False
         self._pool = ThreadPoolExecutor(2)
         # Started before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
@@ -69,31 +80,30 @@ class ModelWorker:
             delay = self._work()
 
     def _open(self, load: Load) -> Loaded:
-        model = open_model(load)
+        model = open_model(load.weights, load.engine)
         vocabulary = self._vocabulary = model.vocabulary
-        footprint = Footprint()
-        if load.engine:
-            self._context = open_context(model, load.engine)
-            self._engine = Engine(
-                self._context,
-                open_snapshots(self._context, load.weights, load.engine.cache),
-                model_name=load.name,
-                emit=self._emit,
-                grant=self._ask_for_cells,
-            )
-            footprint = measure(self._context)
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
-        return Loaded(vocabulary.special, added_bos, footprint)
+        if not load.engine:
+            return Loaded(vocabulary.special, added_bos, Footprint())
+        self._context, warnings = open_context(model, load.engine)
+        self._engine = Engine(
+            self._context,
+            open_snapshots(self._context, load.weights, load.engine.cache),
+            model_name=load.name,
+            emit=self._emit,
+            grant=self._ask_for_cells,
+        )
+        return Loaded(vocabulary.special, added_bos, footprint(self._context), warnings)
 
     def _work(self) -> float | None:
         """Take a step, if there is one. Gives the seconds that it may then wait for a request."""
         while not self._for_the_loop.empty():
             self._for_the_loop.get()()
         if self._engine.scheduler.has_work:
-            cells = self._context.capacity
             self._engine.step()
-            if self._context.capacity != cells:
-                self._parent.send([(self._load_id, measure(self._context), False)])
+            if self._was_granted:
+                self._was_granted = False
+                self._parent.send([(self._load_id, footprint(self._context), False)])
         delay = self._engine.cache.tend()
         return 0 if self._engine.scheduler.has_work else delay
 
@@ -106,7 +116,15 @@ class ModelWorker:
 
     def _ask_for_cells(self, demand: Demand) -> int:
         self._parent.send([(self._load_id, demand, False)])
+        self._was_granted = True
         return self._grants.get()
+
+    def _limit_snapshots(self, headroom: int) -> None:
+        assert self._load.engine
+        snapshots = self._engine.cache.snapshots
+        if snapshots.ram_limit:  # 0 would turn them off while jobs rely on them
+            room = max(1, snapshots.ram_bytes + headroom)
+            snapshots.ram_limit = min(room, self._load.engine.cache.ram_bytes)
 
     def _read(self, requests: Iterator[tuple[int, Request]]) -> None:
         for request_id, request in requests:
@@ -123,8 +141,8 @@ class ModelWorker:
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._engine.cancel, request_id))
-            case Grant():
-                self._grants.put(request.cells)
+            case Grant() | MeasureGpus() | LimitSnapshots():
+                self._dispatch_memory(request_id, request)
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
             case Keep():
@@ -138,6 +156,15 @@ class ModelWorker:
                 self._for_the_loop.put(self._retire)
             case _:
                 self._dispatch_text(request_id, request)
+
+    def _dispatch_memory(self, request_id: int, request: MemoryRequest) -> None:
+        match request:
+            case Grant():
+                self._grants.put(request.cells)
+            case MeasureGpus():  # here, as the loop is waiting for the grant that depends on it
+                self._parent.answer(request_id, partial(measure_gpus, request))
+            case LimitSnapshots():
+                self._for_the_loop.put(partial(self._limit_snapshots, request.headroom))
 
     def _dispatch_text(self, request_id: int, request: TextRequest) -> None:
         match request:

@@ -1,0 +1,1 @@
+"""What fits where: arithmetic on sizes that a worker has measured. No I/O."""

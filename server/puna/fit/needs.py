@@ -1,0 +1,48 @@
+"""Joins the sizes of a model's tensors, from its header, to those that a dry load reports."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from puna.sizes import GIB, Layer, Needs
+
+_BLOCK = re.compile(r"blk\.(\d{1,6})\.")
+
+
+def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
+    """A dry load gives only the sum of the weights, as `input_weights`. This shares it out."""
+    output = len(dry.layers) - 1
+    sizes: Counter[int] = Counter()
+    inputs = 0
+    for name, size in tensors.items():
+        if block := _BLOCK.match(name):
+            sizes[int(block[1])] += size
+        elif name.startswith("output"):
+            sizes[output] += size
+        elif "token_embd" in name:
+            inputs += size
+    if "output.weight" not in tensors:  # it is the input's matrix, and a GPU gets a copy
+        sizes[output] += tensors.get("token_embd.weight", 0)
+    # The header of a split GGUF lists only the tensors of its first file.
+    unlisted = max(0, dry.input_weights - inputs - sizes.total())
+    largest_block = max((sizes[index] for index in range(output)), default=0)
+    lacking = [largest_block - sizes[index] for index in range(output)] + [0]
+    if not any(lacking):
+        lacking = [1] * len(lacking)
+    layers = tuple(
+        Layer(layer.fixed + sizes[index] + unlisted * lack // sum(lacking), layer.per_cell)
+        for index, (layer, lack) in enumerate(zip(dry.layers, lacking, strict=True))
+    )
+    largest = max((size for name, size in tensors.items() if _BLOCK.match(name)), default=0)
+    return replace(dry, layers=layers, input_weights=inputs, largest_tensor=largest)
+
+
+def generous_bound(
+    *, weights: int, blocks: int, width: int, cells: int, slots: int, batch_size: int
+) -> int:
+    """Well above what any such model takes. With this much RAM to spare, none is measured."""
+    cache = cells * blocks * width * 8  # twice a 16-bit K and V with no heads grouped
+    recurrent = slots * blocks * width * 2048
+    compute = batch_size * width * (256 + cells // 8)  # with the scores of dense attention
+    return 2 * weights + cache + recurrent + compute + GIB

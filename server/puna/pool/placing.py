@@ -1,0 +1,128 @@
+"""Finds a model its place: measures it, and makes room for it."""
+
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from puna import machine
+from puna.errors import PunaError
+from puna.fit.cells import RESERVE_BYTES
+from puna.fit.layers import Plan, Wish, plan_layers
+from puna.fit.needs import generous_bound, with_weights
+from puna.pool.memory import Memory
+from puna.pool.processes import Process, Processes
+from puna.pool.residents import Booking, Model
+from puna.pool.roster import Roster
+from puna.sizes import Gpu, Needs, readable
+from puna.store.gguf_header import Header
+from puna.worker.messages import DryLoad, EngineSetup, MeasureGpus
+
+_ALL_LAYERS = 2**16
+
+
+class NoRoomError(PunaError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    plan: Plan
+    layers: int = 0  # of the whole model, if it was measured
+    warnings: tuple[str, ...] = ()
+
+
+class Placer(Generic[Model]):
+    def __init__(self, models: Roster[Model], memory: Memory[Model], processes: Processes) -> None:
+        self._models = models
+        self._memory = memory
+        self._processes = processes
+
+    async def place(
+        self, booking: Booking[Model], wish: Wish, process: Process, most_models: int
+    ) -> Place:
+        """Returns when there is room. Raises NoRoomError, before evicting, if there cannot be."""
+        header, setup = booking.header, booking.engine
+        assert header
+        assert setup
+        names = tuple(gpu.name for gpu in process.devices.gpus if wish.layers != 0)
+        if not names and _bound(header, setup) <= self._memory.spare_ram():
+            while len(self._models.residents) >= most_models:
+                await self._models.vacate(self._models.residents, booking.name)
+            return Place(Plan(ram=_weight_bytes(header)))
+
+        child, watch = process.child, self._processes.watch
+        whole = replace(setup, split=tuple((name, _ALL_LAYERS) for name in names[:1]))
+        dry = await watch(child, child.call(DryLoad(booking.weights, whole)))
+        needs = with_weights(dry, {tensor.name: tensor.size for tensor in header.tensors})
+        while True:
+            await self._models.settle()
+            gpus = await watch(child, child.call(MeasureGpus(names)))
+            plan = plan_layers(needs, self._memory.usable(gpus), wish)
+            best = plan_layers(needs, self._memory.usable(gpus, if_alone=True), wish)
+            most_ram = self._memory.spare_ram(if_alone=True)
+            if not best.fits_in(most_ram + machine.free_swap()):
+                raise NoRoomError(_refusal(needs, best, most_ram))
+            in_the_way = self._models.residents
+            has_ram = plan.fits_in(self._memory.spare_ram())
+            if has_ram and len(in_the_way) < most_models:
+                is_worse = plan.gpu_layers < best.gpu_layers or plan.is_overfull > best.is_overfull
+                in_the_way = [
+                    each for each in in_the_way if is_worse and each.worker.footprint.gpus
+                ]
+            if not in_the_way:
+                warnings = self._shortfalls(needs, plan, gpus, wish)
+                if not has_ram:
+                    warnings.append(
+                        f"This model needs {readable(plan.ram)} of RAM and {readable(most_ram)} "
+                        "is free, so it relies on swap, and may be very slow."
+                    )
+                return Place(plan, len(needs.layers), tuple(warnings))
+            await self._models.vacate(in_the_way, booking.name)
+
+    def _shortfalls(self, needs: Needs, plan: Plan, gpus: list[Gpu], wish: Wish) -> list[str]:
+        warnings = [
+            f"The GPU {gpu.name} reports no memory, so it may have failed to start."
+            for gpu in gpus
+            if not gpu.total
+        ]
+        if gpus and (wish.main_gpu or 0) >= len(gpus):
+            warnings.append(
+                f"main_gpu {wish.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
+            )
+        is_automatic = wish.layers is None and wish.most_layers is None
+        if gpus and is_automatic and plan.gpu_layers < len(needs.layers):
+            free = ", ".join(f"{readable(g.free)} on {g.name}" for g in self._memory.usable(gpus))
+            warnings.append(
+                f"Only {plan.gpu_layers} of {len(needs.layers)} layers fit in GPU memory ({free}), "
+                "so the rest run on the CPU. A lower num_ctx or a smaller model would be faster."
+            )
+        return warnings
+
+
+def _weight_bytes(header: Header) -> int:
+    # The header of a split GGUF lists only the tensors of its first file.
+    return sum(tensor.size for tensor in header.tensors) * max(1, header.integer("split.count", 1))
+
+
+def _bound(header: Header, setup: EngineSetup) -> int:
+    return generous_bound(
+        weights=_weight_bytes(header),
+        blocks=header.integer(f"{header.architecture}.block_count", 0),
+        width=header.integer(f"{header.architecture}.embedding_length", 0),
+        cells=setup.cells,
+        slots=setup.slots,
+        batch_size=setup.batch_size,
+    )
+
+
+def _refusal(needs: Needs, plan: Plan, ram: int) -> str:
+    """It starts with Ollama's words, which some clients look for."""
+    weights = needs.input_weights + sum(layer.fixed for layer in needs.layers)
+    cache = needs.cells * sum(layer.per_cell for layer in needs.layers)
+    offloaded = f", of which GPUs can take {plan.gpu_layers} layers" if plan.split else ""
+    return (
+        f"model requires more system memory ({readable(plan.ram + RESERVE_BYTES)}) than is "
+        f"available ({readable(ram)}). It has {readable(weights)} of weights, {readable(cache)} of "
+        f"KV cache and {readable(needs.compute)} of work space{offloaded}; "
+        f"{readable(RESERVE_BYTES)} is kept free. Use a smaller model, quantisation or num_ctx, "
+        "or free some memory"
+    )

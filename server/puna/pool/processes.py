@@ -1,0 +1,124 @@
+"""Worker processes before they have a model. One is kept ready, as its imports are half a load."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from puna import machine
+from puna.config import Settings
+from puna.errors import BusyError, PunaError, WorkerDiedError
+from puna.worker.child import Child
+from puna.worker.messages import Devices, ListDevices
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_STALL_CHECKS = 4
+# A backend starts with the process, before it can be told to leave the GPUs alone.
+_NO_GPUS = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_DISABLE_VULKAN": "1",
+    "GGML_METAL_DEVICES": "0",
+}
+
+
+class StalledError(PunaError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    child: Child
+    devices: Devices
+
+
+class Processes:
+    def __init__(self, settings: Settings) -> None:
+        self._timeout = settings.load_timeout or math.inf
+        self._listing = ListDevices(settings.debug)
+        self._is_cpu_only = settings.llm_library.lower().startswith("cpu")
+        self._children: set[Child] = set()
+        self._is_closed = False
+        self._spare: Child | None = self._start(use_gpus=True)
+        self._report = asyncio.create_task(self._report_devices(self._spare))
+
+    async def take(self, *, use_gpus: bool = True) -> Process:
+        """The spare, or else a new one. It is the caller's to stop."""
+        if not use_gpus:
+            return await self._greet(self._start(use_gpus=False), use_gpus=False)
+        spare, self._spare = self._spare, None
+        if spare and spare.is_alive:
+            with suppress(WorkerDiedError):  # it may have been killed a moment ago
+                return await self._greet(spare, use_gpus=True)
+        try:
+            return await self._greet(self._start(use_gpus=True), use_gpus=True)
+        except WorkerDiedError as error:
+            return replace(await self.take(use_gpus=False), devices=Devices((), str(error)))
+
+    def replenish(self) -> None:
+        if not (self._is_closed or (self._spare and self._spare.is_alive)):
+            self._spare = self._start(use_gpus=True)
+            self._spare.tell(self._listing)
+
+    async def watch(self, child: Child, work: Coroutine[Any, Any, Result]) -> Result:
+        """Wait for a part of a load, for as long as the child makes progress with it."""
+        task = asyncio.create_task(work)
+        interval = self._timeout / _STALL_CHECKS if math.isfinite(self._timeout) else None
+        progress, idle_checks = None, 0
+        try:
+            while not (await asyncio.wait([task], timeout=interval))[0]:
+                before, progress = progress, machine.progress_of(child.pid)
+                idle_checks = idle_checks + 1 if progress == before else 0
+                if idle_checks == _STALL_CHECKS:
+                    reason = f"it made no progress in {self._timeout:g} s (OLLAMA_LOAD_TIMEOUT)"
+                    child.stop(reason)
+                    raise StalledError(reason)
+            return task.result()
+        finally:
+            task.cancel()
+
+    def close(self) -> None:
+        """Stop those that have not been stopped yet."""
+        self._is_closed = True
+        for child in self._children:
+            if child.is_alive:
+                child.stop("the server is shutting down")
+
+    async def ended(self) -> None:
+        await asyncio.gather(self._report, *(child.life for child in self._children))
+
+    def _start(self, *, use_gpus: bool) -> Child:
+        if self._is_closed:
+            raise BusyError("the server is shutting down")
+        hidden = None if use_gpus and not self._is_cpu_only else _NO_GPUS
+        child = Child("puna.worker.model_main", "a new worker", hidden)
+        self._children.add(child)
+        child.life.add_done_callback(lambda _: self._children.discard(child))
+        return child
+
+    async def _greet(self, child: Child, *, use_gpus: bool) -> Process:
+        try:
+            devices = await self.watch(child, child.call(self._listing))
+        except BaseException:
+            child.stop("it is not needed")
+            raise
+        return Process(child, devices if use_gpus and not self._is_cpu_only else Devices(()))
+
+    async def _report_devices(self, child: Child) -> None:
+        with suppress(PunaError):  # a death is in the log already
+            devices: Devices = await child.call(self._listing)
+            gpus = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in devices.gpus)
+            if self._is_cpu_only:
+                log.info("models run on the CPU, as OLLAMA_LLM_LIBRARY says")
+            elif gpus:
+                log.info("GPUs: %s", gpus)
+            elif devices.fault:
+                log.warning("models run on the CPU, as a GPU failed to start: %s", devices.fault)
+            else:
+                log.info("models run on the CPU, as this build of llama.cpp finds no GPU")

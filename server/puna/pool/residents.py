@@ -1,0 +1,87 @@
+"""What a request asks of the pool, and what it gets."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from puna.fit.layers import Wish
+from puna.sizes import count_layers
+from puna.store.gguf_header import Header
+from puna.worker.handle import Worker
+from puna.worker.messages import EngineSetup, Weights
+
+Model = TypeVar("Model")
+
+_VOCABULARY_KEEP_ALIVE_SECONDS = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Booking(Generic[Model]):
+    """What a request needs from the pool. `model` is kept for whoever lists the residents."""
+
+    name: str
+    model: Model
+    weights: Weights
+    engine: EngineSetup | None  # None if the vocabulary is enough
+    keep_alive: float = _VOCABULARY_KEEP_ALIVE_SECONDS
+    header: Header | None = None  # with an engine
+    wish: Wish = field(default_factory=Wish)
+
+
+@dataclass(eq=False, slots=True)
+class Resident(Generic[Model]):
+    """A worker in the pool, with what its latest request said."""
+
+    worker: Worker
+    model: Model
+    keep_alive: float
+    told_at: float = 0  # when those two were given
+    wish: Wish | None = None  # by which it was placed, if there are GPUs
+    layers: int = 0  # of the whole model, if it was measured
+    warnings: list[str] = field(default_factory=list)  # of its load, for every reply
+    num_ctx: int = 0
+    roomiest_context: int = 0  # the most tokens that memory allowed when it was loaded
+    users: list[object] = field(default_factory=list)  # the task that took each lease
+    is_closed: bool = False  # to new requests, as another model is waiting for its place
+    idle_since: float = field(default_factory=time.time)
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def expires_at(self) -> float:
+        return (time.time() if self.users else self.idle_since) + self.keep_alive
+
+    def is_misplaced_for(self, booking: Booking[Model]) -> bool:
+        """A request that names no placement takes the model where it is."""
+        asked, setup = booking.wish, self.worker.load.engine
+        if not (self.wish and setup):
+            return False
+        if asked.main_gpu not in (None, self.wish.main_gpu or 0):
+            return True
+        if asked.layers is None or asked.layers == self.wish.layers:
+            return False
+        return min(asked.layers, self.layers or asked.layers) != count_layers(setup.split)
+
+    def warnings_for(self, booking: Booking[Model]) -> list[str]:
+        setup = self.worker.load.engine
+        assert setup
+        assert booking.engine
+        if self.is_misplaced_for(booking) or booking.engine.use_mmap not in (None, setup.use_mmap):
+            late = "num_gpu, main_gpu and use_mmap take effect when the model is next loaded."
+            return [*self.warnings, late]
+        return self.warnings
+
+
+class Lease(Generic[Model]):
+    """Keeps a worker loaded until it is released, which may be done more than once."""
+
+    def __init__(self, resident: Resident[Model], on_release: Callable[[], None]) -> None:
+        self.resident = resident
+        self.worker = resident.worker
+        self._on_release: Callable[[], None] | None = on_release
+
+    def release(self) -> None:
+        on_release, self._on_release = self._on_release, None
+        if on_release:
+            on_release()

@@ -1,0 +1,71 @@
+"""From a request's options and the settings to what it asks of the pool."""
+
+from puna import machine
+from puna.config import Settings
+from puna.fit.cells import INITIAL_CELLS, snapshot_bytes
+from puna.fit.layers import Wish
+from puna.options import Options
+from puna.pool import Booking, Resident
+from puna.service.catalog import Model
+from puna.worker.messages import CacheSetup, EngineSetup
+
+_BATCH_SIZE = 512
+_LARGEST_BATCH = 8192
+_UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
+
+
+class Booker:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._threads = machine.usable_cores()
+        ram = settings.cache_ram
+        ram_bytes = snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
+        self._cache = CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
+
+    def booking(self, model: Model, options: Options, keep_alive: float | None) -> Booking[Model]:
+        settings = self._settings
+        asked, trained = self._asked_length(options), model.header.context_length
+        cells = min(filter(None, (INITIAL_CELLS, trained, asked)))
+        setup = EngineSetup(
+            slots=settings.slots,
+            cells=max(cells, _cells_for_long_rope(model)),
+            batch_size=min(max(options.num_batch, _BATCH_SIZE), _LARGEST_BATCH),
+            threads=self._threads,
+            flash_attention=settings.flash_attention,
+            cache_type=settings.kv_cache_type,
+            use_mmap=options.use_mmap,
+            cache=self._cache,
+        )
+        wish = Wish(
+            layers=options.num_gpu if options.num_gpu >= 0 else None,
+            main_gpu=options.main_gpu if "main_gpu" in options.model_fields_set else None,
+            spread=settings.spread,
+            cells=min(asked or 0, trained or _UNTOLD_CONTEXT),
+        )
+        keep_alive = settings.keep_alive if keep_alive is None else keep_alive
+        return Booking(model.name, model, model.weights, setup, keep_alive, model.header, wish)
+
+    def context_length(
+        self, model: Model, options: Options, resident: Resident[Model]
+    ) -> tuple[int, list[str]]:
+        asked, trained = self._asked_length(options), model.header.context_length
+        if not asked:
+            return min(trained or _UNTOLD_CONTEXT, resident.roomiest_context), []
+        if trained and asked > trained:
+            return trained, [
+                f"num_ctx {asked} is more than the {trained} tokens that this model was "
+                f"trained for, so it was clamped to {trained}."
+            ]
+        return min(asked, 2**31 - 1), []
+
+    def _asked_length(self, options: Options) -> int | None:
+        return options.num_ctx if options.num_ctx > 0 else self._settings.context_length
+
+
+def _cells_for_long_rope(model: Model) -> int:
+    """llama.cpp picks LongRoPE's factors by the cache's size. They must not change as it grows."""
+    header = model.header
+    if not any(tensor.name == "rope_factors_long.weight" for tensor in header.tensors):
+        return 0
+    key = f"{header.architecture}.rope.scaling.original_context_length"
+    return header.integer(key, header.context_length)
