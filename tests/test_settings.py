@@ -29,6 +29,18 @@ def test_the_defaults_are_ollamas_but_for_the_slots(settings, tmp_path):
     assert (found.models, found.home) == (tmp_path / ".ollama/models", tmp_path / ".puna")
 
 
+def test_memory_settings_are_read_in_ollamas_spellings(settings):
+    found = settings(
+        OLLAMA_GPU_OVERHEAD="1073741824",
+        OLLAMA_KV_CACHE_TYPE='"Q8_0"',
+        OLLAMA_SCHED_SPREAD="true",
+        OLLAMA_LOAD_TIMEOUT="-1",
+        OLLAMA_MAX_LOADED_MODELS="0",
+    )
+    assert (found.gpu_overhead, found.kv_cache_type, found.spread) == (2**30, "q8_0", True)
+    assert (found.load_timeout, found.max_loaded_models) == (math.inf, None)
+
+
 @pytest.mark.parametrize(
     ("text", "address"),
     [
@@ -49,7 +61,14 @@ def test_the_host_is_read_as_ollama_reads_it(settings, text, address):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("OLLAMA_HOST", "host:99999"), ("OLLAMA_NUM_PARALLEL", "many"), ("OLLAMA_KEEP_ALIVE", "soon")],
+    [
+        ("OLLAMA_HOST", "host:99999"),
+        ("OLLAMA_NUM_PARALLEL", "many"),
+        ("OLLAMA_KEEP_ALIVE", "soon"),
+        ("OLLAMA_KV_CACHE_TYPE", "q3"),
+        ("OLLAMA_GPU_OVERHEAD", "-1"),
+        ("OLLAMA_LOAD_TIMEOUT", "long"),
+    ],
 )
 def test_a_bad_setting_is_named(settings, name, value):
     with pytest.raises(PunaError, match=f"{name}='{value}'"):
