@@ -4,10 +4,13 @@ import re
 
 import pytest
 
+from puna.fit.cells import RESERVE_BYTES
 from puna.fit.layers import GPU_MARGIN_BYTES
 from puna.sizes import MIB
 from tests.e2e.harness import HELLO_TEXT
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded
+
+LONG = {"prompt": "a" * 5000, "raw": True, "options": GREEDY | {"num_ctx": 8192}}
 
 
 def gpu(mib, **more):
@@ -46,18 +49,35 @@ def test_the_overhead_is_kept_free_and_the_cache_stays_within_the_gpu(new_server
     assert 14 * MIB < entry["size_vram"] <= 16 * MIB < entry["size"]
 
     (tmp_path / f"GPU0.{server.process.pid}").write_text(str(256 * MIB))  # another program's
-    long = {"model": model, "prompt": "a" * 5000, "raw": True, "options": GREEDY}
-    assert "there is memory for only 4096" in server.error(500, "/api/generate", **long)
+    error = server.error(500, "/api/generate", model=model, **LONG)
+    assert "there is memory for only 4096" in error
+
+
+def test_models_spread_if_asked_and_an_idle_one_gives_way_to_a_cache(new_server, tmp_path):
+    server = new_server(OLLAMA_SCHED_SPREAD="1", **describe(tmp_path, gpus=[gpu(100), gpu(100)]))
+    idle, active = create_deep(server, 16), create_deep(server, 2)
+    for model in (idle, active):
+        server.generate(model, options=GREEDY)
+        assert latest_gpus(server) == ["GPU0", "GPU1"]
+    for name in ("GPU0", "GPU1"):  # another program takes all but the reserve
+        free = gpu(100)["size"] - sum(int(f.read_text()) for f in tmp_path.glob(f"{name}.*"))
+        (tmp_path / f"{name}.{server.process.pid}").write_text(str(free - RESERVE_BYTES))
+    assert server.generate(active, **LONG)["prompt_eval_count"] == 5001
+    assert list(loaded(server)) == [active]
 
 
 def test_a_gpu_that_runs_out_gets_fewer_layers_and_the_reply_says_so(new_server, tmp_path):
-    server = new_server(**describe(tmp_path, gpus=[gpu(500, real_size=20 * MIB)]))
+    gpus = [gpu(500, real_size=20 * MIB)]
+    server = new_server(**describe(tmp_path, gpus=gpus, fault="fatal allocation"))
     model = create_deep(server, 16)
     (warning,) = server.generate(model, options=GREEDY)["warnings"]
     assert "has 12 of 17 layers" in warning
     assert "out of memory" in warning
     assert warning in server.log
     assert 0 < loaded(server)[model]["size_vram"] <= 20 * MIB
+
+    assert "out of memory" in server.error(500, "/api/generate", model=model, **LONG)
+    assert "has 9 of 17 layers" in server.generate(model, options=GREEDY)["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What is loaded when, and what needs no loading."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,6 +55,15 @@ def test_names_that_share_weights_share_a_worker(new_server):
     for model in (server.create(), server.create(system="Be brief.")):
         assert server.generate(model)["response"] == HELLO_TEXT
     assert len(server.children()) == 1
+
+
+def test_the_bodies_of_requests_for_replies_are_saved_if_asked(new_server, tmp_path):
+    server = new_server(OLLAMA_DEBUG_LOG_REQUESTS="1", TMPDIR=str(tmp_path))
+    model, prompt = server.create(), "Grüße " * 50_000
+    server.generate(model, prompt)
+    (saved,) = tmp_path.glob("puna-requests-*/*")
+    assert json.loads(saved.read_bytes()) == {"model": model, "prompt": prompt, "stream": False}
+    assert str(saved) in server.log
 
 
 def test_slots_show_counts_and_no_text(server):

@@ -5,12 +5,11 @@ from contextlib import closing
 import pytest
 
 from puna.fit.layers import Wish, plan_layers
-from puna.fit.needs import generous_bound, with_weights
+from puna.fit.needs import SLACK_BYTES, generous_bound, with_weights
 from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.measuring import dry_needs, footprint
 from puna.llama.model import Model
-from puna.sizes import GIB
 from puna.store.gguf_header import read_header
 from tests.random_gguf import ARCHITECTURES, LAYERS, WIDTH, write_random_model
 
@@ -38,5 +37,13 @@ def test_a_dry_load_foretells_what_a_real_one_takes(tmp_path, architecture, flas
     assert [bool(layer.per_cell) for layer in needs.layers] == has_cache.get(
         architecture, [True, True, False]
     )
-    bound = generous_bound(weights=sum(tensors.values()), blocks=LAYERS, width=WIDTH, **SETUP)
-    assert real < bound - GIB
+    bound = generous_bound(
+        weights=sum(tensors.values()),
+        blocks=LAYERS,
+        width=WIDTH,
+        cells=SETUP["cells"],
+        batch_size=SETUP["batch_size"],
+        recurrent_states=SETUP["slots"] if architecture in ("mamba", "jamba") else 0,
+        has_dense_attention=not flash_attention,
+    )
+    assert real < bound - SLACK_BYTES

@@ -12,6 +12,7 @@ import uvicorn
 import uvloop
 
 from puna.api.app import create_app
+from puna.api.request_log import RequestLog
 from puna.config import Address, Settings
 from puna.errors import NotFoundError, PunaError
 from puna.service import Service
@@ -50,9 +51,10 @@ def listen(address: Address) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
+        app = create_app(service)
         super().__init__(
             uvicorn.Config(
-                create_app(service),
+                RequestLog(app) if service.settings.log_requests else app,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from puna.sizes import GIB, Layer, Needs
+from puna.sizes import MIB, Layer, Needs
 
+SLACK_BYTES = 512 * MIB
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.")
 
 
@@ -39,10 +40,18 @@ def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
 
 
 def generous_bound(
-    *, weights: int, blocks: int, width: int, cells: int, slots: int, batch_size: int
+    *,
+    weights: int,
+    blocks: int,
+    width: int,
+    cells: int,
+    batch_size: int,
+    recurrent_states: int,
+    has_dense_attention: bool,
 ) -> int:
     """Well above what any such model takes. With this much RAM to spare, none is measured."""
-    cache = cells * blocks * width * 8  # twice a 16-bit K and V with no heads grouped
-    recurrent = slots * blocks * width * 2048
-    compute = batch_size * width * (256 + cells // 8)  # with the scores of dense attention
-    return 2 * weights + cache + recurrent + compute + GIB
+    cache = cells * blocks * width * 6  # 16-bit K and V, of wide heads that are not grouped
+    states = recurrent_states * blocks * width * 2048
+    compute = batch_size * width * (256 + (cells // 8 if has_dense_attention else 0))
+    masks = batch_size * cells * 8  # two, with a sliding window
+    return 2 * weights + cache + states + compute + masks + SLACK_BYTES

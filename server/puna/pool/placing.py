@@ -17,6 +17,7 @@ from puna.store.gguf_header import Header
 from puna.worker.messages import DryLoad, EngineSetup, MeasureGpus
 
 _ALL_LAYERS = 2**16
+_RECURRENT_KEYS = (".ssm.", ".wkv.", ".kda.", ".shortconv.")
 
 
 class NoRoomError(PunaError):
@@ -104,13 +105,15 @@ def _weight_bytes(header: Header) -> int:
 
 
 def _bound(header: Header, setup: EngineSetup) -> int:
+    is_recurrent = any(part in key for key in header.metadata for part in _RECURRENT_KEYS)
     return generous_bound(
         weights=_weight_bytes(header),
         blocks=header.integer(f"{header.architecture}.block_count", 0),
         width=header.integer(f"{header.architecture}.embedding_length", 0),
         cells=setup.cells,
-        slots=setup.slots,
         batch_size=setup.batch_size,
+        recurrent_states=setup.slots + 1 if is_recurrent else 0,
+        has_dense_attention=setup.flash_attention is False,
     )
 
 

@@ -114,6 +114,8 @@ class Gpu:
     def allocate(self, own_type, size):
         if self.used() + size > self.real_size:
             self.call("ggml_log_internal", ERROR_LEVEL, f"{self.name}: out of memory\n".encode())
+            if described("fault") == "fatal allocation":
+                os._exit(134)
             return None
         buffer = self.call(
             "ggml_backend_buft_alloc_buffer", c_void_p(self.cpu_type), c_size_t(size)
