@@ -59,6 +59,12 @@ def test_ram_holds_what_no_gpu_does_and_all_of_an_integrated_one():
     assert plan_layers(EIGHT_B, gpus(8, shares_ram=True), Wish()).ram == whole + 20 * MIB
 
 
+def test_tied_embeddings_count_once_in_ram():
+    tied = replace(EIGHT_B, tied_weights=280 * MIB)
+    assert plan_layers(tied, [], Wish()).ram == plan_layers(EIGHT_B, [], Wish()).ram - 280 * MIB
+    assert plan_layers(tied, gpus(4), Wish()) == plan_layers(EIGHT_B, gpus(4), Wish())
+
+
 any_needs = st.builds(
     Needs,
     layers=st.lists(

@@ -33,6 +33,7 @@ class Needs:
     cells: int  # of the first KV cache
     compute: int  # with that cache, on each device that has layers
     host_compute: int = 0  # in RAM as well, if any of those is a GPU
+    tied_weights: int = 0  # of the output layer, which in RAM are the input's own
 
 
 @dataclass(frozen=True, slots=True)

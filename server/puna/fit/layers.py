@@ -112,5 +112,5 @@ def _plan(needs: Needs, gpus: Sequence[Gpu], counts: list[int]) -> Plan:
             ram += sum(costs[taken : taken + count]) + needs.compute
         taken += count
     if taken < len(costs):
-        ram += sum(costs[taken:]) + needs.compute
+        ram += sum(costs[taken:]) + needs.compute - (0 if taken else needs.tied_weights)
     return Plan(tuple((gpu.name, count) for gpu, count in reversed(used)), ram)

@@ -23,10 +23,10 @@ def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
             sizes[output] += size
         elif "token_embd" in name:
             inputs += size
-    if "output.weight" not in tensors:  # it is the input's matrix, and a GPU gets a copy
-        sizes[output] += tensors.get("token_embd.weight", 0)
     # The header of a split GGUF lists only the tensors of its first file.
     unlisted = max(0, dry.input_weights - inputs - sizes.total())
+    tied = 0 if "output.weight" in tensors else tensors.get("token_embd.weight", 0)
+    sizes[output] += tied
     largest_block = max((sizes[index] for index in range(output)), default=0)
     lacking = [largest_block - sizes[index] for index in range(output)] + [0]
     if not any(lacking):
@@ -36,7 +36,9 @@ def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
         for index, (layer, lack) in enumerate(zip(dry.layers, lacking, strict=True))
     )
     largest = max((size for name, size in tensors.items() if _BLOCK.match(name)), default=0)
-    return replace(dry, layers=layers, input_weights=inputs, largest_tensor=largest)
+    return replace(
+        dry, layers=layers, input_weights=inputs, largest_tensor=largest, tied_weights=tied
+    )
 
 
 def generous_bound(

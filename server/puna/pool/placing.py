@@ -119,7 +119,7 @@ def _bound(header: Header, setup: EngineSetup) -> int:
 
 def _refusal(needs: Needs, plan: Plan, ram: int) -> str:
     """It starts with Ollama's words, which some clients look for."""
-    weights = needs.input_weights + sum(layer.fixed for layer in needs.layers)
+    weights = needs.input_weights - needs.tied_weights + sum(layer.fixed for layer in needs.layers)
     cache = needs.cells * sum(layer.per_cell for layer in needs.layers)
     offloaded = f", of which GPUs can take {plan.gpu_layers} layers" if plan.split else ""
     return (

@@ -74,9 +74,9 @@ class Generator:
         """Load the model, and build the prompt if there is one."""
         _require_generator(model, "chat" if request.conversation.is_chat else "generate")
         options = merge_options(model.recipe.parameters, request.options)
+        booking = self._booker.booking(model, options, request.keep_alive)
         has_prompt = bool(request.conversation.messages)
         script = await write_script(request, model, self._templating) if has_prompt else None
-        booking = self._booker.booking(model, options, request.keep_alive)
 
         async def with_worker(lease: Lease[Model]) -> Prepared:
             num_ctx, warnings = self._booker.context_length(model, options, lease.resident)
