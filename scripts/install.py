@@ -56,6 +56,8 @@ def main(extras: list[str]) -> None:
         print("Installing Puna and its Python packages.", flush=True)
         pip("install", "--editable", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT))
         remember(stamp, fingerprint(project))
+    # Under PYTHONDONTWRITEBYTECODE, every worker would otherwise compile its source as it starts.
+    subprocess.call([PIP[0], "-m", "compileall", "-q", str(ROOT / "server")])
 
 
 def fingerprint(*texts: str) -> str:

@@ -1,4 +1,9 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+# Tests share the cores, and a compute thread that spins for its partner would hold up all others.
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 settings.register_profile(
     "seeded",
