@@ -141,3 +141,42 @@ def test_saved_prompts_go_with_the_last_name_of_their_weights(new_server):
     assert ask(server, model="twin")["prompt_eval_cached_count"] > len(DOCUMENT)
     server.delete("twin")
     assert saved(server) == []
+
+
+def test_warming_takes_one_place_in_the_queue_and_one_load(new_server):
+    server = new_server(OLLAMA_NUM_PARALLEL="1", OLLAMA_MAX_QUEUE="0", OLLAMA_KEEP_ALIVE="0")
+    create(server)
+    assert server.call("/api/cache/warm", model="tiny", text=DOCUMENT)["total"] > len(DOCUMENT)
+    assert server.log.count(" loading tiny") == 1
+
+
+@pytest.mark.parametrize(
+    "template", ["[user]{{ .Prompt }}[bot]", "[user]{{ .Prompt }}[rules]{{ .System }}[bot]"]
+)
+def test_a_text_that_the_template_drops_or_puts_last_is_not_called_warm(server, template):
+    name = create(server, name="careless", template=template)
+    error = server.error(400, "/api/cache/warm", model=name, text=DOCUMENT)
+    assert "does not put this text at the start" in error
+
+
+def test_a_reply_that_outlives_its_model_leaves_no_prompt_behind(new_server):
+    server = new_server()
+    endless = server.create_endless()
+    with server.silent_client(model=endless, prompt=DOCUMENT, options=FOR_EVER):
+        assert eventually(server.busy_slots)
+        (worker,) = server.children()
+        server.delete(endless).raise_for_status()
+    assert eventually(lambda: has_ended(worker))
+    assert eventually(lambda: saved(server) == [], 5)
+
+
+def test_a_file_that_cannot_be_cleared_is_named_and_the_others_go(new_server):
+    server = new_server()
+    create(server)
+    ask(server, keep_alive=0)
+    assert eventually(lambda: saved(server) and not server.children())
+    (folder,) = server.folder.glob("home/cache/*/*")
+    (folder / "stubborn").mkdir()  # which not even root can unlink
+    assert "stubborn" in server.error(500, "/api/cache/clear")
+    assert saved(server) == []
+    assert "Traceback" not in server.log

@@ -11,6 +11,7 @@ from tests.random_gguf import ARCHITECTURES, prompt
 from tests.scripted_gguf import EOS
 
 LONGEST = 900
+PLENTY = 2**30
 turns = st.tuples(
     st.just("turn"),
     st.integers(0, 3),  # of which chat,
@@ -22,6 +23,7 @@ actions = st.one_of(
     turns,
     turns.map(tuple),
     st.tuples(st.just("wait")),
+    st.tuples(st.just("warm"), st.integers(0, 3), st.sampled_from([1, 100, 256, 281, LONGEST])),
     st.tuples(st.sampled_from(["wait", "flush", "kill", "unload"])),
     st.tuples(st.sampled_from(["step", "cancel", "damage", "delete"]), st.integers(0, 9)),
 )
@@ -45,6 +47,14 @@ class World:
         outcome = self.bench.submit(tokens, 5, request={"cache_use": cache_use, "draft_limit": 3})
         self.chats[chat] = list(tokens)
         self.asked.append((chat, tokens, outcome))
+
+    def warm(self, chat, length):
+        if self.setup["disk"] == PLENTY and not self.is_tampered_with:
+            tokens = [*self.chats[chat][:length], 5]
+            self.bench.submit(tokens, 1, request={"is_lasting": True})
+            self.wait()
+            while not self.bench.engine.cache.keep(tokens, pin=bool(chat % 2)):
+                self.bench.snapshots.finish_chores()
 
     def step(self, count):
         for _ in range(count):
@@ -111,8 +121,8 @@ class World:
     architecture=st.sampled_from(ARCHITECTURES),
     slots=st.integers(1, 3),
     cells=st.sampled_from([1024, 2048]),
-    ram=st.sampled_from([0, 300_000, 2**30]),
-    disk=st.sampled_from([0, 500_000, 2**30, 2**30]),
+    ram=st.sampled_from([0, 300_000, PLENTY]),
+    disk=st.sampled_from([0, 500_000, PLENTY, PLENTY]),
 )
 def test_the_books_balance_and_no_reply_changes(new_engine, assert_as_alone, script, **setup):
     with tempfile.TemporaryDirectory() as home:

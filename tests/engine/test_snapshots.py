@@ -321,3 +321,80 @@ def test_a_sequence_that_gave_nan_is_not_kept(new_engine, files):
     assert engine.run(chat(DOCUMENT[:300], [POISON], DOCUMENT[:300])).error
     engine.engine.cache.flush()
     assert (files(), engine.snapshots.tree.nodes) == ([], {})
+
+
+def warm(engine, tokens, *, pin=True):
+    engine.run(tokens, 1, request={"is_lasting": True})
+    while not engine.engine.cache.keep(tokens, pin=pin):
+        engine.snapshots.finish_chores()
+
+
+@every_architecture
+def test_a_text_that_a_short_chat_left_in_ram_can_be_warmed(new_engine, once, architecture):
+    engine, text = new_engine(architecture, slots=1, ram=PLENTY, disk=PLENTY), DOCUMENT[:100]
+    for tokens in (chat(text, [8, 8]), prompt(2, 50)):
+        engine.run(tokens)
+    warm(engine, [*text, EOS, 9])
+    assert source(once(chat(text, [10]), architecture)) == (101, "disk")
+
+
+def test_a_pin_keeps_the_text_and_not_a_chat_about_it(new_engine, once):
+    once([*DOCUMENT, 8, *prompt(2, 20)])
+    engine = new_engine(disk=PLENTY)
+    for _ in range(2):
+        warm(engine, [*DOCUMENT, 9])
+    assert [n.block.end for n in engine.snapshots.tree.nodes.values() if n.is_pinned] == [701]
+
+
+def test_a_text_is_warmed_though_a_request_takes_its_slot_at_once(new_engine, once):
+    engine, text = new_engine(slots=1, disk=PLENTY), DOCUMENT[:100]
+    engine.submit([*text, 9], 1, request={"is_lasting": True})
+    engine.run([*text, 8, 8])
+    while not engine.engine.cache.keep([*text, 9], pin=True):
+        pass
+    assert source(once([*text, 10])) == (100, "disk")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "jamba"])
+@pytest.mark.parametrize(("shared", "pin"), [(1, False), (700, True)])
+def test_a_nan_does_not_cost_an_unrelated_or_a_pinned_prompt(
+    new_engine, once, architecture, shared, pin
+):
+    engine = new_engine(architecture, poisoned=True, disk=PLENTY)
+    warm(engine, [*DOCUMENT, 9], pin=pin)
+    engine.close()
+    assert once([*DOCUMENT[:shared], POISON, 9], architecture, poisoned=True).error
+    assert source(once([*DOCUMENT, 8], architecture, poisoned=True)) == (700, "disk")
+
+
+def test_two_models_that_save_in_the_same_second_keep_to_the_limit(new_engine, size):
+    engines = [new_engine(identity=name, disk=500_000) for name in ("one", "two")]
+    for engine in engines:
+        engine.run(DOCUMENT)
+        engine.engine.cache.flush()
+    assert 300_000 < size() <= 500_000
+
+
+def test_a_disk_that_starts_to_fail_does_not_end_the_worker(new_engine, monkeypatch, tmp_path):
+    def fail(path, **keywords):
+        if str(path).startswith(str(tmp_path)):
+            raise OSError(errno.EIO, "Input/output error")
+        return working(path, **keywords)
+
+    engine, working = new_engine(ram=PLENTY, disk=PLENTY), os.stat
+    engine.run(DOCUMENT)
+    engine.engine.cache.flush()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", fail)
+        assert engine.run([*DOCUMENT, *prompt(2, 300)]).finish.cached_count >= 700
+        engine.engine.cache.flush()
+    assert not any(node.is_on_disk for node in engine.snapshots.tree.nodes.values())
+
+
+def test_a_short_chat_does_not_take_a_warmed_text_off_the_disk(new_engine, once):
+    engine, text = new_engine(slots=1, ram=PLENTY, disk=PLENTY), [*DOCUMENT[:100], 9]
+    warm(engine, text, pin=False)
+    for tokens in ([*text, *prompt(2, 50)], prompt(3, 50)):
+        engine.run(tokens)
+    engine.engine.cache.flush()
+    assert source(once(text)) == (100, "disk")

@@ -185,6 +185,8 @@ class Scheduler:
         for resume in () if job.is_private else points:
             old = self._latest[resume.source]
             if resume.source in self._idle and old and resume.position >= old.prompt_length - 1:
+                if old.is_lasting:
+                    self._spill(resume.source)
                 return resume, resume.source
         empty = (slot for slot in self._idle if not self.ledger.tokens[slot])
         slot = next(empty, self._idle[0])

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 Role = Literal["system", "user", "raw"]
 
 _PROGRESS_SECONDS = 1
+_BETWEEN_TRIALS_SECONDS = 10  # so that a keep_alive of 0 does not load the model for each
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,22 +78,27 @@ async def warm(
         raise BadRequestError("text: it is empty")
     model = await service.catalog.describe(name)
 
-    async def prepare(question: str) -> Prepared:
-        request = _asking(question, name, text, role)
+    async def prepare(request: Request) -> Prepared:
         return await service.generator.prepare(request, model, time.perf_counter_ns())
 
-    prepared = await prepare(" A")
+    async def tokens_of(request: Request) -> list[int]:
+        trial = await prepare(replace(request, keep_alive=_BETWEEN_TRIALS_SECONDS))
+        trial.lease.release()
+        assert trial.prompt
+        return trial.prompt.tokens
+
+    other_text = await tokens_of(_asking(" A", name, "y" if text.lstrip()[0] == "x" else "x", role))
+    other_question = await tokens_of(_asking("\n?", name, text, role))
+    prepared = await prepare(_asking(" A", name, text, role))
     try:
-        # What two requests have in common is the text, with all that the template puts before it.
-        other = await prepare("\n?")
-        other.lease.release()
         assert prepared.prompt
-        assert other.prompt
         if prepared.options.prompt_cache != "all":
             raise BadRequestError(f"{model.name} has prompt_cache {prepared.options.prompt_cache}")
-        first, second = prepared.prompt.tokens, other.prompt.tokens
-        length = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
-        if not length:
+        # What two questions have in common is the text, with all that the template puts before it.
+        first = prepared.prompt.tokens
+        pairs = enumerate(zip(first, other_question, strict=False))
+        length = next((index for index, (own, other) in pairs if own != other), 0)
+        if first[:length] == other_text[:length]:
             raise BadRequestError("the template does not put this text at the start of the prompt")
         for warning in prepared.warnings:
             yield Progress(f"warning: {warning}")

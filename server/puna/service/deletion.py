@@ -1,10 +1,17 @@
 """Deletes a model, with all that exists only for its sake."""
 
+import asyncio
+import logging
 from contextlib import suppress
 
 from puna.errors import PunaError
 from puna.service import Service
 from puna.service.caching import clear_cache
+from puna.service.catalog import Model
+
+log = logging.getLogger(__name__)
+
+_clearings: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
 
 async def delete_model(service: Service, name: str) -> None:
@@ -16,4 +23,23 @@ async def delete_model(service: Service, name: str) -> None:
         if not resident.model.stored.path.exists():
             await service.pool.unload(resident.model.weights)
     if model and not model.header.path.exists():  # no other name has these weights
+        for resident in service.pool.residents:
+            if resident.model.weights == model.weights:
+                task = asyncio.create_task(_clear_after(resident.worker.child.life, service, model))
+                _clearings.add(task)
+                task.add_done_callback(_clearings.discard)
+        await _clear(service, model)
+
+
+async def _clear_after(life: asyncio.Task[None], service: Service, model: Model) -> None:
+    """A worker that is still replying saves its prompts when it ends."""
+    await asyncio.wait([life])
+    if not model.header.path.exists():
+        await _clear(service, model)
+
+
+async def _clear(service: Service, model: Model) -> None:
+    try:
         await clear_cache(service, model.weights.identity)
+    except PunaError as error:
+        log.warning("%s was deleted, but %s", model.name, error)

@@ -15,6 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from puna.errors import PunaError
 from puna.snapshots.blocks import (
     Block,
     Contents,
@@ -30,6 +31,7 @@ _FORMAT = "v1"
 _BLOCK, _PIN, _DRAFT = ".kv", ".pin", ".tmp"
 _LEFT_FREE_BYTES = 2**30  # of the disk, or a fiftieth of a small one
 _FRESH_SECONDS = 1
+_LOCKING_SECONDS = 60  # in which the writer of a new, empty file may not have locked it yet
 
 
 @dataclass(slots=True)
@@ -48,6 +50,7 @@ class Shelf:
         self._report = report
         self._entries: dict[Path, Shelved] = {}
         self._fresh_until = 0.0
+        self._folder_times: dict[Path, int] = {}  # as of the last scan, or change of our own
 
     def folder(self, weights: str, key: str) -> Path:
         return self._root / f"{_prefix(weights)}{key}"
@@ -55,6 +58,7 @@ class Shelf:
     def scan(self) -> list[Shelved]:
         """Every block of every model. Removes what is damaged, or was left half written."""
         started = time.monotonic()
+        self._folder_times = _folder_times(self._root)
         paths = set(_files(self._root))
         known, self._entries = self._entries, {}
         for path in paths:
@@ -99,6 +103,7 @@ class Shelf:
         finally:
             Path(draft).unlink(missing_ok=True)
         self._entries[path] = Shelved(path, block, time.time())
+        self._note_change(folder)
 
     def touch(self, folder: Path, names: Iterable[str]) -> list[str]:
         """Mark blocks as used now. Gives those that are not there."""
@@ -107,10 +112,12 @@ class Shelf:
             path = folder / f"{name}{_BLOCK}"
             with suppress(OSError):  # on a read-only disk they are still worth reading
                 os.utime(path)
-            if not path.exists():
+            try:
+                path.stat()
+            except OSError:
                 missing.append(name)
                 self._entries.pop(path, None)
-            elif entry := self._entries.get(path):
+            if entry := self._entries.get(path):
                 entry.used_at = time.time()
         return missing
 
@@ -121,13 +128,14 @@ class Shelf:
     def remove(self, folder: Path, name: str) -> None:
         _unlink(folder / f"{name}{_BLOCK}")
         self._entries.pop(folder / f"{name}{_BLOCK}", None)
+        self._note_change(folder)
 
     def make_room(self, size: int, limit: int, kept: str = "") -> tuple[bool, list[str]]:
         """Evict until `size` more bytes are within `limit`. Gives whether they are, and what went.
 
         Nothing is evicted for a block that would not fit anyway.
         """
-        if time.monotonic() > self._fresh_until:
+        if time.monotonic() > self._fresh_until or _folder_times(self._root) != self._folder_times:
             self.scan()
         entries = list(self._entries.values())
         total = size + sum(entry.block.size for entry in entries)
@@ -148,15 +156,25 @@ class Shelf:
 
     def clear(self, weights: str | None = None) -> int:
         """Remove the files of these weights, or of all. Gives their size."""
-        size = 0
+        size, fault = 0, None
         for folder in self._root.glob(f"{_prefix(weights) if weights else ''}*"):
             for path in folder.glob("*"):
-                with suppress(FileNotFoundError):
+                try:
                     size += path.stat().st_size
                     path.unlink()
+                except FileNotFoundError:
+                    pass
+                except OSError as error:
+                    fault = error
             with suppress(OSError):  # a worker is writing there again
                 folder.rmdir()
+        if fault:
+            raise PunaError(f"some saved prompts could not be removed: {fault}")
         return size
+
+    def _note_change(self, folder: Path) -> None:
+        with suppress(OSError):
+            self._folder_times[folder] = folder.stat().st_mtime_ns
 
     def _examine(self, path: Path) -> Shelved | None:
         try:
@@ -179,6 +197,14 @@ def _files(root: Path) -> list[Path]:
     return [Path(folder, name) for folder, _, names in os.walk(root) for name in names]
 
 
+def _folder_times(root: Path) -> dict[Path, int]:
+    """They show cheaply that another worker has written."""
+    try:
+        return {folder: folder.stat().st_mtime_ns for folder in root.iterdir()}
+    except OSError:
+        return {}
+
+
 def _unlink(path: Path) -> None:
     for each in (path, path.with_suffix(_PIN)):
         with suppress(OSError):
@@ -186,6 +212,9 @@ def _unlink(path: Path) -> None:
 
 
 def _remove_if_abandoned(draft: Path) -> None:
+    status = draft.stat()
+    if not status.st_size and time.time() - status.st_mtime < _LOCKING_SECONDS:
+        return
     with draft.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its writer lives
         draft.unlink()

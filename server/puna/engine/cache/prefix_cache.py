@@ -56,7 +56,7 @@ class PrefixCache:
     def spill(self, holding: Holding) -> None:
         if self.snapshots.is_on:
             is_anyone_waiting = any(job.generated for job in self._scheduler.running)
-            self._saver.save(holding, is_hurried=is_anyone_waiting)
+            self._saver.save(holding, is_hurried=is_anyone_waiting and not holding.job.is_lasting)
 
     def tend(self) -> float | None:
         """Save a little. Gives the seconds after which to call again, or None."""
@@ -85,21 +85,32 @@ class PrefixCache:
         self.tend()
         if self._saver.is_saving(prompt):
             return False
-        match = self._restorer.best_match(prompt)
+        # With its last token, or the match could be any chat that starts with the same text.
+        match = snapshots.tree.longest_prefix(pack(prompt))
+        if self._needs_checkpoints:
+            match = self._restorer.best_match(prompt)
         if any(node.is_being_written for node in match.path):
             return False
         if match.position < len(prompt) - 1 or not all(node.is_on_disk for node in match.path):
-            raise PunaError(f"it could not be saved: {snapshots.disk.fault or 'it was evicted'}")
+            cause = snapshots.disk.fault or "it was cleared or evicted meanwhile"
+            raise PunaError(f"it could not be saved: {cause}")
         if pin:
             snapshots.pin(match.path[-1])
         return True
 
     def distrust(self, job: Job) -> None:
         """Discard what may have led a job to logits that are not finite."""
-        path = self.snapshots.tree.longest_prefix(pack(job.tokens)).path
-        sound = job.cached // BLOCK_TOKENS if job.source == "a slot" else 0
-        if job.cache_use != "off" and path[sound:]:
-            self.snapshots.discard(path[sound])
+        if job.cache_use == "off":
+            return
+        tree = self.snapshots.tree
+        suspects = tree.prefixes_of(pack(job.tokens))
+        if job.source == "a slot" or job.generated:  # what it found was not the cause
+            suspects = [node for node in suspects if node.block.end > job.cached]
+        else:
+            suspects += tree.longest_prefix(pack(job.tokens[: job.cached])).path
+        for node in suspects:
+            if not tree.leads_to_pin(node):  # a text is pinned only after it gave finite logits
+                self.snapshots.discard(node)
 
     def _branch_point(self, job: Job) -> int:
         live = max(common_prefix(job.tokens, held) for held in self._scheduler.ledger.tokens)

@@ -53,6 +53,8 @@ class Restorer:
         if match.position - held < _WORTH_RESTORING + (held - start) // _COPIES_PER_COMPUTE:
             return held
         self._snapshots.use(match.path)
+        if job.is_lasting and self._is_all_or_nothing:  # a short chat's checkpoint is only in RAM
+            self._snapshots.shelve(match.path)
         self._scheduler.begin_restore(job, start)
         nodes = deque(match.path[start // BLOCK_TOKENS :])
         self._restores[job] = _Restore(start, match.position, nodes)

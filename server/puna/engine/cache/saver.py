@@ -73,10 +73,9 @@ class Saver:
         self._busy_at = time.monotonic()
 
     def is_saving(self, tokens: list[int]) -> bool:
-        return any(
-            debt.steps and debt.holding.job.tokens[: len(tokens)] == tokens
-            for debt in self._debts.values()
-        )
+        """Whether this lasting prompt has blocks yet to be copied."""
+        jobs = (debt.holding.job for debt in self._debts.values() if debt.steps)
+        return any(job.is_lasting and job.tokens[: len(tokens)] == tokens for job in jobs)
 
     def save(self, holding: Holding, *, is_hurried: bool = False) -> None:
         """Save all of a holding now."""
@@ -145,7 +144,8 @@ class Saver:
         if snapshots.holds(path[-1]):
             horizon = horizon_of(job) if self._needs_checkpoints else stem_of(job)
             for node in tree.replaced_by(path, horizon):
-                snapshots.discard(node)
+                if not (is_short and node.is_on_disk):  # RAM is no replacement for the disk
+                    snapshots.discard(node)
 
     def _block(
         self, holding: Holding, parent: str, start: int, tokens: bytes, with_state: bool

@@ -99,6 +99,19 @@ class Tree:
                 return Match([*path[:depth], checkpoints[-1]], checkpoints[-1].block.end)
         return Match()
 
+    def prefixes_of(self, sequence: bytes) -> list[Node]:
+        """Every block that lies wholly within a sequence."""
+        parents = [self.key, *(node.block.name for node in self.whole_blocks(sequence))]
+        return [
+            node
+            for depth, parent in enumerate(parents)
+            for node in self._children.get(parent, [])
+            if sequence.startswith(node.block.tokens, depth * _BLOCK_BYTES)
+        ]
+
+    def leads_to_pin(self, node: Node) -> bool:
+        return any(member.is_pinned for member in self._family(node))
+
     def replaced_by(self, path: list[Node], horizon: int) -> list[Node]:
         """What a sequence that was just saved makes useless: its chat's turns before `horizon`."""
         replaced = []
