@@ -44,7 +44,7 @@ def many_chats(server: Running, chats: list[Chat], count: int) -> list[str]:
     *loaded, unloaded = chats[asked : asked + 6]
     turn = statistics.median(server.chat(chat).first_token for chat in loaded)
     send(server.port, "/api/generate", {"model": MODEL_NAME, "keep_alive": 0})
-    server.settle()
+    server.settle(has_loaded=True)
     return [str(count), milliseconds(turn), milliseconds(server.chat(unloaded).first_token)]
 
 

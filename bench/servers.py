@@ -25,6 +25,7 @@ _CHATML = (
     "<|im_start|>assistant\n"
 )
 _SERVE_PUNA = (sys.executable, "-m", "puna", "serve")
+_SPARE_SECONDS = 2.5  # after a load, Puna waits a little and then starts a spare worker
 _SETTLE_SECONDS, _IDLE_SHARE = 0.4, 0.04
 
 
@@ -58,8 +59,10 @@ class Running:
         sizes = [process.memory_info().rss for process in self._family()]
         return sizes[0], max(sizes), sum(sizes)
 
-    def settle(self) -> None:
+    def settle(self, *, has_loaded: bool = False) -> None:
         """Wait for what it does after a reply, which must not fall in another server's turn."""
+        time.sleep(_SPARE_SECONDS if self._is_new or has_loaded else 0)
+        self._is_new = False
         before, now = -1.0, self._cpu_seconds()
         while now - before > _IDLE_SHARE * _SETTLE_SECONDS:
             time.sleep(_SETTLE_SECONDS)
@@ -77,6 +80,7 @@ class Running:
         environment = {key: text for key, text in os.environ.items() if not key.startswith(own)}
         environment |= {"HOME": str(self._home), "OLLAMA_HOST": f"127.0.0.1:{self.port}"}
         environment |= {"OLLAMA_NO_CLOUD": "1", **contestant.environment}
+        self._is_new = True
         started, log = time.perf_counter(), self._home / "log"
         with log.open("w") as output:
             self._process = psutil.Popen(command, env=environment, stdout=output, stderr=output)
@@ -97,7 +101,11 @@ class Running:
         return [self._process, *self._process.children(recursive=True)]
 
     def _cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._family())
+        seconds = 0.0
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
 
 
 def find_contestants() -> list[Contestant]:

@@ -68,11 +68,20 @@ def test_the_host_is_read_as_ollama_reads_it(settings, text, address):
         ("OLLAMA_KV_CACHE_TYPE", "q3"),
         ("OLLAMA_GPU_OVERHEAD", "-1"),
         ("OLLAMA_LOAD_TIMEOUT", "long"),
+        ("PUNA_CACHE_DISK", "10%"),
     ],
 )
 def test_a_bad_setting_is_named(settings, name, value):
     with pytest.raises(PunaError, match=f"{name}='{value}'"):
         settings(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("0", 0), ("off", 0), ("1500", 1500), ("2g", 2**31), ("0.5 GB", 5 * 10**8)]
+)
+def test_a_size_is_read_in_any_usual_spelling(settings, text, size):
+    found = settings(PUNA_CACHE_DISK=text, PUNA_CACHE_RAM=text)
+    assert found.cache_disk == found.cache_ram == size
 
 
 @pytest.mark.parametrize(

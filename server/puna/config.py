@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -80,6 +81,8 @@ def _is_on(text: object) -> bool:
 def _with_unit(text: object) -> str:
     """`2G` is 2 GiB, as in Docker."""
     size = str(text) if _is_on(text) else "0"
+    if not re.fullmatch(r"[\d.]+\s*[A-Za-z]*", size):
+        raise ValueError("it must be a size, such as 512M or 20G")
     return f"{size}iB" if size.lower().endswith(tuple("kmgt")) else size
 
 

@@ -85,6 +85,8 @@ def test_health_and_slots_answer_while_a_worker_is_frozen(new_server):
     server.children()[0].suspend()
     assert server.get("/health")["models"][0]["state"] == "ready"
     assert server.get("/slots") == [{"model": model, "state": "unresponsive"}]
+    assert server.generate(model, "", keep_alive=0)["done_reason"] == "unload"
+    assert "did not exit in time, and was killed" in server.log
 
 
 def test_a_model_that_cannot_load_says_why(server, tmp_path):

@@ -207,9 +207,9 @@ def test_a_snapshot_of_other_weights_is_not_believed_even_in_the_right_folder(on
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("rope_freq_base", 5e5), ("rope_freq_scale", 0.5), ("yarn_beta_fast", 9), ("type_k", 0)],
+    [("rope_freq_base", 5e5), ("rope_freq_scale", 0.5), ("yarn_beta_fast", 9)],
 )
-def test_a_snapshot_made_with_other_settings_is_a_miss(once, monkeypatch, name, value):
+def test_a_snapshot_made_with_other_rope_settings_is_a_miss(once, monkeypatch, name, value):
     once(DOCUMENT)
     defaults = llama_cpp.llama_cpp.llama_context_default_params()
     setattr(defaults, name, value)

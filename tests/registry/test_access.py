@@ -19,6 +19,7 @@ from puna.store.registry import connections
 from puna.store.registry.faults import parse_retry_after
 from puna.store.registry.identity import Challenge
 from puna.store.registry.repository import registry_origin
+from tests.e2e.harness import running
 from tests.registry.fake_registry import Reply, fake_registry
 
 
@@ -219,3 +220,18 @@ def test_any_header_is_read_without_a_crash(text):
 
 def test_retry_after_may_be_a_date():
     assert 50 < parse_retry_after(formatdate(time.time() + 60, usegmt=True)) <= 60
+
+
+def test_create_pulls_a_base_that_is_absent_or_names_its_line(
+    tmp_path, secure, certificate, weights
+):
+    name, modelfile = secure.publish("team/tiny:v1", model=weights), tmp_path / "Modelfile"
+    with running(tmp_path, SSL_CERT_FILE=str(certificate)) as server:
+        lines = server.stream("/api/create", model="mine", **{"from": name})
+        assert [line["status"] for line in lines].index("success") == len(lines) - 1
+        assert sorted(server.names()) == [name, "mine:latest"]
+        assert server.generate("mine")["response"] == "Hello"
+        modelfile.write_text(f"# Mine\nFROM {name}0")
+        error = server.puna("create", "bad", "-f", modelfile).stderr
+        assert "line 2" in error
+        assert f"{name}0' not found here, and it could not be pulled" in error

@@ -29,16 +29,3 @@ def test_a_killed_pull_resumes_and_its_model_runs_and_is_pushed(tmp_path, regist
         assert registry.manifests["me/copy", "v2"] == manifest
         assert "not found" in server.error(404, "/api/pull", model=f"{name}0", insecure=True)
         assert "Traceback" not in server.log
-
-
-def test_create_pulls_a_base_that_is_absent_or_names_its_line(tmp_path, name):
-    modelfile = tmp_path / "Modelfile"
-    with running(tmp_path) as server:
-        lines = server.stream("/api/create", model="mine", **{"from": f"http://{name}"})
-        assert [line["status"] for line in lines].index("success") == len(lines) - 1
-        assert sorted(server.names()) == [name, "mine:latest"]
-        assert server.generate("mine")["response"] == "Hello"
-        modelfile.write_text(f"# Mine\nFROM http://{name}0")
-        error = server.puna("create", "bad", "-f", modelfile).stderr
-        assert "line 2" in error
-        assert f"{name}0' not found here, and it could not be pulled" in error

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import os
 import pickle
 import signal
@@ -13,12 +14,15 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import psutil
+
 from puna.errors import PunaError, WorkerDiedError
 from puna.worker.channel import LENGTH, Cancel, frame
 
 log = logging.getLogger(__name__)
 
 _LOG_TAIL_LINES = 8
+_FROZEN_SECONDS = 3
 
 
 class Inbox:
@@ -77,6 +81,7 @@ class Child(asyncio.Protocol):
         self._process: asyncio.subprocess.Process | None = None
         self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._stop_reason = ""
+        self._send_off: asyncio.Task[None] | None = None
         self._death = ""
         self._disconnected = asyncio.Event()
         self.life = asyncio.create_task(self._live(module))
@@ -120,16 +125,10 @@ class Child(asyncio.Protocol):
 
     def retire(self, reason: str, farewell: object, seconds: float) -> None:
         """Fail open requests with `reason`, and give the process time to exit at `farewell`."""
-
-        def give_up() -> None:
-            log.warning("%s had not exited after %g seconds, and was killed", self.label, seconds)
-            self.stop(reason)
-
         self._death = self._stop_reason = reason
         self._fail_requests()
         self.tell(farewell)
-        timer = asyncio.get_running_loop().call_later(seconds, give_up)
-        self.life.add_done_callback(lambda _: timer.cancel())
+        self._send_off = asyncio.create_task(self._kill_if_late(seconds))
 
     def data_received(self, data: bytes) -> None:
         received = self._received
@@ -159,6 +158,20 @@ class Child(asyncio.Protocol):
             self._unsent.append(data)
         elif not self._transport.is_closing():
             self._transport.write(data)
+
+    async def _kill_if_late(self, seconds: float) -> None:
+        """Sooner if it has stopped working."""
+        with contextlib.suppress(psutil.Error):
+            process, before = psutil.Process(self.pid), None
+            for _ in range(math.ceil(seconds / _FROZEN_SECONDS)):
+                used = process.cpu_times()
+                if used == before and process.status() != psutil.STATUS_DISK_SLEEP:
+                    break
+                before = used
+                if (await asyncio.wait([self.life], timeout=_FROZEN_SECONDS))[0]:
+                    return
+            log.warning("%s did not exit in time, and was killed", self.label)
+            self.stop(self._stop_reason)
 
     async def _live(self, module: str) -> None:
         try:
