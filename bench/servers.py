@@ -46,6 +46,7 @@ class Running:
         self.contestant = contestant
         self._model = model
         self._home = home
+        self._is_new = True
 
     def ask(self, prompt: str, tokens: int) -> Timing:
         return self.chat(Chat((prompt,), tokens))
