@@ -89,3 +89,14 @@ def test_the_servers_warnings_are_passed_on(stand_in, puna, folder):
     stand_in.answer("/api/create", {"status": "warning: no template"}, {"status": "success"})
     (folder / "Modelfile").write_text("FROM base")
     assert puna("create", "m") == (0, "success\n", "Warning: no template\n")
+
+
+def test_one_part_of_a_split_gguf_stands_for_all_of_them(stand_in, puna, folder):
+    parts = ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
+    fill(folder, parts[0], "other.gguf")
+    (folder / "Modelfile").write_text(f"FROM ./{parts[0]}")
+    assert f"{parts[1]} was not found" in puna("create", "m").err
+    assert stand_in.requests == []
+    fill(folder, parts[1])
+    assert puna("create", "m").code == 0
+    assert sorted(uploaded(stand_in)) == parts

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from puna.errors import PunaError
+from puna.store.splits import parts_of
 
 # A folder may hold its weights twice; the first of these that it has is taken.
 _SAFETENSORS = (
@@ -24,7 +25,7 @@ def local_files(source: str, folder: Path, *, may_be_a_name: bool) -> dict[str, 
     if path.is_dir():
         return _model_files(path)
     if path.is_file():
-        return {path.name: path}
+        return _with_other_parts(path)
     if not may_be_a_name or source.startswith((".", "/", "~")) or source.lower().endswith(".gguf"):
         raise PunaError(f"the file {path} was not found")
     return {}
@@ -32,6 +33,13 @@ def local_files(source: str, folder: Path, *, may_be_a_name: bool) -> dict[str, 
 
 def has_weights(folder: Path) -> bool:
     return any(path.suffix.lower() in (".gguf", ".safetensors") for path in folder.iterdir())
+
+
+def _with_other_parts(path: Path) -> dict[str, Path]:
+    parts = parts_of(path)
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise PunaError(f"{path} is a part of a split GGUF, whose part {missing} was not found")
+    return {part.name: part for part in parts}
 
 
 def _model_files(folder: Path) -> dict[str, Path]:
