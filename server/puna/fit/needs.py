@@ -23,7 +23,7 @@ def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
             sizes[output] += size
         elif "token_embd" in name:
             inputs += size
-    # The header of a split GGUF lists only the tensors of its first file.
+    # What no name above accounts for goes to the blocks that seem to lack it.
     unlisted = max(0, dry.input_weights - inputs - sizes.total())
     tied = 0 if "output.weight" in tensors else tensors.get("token_embd.weight", 0)
     sizes[output] += tied

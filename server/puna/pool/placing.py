@@ -100,8 +100,7 @@ class Placer(Generic[Model]):
 
 
 def _weight_bytes(header: Header) -> int:
-    # The header of a split GGUF lists only the tensors of its first file.
-    return sum(tensor.size for tensor in header.tensors) * max(1, header.integer("split.count", 1))
+    return sum(tensor.size for tensor in header.tensors)
 
 
 def _bound(header: Header, setup: EngineSetup) -> int:

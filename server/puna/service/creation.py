@@ -1,10 +1,10 @@
 """Makes a model from uploaded files, or from another model."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from puna.chat.templates import Template
 from puna.config import Settings
@@ -13,6 +13,7 @@ from puna.options import merge_options, unknown_options
 from puna.service.conversion import converting, move_into_store
 from puna.service.sources import Source, stored_source, uploaded_source
 from puna.service.templating import Templating
+from puna.service.translating import passing_translation
 from puna.store.gguf_header import Header, read_header
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.models import Store
@@ -26,8 +27,14 @@ _NO_TEMPLATE = (
     "no chat template came with the checkpoint, so chats will use ChatML. If the folder has a "
     "chat_template.jinja, which `ollama create` may leave out, use `puna create` or add a TEMPLATE"
 )
+_TRANSLATED = (
+    "these weights are in Ollama's layout for {}, so they were translated to llama.cpp's before "
+    "quantising, which leaves out any vision tower"
+)
 
-Pull = Callable[[str], AsyncGenerator[Progress]]
+
+class Pull(Protocol):
+    def __call__(self, text: str, *, insecure: bool) -> AsyncGenerator[Progress]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +77,12 @@ class Creator:
         warnings = [*source.warnings, *unknown_options(creation.parameters)]
         async with AsyncExitStack() as stack:
             made = None
+            if quantize and (dialect := source.dialect_to_translate()):
+                path = await stack.enter_async_context(
+                    passing_translation(str(name), source.parts[0].path, self._settings.models)
+                )
+                source = replace(source, parts=[await asyncio.to_thread(read_header, path)])
+                warnings.append(_TRANSLATED.format(dialect.family))
             if weights := source.to_convert(quantize):
                 news = await stack.enter_async_context(
                     converting(weights, quantize, self._settings.models, f"the creation of {name}")
@@ -97,7 +110,8 @@ class Creator:
             await asyncio.to_thread(self._store.read, ModelName.parse(base))
             return
         try:
-            async with aclosing(self._pull(base)) as lines:
+            # A create has no `insecure`, so the name itself asks for plain http.
+            async with aclosing(self._pull(base, insecure=base.startswith("http://"))) as lines:
                 async for line in lines:
                     if line.status != "success":  # which would tell the client that all is done
                         yield line

@@ -23,6 +23,7 @@ async def delete_model(service: Service, name: str) -> None:
         if not resident.model.stored.path.exists():
             await service.pool.unload(resident.model.weights)
     if model and not model.header.path.exists():  # no other name has these weights
+        await service.pool.unload(model.weights)  # a worker that only counts tokens too
         for resident in service.pool.residents:
             if resident.model.weights == model.weights:
                 task = asyncio.create_task(_clear_after(resident.worker.child.life, service, model))

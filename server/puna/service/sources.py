@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
 from puna.store.blobs import Blobs, parse_digest
+from puna.store.dialects import Dialect, find_dialect
 from puna.store.ggml_types import TENSOR_TYPES
 from puna.store.gguf_header import Header, read_header
 from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
@@ -38,6 +39,13 @@ class Source:
             sum(part.parameter_count for part in self.parts),
             self.parts[0].integer("general.alignment", _USUAL_ALIGNMENT) != _USUAL_ALIGNMENT,
         )
+
+    def dialect_to_translate(self) -> Dialect | None:
+        """llama.cpp quantises only what it can load. Raises if there is no translation."""
+        dialect = find_dialect(self.parts[0]) if self.parts else None
+        if dialect and not dialect.translation:
+            raise ModelFileError(f"quantize: {dialect.refusal}")
+        return dialect
 
     def quantization_left(self, asked: str) -> str:
         """Empty if the weights have that type already."""

@@ -11,11 +11,13 @@ import logging
 import os
 import shutil
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from puna.errors import PunaError
 from puna.store.drafts import remove_abandoned_drafts
 from puna.worker.child import Child
+from puna.worker.scratch import claim_scratch, name_scratch, remove_scratch
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +75,7 @@ class Translator:
                 await asyncio.to_thread(self._make_room, source, destination.parent)
                 await _run_child(name, source, destination)
             except (PunaError, OSError) as error:
-                kind = type(error) if isinstance(error, PunaError) else PunaError
-                message = f"{name} could not be translated from Ollama's layout: {error}"
-                log.warning("%s", message)
-                raise kind(message) from None
+                raise _failure(name, error) from None
             log.info("translated %s in %.1f s", name, time.monotonic() - started)
 
     def _make_room(self, source: Path, folder: Path) -> None:
@@ -84,6 +83,29 @@ class Translator:
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             (folder / _LINK).symlink_to(source)
+
+
+@contextlib.asynccontextmanager
+async def passing_translation(name: str, source: Path, store_root: Path) -> AsyncIterator[Path]:
+    """A translation to make other weights from, which goes when the block ends."""
+    scratch = name_scratch(store_root)
+    destination = scratch / "translation.gguf"
+    with contextlib.ExitStack() as stack:
+        try:
+            try:
+                stack.enter_context(claim_scratch(scratch))
+                await _run_child(name, source, destination)
+            except (PunaError, OSError) as error:
+                raise _failure(name, error) from None
+            yield destination
+        finally:
+            await asyncio.shield(asyncio.to_thread(remove_scratch, scratch))
+
+
+def _failure(name: str, error: PunaError | OSError) -> PunaError:
+    message = f"{name} could not be translated from Ollama's layout: {error}"
+    log.warning("%s", message)
+    return type(error)(message) if isinstance(error, PunaError) else PunaError(message)
 
 
 async def _run_child(name: str, source: Path, destination: Path) -> None:

@@ -126,7 +126,7 @@ def connection_faults(where: str, *, has_answered: bool) -> Iterator[None]:
         if has_answered:
             raise PassingError(message) from error
         if isinstance(cause, ssl.SSLError):
-            message += "; if it speaks plain http, pass `insecure`"
+            message += "; if it speaks plain http, pass `insecure`, or write http:// in a FROM"
         raise UnreachableError(message) from error
     except httpx.TimeoutException as error:
         raise PassingError(f"the connection to {where} stalled") from error

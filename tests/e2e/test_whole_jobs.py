@@ -1,0 +1,82 @@
+"""Jobs that cross the command line, registries, imports, the store and the pool."""
+
+import shutil
+
+import pytest
+
+from puna.pool.placing import _weight_bytes
+from puna.store.gguf_header import read_header
+from puna.store.splits import read_whole_header
+from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, has_ended, running
+from tests.registry.fake_registry import fake_registry
+from tests.scripted_gguf import write_model
+from tests.store.ollama_ggufs import FOLDER, REQUEST, write_header
+from tests.store.splitting import write_split
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "ggufs").mkdir()
+    write_split(write_model(folder / "whole.gguf", HELLO), folder / "ggufs/split.gguf")
+    shutil.copyfile(FOLDER / "gemma3-4b.gguf", folder / "ggufs/gemma.gguf")
+    with running(folder, PUNA_MODEL_DIRS=str(folder / "ggufs"), HOME=str(folder)) as server:
+        yield server
+        assert "Traceback" not in server.log, server.log
+
+
+def test_the_command_quantises_an_absent_base_pushes_it_and_runs_it_when_missing(server):
+    modelfile = server.folder / "Modelfile"
+    with fake_registry() as registry:
+        base = registry.publish("team/tiny:v1", model=(server.folder / "whole.gguf").read_bytes())
+        mine = f"{registry.host}/me/small:v1"
+        assert "http:// in a FROM" in server.error(404, "/api/create", model=mine, **{"from": base})
+        modelfile.write_text(f"FROM http://{base}")
+        assert server.puna("create", mine, "-f", modelfile, "-q", "q8_0").stdout == "success\n"
+        assert server.puna("push", "--insecure", mine).returncode == 0
+        server.delete(mine).raise_for_status()
+        assert server.puna("run", "--insecure", mine, "Hi").stdout.strip() == HELLO_TEXT
+    assert server.call("/api/show", model=mine)["details"]["quantization_level"] == "Q8_0"
+
+
+def test_the_modelfile_shown_for_a_split_gguf_brings_it_into_the_store(server):
+    modelfile = server.folder / "Modelfile"
+    modelfile.write_text(server.call("/api/show", model="split")["modelfile"])
+    assert server.puna("create", "joined", "-f", modelfile).stdout == "success\n"
+    assert server.chat("joined")["message"]["content"] == HELLO_TEXT
+
+
+def test_a_split_gguf_is_given_the_room_of_the_whole_and_no_more(server):
+    split = read_whole_header(server.folder / "ggufs/split-00001-of-00003.gguf")
+    assert _weight_bytes(split) == _weight_bytes(read_header(server.folder / "whole.gguf"))
+
+
+def test_a_model_in_ollamas_dialect_is_quantised_and_answers_alike(server):
+    def top_logprobs(model):
+        reply = server.generate(model, "hello", **REQUEST)
+        return [entry["logprob"] for entry in reply["logprobs"][0]["top_logprobs"]]
+
+    lines = server.stream("/api/create", model="small", quantize="q8_0", **{"from": "gemma"})
+    assert lines[-1] == {"status": "success"}
+    assert any("vision tower" in line["status"] for line in lines)
+    assert server.call("/api/show", model="small")["details"]["quantization_level"] == "Q8_0"
+    assert top_logprobs("small") == pytest.approx(top_logprobs("gemma"), abs=0.2)
+    assert list(server.folder.glob("models/.puna-scratch*")) == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cause"), [("qwen25vl", "hf.co/ggml-org/Qwen2.5-VL"), ("gptoss", "no matrix")]
+)
+def test_a_dialect_that_cannot_be_translated_is_not_quantised(server, architecture, cause):
+    base = server.create_from(write_header(server.folder / "m.gguf", architecture, tensors=["x"]))
+    assert cause in server.error(400, "/api/create", model="no", quantize="q8_0", **{"from": base})
+    assert list(server.folder.glob("models/.puna-scratch*")) == []
+
+
+def test_the_worker_that_counted_a_models_tokens_goes_with_the_model(new_server):
+    server = new_server()
+    model = server.create()
+    (spare,) = eventually(server.spares)
+    assert len(server.call("/tokenize", model=model, content="abc")["tokens"]) == 3
+    server.delete(model).raise_for_status()
+    assert has_ended(spare)
