@@ -1,6 +1,8 @@
 """Jobs that cross the command line, registries, imports, the store and the pool."""
 
+import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -80,3 +82,18 @@ def test_the_worker_that_counted_a_models_tokens_goes_with_the_model(new_server)
     assert len(server.call("/tokenize", model=model, content="abc")["tokens"]) == 3
     server.delete(model).raise_for_status()
     assert has_ended(spare)
+
+
+def test_a_shutdown_ends_each_pull_with_an_error_that_says_so(new_server):
+    server = new_server()
+    with fake_registry() as registry, ThreadPoolExecutor(1) as client:
+        request = {"model": registry.publish("a/b:c", model=bytes(9000)), "insecure": True}
+        registry.faults["storage"] = [registry.stall(1000)]
+        folded = client.submit(server.error, 503, "/api/pull", **request)
+        assert eventually(lambda: registry.requests("storage"))
+        with server.http.stream("POST", "/api/pull", json=request) as response:
+            server.process.terminate()
+            last = json.loads(list(response.iter_lines())[-1])
+        assert last["error"] == folded.result() == "the server is shutting down"
+    server.process.wait()
+    assert "Traceback" not in server.log

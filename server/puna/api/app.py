@@ -8,15 +8,16 @@ from starlette.types import ASGIApp
 from puna.api import cache, status, tokens
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
-from puna.api.responses import error_response, json_response
+from puna.api.responses import OpenReplies, error_response, json_response
 from puna.errors import PunaError
 from puna.service import Service
 
 
-def create_app(service: Service) -> ASGIApp:
+def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     # The documentation pages would load scripts from the internet.
     app = FastAPI(title="Puna", openapi_url=None)
     app.state.service = service
+    app.state.replies = replies
     for module in (generation, models, creation, transfers, tokens, cache, status):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _routing_error)

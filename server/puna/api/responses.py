@@ -70,6 +70,24 @@ async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[L
             yield {key: value for key, value in asdict(line).items() if value is not None}
 
 
+class OpenReplies:
+    """The `Lines` that are being sent, so that a shutdown can end each with an error."""
+
+    def __init__(self) -> None:
+        self.deadlines: set[asyncio.Timeout] = set()
+        self.are_cut = False
+
+    def cut(self) -> None:
+        self.are_cut = True
+        for deadline in self.deadlines:
+            _expire(deadline)
+
+
+def _expire(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)
+
+
 class Lines(Response):
     """Sends `lines` as NDJSON, or without `stream` only the last of them, as JSON.
 
@@ -80,25 +98,36 @@ class Lines(Response):
     def __init__(self, lines: AsyncGenerator[Line], *, stream: bool) -> None:
         self._lines = lines
         self._is_streamed = stream
+        self._has_begun = False
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch(presence: asyncio.Timeout) -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            presence.reschedule(0)
+            _expire(presence)
 
+        replies: OpenReplies = scope["app"].state.replies
         try:
             async with aclosing(self._lines), asyncio.timeout(None) as presence:
                 watcher = asyncio.create_task(watch(presence))
+                replies.deadlines.add(presence)
                 try:
                     whole = await (self._stream(send) if self._is_streamed else self._fold())
                 finally:
+                    replies.deadlines.remove(presence)
                     watcher.cancel()
         except TimeoutError:
-            return
+            whole = await self._end_for_shutdown(send) if replies.are_cut else None
         if whole:
             await whole(scope, receive, send)
+
+    async def _end_for_shutdown(self, send: Send) -> Response | None:
+        error = BusyError("the server is shutting down")
+        if not self._has_begun:
+            return error_response(error)
+        await send({"type": "http.response.body", "body": encode({"error": str(error)}) + b"\n"})
+        return None
 
     async def _fold(self) -> Response:
         try:
@@ -119,6 +148,7 @@ class Lines(Response):
         except Exception as error:
             return error_response(error)
         await send({"type": "http.response.start", "status": 200, "headers": _NDJSON})
+        self._has_begun = True
         await write(first)
         try:
             async for line in self._lines:

@@ -13,6 +13,7 @@ import uvloop
 
 from puna.api.app import create_app
 from puna.api.request_log import RequestLog
+from puna.api.responses import OpenReplies
 from puna.config import Address, Settings
 from puna.errors import NotFoundError, PunaError
 from puna.service import Service
@@ -51,7 +52,8 @@ def listen(address: Address) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
-        app = create_app(service)
+        self._replies = OpenReplies()
+        app = create_app(service, self._replies)
         super().__init__(
             uvicorn.Config(
                 RequestLog(app) if service.settings.log_requests else app,
@@ -68,9 +70,10 @@ class _Server(uvicorn.Server):
         self._service = service
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Replies get a moment to end. Stopping the workers then gives the rest an error line."""
+        """Replies and transfers get a moment to end, and the rest an error line."""
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=_DRAIN_SECONDS)
+        self._replies.cut()
         await self._service.close()
         await draining
 
