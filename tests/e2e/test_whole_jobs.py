@@ -1,9 +1,13 @@
 """Jobs that cross the command line, registries, imports, the store and the pool."""
 
 import json
+import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import gguf
 import pytest
 
 from puna.pool.placing import _weight_bytes
@@ -11,7 +15,7 @@ from puna.store.gguf_header import read_header
 from puna.store.splits import read_whole_header
 from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, has_ended, running
 from tests.registry.fake_registry import fake_registry
-from tests.scripted_gguf import write_model
+from tests.scripted_gguf import finish_gguf, write_model
 from tests.store.ollama_ggufs import FOLDER, REQUEST, write_header
 from tests.store.splitting import write_split
 
@@ -97,3 +101,21 @@ def test_a_shutdown_ends_each_pull_with_an_error_that_says_so(new_server):
         assert last["error"] == folded.result() == "the server is shutting down"
     server.process.wait()
     assert "Traceback" not in server.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_showing_a_large_vocabulary_leaves_the_server_small(server):
+    def peak_kib():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    tokens = [f"Ġ世界{number}" for number in range(100_000)]
+    writer = gguf.GGUFWriter(server.folder / "vocabulary.gguf", "llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.5, float("nan")])
+    model = server.create_from(finish_gguf(writer))
+    plain, before = server.call("/api/show", model=model), peak_kib()
+    arrays = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.scores": [0.5, None]}
+    shown = server.call("/api/show", model=model, verbose=True)
+    assert shown == plain | {"model_info": plain["model_info"] | arrays}
+    assert peak_kib() - before < 5000

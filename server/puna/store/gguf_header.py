@@ -109,14 +109,17 @@ class Header(Contents):
 
     def items(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """Part of an array, read from the file. Empty if there is no such array."""
+        return list(self.each_item(key, start, stop))
+
+    def each_item(self, key: str, start: int = 0, stop: int | None = None) -> Iterator[Any]:
         array = self.metadata.get(key)
         if not isinstance(array, Array):
-            return []
+            return
         wanted = range(array.length)[start:stop]
         with _opened(self.path) as reader:
             reader.position = array.offset
             reader.skip(array.kind, wanted.start)
-            return [reader.value(array.kind) for _ in wanted]
+            yield from (reader.value(array.kind) for _ in wanted)
 
 
 def read_header(path: Path) -> Header:

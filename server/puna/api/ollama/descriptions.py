@@ -25,6 +25,7 @@ def describe(model: StoredModel) -> Line:
 
 
 def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> Line:
+    """With `verbose`, the GGUF's arrays are iterators."""
     recipe, header, choice = model.recipe, model.header, choices.usual
     template_warnings = choice.warnings(has_system=bool(recipe.system))
     optional = {
@@ -114,11 +115,14 @@ def _modelfile(model: Model, blobs: Blobs) -> str:
 def _model_info(header: Header, verbose: bool) -> Line:
     def shown(key: str, value: Any) -> Any:
         if isinstance(value, Array):
-            return [shown("", item) for item in header.items(key)] if verbose else None
+            return map(shown_item, header.each_item(key)) if verbose else None
         # Seven digits is all that a float32 has, and JSON has no NaN.
         if isinstance(value, float):
             return float(f"{value:.7g}") if math.isfinite(value) else None
         return value
+
+    def shown_item(item: Any) -> Any:
+        return [] if isinstance(item, Array) else shown("", item)
 
     info = {
         key: shown(key, value)

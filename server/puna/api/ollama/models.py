@@ -10,6 +10,7 @@ from puna.api.bodies import read_body, service_of
 from puna.api.ollama.descriptions import describe, show_model
 from puna.api.ollama.wire import CopyBody, Named, ShowBody
 from puna.api.responses import json_response, timestamp
+from puna.api.spooling import spooled_json_response
 from puna.durations import LONGEST_SECONDS
 from puna.errors import BadRequestError
 from puna.service.checkup import check_model
@@ -50,8 +51,9 @@ async def show(request: Request) -> Response:
     body, service = await read_body(request, ShowBody), service_of(request)
     model = await service.catalog.describe(body.model)
     choices = await service.templating.choices(model)
+    respond = spooled_json_response if body.verbose else json_response
     return await asyncio.to_thread(
-        lambda: json_response(show_model(model, choices, service.store.blobs, body.verbose))
+        lambda: respond(show_model(model, choices, service.store.blobs, body.verbose))
     )
 
 
