@@ -29,7 +29,7 @@ def draw_chart(results: Results, workloads: Sequence[Workload], path: Path) -> N
         axes.bar_label(bars, [f"{ratio:.{2 if ratio < 10 else 0}f}" for ratio in ratios], padding=3)
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, list(map(str, _TICKS)))
-    axes.set_xlim(0.6, axes.get_xlim()[1] * 1.3)
+    axes.set_xlim(0.5, axes.get_xlim()[1] * 1.3)
     axes.minorticks_off()
     axes.set_yticks(range(len(workloads)), [workload.name for workload in workloads])
     axes.invert_yaxis()

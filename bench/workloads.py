@@ -24,6 +24,7 @@ _DEEDS = ("mended", "counted", "carried", "painted", "sold", "measured", "found"
 _THINGS = ("the old bridge", "a box of maps", "the winter stores", "two brass lamps", "her boat")
 _TIMES = ("before the rain", "at first light", "during the fair", "late in the autumn", "on Monday")
 _PINGS = 40
+_ENOUGH_TOKENS = 32  # to give a time per token
 _FUNCTION = """def summarise_{things}({things}, limit):
     total = 0
     skipped = []
@@ -72,7 +73,7 @@ def first_turn(server: Running, dice: random.Random, words: int) -> Chat:
 
 def _whole(server: Running, prompt: str, tokens: int) -> Timing:
     timing = server.ask(prompt, tokens)
-    if timing.tokens < tokens // 2:
+    if timing.tokens < _ENOUGH_TOKENS:
         raise RuntimeError(f"the reply ended after {timing.tokens} of {tokens} tokens")
     return timing
 
