@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PIP = [str(VENV / "bin/python"), "-m", "pip", "--disable-pip-version-check"]
 NATIVE = ROOT / "native"
-UNUSED_PARTS = "-DLLAVA_BUILD=OFF"
+UNUSED_PARTS = "-DMTMD_VIDEO=OFF"  # It would hand uploads to ffmpeg.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "puna/llama"
 REPORT_SECONDS = 10
 

@@ -3,6 +3,7 @@
 PunaError             500  something broke that the caller cannot mend
 ├── BadRequestError   400
 │   ├── TemplateError        a template is invalid, or failed on this conversation
+│   ├── PromptTooLongError   a prompt does not fit, and may not be cut
 │   └── ModelFileError       a weights file or a checkpoint cannot be used
 ├── WorkerDiedError   500  a child process ended while it had work
 ├── NotFoundError     404
@@ -24,6 +25,17 @@ class BadRequestError(PunaError):
 
 class TemplateError(BadRequestError):
     pass
+
+
+class PromptTooLongError(BadRequestError):
+    """Only the front raises this, so it can have arguments of its own."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(
+            f"the prompt has {tokens} tokens, which exceeds the context length "
+            f"(num_ctx) of {limit}, and truncate is false"
+        )
+        self.tokens, self.limit = tokens, limit
 
 
 class ModelFileError(BadRequestError):

@@ -23,6 +23,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_name: str = ""
     tool_call_id: str = ""
+    images: tuple[bytes, ...] = ()  # whole files, as the client sent them
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +97,26 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    """What a reply must match. Its text may spell out any token but one that ends the reply."""
+
+    syntax: Literal["json", "lark", "regex"]  # a JSON Schema; Lark or GBNF; a pattern
+    source: str
+    field: str  # of the request, to name in an error
+    parts: tuple[tuple[str, "Grammar"], ...] = ()  # that a Lark source calls as @name
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingBudget:
+    """Once thinking has taken `tokens` and has not come to `closer`, `closing` is written for it."""
+
+    tokens: int
+    opener: str  # empty if the prompt leaves the thinking open
+    closer: str
+    closing: str
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     """A request as the engine sees it."""
 
@@ -105,6 +126,9 @@ class Generation:
     stop: tuple[str, ...] = ()
     end_tokens: frozenset[int] = frozenset()  # besides the vocabulary's own
     top_logprobs: int | None = None  # None for no log-probabilities at all
+    scores_prompt: bool = False  # log-probabilities for the prompt's tokens too
+    grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
     chunk_limit: int | None = None  # most prompt tokens in one step
     threads: int | None = None
     draft_limit: int | None = 0  # most guessed tokens in one step; None for as many as pay
@@ -122,10 +146,12 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """The next part of a reply."""
+    """The next part of a reply. The engine gives only text, which the service then splits."""
 
     text: str
     logprobs: tuple[Logprob, ...] = ()
+    thinking: str = ""  # comes before `text`
+    tool_calls: tuple[ToolCall, ...] = ()  # whole ones, which come after it
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +165,8 @@ class Finish:
     eval_count: int
     prompt_eval_ns: int
     eval_ns: int
+    stop_string: str = ""  # that ended it
+    prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from puna.pool import Lease, Pool
 from puna.service.booking import Booker
 from puna.service.catalog import Catalog, Model
 from puna.service.prompts import Prompt, PromptBuilder, write_script
-from puna.service.requests import Done, Request, Usage
+from puna.service.requests import Done, Request, Started, Usage
 from puna.service.templating import Templating
 from puna.store.manifests import ADAPTER
 from puna.types import Conversation, Delta, Finish, Generation
@@ -45,8 +45,8 @@ class Generator:
         self._pool = pool
         self._booker = Booker(settings)
 
-    async def reply(self, request: Request) -> AsyncGenerator[Delta | Done]:
-        """The reply's parts and then one `Done`. Closing the generator frees its slot."""
+    async def reply(self, request: Request) -> AsyncGenerator[Started | Delta | Done]:
+        """`Started`, the reply's parts and one `Done`. Closing the generator frees its slot."""
         started = time.perf_counter_ns()
         model = await self._catalog.describe(request.model)
         if not request.conversation.messages and request.keep_alive == 0:
@@ -64,6 +64,7 @@ class Generator:
             else:
                 generation = _generation(request, prepared, prompt)
                 with lease.worker.generate(generation, lease.release) as events:
+                    yield Started(len(prompt.tokens))
                     while isinstance(event := await events.next(), Delta):
                         yield event
                 yield _done(event, prepared, prompt, started)
@@ -116,6 +117,8 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
         stop=(*options.stop, *prompt.stops),
         end_tokens=prepared.model.end_tokens | prompt.end_tokens,
         top_logprobs=request.top_logprobs,
+        scores_prompt=request.scores_prompt,
+        grammar=request.grammar,
         chunk_limit=options.num_batch if options.num_batch > 0 else None,
         threads=options.num_thread if options.num_thread > 0 else None,
         draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
@@ -140,6 +143,8 @@ def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> D
         warnings,
         _usage(finish, prompt, prepared.load_duration, started),
         prompt.tokens[is_bos_added:] + finish.tokens,
+        stop_string=finish.stop_string,
+        prompt_logprobs=finish.prompt_logprobs,
     )
 
 

@@ -7,7 +7,7 @@ from puna.chat.choice import Choice
 from puna.chat.rendering import Rendered
 from puna.chat.templates import Template
 from puna.chat.truncation import Messages, fit_messages
-from puna.errors import BadRequestError
+from puna.errors import BadRequestError, PromptTooLongError
 from puna.options import Options
 from puna.service.catalog import Model
 from puna.service.requests import Request
@@ -155,10 +155,7 @@ class PromptBuilder:
         """The last resort, which knows nothing of turns: keep the first few tokens and the end."""
         tokens, budget = prompt.tokens, self._budget
         if not self.request.truncate:
-            raise BadRequestError(
-                f"the prompt has {len(tokens)} tokens, which exceeds the context length "
-                f"(num_ctx) of {self.num_ctx}, and truncate is false"
-            )
+            raise PromptTooLongError(len(tokens), self.num_ctx)
         num_keep = self.options.num_keep if self.options.num_keep >= 0 else budget
         head = min(num_keep + (self.worker.loaded.added_bos is not None), budget // 2)
         prompt.tokens = tokens[:head] + tokens[head - budget :]

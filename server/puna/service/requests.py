@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from puna.types import Conversation
+from puna.types import Conversation, Grammar, Logprob
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str = ""  # the one tool that is required, or empty for any
+    is_parallel: bool = True  # several calls in a turn are allowed
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +26,18 @@ class Request:
     top_logprobs: int | None = None
     stream: bool = True
     render_only: bool = False
+    grammar: Grammar | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    thinking_budget: int | None = None
+    may_drop_thinking: bool = False  # if the model cannot think, log that and go on
+    scores_prompt: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The engine has the request. Only a fault of the server's own can end it badly now."""
+
+    prompt_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,3 +58,5 @@ class Done:
     usage: Usage | None = None
     tokens: list[int] = field(default_factory=list)  # the prompt and the reply
     rendered: str = ""
+    stop_string: str = ""
+    prompt_logprobs: tuple[Logprob, ...] = ()

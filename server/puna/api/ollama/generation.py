@@ -11,7 +11,7 @@ from puna.api.bodies import read_body, service_of
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, refuse_unsupported
 from puna.api.responses import Line, Lines, timestamp, without_empty
 from puna.errors import BadRequestError
-from puna.service.requests import Done, Request
+from puna.service.requests import Done, Request, Started
 from puna.types import Conversation, Delta, Logprob, Message
 
 router = APIRouter()
@@ -70,6 +70,8 @@ def _respond(http: HttpRequest, request: Request, wrap: Callable[[str], Line]) -
             async for event in events:
                 if isinstance(event, Done):
                     yield line(unsent) | _final_fields(event, request)
+                elif isinstance(event, Started):
+                    continue
                 elif stream:
                     yield line([event])
                 else:
