@@ -27,7 +27,7 @@ class Model:
         path: Path,
         *,
         vocabulary_only: bool = False,
-        overrides: Mapping[str, int | str] | None = None,
+        overrides: Mapping[str, float | str] | None = None,
         split: Split = (),
         use_mmap: bool | None = None,
         is_dry: bool = False,
@@ -82,12 +82,14 @@ class Model:
         lib.llama_model_free(self.pointer)
 
 
-def _override_array(overrides: Mapping[str, int | str]) -> Any:
+def _override_array(overrides: Mapping[str, float | str]) -> Any:
     array = (lib.llama_model_kv_override * (len(overrides) + 1))()  # ends with an empty key
     for entry, (key, value) in zip(array, overrides.items(), strict=False):
         entry.key = key.encode()
         if isinstance(value, str):
             entry.tag, entry.value.val_str = lib.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
-        else:
+        elif isinstance(value, int):
             entry.tag, entry.value.val_i64 = lib.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        else:
+            entry.tag, entry.value.val_f64 = lib.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
     return array

@@ -66,7 +66,7 @@ class Pool(Generic[Model]):
     async def unload(self, weights: Weights) -> None:
         """Unload now, or when the running requests have ended."""
         for roster in (self._models, self._vocabularies):
-            if resident := roster.get(weights):
+            for resident in roster.stretches_of(weights):
                 resident.keep_alive, resident.told_at = 0, time.monotonic()
                 if not resident.users:
                     roster.drop(resident, "it was unloaded")

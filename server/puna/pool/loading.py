@@ -77,6 +77,9 @@ class Loader(Generic[Model]):
     async def _load_model(self, booking: Booking[Model]) -> Lease[Model]:
         async with self._turn:
             started = time.monotonic()
+            for other in self._models.stretches_of(booking.weights):
+                if other.worker.name == booking.name and not other.users:
+                    self._models.drop(other, "a request asked for other RoPE options")
             attempt = _Attempt(booking.wish)
             if plan := self._overran.pop(booking.weights, None):
                 fault = "it ran out of memory in an earlier reply"

@@ -32,6 +32,11 @@ class Roster(Generic[Model]):
         resident = self._residents.get(weights)
         return resident if resident and resident.worker.child.is_alive else None
 
+    def stretches_of(self, weights: Weights) -> list[Resident[Model]]:
+        """The workers that have these weights, under whatever RoPE options."""
+        own = weights.unstretched
+        return [each for each in self.residents if each.worker.load.weights.unstretched == own]
+
     def add(self, resident: Resident[Model]) -> None:
         self._residents[resident.worker.load.weights] = resident
         resident.worker.child.life.add_done_callback(lambda _: self._forget(resident))

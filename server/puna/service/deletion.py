@@ -25,7 +25,7 @@ async def delete_model(service: Service, name: str) -> None:
     if model and not model.header.path.exists():  # no other name has these weights
         await service.pool.unload(model.weights)  # a worker that only counts tokens too
         for resident in service.pool.residents:
-            if resident.model.weights == model.weights:
+            if resident.model.weights.unstretched == model.weights:
                 task = asyncio.create_task(_clear_after(resident.worker.child.life, service, model))
                 _clearings.add(task)
                 task.add_done_callback(_clearings.discard)

@@ -1,6 +1,6 @@
 """What the front asks of a model's worker, besides a `Generation`, and what it hears back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from puna.sizes import Footprint, Gpu, Split
@@ -13,7 +13,13 @@ class Weights:
 
     path: Path
     identity: str  # differs whenever the contents do
-    overrides: tuple[tuple[str, int | str], ...] = ()  # of the file's metadata
+    overrides: tuple[tuple[str, float | str], ...] = ()  # of the file's metadata
+
+    @property
+    def unstretched(self) -> "Weights":
+        """Without what the RoPE options changed."""
+        kept = tuple(override for override in self.overrides if ".rope." not in override[0])
+        return replace(self, overrides=kept)
 
 
 @dataclass(frozen=True, slots=True)
