@@ -3,9 +3,9 @@
 import dataclasses
 import difflib
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from puna.types import CacheUse, Sampling
 from puna.validation import Fields, Integer, listed
@@ -18,6 +18,8 @@ _RETIRED = frozenset({
     "tfs_z", "penalize_newline", "low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock",
     "numa", "num_gqa", "embedding_only",
 })  # fmt: skip
+# What clients send for "not set", which must not undo a model's parameter.
+_UNSET = {"rope_frequency_base": 0, "rope_frequency_scale": 0, "rope_scaling": ""}
 
 
 def _biases(value: object) -> dict[int, float]:
@@ -34,6 +36,15 @@ def _biases(value: object) -> dict[int, float]:
 
 def _lower_case(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
+
+
+def _unset_or_within(least: float, most: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if value and not least <= value <= most:
+            raise ValueError(f"must be from {least:g} to {most:g}, or 0 for the model's own")
+        return value
+
+    return AfterValidator(check)
 
 
 # The bounds keep every logit finite, and every value inside its C type.
@@ -83,6 +94,10 @@ class Options(Fields):
     main_gpu: Integer = Field(0, ge=0, lt=2**31)
     use_mmap: bool | None = None
 
+    rope_frequency_base: Annotated[float, _unset_or_within(1.01, 1e12)] = 0
+    rope_frequency_scale: Annotated[float, _unset_or_within(1e-4, 100)] = 0
+    rope_scaling: Annotated[Literal["linear", "yarn", "none", ""], BeforeValidator(_lower_case)] = ""
+
     def sampling(self, num_ctx: int) -> Sampling:
         def window(length: int) -> int:
             return num_ctx if length < 0 else min(length, num_ctx)
@@ -109,6 +124,9 @@ class Options(Fields):
 def merge_options(parameters: Mapping[str, Any], overrides: Mapping[str, Any]) -> Options:
     """A request's options over the model's parameters over the defaults, key by key."""
     given = {key.lower(): value for key, value in overrides.items() if value is not None}
+    for key, unset in _UNSET.items():
+        if key in parameters and given.get(key) == unset:
+            del given[key]
     return Options.read({**parameters, **given}, within="options")
 
 

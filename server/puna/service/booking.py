@@ -7,6 +7,7 @@ from puna.fit.layers import Wish
 from puna.options import Options
 from puna.pool import Booking, Resident
 from puna.service.catalog import Model
+from puna.service.stretching import idle_options, longest_context, stretched
 from puna.worker.messages import CacheSetup, EngineSetup
 
 _BATCH_SIZE = 512
@@ -23,9 +24,9 @@ class Booker:
         self._cache = CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
 
     def booking(self, model: Model, options: Options, keep_alive: float | None) -> Booking[Model]:
-        settings = self._settings
-        asked, trained = self._asked_length(options), model.header.context_length
-        cells = min(filter(None, (INITIAL_CELLS, trained, asked)))
+        settings, model = self._settings, stretched(model, options)
+        asked, longest = self._asked_length(options), longest_context(model.header, options)
+        cells = min(filter(None, (INITIAL_CELLS, longest, asked)))
         setup = EngineSetup(
             slots=settings.slots,
             cells=max(cells, _cells_for_long_rope(model)),
@@ -40,7 +41,7 @@ class Booker:
             layers=options.num_gpu if options.num_gpu >= 0 else None,
             main_gpu=options.main_gpu if "main_gpu" in options.model_fields_set else None,
             spread=settings.spread,
-            cells=min(asked or 0, trained or _UNTOLD_CONTEXT),
+            cells=min(asked or 0, longest or _UNTOLD_CONTEXT),
         )
         keep_alive = settings.keep_alive if keep_alive is None else keep_alive
         return Booking(model.name, model, model.weights, setup, keep_alive, model.header, wish)
@@ -48,18 +49,24 @@ class Booker:
     def context_length(
         self, model: Model, options: Options, resident: Resident[Model]
     ) -> tuple[int, list[str]]:
-        asked, trained = self._asked_length(options), model.header.context_length
+        asked, longest = self._asked_length(options), longest_context(model.header, options)
+        warnings = idle_options(model.header, options)
         if not asked:
-            return min(trained or _UNTOLD_CONTEXT, resident.roomiest_context), []
-        if trained and asked > trained:
-            return trained, [
-                f"num_ctx {asked} is more than the {trained} tokens that this model was "
-                f"trained for, so it was clamped to {trained}."
-            ]
-        return min(asked, 2**31 - 1), []
+            return min(longest or _UNTOLD_CONTEXT, resident.roomiest_context), warnings
+        if longest and asked > longest:
+            clamped = f"num_ctx {asked} is more than {ceiling_of(model, longest)}"
+            return longest, [*warnings, f"{clamped}, so it was clamped to {longest}."]
+        return min(asked, 2**31 - 1), warnings
 
     def _asked_length(self, options: Options) -> int | None:
         return options.num_ctx if options.num_ctx > 0 else self._settings.context_length
+
+
+def ceiling_of(model: Model, longest: int) -> str:
+    """Words for a model's longest context."""
+    if longest == model.header.context_length:
+        return f"the {longest} tokens that this model was trained for"
+    return f"the {longest} tokens that this model has with its RoPE options"
 
 
 def _cells_for_long_rope(model: Model) -> int:

@@ -16,8 +16,6 @@ RETIRED = frozenset(
         "num_gqa",
         "numa",
         "penalize_newline",
-        "rope_frequency_base",
-        "rope_frequency_scale",
         "tfs_z",
         "use_mlock",
         "vocab_only",
