@@ -41,6 +41,9 @@ class Contestant:
         return self.name.startswith("llama-server")
 
 
+PUNA_ITSELF = Contestant(PUNA, _SERVE_PUNA)
+
+
 class Running:
     def __init__(self, contestant: Contestant, model: Path | None, home: Path) -> None:
         self.contestant = contestant
@@ -110,19 +113,19 @@ class Running:
 
 
 def find_contestants() -> list[Contestant]:
-    contestants = [Contestant(PUNA, _SERVE_PUNA)]
-    if ollama := _find("BENCH_OLLAMA", "ollama"):
+    contestants = [PUNA_ITSELF]
+    if ollama := find_program("BENCH_OLLAMA", "ollama"):
         tuning = {"OLLAMA_NUM_PARALLEL": "8", "OLLAMA_FLASH_ATTENTION": "1"}
         contestants.append(Contestant("ollama", (ollama, "serve")))
         contestants.append(Contestant("ollama, tuned", (ollama, "serve"), tuning, only="crowd"))
-    if server := _find("BENCH_LLAMA_SERVER", "llama-server"):
+    if server := find_program("BENCH_LLAMA_SERVER", "llama-server"):
         flags = ("-np", "8", "-kvu", "-c", "16384", "--spec-type", "ngram-simple")
         contestants.append(Contestant("llama-server", (server, "-c", str(NUM_CTX))))
         contestants.append(Contestant("llama-server, tuned", (server, *flags)))
     return contestants
 
 
-def _find(setting: str, program: str) -> str | None:
+def find_program(setting: str, program: str) -> str | None:
     path = shutil.which(os.environ.get(setting) or program)
     if not path:
         print(f"{program} was not found, so it is left out; set {setting} to its path.")

@@ -33,7 +33,7 @@ def prompt(seed, length):
     return random.Random(seed).choices(range(3, POISON), k=length)
 
 
-def write_random_model(path, architecture="llama", *, poisoned=False):
+def write_random_model(path, architecture="llama", *, poisoned=False, context_length=8192):
     """`llama` sees everything, `gemma2` has a window, `mamba` is recurrent, `jamba` is hybrid."""
     dice = np.random.default_rng(0)
 
@@ -41,7 +41,7 @@ def write_random_model(path, architecture="llama", *, poisoned=False):
         return (dice.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32)
 
     kinds = vocabulary()
-    writer = start_gguf(path, architecture, kinds, context_length=8192)
+    writer = start_gguf(path, architecture, kinds, context_length)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)
     writer.add_layer_norm_rms_eps(1e-5)

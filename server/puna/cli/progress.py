@@ -18,13 +18,13 @@ from puna.cli.terminal import printable, tell
 _WARNING = "warning: "
 
 
-def _console() -> Console:
+def stderr_console() -> Console:
     return Console(stderr=True, force_terminal=sys.stderr.isatty(), markup=False, emoji=False)
 
 
 @contextmanager
 def spinner() -> Iterator[None]:
-    console = _console()
+    console = stderr_console()
     if not console.is_interactive:
         yield
         return
@@ -56,7 +56,7 @@ class _Bars(Progress):
             TextColumn("{task.percentage:3.0f}%"),
             BarColumn(None, table_column=Column(ratio=1)),
             _Amounts(amount),
-            console=_console(),
+            console=stderr_console(),
             expand=True,
             redirect_stdout=False,
             redirect_stderr=False,

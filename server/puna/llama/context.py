@@ -58,11 +58,12 @@ class Context:
         threads: int,
         flash_attention: bool | None = None,
         cache_type: str = "f16",
+        outputs: int = 0,
     ) -> None:
         self.model = model
         self.slots = slots
         self._scratch = slots  # one more sequence, through which snapshots pass
-        self.most_outputs = max(_LEAST_OUTPUTS, slots + 1)
+        self.most_outputs = max(_LEAST_OUTPUTS, slots + 1, outputs)
         self.batch_size = max(batch_size, self.most_outputs)  # or llama.cpp aborts
         self._default_threads = threads
         params = self._params = lib.llama_context_default_params()

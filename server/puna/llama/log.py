@@ -13,7 +13,10 @@ from llama_cpp import llama_cpp as lib
 # ggml's levels; the bindings' own logger has outdated ones.
 _DEBUG, _WARNING, _ERROR, _CONTINUED = 1, 3, 4, 5
 # The cache is shared by all slots, so its size says nothing of any one sequence's length.
-_NO_CONCERN = "possible training context overflow"
+# The rest is what it says when scoring gives up a batch for a request (ggml's status 1).
+_NO_CONCERN = re.compile(
+    r"possible training context overflow|(with error|compute status:) 1$|removing memory module"
+)
 _BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 
 
@@ -75,7 +78,7 @@ def start_backend(*, verbose: bool = False) -> str:
             transcript.lines.append(text)
             if _state.level == _ERROR:
                 transcript.errors.append(text.strip())
-        if verbose or (_state.level >= _WARNING and _NO_CONCERN not in text):
+        if verbose or (_state.level >= _WARNING and not _NO_CONCERN.search(text)):
             sys.stderr.write(text)
 
     _callbacks.append(callback := lib.llama_log_callback(on_log))

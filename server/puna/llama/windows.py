@@ -4,7 +4,7 @@ In one call, llama.cpp's `std::regex` overflows the stack on a long run of one k
 and its time grows with the square of the special tokens, and of the characters that have no token.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 WINDOW_CHARACTERS = 8192
 _OVERLAP_CHARACTERS = 128
@@ -14,20 +14,22 @@ Tokenizer = Callable[[str], list[int]]
 
 
 def tokenize_in_windows(text: str, tokenize: Tokenizer) -> list[int]:
+    return [token for window in windows_of_tokens(text, tokenize) for token in window]
+
+
+def windows_of_tokens(text: str, tokenize: Tokenizer) -> Iterator[list[int]]:
     """Each window starts with the end of the one before, whose tokens are then left out.
 
     So whatever a tokenizer does at the start of a text, such as adding a space, stays out too.
     """
-    tokens: list[int] = []
     origin = start = 0
     lead: list[int] = []  # the tokens from `origin` to `start`
     while start < len(text):
         next_origin, end, next_lead = _clean_cut(text, start + WINDOW_CHARACTERS, tokenize)
         window = tokenize(text[origin:end])
         is_joined = window[: len(lead)] == lead
-        tokens += window[len(lead) :] if is_joined else tokenize(text[start:end])
+        yield window[len(lead) :] if is_joined else tokenize(text[start:end])
         origin, start, lead = next_origin, end, next_lead
-    return tokens
 
 
 def _clean_cut(text: str, limit: int, tokenize: Tokenizer) -> tuple[int, int, list[int]]:

@@ -70,6 +70,7 @@ def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, 
         batch_size=setup.batch_size,
         threads=setup.threads,
         flash_attention=setup.flash_attention,
+        outputs=setup.outputs,
     )
     if setup.cache_type == "f16":
         return of_type(), ()

@@ -40,6 +40,7 @@ class EngineSetup:
     use_mmap: bool | None
     cache: CacheSetup
     split: Split = ()
+    outputs: int = 0  # positions of a batch that give logits, if more than replies need
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,13 +43,25 @@ from puna.worker.messages import (
     Retire,
     Tokenize,
 )
+from puna.worker.scoring import Host, Scoring, write_tokens
+from puna.worker.scoring_messages import ScoringRequest, WriteTokens
 
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
 
-TextRequest = EncodePrompt | Tokenize | Detokenize
+TextRequest = EncodePrompt | Tokenize | Detokenize | WriteTokens
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots
-Request = Generation | Cancel | MemoryRequest | ListSlots | Keep | ClearCache | Retire | TextRequest
+Request = (
+    Generation
+    | Cancel
+    | MemoryRequest
+    | ListSlots
+    | Keep
+    | ClearCache
+    | Retire
+    | TextRequest
+    | ScoringRequest
+)
 
 
 class ModelWorker:
@@ -93,6 +105,9 @@ class ModelWorker:
             emit=self._emit,
             grant=self._ask_for_cells,
         )
+        later, grant = self._for_the_loop.put, self._ask_for_cells
+        host = Host(self._parent, self._load_id, load.engine, self._context, later, grant)
+        self._scoring = Scoring(host)
         return Loaded(vocabulary.special, added_bos, footprint(self._context), warnings)
 
     def _work(self) -> float | None:
@@ -103,7 +118,7 @@ class ModelWorker:
             self._engine.step()
             if self._was_granted:
                 self._was_granted = False
-                self._parent.send([(self._load_id, footprint(self._context), False)])
+                self._parent.send([(self._load_id, self._scoring.footprint(), False)])
         delay = self._engine.cache.tend()
         return 0 if self._engine.scheduler.has_work else delay
 
@@ -143,6 +158,8 @@ class ModelWorker:
                     self._for_the_loop.put(partial(self._engine.cancel, request_id))
             case Grant() | MeasureGpus() | LimitSnapshots():
                 self._dispatch_memory(request_id, request)
+            case ScoringRequest():
+                self._scoring.dispatch(request_id, request)
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
             case Keep():
@@ -175,6 +192,9 @@ class ModelWorker:
                 self._answer(request_id, len(request.text), partial(self._tokenize, request))
             case Detokenize():
                 self._answer(request_id, len(request.tokens), partial(self._detokenize, request))
+            case WriteTokens():
+                work = partial(write_tokens, self._vocabulary, request)
+                self._answer(request_id, len(request.text), work)
             case _:
                 assert_never(request)
 

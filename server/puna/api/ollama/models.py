@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
 
@@ -13,7 +12,6 @@ from puna.api.responses import json_response, timestamp
 from puna.api.spooling import spooled_json_response
 from puna.durations import LONGEST_SECONDS
 from puna.errors import BadRequestError
-from puna.service.checkup import check_model
 from puna.service.deletion import delete_model
 from puna.store.blobs import parse_digest
 from puna.store.names import ModelName
@@ -55,12 +53,6 @@ async def show(request: Request) -> Response:
     return await asyncio.to_thread(
         lambda: respond(show_model(model, choices, service.store.blobs, body.verbose))
     )
-
-
-@router.post("/api/check")
-async def check(request: Request) -> Response:
-    body = await read_body(request, Named)
-    return json_response(asdict(await check_model(body.model, service_of(request))))
 
 
 @router.head("/api/blobs/{digest}")
