@@ -96,7 +96,9 @@ class Options(Fields):
 
     rope_frequency_base: Annotated[float, _unset_or_within(1.01, 1e12)] = 0
     rope_frequency_scale: Annotated[float, _unset_or_within(1e-4, 100)] = 0
-    rope_scaling: Annotated[Literal["linear", "yarn", "none", ""], BeforeValidator(_lower_case)] = ""
+    rope_scaling: Annotated[Literal["linear", "yarn", "none", ""], BeforeValidator(_lower_case)] = (
+        ""
+    )
 
     def sampling(self, num_ctx: int) -> Sampling:
         def window(length: int) -> int:

@@ -8,6 +8,7 @@ from puna.pool import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.creation import Creator, describe_weights
 from puna.service.generation import Generator
+from puna.service.measuring.measurer import Measurer
 from puna.service.pulling import Puller
 from puna.service.templating import Templating
 from puna.store.folders import Folders
@@ -24,6 +25,7 @@ class Service:
     generator: Generator
     creator: Creator
     puller: Puller
+    measurer: Measurer
 
     @classmethod
     def start(cls, settings: Settings) -> Self:
@@ -36,7 +38,8 @@ class Service:
         generator = Generator(settings, catalog, templating, pool)
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller.pull)
-        return cls(settings, store, catalog, templating, pool, generator, creator, puller)
+        measurer = Measurer(settings, catalog, pool)
+        return cls(settings, store, catalog, templating, pool, generator, creator, puller, measurer)
 
     async def close(self) -> None:
         await self.pool.close()

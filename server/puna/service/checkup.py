@@ -1,13 +1,18 @@
 """Answers "why does this model misbehave?", from the template and the vocabulary alone."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from puna.chat.choice import Choice
 from puna.errors import TemplateError
 from puna.options import Options, merge_options
 from puna.service import Service
+from puna.service.booking import ceiling_of
 from puna.service.catalog import Model
+from puna.service.findings import Finding
+from puna.service.stretching import Rope, idle_options, longest_context
 from puna.service.templating import Binding
 from puna.service.vocabularies import with_vocabulary
 from puna.types import Conversation, Message, PromptText
@@ -21,14 +26,6 @@ _SAMPLE = Conversation((
 ))  # fmt: skip
 _ROUND_TRIP = "Grüße, 世界! 1234 x_y"
 _MARKER = re.compile(r"<\|[^<>|\s]+\|>|<(?:start|end)_of_turn>")
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    is_fault: bool
-    text: str
-    instruction: str  # of the Modelfile, as "TEMPLATE" or "PARAMETER num_ctx"
-    fix: str
 
 
 @dataclass(slots=True)
@@ -46,12 +43,12 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
 
 
-async def check_model(name: str, service: Service) -> Report:
+async def check_model(name: str, overrides: Mapping[str, Any], service: Service) -> Report:
     model = await service.catalog.get(name)
     choice = (await service.templating.choices(model)).usual
-    options = merge_options(model.recipe.parameters, {})
-    trained = model.header.context_length
-    asked = max(0, options.num_ctx) or service.settings.context_length or trained
+    options = merge_options(model.recipe.parameters, overrides)
+    longest = longest_context(model.header, options)
+    asked = max(0, options.num_ctx) or service.settings.context_length or longest
 
     async def examine(worker: Worker) -> Report:
         special = worker.loaded.special
@@ -62,8 +59,8 @@ async def check_model(name: str, service: Service) -> Report:
             choice.template.origin,
             "Jinja" if choice.template.is_jinja else "Go",
             choice.reason,
-            trained,
-            min(asked, trained or asked),
+            model.header.context_length,
+            min(asked, longest or asked),
             [*options.stop, *binding.stops],
             {await worker.detokenize([token]): token for token in ending},
         )
@@ -76,7 +73,7 @@ async def check_model(name: str, service: Service) -> Report:
         report.control_tokens = [text for text in special.control if text in report.sample]
         report.findings += _template_findings(choice, binding, report, worker)
         report.findings += await _tokenizer_findings(model, worker)
-        report.findings += _parameter_findings(options, trained)
+        report.findings += _parameter_findings(model, options, longest)
         return report
 
     return await with_vocabulary(model, service.pool, examine)
@@ -128,8 +125,17 @@ async def _tokenizer_findings(model: Model, worker: Worker) -> list[Finding]:
     return findings
 
 
-def _parameter_findings(options: Options, trained: int) -> list[Finding]:
-    if not trained or options.num_ctx <= trained:
-        return []
-    text = f"num_ctx {options.num_ctx} is clamped to the {trained} tokens of the model's training."
-    return [Finding(False, text, "PARAMETER num_ctx", f"set PARAMETER num_ctx {trained}")]
+def _parameter_findings(model: Model, options: Options, longest: int) -> list[Finding]:
+    findings = [
+        Finding(False, text, "PARAMETER rope_scaling", "remove the option")
+        for text in idle_options(model.header, options)
+    ]
+    base, own = options.rope_frequency_base, Rope.of(model.header).base
+    if 0 < base < own:
+        text = f"rope_frequency_base {base:g} is below the {own:g} of the model's training."
+        findings.append(Finding(False, text, "PARAMETER rope_frequency_base", "remove the option"))
+    if longest and options.num_ctx > longest:
+        text = f"num_ctx {options.num_ctx} is clamped to {ceiling_of(model, longest)}."
+        fix = f"set PARAMETER num_ctx {longest}, or stretch it with rope_frequency_scale"
+        findings.append(Finding(False, text, "PARAMETER num_ctx", fix))
+    return findings

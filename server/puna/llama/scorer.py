@@ -1,0 +1,172 @@
+"""Reads chunks of a text side by side, a batch at a time, and scores the model's predictions."""
+
+import math
+import threading
+import time
+from bisect import bisect_right
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from llama_cpp import llama_cpp as lib
+
+from puna.llama.context import ComputeError, Context, Logits
+from puna.llama.likelihood import Prediction, nothing_packed
+from puna.scores import PACKED_BYTES, Assignment, Batch, Score
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    slot: int
+    position: int
+    tokens: list[int]
+    outputs: int
+
+
+class _Row(NamedTuple):
+    slot: int
+    position: int
+    logits: Logits
+
+
+class _Outcome(NamedTuple):
+    loss: float
+    comparison: tuple[float, bool] | None = None
+
+
+class Scorer:
+    """Has a context to itself, with an output for each token of a batch.
+
+    The shapes of the batches depend on the assignment alone, so a run that is interrupted gives
+    the figures of one that is not.
+    """
+
+    def __init__(self, context: Context, assignment: Assignment, threads: int) -> None:
+        self.context = context
+        self._assignment = assignment
+        self._threads = threads
+        context.use_threads(threads)
+        self._pool = ThreadPoolExecutor(threads)
+        self._left = assignment.chunks
+        self._position = 0
+        self._texts: list[list[int]] = []  # of the chunks that are being read, by slot
+        self._scores: list[list[Score]] = []  # theirs, by slot
+        self._seconds = 0.0  # that no score has yet
+        # Dense attention is slower for several sequences, and lets one's NaN reach them all.
+        self._sequences = context.slots if context.isolates_sequences else 1
+        self.interruption = threading.Event()
+        self._should_abort = lib.ggml_abort_callback(lambda _: self.interruption.is_set())
+        if not context.model.is_recurrent:  # whose state could not be put back
+            lib.llama_set_abort_callback(context.pointer, self._should_abort, None)
+
+    def step(self) -> Batch | None:
+        """None if `interruption` stopped it, and the batch is still to do."""
+        if not self._position:
+            self._begin_chunks()
+        start, length = self._position, self._assignment.length
+        end = min(start + self.context.batch_size // self._sequences, length)
+        rows = self._compute(start, end)
+        if rows is None:
+            return None
+        for row, outcome in zip(rows, self._judge_all(rows), strict=True):
+            self._record(row, outcome)
+        completed = self._completed_between(start, end)
+        tokens_read = self._left.start * length + len(self._texts) * end
+        self._position = end % length
+        if not self._position:
+            self._left = self._left[len(self._texts) :]
+        return Batch(completed, tokens_read)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self.context.close()
+
+    def _begin_chunks(self) -> None:
+        assignment, vocabulary = self._assignment, self.context.model.vocabulary
+        chunks, length = self._left[: self._sequences], assignment.length
+        offset = chunks.start * length * np.int32().itemsize
+        tokens = np.fromfile(assignment.tokens, np.int32, len(chunks) * length, offset=offset)
+        texts = tokens.reshape(len(chunks), length)
+        if vocabulary.adds_bos:
+            texts[:, 0] = vocabulary.bos  # in place of the first token, as llama.cpp has it
+        self._texts = texts.tolist()
+        self._scores = [[Score(chunk, edge) for edge in assignment.edges[:-1]] for chunk in chunks]
+        self.context.wipe()
+
+    def _compute(self, start: int, end: int) -> list[_Row] | None:
+        context, edges = self.context, self._assignment.edges
+        outputs = max(0, end - max(start, edges[0]))
+        runs = [
+            _Run(slot, start, text[start:end], outputs) for slot, text in enumerate(self._texts)
+        ]
+        started = time.perf_counter()
+        try:
+            last_entries = context.compute(runs)
+        except ComputeError:
+            if not self.interruption.is_set():
+                raise
+            for run in runs:
+                context.trim(run.slot, start)
+            return None
+        self._seconds += time.perf_counter() - started
+        return [
+            _Row(slot, position, context.logits(last_entry - (end - 1 - position)))
+            for slot, last_entry in enumerate(last_entries)
+            for position in range(end - outputs, min(end, edges[-1]))
+        ]
+
+    def _judge_all(self, rows: list[_Row]) -> list[_Outcome]:
+        share = max(1, math.ceil(len(rows) / self._threads))
+        shares = [rows[start : start + share] for start in range(0, len(rows), share)]
+        return [outcome for part in self._pool.map(self._judge, shares) for outcome in part]
+
+    def _judge(self, rows: list[_Row]) -> list[_Outcome]:
+        reference = self._assignment.reference
+        with reference.path.open("r+b") if reference else nullcontext() as file:
+            return [self._outcome(row, file) for row in rows]
+
+    def _outcome(self, row: _Row, file: BinaryIO | None) -> _Outcome:
+        prediction, size = Prediction.of(row.logits), len(row.logits)
+        following = self._texts[row.slot][row.position + 1]
+        loss = prediction.loss(following) if prediction else math.nan
+        reference, edges = self._assignment.reference, self._assignment.edges
+        if not (file and reference):
+            return _Outcome(loss)
+        # The file has every scored position of each chunk, in order.
+        chunks_before = self._left.start + row.slot - reference.first_chunk
+        place = chunks_before * (edges[-1] - edges[0]) + row.position - edges[0]
+        file.seek(place * size * PACKED_BYTES)
+        if reference.is_own:
+            file.write((prediction.packed() if prediction else nothing_packed(size)).data)
+        elif prediction:
+            packed = np.frombuffer(file.read(size * PACKED_BYTES), np.uint16)
+            return _Outcome(loss, prediction.compared_with(packed))
+        return _Outcome(loss)
+
+    def _record(self, row: _Row, outcome: _Outcome) -> None:
+        score = self._scores[row.slot][bisect_right(self._assignment.edges, row.position) - 1]
+        if not math.isfinite(outcome.loss):
+            score.broken_at = row.position if score.broken_at is None else score.broken_at
+            return
+        score.count += 1
+        score.loss += outcome.loss
+        score.squared_loss += outcome.loss**2
+        if outcome.comparison:
+            divergence, is_agreed = outcome.comparison
+            score.compared += 1
+            score.divergence += divergence
+            score.agreements += is_agreed
+
+    def _completed_between(self, start: int, end: int) -> tuple[Score, ...]:
+        # A span is complete with the token that its last position predicts.
+        spans = pairwise(self._assignment.edges)
+        ended = [index for index, (_, stop) in enumerate(spans) if start <= stop < end]
+        completed = tuple(scores[index] for scores in self._scores for index in ended)
+        if completed:
+            for score in completed:
+                score.seconds = self._seconds / len(completed)
+            self._seconds = 0
+        return completed

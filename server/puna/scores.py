@@ -1,0 +1,47 @@
+"""How well a model predicts a text: what a worker is asked to score, and the sums that it gives."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SCORING_CELLS = 2048  # short chunks lie side by side in this many, as in llama-perplexity
+PACKED_BYTES = 2  # of each logit in a reference
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """A scratch file of one model's predictions, which others are compared with."""
+
+    path: Path
+    first_chunk: int
+    is_own: bool  # to be written, not read
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    tokens: Path  # of 32-bit ids
+    length: int  # of a chunk, which is read with nothing before it
+    chunks: range
+    edges: tuple[int, ...]  # each chunk gets a `Score` for the positions between two of these
+    reference: Reference | None = None
+
+
+@dataclass(slots=True)
+class Score:
+    """Sums over consecutive positions of a chunk, each of which predicts the token after it."""
+
+    chunk: int
+    start: int
+    count: int = 0
+    loss: float = 0  # in nats
+    squared_loss: float = 0
+    broken_at: int | None = None  # the first position whose logits are not finite
+    compared: int = 0  # positions that the reference has too
+    divergence: float = 0
+    agreements: int = 0
+    seconds: float = 0  # that llama.cpp took for these, and for the unscored ones before them
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    scores: tuple[Score, ...]  # those that it completed
+    tokens_read: int  # from the start of the text

@@ -1,0 +1,123 @@
+"""Runs a model to its full context, and finds where its logits or its perplexity break down."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from puna.errors import BadRequestError
+from puna.scores import Assignment, Score
+from puna.service.findings import Finding
+from puna.service.measuring.estimates import Estimate, is_sound
+from puna.service.measuring.filler import filler
+from puna.service.measuring.measurer import Measurer, Room, Subject
+from puna.service.measuring.pace import Pace, Standing
+from puna.worker.scoring_messages import WriteTokens
+
+_MOST_BANDS = 16
+_NARROWEST_BAND = 128
+_SHORTEST, _LONGEST = 4, 2**24
+_BREAKDOWN = 2  # times the perplexity of the bands before
+_STANDARD_ERRORS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Band:
+    start: int
+    end: int
+    perplexity: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class LongReport:
+    model: str
+    context: int
+    bands: list[Band]
+    breaks_at: int | None
+    findings: list[Finding]
+    warnings: list[str]
+
+
+async def check_long(
+    measurer: Measurer, name: str, options: Mapping[str, Any]
+) -> AsyncGenerator[Standing | LongReport]:
+    """The report comes last."""
+    subject = await measurer.subject(name, options, None)
+    length = _length_to_run(subject, await measurer.load(subject))
+    edges = _edges(length)
+    scores: list[Score] = []
+    with measurer.scratch() as scratch:
+        text, tokens = await asyncio.to_thread(filler, length), scratch / "tokens"
+        await measurer.write_tokens(subject, WriteTokens(text, tokens, length))
+        assignment, pace = Assignment(tokens, length, range(1), edges), Pace(0, length)
+        yield Standing(subject.model.name, 0, length, None, None, None)
+        async with aclosing(measurer.score(subject, assignment)) as batches:
+            async for batch in batches:
+                scores += batch.scores
+                if not all(map(is_sound, batch.scores)):
+                    break  # a NaN in the KV cache spoils all that follows
+                latest, read = Estimate.of(scores[-1:]), batch.tokens_read
+                figures = latest.perplexity, latest.standard_error
+                yield Standing(subject.model.name, read, length, pace.seconds_left(read), *figures)
+    ends = (*edges[1:-1], length)
+    bands = [
+        Band(score.start, end, Estimate.of([score]).perplexity)
+        for score, end in zip(scores, ends, strict=False)
+    ]
+    breaks_at, findings = find_breakdown(scores)
+    yield LongReport(subject.model.name, length, bands, breaks_at, findings, subject.warnings)
+
+
+def find_breakdown(scores: Sequence[Score]) -> tuple[int | None, list[Finding]]:
+    """The first position from which the model is not to be trusted, and what goes wrong."""
+    positions, findings = [], []
+    sound = [score for score in scores if is_sound(score)]
+    if rise := _first_rise(sound):
+        score, before = rise
+        text = (
+            f"The perplexity breaks down from position {score.start}: it is "
+            f"{math.exp(score.loss / score.count):.4g} there, and was {before:.4g} before."
+        )
+        fix = f"set PARAMETER num_ctx {score.start}, or try rope_scaling yarn with a scale to match"
+        positions.append(score.start)
+        findings.append(Finding(True, text, "PARAMETER num_ctx", fix))
+    if broken := next((score for score in scores if not is_sound(score)), None):
+        position = broken.start if broken.broken_at is None else broken.broken_at
+        text = f"The logits are not finite at position {position}."
+        fix = "try other weights or another quantisation, or a num_ctx below that position"
+        positions.append(position)
+        findings.append(Finding(True, text, "FROM", fix))
+    return min(positions, default=None), findings
+
+
+def _first_rise(scores: Sequence[Score]) -> tuple[Score, float] | None:
+    perplexities: list[float] = []
+    for score in scores:
+        estimate = Estimate.of([score])
+        perplexity, error = estimate.perplexity or 1, estimate.standard_error or 0
+        before = median(perplexities or [perplexity])
+        rise = math.log(perplexity / before)
+        if rise > max(math.log(_BREAKDOWN), _STANDARD_ERRORS * error / perplexity):
+            return score, before
+        perplexities.append(perplexity)
+    return None
+
+
+def _length_to_run(subject: Subject, room: Room) -> int:
+    length = min(room)
+    if length < room.usable:
+        subject.warn(f"Memory allows a check of only {length} of {room.usable} tokens.")
+    if not _SHORTEST <= length <= _LONGEST:
+        raise BadRequestError(
+            f"a context of {length} tokens cannot be checked; "
+            f"set num_ctx from {_SHORTEST} to {_LONGEST}"
+        )
+    return length
+
+
+def _edges(length: int) -> tuple[int, ...]:
+    bands = min(max(1, length // _NARROWEST_BAND), _MOST_BANDS)
+    return (*(index * length // bands for index in range(bands)), length - 1)

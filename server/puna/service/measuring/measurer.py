@@ -1,0 +1,136 @@
+"""Gets a text scored by a model's worker, which it holds only while nobody needs its place."""
+
+import itertools
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from puna.config import Settings
+from puna.errors import BadRequestError
+from puna.options import Options, merge_options, unknown_options
+from puna.pool import Booking, Lease, Pool
+from puna.scores import SCORING_CELLS, Assignment, Batch
+from puna.service.booking import Booker
+from puna.service.catalog import Catalog, Model
+from puna.service.measuring.priority import LowPriority
+from puna.service.vocabularies import with_vocabulary
+from puna.worker.scoring_messages import EndScoring, StartScoring, WriteTokens, Written
+from puna.worker.scratch import claim_scratch, name_scratch, remove_scratch, sweep_scratch
+
+_BETWEEN_TURNS_SECONDS = 10  # so that a keep_alive of 0 does not load the model for each
+
+
+@dataclass(slots=True)
+class Subject:
+    """A model to be measured."""
+
+    options: Options
+    booking: Booking[Model]
+    warnings: list[str]
+
+    @property
+    def model(self) -> Model:
+        return self.booking.model
+
+    def warn(self, *warnings: str) -> None:
+        self.warnings += [warning for warning in warnings if warning not in self.warnings]
+
+
+class Room(NamedTuple):
+    usable: int  # the context that a request with the same options would have
+    affordable: int  # the longest that there is memory to score
+
+
+class Measurer:
+    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
+        self.folder = settings.home / "perplexity"
+        self._catalog = catalog
+        self._pool = pool
+        self._booker = Booker(settings)
+        self._priority = LowPriority(pool)
+        self._keys = itertools.count()
+        sweep_scratch(self.folder)
+
+    async def subject(
+        self, name: str, overrides: Mapping[str, Any], keep_alive: float | None
+    ) -> Subject:
+        model = await self._catalog.describe(name)
+        if model.header.is_embedder or not model.header.tensors:
+            raise BadRequestError(f"{model.name} cannot be measured: it does not predict text")
+        options = merge_options(model.recipe.parameters, overrides)
+        await self._catalog.prepare(model)
+        booking = self._booker.booking(model, options, keep_alive)
+        assert booking.engine
+        # On a GPU, layers must leave room for a second cache.
+        cells = booking.engine.cells + max(booking.wish.cells, SCORING_CELLS)
+        booking = replace(booking, wish=replace(booking.wish, cells=cells))
+        return Subject(options, booking, [*model.repairs, *unknown_options(overrides)])
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder = name_scratch(self.folder)
+        lock = claim_scratch(folder)
+        try:
+            yield folder
+        finally:
+            remove_scratch(folder)
+            lock.release()
+
+    async def load(self, subject: Subject) -> Room:
+        async def measure_room(lease: Lease[Model]) -> Room:
+            usable, _ = self._booker.context_length(subject.model, subject.options, lease.resident)
+            # The rest is for the engine's own cache, and for the logits.
+            return Room(usable, lease.resident.roomiest_context * 3 // 4)
+
+        keep_alive = max(subject.booking.keep_alive, _BETWEEN_TURNS_SECONDS)
+        booking = replace(subject.booking, keep_alive=keep_alive)
+        lease, room = await self._pool.lease(booking, measure_room)
+        lease.release()
+        return room
+
+    async def write_tokens(self, subject: Subject, request: WriteTokens) -> Written:
+        written: Written = await with_vocabulary(
+            subject.model, self._pool, lambda worker: worker.child.call(request)
+        )
+        return written
+
+    async def score(self, subject: Subject, assignment: Assignment) -> AsyncGenerator[Batch]:
+        """Closing the generator stops the work."""
+        with self._priority.joined():
+            while assignment.chunks:
+                lease, key = await self._start(subject, assignment)
+                at_first = assignment.chunks
+                try:
+                    # Each turn ends at least one chunk, or two models could swap for ever.
+                    while assignment.chunks and (
+                        assignment.chunks == at_first or not lease.resident.is_closed
+                    ):
+                        batch = await self._priority.next_batch(lease.worker.child, key)
+                        assignment = _after(batch, assignment)
+                        yield batch
+                finally:
+                    lease.worker.child.tell(EndScoring(key))
+                    lease.release()
+
+    async def _start(self, subject: Subject, assignment: Assignment) -> tuple[Lease[Model], int]:
+        async def start(lease: Lease[Model]) -> int:
+            key, resident = next(self._keys), lease.resident
+            resident.num_ctx = resident.num_ctx or assignment.length
+            subject.warn(*resident.warnings_for(subject.booking))
+            threads = max(0, subject.options.num_thread)
+            try:
+                await lease.worker.child.call(StartScoring(key, assignment, threads))
+            except BaseException:
+                lease.worker.child.tell(EndScoring(key))
+                raise
+            return key
+
+        return await self._pool.lease(subject.booking, start)
+
+
+def _after(batch: Batch, assignment: Assignment) -> Assignment:
+    ended = sum(score.start == assignment.edges[-2] for score in batch.scores)
+    return replace(assignment, chunks=assignment.chunks[ended:])

@@ -1,0 +1,204 @@
+"""Perplexity by llama.cpp's method: whole chunks of a text, and the second half of each scored."""
+
+import asyncio
+import hashlib
+import logging
+import shutil
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from puna.errors import BadRequestError
+from puna.scores import Assignment, Score
+from puna.service.booking import ceiling_of
+from puna.service.measuring.estimates import Estimate
+from puna.service.measuring.journal import Journal, remove_stale_journals
+from puna.service.measuring.measurer import Measurer, Subject
+from puna.service.measuring.pace import Pace, Standing
+from puna.service.measuring.results import Result, summarize
+from puna.service.measuring.turns import Turn, plan_turns, round_length
+from puna.service.stretching import idle_options, longest_context
+from puna.store.gguf_header import Header
+from puna.store.modelfile.contents import with_plain_newlines
+from puna.worker.scoring_messages import WriteTokens, Written
+
+log = logging.getLogger(__name__)
+
+_LEAST_CHUNKS = 2  # that a text must have, as in llama.cpp
+_VOCABULARY = "tokenizer.ggml.tokens"
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    models: list[str]
+    text: str
+    length: int  # of a chunk
+    most_chunks: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    keep_alive: float | None = None
+    may_resume: bool = True
+
+    @property
+    def edges(self) -> tuple[int, int]:
+        """The last position has no token to predict."""
+        return self.length // 2, self.length - 1
+
+
+@dataclass(eq=False, slots=True)
+class _Run:
+    """One model's part in a study."""
+
+    subject: Subject
+    tokens: Path
+    written: Written
+    chunks: int
+    identity: object  # all that its scores depend on
+    journal: Journal
+    scores: list[Score]
+    is_compared: bool  # with the first
+    resumed: int = field(init=False)
+    estimate: Estimate = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.resumed, self.estimate = len(self.scores), Estimate.of(self.scores)
+
+
+async def measure_perplexity(
+    measurer: Measurer, study: Study
+) -> AsyncGenerator[Standing | list[Result]]:
+    """The results come last. Every fault of the request is raised before the first `Standing`."""
+    # llama-perplexity drops one newline from the end of a file.
+    text = with_plain_newlines(study.text.removeprefix("\ufeff")).removesuffix("\n")
+    study = replace(study, text=text)
+    subjects = [await _subject(measurer, study, name) for name in study.models]
+    await asyncio.to_thread(remove_stale_journals, measurer.folder)
+    await measurer.load(subjects[0])  # or its vocabulary would take a process of its own
+    with measurer.scratch() as scratch:
+        runs: list[_Run] = []
+        for index, subject in enumerate(subjects):
+            tokens = scratch / f"{index}.tokens"
+            runs.append(await _prepare(measurer, study, subject, tokens, runs[0] if runs else None))
+        turns = await asyncio.to_thread(_plan, study, runs, scratch / "reference")
+        async with aclosing(_take_turns(measurer, study, runs, turns)) as standings:
+            async for standing in standings:
+                yield standing
+    results = []
+    for run in runs:
+        first = runs[0].scores if run.is_compared else []
+        results.append(summarize(run.subject, run.scores, first, study.length, run.resumed))
+        for warning in results[-1].warnings:
+            log.warning("%s: %s", run.subject.model.name, warning)
+        await asyncio.to_thread(run.journal.remove)
+    yield results
+
+
+async def _subject(measurer: Measurer, study: Study, name: str) -> Subject:
+    options = study.options | {"num_ctx": study.length}
+    subject = await measurer.subject(name, options, study.keep_alive)
+    model, setup = subject.model, subject.booking.engine
+    subject.warn(*idle_options(model.header, subject.options))
+    longest = longest_context(model.header, subject.options)
+    if longest and study.length > longest:
+        excess = f"A context of {study.length} is more than {ceiling_of(model, longest)}"
+        if model.header.tensor("position_embd.weight"):
+            raise BadRequestError(f"{model.name}: {excess}, and it has no positions beyond them")
+        subject.warn(f"{excess}; rope_frequency_scale would stretch it.")
+    if setup and setup.cache_type != "f16":
+        subject.warn(
+            f"OLLAMA_KV_CACHE_TYPE is {setup.cache_type}, and most published figures are for f16."
+        )
+    return subject
+
+
+async def _prepare(
+    measurer: Measurer, study: Study, subject: Subject, tokens: Path, first: _Run | None
+) -> _Run:
+    length, model = study.length, subject.model
+    most = study.most_chunks and max(study.most_chunks, _LEAST_CHUNKS) * length
+    written = await measurer.write_tokens(subject, WriteTokens(study.text, tokens, most))
+    if written.count < _LEAST_CHUNKS * length:
+        raise BadRequestError(
+            f"the text has {written.count} tokens for {model.name}, and needs at least "
+            f"{_LEAST_CHUNKS * length} for a context of {length}; "
+            "use a longer text or a shorter context"
+        )
+    whole_chunks = written.count // length
+    chunks = min(study.most_chunks or whole_chunks, whole_chunks)
+    if chunks < (study.most_chunks or 0):
+        subject.warn(f"The text has only {chunks} of the {study.most_chunks} chunks asked for.")
+    is_compared = first is not None and await _is_comparable(subject, written, first)
+    identity = await asyncio.to_thread(_identity, study, subject)
+    journal = Journal(measurer.folder, (identity, first.identity if first and is_compared else ()))
+    if not study.may_resume:
+        await asyncio.to_thread(journal.remove)
+    scores = (await asyncio.to_thread(journal.read))[:chunks]
+    return _Run(subject, tokens, written, chunks, identity, journal, scores, is_compared)
+
+
+async def _is_comparable(subject: Subject, written: Written, first: _Run) -> bool:
+    headers = subject.model.header, first.subject.model.header
+    if written == first.written and await asyncio.to_thread(_share_a_vocabulary, *headers):
+        return True
+    subject.warn(
+        f"Its tokens are not those of {first.subject.model.name}, so there is no KL divergence or "
+        "top-token agreement, and the two perplexities are not on one scale."
+    )
+    return False
+
+
+def _share_a_vocabulary(one: Header, other: Header) -> bool:
+    if one.length(_VOCABULARY) != other.length(_VOCABULARY):
+        return False
+    pairs = zip(one.each_item(_VOCABULARY), other.each_item(_VOCABULARY), strict=True)
+    return all(own == others for own, others in pairs)
+
+
+def _identity(study: Study, subject: Subject) -> object:
+    model, setup = subject.model, subject.booking.engine
+    assert setup
+    return (
+        (model.weights.identity, model.weights.overrides),
+        [layer.digest for layer in model.recipe.files],
+        (setup.cache_type, setup.flash_attention, metadata.version("llama-cpp-python")),
+        (hashlib.sha256(study.text.encode(errors="replace")).hexdigest(), study.length),
+    )
+
+
+def _plan(study: Study, runs: list[_Run], path: Path) -> list[Turn]:
+    path.touch()
+    start, stop = study.edges
+    logits = (stop - start) * runs[0].subject.model.header.length(_VOCABULARY)
+    left = [range(len(run.scores), run.chunks) for run in runs]
+    compared = [index for index, run in enumerate(runs) if run.is_compared]
+    round_chunks = round_length(logits, shutil.disk_usage(path).free)
+    return list(plan_turns(left, compared, path, round_chunks))
+
+
+async def _take_turns(
+    measurer: Measurer, study: Study, runs: list[_Run], turns: list[Turn]
+) -> AsyncGenerator[Standing]:
+    length = study.length
+    total = sum(run.chunks for run in runs) * length
+    completed = total - sum(len(turn.chunks) for turn in turns) * length
+    pace = Pace(completed, total)
+
+    def standing(run: _Run, tokens: int) -> Standing:
+        figures = run.estimate.perplexity, run.estimate.standard_error
+        return Standing(run.subject.model.name, tokens, total, pace.seconds_left(tokens), *figures)
+
+    yield standing(runs[0], completed)
+    for turn in turns:
+        run = runs[turn.model]
+        assignment = Assignment(run.tokens, length, turn.chunks, study.edges, turn.reference)
+        async with aclosing(measurer.score(run.subject, assignment)) as batches:
+            async for batch in batches:
+                if news := [score for score in batch.scores if score.chunk >= len(run.scores)]:
+                    await asyncio.to_thread(run.journal.append, news)
+                for score in news:
+                    run.scores.append(score)
+                    run.estimate.add(score)
+                yield standing(run, completed + batch.tokens_read - turn.chunks.start * length)
+        completed += len(turn.chunks) * length

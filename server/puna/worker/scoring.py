@@ -1,0 +1,144 @@
+"""A worker's side of scoring: contexts beside the engine's, on the same weights and thread."""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from puna.errors import PunaError
+from puna.llama.context import Context
+from puna.llama.measuring import footprint
+from puna.llama.scorer import Scorer
+from puna.llama.vocabulary import Vocabulary
+from puna.llama.windows import windows_of_tokens
+from puna.scores import SCORING_CELLS, Assignment
+from puna.sizes import Footprint
+from puna.types import Demand
+from puna.worker.channel import Parent
+from puna.worker.loading import open_context
+from puna.worker.messages import EngineSetup
+from puna.worker.scoring_messages import (
+    EndScoring,
+    Interrupt,
+    ScoreBatch,
+    ScoringRequest,
+    StartScoring,
+    WriteTokens,
+    Written,
+)
+
+_BATCH_SIZE = 512
+_NARROWEST = 64  # below this, the CPU's attention is another, slower kernel
+_LOGIT_BYTES = 4
+
+
+def write_tokens(vocabulary: Vocabulary, request: WriteTokens) -> Written:
+    """As llama-perplexity reads a text: after a BOS, with special tokens as plain text."""
+    tokenize = partial(vocabulary.tokenize, add_special=False, parse_special=False)
+    pending = [vocabulary.bos] if vocabulary.adds_bos else []
+    count, digest = 0, hashlib.sha256()
+    with request.path.open("wb") as file:
+        for window in windows_of_tokens(request.text, tokenize):
+            tokens = array("i", (pending + window)[: request.most and request.most - count])
+            file.write(tokens)
+            digest.update(tokens)
+            count, pending = count + len(tokens), []
+            if count == request.most:
+                break
+    return Written(count, digest.hexdigest())
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What scoring needs of the worker that it runs in."""
+
+    parent: Parent
+    load_id: int
+    setup: EngineSetup
+    context: Context  # the engine's
+    on_the_loop: Callable[[Callable[[], None]], None]
+    grant: Callable[[Demand], int]
+
+
+class Scoring:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._scorers: dict[int, Scorer] = {}
+
+    def dispatch(self, request_id: int, request: ScoringRequest) -> None:
+        """On the thread that reads requests, so that it can stop a batch."""
+        host, scorer = self._host, self._scorers.get(request.key)
+        answer = partial(host.parent.answer, request_id)
+        match request:
+            case StartScoring():
+                host.on_the_loop(partial(answer, partial(self._start, request)))
+            case ScoreBatch() if scorer:
+                scorer.interruption.clear()
+                host.on_the_loop(partial(answer, scorer.step))
+            case Interrupt() if scorer:
+                scorer.interruption.set()
+            case EndScoring():
+                if scorer:
+                    scorer.interruption.set()
+                host.on_the_loop(partial(self._end, request.key))
+
+    def footprint(self) -> Footprint:
+        """The whole worker's."""
+        whole = footprint(self._host.context)
+        contexts = [scorer.context for scorer in self._scorers.values()]
+        buffers = [buffer for context in contexts for buffer in context.buffers]
+        gpus = tuple(
+            replace(share, size=share.size + sum(b.size for b in buffers if b.gpu == share.name))
+            for share in whole.gpus
+        )
+        if whole.gpu_bytes == whole.total_bytes:
+            return replace(whole, gpus=gpus, total_bytes=sum(share.size for share in gpus))
+        logits = sum(self._logit_bytes(context.most_outputs) for context in contexts)
+        added = logits + sum(buffer.size for buffer in buffers)
+        return replace(whole, gpus=gpus, total_bytes=whole.total_bytes + added)
+
+    def _start(self, request: StartScoring) -> None:
+        try:
+            setup = self._affordable_setup(request.assignment)
+            context, _ = open_context(self._host.context.model, setup)
+            threads = min(request.threads or setup.threads, setup.threads)
+            self._scorers[request.key] = Scorer(context, request.assignment, threads)
+        finally:
+            self._report()  # which also tells the pool that its grant is spent
+
+    def _end(self, key: int) -> None:
+        if scorer := self._scorers.pop(key, None):
+            scorer.close()
+            self._report()
+
+    def _report(self) -> None:
+        self._host.parent.send([(self._host.load_id, self.footprint(), False)])
+
+    def _affordable_setup(self, assignment: Assignment) -> EngineSetup:
+        """The usual one, or where memory is short, one chunk at a time in narrow batches."""
+        length = assignment.length
+        usual = min(max(1, SCORING_CELLS // length), _BATCH_SIZE // _NARROWEST)
+        for slots, width in ((usual, _BATCH_SIZE // usual), (1, _NARROWEST)):
+            size = slots * min(width, length)
+            setup = replace(
+                self._host.setup, slots=slots, cells=slots * length, batch_size=size, outputs=size
+            )
+            if self._is_granted(setup):
+                return setup
+        raise PunaError(
+            f"there is no memory to score {length} tokens at a time beside the model; "
+            "use a shorter context, or free some memory"
+        )
+
+    def _is_granted(self, setup: EngineSetup) -> bool:
+        """The pool deals in KV cells, so the logits are asked for as the cells of their size."""
+        own = footprint(self._host.context)
+        per_cell = own.ram_growth_per_cell + sum(share.growth_per_cell for share in own.gpus)
+        logits = 2 * self._logit_bytes(setup.outputs)  # as computed, and as given out
+        cells = own.cells + setup.cells + (logits // per_cell if per_cell else 0)
+        return self._host.grant(Demand(own.cells, cells, cells)) >= cells
+
+    def _logit_bytes(self, outputs: int) -> int:
+        size: int = self._host.context.model.vocabulary.size
+        return outputs * size * _LOGIT_BYTES
