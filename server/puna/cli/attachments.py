@@ -7,12 +7,12 @@ from pathlib import Path
 
 from puna.cli.terminal import tell
 from puna.errors import PunaError
+from puna.images import LARGEST_FILE
 
-_LARGEST_FILE = 100 * 2**20
 _LONGEST_PATH = 1024
-_ENDING = re.compile(r"\.(?:jpe?g|png|webp|wav)\b", re.IGNORECASE)
+_ENDING = re.compile(r"\.(?:jpe?g|png|webp|gif|bmp|wav)\b", re.IGNORECASE)
 _START = re.compile(r"(?<![\w./~])(?:~|\.{1,2})?/")
-_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....(?:WEBP|WAVE)", re.DOTALL)
+_SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|BM|RIFF....(?:WEBP|WAVE)", re.DOTALL)
 
 
 def named_files(text: str) -> dict[str, Path]:
@@ -32,11 +32,11 @@ def attach(text: str) -> tuple[str, list[str]]:
     """The text without the paths, and the files in base64."""
     encoded = []
     for spelling, path in named_files(text).items():
-        if path.stat().st_size > _LARGEST_FILE:
-            raise PunaError(f"{path} is over the limit of {_LARGEST_FILE >> 20} MiB")
+        if path.stat().st_size > LARGEST_FILE:
+            raise PunaError(f"{path} is over the limit of {LARGEST_FILE >> 20} MiB")
         data = path.read_bytes()
         if not _SIGNATURE.match(data):
-            raise PunaError(f"{path} is not a JPEG, PNG, WebP or WAV file")
+            raise PunaError(f"{path} is not a JPEG, PNG, WebP, GIF, BMP or WAV file")
         tell(f"Added {'audio' if path.suffix.lower() == '.wav' else 'image'} '{path}'")
         encoded.append(base64.b64encode(data).decode())
         text = re.sub(rf"(['\"]?){re.escape(spelling)}\1", "", text).strip()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from puna.cli.client import Client
 from puna.cli.progress import Steps
-from puna.cli.sources import has_weights, local_files
+from puna.cli.sources import adapter_file, has_weights, local_files, require_projector
 from puna.cli.terminal import warn
 from puna.errors import BadRequestError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options
@@ -15,6 +15,7 @@ from puna.store.names import ModelName
 
 _LARGEST_MODELFILE = 16 * 2**20
 _CHUNK_BYTES = 2**20
+_INSTRUCTIONS = {"template": "TEMPLATE", "from": "FROM", "files": "FROM", "adapters": "ADAPTER"}
 
 
 def find_modelfile(given: Path | None) -> tuple[Modelfile, Path]:
@@ -52,13 +53,16 @@ def create_model(
     ModelName.parse(name)
     _check_instructions(modelfile, path)
     base, files = _sources(modelfile, path)
+    adapters = _adapters(modelfile, path)
     with Steps(is_logged=False) as steps:
         steps.show("gathering model components")
         digests = {label: _upload(client, label, file, steps) for label, file in files.items()}
+        loras = {label: _upload(client, label, file, steps) for label, file in adapters.items()}
         lines = client.stream(
             "/api/create",
             model=name,
             files=digests or None,
+            adapters=loras or None,
             quantize=quantize or None,
             template=modelfile.template,
             system=modelfile.system,
@@ -75,7 +79,7 @@ def create_model(
         except PunaError as error:
             # The server's errors start with the field at fault.
             field, _, message = str(error).partition(": ")
-            instruction = {"template": "TEMPLATE", "from": "FROM", "files": "FROM"}.get(field)
+            instruction = _INSTRUCTIONS.get(field)
             if instruction not in modelfile.lines:
                 raise
             raise _fault(modelfile, path, instruction, message) from None
@@ -89,9 +93,6 @@ def _fault(
 
 
 def _check_instructions(modelfile: Modelfile, path: Path) -> None:
-    if modelfile.adapters:
-        message = f"ADAPTER {modelfile.adapters[0]}: Puna does not support this yet"
-        raise _fault(modelfile, path, "ADAPTER", message, 0)
     for key, value in modelfile.parameters.items():
         try:
             merge_options({}, {key: value})
@@ -101,17 +102,30 @@ def _check_instructions(modelfile: Modelfile, path: Path) -> None:
 
 
 def _sources(modelfile: Modelfile, path: Path) -> tuple[str | None, dict[str, Path]]:
-    """The model to build on, or the files to upload."""
+    """The model to build on, if any, and the files to upload."""
+    base = None
     files: dict[str, Path] = {}
     for index, source in enumerate(modelfile.sources):
         try:
-            found = local_files(source, path.parent, may_be_a_name=len(modelfile.sources) == 1)
+            found = local_files(source, path.parent, may_be_a_name=index == 0)
+            if base:
+                require_projector(found)
         except PunaError as error:
             raise _fault(modelfile, path, "FROM", error, index) from None
-        if not found:
-            return source, {}
+        base = base if found else source
         files |= {f"{index}/{name}" if name in files else name: found[name] for name in found}
-    return None, files
+    return base, files
+
+
+def _adapters(modelfile: Modelfile, path: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for index, source in enumerate(modelfile.adapters):
+        try:
+            file = adapter_file(source, path.parent)
+        except PunaError as error:
+            raise _fault(modelfile, path, "ADAPTER", f"ADAPTER: {error}", index) from None
+        files[f"{index}/{file.name}" if file.name in files else file.name] = file
+    return files
 
 
 def _upload(client: Client, name: str, path: Path, steps: Steps) -> str:

@@ -1,9 +1,12 @@
-"""Which files a FROM means."""
+"""Which files a FROM or an ADAPTER means."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from puna.errors import PunaError
+from puna.errors import ModelFileError, PunaError
+from puna.store.gguf_header import read_header
+from puna.store.projectors import is_projector
 from puna.store.splits import parts_of
 
 # A folder may hold its weights twice; the first of these that it has is taken.
@@ -21,7 +24,7 @@ _PART = re.compile(r"-\d{5}-of-\d{5}")
 
 def local_files(source: str, folder: Path, *, may_be_a_name: bool) -> dict[str, Path]:
     """The files by the names to send them under; none if `source` means a model."""
-    path = folder / (Path(source).expanduser() if source.startswith("~/") else source)
+    path = _path_of(source, folder)
     if path.is_dir():
         return _model_files(path)
     if path.is_file():
@@ -31,8 +34,34 @@ def local_files(source: str, folder: Path, *, may_be_a_name: bool) -> dict[str, 
     return {}
 
 
+def adapter_file(source: str, folder: Path) -> Path:
+    path = _path_of(source, folder)
+    if not path.exists():
+        raise PunaError(f"the file {path} was not found")
+    found = sorted(path.glob("[!.]*.gguf")) if path.is_dir() else [path]
+    if len(found) > 1:
+        raise PunaError(f"the folder {path} holds {len(found)} GGUFs; name one of them")
+    if not found or path.suffix.lower() == ".safetensors":
+        raise PunaError(
+            f"{path} is not a GGUF; convert the adapter with llama.cpp's convert_lora_to_gguf.py"
+        )
+    return found[0]
+
+
+def require_projector(files: dict[str, Path]) -> None:
+    for path in files.values():
+        with suppress(ModelFileError):
+            if is_projector(read_header(path)):
+                continue
+        raise PunaError(f"{path} is not a projector, and only that can follow a model's name")
+
+
 def has_weights(folder: Path) -> bool:
     return any(path.suffix.lower() in (".gguf", ".safetensors") for path in folder.iterdir())
+
+
+def _path_of(source: str, folder: Path) -> Path:
+    return folder / (Path(source).expanduser() if source.startswith("~/") else source)
 
 
 def _with_other_parts(path: Path) -> dict[str, Path]:

@@ -12,9 +12,11 @@ from llama_cpp import llama_cpp as lib
 
 # ggml's levels; the bindings' own logger has outdated ones.
 _DEBUG, _WARNING, _ERROR, _CONTINUED = 1, 3, 4, 5
-# The cache is shared by all slots, so its size says nothing of any one sequence's length.
-_NO_CONCERN = "possible training context overflow"
-_BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
+_NO_CONCERN = (
+    "possible training context overflow",  # the cache's size says nothing of one slot's length
+    "cannot use buft",  # said of each tensor of an adapter, beside repacked weights
+)
+_BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|LoRA) buffer size = +([\d.]+) MiB")
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +77,8 @@ def start_backend(*, verbose: bool = False) -> str:
             transcript.lines.append(text)
             if _state.level == _ERROR:
                 transcript.errors.append(text.strip())
-        if verbose or (_state.level >= _WARNING and _NO_CONCERN not in text):
+        is_concern = _state.level >= _WARNING and not any(each in text for each in _NO_CONCERN)
+        if verbose or is_concern:
             sys.stderr.write(text)
 
     _callbacks.append(callback := lib.llama_log_callback(on_log))
@@ -83,6 +86,11 @@ def start_backend(*, verbose: bool = False) -> str:
     with transcribed() as transcript:
         lib.llama_backend_init()
     return transcript.cause if transcript.errors else ""
+
+
+def log_callback() -> object:
+    """The one that `start_backend` gave llama.cpp, for libraries with a logger of their own."""
+    return _callbacks[-1]
 
 
 @contextmanager

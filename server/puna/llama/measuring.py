@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from puna.llama.context import Context
 from puna.llama.devices import list_gpus
@@ -14,10 +15,11 @@ _CACHE = re.compile(
 )
 
 
-def footprint(context: Context) -> Footprint:
+def footprint(context: Context, projector: Sequence[Buffer] = ()) -> Footprint:
     """From the buffers that exist. llama.cpp's count of "offloaded" layers is only its intent."""
     model = context.model
-    buffers = model.buffers + context.buffers
+    beside_weights = [*context.buffers, *model.adapters.buffers, *projector]
+    buffers = model.buffers + beside_weights
 
     def growth_per_cell(gpu: str | None) -> int:
         sizes = Counter[str]()
@@ -40,7 +42,7 @@ def footprint(context: Context) -> Footprint:
         total_bytes=(
             sum(share.size for share in shares)
             if is_all_on_gpus
-            else model.size + sum(buffer.size for buffer in context.buffers)
+            else model.size + sum(buffer.size for buffer in beside_weights)
         ),
         mapped_bytes=max(0, model.size - copied),
         ram_growth_per_cell=growth_per_cell(None),

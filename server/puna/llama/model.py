@@ -9,6 +9,7 @@ from typing import Any
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
+from puna.llama.adapters import Adapters
 from puna.llama.devices import device_array
 from puna.llama.log import transcribed
 from puna.llama.vocabulary import Vocabulary
@@ -16,6 +17,7 @@ from puna.sizes import Split, count_layers
 
 # Their caches abort when asked for a range of a sequence.
 _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
+_GRID_ROPES = (lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE)
 _PLACED = " assigned to device "
 
 
@@ -37,8 +39,9 @@ class Model:
         params.vocab_only = vocabulary_only
         params.no_alloc = is_dry
         params.n_gpu_layers = self.gpu_layers = count_layers(split)
+        self.gpus = [name for name, _ in split]
         # llama.cpp keeps these pointers. Shares that are counts of layers divide them exactly.
-        self._devices = device_array([name for name, _ in split])
+        self._devices = device_array(self.gpus)
         self._shares = (ctypes.c_float * lib.llama_max_devices())(*(count for _, count in split))
         params.devices, params.tensor_split = ctypes.addressof(self._devices), self._shares
         if is_dry:
@@ -56,6 +59,9 @@ class Model:
         self.buffers = transcript.buffers()
         self.layers = sum(_PLACED in line for line in transcript.lines)  # with the output
         self.size = lib.llama_model_size(pointer)
+        self.adapters = Adapters(pointer)
+        # With M-RoPE, an image is a grid that takes fewer positions than cells.
+        self.has_grid = lib.llama_model_rope_type(pointer) in _GRID_ROPES
         self.window = lib.llama_model_n_swa(pointer)
         self.is_recurrent = bool(
             lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer)

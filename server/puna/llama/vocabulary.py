@@ -90,13 +90,15 @@ class Vocabulary:
 
     def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
         """The tokens of `context` and then of the prompt, after one BOS if the model takes one."""
-        if prompt.escape:
-            own = self._tokenize_in_parts(prompt)
-        else:
-            own = self.tokenize(prompt.text, add_special=False, parse_special=True)
+        own = self.encode_piece(prompt)
         if not self.adds_bos:
             return context + own  # BOS may then be a turn's opener, as in SmolLM2, and must stay
         return [self.bos, *self._without_bos(context), *self._without_bos(own)]
+
+    def encode_piece(self, prompt: PromptText) -> list[int]:
+        if prompt.escape:
+            return self._tokenize_in_parts(prompt)
+        return self.tokenize(prompt.text, add_special=False, parse_special=True)
 
     def _without_bos(self, tokens: list[int]) -> list[int]:
         start = next((i for i, token in enumerate(tokens) if token != self.bos), len(tokens))

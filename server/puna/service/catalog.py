@@ -7,6 +7,7 @@ from pathlib import Path
 
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
+from puna.service.attachments import Sight, adapters_of, find_adapter_fault, find_sight
 from puna.service.translating import Translator
 from puna.store.dialects import Dialect, find_dialect
 from puna.store.gguf_header import Header, read_header
@@ -16,6 +17,7 @@ from puna.store.names import ModelName
 from puna.store.repairs import find_repairs
 from puna.store.splits import parts_of, read_whole_header
 from puna.store.stamps import Stamp, fingerprint
+from puna.types import Adapter
 from puna.worker.messages import Weights
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,9 @@ class Model:
     repairs: list[str]  # a warning for each
     end_tokens: frozenset[int]  # that the file lists, and llama.cpp does not read
     dialect: Dialect | None
+    sight: Sight
+    adapters: tuple[Adapter, ...]
+    adapter_fault: str
 
     @property
     def name(self) -> str:
@@ -74,6 +79,8 @@ class Catalog:
         return model
 
     async def prepare(self, model: Model) -> None:
+        if model.adapter_fault:
+            raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_fault}")
         if not model.dialect:
             return
         if not model.dialect.translation:
@@ -118,14 +125,19 @@ class Catalog:
             identity += f"+{dialect.family}.v{dialect.translation.version}"
             path = self._translator.place_for(header.path, identity)
             weights = replace(weights, path=path, identity=identity)
+        sight = find_sight(stored.recipe, header, self._store.blobs)
+        adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         return Model(
             stored,
             header,
-            weights,
+            replace(weights, projector=sight.projector),
             [repair.warning for repair in repairs],
             frozenset(token for token in listed if isinstance(token, int)),
             dialect,
+            sight,
+            adapters,
+            find_adapter_fault(adapters, header),
         )
 
     def _read_blob(self, stored: StoredModel) -> tuple[Header, str]:

@@ -11,7 +11,7 @@ from puna.config import Settings
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import converting, move_into_store
-from puna.service.sources import Source, stored_source, uploaded_source
+from puna.service.sources import Source, check_adapters, stored_source, uploaded_source, with_adapters, with_projector
 from puna.service.templating import Templating
 from puna.service.translating import passing_translation
 from puna.store.gguf_header import Header, read_header
@@ -42,6 +42,7 @@ class Creation:
     name: str
     base: str = ""
     files: dict[str, str] = field(default_factory=dict)  # a digest for each file name
+    adapters: dict[str, str] = field(default_factory=dict)  # likewise
     quantize: str = ""
     template: str = ""
     system: str = ""
@@ -90,6 +91,8 @@ class Creator:
                 while isinstance(made := await news.next(), Progress):
                     yield made
                 header = await asyncio.to_thread(read_header, made.path)
+                with _blaming("adapters"):
+                    await asyncio.to_thread(check_adapters, source, self._store.blobs, header)
                 recipe = _with_weights(recipe, made, header)
                 if source.checkpoint and not (recipe.template or header.text(_TEMPLATE_KEY)):
                     warnings.append(_NO_TEMPLATE)
@@ -121,10 +124,18 @@ class Creator:
             ) from None
 
     def _source(self, creation: Creation) -> Source:
+        source = self._weights(creation)
+        with _blaming("adapters"):
+            source = with_adapters(source, self._store.blobs, creation.adapters)
+            check_adapters(source, self._store.blobs)
+        return source
+
+    def _weights(self, creation: Creation) -> Source:
         if creation.base:
             with _blaming("from"):
                 base = ModelName.parse(creation.base)
-                return stored_source(self._store, base, with_header=bool(creation.quantize))
+                source = stored_source(self._store, base, with_header=bool(creation.quantize))
+            return with_projector(source, self._store.blobs, creation.files)
         if not creation.files:
             raise BadRequestError("neither 'from' nor 'files' was given")
         with _blaming("files"):

@@ -1,22 +1,26 @@
 """What a new model starts from: a stored model, uploaded GGUFs, or an uploaded checkpoint."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
+from puna.service.attachments import adapters_of, find_adapter_fault
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.dialects import Dialect, find_dialect
 from puna.store.ggml_types import TENSOR_TYPES
 from puna.store.gguf_header import Header, read_header
-from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
+from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
+from puna.store.projectors import is_projector
 from puna.store.splits import parts_of, read_whole_header
 from puna.worker.create_messages import Checkpoint, GgufParts
 
 # `ollama create` sends these with whatever weights it finds in a folder.
 _COMPANION_ENDINGS = (".json", ".jinja", "tokenizer.model")
 _PICKLE_ENDINGS = (".pth", ".pt")
+_PEFT_ENDINGS = (".safetensors", "adapter_model.bin")
 _USUAL_ALIGNMENT = 32
 _BLOCK_TYPES = {kind for kind, (_, block_values, _) in TENSOR_TYPES.items() if block_values > 1}
 
@@ -85,15 +89,76 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source
 
 
 def uploaded_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
-    for digest in files.values():
-        if not blobs.has(digest):
-            raise NotFoundError(f"{digest} not found; upload it to /api/blobs first")
+    _require_uploaded(blobs, files)
     if not any(name.lower().endswith(".safetensors") for name in files):
         return _gguf_source(blobs, files)
     if ggufs := [name for name in files if name.lower().endswith(".gguf")]:
         raise BadRequestError(f"{ggufs[0][:200]!r} cannot be combined with safetensors")
     paths = {name: blobs.path(digest) for name, digest in files.items()}
     return Source(Recipe(), checkpoint=Checkpoint(paths))
+
+
+def with_projector(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Source:
+    """A stored model takes a projector from the files, in place of its own, and nothing else."""
+    for digest in filter(blobs.has, files.values()):
+        with suppress(ModelFileError):
+            if is_projector(header := read_header(blobs.path(digest))):
+                kept = [layer for layer in source.recipe.files if layer.media_type != PROJECTOR]
+                layers = [*kept, _layer(PROJECTOR, digest, header)]
+                return replace(source, recipe=replace(source.recipe, files=layers))
+    return source
+
+
+def with_adapters(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Source:
+    """They are applied together with any that the source has."""
+    _require_uploaded(blobs, files)
+    if peft := next((name for name in files if name.lower().endswith(_PEFT_ENDINGS)), None):
+        raise ModelFileError(
+            f"{peft[:200]!r} is not a GGUF; convert the adapter with llama.cpp's "
+            "convert_lora_to_gguf.py"
+        )
+    layers = list(source.recipe.files)
+    for name, digest in files.items():
+        try:
+            layer = _layer(ADAPTER, digest, read_header(blobs.path(digest)))
+        except ModelFileError as error:
+            raise ModelFileError(f"{name[:200]!r} {error}") from None
+        if not any((each.media_type, each.digest) == (ADAPTER, layer.digest) for each in layers):
+            layers.append(layer)
+    return replace(source, recipe=replace(source.recipe, files=layers))
+
+
+def check_adapters(source: Source, blobs: Blobs, converted: Header | None = None) -> None:
+    """Those of a checkpoint can be checked only once it is converted."""
+    adapters = adapters_of(source.recipe, blobs)
+    weights = (converted or _whole_header(source, blobs)) if adapters else None
+    if weights and (fault := find_adapter_fault(adapters, weights)):
+        raise ModelFileError(f"the adapter {fault}")
+
+
+def _whole_header(source: Source, blobs: Blobs) -> Header | None:
+    if source.parts:
+        return replace(source.parts[0], tensors=[t for part in source.parts for t in part.tensors])
+    if source.recipe.in_place:
+        return read_whole_header(source.recipe.in_place)
+    layer = source.recipe.file(WEIGHTS)
+    return read_header(blobs.path(layer.digest)) if layer and blobs.has(layer.digest) else None
+
+
+def _require_uploaded(blobs: Blobs, files: Mapping[str, str]) -> None:
+    for digest in files.values():
+        if not blobs.has(digest):
+            raise NotFoundError(f"{digest} not found; upload it to /api/blobs first")
+
+
+def _media_type(header: Header) -> str:
+    if header.text("general.type") == "adapter":
+        return ADAPTER
+    return PROJECTOR if is_projector(header) else WEIGHTS
+
+
+def _layer(media_type: str, digest: str, header: Header) -> Layer:
+    return Layer(media_type, parse_digest(digest), header.path.stat().st_size)
 
 
 def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
@@ -106,16 +171,12 @@ def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
                 raise _not_weights(name, error) from None
             unused.append(name)
             continue
-        kind = header.text("general.type")
-        if kind == "adapter":
-            raise ModelFileError(f"{name[:200]!r} is an adapter, which Puna cannot use yet")
         is_whole = header.integer("split.count", 1) <= 1
-        is_projector = header.architecture == "clip" or kind in ("mmproj", "projector")
-        if not (is_projector and is_whole):
+        media_type = _media_type(header) if is_whole else WEIGHTS
+        if media_type == WEIGHTS:
             parts.append(header)
         if is_whole:
-            media_type = PROJECTOR if is_projector else WEIGHTS
-            layers.append(Layer(media_type, parse_digest(digest), header.path.stat().st_size))
+            layers.append(_layer(media_type, digest, header))
     names = ", ".join(map(repr, sorted(unused)))[:200]
     warnings = [f"a GGUF describes itself, so these files are not used: {names}"] if unused else []
     return Source(Recipe(layers), _one_model(parts), warnings=warnings)

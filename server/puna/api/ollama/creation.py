@@ -6,8 +6,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
-from puna.api.ollama.wire import Named, WireMessage, refuse_unsupported
+from puna.api.ollama.wire import Named, WireMessage
 from puna.api.responses import Lines, progress_lines
+from puna.errors import BadRequestError
 from puna.service.creation import Creation
 from puna.validation import listed
 
@@ -33,11 +34,13 @@ class CreateBody(Named):
 @router.post("/api/create")
 async def create(request: Request) -> Response:
     body = await read_body(request, CreateBody)
-    refuse_unsupported(adapters=body.adapters)
+    if any(message.images for message in body.messages):
+        raise BadRequestError("messages: the messages that a model stores cannot have images")
     creation = Creation(
         body.model,
         base=body.base,
         files=body.files,
+        adapters=body.adapters,
         quantize=body.quantize.strip(),
         template=body.template,
         system=body.system,

@@ -1,0 +1,42 @@
+"""The LoRA adapters that are loaded beside one model's weights. For the step loop's thread."""
+
+from __future__ import annotations  # the bindings define their pointers for type checkers alone
+
+import os
+from collections.abc import Collection
+
+from llama_cpp import llama_cpp as lib
+
+from puna.errors import PunaError
+from puna.llama.log import Buffer, transcribed
+from puna.types import Adapter
+
+_KEPT_UNUSED = 4
+
+
+class Adapters:
+    def __init__(self, model: lib.llama_model_p) -> None:
+        self._model = model
+        # The least recently used first.
+        self._loaded: dict[Adapter, tuple[lib.llama_adapter_lora_p, list[Buffer]]] = {}
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for _, buffers in self._loaded.values() for buffer in buffers]
+
+    def pointer(self, adapter: Adapter) -> lib.llama_adapter_lora_p:
+        return self._loaded[adapter][0]
+
+    def load(self, wanted: Collection[Adapter], *, in_use: Collection[Adapter]) -> None:
+        unused = [each for each in self._loaded if each not in in_use and each not in wanted]
+        for adapter in unused[:-_KEPT_UNUSED]:
+            lib.llama_adapter_lora_free(self._loaded.pop(adapter)[0])
+        for adapter in wanted:
+            self._loaded[adapter] = self._loaded.pop(adapter, None) or self._read(adapter)
+
+    def _read(self, adapter: Adapter) -> tuple[lib.llama_adapter_lora_p, list[Buffer]]:
+        with transcribed() as transcript:
+            pointer = lib.llama_adapter_lora_init(self._model, os.fsencode(adapter.path))
+        if not pointer:
+            raise PunaError(f"the adapter {adapter.digest} could not be loaded: {transcript.cause}")
+        return pointer, transcript.buffers()

@@ -1,0 +1,60 @@
+"""The files that a model has beside its weights: a vision projector, and LoRA adapters."""
+
+from dataclasses import dataclass
+
+from puna.errors import ModelFileError
+from puna.store.adapters import check_adapter
+from puna.store.blobs import Blobs
+from puna.store.gguf_header import Header, read_header
+from puna.store.manifests import ADAPTER, PROJECTOR, Recipe
+from puna.store.projectors import blindness_of, takes_one_image
+from puna.types import Adapter
+from puna.worker.messages import ProjectorFile
+
+
+@dataclass(frozen=True, slots=True)
+class Sight:
+    """A projector, or else the reason why a model takes no images."""
+
+    projector: ProjectorFile | None = None
+    lack: str = "it has no vision projector"
+    takes_one_image: bool = False
+
+
+def find_sight(recipe: Recipe, weights: Header, blobs: Blobs) -> Sight:
+    layer = recipe.file(PROJECTOR)
+    if not layer:
+        if f"{weights.architecture}.vision.block_count" not in weights.metadata:
+            return Sight()
+        return Sight(
+            lack="its vision tensors are inside its weights, in Ollama's own layout, which Puna "
+            "cannot read; pull a GGUF of it that was made for llama.cpp, with its mmproj"
+        )
+    try:
+        header = read_header(blobs.path(layer.digest))
+    except (ModelFileError, OSError) as error:
+        return Sight(lack=f"its projector {_fault(error)}; pull or create it again")
+    if lack := blindness_of(header):
+        return Sight(lack=lack)
+    return Sight(ProjectorFile(header.path, layer.digest, layer.size), "", takes_one_image(header))
+
+
+def adapters_of(recipe: Recipe, blobs: Blobs) -> tuple[Adapter, ...]:
+    layers = (layer for layer in recipe.files if layer.media_type == ADAPTER)
+    return tuple(Adapter(blobs.path(layer.digest), layer.digest) for layer in layers)
+
+
+def find_adapter_fault(adapters: tuple[Adapter, ...], weights: Header) -> str:
+    """Why one of them cannot be applied, in words that follow "its adapter". Empty if all can."""
+    if adapters and weights.is_embedder:
+        return "is on an embedding model, and Puna applies adapters only to those that generate"
+    try:
+        for adapter in adapters:
+            check_adapter(read_header(adapter.path), weights)
+    except (ModelFileError, OSError) as error:
+        return _fault(error)
+    return ""
+
+
+def _fault(error: ModelFileError | OSError) -> str:
+    return f"cannot be read ({error.strerror})" if isinstance(error, OSError) else str(error)

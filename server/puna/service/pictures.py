@@ -1,0 +1,108 @@
+"""Puts a request's images into its prompt.
+
+A template sees only text, with a marker for each image. The markers have a random part, which is
+made after the request has come, so that nothing in it can pose as one.
+"""
+
+import asyncio
+import re
+import secrets
+from collections import deque
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from puna.errors import BadRequestError
+from puna.images import check_images
+from puna.service.catalog import Model
+from puna.types import Conversation, Message, PlacedImage, PromptText
+from puna.worker.handle import Worker
+
+_PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Spliced:
+    text: PromptText  # with [img-N] for each image
+    tokens: list[int]
+    images: tuple[PlacedImage, ...] = ()
+
+
+async def check_pictures(conversation: Conversation, model: Model) -> None:
+    """Refuse what can be refused before the model is loaded."""
+    files = _files(conversation)
+    if not files:
+        return
+    if not model.sight.projector:
+        raise BadRequestError(f"images: {model.name} does not support vision: {model.sight.lack}")
+    if model.sight.takes_one_image and len(files) > 1:
+        raise BadRequestError(
+            f"images: the projector of {model.name} numbers its images, so Puna gives it only one"
+        )
+    await asyncio.to_thread(check_images, files)
+
+
+@dataclass(slots=True)
+class Pictures:
+    """The images of one request, and the tokens that each takes."""
+
+    worker: Worker
+    _tokens: dict[bytes, list[int]] = field(default_factory=dict)
+    _marked: list[bytes] = field(default_factory=list)  # in the latest conversation
+    _secret: str = ""
+
+    async def measure(self, conversation: Conversation) -> None:
+        if files := _files(conversation):
+            self._tokens = dict(zip(files, await self.worker.lay_out(files), strict=True))
+            self._secret = str(secrets.randbits(128))  # digits, which no filter changes
+
+    def mark(self, conversation: Conversation) -> Conversation:
+        """With markers in place of its images."""
+        if not self._tokens:
+            return conversation
+        self._marked, numbers = _files(conversation), count()
+        messages = (
+            _marked(each, [f"[{self._secret}-{next(numbers)}]" for _ in each.images])
+            for each in conversation.messages
+        )
+        return replace(conversation, messages=tuple(messages))
+
+    async def encode(self, prompt: PromptText, context: list[int]) -> Spliced:
+        """`prompt` is the text of the conversation that was marked last."""
+        if not self._tokens:
+            return Spliced(prompt, await self.worker.encode_prompt(prompt, context))
+        parts = re.split(rf"\[{self._secret}-([0-9]+)\]", prompt.text)
+        texts, numbers = parts[::2], [int(number) for number in parts[1::2]]
+        pieces = [replace(prompt, text=text) for text in texts]
+        tokens, *later = await self.worker.encode_pieces(pieces, context)
+        placed = []
+        for number, piece in zip(numbers, later, strict=True):
+            placed.append(PlacedImage(len(tokens), self._marked[number]))
+            tokens += self._tokens[self._marked[number]] + piece
+        shown = replace(prompt, text=prompt.text.replace(self._secret, "img"))
+        return Spliced(shown, tokens, tuple(placed))
+
+    def losses(self, spliced: Spliced) -> list[str]:
+        lost = len(self._marked) - len(spliced.images)
+        warning = f"The template left out {lost} of the {len(self._marked)} images."
+        return [warning] if lost > 0 else []
+
+
+def _files(conversation: Conversation) -> list[bytes]:
+    return [data for message in conversation.messages for data in message.images]
+
+
+def _marked(message: Message, markers: list[str]) -> Message:
+    """Each image goes to its [img-N], else to the next [img], else to the start."""
+    if not markers:
+        return message
+    named = {int(match[1]) for match in _PLACE.finditer(message.content) if match[1]}
+    numbered = {number: marker for number, marker in enumerate(markers) if number in named}
+    unnamed = deque(marker for number, marker in enumerate(markers) if number not in named)
+
+    def fill(place: re.Match[str]) -> str:
+        if place[1]:
+            return numbered.pop(int(place[1]), place[0])
+        return unnamed.popleft() if unnamed else place[0]
+
+    content = _PLACE.sub(fill, message.content)
+    return replace(message, content="".join(unnamed) + content, images=())
