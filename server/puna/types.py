@@ -108,7 +108,7 @@ class Grammar:
 
 @dataclass(frozen=True, slots=True)
 class ThinkingBudget:
-    """Once thinking has taken `tokens` and has not come to `closer`, `closing` is written for it."""
+    """Thinking that has taken `tokens` without coming to `closer` has `closing` written for it."""
 
     tokens: int
     opener: str  # empty if the prompt leaves the thinking open
@@ -165,6 +165,9 @@ class Finish:
     eval_count: int
     prompt_eval_ns: int
     eval_ns: int
+    queue_ns: int = 0
+    drafted_count: int = 0  # guessed tokens that were computed
+    accepted_count: int = 0  # those of them that were right
     stop_string: str = ""  # that ended it
     prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
 

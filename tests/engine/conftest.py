@@ -9,14 +9,18 @@ from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import Model
 from puna.types import Delta, Finish, Generation, Sampling
+from puna.worker.grammars import Grammars
 from puna.worker.loading import open_snapshots
 from puna.worker.messages import CacheSetup, Weights
 from tests.random_gguf import write_random_model
 from tests.scripted_gguf import EOS
 
+grammars_of = cache(Grammars)
+
 
 @dataclass
 class Outcome:
+    text: str = ""
     logprobs: list = field(default_factory=list)
     finish: Finish | None = None
     error: Exception | None = None
@@ -73,8 +77,11 @@ class Bench:
     def submit(self, prompt, length=12, *, request=None, **sampling):
         sampling = Sampling(**sampling)
         endless = replace(sampling, logit_bias=((EOS, -1e9), *sampling.logit_bias))
-        generation = Generation(list(prompt), length, endless, top_logprobs=20, **request or {})
-        self.engine.submit(Reply(len(self.outcomes), generation, self.context.model.vocabulary))
+        request = {"top_logprobs": 20, **(request or {})}
+        generation = Generation(list(prompt), length, endless, **request)
+        vocabulary = self.context.model.vocabulary
+        matcher = generation.grammar and grammars_of(vocabulary).matcher(generation.grammar)
+        self.engine.submit(Reply(len(self.outcomes), generation, vocabulary, matcher))
         self.outcomes.append(Outcome())
         return self.outcomes[-1]
 
@@ -100,6 +107,7 @@ class Bench:
         for request_id, event in events:
             outcome = self.outcomes[request_id]
             if isinstance(event, Delta):
+                outcome.text += event.text
                 outcome.logprobs += event.logprobs
             elif isinstance(event, Finish):
                 outcome.finish = event

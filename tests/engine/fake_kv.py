@@ -79,11 +79,25 @@ class Rig:
         self.kv = FakeKv(slots, capacity, rewind)
         self.ceiling, self.batch_size = ceiling, batch_size
         self.lengths, self.outcomes, self.foresight = {}, {}, {}
+        self.forced, self.scored = {}, {}
         self.computed = 0
 
-    def submit(self, prompt, length=1, chunk_limit=512, cache_use="all", foresight=None):
-        """With `foresight`, it offers drafts of which that many tokens are right."""
+    def submit(
+        self,
+        prompt,
+        length=1,
+        chunk_limit=512,
+        cache_use="all",
+        foresight=None,
+        forced=0,
+        scores_prompt=False,
+    ):
+        """With `foresight`, it offers drafts of which that many tokens are right.
+
+        Each token that it samples is followed by `forced` more, as under a grammar.
+        """
         job = Job(len(self.lengths), list(prompt), chunk_limit, cache_use)
+        job.scores_prompt, self.forced[job], self.scored[job] = scores_prompt, forced, set()
         self.foresight[job] = None if self.kv.rewind.recurrent else foresight
         self.lengths[job] = length
         self.scheduler.add(job)
@@ -126,18 +140,21 @@ class Rig:
         assert len({run.slot for run in batch}) == len(batch)
         assert sum(run.outputs for run in batch) <= self.most_outputs
         for run in batch:
-            assert width <= run.job.chunk_limit or run.outputs == width
+            assert width <= run.job.chunk_limit or run.position >= run.job.prompt_length - 1
             histories = self.kv.compute(run)
             self.scheduler.advance(run)
             self.computed += width
-            if histories:
-                self._sample(run.job, histories)
+            self.scored[run.job].update(map(len, histories))
+            if run.end >= len(run.job.tokens):
+                self._sample(run, histories)
 
-    def _sample(self, job, histories):
+    def _sample(self, run, histories):
+        job = run.job
         for history in histories:
             if list(history) == job.tokens:
-                job.tokens.append(next_token(history))
-        self.scheduler.drop_wrong_guesses(job)
+                count = min(1 + self.forced[job], self.lengths[job] - job.generated)
+                job.tokens[:] = expected_tokens(history, count)
+        self.scheduler.drop_wrong_guesses(run)
         left = self.lengths[job] - job.generated
         if not left:
             self.scheduler.remove(job)

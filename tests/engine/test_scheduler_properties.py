@@ -15,6 +15,8 @@ arrivals = st.tuples(
     st.sampled_from([1, 7, 512]),  # chunk limit
     st.sampled_from(["all", "all", "read-only", "off"]),
     st.sampled_from([None, 0, 2, 8]),  # how much of each draft is right
+    st.sampled_from([0, 0, 1, 5]),  # forced tokens after each pick
+    st.sampled_from([False, False, False, True]),  # whether it scores its prompt
 )
 actions = st.one_of(
     arrivals,
@@ -60,6 +62,7 @@ def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup
         assert job.cached < (1 if job.cache_use == "off" else job.prompt_length)
         if rig.outcomes[job] == "done":
             assert job.generated == rig.lengths[job]
+            assert not job.scores_prompt or rig.scored[job] >= set(range(1, job.prompt_length))
         if rig.outcomes[job] == "starved":
             assert len(job.tokens) > room, "it failed because of another"
 

@@ -10,7 +10,7 @@ def deltas(pieces, stops=()):
     for token, piece in enumerate(pieces):
         reply.feed(token, piece, Logprob(piece, 0))
         found.append(reply.take())
-        if reply.has_stopped:
+        if reply.stop_string:
             break
     reply.close()
     return [delta for delta in (*found, reply.take()) if delta]

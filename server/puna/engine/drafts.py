@@ -23,6 +23,11 @@ class Draft:
     chances: list[float] = field(default_factory=list)  # that all tokens up to each are right
     room: int = 0  # the most tokens that may be tried, guessed or not
 
+    def after(self, known: list[int]) -> "Draft":
+        """With tokens before it that are certain."""
+        chances = [1.0] * len(known) + self.chances
+        return Draft(known + self.tokens, chances, len(known) + self.room)
+
     def padded(self, length: int) -> list[int]:
         """Any token will do where there is no guess, as a wrong one is only thrown away."""
         return (self.tokens + [0] * length)[:length]
@@ -96,7 +101,7 @@ def best_length(drafts: list[Draft], token_cost: float, most: int) -> int:
     gains, scores = [1.0] * count, [-log_cost(1)]
     for length in range(1, min(most, *(draft.room for draft in drafts)) + 1):
         for index, draft in enumerate(drafts):
-            gains[index] += draft.chances[length - 1] if draft.chances else 0
+            gains[index] += draft.chances[length - 1] if length <= len(draft.chances) else 0
         scores.append(sum(map(math.log, gains)) - log_cost(1 + length))
         if length > 1 and scores[-1] <= scores[-2]:
             break  # chances only fall from here

@@ -15,6 +15,7 @@ class Job:
     # Where each finished turn of the prompt ends: the points at which chats grow and branch.
     turn_ends: list[int] = field(default_factory=list)
     is_lasting: bool = False  # the prompt is there only to be saved
+    scores_prompt: bool = False  # every token of the prompt needs logits
     prompt_length: int = field(init=False)
     cached: int = 0  # prompt tokens that it did not have to compute
     source: CacheSource = "a slot"  # the slowest that they came from
@@ -24,6 +25,8 @@ class Job:
     # other chats share, which outlast this one's next turn.
     checkpoints: dict[int, bool] = field(default_factory=dict)
     draft: Draft = field(default_factory=Draft)
+    drafted: int = 0  # guesses that were computed
+    accepted: int = 0  # those that were right
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -39,7 +42,7 @@ class Job:
 
     @property
     def may_reuse(self) -> bool:
-        return self.cache_use != "off" and not self.alone
+        return self.cache_use != "off" and not (self.alone or self.scores_prompt)
 
     def resumed(self, position: int, source: CacheSource) -> None:
         if not self.generated:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from puna.engine.batches import Batcher, Run
 from puna.engine.cache.prefix_cache import PrefixCache
@@ -14,11 +14,15 @@ from puna.engine.prefixes import Rewind
 from puna.engine.reply import Reply
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
-from puna.llama.context import ComputeError, Context
+from puna.llama.context import ComputeError, Context, Logits
 from puna.types import Delta, Demand, Finish
 
 Event = Delta | Finish | PunaError
 Events = list[tuple[int, Event]]
+
+
+class _NotFiniteError(Exception):
+    pass
 
 
 class Engine:
@@ -122,9 +126,9 @@ class Engine:
         broken = []
         for run, last_entry in zip(batch, last_entries, strict=True):
             self.scheduler.advance(run)
-            if not run.outputs:
-                self.cache.reached(run.job)
-            elif not self._sample(run, last_entry, events):
+            try:
+                self._take_outputs(run, last_entry, events)
+            except _NotFiniteError:
                 broken.append(run.job)
         if events:
             self._emit(events)
@@ -132,28 +136,49 @@ class Engine:
             self._blame(broken)
         return not broken
 
-    def _sample(self, run: Run, last_entry: int, events: Events) -> bool:
-        """Take tokens for as long as they agree with the guesses. False if logits are not finite.
+    def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
+        job, to_entry = run.job, last_entry + 1 - run.end
+        for position in range(run.end - run.outputs, min(run.end, job.prompt_length - 1)):
+            self._replies[job.id].score_prompt(position + 1, self._logits(position + to_entry))
+        if run.end < len(job.tokens):
+            self.cache.reached(job)
+        else:
+            self._sample(run, to_entry, events)
+
+    def _sample(self, run: Run, to_entry: int, events: Events) -> None:
+        """Take tokens for as long as they agree with the guesses.
 
         Every token is the sampler's own pick, so a guess changes nothing but the time.
         """
         job, reply = run.job, self._replies[run.job.id]
-        guesses = run.tokens[len(run.tokens) - run.outputs + 1 :]
-        for index, guess in enumerate([*guesses, None], last_entry - len(guesses)):
-            logits = self._context.logits(index)
-            if not math.isfinite(logits.max()):
-                return False
-            news = reply.extend(self._context, index, logits)
+        job.drafted += run.end - len(job.tokens)
+        while True:
+            known = len(job.tokens)
+            logits = self._logits(entry := known - 1 + to_entry)
+            try:
+                news: Sequence[Event] = reply.extend(self._context, entry, logits)
+            except PunaError as error:
+                news = [error]
             events += [(job.id, event) for event in news]
-            has_ended = bool(news) and isinstance(news[-1], Finish)
-            if has_ended or job.tokens[-1] != guess:
+            has_ended = bool(news) and not isinstance(news[-1], Delta)
+            agreed_end = run.agreed_end
+            job.accepted += agreed_end - known
+            if has_ended or agreed_end < len(job.tokens):
                 break
-        self.scheduler.drop_wrong_guesses(job)
+        if has_ended and not isinstance(news[-1], Finish):
+            self._end(job, keep=False)
+            return
+        self.scheduler.drop_wrong_guesses(run)
         if has_ended:
             self._end(job)
         elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
             reply.guess()
-        return True
+
+    def _logits(self, entry: int) -> Logits:
+        logits = self._context.logits(entry)
+        if not math.isfinite(logits.max()):
+            raise _NotFiniteError
+        return logits
 
     def _blame(self, broken: list[Job]) -> None:
         """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""

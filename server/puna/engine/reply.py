@@ -3,10 +3,11 @@
 import time
 from typing import Literal
 
-import numpy as np
-
 from puna.engine.drafts import LONGEST_DRAFT, Drafter
+from puna.engine.grammar.matcher import Matcher
+from puna.engine.guide import Guide
 from puna.engine.job import Job
+from puna.engine.logprobs import score
 from puna.engine.text import ReplyText
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
@@ -17,7 +18,13 @@ from puna.types import Delta, Finish, Generation, Logprob
 class Reply:
     """Can be made on any thread, as setting up a sampler may take longer than a step."""
 
-    def __init__(self, request_id: int, request: Generation, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        request_id: int,
+        request: Generation,
+        vocabulary: Vocabulary,
+        matcher: Matcher | None = None,
+    ) -> None:
         self.request = request
         self._vocabulary = vocabulary
         self._end_tokens = vocabulary.special.ending | request.end_tokens
@@ -28,31 +35,46 @@ class Reply:
             request.cache_use,
             [end for end, token in enumerate(request.prompt, 1) if token in self._end_tokens],
             request.is_lasting,
+            scores_prompt=request.scores_prompt,
         )
         is_drafting = request.draft_limit != 0 and request.max_tokens > 2
         self._drafter = Drafter(request.prompt) if is_drafting else None
         self._sampler = Sampler(request.sampling, vocabulary, request.prompt)
-        self._text = ReplyText(request.stop)
+        self._guide = None
+        if matcher or request.thinking_budget:
+            self._guide = Guide(vocabulary, self._end_tokens, matcher, request.thinking_budget)
+        # A stop string could end the reply before the grammar is satisfied.
+        self._text = ReplyText(() if matcher else request.stop)
+        self._prompt_logprobs: dict[int, Logprob] = {}  # by position, as a job may start again
+        self._made_ns = time.perf_counter_ns()
         self._started_ns = 0
         self._prompt_read_ns = 0
 
     def start(self) -> None:
         self._started_ns = self._started_ns or time.perf_counter_ns()
 
+    def score_prompt(self, position: int, logits: Logits) -> None:
+        """`logits` are those that foretell the prompt's token at `position`."""
+        token, rivals = self.job.tokens[position], self.request.top_logprobs or 0
+        self._prompt_logprobs[position] = score(logits, token, rivals, self._vocabulary)
+
     def extend(self, context: Context, index: int, logits: Logits) -> list[Delta | Finish]:
-        """Sample the next token from a batch entry. A `Finish` comes last, if the reply ended."""
+        """Take the next token from a batch entry, and any that must follow it.
+
+        A `Finish` comes last, if the reply ended. Raises PunaError if its grammar failed.
+        """
         self._prompt_read_ns = self._prompt_read_ns or time.perf_counter_ns()
-        token = self._sampler.sample(context, index)
-        self.job.tokens.append(token)
-        if token in self._end_tokens:
-            return self.finish("stop")
-        self._text.feed(token, self._vocabulary.piece(token), self._logprob(logits, token))
-        if self._text.has_stopped:
-            return self.finish("stop")
-        if self.job.generated >= self.request.max_tokens:
-            return self.finish("length")
-        if self._drafter:
-            self._drafter.observe(token)
+        rivals = self.request.top_logprobs
+        if rivals is None:
+            ending = self._append(*self._pick(context, index, logits))
+            while not ending and (token := self._take_forced()) is not None:
+                ending = self._append(token, is_forced=True)
+        else:  # each token needs logits of its own
+            own = logits.copy() if self._guide else logits
+            token, is_forced = self._pick(context, index, logits)
+            ending = self._append(token, is_forced, score(own, token, rivals, self._vocabulary))
+        if ending:
+            return self.finish(ending)
         delta = self._text.take() if self.request.stream else None
         return [delta] if delta else []
 
@@ -75,21 +97,43 @@ class Reply:
             # Clients divide by these two.
             prompt_eval_ns=max(1, self._prompt_read_ns - self._started_ns),
             eval_ns=max(1, time.perf_counter_ns() - self._prompt_read_ns),
+            queue_ns=self._started_ns - self._made_ns,
+            drafted_count=self.job.drafted,
+            accepted_count=self.job.accepted,
+            stop_string=self._text.stop_string,
+            prompt_logprobs=tuple(self._prompt_logprobs.values()),
         )
         return [delta, finish] if delta else [finish]
 
-    def _logprob(self, logits: Logits, token: int) -> Logprob | None:
-        """The model's own probabilities, before any sampling option has changed them."""
-        if self.request.top_logprobs is None:
-            return None
-        peak = float(logits.max())
-        total = peak + float(np.log(np.exp(logits - peak).sum()))
+    def _pick(self, context: Context, index: int, logits: Logits) -> tuple[int, bool]:
+        """A token, and whether it was forced."""
+        if (token := self._take_forced()) is not None:
+            return token, True
+        if self._guide:
+            self._guide.mask(logits)
+        return self._sampler.sample(context, index), False
 
-        def entry(choice: int, top: tuple[Logprob, ...] = ()) -> Logprob:
-            logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
-            return Logprob(self._vocabulary.piece(choice), logprob, top)
+    def _take_forced(self) -> int | None:
+        token = self._guide.take_forced() if self._guide else None
+        if token is not None:
+            self._sampler.accept(token)
+        return token
 
-        count = min(self.request.top_logprobs, len(logits))
-        rivals = np.argpartition(logits, -count)[-count:].tolist() if count else []
-        rivals.sort(key=lambda rival: -logits[rival])
-        return entry(token, tuple(map(entry, rivals)))
+    def _append(
+        self, token: int, is_forced: bool, logprob: Logprob | None = None
+    ) -> Literal["stop", "length"] | None:
+        """Gives the reason, if the reply ends here."""
+        guide, piece = self._guide, self._vocabulary.piece(token)
+        self.job.tokens.append(token)
+        if token in self._end_tokens and not is_forced:
+            if guide:
+                guide.accept_end()
+            return "stop"
+        self._text.feed(token, piece, logprob)
+        if guide:
+            guide.accept(token, piece)
+        if self._text.stop_string or (guide and guide.is_finished):
+            return "stop"
+        if self._drafter:
+            self._drafter.observe(token)
+        return "length" if self.job.generated >= self.request.max_tokens else None

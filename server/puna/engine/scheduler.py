@@ -106,8 +106,9 @@ class Scheduler:
         """Record that a run was computed. The caller appends the token it samples to the job."""
         self.ledger.extend(run.slot, run.tokens)
 
-    def drop_wrong_guesses(self, job: Job) -> None:
-        self.ledger.trim(self.running[job], len(job.tokens) - 1)
+    def drop_wrong_guesses(self, run: Run) -> None:
+        """Once the job has the tokens that were sampled from this run."""
+        self.ledger.trim(run.slot, min(run.agreed_end, len(run.job.tokens) - 1))
 
     def computed(self, job: Job) -> int:
         return len(self.ledger.tokens[self.running[job]])

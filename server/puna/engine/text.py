@@ -8,7 +8,7 @@ from puna.types import Delta, Logprob
 
 class ReplyText:
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.has_stopped = False
+        self.stop_string = ""  # that the text has come to
         self.tokens: list[int] = []  # of the text that has been taken
         self._stops = [stop for stop in stops if stop]
         self._openers = {stop[0] for stop in self._stops}
@@ -22,9 +22,8 @@ class ReplyText:
     def feed(self, token: int, piece: bytes, logprob: Logprob | None = None) -> None:
         self._marks.append((self._released + len(self._held), token, logprob))
         text = self._held + self._decoder.decode(piece)
-        hits = [index for stop in self._stops if (index := text.find(stop)) >= 0]
-        self.has_stopped = bool(hits)
-        safe = min(hits) if hits else self._possible_stop(text)
+        hits = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
+        safe, self.stop_string = min(hits) if hits else (self._possible_stop(text), "")
         self._release(text[:safe])
         self._held = "" if hits else text[safe:]
 
@@ -32,7 +31,7 @@ class ReplyText:
         """Release what was held for a stop that never came. Half a character is dropped."""
         self._release(self._held)
         self._held = ""
-        if not self.has_stopped:
+        if not self.stop_string:
             self._released += 1  # so that the tokens of that half are still accounted for
 
     def take(self) -> Delta | None:

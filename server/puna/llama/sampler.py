@@ -29,7 +29,11 @@ class Sampler:
                 lib.llama_sampler_chain_add(self._chain, stage)
         remembered = max(_repeat_window(sampling), _dry_window(sampling))
         for token in prompt[-remembered:] if remembered else ():
-            lib.llama_sampler_accept(self._chain, token)
+            self.accept(token)
+
+    def accept(self, token: int) -> None:
+        """Remember a token that it did not pick."""
+        lib.llama_sampler_accept(self._chain, token)
 
     def sample(self, context: Context, index: int) -> int:
         """Pick a token from a batch entry's logits, and remember it."""

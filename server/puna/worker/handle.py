@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
 from puna.sizes import Footprint, Gpu
-from puna.types import Demand, Generation, PromptText, SlotState
+from puna.types import Demand, Generation, Grammar, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
     ClearCache,
@@ -71,6 +71,10 @@ class Worker:
         inbox.on_complete = complete
         self.generating += 1
         return inbox
+
+    async def compile(self, grammar: Grammar) -> None:
+        """Have it ready for a `generate`. Raises BadRequestError if it cannot be enforced."""
+        await self.child.call(grammar)
 
     async def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
         tokens: list[int] = await self.child.call(EncodePrompt(prompt, context))

@@ -20,8 +20,9 @@ from puna.engine.reply import Reply
 from puna.errors import PunaError
 from puna.llama.measuring import footprint
 from puna.sizes import Footprint
-from puna.types import Delta, Demand, Generation
+from puna.types import Delta, Demand, Generation, Grammar
 from puna.worker.channel import Cancel, Parent, as_puna_error
+from puna.worker.grammars import Grammars
 from puna.worker.loading import (
     measure_gpus,
     open_context,
@@ -47,7 +48,7 @@ from puna.worker.messages import (
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
 
-TextRequest = EncodePrompt | Tokenize | Detokenize
+TextRequest = EncodePrompt | Tokenize | Detokenize | Grammar
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots
 Request = Generation | Cancel | MemoryRequest | ListSlots | Keep | ClearCache | Retire | TextRequest
 
@@ -82,6 +83,7 @@ class ModelWorker:
     def _open(self, load: Load) -> Loaded:
         model = open_model(load.weights, load.engine)
         vocabulary = self._vocabulary = model.vocabulary
+        self._grammars = Grammars(vocabulary)
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
         if not load.engine:
             return Loaded(vocabulary.special, added_bos, Footprint())
@@ -136,7 +138,8 @@ class ModelWorker:
     def _dispatch(self, request_id: int, request: Request) -> None:
         match request:
             case Generation():
-                reply = Reply(request_id, request, self._vocabulary)
+                matcher = self._grammars.matcher(request.grammar) if request.grammar else None
+                reply = Reply(request_id, request, self._vocabulary, matcher)
                 self._for_the_loop.put(partial(self._engine.submit, reply))
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
@@ -175,6 +178,9 @@ class ModelWorker:
                 self._answer(request_id, len(request.text), partial(self._tokenize, request))
             case Detokenize():
                 self._answer(request_id, len(request.tokens), partial(self._detokenize, request))
+            case Grammar():
+                work = partial(self._grammars.compile, request)
+                self._pool.submit(self._parent.answer, request_id, work)
             case _:
                 assert_never(request)
 

@@ -1,0 +1,1 @@
+"""Binds a reply to a grammar, through llguidance."""

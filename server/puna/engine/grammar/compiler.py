@@ -1,0 +1,110 @@
+"""From a request's grammar to a matcher for one vocabulary. Safe on any thread."""
+
+import json
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
+
+from puna.engine.grammar.matcher import Matcher
+from puna.engine.grammar.schemas import tightened
+from puna.errors import BadRequestError
+from puna.llama.spelling import spell
+from puna.llama.vocabulary import Vocabulary
+from puna.marker_search import MarkerSearch
+from puna.types import Grammar
+
+LONGEST_GRAMMAR = 2**20  # characters, with all its parts
+_REMEMBERED_GRAMMARS = 64
+_SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
+# Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
+_FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BOUNDED_SPACING = {"whitespace_pattern": r"\x20|\n{1,2}[\x20\t]{0,20}"}
+
+
+class Compiler:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._markers = MarkerSearch(vocabulary.special.control)
+        self._tokenizer = _tokenizer(vocabulary)
+        self._compiled = lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._copying = threading.Lock()
+
+    def matcher(self, grammar: Grammar) -> Matcher:
+        """At the grammar's start. Raises BadRequestError if it cannot be enforced."""
+        original, banned = self._compiled(grammar)
+        with self._copying:
+            return Matcher(original.deep_copy(), grammar.field, banned)
+
+    def _compile(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
+        parts = list(_flattened("", grammar))
+        text = "\0".join(part.source for _, part in parts)
+        if len(text) > LONGEST_GRAMMAR:
+            raise BadRequestError(
+                f"{grammar.field}: it is over the limit of {LONGEST_GRAMMAR} characters"
+            )
+        definitions = [_definition(part) | ({"name": name} if name else {}) for name, part in parts]
+        matcher = LLMatcher(
+            self._tokenizer,
+            json.dumps({"grammars": definitions}),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
+        matcher.compute_bitmask()  # some faults show only now
+        if matcher.is_error():
+            cause = " ".join(matcher.get_error().split())[:400]
+            raise BadRequestError(f"{grammar.field}: it cannot be enforced: {cause}")
+        # Inside a string a control token would pass as text, but the model never meant it so.
+        named = set(self._markers.split(text.replace("\\", ""))[1::2])
+        control = self._vocabulary.special.control
+        return matcher, [token for marker, token in control.items() if marker not in named]
+
+
+def _flattened(name: str, grammar: Grammar) -> Iterator[tuple[str, Grammar]]:
+    yield name, grammar
+    for part in grammar.parts:
+        yield from _flattened(*part)
+
+
+def _definition(grammar: Grammar) -> dict[str, Any]:
+    try:
+        if grammar.syntax == "json":
+            return {"json_schema": _json_schema(grammar.source)}
+        if grammar.syntax == "regex":
+            definition: dict[str, Any]
+            (definition,) = json.loads(LLMatcher.grammar_from_regex(grammar.source))["grammars"]
+            return definition
+        return {"lark_grammar": any_to_lark(grammar.source.removeprefix("\ufeff"))}
+    except RecursionError:
+        raise BadRequestError(f"{grammar.field}: it is nested too deeply") from None
+    except Exception as error:  # the GBNF reader raises nothing narrower
+        raise BadRequestError(f"{grammar.field}: it is not valid: {str(error)[:400]}") from None
+
+
+def _json_schema(source: str) -> dict[str, Any]:
+    schema = json.loads(source)
+    if not isinstance(schema, dict):
+        schema = {"allOf": [schema]}
+    spacing = _FIXED_SPACING if '"properties"' in source else _BOUNDED_SPACING
+    return tightened(schema) | {"x-guidance": spacing}
+
+
+class _Pieces:
+    """A vocabulary as llguidance reads one. Its end token is made up: `Guide` decides on ends."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.tokens = [*map(vocabulary.piece, range(vocabulary.size)), _SPECIAL + b"<end>"]
+        for token in vocabulary.special.ending:
+            self.tokens[token] = _SPECIAL + self.tokens[token]
+        self.eos_token_id, self.bos_token_id = vocabulary.size, None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return spell(self._vocabulary, text.decode())
+
+
+def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Pieces(vocabulary)))

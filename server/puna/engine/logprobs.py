@@ -1,0 +1,21 @@
+"""The model's own probabilities, before any option or grammar has changed them."""
+
+import numpy as np
+
+from puna.llama.context import Logits
+from puna.llama.vocabulary import Vocabulary
+from puna.types import Logprob
+
+
+def score(logits: Logits, token: int, rivals: int, vocabulary: Vocabulary) -> Logprob:
+    peak = float(logits.max())
+    total = peak + float(np.log(np.exp(logits - peak).sum()))
+
+    def entry(choice: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+        logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
+        return Logprob(vocabulary.piece(choice), logprob, top)
+
+    count = min(rivals, len(logits))
+    likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    likeliest.sort(key=lambda rival: -logits[rival])
+    return entry(token, tuple(map(entry, likeliest)))

@@ -1,0 +1,208 @@
+"""Grammars on a random-weight model, which wants to say anything but what they allow."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from puna.engine.grammar.compiler import LONGEST_GRAMMAR
+from puna.engine.thinking import ThinkingMeter
+from puna.errors import BadRequestError
+from puna.llama.spelling import spell
+from puna.types import Grammar, ThinkingBudget
+from tests.engine.conftest import grammars_of
+
+PROMPT = [1, 40, 41, 42]
+FLAG = {"type": "boolean"}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def schema_grammar(schema):
+    return Grammar("json", json.dumps(schema), "format")
+
+
+def bound(grammar, **request):
+    return {"grammar": grammar, "top_logprobs": None, **request}
+
+
+@pytest.fixture
+def vocabulary(random_model):
+    return random_model("llama", False).vocabulary
+
+
+@pytest.fixture
+def allows(vocabulary):
+    def check(schema, value):
+        matcher = grammars_of(vocabulary).matcher(schema_grammar(schema))
+        tokens = spell(vocabulary, value if isinstance(value, str) else json.dumps(value))
+        if matcher.allowed_part(tokens) != tokens:
+            return False
+        for token in tokens:
+            matcher.accept(token)
+        return matcher.is_satisfied
+
+    return check
+
+
+leaves = st.sampled_from([
+    FLAG,
+    {"enum": ["é", "a\"b", None, 3]},
+    {"type": "integer", "minimum": -5, "maximum": 300},
+    {"type": "string", "maxLength": 4},
+    {"type": "string", "pattern": "^[a-c]{2}$"},
+    {"$ref": "#/$defs/named"},
+    {"allOf": [{"$ref": "#/$defs/named"}, record(extra=FLAG)]},
+    {"oneOf": [record(kind={"const": 1}), record(kind={"const": 2}, more=FLAG)]},
+])  # fmt: skip
+schemas = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.builds(record, first=inner, second=inner),
+        st.builds(lambda item: {"type": "array", "items": item, "maxItems": 2}, inner),
+        st.builds(lambda *options: {"anyOf": list(options)}, inner, inner),
+    ),
+    max_leaves=4,
+)
+
+
+def test_every_reply_that_stops_is_valid_under_its_schema(new_engine):
+    bench = new_engine()
+
+    @settings(max_examples=25)
+    @given(st.lists(schemas, min_size=1, max_size=4), st.integers(0, 99))
+    def check(chosen, seed):
+        chosen = [each | {"$defs": {"named": record(name=FLAG)}} for each in chosen]
+        requests = [bound(schema_grammar(each), draft_limit=None, stop=('"',)) for each in chosen]
+        outcomes = [
+            bench.submit(PROMPT, 900, request=request, temperature=1, seed=seed)
+            for request in requests
+        ]
+        bench.drain()
+        for schema, outcome in zip(chosen, outcomes, strict=True):
+            assert outcome.error is None
+            assert outcome.finish.reason == "stop"
+            jsonschema.validate(json.loads(outcome.text), schema)
+
+    check()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_forced_tokens_take_no_step_and_change_no_pick(new_engine, architecture):
+    grammar = schema_grammar(record(a_rather_long_key=FLAG, another_rather_long_key=FLAG))
+    quick, slow = new_engine(architecture), new_engine(architecture)
+    forced = quick.run(PROMPT, 200, request=bound(grammar))
+    scored = slow.run(PROMPT, 200, request={"grammar": grammar})
+    assert forced.text == scored.text
+    assert quick.steps == 3
+    assert slow.steps == len(scored.logprobs) == forced.finish.eval_count > 40
+    assert max(scored.scores) < -0.01, "log-probabilities are the model's, not the grammar's"
+
+
+def test_the_limit_on_tokens_holds_inside_a_forced_run(new_engine):
+    outcome = new_engine().run(PROMPT, 5, request=bound(schema_grammar(record(long_key=FLAG))))
+    assert (outcome.finish.reason, outcome.finish.eval_count) == ("length", 5)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "source"),
+    [
+        ("regex", r"(yes|no)/\d{2}"),
+        ("lark", 'start: ("yes" | "no") "/" /[0-9]{2}/'),
+        ("lark", '\ufeffroot ::= ("yes" | "no") "/" digit digit\r\ndigit ::= [0-9]\r\n'),
+    ],
+)
+def test_patterns_lark_and_gbnf_bind_the_reply(new_engine, syntax, source):
+    outcome = new_engine().run(PROMPT, 50, request=bound(Grammar(syntax, source, "grammar")))
+    assert re.fullmatch(r"(yes|no)/\d{2}", outcome.text)
+
+
+def test_objects_are_closed_unless_their_schema_says_otherwise(allows):
+    both = {"a": True, "b": True}
+    assert not allows(record(a=FLAG), both)
+    assert not allows({"properties": {"a": FLAG}}, 3)
+    assert allows(record(a=FLAG) | {"additionalProperties": True}, both)
+    assert allows(record(a=FLAG) | {"required": ["a", "b"]}, both)
+    assert allows({"type": "object"}, both)
+    joined = {"allOf": [{"$ref": "#/$defs/a"}, record(b=FLAG)], "$defs": {"a": record(a=FLAG)}}
+    assert allows(joined, both)
+    assert not allows(joined, both | {"c": True})
+    assert allows(record(format=FLAG, uniqueItems=FLAG), {"format": True, "uniqueItems": False})
+
+
+def test_keywords_that_rule_nothing_out_are_no_obstacle(allows):
+    tags = {"type": "array", "uniqueItems": False, "items": {"type": "string", "format": "path"}}
+    assert allows(record(tags=tags), {"tags": ["x", "x"]})
+    assert allows({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1})
+
+
+def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
+    for text in ('{"a":1}', '{"a": [1, 2]}', '{\n    "a": 1\n}'):
+        assert allows({"type": "object"}, text)
+    assert not allows({"type": "object"}, "{" + "\n" * 10 + "}")
+    assert not allows({"type": "object"}, "{" + " " * 30 + "}")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        (schema_grammar({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema_grammar({"not": FLAG, "x-guidance": {"lenient": True}}), "not"),
+        (schema_grammar({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf"),
+        (schema_grammar({"$ref": "#/$defs/absent"}), "absent"),
+        (schema_grammar({"type": "no-such-type"}), "no-such-type"),
+        (schema_grammar({"properties": 3}), "properties"),
+        (Grammar("regex", "(", "format"), "unclosed"),
+        (Grammar("lark", "root ::= absent", "format"), "absent"),
+        (Grammar("lark", " " * (LONGEST_GRAMMAR + 1), "format"), "limit"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, grammar, cause):
+    with pytest.raises(BadRequestError, match=f"^format: .*{cause}"):
+        grammars_of(vocabulary).matcher(grammar)
+
+
+def test_a_budget_closes_the_thinking_and_the_grammar_binds_the_answer(new_engine):
+    source = r'start: thought "\n" @answer' + "\n" + r"thought[lazy]: /(.|\n)*<\/think>/"
+    grammar = Grammar("lark", source, "format", (("answer", schema_grammar(record(a=FLAG))),))
+    budget = ThinkingBudget(6, "", "</think>", "\n</think>\n")
+    outcome = new_engine().run(PROMPT, 99, request=bound(grammar, thinking_budget=budget))
+    thought, answer = outcome.text.split("\n</think>\n")
+    assert 0 < len(thought.encode()) <= 12
+    assert json.loads(answer).keys() == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("pieces", "is_spent"),
+    [
+        ([b"\n<th", b"ink>", b"a", b"b"], True),
+        ([b"<think>", b"a"], False),
+        ([b"<think>", b"a", b"\xc3"], False),
+        ([b"<think>", b"a", b"</"], False),
+        ([b"<think>", b"</th", b"ink>", b"a", b"b"], False),
+        ([b"No ", b"<think>", b"a", b"b"], False),
+        ([b"<think>", *[b"<"] * 10], True),
+    ],
+)
+def test_only_open_thinking_spends_the_budget(pieces, is_spent):
+    meter = ThinkingMeter(ThinkingBudget(2, "<think>\n", "</think>", "</think>"))
+    for piece in pieces:
+        meter.observe(piece)
+    assert meter.is_spent == is_spent
+
+
+def test_a_prompt_is_scored_as_if_it_had_been_the_reply(new_engine):
+    bench = new_engine()
+    written = bench.run(PROMPT, 70)
+    prompt = PROMPT + written.tokens
+    first, second = (bench.submit(prompt, 1, request={"scores_prompt": True}) for _ in range(2))
+    bench.drain()
+    for outcome in (first, second):
+        scores = [entry.logprob for entry in outcome.finish.prompt_logprobs]
+        assert len(scores) == len(prompt) - 1
+        assert scores[len(PROMPT) - 1 :] == pytest.approx(written.scores, abs=0.01)
