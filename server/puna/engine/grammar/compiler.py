@@ -74,9 +74,7 @@ def _definition(grammar: Grammar) -> dict[str, Any]:
         if grammar.syntax == "json":
             return {"json_schema": _json_schema(grammar.source)}
         if grammar.syntax == "regex":
-            definition: dict[str, Any]
-            (definition,) = json.loads(LLMatcher.grammar_from_regex(grammar.source))["grammars"]
-            return definition
+            return dict(json.loads(LLMatcher.grammar_from_regex(grammar.source))["grammars"][0])
         return {"lark_grammar": any_to_lark(grammar.source.removeprefix("\ufeff"))}
     except RecursionError:
         raise BadRequestError(f"{grammar.field}: it is nested too deeply") from None
