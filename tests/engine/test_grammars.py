@@ -157,6 +157,8 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"$ref": "#/$defs/absent"}), "absent"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
+        (schema_grammar({"type": "string", "pattern": "(?!x)"}), "pattern"),
+        (schema_grammar({"$ref": "#"}), "no text can match"),
         (Grammar("regex", "(", "format"), "unclosed"),
         (Grammar("lark", "root ::= absent", "format"), "absent"),
         (Grammar("lark", " " * (LONGEST_GRAMMAR + 1), "format"), "limit"),
@@ -165,6 +167,11 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
 def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, grammar, cause):
     with pytest.raises(BadRequestError, match=f"^format: .*{cause}"):
         grammars_of(vocabulary).matcher(grammar)
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(allows):
+    chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(10_000)}
+    assert allows({"$ref": "#/$defs/0", "$defs": chain | {"10000": FLAG}}, True)
 
 
 def test_a_budget_closes_the_thinking_and_the_grammar_binds_the_answer(new_engine):

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +20,9 @@ from puna.types import Grammar
 
 LONGEST_GRAMMAR = 2**20  # characters, with all its parts
 _REMEMBERED_GRAMMARS = 64
+# llguidance recurses along a chain of rules or references, and an overflow would end the process.
+# This holds the longest that fits the limit above, and only what is touched takes memory.
+_STACK_BYTES = 2**29
 _SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 # Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -30,14 +34,24 @@ class Compiler:
         self._vocabulary = vocabulary
         self._markers = MarkerSearch(vocabulary.special.control)
         self._tokenizer = _tokenizer(vocabulary)
-        self._compiled = lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
-        self._copying = threading.Lock()
+        self._compiled = lru_cache(_REMEMBERED_GRAMMARS)(self._compile_on_deep_stack)
+        self._lock = threading.Lock()
 
     def matcher(self, grammar: Grammar) -> Matcher:
         """At the grammar's start. Raises BadRequestError if it cannot be enforced."""
         original, banned = self._compiled(grammar)
-        with self._copying:
+        with self._lock:
             return Matcher(original.deep_copy(), grammar.field, banned)
+
+    def _compile_on_deep_stack(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
+        with ThreadPoolExecutor(1) as thread:
+            with self._lock:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiling = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiling.result()
 
     def _compile(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
         parts = list(_flattened("", grammar))
@@ -55,12 +69,21 @@ class Compiler:
         )
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            cause = " ".join(matcher.get_error().split())[:400]
+            cause = _cause(
+                matcher.get_error(), has_schema=any(p.syntax == "json" for _, p in parts)
+            )
             raise BadRequestError(f"{grammar.field}: it cannot be enforced: {cause}")
         # Inside a string a control token would pass as text, but the model never meant it so.
         named = set(self._markers.split(text.replace("\\", ""))[1::2])
         control = self._vocabulary.special.control
         return matcher, [token for marker, token in control.items() if marker not in named]
+
+
+def _cause(error: str, *, has_schema: bool) -> str:
+    if error.startswith("NoExtension"):
+        return "no text can match it"
+    keyword = "pattern: " if has_schema and error.startswith("regex parse error") else ""
+    return keyword + " ".join(error.split())[:400]
 
 
 def _flattened(name: str, grammar: Grammar) -> Iterator[tuple[str, Grammar]]:
