@@ -6,6 +6,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from puna.api import cache, status, tokens
+from puna.api.faults import error_body
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
 from puna.api.responses import OpenReplies, error_response, json_response
@@ -29,8 +30,9 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
 async def _routing_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{request.method} {request.url.path}: {error.detail.lower()}"
-    return json_response({"error": message}, error.status_code, error.headers)
+    body = error_body(request.url.path, error.status_code, message)
+    return json_response(body, error.status_code, error.headers)
 
 
-async def _error(_request: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _error(request: Request, error: Exception) -> Response:
+    return error_response(request.url.path, error)

@@ -13,6 +13,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from puna.api.faults import error_body
 from puna.errors import BusyError, PunaError
 from puna.types import Progress
 
@@ -47,10 +48,10 @@ def json_response(
     return Response(encode(value), status, headers, "application/json; charset=utf-8")
 
 
-def error_response(error: Exception) -> Response:
+def error_response(path: str, error: Exception) -> Response:
     named = _named(error)
     headers = {"Retry-After": "1"} if isinstance(named, BusyError) else None
-    return json_response({"error": str(named)}, named.status, headers)
+    return json_response(error_body(path, named.status, named), named.status, headers)
 
 
 def _named(error: Exception) -> PunaError:
@@ -99,6 +100,7 @@ class Lines(Response):
         self._lines = lines
         self._is_streamed = stream
         self._has_begun = False
+        self._path = ""
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -107,6 +109,7 @@ class Lines(Response):
                 pass
             _expire(presence)
 
+        self._path = scope["path"]
         replies: OpenReplies = scope["app"].state.replies
         try:
             async with aclosing(self._lines), asyncio.timeout(None) as presence:
@@ -125,7 +128,7 @@ class Lines(Response):
     async def _end_for_shutdown(self, send: Send) -> Response | None:
         error = BusyError("the server is shutting down")
         if not self._has_begun:
-            return error_response(error)
+            return error_response(self._path, error)
         await send({"type": "http.response.body", "body": encode({"error": str(error)}) + b"\n"})
         return None
 
@@ -134,7 +137,7 @@ class Lines(Response):
             async for line in self._lines:
                 last = line
         except Exception as error:
-            return error_response(error)
+            return error_response(self._path, error)
         return json_response(last)
 
     async def _stream(self, send: Send) -> Response | None:
@@ -146,7 +149,7 @@ class Lines(Response):
         try:
             first = await anext(self._lines)
         except Exception as error:
-            return error_response(error)
+            return error_response(self._path, error)
         await send({"type": "http.response.start", "status": 200, "headers": _NDJSON})
         self._has_begun = True
         await write(first)
