@@ -1,10 +1,13 @@
 """The words that every layer shares. Plain data, cheap to import and to pickle."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 CacheUse = Literal["all", "read-only", "off"]
 CacheSource = Literal["a slot", "RAM", "disk"]
+
+FIRST_IMAGE_TOKEN = 2**31  # in a prompt, ids from here on stand for the cells of an image
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +120,26 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageLayout:
+    digest: bytes  # of its file
+    size: tuple[int, int]
+    tokens: list[int]  # that it takes in a prompt
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedImage:
+    start: int  # of its tokens in the prompt
+    layout: ImageLayout
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    path: Path
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     """A request as the engine sees it."""
 
@@ -135,6 +158,8 @@ class Generation:
     cache_use: CacheUse = "all"
     is_lasting: bool = False  # the prompt is there only to be saved
     stream: bool = True
+    images: tuple[PlacedImage, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,3 +214,8 @@ class Demand:
     capacity: int
     essential: int
     wanted: int
+
+
+def text_tokens(prompt: list[int]) -> list[int]:
+    """Without those that stand for images."""
+    return [token for token in prompt if token < FIRST_IMAGE_TOKEN]

@@ -6,10 +6,13 @@ from puna.engine.costs import Costs
 from puna.engine.drafts import best_length
 from puna.engine.job import Job
 from puna.engine.ledger import Holding, common_prefix
+from puna.types import Adapter
 
 # The narrowest batch that gets the CPU's fast attention kernel. Prompts are read in chunks of this
 # size while other jobs wait for their next token.
 SHORT_CHUNK = 64
+# Changing adapters makes llama.cpp plan its work anew, so each keeps its turn for this many tokens.
+_ADAPTER_TURN = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,23 +41,39 @@ class Batcher:
         self._most_outputs = most_outputs
         self._costs = costs
         self._shortest_first = False
+        self._turns: list[tuple[Adapter, ...]] = []  # the first has this step
+        self._turn_left = 0
 
     def batches(self, ready: list[Holding], spare_cells: int) -> list[list[Run]]:
         """Next tokens first, then prompt chunks. A batch of mixed widths is many times slower."""
+        is_anyone_waiting = any(each.job.generated and _is_writing(each) for each in ready)
+        ready = self._in_turn([holding for holding in ready if not _awaits_image(holding)])
         writers = [holding for holding in ready if _is_writing(holding)]
         readers = [holding for holding in ready if not _is_writing(holding)]
         batches = [self._next_tokens(writers, spare_cells)] if writers else []
         if readers:
-            is_anyone_waiting = any(holding.job.generated for holding in writers)
             budget = min(SHORT_CHUNK, self._batch_size) if is_anyone_waiting else self._batch_size
             by_width: dict[int, list[Run]] = {}
             for run in self._chunks(readers, budget):
-                if run.outputs > 1:  # it may have all that a batch can give
+                # The one may have all that a batch can give, and the other has no tokens in it.
+                if run.outputs > 1 or run.job.span_at(run.position):
                     batches.append([run])
                 else:
                     by_width.setdefault(len(run.tokens), []).append(run)
             batches += by_width.values()
+        self._turn_left -= sum(len(batch[0].tokens) for batch in batches)
         return batches
+
+    def _in_turn(self, ready: list[Holding]) -> list[Holding]:
+        """Those with the adapters whose turn it is, as llama.cpp applies one set to all."""
+        present = dict.fromkeys(holding.job.adapters for holding in ready)
+        turns = [each for each in dict.fromkeys([*self._turns, *present]) if each in present]
+        if turns[:1] != self._turns[:1]:
+            self._turn_left = _ADAPTER_TURN
+        elif self._turn_left <= 0:
+            turns, self._turn_left = turns[1:] + turns[:1], _ADAPTER_TURN
+        self._turns = turns
+        return [holding for holding in ready if holding.job.adapters == turns[0]]
 
     def _next_tokens(self, writers: list[Holding], spare_cells: int) -> list[Run]:
         """Each job's latest token, then those that its grammar forced, then guesses."""
@@ -78,13 +97,14 @@ class Batcher:
             readers = sorted(readers, key=_pending)
         runs: list[Run] = []
         for slot, job, start, _ in readers:
-            stop = min((end for end in job.checkpoints if end > start), default=len(job.tokens))
-            reach = stop - start
+            reach = _next_stop(job, start) - start
             is_scored = job.scores_prompt and start < job.prompt_length
             width = min(reach, job.chunk_limit, budget, self._most_outputs if is_scored else reach)
             if width < reach and runs:
                 continue  # a sliver would cost a call of its own and finish nothing
-            if 0 < reach - width < SHORT_CHUNK <= reach - SHORT_CHUNK and not is_scored:
+            if (span := job.span_at(start)) and not span.is_causal:
+                width = reach
+            elif 0 < reach - width < SHORT_CHUNK <= reach - SHORT_CHUNK and not is_scored:
                 width = reach - SHORT_CHUNK  # so that the last chunk is a fast one too
             end = start + width
             outputs = width if is_scored else int(end == len(job.tokens))
@@ -95,8 +115,22 @@ class Batcher:
 
 def _is_writing(holding: Holding) -> bool:
     """A job with more to compute than a short chunk is catching up, or has a long text forced."""
+    if holding.job.span_at(holding.length):
+        return False
     is_past_prompt = holding.length >= holding.job.prompt_length
     return _pending(holding) <= (SHORT_CHUNK if is_past_prompt else 1)
+
+
+def _awaits_image(holding: Holding) -> bool:
+    span = holding.job.span_at(holding.length)
+    return bool(span and not span.is_encoded)
+
+
+def _next_stop(job: Job, start: int) -> int:
+    """A run ends at a checkpoint, and is either text or a part of one tile."""
+    span = job.next_span(start)
+    stops = [*job.checkpoints, *((span.start, span.end) if span else ())]
+    return min((stop for stop in stops if stop > start), default=len(job.tokens))
 
 
 def _pending(holding: Holding) -> int:

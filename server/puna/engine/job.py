@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field
 
 from puna.engine.drafts import Draft
-from puna.types import CacheSource, CacheUse
+from puna.types import Adapter, CacheSource, CacheUse
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """The tokens of a prompt that are one tile of an image. It is reused whole, or not at all."""
+
+    start: int
+    end: int
+    is_causal: bool = True  # else it must be computed in one batch too
+    is_encoded: bool = False  # its embeddings are at hand
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +26,8 @@ class Job:
     turn_ends: list[int] = field(default_factory=list)
     is_lasting: bool = False  # the prompt is there only to be saved
     scores_prompt: bool = False  # every token of the prompt needs logits
+    adapters: tuple[Adapter, ...] = ()  # it shares cells and batches only with jobs of the same
+    spans: list[Span] = field(default_factory=list)
     prompt_length: int = field(init=False)
     cached: int = 0  # prompt tokens that it did not have to compute
     source: CacheSource = "a slot"  # the slowest that they came from
@@ -43,6 +55,19 @@ class Job:
     @property
     def may_reuse(self) -> bool:
         return self.cache_use != "off" and not (self.alone or self.scores_prompt)
+
+    def next_span(self, position: int) -> Span | None:
+        """The one that has the token at `position`, or else the first after it."""
+        return next((span for span in self.spans if span.end > position), None)
+
+    def span_at(self, position: int) -> Span | None:
+        span = self.next_span(position)
+        return span if span and span.start <= position else None
+
+    def boundary(self, position: int) -> int:
+        """The latest position up to this one that is not inside an image's tile."""
+        span = self.span_at(position)
+        return span.start if span else position
 
     def resumed(self, position: int, source: CacheSource) -> None:
         if not self.generated:

@@ -8,14 +8,17 @@ from puna.engine.batches import Batcher, Run
 from puna.engine.cache.prefix_cache import PrefixCache
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.costs import Costs
+from puna.engine.encoder import Encoder
+from puna.engine.images import Patch
 from puna.engine.job import Job
 from puna.engine.ledger import Edit, Share, Trim
 from puna.engine.prefixes import Rewind
 from puna.engine.reply import Reply
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
-from puna.llama.context import ComputeError, Context, Logits
-from puna.types import Delta, Demand, Finish
+from puna.llama.context import Context, Logits
+from puna.llama.positions import Grid
+from puna.types import Adapter, Delta, Demand, Finish
 
 Event = Delta | Finish | PunaError
 Events = list[tuple[int, Event]]
@@ -54,9 +57,17 @@ class Engine:
             rewind=Rewind(context.model.window, context.model.is_recurrent),
         )
         self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
+        self._encoder = Encoder(self.scheduler)
 
-    def submit(self, reply: Reply) -> None:
+    def submit(self, reply: Reply, patches: Sequence[Patch] = ()) -> None:
+        if adapters := reply.job.adapters:
+            try:
+                self._context.model.adapters.load(adapters, in_use=self._adapters_in_use())
+            except PunaError as error:
+                self._emit([(reply.job.id, error)])
+                return
         self._replies[reply.job.id] = reply
+        self._encoder.add(reply.job, patches)
         self.scheduler.add(reply.job)
         self._context.use_threads(reply.request.threads)
 
@@ -70,15 +81,14 @@ class Engine:
         self.scheduler.clear_idle()
         self._sync()
         self.cache.snapshots.forget_all()
+        self._encoder.forget_all()
 
     def step(self) -> None:
         """Leaves the KV cache as the books say."""
         admitted = self.scheduler.admit(self._context.oldest_position)
         self._sync()
         for job in admitted:
-            self.cache.welcome(job)
-            if job.is_restoring:
-                self._replies[job.id].start()
+            self._welcome(job)
         plan = self.scheduler.schedule()
         self._apply(plan.edits)
         if plan.demand:
@@ -95,6 +105,19 @@ class Engine:
                 break  # the cache has changed under the rest of the plan
         self.cache.restore(may_wait=not plan.batches)
         self._sync()
+        self._encoder.work(may_wait=not plan.batches)
+
+    def _welcome(self, job: Job) -> None:
+        patches = self._encoder.patches(job).items()
+        grids = [Grid(span.start, span.end, patch.tile.positions) for span, patch in patches]
+        self._context.lay_out(self.scheduler.running[job], grids)
+        self.cache.welcome(job)
+        if job.is_restoring or job.spans:
+            self._replies[job.id].start()
+
+    def _adapters_in_use(self) -> set[Adapter]:
+        wanted = (reply.job.adapters for reply in self._replies.values())
+        return set(self._context.adapters).union(*wanted)
 
     def _sync(self) -> None:
         self._apply(self.scheduler.ledger.take_edits())
@@ -116,8 +139,8 @@ class Engine:
                 self._context.wipe()
         started = time.perf_counter()
         try:
-            last_entries = self._context.compute(batch)
-        except ComputeError as error:
+            last_entries = self._compute(batch)
+        except PunaError as error:
             self._fail({run.job: PunaError(str(error)) for run in batch})
             return False
         self._costs.record(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
@@ -135,6 +158,15 @@ class Engine:
         if broken:
             self._blame(broken)
         return not broken
+
+    def _compute(self, batch: list[Run]) -> list[int]:
+        run = batch[0]
+        self._context.use_adapters(run.job.adapters)
+        if not (span := run.job.span_at(run.position)):
+            return self._context.compute(batch)
+        patch = self._encoder.patches(run.job)[span]
+        rows = self._encoder.rows(patch)
+        return self._context.compute_tile(run, patch.tile, rows, run.position - span.start)
 
     def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
         job, to_entry = run.job, last_entry + 1 - run.end
@@ -205,9 +237,11 @@ class Engine:
     def _end(self, job: Job, *, keep: bool = True) -> None:
         del self._replies[job.id]
         self.scheduler.remove(job, keep=keep)
+        self._encoder.remove(job)
 
     def _starve(self, job: Job) -> Events:
         reply = self._replies.pop(job.id)
+        self._encoder.remove(job)
         if job.generated:
             return [(job.id, event) for event in reply.finish("memory")]
         message = (

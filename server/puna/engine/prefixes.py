@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from puna.engine.job import Job
 from puna.engine.ledger import Ledger, common_prefix
 
 
@@ -29,18 +30,18 @@ class Resume:
     position: int
 
 
-def reusable(prompt: list[int], held: list[int]) -> int:
+def reusable(job: Job, held: list[int]) -> int:
     # Logits are not cached, so even a full match must compute its last token.
-    return min(common_prefix(prompt, held), len(prompt) - 1)
+    return job.boundary(min(common_prefix(job.tokens, held), len(job.tokens) - 1))
 
 
 def resume_points(
-    prompt: list[int], ledger: Ledger, rewind: Rewind, oldest: list[int], closed: set[int]
+    job: Job, ledger: Ledger, rewind: Rewind, oldest: list[int], closed: set[int]
 ) -> list[Resume]:
     """The slots that offer the longest prefix of the prompt, which may be empty."""
     positions = []
     for slot, (held, first) in enumerate(zip(ledger.tokens, oldest, strict=True)):
-        position = 0 if slot in closed else reusable(prompt, held)
+        position = 0 if slot in closed else reusable(job, held)
         positions.append(position if rewind.allows(position, len(held), first) else 0)
     best = max(positions)
     return [Resume(slot, best) for slot, position in enumerate(positions) if position == best]

@@ -12,7 +12,7 @@ from puna.engine.text import ReplyText
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
 from puna.llama.vocabulary import Vocabulary
-from puna.types import Delta, Finish, Generation, Logprob
+from puna.types import Delta, Finish, Generation, Logprob, text_tokens
 
 
 class Reply:
@@ -36,10 +36,12 @@ class Reply:
             [end for end, token in enumerate(request.prompt, 1) if token in self._end_tokens],
             request.is_lasting,
             scores_prompt=request.scores_prompt,
+            adapters=request.adapters,
         )
+        text = text_tokens(request.prompt) if request.images else request.prompt
         is_drafting = request.draft_limit != 0 and request.max_tokens > 2
-        self._drafter = Drafter(request.prompt) if is_drafting else None
-        self._sampler = Sampler(request.sampling, vocabulary, request.prompt)
+        self._drafter = Drafter(text) if is_drafting else None
+        self._sampler = Sampler(request.sampling, vocabulary, text)
         self._guide = None
         if matcher or request.thinking_budget:
             self._guide = Guide(vocabulary, self._end_tokens, matcher, request.thinking_budget)

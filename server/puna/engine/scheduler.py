@@ -123,6 +123,7 @@ class Scheduler:
 
     def end_restore(self, job: Job) -> None:
         job.is_restoring = False
+        self._drop_part_of_image(job)
         if not self.computed(job):  # the slot may have cells that never reached the books
             self.ledger.record(Trim(self.running[job], 0))
 
@@ -156,9 +157,8 @@ class Scheduler:
     def _seat(self, job: Job, oldest: list[int]) -> bool:
         if job.alone:
             self.clear_idle()
-        private = {slot for other, slot in self.running.items() if other.is_private}
-        closed = private if job.may_reuse else set(range(len(oldest)))
-        points = resume_points(job.tokens, self.ledger, self._rewind, oldest, closed)
+        closed = {slot for slot in range(len(oldest)) if not self._may_share(slot, job)}
+        points = resume_points(job, self.ledger, self._rewind, oldest, closed)
         if job.may_reuse and self._awaits_reader(job, points[0].position + WORTH_WAITING_FOR):
             return False
         resume, slot = self._place(job, points)
@@ -171,10 +171,16 @@ class Scheduler:
         job.resumed(resume.position, "a slot")
         return True
 
+    def _may_share(self, slot: int, job: Job) -> bool:
+        owner = self._latest[slot]
+        if not (owner and job.may_reuse and owner.adapters == job.adapters):
+            return False
+        return not (owner.is_private and self.running.get(owner) == slot)
+
     def _awaits_reader(self, job: Job, least: int) -> bool:
         """Whether a running job will soon have computed at least this much of the prompt."""
-        for reader in self.running:
-            shared = 0 if reader.is_private else reusable(job.tokens, reader.tokens)
+        for reader, slot in self.running.items():
+            shared = reusable(job, reader.tokens) if self._may_share(slot, job) else 0
             if shared >= least and shared > self.computed(reader):
                 if not self._rewind.is_free:
                     reader.checkpoints[shared] = True  # it can be joined only while it stands there
@@ -227,9 +233,16 @@ class Scheduler:
         self._release(job)
         self.waiting.appendleft(job)
 
+    def _drop_part_of_image(self, job: Job) -> None:
+        if (boundary := job.boundary(self.computed(job))) < self.computed(job):
+            kept = boundary if self._rewind.is_free else 0
+            self.ledger.trim(self.running[job], kept)
+            job.cached = min(job.cached, kept)
+
     def _release(self, job: Job) -> int:
         if job.is_restoring:
             self.end_restore(job)
+        self._drop_part_of_image(job)
         slot = self.running.pop(job)
         self._idle.append(slot)
         if job.is_private:  # only what it found stays

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import llama_cpp
 import numpy as np
@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 from puna.errors import PunaError
 from puna.llama.log import transcribed
 from puna.llama.model import Model
+from puna.llama.positions import Grid, position_of
+from puna.types import Adapter
+
+if TYPE_CHECKING:  # only a worker with a projector loads its library
+    from puna.llama.projector import Rows, Tile
 
 Logits = NDArray[np.float32]
 
@@ -48,6 +53,8 @@ class Tokens(Protocol):
 
 
 class Context:
+    """Its lengths and positions count cells. Only here is it known that llama.cpp's may not."""
+
     def __init__(
         self,
         model: Model,
@@ -62,6 +69,7 @@ class Context:
         self.model = model
         self.slots = slots
         self._scratch = slots  # one more sequence, through which snapshots pass
+        self._grids: list[Sequence[Grid]] = [()] * (slots + 1)
         self.most_outputs = max(_LEAST_OUTPUTS, slots + 1)
         self.batch_size = max(batch_size, self.most_outputs)  # or llama.cpp aborts
         self._default_threads = threads
@@ -83,6 +91,20 @@ class Context:
         self._params.n_threads = self._params.n_threads_batch = count
         lib.llama_set_n_threads(self.pointer, count, count)
 
+    def use_adapters(self, adapters: tuple[Adapter, ...]) -> None:
+        """For the batches that follow. The model must have loaded them."""
+        if adapters != self.adapters:
+            count = len(adapters)
+            pointers = map(self.model.adapters.pointer, adapters)
+            array = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)
+            scales = (ctypes.c_float * count)(*[1] * count)
+            lib.llama_set_adapters_lora(self.pointer, array, count, scales)
+            self.adapters = adapters
+
+    def lay_out(self, slot: int, grids: Sequence[Grid]) -> None:
+        """Say where the images lie in the sequence that a slot has a prefix of."""
+        self._grids[slot] = grids if self.model.has_grid else ()
+
     def compute(self, runs: Sequence[Tokens]) -> list[int]:
         """Compute one batch, and give the index of each run's last entry."""
         batch, position = self._batch, lib.llama_pos()
@@ -90,18 +112,33 @@ class Context:
         lib.llama_batch_ext_clear(batch)
         last_entries = []
         for run in runs:
-            for position.value, token in enumerate(run.tokens, run.position):
+            first = self._position(run.slot, run.position)
+            for position.value, token in enumerate(run.tokens, first):
                 index = lib.llama_batch_ext_add_token(batch, run.slot, token)
                 lib.llama_batch_ext_set_pos(batch, index, position_pointer)
             for entry in range(index - run.outputs + 1, index + 1):
                 lib.llama_batch_ext_set_output_logits(batch, entry, True)
             last_entries.append(index)
-        with transcribed() as transcript:
-            result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
-            lib.llama_synchronize(self.pointer)  # on a GPU, so that the caller's timing is true
-        if result != 0:
-            raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
+        self._process()
         return last_entries
+
+    def compute_tile(self, run: Tokens, tile: "Tile", rows: "Rows", offset: int) -> list[int]:
+        """As `compute`, for a run whose tokens stand for a tile's `rows` from `offset` on."""
+        batch, first = self._batch, self._position(run.slot, run.position - offset)
+        lib.llama_batch_ext_clear(batch)
+        for number in range(offset, offset + len(run.tokens)):
+            row = rows[number].ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            embedding = lib.llama_embd(row, 1, rows.shape[1])
+            index = lib.llama_batch_ext_add_embd(batch, run.slot, embedding)
+            place = tile.grid_position(first, number) if self.model.has_grid else (first + number,)
+            lib.llama_batch_ext_set_pos(batch, index, (lib.llama_pos * 4)(*place))
+        lib.llama_batch_ext_set_output_logits(batch, index, bool(run.outputs))
+        lib.llama_set_causal_attn(self.pointer, tile.is_causal)
+        try:
+            self._process()
+        finally:
+            lib.llama_set_causal_attn(self.pointer, True)
+        return [index]
 
     def logits(self, index: int) -> Logits:
         """A view that lasts until the next `compute`."""
@@ -110,16 +147,18 @@ class Context:
         return np.frombuffer(array_type.from_address(ctypes.addressof(row.contents)), np.float32)
 
     def trim(self, slot: int, length: int) -> None:
-        if not lib.llama_memory_seq_rm(self._memory, slot, length or -1, -1):
+        if not lib.llama_memory_seq_rm(self._memory, slot, self._position(slot, length) or -1, -1):
             raise PunaError(f"llama.cpp could not rewind a sequence to position {length}")
 
     def share(self, source: int, slot: int, length: int) -> None:
         # A recurrent sequence is only ever shared whole, and some abort unless that is said.
-        end = -1 if self.model.is_recurrent else length
+        end = -1 if self.model.is_recurrent else self._position(source, length)
+        self._grids[slot] = self._grids[source]
         lib.llama_memory_seq_cp(self._memory, source, slot, -1, end)
 
     def copy_cells(self, slot: int, start: int, end: int) -> bytearray:
         """A range of a sequence, without its recurrent state, or windows that it has left."""
+        start, end = self._position(slot, start), self._position(slot, end)
         lib.llama_memory_seq_cp(self._memory, slot, self._scratch, start, end)
         if self.model.window:  # llama.cpp leaves out what the sequence's last token cannot see
             last = lib.llama_memory_seq_pos_max(self._memory, slot)
@@ -134,6 +173,7 @@ class Context:
         """Add a range of what `copy_cells` gave to a sequence."""
         is_loaded = self._set(self._scratch, cells, _WHOLE)
         if is_loaded:
+            start, end = self._position(slot, start), self._position(slot, end)
             lib.llama_memory_seq_cp(self._memory, self._scratch, slot, start, end)
         self.trim(self._scratch, 0)
         return is_loaded
@@ -178,6 +218,16 @@ class Context:
         lib.llama_batch_ext_free(self._batch)
         lib.llama_free(self.pointer)
 
+    def _position(self, slot: int, index: int) -> int:
+        return position_of(index, self._grids[slot])
+
+    def _process(self) -> None:
+        with transcribed() as transcript:
+            result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+            lib.llama_synchronize(self.pointer)  # on a GPU, so that the caller's timing is true
+        if result != 0:
+            raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
+
     def _get(self, slot: int, flags: int) -> bytearray:
         size = lib.llama_state_seq_get_size_ext(self.pointer, slot, flags)
         data = bytearray(size)
@@ -204,6 +254,7 @@ class Context:
         if not memory:
             raise PunaError("this model has no KV cache, so it cannot generate text")
         self.pointer, self._batch, self._memory = pointer, batch, memory
+        self.adapters: tuple[Adapter, ...] = ()
         self.all_cells: int = lib.llama_n_ctx(pointer)
         self.capacity: int = self.all_cells - _SCRATCH_CELLS
         self._no_state = self._get(self._scratch, _PARTIAL)

@@ -4,6 +4,7 @@ from __future__ import annotations  # the bindings define their pointers for typ
 
 import ctypes
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from puna.errors import BadRequestError, PunaError
 from puna.llama.devices import device_array
 from puna.llama.log import Buffer, log_callback, transcribed
 from puna.llama.model import Model
+
+Rows = NDArray[np.float32]
 
 _LARGE_SIZE = (4096, 4096)
 
@@ -50,11 +53,12 @@ class Tile:
 
 
 class Projector:
-    """`cut` is safe on any thread, and `encode` on one at a time. Neither touches a context."""
+    """Safe on any thread, and never touches a context."""
 
     def __init__(self, path: Path, model: Model, *, threads: int, batch_size: int) -> None:
         mtmd.mtmd_helper_log_set(log_callback(), ctypes.c_void_p())
         self._model = model
+        self._encoding = threading.Lock()  # there is one buffer for the result
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = bool(model.gpus)
         params.device = device_array(model.gpus)[0]
@@ -86,17 +90,17 @@ class Projector:
         count = mtmd.mtmd_input_chunks_size(owner.pointer)
         return [self._part(owner, index) for index in range(count)]
 
-    def encode(self, tile: Tile) -> NDArray[np.float32]:
+    def encode(self, tile: Tile) -> Rows:
         """A row for each of its tokens."""
-        with transcribed() as transcript:
-            result = mtmd.mtmd_encode_chunk(self.pointer, tile.pointer)
-        if result != 0:
-            raise PunaError(f"the projector failed to encode an image: {transcript.cause}")
         shape = tile.length, lib.llama_model_n_embd_inp(self._model.pointer)
-        rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape)
+        with self._encoding, transcribed() as transcript:
+            if mtmd.mtmd_encode_chunk(self.pointer, tile.pointer) != 0:
+                raise PunaError(f"the projector failed to encode an image: {transcript.cause}")
+            output = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape)
+            rows = np.array(output, np.float32)
         if not np.isfinite(rows).all():
             raise PunaError("the projector gave NaN or infinite values; its file may be damaged")
-        return np.array(rows, np.float32)
+        return rows
 
     def _open(self, path: Path, params: mtmd.mtmd_context_params) -> None:
         with transcribed() as transcript:

@@ -13,7 +13,7 @@ from puna.service import Service
 from puna.service.generation import Prepared
 from puna.service.requests import Request
 from puna.snapshots.shelf import Shelf, Shelved
-from puna.types import Conversation, Delta, Generation, Message, Progress
+from puna.types import Adapter, Conversation, Delta, Generation, Message, Progress
 from puna.worker.handle import Worker
 
 log = logging.getLogger(__name__)
@@ -103,11 +103,11 @@ async def warm(
         for warning in prepared.warnings:
             yield Progress(f"warning: {warning}")
         worker, tokens = prepared.lease.worker, first[: length + 1]  # the last is not kept
-        async with aclosing(_compute(worker, tokens)) as counts:
+        async with aclosing(_compute(worker, tokens, model.adapters)) as counts:
             async for done in counts:
                 yield Progress("reading", total=length, completed=min(done, length))
         yield Progress("saving")
-        await worker.keep(tokens, pin=pin)
+        await worker.keep(tokens, model.adapters, pin=pin)
         yield Progress("success", total=length, completed=length)
     finally:
         prepared.lease.release()
@@ -121,9 +121,10 @@ def _asking(question: str, name: str, text: str, role: Role) -> Request:
     return replace(request, conversation=Conversation(tuple(messages), is_chat=role != "raw"))
 
 
-async def _compute(worker: Worker, tokens: list[int]) -> AsyncGenerator[int]:
+async def _compute(worker: Worker, tokens: list[int], adapters: tuple[Adapter, ...]) -> AsyncGenerator[int]:
     """Gives the number computed now and then."""
-    with worker.generate(Generation(tokens, 1, is_lasting=True), lambda: None) as events:
+    generation = Generation(tokens, 1, is_lasting=True, adapters=adapters)
+    with worker.generate(generation, lambda: None) as events:
         while True:
             try:
                 async with asyncio.timeout(_PROGRESS_SECONDS):

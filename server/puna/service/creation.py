@@ -76,6 +76,8 @@ class Creator:
         quantize = source.quantization_left(creation.quantize)
         recipe = await self._amended(source.recipe, creation)
         warnings = [*source.warnings, *unknown_options(creation.parameters)]
+        if any(message.images for message in creation.messages):
+            warnings.append("a model stores only the text of its messages, and not their images")
         async with AsyncExitStack() as stack:
             made = None
             if quantize and (dialect := source.dialect_to_translate()):

@@ -14,7 +14,7 @@ from itertools import count
 from puna.errors import BadRequestError
 from puna.images import check_images
 from puna.service.catalog import Model
-from puna.types import Conversation, Message, PlacedImage, PromptText
+from puna.types import Conversation, ImageLayout, Message, PlacedImage, PromptText
 from puna.worker.handle import Worker
 
 _PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
@@ -46,18 +46,18 @@ class Pictures:
     """The images of one request, and the tokens that each takes."""
 
     worker: Worker
-    _tokens: dict[bytes, list[int]] = field(default_factory=dict)
+    _layouts: dict[bytes, ImageLayout] = field(default_factory=dict)
     _marked: list[bytes] = field(default_factory=list)  # in the latest conversation
     _secret: str = ""
 
     async def measure(self, conversation: Conversation) -> None:
         if files := _files(conversation):
-            self._tokens = dict(zip(files, await self.worker.lay_out(files), strict=True))
+            self._layouts = dict(zip(files, await self.worker.lay_out(files), strict=True))
             self._secret = str(secrets.randbits(128))  # digits, which no filter changes
 
     def mark(self, conversation: Conversation) -> Conversation:
         """With markers in place of its images."""
-        if not self._tokens:
+        if not self._layouts:
             return conversation
         self._marked, numbers = _files(conversation), count()
         messages = (
@@ -68,7 +68,7 @@ class Pictures:
 
     async def encode(self, prompt: PromptText, context: list[int]) -> Spliced:
         """`prompt` is the text of the conversation that was marked last."""
-        if not self._tokens:
+        if not self._layouts:
             return Spliced(prompt, await self.worker.encode_prompt(prompt, context))
         parts = re.split(rf"\[{self._secret}-([0-9]+)\]", prompt.text)
         texts, numbers = parts[::2], [int(number) for number in parts[1::2]]
@@ -76,8 +76,9 @@ class Pictures:
         tokens, *later = await self.worker.encode_pieces(pieces, context)
         placed = []
         for number, piece in zip(numbers, later, strict=True):
-            placed.append(PlacedImage(len(tokens), self._marked[number]))
-            tokens += self._tokens[self._marked[number]] + piece
+            data = self._marked[number]
+            placed.append(PlacedImage(len(tokens), self._layouts[data], data))
+            tokens += self._layouts[data].tokens + piece
         shown = replace(prompt, text=prompt.text.replace(self._secret, "img"))
         return Spliced(shown, tokens, tuple(placed))
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
 from puna.sizes import Footprint, Gpu
-from puna.types import Demand, Generation, Grammar, PromptText, SlotState
+from puna.types import Adapter, ImageLayout, Demand, Generation, Grammar, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
     ClearCache,
@@ -14,6 +14,8 @@ from puna.worker.messages import (
     EncodePrompt,
     Grant,
     Keep,
+    EncodePieces,
+    LayOutImages,
     LimitSnapshots,
     ListSlots,
     Load,
@@ -80,6 +82,14 @@ class Worker:
         tokens: list[int] = await self.child.call(EncodePrompt(prompt, context))
         return tokens
 
+    async def encode_pieces(self, pieces: list[PromptText], context: list[int]) -> list[list[int]]:
+        tokens: list[list[int]] = await self.child.call(EncodePieces(pieces, context))
+        return tokens
+
+    async def lay_out(self, files: list[bytes]) -> list[ImageLayout]:
+        layouts: list[ImageLayout] = await self.child.call(LayOutImages(files))
+        return layouts
+
     async def tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
         tokens, pieces = await self.child.call(request)
         return tokens, pieces
@@ -92,9 +102,9 @@ class Worker:
         states: list[SlotState] = await self.child.call(ListSlots())
         return states
 
-    async def keep(self, prompt: list[int], *, pin: bool) -> None:
+    async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: bool) -> None:
         """Wait until a lasting prompt is on disk."""
-        while not await self.child.call(Keep(prompt, pin)):
+        while not await self.child.call(Keep(prompt, adapters, pin)):
             await asyncio.sleep(_KEEP_POLL_SECONDS)
 
     async def clear_cache(self) -> None:

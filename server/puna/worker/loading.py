@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,8 @@ def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, 
 
 def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
     # llama.cpp would load a snapshot of any model of the same shape, so the key tells them apart.
-    key = digest(ascii((weights.identity, weights.overrides, context.describe())).encode())
+    sight = (weights.projector.digest,) if weights.projector else ()
+    key = digest(ascii((weights.identity, weights.overrides, context.describe(), *sight)).encode())
     if not context.model.can_be_saved:
         report("this architecture's KV cache cannot be saved, so prompts last only in their slots")
         return Snapshots(key, 0, None)
@@ -102,4 +104,6 @@ def _dry_load(request: DryLoad) -> Needs:
     with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
         context, _ = open_context(model, request.engine)
         with closing(context):
-            return dry_needs(context)
+            needs = dry_needs(context)
+    projector = request.weights.projector
+    return replace(needs, compute=needs.compute + projector.likely_memory) if projector else needs

@@ -4,7 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from puna.sizes import Footprint, Gpu, Split
-from puna.types import PromptText, SpecialTokens
+from puna.types import Adapter, PromptText, SpecialTokens
+
+
+@dataclass(frozen=True, slots=True)
+class ProjectorFile:
+    path: Path
+    digest: str
+    size: int
+
+    @property
+    def likely_memory(self) -> int:
+        """With its work space, which llama.cpp tells only after a real load."""
+        return 2 * self.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +26,7 @@ class Weights:
     path: Path
     identity: str  # differs whenever the contents do
     overrides: tuple[tuple[str, int | str], ...] = ()  # of the file's metadata
+    projector: ProjectorFile | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +115,21 @@ class EncodePrompt:
 
 
 @dataclass(frozen=True, slots=True)
+class EncodePieces:
+    """The texts of a prompt, between its images. Answered with the tokens of each."""
+
+    pieces: list[PromptText]
+    context: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class LayOutImages:
+    """Answered with an `ImageLayout` for each file."""
+
+    files: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
 class Tokenize:
     """Answered with the tokens, and their pieces if asked."""
 
@@ -126,6 +154,7 @@ class Keep:
     """About a lasting prompt. Answered with whether it has reached the disk yet."""
 
     prompt: list[int]
+    adapters: tuple[Adapter, ...]
     pin: bool
 
 

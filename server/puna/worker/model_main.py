@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, assert_never
 
+from puna.engine.images import Patch
 from puna.engine.loop import Engine, Events
 from puna.engine.reply import Reply
 from puna.errors import PunaError
@@ -36,6 +37,8 @@ from puna.worker.messages import (
     EncodePrompt,
     Grant,
     Keep,
+    EncodePieces,
+    LayOutImages,
     LimitSnapshots,
     ListSlots,
     Load,
@@ -44,11 +47,12 @@ from puna.worker.messages import (
     Retire,
     Tokenize,
 )
+from puna.worker.vision import Eyes
 
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
 
-TextRequest = EncodePrompt | Tokenize | Detokenize | Grammar
+TextRequest = EncodePrompt | EncodePieces | LayOutImages | Tokenize | Detokenize | Grammar
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots
 Request = Generation | Cancel | MemoryRequest | ListSlots | Keep | ClearCache | Retire | TextRequest
 
@@ -59,7 +63,8 @@ class ModelWorker:
         self._load_id, self._load = wait_for_load(parent, requests)
         self._for_the_loop: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grants: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._was_granted = False
+        self._may_have_grown = False
+        self._eyes = Eyes()
         self._pool = ThreadPoolExecutor(2)
         # Started before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
@@ -88,6 +93,7 @@ class ModelWorker:
         if not load.engine:
             return Loaded(vocabulary.special, added_bos, Footprint())
         self._context, warnings = open_context(model, load.engine)
+        warnings += self._eyes.open(load.weights.projector, model, load.engine)
         self._engine = Engine(
             self._context,
             open_snapshots(self._context, load.weights, load.engine.cache),
@@ -95,7 +101,14 @@ class ModelWorker:
             emit=self._emit,
             grant=self._ask_for_cells,
         )
-        return Loaded(vocabulary.special, added_bos, footprint(self._context), warnings)
+        return Loaded(vocabulary.special, added_bos, self._footprint(), warnings)
+
+    def _footprint(self) -> Footprint:
+        return footprint(self._context, self._eyes.buffers)
+
+    def _submit(self, reply: Reply, patches: list[Patch]) -> None:
+        self._engine.submit(reply, patches)
+        self._may_have_grown |= bool(reply.job.adapters)
 
     def _work(self) -> float | None:
         """Take a step, if there is one. Gives the seconds that it may then wait for a request."""
@@ -103,9 +116,9 @@ class ModelWorker:
             self._for_the_loop.get()()
         if self._engine.scheduler.has_work:
             self._engine.step()
-            if self._was_granted:
-                self._was_granted = False
-                self._parent.send([(self._load_id, footprint(self._context), False)])
+            if self._may_have_grown:
+                self._may_have_grown = False
+                self._parent.send([(self._load_id, self._footprint(), False)])
         delay = self._engine.cache.tend()
         return 0 if self._engine.scheduler.has_work else delay
 
@@ -118,7 +131,7 @@ class ModelWorker:
 
     def _ask_for_cells(self, demand: Demand) -> int:
         self._parent.send([(self._load_id, demand, False)])
-        self._was_granted = True
+        self._may_have_grown = True
         return self._grants.get()
 
     def _limit_snapshots(self, headroom: int) -> None:
@@ -140,7 +153,8 @@ class ModelWorker:
             case Generation():
                 matcher = self._grammars.matcher(request.grammar) if request.grammar else None
                 reply = Reply(request_id, request, self._vocabulary, matcher)
-                self._for_the_loop.put(partial(self._engine.submit, reply))
+                patches = self._eyes.patches(request.images)
+                self._for_the_loop.put(partial(self._submit, reply, patches))
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._engine.cancel, request_id))
@@ -149,7 +163,7 @@ class ModelWorker:
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
             case Keep():
-                keep = partial(self._engine.cache.keep, request.prompt, pin=request.pin)
+                keep = partial(self._engine.cache.keep, request.prompt, request.adapters, pin=request.pin)
                 self._for_the_loop.put(partial(self._parent.answer, request_id, keep))
             case ClearCache():
                 clear = self._engine.clear_cache
@@ -174,6 +188,11 @@ class ModelWorker:
             case EncodePrompt():
                 length = len(request.prompt.text) + len(request.context)
                 self._answer(request_id, length, partial(self._encode, request))
+            case EncodePieces():
+                self._pool.submit(self._parent.answer, request_id, partial(self._pieces, request))
+            case LayOutImages():
+                lay_out = partial(self._eyes.lay_out, request.files)
+                self._eyes.thread.submit(self._parent.answer, request_id, lay_out)
             case Tokenize():
                 self._answer(request_id, len(request.text), partial(self._tokenize, request))
             case Detokenize():
@@ -193,6 +212,11 @@ class ModelWorker:
     def _encode(self, request: EncodePrompt) -> list[int]:
         self._vocabulary.check(request.context, "context")
         return self._vocabulary.encode_prompt(request.prompt, request.context)
+
+    def _pieces(self, request: EncodePieces) -> list[list[int]]:
+        first, *later = request.pieces
+        opening = self._encode(EncodePrompt(first, request.context))
+        return [opening, *map(self._vocabulary.encode_piece, later)]
 
     def _tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
         tokens = self._vocabulary.tokenize(

@@ -8,7 +8,6 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.wire import Named, WireMessage
 from puna.api.responses import Lines, progress_lines
-from puna.errors import BadRequestError
 from puna.service.creation import Creation
 from puna.validation import listed
 
@@ -34,8 +33,6 @@ class CreateBody(Named):
 @router.post("/api/create")
 async def create(request: Request) -> Response:
     body = await read_body(request, CreateBody)
-    if any(message.images for message in body.messages):
-        raise BadRequestError("messages: the messages that a model stores cannot have images")
     creation = Creation(
         body.model,
         base=body.base,

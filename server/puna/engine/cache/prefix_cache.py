@@ -11,6 +11,7 @@ from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context
 from puna.snapshots.blocks import BLOCK_TOKENS, pack
+from puna.types import Adapter
 
 _DISK_POLL_SECONDS = 0.01
 
@@ -77,18 +78,18 @@ class PrefixCache:
                     self._saver.save(holding._replace(is_idle=True))
             self.snapshots.finish_chores()
 
-    def keep(self, prompt: list[int], *, pin: bool) -> bool:
+    def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: bool) -> bool:
         """Whether a lasting prompt has reached the disk yet. Raises if it will not."""
         snapshots = self.snapshots
         if not snapshots.disk:
             raise PunaError("the disk cache is off, or this model's KV cache cannot be saved")
         self.tend()
-        if self._saver.is_saving(prompt):
+        if self._saver.is_saving(prompt, adapters):
             return False
         # With its last token, or the match could be any chat that starts with the same text.
-        match = snapshots.tree.longest_prefix(pack(prompt))
+        match = snapshots.tree.under(adapters).longest_prefix(pack(prompt))
         if self._needs_checkpoints:
-            match = self._restorer.best_match(prompt)
+            match = self._restorer.best_match(prompt, adapters)
         if any(node.is_being_written for node in match.path):
             return False
         if match.position < len(prompt) - 1 or not all(node.is_on_disk for node in match.path):
@@ -102,7 +103,7 @@ class PrefixCache:
         """Discard what may have led a job to logits that are not finite."""
         if job.cache_use == "off":
             return
-        tree = self.snapshots.tree
+        tree = self.snapshots.tree.under(job.adapters)
         suspects = tree.prefixes_of(pack(job.tokens))
         if job.source == "a slot" or job.generated:  # what it found was not the cause
             suspects = [node for node in suspects if node.block.end > job.cached]
@@ -114,4 +115,5 @@ class PrefixCache:
 
     def _branch_point(self, job: Job) -> int:
         live = max(common_prefix(job.tokens, held) for held in self._scheduler.ledger.tokens)
-        return max(live, self.snapshots.tree.longest_prefix(pack(job.tokens)).position)
+        saved = self.snapshots.tree.under(job.adapters).longest_prefix(pack(job.tokens))
+        return max(live, saved.position)

@@ -12,7 +12,7 @@ from puna.engine.job import Job
 from puna.engine.scheduler import Scheduler
 from puna.llama.context import Context
 from puna.snapshots.blocks import BLOCK_TOKENS, Contents, pack
-from puna.types import CacheSource
+from puna.types import Adapter, CacheSource
 
 _WORTH_RESTORING = 8  # tokens
 _COPIES_PER_COMPUTE = 50  # tokens that can be restored in the time that one is computed, at least
@@ -38,8 +38,8 @@ class Restorer:
         self._is_all_or_nothing = context.model.needs_checkpoints
         self._restores: dict[Job, _Restore] = {}
 
-    def best_match(self, prompt: list[int]) -> Match:
-        tree = self._snapshots.tree
+    def best_match(self, prompt: list[int], adapters: tuple[Adapter, ...]) -> Match:
+        tree = self._snapshots.tree.under(adapters)
         find = tree.latest_checkpoint if self._is_all_or_nothing else tree.longest_prefix
         return find(pack(prompt[:-1]))  # logits are not saved, so the last token is computed
 
@@ -48,7 +48,9 @@ class Restorer:
         held = self._scheduler.computed(job)
         if len(job.tokens) - held <= _WORTH_RESTORING:
             return held
-        match = self.best_match(job.tokens)
+        match = self.best_match(job.tokens, job.adapters)
+        while (boundary := job.boundary(match.position)) < match.position:
+            match = self.best_match(job.tokens[: boundary + 1], job.adapters)
         start = 0 if self._is_all_or_nothing else held
         if match.position - held < _WORTH_RESTORING + (held - start) // _COPIES_PER_COMPUTE:
             return held

@@ -20,6 +20,7 @@ from puna.snapshots.blocks import (
     block_name,
     pack,
 )
+from puna.types import Adapter
 
 # Saving waits for a pause in the requests, but for no longer than the second figure.
 _PAUSE_SECONDS, _PATIENCE_SECONDS = 0.25, 4
@@ -72,10 +73,11 @@ class Saver:
     def note_work(self) -> None:
         self._busy_at = time.monotonic()
 
-    def is_saving(self, tokens: list[int]) -> bool:
+    def is_saving(self, tokens: list[int], adapters: tuple[Adapter, ...]) -> bool:
         """Whether this lasting prompt has blocks yet to be copied."""
         jobs = (debt.holding.job for debt in self._debts.values() if debt.steps)
-        return any(job.is_lasting and job.tokens[: len(tokens)] == tokens for job in jobs)
+        own = (job for job in jobs if job.is_lasting and job.adapters == adapters)
+        return any(job.tokens[: len(tokens)] == tokens for job in own)
 
     def save(self, holding: Holding, *, is_hurried: bool = False) -> None:
         """Save all of a holding now."""
@@ -119,7 +121,8 @@ class Saver:
 
     def _steps(self, holding: Holding) -> Iterator[None]:
         """Pauses after each block. Gives up if there is no room for one."""
-        snapshots, tree, job = self._snapshots, self._snapshots.tree, holding.job
+        snapshots, job = self._snapshots, holding.job
+        tree = snapshots.tree.under(job.adapters)
         sequence = pack(job.tokens[: holding.length])
         known = tree.longest_prefix(sequence)
         is_checkpoint = holding.is_idle and self._needs_checkpoints

@@ -2,10 +2,12 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
 
 from puna.engine.ledger import common_prefix
-from puna.snapshots.blocks import BLOCK_TOKENS, TOKEN_BYTES, Block, Contents, block_name
+from puna.snapshots.blocks import BLOCK_TOKENS, TOKEN_BYTES, Block, Contents, block_name, digest
+from puna.types import Adapter
 
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
 
@@ -38,6 +40,14 @@ class Tree:
         self.nodes: dict[str, Node] = {}
         # Sorted by tokens, so that the nearest to a prompt is next to where that would stand.
         self._children: dict[str, list[Node]] = {}
+
+    def under(self, adapters: tuple[Adapter, ...]) -> "Tree":
+        """The same blocks, searched from the root of those that these adapters computed."""
+        if not adapters:
+            return self
+        view = copy(self)
+        view.key = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
+        return view
 
     def add(self, node: Node) -> None:
         self.nodes[node.block.name] = node

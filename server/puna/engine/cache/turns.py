@@ -29,4 +29,5 @@ def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
     if position + SHORTEST_CHECKPOINT <= branch < stem:
         wanted[branch] = True
     least = 1 if job.is_lasting else SHORTEST_CHECKPOINT
-    return {end: is_lasting for end, is_lasting in wanted.items() if end >= max(position, least)}
+    possible = {job.boundary(end): is_lasting for end, is_lasting in wanted.items()}
+    return {end: is_lasting for end, is_lasting in possible.items() if end >= max(position, least)}

@@ -1,0 +1,107 @@
+"""Encodes the tiles that running jobs are coming to, on a thread, so that no step waits for one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from puna.engine.images import Patch
+from puna.engine.job import Job, Span
+from puna.engine.scheduler import Scheduler
+from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.llama.projector import Rows
+
+_AHEAD = 2  # tiles of each job, so that jobs take turns and one that leaves wastes little
+_KEPT_BYTES = 64 * 2**20  # of embeddings, for an image that comes again after another prefix
+_WAIT_SECONDS = 0.02  # then requests and cancellations get a look
+
+
+@dataclass(slots=True)
+class _Encoding:
+    rows: Future[Rows]
+    may_be_kept: bool
+
+
+class Encoder:
+    """For the step loop's thread."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._patches: dict[Job, dict[Span, Patch]] = {}
+        self._encodings: dict[tuple[bytes, int], _Encoding] = {}  # least recently used first
+        self._thread: ThreadPoolExecutor | None = None
+
+    def add(self, job: Job, patches: Sequence[Patch]) -> None:
+        if patches:
+            job.spans = [patch.span for patch in patches]
+            self._patches[job] = {patch.span: patch for patch in patches}
+
+    def remove(self, job: Job) -> None:
+        if self._patches.pop(job, None):
+            self.work(may_wait=False)
+
+    def patches(self, job: Job) -> dict[Span, Patch]:
+        return self._patches.get(job, {})
+
+    def rows(self, patch: Patch) -> Rows:
+        """Of one whose span `is_encoded`. Raises PunaError if that failed."""
+        try:
+            return self._encodings[patch.key].rows.result()
+        except MemoryError:
+            raise PunaError("there is not enough memory to encode an image") from None
+
+    def forget_all(self) -> None:
+        for encoding in self._encodings.values():
+            encoding.may_be_kept = False
+        self.work(may_wait=False)
+
+    def work(self, *, may_wait: bool) -> None:
+        """Start on what is wanted next, and tell each span whether it can be computed."""
+        wanted = {patch: self._encoding(job, patch) for job, patch in self._wanted()}
+        self._drop_all_but({patch.key for patch in wanted})
+        pending = [each.rows for each in wanted.values() if not each.rows.done()]
+        if pending and may_wait:
+            wait(pending, _WAIT_SECONDS, FIRST_COMPLETED)
+        for patches in self._patches.values():
+            for span, patch in patches.items():
+                span.is_encoded = patch in wanted and wanted[patch].rows.done()
+        if self._thread and not pending:
+            # Its compute threads end with it. While they exist, OpenMP counts more threads than
+            # cores, and makes those of the step loop sleep where they would spin.
+            self._thread.shutdown(wait=False)
+            self._thread = None
+
+    def _wanted(self) -> Iterator[tuple[Job, Patch]]:
+        for job, patches in self._patches.items():
+            if job in self._scheduler.running and not job.is_restoring:
+                computed = self._scheduler.computed(job)
+                ahead = (patch for span, patch in patches.items() if span.end > computed)
+                yield from ((job, patch) for patch in islice(ahead, _AHEAD))
+
+    def _encoding(self, job: Job, patch: Patch) -> _Encoding:
+        encoding = self._encodings.pop(patch.key, None)
+        if not encoding:
+            self._thread = self._thread or ThreadPoolExecutor(1)
+            rows = self._thread.submit(patch.picture.encode, patch.index)
+            encoding = _Encoding(rows, may_be_kept=not job.is_private)
+        self._encodings[patch.key] = encoding
+        return encoding
+
+    def _drop_all_but(self, wanted: set[tuple[bytes, int]]) -> None:
+        """Those that are finished stay too, as far as there is room."""
+        room = _KEPT_BYTES
+        for key, encoding in reversed(list(self._encodings.items())):
+            if key in wanted:
+                continue
+            rows = encoding.rows
+            if encoding.may_be_kept and rows.done() and not rows.exception():
+                room -= rows.result().nbytes
+                if room >= 0:
+                    continue
+            rows.cancel()
+            del self._encodings[key]
