@@ -23,6 +23,7 @@ _MAMBA = {
 _NORMS = {
     "llama": ("attn_norm", "ffn_norm"),
     "gemma2": ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"),
+    "qwen2vl": ("attn_norm", "ffn_norm"),
     "mamba": ("attn_norm",),
     "jamba": ("attn_norm", "ffn_norm"),
 }
@@ -33,14 +34,17 @@ def prompt(seed, length):
     return random.Random(seed).choices(range(3, POISON), k=length)
 
 
-def write_random_model(path, architecture="llama", *, poisoned=False):
-    """`llama` sees everything, `gemma2` has a window, `mamba` is recurrent, `jamba` is hybrid."""
+def write_random_model(path, architecture="llama", *, poisoned=False, kinds=None):
+    """`llama` sees everything, `gemma2` has a window, `mamba` is recurrent, `jamba` is hybrid.
+
+    `qwen2vl` has M-RoPE.
+    """
     dice = np.random.default_rng(0)
 
     def weights(*shape):
         return (dice.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32)
 
-    kinds = vocabulary()
+    kinds = kinds or vocabulary()
     writer = start_gguf(path, architecture, kinds, context_length=8192)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)
@@ -49,6 +53,8 @@ def write_random_model(path, architecture="llama", *, poisoned=False):
     writer.add_head_count(0 if architecture == "mamba" else 1)
     if architecture == "gemma2":
         writer.add_sliding_window(WINDOW)
+    if architecture == "qwen2vl":
+        writer.add_rope_dimension_sections([8, 12, 12, 0])
     if architecture == "jamba":
         writer.add_head_count_kv([0, 1])
     if architecture in ("mamba", "jamba"):

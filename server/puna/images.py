@@ -70,7 +70,7 @@ def blaming_image(index: int) -> Iterator[None]:
 
 @contextmanager
 def _opened(data: bytes) -> Iterator["Image"]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if len(data) > LARGEST_FILE:
         raise BadRequestError(f"is over the limit of {LARGEST_FILE >> 20} MiB")
@@ -80,7 +80,7 @@ def _opened(data: bytes) -> Iterator["Image"]:
             yield image
     except BadRequestError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadRequestError("is not a PNG, JPEG, WebP, GIF or BMP file") from None
     except Image.DecompressionBombError:
         raise BadRequestError(_TOO_MANY_PIXELS) from None

@@ -74,15 +74,16 @@ class Bench:
         self.steps = 0
         self.is_open = True
 
-    def submit(self, prompt, length=12, *, request=None, **sampling):
+    def submit(self, prompt, length=12, *, request=None, patches=(), **sampling):
         sampling = Sampling(**sampling)
         endless = replace(sampling, logit_bias=((EOS, -1e9), *sampling.logit_bias))
         request = {"top_logprobs": 20, **(request or {})}
         generation = Generation(list(prompt), length, endless, **request)
         vocabulary = self.context.model.vocabulary
         matcher = generation.grammar and grammars_of(vocabulary).matcher(generation.grammar)
-        self.engine.submit(Reply(len(self.outcomes), generation, vocabulary, matcher))
+        reply = Reply(len(self.outcomes), generation, vocabulary, matcher)
         self.outcomes.append(Outcome())
+        self.engine.submit(reply, patches)
         return self.outcomes[-1]
 
     def close(self):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from puna.engine.batches import Batcher
 from puna.engine.costs import Costs
 from puna.engine.drafts import Draft
-from puna.engine.job import Job
+from puna.engine.job import Job, Span
 from puna.engine.ledger import Holding, Share
 from puna.engine.prefixes import Rewind
 from puna.engine.scheduler import Scheduler
@@ -14,6 +14,22 @@ from puna.engine.scheduler import Scheduler
 @dataclass(frozen=True, eq=False)
 class Cell:
     history: tuple[int, ...]  # every token that went into it
+    adapters: tuple
+
+
+def tile(image, length):
+    """Its tokens. Those of an even image see each other, and need one batch."""
+    return [(image, length, index) for index in range(length)]
+
+
+def spans_of(prompt):
+    starts = [i for i, token in enumerate(prompt) if isinstance(token, tuple) and not token[2]]
+    return [Span(i, i + prompt[i][1], is_causal=bool(prompt[i][0] % 2)) for i in starts]
+
+
+def is_inside_tile(history):
+    """Whether more of a tile follows these tokens."""
+    return bool(history) and isinstance(last := history[-1], tuple) and last[2] < last[1] - 1
 
 
 def next_token(history):
@@ -48,6 +64,9 @@ class FakeKv:
             assert not self.sequences[edit.slot], "seq_cp needs an empty target"
         cells = self.sequences[source]
         assert edit.length <= len(cells)
+        assert not (edit.length and is_inside_tile(cells[edit.length - 1].history)), (
+            "with M-RoPE, a tile's cells cannot be told apart"
+        )
         if self.rewind.recurrent:
             assert edit.length in (0, len(cells)), "a recurrent state cannot go back"
         self.sequences[edit.slot] = cells[: edit.length]
@@ -59,8 +78,9 @@ class FakeKv:
         assert run.position == len(cells), "positions must follow each other"
         if window:
             assert self.oldest[run.slot] <= max(0, run.position - window + 1), "the window is gone"
+        assert all(cell.adapters == run.job.adapters for cell in cells)
         for token in run.tokens:
-            cells.append(Cell((*(cells[-1].history if cells else ()), token)))
+            cells.append(Cell((*(cells[-1].history if cells else ()), token), run.job.adapters))
         if window:
             settled = len(cells) - max(0, run.outputs - 1)
             self.oldest[run.slot] = max(self.oldest[run.slot], settled - window - 1)
@@ -91,12 +111,15 @@ class Rig:
         foresight=None,
         forced=0,
         scores_prompt=False,
+        adapters=(),
     ):
         """With `foresight`, it offers drafts of which that many tokens are right.
 
         Each token that it samples is followed by `forced` more, as under a grammar.
         """
-        job = Job(len(self.lengths), list(prompt), chunk_limit, cache_use)
+        job = Job(len(self.lengths), list(prompt), chunk_limit, cache_use, adapters=adapters)
+        job.spans = spans_of(prompt)
+        scores_prompt = scores_prompt and not job.spans
         job.scores_prompt, self.forced[job], self.scored[job] = scores_prompt, forced, set()
         self.foresight[job] = None if self.kv.rewind.recurrent else foresight
         self.lengths[job] = length
@@ -125,6 +148,7 @@ class Rig:
             self._run(batch)
             self._sync()
         self._check_the_books()
+        self._encode_a_tile()
         return plan
 
     def drain(self, most_steps=20_000):
@@ -134,19 +158,37 @@ class Rig:
             self.step()
         raise AssertionError("the scheduler makes no progress")
 
+    def _encode_a_tile(self):
+        for job in self.scheduler.running:
+            span = job.span_at(self.scheduler.computed(job))
+            if span and not span.is_encoded:
+                span.is_encoded = True
+                return
+
     def _run(self, batch):
+        assert len({run.job.adapters for run in batch}) == 1
         (width,) = {len(run.tokens) for run in batch}
         assert 0 < width * len(batch) <= max(self.batch_size, len(self.kv.sequences))
         assert len({run.slot for run in batch}) == len(batch)
         assert sum(run.outputs for run in batch) <= self.most_outputs
         for run in batch:
-            assert width <= run.job.chunk_limit or run.position >= run.job.prompt_length - 1
+            self._check_width(run, batch)
             histories = self.kv.compute(run)
             self.scheduler.advance(run)
             self.computed += width
             self.scored[run.job].update(map(len, histories))
             if run.end >= len(run.job.tokens):
                 self._sample(run, histories)
+
+    def _check_width(self, run, batch):
+        job, span = run.job, run.job.span_at(run.position)
+        assert all(isinstance(token, tuple) == bool(span) for token in run.tokens)
+        if span:
+            assert (span.is_encoded, run.end <= span.end, len(batch)) == (True, True, 1)
+        if span and not span.is_causal:
+            assert (run.position, run.end) == (span.start, span.end)
+        else:
+            assert len(run.tokens) <= job.chunk_limit or run.position >= job.prompt_length - 1
 
     def _sample(self, run, histories):
         job = run.job

@@ -3,20 +3,24 @@ from hypothesis import strategies as st
 
 from puna.engine.ledger import common_prefix
 from puna.engine.prefixes import Rewind
-from tests.engine.fake_kv import Rig, expected_tokens
+from tests.engine.fake_kv import Rig, expected_tokens, is_inside_tile, tile
 
 tokens = st.lists(st.integers(0, 2), max_size=30)
+texts = st.integers(1, 40).flatmap(lambda n: st.lists(st.integers(0, 2), min_size=n, max_size=n))
+tiles = st.sampled_from([tile(0, 4), tile(2, 1), tile(1, 2), tile(3, 20)])
+albums = st.lists(tiles | st.sampled_from([[0], [1, 2]]), min_size=1, max_size=5)
 arrivals = st.tuples(
     st.just("arrive"),
     st.integers(0, 20),  # whose tokens it starts with,
     st.integers(0, 90),  # and how many of them
-    st.integers(1, 40).flatmap(lambda n: st.lists(st.integers(0, 2), min_size=n, max_size=n)),
+    texts | albums.map(lambda parts: [token for part in parts for token in part]),
     st.integers(1, 25),  # reply length
     st.sampled_from([1, 7, 512]),  # chunk limit
     st.sampled_from(["all", "all", "read-only", "off"]),
     st.sampled_from([None, 0, 2, 8]),  # how much of each draft is right
     st.sampled_from([0, 0, 1, 5]),  # forced tokens after each pick
     st.sampled_from([False, False, False, True]),  # whether it scores its prompt
+    st.sampled_from([(), (), ("a",), ("b",)]),  # adapters
 )
 actions = st.one_of(
     arrivals,
@@ -33,6 +37,8 @@ def play(rig, script):
         if kind == "arrive":
             model, shared, own, *request = details
             prefix = jobs[model % len(jobs)].tokens[:shared] if jobs else []
+            while is_inside_tile(prefix):
+                prefix.pop()
             jobs.append(rig.submit(prefix + own, *request))
         elif kind == "step":
             for _ in range(details[0]):
@@ -60,6 +66,7 @@ def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup
     for job in play(rig, script):
         assert job.tokens == expected_tokens(job.tokens[: job.prompt_length], job.generated)
         assert job.cached < (1 if job.cache_use == "off" else job.prompt_length)
+        assert not is_inside_tile(job.tokens[: job.cached])
         if rig.outcomes[job] == "done":
             assert job.generated == rig.lengths[job]
             assert not job.scores_prompt or rig.scored[job] >= set(range(1, job.prompt_length))
@@ -76,6 +83,14 @@ def test_unrelated_jobs_get_their_slots_in_order_of_arrival(prompts, slots):
         rig.step()
         started += [job for job in rig.scheduler.running if job not in started]
     assert started == jobs
+
+
+def test_no_adapter_waits_for_another_to_finish():
+    rig = Rig()
+    jobs = [rig.submit([1], length=1000, adapters=(name,)) for name in "abc"]
+    for _ in range(48):
+        rig.step()
+    assert [job.generated for job in jobs] == [16, 16, 16]
 
 
 @given(tokens, tokens, tokens)

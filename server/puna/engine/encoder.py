@@ -50,10 +50,13 @@ class Encoder:
 
     def rows(self, patch: Patch) -> Rows:
         """Of one whose span `is_encoded`. Raises PunaError if that failed."""
-        try:
-            return self._encodings[patch.key].rows.result()
-        except MemoryError:
-            raise PunaError("there is not enough memory to encode an image") from None
+        encoded = self._encodings[patch.key].rows
+        if error := encoded.exception():
+            cause = str(error) or type(error).__name__
+            raise PunaError(f"an image could not be encoded: {cause}")
+        if len(encoded.result()) != patch.tile.length:
+            raise PunaError("the projector gave an image another number of tokens than it foretold")
+        return encoded.result()
 
     def forget_all(self) -> None:
         for encoding in self._encodings.values():

@@ -32,7 +32,8 @@ class Adapters:
         for adapter in unused[:-_KEPT_UNUSED]:
             lib.llama_adapter_lora_free(self._loaded.pop(adapter)[0])
         for adapter in wanted:
-            self._loaded[adapter] = self._loaded.pop(adapter, None) or self._read(adapter)
+            entry = self._loaded.pop(adapter) if adapter in self._loaded else self._read(adapter)
+            self._loaded[adapter] = entry
 
     def _read(self, adapter: Adapter) -> tuple[lib.llama_adapter_lora_p, list[Buffer]]:
         with transcribed() as transcript:

@@ -69,6 +69,7 @@ class Context:
         self.model = model
         self.slots = slots
         self._scratch = slots  # one more sequence, through which snapshots pass
+        self.adapters: tuple[Adapter, ...] = ()
         self._grids: list[Sequence[Grid]] = [()] * (slots + 1)
         self.most_outputs = max(_LEAST_OUTPUTS, slots + 1)
         self.batch_size = max(batch_size, self.most_outputs)  # or llama.cpp aborts
@@ -96,7 +97,7 @@ class Context:
         if adapters != self.adapters:
             count = len(adapters)
             pointers = map(self.model.adapters.pointer, adapters)
-            array = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)
+            array = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)  # type: ignore[misc]
             scales = (ctypes.c_float * count)(*[1] * count)
             lib.llama_set_adapters_lora(self.pointer, array, count, scales)
             self.adapters = adapters
@@ -254,7 +255,7 @@ class Context:
         if not memory:
             raise PunaError("this model has no KV cache, so it cannot generate text")
         self.pointer, self._batch, self._memory = pointer, batch, memory
-        self.adapters: tuple[Adapter, ...] = ()
+        self.adapters = ()
         self.all_cells: int = lib.llama_n_ctx(pointer)
         self.capacity: int = self.all_cells - _SCRATCH_CELLS
         self._no_state = self._get(self._scratch, _PARTIAL)

@@ -77,7 +77,7 @@ class Projector:
     def cut(self, size: tuple[int, int], pixels: bytes | None = None) -> list[Tile | list[int]]:
         """An image's tiles, amid the tokens that frame them. To encode them, give RGB `pixels`."""
         data = ctypes.cast(pixels, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
-        bitmap = mtmd.mtmd_bitmap_init(*size, data)  # type: ignore[arg-type]
+        bitmap = mtmd.mtmd_bitmap_init(*size, data)
         assert bitmap
         owner = _Owner()
         part = ctypes.pointer(mtmd.mtmd_input_part(None, bitmap))
@@ -95,7 +95,7 @@ class Projector:
         shape = tile.length, lib.llama_model_n_embd_inp(self._model.pointer)
         with self._encoding, transcribed() as transcript:
             if mtmd.mtmd_encode_chunk(self.pointer, tile.pointer) != 0:
-                raise PunaError(f"the projector failed to encode an image: {transcript.cause}")
+                raise PunaError(f"llama.cpp says: {transcript.cause}")
             output = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape)
             rows = np.array(output, np.float32)
         if not np.isfinite(rows).all():

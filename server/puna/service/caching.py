@@ -121,7 +121,9 @@ def _asking(question: str, name: str, text: str, role: Role) -> Request:
     return replace(request, conversation=Conversation(tuple(messages), is_chat=role != "raw"))
 
 
-async def _compute(worker: Worker, tokens: list[int], adapters: tuple[Adapter, ...]) -> AsyncGenerator[int]:
+async def _compute(
+    worker: Worker, tokens: list[int], adapters: tuple[Adapter, ...]
+) -> AsyncGenerator[int]:
     """Gives the number computed now and then."""
     generation = Generation(tokens, 1, is_lasting=True, adapters=adapters)
     with worker.generate(generation, lambda: None) as events:

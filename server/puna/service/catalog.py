@@ -11,7 +11,7 @@ from puna.service.attachments import Sight, adapters_of, find_adapter_fault, fin
 from puna.service.translating import Translator
 from puna.store.dialects import Dialect, find_dialect
 from puna.store.gguf_header import Header, read_header
-from puna.store.manifests import WEIGHTS, Recipe
+from puna.store.manifests import PROJECTOR, WEIGHTS, Recipe
 from puna.store.models import Store, StoredModel
 from puna.store.names import ModelName
 from puna.store.repairs import find_repairs
@@ -86,6 +86,8 @@ class Catalog:
         if not model.dialect.translation:
             raise ModelFileError(f"{model.name} cannot run in Puna. {model.dialect.refusal}")
         await self._translator.ensure(model.name, model.header.path, model.weights.path)
+        if (projector := model.weights.projector) and not model.recipe.file(PROJECTOR):
+            await self._translator.ensure(model.name, model.header.path, projector.path)
 
     async def delete(self, name: str) -> None:
         await asyncio.to_thread(self._store.delete, ModelName.parse(name))
@@ -125,7 +127,7 @@ class Catalog:
             identity += f"+{dialect.family}.v{dialect.translation.version}"
             path = self._translator.place_for(header.path, identity)
             weights = replace(weights, path=path, identity=identity)
-        sight = find_sight(stored.recipe, header, self._store.blobs)
+        sight = find_sight(stored.recipe, header, weights, self._store.blobs)
         adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         return Model(

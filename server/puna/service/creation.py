@@ -11,7 +11,14 @@ from puna.config import Settings
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import converting, move_into_store
-from puna.service.sources import Source, check_adapters, stored_source, uploaded_source, with_adapters, with_projector
+from puna.service.sources import (
+    Source,
+    check_adapters,
+    stored_source,
+    uploaded_source,
+    with_adapters,
+    with_projector,
+)
 from puna.service.templating import Templating
 from puna.service.translating import passing_translation
 from puna.store.gguf_header import Header, read_header

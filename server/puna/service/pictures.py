@@ -25,6 +25,7 @@ class Spliced:
     text: PromptText  # with [img-N] for each image
     tokens: list[int]
     images: tuple[PlacedImage, ...] = ()
+    warning: str = ""
 
 
 async def check_pictures(conversation: Conversation, model: Model) -> None:
@@ -45,14 +46,13 @@ async def check_pictures(conversation: Conversation, model: Model) -> None:
 class Pictures:
     """The images of one request, and the tokens that each takes."""
 
-    worker: Worker
     _layouts: dict[bytes, ImageLayout] = field(default_factory=dict)
     _marked: list[bytes] = field(default_factory=list)  # in the latest conversation
     _secret: str = ""
 
-    async def measure(self, conversation: Conversation) -> None:
+    async def measure(self, conversation: Conversation, worker: Worker) -> None:
         if files := _files(conversation):
-            self._layouts = dict(zip(files, await self.worker.lay_out(files), strict=True))
+            self._layouts = dict(zip(files, await worker.lay_out(files), strict=True))
             self._secret = str(secrets.randbits(128))  # digits, which no filter changes
 
     def mark(self, conversation: Conversation) -> Conversation:
@@ -66,26 +66,32 @@ class Pictures:
         )
         return replace(conversation, messages=tuple(messages))
 
-    async def encode(self, prompt: PromptText, context: list[int]) -> Spliced:
+    async def encode(self, prompt: PromptText, context: list[int], worker: Worker) -> Spliced:
         """`prompt` is the text of the conversation that was marked last."""
         if not self._layouts:
-            return Spliced(prompt, await self.worker.encode_prompt(prompt, context))
+            return Spliced(prompt, await worker.encode_prompt(prompt, context))
         parts = re.split(rf"\[{self._secret}-([0-9]+)\]", prompt.text)
         texts, numbers = parts[::2], [int(number) for number in parts[1::2]]
         pieces = [replace(prompt, text=text) for text in texts]
-        tokens, *later = await self.worker.encode_pieces(pieces, context)
+        tokens, *later = await worker.encode_pieces(pieces, context)
         placed = []
         for number, piece in zip(numbers, later, strict=True):
             data = self._marked[number]
             placed.append(PlacedImage(len(tokens), self._layouts[data], data))
             tokens += self._layouts[data].tokens + piece
         shown = replace(prompt, text=prompt.text.replace(self._secret, "img"))
-        return Spliced(shown, tokens, tuple(placed))
+        lost = len(self._marked) - len(set(numbers))
+        warning = f"The template left out {lost} of the {len(self._marked)} images." if lost else ""
+        return Spliced(shown, tokens, tuple(placed), warning)
 
-    def losses(self, spliced: Spliced) -> list[str]:
-        lost = len(self._marked) - len(spliced.images)
-        warning = f"The template left out {lost} of the {len(self._marked)} images."
-        return [warning] if lost > 0 else []
+
+def refuse_to_cut(images: tuple[PlacedImage, ...], length: int, num_ctx: int) -> None:
+    """Cutting tokens blindly would leave a part of an image."""
+    if taken := sum(len(image.layout.tokens) for image in images):
+        raise BadRequestError(
+            f"images: they take {taken} of the prompt's {length} tokens, which exceeds the context "
+            f"length (num_ctx) of {num_ctx}; raise num_ctx, or send fewer or smaller images"
+        )
 
 
 def _files(conversation: Conversation) -> list[bytes]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from puna.errors import ModelFileError, PunaError
-from puna.store.dialects import find_dialect
+from puna.store.dialects import PROJECTOR_SUFFIX, find_dialect
 from puna.store.dialects.writing import write_translation
 from puna.store.drafts import remove_abandoned_drafts
 from puna.store.gguf_header import read_header
@@ -22,12 +22,15 @@ def _translate(source: Path, destination: Path) -> None:
             if destination.exists():
                 return
             remove_abandoned_drafts(folder)
-            for outdated in folder.glob("*.gguf"):
+            for outdated in folder.glob(f"*{destination.suffix}"):
                 outdated.unlink()
             stamp, header = Stamp.of(source), read_header(source)
             dialect = find_dialect(header)
-            if dialect and dialect.translation:
-                write_translation(header, dialect.translation.plan(header), destination)
+            translation = dialect.translation if dialect else None
+            if translation and destination.suffix == PROJECTOR_SUFFIX:
+                translation = translation.projector
+            if translation:
+                write_translation(header, translation.plan(header), destination)
             if not (destination.exists() and stamp.is_current()):
                 destination.unlink(missing_ok=True)
                 raise ModelFileError("its file changed meanwhile; try again")

@@ -2,6 +2,7 @@
 
 <folder>/<hash of the source's path>/source             a link, which dangles once that is gone
 <folder>/<hash of the source's path>/<hash of the identity>.gguf
+<folder>/<hash of the source's path>/<hash of the identity>.mmproj    its vision tensors, if any
 """
 
 import asyncio

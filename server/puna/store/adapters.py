@@ -1,4 +1,4 @@
-"""Whether a GGUF LoRA fits a model. llama.cpp aborts on some that do not, with all in its worker."""
+"""Whether a GGUF LoRA fits a model. On some that do not, llama.cpp would abort its worker."""
 
 import math
 

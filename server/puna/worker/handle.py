@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
 from puna.sizes import Footprint, Gpu
-from puna.types import Adapter, ImageLayout, Demand, Generation, Grammar, PromptText, SlotState
+from puna.types import Adapter, Demand, Generation, Grammar, ImageLayout, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
+    EncodePieces,
     EncodePrompt,
     Grant,
     Keep,
-    EncodePieces,
     LayOutImages,
     LimitSnapshots,
     ListSlots,

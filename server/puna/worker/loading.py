@@ -86,7 +86,7 @@ def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, 
 
 def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
     # llama.cpp would load a snapshot of any model of the same shape, so the key tells them apart.
-    sight = (weights.projector.digest,) if weights.projector else ()
+    sight = (weights.projector.identity,) if weights.projector else ()
     key = digest(ascii((weights.identity, weights.overrides, context.describe(), *sight)).encode())
     if not context.model.can_be_saved:
         report("this architecture's KV cache cannot be saved, so prompts last only in their slots")

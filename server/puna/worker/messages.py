@@ -10,7 +10,7 @@ from puna.types import Adapter, PromptText, SpecialTokens
 @dataclass(frozen=True, slots=True)
 class ProjectorFile:
     path: Path
-    digest: str
+    identity: str  # with that of the weights, differs whenever the contents do
     size: int
 
     @property

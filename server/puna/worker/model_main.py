@@ -34,10 +34,10 @@ from puna.worker.loading import (
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
+    EncodePieces,
     EncodePrompt,
     Grant,
     Keep,
-    EncodePieces,
     LayOutImages,
     LimitSnapshots,
     ListSlots,
@@ -163,7 +163,9 @@ class ModelWorker:
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
             case Keep():
-                keep = partial(self._engine.cache.keep, request.prompt, request.adapters, pin=request.pin)
+                keep = partial(
+                    self._engine.cache.keep, request.prompt, request.adapters, pin=request.pin
+                )
                 self._for_the_loop.put(partial(self._parent.answer, request_id, keep))
             case ClearCache():
                 clear = self._engine.clear_cache

@@ -116,10 +116,11 @@ class Snapshots:
     def _take_stock(self, disk: Disk) -> None:
         for entry in disk.open():
             block = entry.block
-            # A first block has the key of its adapters as its parent, and no other finds it.
-            if not block.start or block.parent in self.tree.nodes:
+            if block.parent in self.tree.nodes or (
+                not block.start and self.tree.is_root(block.parent)
+            ):
                 self.tree.add(Node(block, entry.used_at, None, True, is_pinned=entry.is_pinned))
-            else:  # what it builds on is gone
+            else:  # what it builds on is gone, or was never this model's
                 self._chores.append((disk.remove(block.name), None))
 
     def _write(self, node: Node) -> None:

@@ -10,6 +10,7 @@ from puna.snapshots.blocks import BLOCK_TOKENS, TOKEN_BYTES, Block, Contents, bl
 from puna.types import Adapter
 
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
+_FAMILY_DIGITS = 8  # of a key, with which those of its adapters start too
 
 
 @dataclass(eq=False, slots=True)
@@ -46,8 +47,13 @@ class Tree:
         if not adapters:
             return self
         view = copy(self)
-        view.key = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
+        own = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
+        view.key = self.key[:_FAMILY_DIGITS] + own[_FAMILY_DIGITS:]
         return view
+
+    def is_root(self, name: str) -> bool:
+        """Of this model, with any adapters or none."""
+        return name.startswith(self.key[:_FAMILY_DIGITS])
 
     def add(self, node: Node) -> None:
         self.nodes[node.block.name] = node

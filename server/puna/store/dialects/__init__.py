@@ -5,10 +5,11 @@ from typing import BinaryIO
 from puna.store.dialects.families import Dialect, find_dialect
 from puna.store.gguf_header import read_start
 
-__all__ = ["START_BYTES", "Dialect", "find_dialect", "refusal_for_start"]
+__all__ = ["PROJECTOR_SUFFIX", "START_BYTES", "Dialect", "find_dialect", "refusal_for_start"]
 
 # Tensor names follow the vocabulary. Some families show only there, and this reaches past Gemma's.
 START_BYTES = 16 * 2**20
+PROJECTOR_SUFFIX = ".mmproj"  # of the translation that has the vision tensors
 
 
 def refusal_for_start(file: BinaryIO) -> str | None:

@@ -1,5 +1,6 @@
 """What each translation changes, as plain data. `writing` makes the file."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +11,20 @@ from puna.store.gguf_header import Header, Tensor
 F32, F16, BF16, MXFP4 = 0, 1, 30, 39
 EARLY_MXFP4 = 4
 _MXFP4_FILE = 38
+_GEMMA3_VISION_SIZES = (
+    "block_count", "embedding_length", "feed_forward_length", "attention.head_count",
+    "image_size", "patch_size",
+)  # fmt: skip
+_GEMMA3_VISION_NAMES = {
+    "_embedding.": "_embd.",
+    ".post_layernorm.": ".post_ln.",
+    ".layer_norm": ".ln",
+    ".attn_output.": ".attn_out.",
+    # Crossed, as in early projectors: llama.cpp swaps these two wherever their shapes allow it.
+    ".mlp.fc1.": ".ffn_down.",
+    ".mlp.fc2.": ".ffn_up.",
+    "mm.mm_": "mm.",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +46,12 @@ class Piece:
     half: int | None = None  # takes the even (0) or odd (1) rows of each expert
 
 
+Value = Kept | bool | int | float | str | tuple[float, ...]
+
+
 @dataclass(slots=True)
 class Plan:
-    metadata: dict[str, Kept | bool | int | float | str]
+    metadata: dict[str, Value]
     tensors: list[Piece]
 
 
@@ -41,6 +59,7 @@ class Plan:
 class Translation:
     version: int  # raise it with any change to the file that results
     edit: Callable[[Header, Plan], None]
+    projector: "Translation | None" = None  # makes one of the vision tensors, if the file has any
 
     def plan(self, header: Header) -> Plan:
         if header.integer("split.count", 1) > 1:
@@ -75,6 +94,40 @@ def _edit_gemma3(header: Header, plan: Plan) -> None:
         del keys[key]
     plan.tensors = [piece for piece in plan.tensors if not piece.name.startswith(("v.", "mm."))]
     _match_vocabulary_to_embedding(header, plan)
+
+
+def _edit_gemma3_projector(header: Header, plan: Plan) -> None:
+    sizes = {name: header.integer(f"gemma3.vision.{name}", 0) for name in _GEMMA3_VISION_SIZES}
+    tokens = header.integer("gemma3.mm.tokens_per_image", 256)
+    width = header.integer("gemma3.embedding_length", 0)
+    if not all(0 < size < 2**31 for size in (*sizes.values(), tokens, width)):
+        raise ModelFileError("its header does not give the sizes of its vision tower")
+    epsilon = header.metadata.get("gemma3.vision.attention.layer_norm_epsilon")
+    patches = sizes["image_size"] // sizes["patch_size"]
+    plan.metadata = {f"clip.vision.{name}": size for name, size in sizes.items()}
+    plan.metadata |= {
+        "general.architecture": "clip",
+        "clip.projector_type": "gemma3",
+        "clip.has_vision_encoder": True,
+        "clip.use_gelu": True,
+        "clip.vision.attention.layer_norm_epsilon": epsilon if isinstance(epsilon, float) else 1e-6,
+        "clip.vision.projection_dim": width,
+        "clip.vision.projector.scale_factor": max(1, patches // math.isqrt(tokens)),
+        "clip.vision.image_mean": (0.5, 0.5, 0.5),
+        "clip.vision.image_std": (0.5, 0.5, 0.5),
+    }
+    plan.tensors = [
+        _gemma3_vision_piece(p) for p in plan.tensors if p.name.startswith(("v.", "mm."))
+    ]
+    _matrix(plan, "v.patch_embd.weight")
+
+
+def _gemma3_vision_piece(piece: Piece) -> Piece:
+    name = piece.name
+    for old, new in _GEMMA3_VISION_NAMES.items():
+        name = name.replace(old, new)
+    needs_f32 = piece.kind in (F16, BF16) and ("_embd." in name or len(piece.shape) == 1)
+    return replace(piece, name=name, kind=F32 if needs_f32 else piece.kind)
 
 
 def _match_vocabulary_to_embedding(header: Header, plan: Plan) -> None:
@@ -131,5 +184,5 @@ def _matrix(plan: Plan, name: str) -> Piece:
     raise ModelFileError(f"it has no matrix {name}")
 
 
-GEMMA3 = Translation(1, _edit_gemma3)
+GEMMA3 = Translation(1, _edit_gemma3, Translation(1, _edit_gemma3_projector))
 GPT_OSS = Translation(1, _edit_gpt_oss)

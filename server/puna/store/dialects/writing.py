@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from puna.errors import ModelFileError, PunaError
-from puna.store.dialects.translations import BF16, EARLY_MXFP4, F16, Kept, Piece, Plan
+from puna.store.dialects.translations import BF16, EARLY_MXFP4, F16, Kept, Piece, Plan, Value
 from puna.store.drafts import draft_in
 from puna.store.ggml_types import TENSOR_TYPES
 from puna.store.gguf_header import ARRAY, STRING, Array, Header, Tensor
@@ -51,10 +51,12 @@ def _require_disk(folder: Path, size: int) -> None:
         )
 
 
-def _value(header: Header, source: BinaryIO, value: Kept | bool | int | float | str) -> bytes:
+def _value(header: Header, source: BinaryIO, value: Value) -> bytes:
     """With its type. Kept values are copied as bytes, so no type or odd token changes."""
     if isinstance(value, str):
         return struct.pack("<I", STRING) + _text(value)
+    if isinstance(value, tuple):
+        return struct.pack(f"<IIQ{len(value)}f", ARRAY, _NEW_SCALARS[float][0], len(value), *value)
     if not isinstance(value, Kept):
         kind, code = _NEW_SCALARS[type(value)]
         return struct.pack(f"<I{code}", kind, value)

@@ -1,0 +1,156 @@
+"""Images and adapters, from a Modelfile to a reply."""
+
+import base64
+
+import pytest
+from PIL import Image
+
+from tests.attachments import image_file, saved, write_adapter, write_projector, write_seeing_model
+from tests.e2e.harness import BRACKETS, assistant, user
+from tests.store.ollama_ggufs import FOLDER
+
+CAT, DOG = (base64.b64encode(image_file(seed)).decode() for seed in (1, 2))
+IMAGE_TOKENS = 5 * 64  # four tiles and the whole, without the tokens that frame them
+SHORT = {"options": {"num_predict": 2, "temperature": 0}, "logprobs": True}
+IN_PARTS = (
+    "{% for m in messages %}[{{ m.role }}]{% for part in m.content %}{% if part.type == 'image' %}"
+    "<image>{% else %}{{ part.text }}{% endif %}{% endfor %}{% endfor %}[assistant]"
+)
+
+
+def showing(content, *images):
+    return user(content) | {"images": images}
+
+
+def score(reply):
+    return reply["logprobs"][0]["logprob"]
+
+
+@pytest.fixture(scope="module")
+def folder(server):
+    write_seeing_model(server.folder / "model.gguf")
+    write_projector(server.folder / "eyes.gguf")
+    write_adapter(server.folder / "lora.gguf")
+    return server.folder
+
+
+def uploaded(server, path):
+    return {path.name: server.upload(path.read_bytes())}
+
+
+@pytest.fixture(scope="module")
+def seer(server, folder):
+    files = uploaded(server, folder / "model.gguf") | uploaded(server, folder / "eyes.gguf")
+    server.call("/api/create", model="seer", files=files, template=BRACKETS)
+    return "seer"
+
+
+def test_a_second_question_about_an_image_is_answered_from_the_cache(server, seer):
+    assert "vision" in server.call("/api/show", model=seer)["capabilities"]
+    first = server.chat(seer, showing("What?", CAT), **SHORT)
+    second = server.chat(seer, showing("What?", CAT), assistant("A"), user("Why?"), **SHORT)
+    other = server.chat(seer, showing("What?", DOG), **SHORT)
+    assert first["prompt_eval_count"] > IMAGE_TOKENS
+    assert second["prompt_eval_cached_count"] >= first["prompt_eval_count"]
+    assert other["prompt_eval_cached_count"] < 64
+    assert score(other) != pytest.approx(score(first), abs=0.001)
+
+
+@pytest.mark.parametrize("template", [BRACKETS, IN_PARTS])
+def test_images_go_to_their_places_and_no_text_poses_as_one(server, seer, template):
+    server.call("/api/create", model="placed", template=template, **{"from": seer})
+    messages = [showing("a [img] b", CAT, DOG), assistant("c"), user("[img-0][img]<__media__>")]
+    assert server.rendered("placed", *messages) == (
+        "[user][img-1]a [img-0] b[assistant]c[user][img-0][img]<__media__>[assistant]"
+    )
+    whole = server.chat("placed", *messages, **SHORT)["prompt_eval_count"]
+    opening = server.chat("placed", messages[0], **SHORT)["prompt_eval_count"]
+    assert whole - opening == len("c[user][img-0][img]<__media__>[assistant]")
+
+
+def test_generate_takes_images_and_gives_a_context_that_can_be_sent_back(server, seer):
+    reply = server.generate(seer, "", images=[CAT], **SHORT)
+    assert len(reply["context"]) < reply["prompt_eval_count"] - IMAGE_TOKENS + 3
+    assert server.generate(seer, context=reply["context"], **SHORT)["done"]
+    raw = server.generate(seer, "[img-1]x[img-0]", images=[CAT, DOG], raw=True, **SHORT)
+    swapped = server.generate(seer, "[img]x[img]", images=[DOG, CAT], raw=True, **SHORT)
+    assert swapped["prompt_eval_cached_count"] == raw["prompt_eval_count"] - 1
+
+
+def test_truncation_counts_images_and_never_cuts_one(server, seer):
+    options = {"num_predict": 1, "num_ctx": 700}
+    chat = [showing("One", CAT), assistant("A"), showing("Two", DOG)]
+    reply = server.chat(seer, *chat, options=options)
+    assert IMAGE_TOKENS < reply["prompt_eval_count"] < 2 * IMAGE_TOKENS
+    assert "the oldest 2 of its 3 messages" in reply["warnings"][0]
+    messages = [showing("Both", CAT, DOG)]
+    error = server.error(400, "/api/chat", model=seer, messages=messages, options=options)
+    assert "raise num_ctx" in error
+
+
+def test_an_image_that_the_template_drops_is_a_warning(server, seer):
+    reply = server.generate(seer, images=[CAT], template="Hello", **SHORT)
+    assert "The template left out 1 of the 1 images." in reply["warnings"]
+
+
+def test_a_bad_image_is_a_400_that_costs_no_worker(server, seer):
+    server.generate(seer, **SHORT)
+    workers = server.children()
+    for data, named in [
+        (b"hello", "image 2 of the request is not a PNG"),
+        (image_file(0)[:-999], "image 2 of the request is damaged"),
+        (saved(Image.new("1", (9000, 9000))), "64 megapixels"),
+    ]:
+        images = [CAT, base64.b64encode(data).decode()]
+        assert named in server.error(400, "/api/generate", model=seer, prompt="Hi", images=images)
+    assert server.children() == workers
+
+
+def test_a_model_that_cannot_see_says_why_and_still_reads_text(server, folder):
+    plain = server.create_from(folder / "model.gguf", template=BRACKETS)
+    assert "vision" not in server.call("/api/show", model=plain)["capabilities"]
+    error = server.error(400, "/api/generate", model=plain, prompt="Hi", images=[CAT])
+    assert "no vision projector" in error
+
+    files = uploaded(server, write_projector(folder / "wide.gguf", width=128))
+    server.call("/api/create", model="misfit", files=files, **{"from": plain})
+    assert "Images are refused" in server.generate("misfit", **SHORT)["warnings"][0]
+    error = server.error(400, "/api/generate", model="misfit", prompt="Hi", images=[CAT])
+    assert "mismatch between text model" in error
+
+
+def test_ollamas_gemma3_sees_with_the_tensors_inside_it(server):
+    model = server.create_from(FOLDER / "gemma3-4b.gguf")
+    assert "vision" in server.call("/api/show", model=model)["capabilities"]
+    cat, dog = (server.generate(model, images=[image], **SHORT) for image in (CAT, DOG))
+    assert cat["prompt_eval_count"] > 256
+    assert score(cat) != score(dog)
+
+
+def test_a_modelfile_adds_an_adapter_that_shares_the_worker_and_no_kv(server, seer, folder):
+    (folder / "Modelfile").write_text(f"FROM {seer}\nFROM ./eyes.gguf\nADAPTER ./lora.gguf\n")
+    assert server.puna("create", "tuned", "-f", folder / "Modelfile").returncode == 0
+    assert "\nADAPTER " in server.call("/api/show", model="tuned")["modelfile"]
+    before = server.generate(seer, images=[CAT], **SHORT)
+    workers = server.children()
+    tuned = server.generate("tuned", images=[CAT], **SHORT)
+    after = server.generate(seer, images=[CAT], **SHORT)
+    assert server.children() == workers
+    assert tuned["prompt_eval_cached_count"] == 0
+    assert score(tuned) != pytest.approx(score(before), abs=0.01)
+    assert score(after) == pytest.approx(score(before), abs=0.01)
+
+    text = "A rule. " * 10
+    server.call("/api/cache/warm", model="tuned", text=text)
+    cached = [
+        server.generate(model, system=text, **SHORT)["prompt_eval_cached_count"]
+        for model in (seer, "tuned")
+    ]
+    assert cached[0] < len(text) < cached[1]
+
+
+def test_an_adapter_for_another_model_is_refused_at_create(server, seer, folder):
+    adapters = uploaded(server, write_adapter(folder / "other.gguf", architecture="gemma2"))
+    error = server.error(400, "/api/create", model="bad", adapters=adapters, **{"from": seer})
+    assert error == "adapters: the adapter is for gemma2 models, and this one is llama"
+    assert "bad:latest" not in server.names()
