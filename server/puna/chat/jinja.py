@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -16,6 +17,7 @@ from puna.types import Conversation, Message
 
 LONGEST_PROMPT = 2**26
 _ID_LENGTH = 9  # Mistral's templates refuse any other
+_PROBE = "Zq question"
 _THINKING_KEYS = ("reasoning_content", "thinking")
 _PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought")
 
@@ -64,6 +66,7 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 
 class JinjaTemplate:
     def __init__(self, source: str) -> None:
+        self._mentions_parts = "image" in source
         try:
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -95,10 +98,23 @@ class JinjaTemplate:
         faults = []
         for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
             try:
-                return self._render(variables | shape)
+                return self._render(variables | (_in_parts(shape) if self._wants_parts else shape))
             except TemplateError as error:
                 faults.append(str(error))
         raise TemplateError(faults[0])
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision models' templates show a message only if its content is a list of parts."""
+
+        def shows(shape: dict[str, Any]) -> bool:
+            try:
+                return _PROBE in self._render({"bos_token": "", "eos_token": ""} | shape)
+            except TemplateError:
+                return False
+
+        plain = {"messages": [{"role": "user", "content": _PROBE}]}
+        return self._mentions_parts and not shows(plain) and shows(_in_parts(plain))
 
     def _render(self, variables: dict[str, Any]) -> str:
         parts, length = [], 0
@@ -115,6 +131,14 @@ class JinjaTemplate:
             raise TemplateError(f"the template failed: {reason}") from None
         # A template can spell half a surrogate pair, which no tokenizer takes.
         return "".join(parts).encode(errors="replace").decode()
+
+
+def _in_parts(shape: dict[str, Any]) -> dict[str, Any]:
+    messages = [
+        entry | {"content": [{"type": "text", "text": entry["content"]}]}
+        for entry in shape["messages"]
+    ]
+    return shape | {"messages": messages}
 
 
 def _copy(value: object) -> Any:

@@ -45,7 +45,8 @@ class Placer(Generic[Model]):
         assert header
         assert setup
         names = tuple(gpu.name for gpu in process.devices.gpus if wish.layers != 0)
-        if not names and _bound(header, setup) <= self._memory.spare_ram():
+        sight = booking.weights.projector.likely_memory if booking.weights.projector else 0
+        if not names and _bound(header, setup) + sight <= self._memory.spare_ram():
             while len(self._models.residents) >= most_models:
                 await self._models.vacate(self._models.residents, booking.name)
             return Place(Plan(ram=_weight_bytes(header)))

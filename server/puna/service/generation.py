@@ -11,11 +11,11 @@ from puna.options import Options, merge_options, unknown_options
 from puna.pool import Lease, Pool
 from puna.service.booking import Booker
 from puna.service.catalog import Catalog, Model
+from puna.service.pictures import check_pictures
 from puna.service.prompts import Prompt, PromptBuilder, write_script
 from puna.service.requests import Done, Request, Started, Usage
 from puna.service.templating import Templating
-from puna.store.manifests import ADAPTER
-from puna.types import Conversation, Delta, Finish, Generation
+from puna.types import Conversation, Delta, Finish, Generation, text_tokens
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +76,7 @@ class Generator:
         _require_generator(model, "chat" if request.conversation.is_chat else "generate")
         options = merge_options(model.recipe.parameters, request.options)
         booking = self._booker.booking(model, options, request.keep_alive)
+        await check_pictures(request.conversation, model)
         has_prompt = bool(request.conversation.messages)
         script = await write_script(request, model, self._templating) if has_prompt else None
         await self._catalog.prepare(model)
@@ -103,8 +104,6 @@ def _require_generator(model: Model, job: str) -> None:
         raise BadRequestError(f"{model.name} does not support {job}: it is an embedding model")
     if not model.header.tensors:
         raise BadRequestError(f"{model.name} does not support {job}: its GGUF has no tensors")
-    if model.recipe.file(ADAPTER):
-        raise BadRequestError(f"{model.name} has an adapter, which Puna cannot apply yet")
 
 
 def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generation:
@@ -124,6 +123,8 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
         draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
         cache_use=options.prompt_cache,
         stream=request.stream,
+        images=prompt.images,
+        adapters=prepared.model.adapters,
     )
 
 
@@ -142,7 +143,8 @@ def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> D
         "stop" if finish.reason == "stop" else "length",
         warnings,
         _usage(finish, prompt, prepared.load_duration, started),
-        prompt.tokens[is_bos_added:] + finish.tokens,
+        (text_tokens(prompt.tokens) if prompt.images else prompt.tokens)[is_bos_added:]
+        + finish.tokens,
         stop_string=finish.stop_string,
         prompt_logprobs=finish.prompt_logprobs,
     )

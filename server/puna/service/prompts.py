@@ -10,9 +10,10 @@ from puna.chat.truncation import Messages, fit_messages
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.options import Options
 from puna.service.catalog import Model
+from puna.service.pictures import Pictures, refuse_to_cut
 from puna.service.requests import Request
 from puna.service.templating import Binding, Templating
-from puna.types import Conversation, Message, PromptText
+from puna.types import Conversation, Message, PlacedImage, PromptText
 from puna.worker.handle import Worker
 
 
@@ -24,6 +25,7 @@ class Prompt:
     end_tokens: frozenset[int] = frozenset()
     stops: tuple[str, ...] = ()
     is_cut: bool = False  # the tokens are no longer those of the text
+    images: tuple[PlacedImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,12 +77,14 @@ class PromptBuilder:
     num_ctx: int
     worker: Worker
     templating: Templating
+    pictures: Pictures = field(default_factory=Pictures)
 
     async def build(self, script: Script, model: Model) -> Prompt:
         template = script.choice.template
         binding = await self.templating.bind(template, model, self.worker.loaded.special)
+        await self.pictures.measure(script.conversation, self.worker)
         if script.is_verbatim:
-            text = PromptText(script.conversation.messages[-1].content)
+            text = PromptText(self.pictures.mark(script.conversation).messages[-1].content)
             prompt = await self._encode(Rendered(text))
         else:
             prompt = await self._from_template(script, binding)
@@ -102,14 +106,15 @@ class PromptBuilder:
         return self.num_ctx - room
 
     async def _encode(self, rendered: Rendered) -> Prompt:
-        tokens = await self.worker.encode_prompt(rendered.prompt, self.request.context)
-        return Prompt(rendered.prompt, tokens, [rendered.warning] if rendered.warning else [])
+        made = await self.pictures.encode(rendered.prompt, self.request.context, self.worker)
+        warnings = [warning for warning in (rendered.warning, made.warning) if warning]
+        return Prompt(made.text, made.tokens, warnings, images=made.images)
 
     async def _from_template(self, script: Script, binding: Binding) -> Prompt:
         conversation = script.conversation
 
         async def make(messages: Messages) -> Prompt:
-            candidate = replace(conversation, messages=messages)
+            candidate = self.pictures.mark(replace(conversation, messages=messages))
             return await self._encode(await self.templating.render(binding, candidate))
 
         # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
@@ -156,6 +161,7 @@ class PromptBuilder:
         tokens, budget = prompt.tokens, self._budget
         if not self.request.truncate:
             raise PromptTooLongError(len(tokens), self.num_ctx)
+        refuse_to_cut(prompt.images, len(tokens), self.num_ctx)
         num_keep = self.options.num_keep if self.options.num_keep >= 0 else budget
         head = min(num_keep + (self.worker.loaded.added_bos is not None), budget // 2)
         prompt.tokens = tokens[:head] + tokens[head - budget :]

@@ -39,6 +39,7 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
     }
     weights = recipe.file(WEIGHTS)
     capabilities = ["completion", *sorted(choices.capabilities)]
+    capabilities += ["vision"] if model.sight.projector else []
     return without_empty(optional) | {
         "modelfile": _modelfile(model, blobs),
         "template": choice.template.source,
@@ -98,6 +99,7 @@ def _modelfile(model: Model, blobs: Blobs) -> str:
     projectors = (blobs.path(each.digest) for each in recipe.files if each.media_type == PROJECTOR)
     modelfile = Modelfile(
         sources=[str(path) for path in (model.header.path, *projectors)],
+        adapters=[str(adapter.path) for adapter in model.adapters],
         template=recipe.template or None,
         system=recipe.system or None,
         licenses=recipe.licenses,

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from puna.api.bodies import read_body, service_of
+from puna.api.images import decode_image
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, refuse_unsupported
 from puna.api.responses import Line, Lines, timestamp, without_empty
 from puna.errors import BadRequestError
@@ -20,11 +21,12 @@ router = APIRouter()
 @router.post("/api/generate")
 async def generate(http: HttpRequest) -> Response:
     body = await read_body(http, GenerateBody)
-    refuse_unsupported(images=body.images)
+    images = tuple(decode_image(text, "images") for text in body.images)
     if body.raw and (body.system or body.template or body.context or body.suffix):
         raise BadRequestError("raw mode does not support template, system, suffix or context")
     messages = [Message("system", body.system)] if body.system else []
-    messages = [*messages, Message("user", body.prompt)] if body.prompt or body.suffix else []
+    question = Message("user", body.prompt, images=images)
+    messages = [*messages, question] if body.prompt or body.suffix or images else []
     conversation = Conversation(tuple(messages), (), body.think, body.suffix, is_chat=False)
     request = replace(
         _request(body, conversation), template=body.template, raw=body.raw, context=body.context

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from puna.api.images import decode_image
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
@@ -55,13 +56,18 @@ class WireMessage(Fields):
     tool_call_id: str = ""
 
     def to_message(self) -> Message:
-        refuse_unsupported(images=self.images)
         calls = tuple(
             ToolCall(call.function.name, call.function.arguments, call.id, call.function.index)
             for call in self.tool_calls
         )
         return Message(
-            self.role.lower(), self.content, self.thinking, calls, self.tool_name, self.tool_call_id
+            self.role.lower(),
+            self.content,
+            self.thinking,
+            calls,
+            self.tool_name,
+            self.tool_call_id,
+            tuple(decode_image(text, "images") for text in self.images),
         )
 
 
