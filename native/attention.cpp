@@ -23,7 +23,6 @@ namespace {
 
 constexpr int TILE = 32;  // rows of the cache; one head's part of them stays in the fastest cache
 constexpr int WIDE = 64;  // tokens of one sequence, from which ggml has a kernel that is as fast
-constexpr int CACHE_LINE = 64;
 constexpr ggml_fp16_t MASKED = 0xfc00;  // minus infinity
 
 // What one thread has found for one head of one token.

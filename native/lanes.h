@@ -5,6 +5,7 @@
 
 using Lanes = __m256;
 constexpr int LANES = 8;
+constexpr int CACHE_LINE = 64;
 
 inline Lanes splat(float value) { return _mm256_set1_ps(value); }
 inline Lanes load(const float * from) { return _mm256_loadu_ps(from); }

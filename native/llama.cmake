@@ -10,15 +10,21 @@ add_compile_options(
     "$<$<AND:$<OR:$<COMPILE_LANG_AND_ID:C,GNU>,$<COMPILE_LANG_AND_ID:CXX,GNU>>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>>:-funroll-loops>"
 )
 
-# Put attention.cpp between ggml's dispatcher and its own flash attention. No source is patched.
+# Put our kernels between ggml's dispatcher and its own. No source is patched.
 set(PUNA_NATIVE_DIR ${CMAKE_CURRENT_LIST_DIR})
-function(puna_add_attention)
+function(puna_add_kernel source renaming)
+    target_sources(ggml-cpu PRIVATE ${PUNA_NATIVE_DIR}/${source})
+    set_property(
+        SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-cpu
+        APPEND PROPERTY COMPILE_DEFINITIONS ${renaming}
+    )
+endfunction()
+function(puna_add_kernels)
     if(TARGET ggml-cpu)
-        target_sources(ggml-cpu PRIVATE ${PUNA_NATIVE_DIR}/attention.cpp)
-        set_property(
-            SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-cpu
-            APPEND PROPERTY COMPILE_DEFINITIONS ggml_compute_forward_flash_attn_ext=puna_attention
-        )
+        puna_add_kernel(attention.cpp ggml_compute_forward_flash_attn_ext=puna_attention)
+        if(GGML_LLAMAFILE)
+            puna_add_kernel(matmul.cpp llamafile_sgemm=puna_matmul)
+        endif()
     endif()
 endfunction()
-cmake_language(DEFER CALL puna_add_attention)
+cmake_language(DEFER CALL puna_add_kernels)

@@ -1,54 +1,27 @@
 """ggml's flash attention, with native/attention.cpp in front of it, against plain numpy."""
 
-import ctypes
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_float
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llama_cpp import llama_cpp
 
-from puna.llama.log import start_backend
+from tests.llama.graphs import Graph, ggml
 
-TYPES = {"float32": 0, "float16": 1, "int32": 26}
 ROWS = 200
-
-
-class InitParams(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
-
-
-def ggml(name, *arguments):
-    function = llama_cpp._lib[f"ggml_{name}"]
-    function.restype = c_void_p
-    return c_void_p(function(*arguments))
 
 
 def flash_attention(q, k, v, mask, rows, sinks, scale, cap, threads):
     """Arrays are [slice, token, head, size], and the caches [1, row, head, size], as in a model."""
-    start_backend()
-    context = ggml("init", InitParams(2**25, None, False))
-
-    def tensor(array):
-        shape = (*reversed(array.shape), 1, 1, 1)[:4]
-        made = ggml("new_tensor_4d", context, TYPES[array.dtype.name], *map(c_int64, shape))
-        ctypes.memmove(ggml("get_data", made), array.tobytes(), array.nbytes)
-        return made
-
-    inputs = [ggml("permute", context, tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
-    inputs += [tensor(mask[:, None])] + ([] if rows is None else [tensor(rows)])
+    graph = Graph()
+    inputs = [graph.apply("permute", graph.tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
+    inputs += [graph.tensor(mask[:, None])] + ([] if rows is None else [graph.tensor(rows)])
     name = "flash_attn_ext" if rows is None else "flash_attn_ext_rows"
-    result = ggml(name, context, *inputs, *map(c_float, (scale, 0, cap)))
+    result = graph.apply(name, *inputs, *map(c_float, (scale, 0, cap)))
     if sinks is not None:
-        ggml("flash_attn_ext_add_sinks", result, tensor(sinks))
-    graph = ggml("new_graph", context)
-    ggml("build_forward_expand", graph, result)
-    ggml("graph_compute_with_ctx", context, graph, c_int(threads))
-    output = np.empty((*q.shape[:3], v.shape[-1]), np.float32)
-    ctypes.memmove(output.ctypes.data, ggml("get_data", result), output.nbytes)
-    ggml("free", context)
-    return output
+        ggml("flash_attn_ext_add_sinks", result, graph.tensor(sinks))
+    return graph.compute(result, (*q.shape[:3], v.shape[-1]), threads)
 
 
 def plain_attention(q, k, v, mask, rows, sinks, scale, cap):

@@ -1,0 +1,47 @@
+"""Runs single operations of ggml's on numpy arrays."""
+
+import ctypes
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+from llama_cpp import llama_cpp
+
+from puna.llama.log import start_backend
+
+TYPES = {"float32": 0, "float16": 1, "q8_0": 8, "int32": 26}
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+def ggml(name, *arguments):
+    function = llama_cpp._lib[f"ggml_{name}"]
+    function.restype = c_void_p
+    return c_void_p(function(*arguments))
+
+
+class Graph:
+    """It lasts until `compute`."""
+
+    def __init__(self):
+        start_backend()
+        self._context = ggml("init", InitParams(2**25, None, False))
+
+    def apply(self, name, *arguments):
+        return ggml(name, self._context, *arguments)
+
+    def tensor(self, array, kind=None, shape=None):
+        sizes = (*reversed(shape or array.shape), 1, 1, 1)[:4]
+        made = self.apply("new_tensor_4d", TYPES[kind or array.dtype.name], *map(c_int64, sizes))
+        ctypes.memmove(ggml("get_data", made), array.tobytes(), array.nbytes)
+        return made
+
+    def compute(self, result, shape, threads):
+        graph = self.apply("new_graph")
+        ggml("build_forward_expand", graph, result)
+        self.apply("graph_compute_with_ctx", graph, c_int(threads))
+        output = np.empty(shape, np.float32)
+        ctypes.memmove(output.ctypes.data, ggml("get_data", result), output.nbytes)
+        ggml("free", self._context)
+        return output
