@@ -183,10 +183,11 @@ struct Product {
                 }
             }
             auto ahead = reinterpret_cast<const char *>(rows + ROWS * (weight_stride + first));
-            for (int token = 0; token < tokens; token += TILE, ahead += count * lines * CACHE_LINE) {
+            for (int token = 0; token < tokens; token += TILE) {
                 const Wide * tile = wides + token * blocks + first * TILE;
                 const auto multiply_tile = by_tokens[std::min(TILE, tokens - token) - 1];
                 multiply_tile(sums + token, panels, tile, count, ahead, lines);
+                ahead += count * lines * CACHE_LINE;
             }
         }
         for (int token = 0; token < tokens; ++token) {
