@@ -1,10 +1,13 @@
 """The words that every layer shares. Plain data, cheap to import and to pickle."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 CacheUse = Literal["all", "read-only", "off"]
 CacheSource = Literal["a slot", "RAM", "disk"]
+
+FIRST_IMAGE_TOKEN = 2**31  # in a prompt, ids from here on stand for the cells of an image
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,12 +111,32 @@ class Grammar:
 
 @dataclass(frozen=True, slots=True)
 class ThinkingBudget:
-    """Once thinking has taken `tokens` and has not come to `closer`, `closing` is written for it."""
+    """Thinking that has taken `tokens` without coming to `closer` has `closing` written for it."""
 
     tokens: int
     opener: str  # empty if the prompt leaves the thinking open
     closer: str
     closing: str
+
+
+@dataclass(frozen=True, slots=True)
+class ImageLayout:
+    digest: bytes  # of its file
+    size: tuple[int, int]
+    tokens: list[int]  # that it takes in a prompt
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedImage:
+    start: int  # of its tokens in the prompt
+    layout: ImageLayout
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    path: Path
+    digest: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +158,8 @@ class Generation:
     cache_use: CacheUse = "all"
     is_lasting: bool = False  # the prompt is there only to be saved
     stream: bool = True
+    images: tuple[PlacedImage, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +190,9 @@ class Finish:
     eval_count: int
     prompt_eval_ns: int
     eval_ns: int
+    queue_ns: int = 0
+    drafted_count: int = 0  # guessed tokens that were computed
+    accepted_count: int = 0  # those of them that were right
     stop_string: str = ""  # that ended it
     prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
 
@@ -186,3 +214,8 @@ class Demand:
     capacity: int
     essential: int
     wanted: int
+
+
+def text_tokens(prompt: list[int]) -> list[int]:
+    """Without those that stand for images."""
+    return [token for token in prompt if token < FIRST_IMAGE_TOKEN]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.attachments import write_adapter
 from tests.e2e.harness import FOR_EVER, eventually
 from tests.random_gguf import write_random_model
 
@@ -93,6 +94,14 @@ def test_models_are_compared_with_the_first_if_they_share_its_tokens(
     assert f"{other['perplexity']:.4f} ± {other['error']:.4f}" in rows[1]
     assert f"{other['kl_divergence']:.5f}" in rows[1]
     assert stretched in plot.read_text()
+
+
+def test_an_adapter_is_measured_with_its_model(real, measure, llama, tmp_path):
+    adapters = {"lora.gguf": real.upload(write_adapter(tmp_path / "lora.gguf").read_bytes())}
+    real.call("/api/create", model="adapted", adapters=adapters, **{"from": llama})
+    _, adapted, base = figures(measure(llama, "adapted", llama, "--json"))
+    assert adapted["kl_divergence"] > 0.001
+    assert base["kl_divergence"] == pytest.approx(0, abs=1e-6)
 
 
 def test_chunks_that_jump_or_are_not_finite_are_pointed_out(measure, brittle):

@@ -44,7 +44,7 @@ def assignment(tmp_path):
 def scores_of(model, assignment, *, is_interrupted=False, **setup):
     context = Context(model, cells=256, slots=2, batch_size=40, outputs=40, threads=1, **setup)
     scores = []
-    with closing(Scorer(context, assignment, threads=2)) as scorer:
+    with closing(context), closing(Scorer(context, assignment, threads=2)) as scorer:
         while len(scores) < len(assignment.chunks):
             if is_interrupted:
                 scorer.interruption.set()

@@ -1,3 +1,4 @@
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,8 @@ SCALE, BASE, SCALING = "rope_frequency_scale", "rope_frequency_base", "rope_scal
 def model_with(keys, architecture="llama"):
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
     header = Header(metadata | {"general.architecture": architecture}, [], Path(), 0, {})
-    return Model(None, header, Weights(Path(), "weights"), [], frozenset(), None)
+    unused = dict.fromkeys(field.name for field in fields(Model))
+    return Model(**unused | {"header": header, "weights": Weights(Path(), "weights")})
 
 
 def effect(model, options, parameters=None):

@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field
 
 from puna.engine.drafts import Draft
-from puna.types import CacheSource, CacheUse
+from puna.types import Adapter, CacheSource, CacheUse
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """The tokens of a prompt that are one tile of an image. It is reused whole, or not at all."""
+
+    start: int
+    end: int
+    is_causal: bool = True  # else it must be computed in one batch too
+    is_encoded: bool = False  # its embeddings are at hand
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +25,9 @@ class Job:
     # Where each finished turn of the prompt ends: the points at which chats grow and branch.
     turn_ends: list[int] = field(default_factory=list)
     is_lasting: bool = False  # the prompt is there only to be saved
+    scores_prompt: bool = False  # every token of the prompt needs logits
+    adapters: tuple[Adapter, ...] = ()  # it shares cells and batches only with jobs of the same
+    spans: list[Span] = field(default_factory=list)
     prompt_length: int = field(init=False)
     cached: int = 0  # prompt tokens that it did not have to compute
     source: CacheSource = "a slot"  # the slowest that they came from
@@ -24,6 +37,8 @@ class Job:
     # other chats share, which outlast this one's next turn.
     checkpoints: dict[int, bool] = field(default_factory=dict)
     draft: Draft = field(default_factory=Draft)
+    drafted: int = 0  # guesses that were computed
+    accepted: int = 0  # those that were right
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -39,7 +54,20 @@ class Job:
 
     @property
     def may_reuse(self) -> bool:
-        return self.cache_use != "off" and not self.alone
+        return self.cache_use != "off" and not (self.alone or self.scores_prompt)
+
+    def next_span(self, position: int) -> Span | None:
+        """The one that has the token at `position`, or else the first after it."""
+        return next((span for span in self.spans if span.end > position), None)
+
+    def span_at(self, position: int) -> Span | None:
+        span = self.next_span(position)
+        return span if span and span.start <= position else None
+
+    def boundary(self, position: int) -> int:
+        """The latest position up to this one that is not inside an image's tile."""
+        span = self.span_at(position)
+        return span.start if span else position
 
     def resumed(self, position: int, source: CacheSource) -> None:
         if not self.generated:

@@ -2,23 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from puna.engine.batches import Batcher, Run
 from puna.engine.cache.prefix_cache import PrefixCache
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.costs import Costs
+from puna.engine.encoder import Encoder
+from puna.engine.images import Patch
 from puna.engine.job import Job
 from puna.engine.ledger import Edit, Share, Trim
 from puna.engine.prefixes import Rewind
 from puna.engine.reply import Reply
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
-from puna.llama.context import ComputeError, Context
-from puna.types import Delta, Demand, Finish
+from puna.llama.context import Context, Logits
+from puna.llama.positions import Grid
+from puna.types import Adapter, Delta, Demand, Finish
 
 Event = Delta | Finish | PunaError
 Events = list[tuple[int, Event]]
+
+
+class _NotFiniteError(Exception):
+    pass
 
 
 class Engine:
@@ -50,9 +57,17 @@ class Engine:
             rewind=Rewind(context.model.window, context.model.is_recurrent),
         )
         self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
+        self._encoder = Encoder(self.scheduler)
 
-    def submit(self, reply: Reply) -> None:
+    def submit(self, reply: Reply, patches: Sequence[Patch] = ()) -> None:
+        if adapters := reply.job.adapters:
+            try:
+                self._context.model.adapters.load(adapters, in_use=self._adapters_in_use())
+            except PunaError as error:
+                self._emit([(reply.job.id, error)])
+                return
         self._replies[reply.job.id] = reply
+        self._encoder.add(reply.job, patches)
         self.scheduler.add(reply.job)
         self._context.use_threads(reply.request.threads)
 
@@ -66,15 +81,14 @@ class Engine:
         self.scheduler.clear_idle()
         self._sync()
         self.cache.snapshots.forget_all()
+        self._encoder.forget_all()
 
     def step(self) -> None:
         """Leaves the KV cache as the books say."""
         admitted = self.scheduler.admit(self._context.oldest_position)
         self._sync()
         for job in admitted:
-            self.cache.welcome(job)
-            if job.is_restoring:
-                self._replies[job.id].start()
+            self._welcome(job)
         plan = self.scheduler.schedule()
         self._apply(plan.edits)
         if plan.demand:
@@ -91,6 +105,19 @@ class Engine:
                 break  # the cache has changed under the rest of the plan
         self.cache.restore(may_wait=not plan.batches)
         self._sync()
+        self._encoder.work(may_wait=not plan.batches)
+
+    def _welcome(self, job: Job) -> None:
+        patches = self._encoder.patches(job).items()
+        grids = [Grid(span.start, span.end, patch.tile.positions) for span, patch in patches]
+        self._context.lay_out(self.scheduler.running[job], grids)
+        self.cache.welcome(job)
+        if job.is_restoring or job.spans:
+            self._replies[job.id].start()
+
+    def _adapters_in_use(self) -> set[Adapter]:
+        wanted = (reply.job.adapters for reply in self._replies.values())
+        return set(self._context.adapters).union(*wanted)
 
     def _sync(self) -> None:
         self._apply(self.scheduler.ledger.take_edits())
@@ -112,8 +139,8 @@ class Engine:
                 self._context.wipe()
         started = time.perf_counter()
         try:
-            last_entries = self._context.compute(batch)
-        except ComputeError as error:
+            last_entries = self._compute(batch)
+        except PunaError as error:
             self._fail({run.job: PunaError(str(error)) for run in batch})
             return False
         self._costs.record(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
@@ -122,9 +149,9 @@ class Engine:
         broken = []
         for run, last_entry in zip(batch, last_entries, strict=True):
             self.scheduler.advance(run)
-            if not run.outputs:
-                self.cache.reached(run.job)
-            elif not self._sample(run, last_entry, events):
+            try:
+                self._take_outputs(run, last_entry, events)
+            except _NotFiniteError:
                 broken.append(run.job)
         if events:
             self._emit(events)
@@ -132,28 +159,58 @@ class Engine:
             self._blame(broken)
         return not broken
 
-    def _sample(self, run: Run, last_entry: int, events: Events) -> bool:
-        """Take tokens for as long as they agree with the guesses. False if logits are not finite.
+    def _compute(self, batch: list[Run]) -> list[int]:
+        run = batch[0]
+        self._context.use_adapters(run.job.adapters)
+        if not (span := run.job.span_at(run.position)):
+            return self._context.compute(batch)
+        patch = self._encoder.patches(run.job)[span]
+        rows = self._encoder.rows(patch)
+        return self._context.compute_tile(run, patch.tile, rows, run.position - span.start)
+
+    def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
+        job, to_entry = run.job, last_entry + 1 - run.end
+        for position in range(run.end - run.outputs, min(run.end, job.prompt_length - 1)):
+            self._replies[job.id].score_prompt(position + 1, self._logits(position + to_entry))
+        if run.end < len(job.tokens):
+            self.cache.reached(job)
+        else:
+            self._sample(run, to_entry, events)
+
+    def _sample(self, run: Run, to_entry: int, events: Events) -> None:
+        """Take tokens for as long as they agree with the guesses.
 
         Every token is the sampler's own pick, so a guess changes nothing but the time.
         """
         job, reply = run.job, self._replies[run.job.id]
-        guesses = run.tokens[len(run.tokens) - run.outputs + 1 :]
-        for index, guess in enumerate([*guesses, None], last_entry - len(guesses)):
-            logits = self._context.logits(index)
-            if not math.isfinite(logits.max()):
-                return False
-            news = reply.extend(self._context, index, logits)
+        job.drafted += run.end - len(job.tokens)
+        while True:
+            known = len(job.tokens)
+            logits = self._logits(entry := known - 1 + to_entry)
+            try:
+                news: Sequence[Event] = reply.extend(self._context, entry, logits)
+            except PunaError as error:
+                news = [error]
             events += [(job.id, event) for event in news]
-            has_ended = bool(news) and isinstance(news[-1], Finish)
-            if has_ended or job.tokens[-1] != guess:
+            has_ended = bool(news) and not isinstance(news[-1], Delta)
+            agreed_end = run.agreed_end
+            job.accepted += agreed_end - known
+            if has_ended or agreed_end < len(job.tokens):
                 break
-        self.scheduler.drop_wrong_guesses(job)
+        if has_ended and not isinstance(news[-1], Finish):
+            self._end(job, keep=False)
+            return
+        self.scheduler.drop_wrong_guesses(run)
         if has_ended:
             self._end(job)
         elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
             reply.guess()
-        return True
+
+    def _logits(self, entry: int) -> Logits:
+        logits = self._context.logits(entry)
+        if not math.isfinite(logits.max()):
+            raise _NotFiniteError
+        return logits
 
     def _blame(self, broken: list[Job]) -> None:
         """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
@@ -180,9 +237,11 @@ class Engine:
     def _end(self, job: Job, *, keep: bool = True) -> None:
         del self._replies[job.id]
         self.scheduler.remove(job, keep=keep)
+        self._encoder.remove(job)
 
     def _starve(self, job: Job) -> Events:
         reply = self._replies.pop(job.id)
+        self._encoder.remove(job)
         if job.generated:
             return [(job.id, event) for event in reply.finish("memory")]
         message = (

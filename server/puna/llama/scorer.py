@@ -82,7 +82,6 @@ class Scorer:
 
     def close(self) -> None:
         self._pool.shutdown()
-        self.context.close()
 
     def _begin_chunks(self) -> None:
         assignment, vocabulary = self._assignment, self.context.model.vocabulary

@@ -6,14 +6,16 @@ from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
 from puna.sizes import Footprint, Gpu
-from puna.types import Demand, Generation, PromptText, SlotState
+from puna.types import Adapter, Demand, Generation, Grammar, ImageLayout, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
+    EncodePieces,
     EncodePrompt,
     Grant,
     Keep,
+    LayOutImages,
     LimitSnapshots,
     ListSlots,
     Load,
@@ -72,9 +74,21 @@ class Worker:
         self.generating += 1
         return inbox
 
+    async def compile(self, grammar: Grammar) -> None:
+        """Have it ready for a `generate`. Raises BadRequestError if it cannot be enforced."""
+        await self.child.call(grammar)
+
     async def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
         tokens: list[int] = await self.child.call(EncodePrompt(prompt, context))
         return tokens
+
+    async def encode_pieces(self, pieces: list[PromptText], context: list[int]) -> list[list[int]]:
+        tokens: list[list[int]] = await self.child.call(EncodePieces(pieces, context))
+        return tokens
+
+    async def lay_out(self, files: list[bytes]) -> list[ImageLayout]:
+        layouts: list[ImageLayout] = await self.child.call(LayOutImages(files))
+        return layouts
 
     async def tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
         tokens, pieces = await self.child.call(request)
@@ -88,9 +102,9 @@ class Worker:
         states: list[SlotState] = await self.child.call(ListSlots())
         return states
 
-    async def keep(self, prompt: list[int], *, pin: bool) -> None:
+    async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: bool) -> None:
         """Wait until a lasting prompt is on disk."""
-        while not await self.child.call(Keep(prompt, pin)):
+        while not await self.child.call(Keep(prompt, adapters, pin)):
             await asyncio.sleep(_KEEP_POLL_SECONDS)
 
     async def clear_cache(self) -> None:

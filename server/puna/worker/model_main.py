@@ -15,13 +15,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, assert_never
 
+from puna.engine.images import Patch
 from puna.engine.loop import Engine, Events
 from puna.engine.reply import Reply
 from puna.errors import PunaError
 from puna.llama.measuring import footprint
 from puna.sizes import Footprint
-from puna.types import Delta, Demand, Generation
+from puna.types import Delta, Demand, Generation, Grammar
 from puna.worker.channel import Cancel, Parent, as_puna_error
+from puna.worker.grammars import Grammars
 from puna.worker.loading import (
     measure_gpus,
     open_context,
@@ -32,9 +34,11 @@ from puna.worker.loading import (
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
+    EncodePieces,
     EncodePrompt,
     Grant,
     Keep,
+    LayOutImages,
     LimitSnapshots,
     ListSlots,
     Load,
@@ -45,11 +49,14 @@ from puna.worker.messages import (
 )
 from puna.worker.scoring import Host, Scoring, write_tokens
 from puna.worker.scoring_messages import ScoringRequest, WriteTokens
+from puna.worker.vision import Eyes
 
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
 
-TextRequest = EncodePrompt | Tokenize | Detokenize | WriteTokens
+TextRequest = (
+    EncodePrompt | EncodePieces | LayOutImages | Tokenize | Detokenize | Grammar | WriteTokens
+)
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots
 Request = (
     Generation
@@ -70,7 +77,8 @@ class ModelWorker:
         self._load_id, self._load = wait_for_load(parent, requests)
         self._for_the_loop: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grants: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._was_granted = False
+        self._may_have_grown = False
+        self._eyes = Eyes()
         self._pool = ThreadPoolExecutor(2)
         # Started before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
@@ -94,10 +102,12 @@ class ModelWorker:
     def _open(self, load: Load) -> Loaded:
         model = open_model(load.weights, load.engine)
         vocabulary = self._vocabulary = model.vocabulary
+        self._grammars = Grammars(vocabulary)
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
         if not load.engine:
             return Loaded(vocabulary.special, added_bos, Footprint())
         self._context, warnings = open_context(model, load.engine)
+        warnings += self._eyes.open(load.weights.projector, model, load.engine)
         self._engine = Engine(
             self._context,
             open_snapshots(self._context, load.weights, load.engine.cache),
@@ -105,10 +115,21 @@ class ModelWorker:
             emit=self._emit,
             grant=self._ask_for_cells,
         )
-        later, grant = self._for_the_loop.put, self._ask_for_cells
-        host = Host(self._parent, self._load_id, load.engine, self._context, later, grant)
-        self._scoring = Scoring(host)
-        return Loaded(vocabulary.special, added_bos, footprint(self._context), warnings)
+        later, grant, report = self._for_the_loop.put, self._ask_for_cells, self._report_footprint
+        self._scoring = Scoring(
+            Host(self._parent, load.engine, self._context, later, grant, report)
+        )
+        return Loaded(vocabulary.special, added_bos, self._footprint(), warnings)
+
+    def _footprint(self) -> Footprint:
+        return footprint(self._context, [*self._eyes.buffers, *self._scoring.buffers])
+
+    def _report_footprint(self) -> None:
+        self._parent.send([(self._load_id, self._footprint(), False)])
+
+    def _submit(self, reply: Reply, patches: list[Patch]) -> None:
+        self._engine.submit(reply, patches)
+        self._may_have_grown |= bool(reply.job.adapters)
 
     def _work(self) -> float | None:
         """Take a step, if there is one. Gives the seconds that it may then wait for a request."""
@@ -116,9 +137,9 @@ class ModelWorker:
             self._for_the_loop.get()()
         if self._engine.scheduler.has_work:
             self._engine.step()
-            if self._was_granted:
-                self._was_granted = False
-                self._parent.send([(self._load_id, self._scoring.footprint(), False)])
+            if self._may_have_grown:
+                self._may_have_grown = False
+                self._report_footprint()
         delay = self._engine.cache.tend()
         return 0 if self._engine.scheduler.has_work else delay
 
@@ -131,7 +152,7 @@ class ModelWorker:
 
     def _ask_for_cells(self, demand: Demand) -> int:
         self._parent.send([(self._load_id, demand, False)])
-        self._was_granted = True
+        self._may_have_grown = True
         return self._grants.get()
 
     def _limit_snapshots(self, headroom: int) -> None:
@@ -151,8 +172,10 @@ class ModelWorker:
     def _dispatch(self, request_id: int, request: Request) -> None:
         match request:
             case Generation():
-                reply = Reply(request_id, request, self._vocabulary)
-                self._for_the_loop.put(partial(self._engine.submit, reply))
+                matcher = self._grammars.matcher(request.grammar) if request.grammar else None
+                reply = Reply(request_id, request, self._vocabulary, matcher)
+                patches = self._eyes.patches(request.images)
+                self._for_the_loop.put(partial(self._submit, reply, patches))
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._engine.cancel, request_id))
@@ -163,7 +186,9 @@ class ModelWorker:
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
             case Keep():
-                keep = partial(self._engine.cache.keep, request.prompt, pin=request.pin)
+                keep = partial(
+                    self._engine.cache.keep, request.prompt, request.adapters, pin=request.pin
+                )
                 self._for_the_loop.put(partial(self._parent.answer, request_id, keep))
             case ClearCache():
                 clear = self._engine.clear_cache
@@ -188,10 +213,18 @@ class ModelWorker:
             case EncodePrompt():
                 length = len(request.prompt.text) + len(request.context)
                 self._answer(request_id, length, partial(self._encode, request))
+            case EncodePieces():
+                self._pool.submit(self._parent.answer, request_id, partial(self._pieces, request))
+            case LayOutImages():
+                lay_out = partial(self._eyes.lay_out, request.files)
+                self._eyes.thread.submit(self._parent.answer, request_id, lay_out)
             case Tokenize():
                 self._answer(request_id, len(request.text), partial(self._tokenize, request))
             case Detokenize():
                 self._answer(request_id, len(request.tokens), partial(self._detokenize, request))
+            case Grammar():
+                work = partial(self._grammars.compile, request)
+                self._pool.submit(self._parent.answer, request_id, work)
             case WriteTokens():
                 work = partial(write_tokens, self._vocabulary, request)
                 self._answer(request_id, len(request.text), work)
@@ -207,6 +240,11 @@ class ModelWorker:
     def _encode(self, request: EncodePrompt) -> list[int]:
         self._vocabulary.check(request.context, "context")
         return self._vocabulary.encode_prompt(request.prompt, request.context)
+
+    def _pieces(self, request: EncodePieces) -> list[list[int]]:
+        first, *later = request.pieces
+        opening = self._encode(EncodePrompt(first, request.context))
+        return [opening, *map(self._vocabulary.encode_piece, later)]
 
     def _tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
         tokens = self._vocabulary.tokenize(

@@ -3,17 +3,18 @@
 import hashlib
 from array import array
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from puna.errors import PunaError
 from puna.llama.context import Context
+from puna.llama.log import Buffer
 from puna.llama.measuring import footprint
 from puna.llama.scorer import Scorer
 from puna.llama.vocabulary import Vocabulary
 from puna.llama.windows import windows_of_tokens
 from puna.scores import SCORING_CELLS, Assignment
-from puna.sizes import Footprint
 from puna.types import Demand
 from puna.worker.channel import Parent
 from puna.worker.loading import open_context
@@ -54,17 +55,18 @@ class Host:
     """What scoring needs of the worker that it runs in."""
 
     parent: Parent
-    load_id: int
     setup: EngineSetup
     context: Context  # the engine's
     on_the_loop: Callable[[Callable[[], None]], None]
     grant: Callable[[Demand], int]
+    report_footprint: Callable[[], None]
 
 
 class Scoring:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._scorers: dict[int, Scorer] = {}
+        self._endings: dict[int, ExitStack] = {}
 
     def dispatch(self, request_id: int, request: ScoringRequest) -> None:
         """On the thread that reads requests, so that it can stop a batch."""
@@ -83,37 +85,30 @@ class Scoring:
                     scorer.interruption.set()
                 host.on_the_loop(partial(self._end, request.key))
 
-    def footprint(self) -> Footprint:
-        """The whole worker's."""
-        whole = footprint(self._host.context)
-        contexts = [scorer.context for scorer in self._scorers.values()]
-        buffers = [buffer for context in contexts for buffer in context.buffers]
-        gpus = tuple(
-            replace(share, size=share.size + sum(b.size for b in buffers if b.gpu == share.name))
-            for share in whole.gpus
-        )
-        if whole.gpu_bytes == whole.total_bytes:
-            return replace(whole, gpus=gpus, total_bytes=sum(share.size for share in gpus))
-        logits = sum(self._logit_bytes(context.most_outputs) for context in contexts)
-        added = logits + sum(buffer.size for buffer in buffers)
-        return replace(whole, gpus=gpus, total_bytes=whole.total_bytes + added)
+    @property
+    def buffers(self) -> list[Buffer]:
+        buffers = []
+        for context in (scorer.context for scorer in self._scorers.values()):
+            logits = Buffer("CPU", "output", self._logit_bytes(context.most_outputs))
+            buffers += [*context.buffers, logits]
+        return buffers
 
     def _start(self, request: StartScoring) -> None:
-        try:
+        model = self._host.context.model
+        with ExitStack() as stack:
+            stack.callback(self._host.report_footprint)  # which ends the pool's grant
             setup = self._affordable_setup(request.assignment)
-            context, _ = open_context(self._host.context.model, setup)
+            stack.enter_context(model.adapters.holding(request.adapters))
+            context = stack.enter_context(closing(open_context(model, setup)[0]))
+            context.use_adapters(request.adapters)
             threads = min(request.threads or setup.threads, setup.threads)
-            self._scorers[request.key] = Scorer(context, request.assignment, threads)
-        finally:
-            self._report()  # which also tells the pool that its grant is spent
+            scorer = stack.enter_context(closing(Scorer(context, request.assignment, threads)))
+            self._scorers[request.key], self._endings[request.key] = scorer, stack.pop_all()
+        self._host.report_footprint()
 
     def _end(self, key: int) -> None:
-        if scorer := self._scorers.pop(key, None):
-            scorer.close()
-            self._report()
-
-    def _report(self) -> None:
-        self._host.parent.send([(self._host.load_id, self.footprint(), False)])
+        if self._scorers.pop(key, None):
+            self._endings.pop(key).close()
 
     def _affordable_setup(self, assignment: Assignment) -> EngineSetup:
         """The usual one, or where memory is short, one chunk at a time in narrow batches."""

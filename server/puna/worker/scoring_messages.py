@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from puna.scores import Assignment
+from puna.types import Adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class ScoringRequest:
 @dataclass(frozen=True, slots=True)
 class StartScoring(ScoringRequest):
     assignment: Assignment
+    adapters: tuple[Adapter, ...]
     threads: int  # 0 for the usual number
 
 

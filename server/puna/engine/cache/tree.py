@@ -2,12 +2,15 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
 
 from puna.engine.ledger import common_prefix
-from puna.snapshots.blocks import BLOCK_TOKENS, TOKEN_BYTES, Block, Contents, block_name
+from puna.snapshots.blocks import BLOCK_TOKENS, TOKEN_BYTES, Block, Contents, block_name, digest
+from puna.types import Adapter
 
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
+_FAMILY_DIGITS = 8  # of a key, with which those of its adapters start too
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +41,19 @@ class Tree:
         self.nodes: dict[str, Node] = {}
         # Sorted by tokens, so that the nearest to a prompt is next to where that would stand.
         self._children: dict[str, list[Node]] = {}
+
+    def under(self, adapters: tuple[Adapter, ...]) -> "Tree":
+        """The same blocks, searched from the root of those that these adapters computed."""
+        if not adapters:
+            return self
+        view = copy(self)
+        own = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
+        view.key = self.key[:_FAMILY_DIGITS] + own[_FAMILY_DIGITS:]
+        return view
+
+    def is_root(self, name: str) -> bool:
+        """Of this model, with any adapters or none."""
+        return name.startswith(self.key[:_FAMILY_DIGITS])
 
     def add(self, node: Node) -> None:
         self.nodes[node.block.name] = node

@@ -121,8 +121,9 @@ class Measurer:
             resident.num_ctx = resident.num_ctx or assignment.length
             subject.warn(*resident.warnings_for(subject.booking))
             threads = max(0, subject.options.num_thread)
+            request = StartScoring(key, assignment, subject.model.adapters, threads)
             try:
-                await lease.worker.child.call(StartScoring(key, assignment, threads))
+                await lease.worker.child.call(request)
             except BaseException:
                 lease.worker.child.tell(EndScoring(key))
                 raise

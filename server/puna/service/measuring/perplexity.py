@@ -161,7 +161,7 @@ def _identity(study: Study, subject: Subject) -> object:
     assert setup
     return (
         (model.weights.identity, model.weights.overrides),
-        [layer.digest for layer in model.recipe.files],
+        [adapter.digest for adapter in model.adapters],
         (setup.cache_type, setup.flash_attention, metadata.version("llama-cpp-python")),
         (hashlib.sha256(study.text.encode(errors="replace")).hexdigest(), study.length),
     )
