@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.attachments import write_adapter
-from tests.e2e.harness import FOR_EVER, eventually
+from tests.e2e.harness import FOR_EVER, eventually, running
 from tests.random_gguf import write_random_model
 
 CTX = 64
@@ -19,6 +19,14 @@ GREEDY = {"temperature": 0, "num_predict": 1}
 def letters(count):
     """The tiny models have one token for each, and a BOS before them."""
     return "".join(random.Random(0).choices(string.ascii_letters, k=count))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """One of its own, with room for only two models, so that those compared must take turns."""
+    with running(tmp_path_factory.mktemp("server"), OLLAMA_MAX_LOADED_MODELS="2") as server:
+        yield server
+        assert "Traceback" not in server.log, server.log
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from puna.errors import PunaError
 from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import Model
 from puna.llama.scorer import Scorer
 from puna.scores import Assignment, Reference
-from puna.worker.scoring import write_tokens
-from puna.worker.scoring_messages import WriteTokens
+from puna.worker.messages import EngineSetup
+from puna.worker.scoring import Host, Scoring, write_tokens
+from puna.worker.scoring_messages import EndScoring, ScoreBatch, StartScoring, WriteTokens
 from tests.random_gguf import ARCHITECTURES, POISON, prompt, write_random_model
 from tests.scripted_gguf import BOS
 
@@ -115,3 +117,25 @@ def test_a_long_text_is_written_as_one_call_would_tokenise_it(load, tmp_path):
         written = write_tokens(vocabulary, WriteTokens(text, tmp_path / "tokens", most))
         assert np.fromfile(tmp_path / "tokens", np.int32).tolist() == whole[:most]
         assert written.count == len(whole[:most])
+
+
+def test_short_of_memory_it_reads_one_chunk_at_a_time_or_says_why_not(load, assignment):
+    def first_batch(most_cells):
+        def grant(demand):
+            return min(demand.essential, most_cells)
+
+        answers = []
+        parent = SimpleNamespace(answer=lambda _, work: answers.append(work()))
+        setup = EngineSetup(1, 256, 32, 1, None, "f16", None, None)
+        with closing(Context(load(), cells=256, slots=1, batch_size=32, threads=1)) as context:
+            scoring = Scoring(Host(parent, setup, context, lambda job: job(), grant, lambda: None))
+            for request in (StartScoring(0, assignment, (), 0), ScoreBatch(0), EndScoring(0)):
+                scoring.dispatch(0, request)
+        assert scoring.buffers == []
+        return answers[-1].scores
+
+    together, [alone] = first_batch(10_000), first_batch(600)
+    assert len(together) == CHUNKS
+    assert alone.loss == pytest.approx(together[0].loss, rel=1e-3)
+    with pytest.raises(PunaError, match="no memory to score 50 tokens"):
+        first_batch(256)

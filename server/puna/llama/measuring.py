@@ -15,10 +15,10 @@ _CACHE = re.compile(
 )
 
 
-def footprint(context: Context, projector: Sequence[Buffer] = ()) -> Footprint:
+def footprint(context: Context, others: Sequence[Buffer] = ()) -> Footprint:
     """From the buffers that exist. llama.cpp's count of "offloaded" layers is only its intent."""
     model = context.model
-    beside_weights = [*context.buffers, *model.adapters.buffers, *projector]
+    beside_weights = [*context.buffers, *model.adapters.buffers, *others]
     buffers = model.buffers + beside_weights
 
     def growth_per_cell(gpu: str | None) -> int:

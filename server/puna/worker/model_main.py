@@ -58,17 +58,8 @@ TextRequest = (
     EncodePrompt | EncodePieces | LayOutImages | Tokenize | Detokenize | Grammar | WriteTokens
 )
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots
-Request = (
-    Generation
-    | Cancel
-    | MemoryRequest
-    | ListSlots
-    | Keep
-    | ClearCache
-    | Retire
-    | TextRequest
-    | ScoringRequest
-)
+EngineRequest = Generation | Cancel | ListSlots | Keep | ClearCache | Retire
+Request = EngineRequest | MemoryRequest | TextRequest | ScoringRequest
 
 
 class ModelWorker:
@@ -226,8 +217,8 @@ class ModelWorker:
                 work = partial(self._grammars.compile, request)
                 self._pool.submit(self._parent.answer, request_id, work)
             case WriteTokens():
-                work = partial(write_tokens, self._vocabulary, request)
-                self._answer(request_id, len(request.text), work)
+                write = partial(write_tokens, self._vocabulary, request)
+                self._answer(request_id, len(request.text), write)
             case _:
                 assert_never(request)
 

@@ -2,8 +2,8 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -34,6 +34,16 @@ _NARROWEST = 64  # below this, the CPU's attention is another, slower kernel
 _LOGIT_BYTES = 4
 
 
+@contextmanager
+def _scratch_faults() -> Iterator[None]:
+    """The disk may be full, and a run that is cancelled takes its files with it."""
+    try:
+        yield
+    except OSError as error:
+        raise PunaError(f"a scratch file in PUNA_HOME could not be used: {error}") from None
+
+
+@_scratch_faults()
 def write_tokens(vocabulary: Vocabulary, request: WriteTokens) -> Written:
     """As llama-perplexity reads a text: after a BOS, with special tokens as plain text."""
     tokenize = partial(vocabulary.tokenize, add_special=False, parse_special=False)
@@ -77,7 +87,7 @@ class Scoring:
                 host.on_the_loop(partial(answer, partial(self._start, request)))
             case ScoreBatch() if scorer:
                 scorer.interruption.clear()
-                host.on_the_loop(partial(answer, scorer.step))
+                host.on_the_loop(partial(answer, _scratch_faults()(scorer.step)))
             case Interrupt() if scorer:
                 scorer.interruption.set()
             case EndScoring():
