@@ -84,6 +84,15 @@ def test_a_journal_keeps_what_came_before_and_after_a_torn_line(tmp_path):
     assert Journal(tmp_path, "another run").read() == []
 
 
+def test_a_journal_outlasts_a_shorter_run(tmp_path):
+    journal = Journal(tmp_path, "run")
+    journal.append([score_of([1.0], chunk) for chunk in range(4)])
+    journal.finish(2)
+    assert len(journal.read()) == 4
+    journal.finish(4)
+    assert journal.read() == []
+
+
 def test_a_journal_of_the_first_format_opens(tmp_path):
     journal = Journal(tmp_path, "run")
     journal.append([])

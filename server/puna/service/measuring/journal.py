@@ -46,6 +46,11 @@ class Journal:
             # The newline comes first, so that a torn line does not spoil the next.
             file.write("".join(f"\n{json.dumps(asdict(score))}" for score in scores))
 
+    def finish(self, chunks: int) -> None:
+        """A short run must not cost a longer, interrupted one what that has done."""
+        if len(self.read()) <= chunks:
+            self.remove()
+
     def remove(self) -> None:
         self._path.unlink(missing_ok=True)
 

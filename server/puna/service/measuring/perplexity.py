@@ -91,7 +91,7 @@ async def measure_perplexity(
         results.append(summarize(run.subject, run.scores, first, study.length, run.resumed))
         for warning in results[-1].warnings:
             log.warning("%s: %s", run.subject.model.name, warning)
-        await asyncio.to_thread(run.journal.remove)
+        await asyncio.to_thread(run.journal.finish, run.chunks)
     yield results
 
 
