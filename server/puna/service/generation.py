@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from puna.config import Settings
 from puna.errors import BadRequestError
@@ -12,10 +12,11 @@ from puna.pool import Lease, Pool
 from puna.service.booking import Booker
 from puna.service.catalog import Catalog, Model
 from puna.service.prompts import Prompt, PromptBuilder, write_script
+from puna.service.replies import ReplyPlan, plan_reply
 from puna.service.requests import Done, Request, Started, Usage
 from puna.service.templating import Templating
 from puna.store.manifests import ADAPTER
-from puna.types import Conversation, Delta, Finish, Generation
+from puna.types import Delta, Finish, Generation
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Prepared:
     load_duration: int
     prompt: Prompt | None = None
     fallback: str = ""  # of the template
+    plan: ReplyPlan = field(default_factory=ReplyPlan)
 
 
 class Generator:
@@ -63,10 +65,16 @@ class Generator:
                 yield Done("render", prepared.warnings, rendered=text)
             else:
                 generation = _generation(request, prepared, prompt)
+                if generation.grammar:
+                    await lease.worker.compile(generation.grammar)
+                splitter = prepared.plan.splitter
                 with lease.worker.generate(generation, lease.release) as events:
                     yield Started(len(prompt.tokens))
                     while isinstance(event := await events.next(), Delta):
-                        yield event
+                        for part in splitter.feed(event) if splitter else (event,):
+                            yield part
+                for part in splitter.close() if splitter else ():
+                    yield part
                 yield _done(event, prepared, prompt, started)
         finally:
             lease.release()
@@ -91,8 +99,8 @@ class Generator:
                 prepared.prompt = await builder.build(script, model)
                 prepared.warnings += prepared.prompt.warnings
                 prepared.fallback = script.choice.fallback
-                if not request.render_only:
-                    prepared.warnings += _unparsed_parts(request.conversation)
+                prepared.plan = plan_reply(request, script, prepared.prompt)
+                prepared.warnings += prepared.plan.warnings
             return prepared
 
         return (await self._pool.lease(booking, with_worker))[1]
@@ -118,7 +126,8 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
         end_tokens=prepared.model.end_tokens | prompt.end_tokens,
         top_logprobs=request.top_logprobs,
         scores_prompt=request.scores_prompt,
-        grammar=request.grammar,
+        grammar=prepared.plan.grammar,
+        thinking_budget=prepared.plan.thinking_budget,
         chunk_limit=options.num_batch if options.num_batch > 0 else None,
         threads=options.num_thread if options.num_thread > 0 else None,
         draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
@@ -130,6 +139,7 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
 def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> Done:
     model, length = prepared.model, len(prompt.tokens)
     warnings = prepared.warnings + _ending_warnings(finish, prepared.options, prepared.num_ctx)
+    warnings += prepared.plan.ending_warnings()
     logged_once = (prepared.fallback, *model.repairs, *prepared.lease.resident.warnings)
     for warning in warnings:
         if warning not in logged_once:
@@ -165,15 +175,6 @@ def _ending_warnings(finish: Finish, options: Options, num_ctx: int) -> list[str
     if finish.eval_count == options.reply_limit:
         return [f"{cut}, the limit where num_predict is not set."]
     return [f"{cut}, because the context (num_ctx {num_ctx}) is full."]
-
-
-def _unparsed_parts(conversation: Conversation) -> list[str]:
-    asked = {"tool calls": conversation.tools, "thinking": conversation.think}
-    return [
-        f"Puna cannot separate {part} yet, so the reply has all of it as plain text."
-        for part, is_asked in asked.items()
-        if is_asked
-    ]
 
 
 def _usage(finish: Finish, prompt: Prompt, load_duration: int, started: int) -> Usage:

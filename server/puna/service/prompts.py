@@ -1,10 +1,14 @@
 """From a request's conversation to tokens that fit the context."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from puna.chat.choice import Choice
 from puna.chat.rendering import Rendered
+from puna.chat.replies.described import with_tools_described
+from puna.chat.replies.formats import ReplyFormat
+from puna.chat.replies.schemas import tools_by_name
 from puna.chat.templates import Template
 from puna.chat.truncation import Messages, fit_messages
 from puna.errors import BadRequestError, PromptTooLongError
@@ -15,6 +19,8 @@ from puna.service.templating import Binding, Templating
 from puna.types import Conversation, Message, PromptText
 from puna.worker.handle import Worker
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(slots=True)
 class Prompt:
@@ -24,6 +30,7 @@ class Prompt:
     end_tokens: frozenset[int] = frozenset()
     stops: tuple[str, ...] = ()
     is_cut: bool = False  # the tokens are no longer those of the text
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +40,14 @@ class Script:
     conversation: Conversation
     choice: Choice
     is_verbatim: bool  # the one message is the prompt
+    describes_tools: bool = False  # in its messages, as the template has no place for them
 
 
 async def write_script(request: Request, model: Model, templating: Templating) -> Script:
-    conversation = request.conversation
+    _check_tool_choice(request)
+    conversation, mode = request.conversation, request.tool_choice.mode
+    if mode == "none":  # a model that sees tools would write its call as text
+        conversation = replace(conversation, tools=())
     if not request.raw:
         conversation = replace(conversation, messages=_with_stored_messages(request, model))
     wanted = {
@@ -50,14 +61,39 @@ async def write_script(request: Request, model: Model, templating: Templating) -
         await templating.check_syntax(template)
         choice = Choice(template, await templating.inspect(template), "the request has one")
     else:
-        choice = (await templating.choices(model)).for_needs(needs)
-    if missing := needs - choice.traits.capabilities:
+        choices = await templating.choices(model)
+        choice = choices.for_needs(needs)
+        if request.may_drop_thinking and not needs <= choice.traits.capabilities:
+            choice = choices.for_needs(needs - {"thinking"})
+    missing = needs - choice.traits.capabilities
+    if "thinking" in missing and request.may_drop_thinking:
+        log.info("%s: thinking was asked for and dropped, as the model cannot think", model.name)
+        conversation = replace(conversation, think=None)
+        missing.remove("thinking")
+    if describes_tools := "tools" in missing and mode == "required":
+        conversation = with_tools_described(
+            conversation, takes_system=not choice.traits.drops_system
+        )
+        missing.remove("tools")
+    if missing:
         raise BadRequestError(f"{model.name} does not support {min(missing)}")
     if conversation.think is None and "thinking" in choice.traits.capabilities:
         # Ollama's default. A Jinja template has one of its own, which transformers leaves to it.
         conversation = replace(conversation, think=None if choice.template.is_jinja else True)
     is_bare = not conversation.is_chat and len(conversation.messages) == 1
-    return Script(conversation, choice, request.raw or (choice.is_base_model and is_bare))
+    is_verbatim = request.raw or (choice.is_base_model and is_bare)
+    return Script(conversation, choice, is_verbatim, describes_tools)
+
+
+def _check_tool_choice(request: Request) -> None:
+    choice = request.tool_choice
+    if choice.mode != "required":
+        return
+    tools = tools_by_name(request.conversation.tools)
+    if not tools:
+        raise BadRequestError("tool_choice: it requires a call, but the request has no tools")
+    if choice.name and choice.name not in tools:
+        raise BadRequestError(f"tool_choice: {choice.name[:128]!r} is not one of the tools")
 
 
 def _with_stored_messages(request: Request, model: Model) -> Messages:
@@ -87,6 +123,7 @@ class PromptBuilder:
         # A model's own template knows how its turns end, even in a raw prompt. ChatML does not.
         if not script.is_verbatim or template.origin != "chatml":
             prompt.end_tokens, prompt.stops = binding.end_tokens, binding.stops
+        prompt.reply_format = binding.reply_format
         if not prompt.tokens:
             raise BadRequestError(
                 "the prompt has no tokens; the template may have dropped its text"

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 from puna.chat import choice, inspection
 from puna.chat.choice import Choices
 from puna.chat.rendering import Markers, Rendered
+from puna.chat.replies.formats import ReplyFormat
+from puna.chat.replies.learning import learn_format
 from puna.chat.templates import CHATML_END, Template, Traits
 from puna.errors import TemplateError
 from puna.service.catalog import Model
@@ -33,6 +35,7 @@ class Binding:
     end_of_turn: str | None
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
+    reply_format: ReplyFormat
 
 
 class Templating:
@@ -71,10 +74,15 @@ class Templating:
 
     async def bind(self, template: Template, model: Model, special: SpecialTokens) -> Binding:
         async def work() -> Binding:
-            closer = None
-            if not (await self.inspect(template)).fault:
+            closer, reply_format, traits = None, ReplyFormat(), await self.inspect(template)
+            if not traits.fault:
                 find = partial(inspection.find_end_of_turn, special=special)
                 closer = await self._sample(template, find)
+            if able := traits.capabilities & {"tools", "thinking"}:
+                learn = partial(
+                    learn_format, capabilities=able, special=special, end_of_turn=closer
+                )
+                reply_format = await self._sample(template, learn)
             tokens = special.control | special.added
             return Binding(
                 template,
@@ -83,6 +91,7 @@ class Templating:
                 frozenset([tokens[closer]] if closer else ()),
                 # A model that was not made for ChatML spells its marker out.
                 (CHATML_END,) if template.origin == "chatml" else (),
+                reply_format,
             )
 
         return await self._once((template, model.weights), work)

@@ -8,11 +8,12 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from puna.api.bodies import read_body, service_of
+from puna.api.ollama.constraints import read_tool_choice
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, refuse_unsupported
 from puna.api.responses import Line, Lines, timestamp, without_empty
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
-from puna.types import Conversation, Delta, Logprob, Message
+from puna.types import Conversation, Delta, Logprob, Message, ToolCall
 
 router = APIRouter()
 
@@ -29,7 +30,7 @@ async def generate(http: HttpRequest) -> Response:
     request = replace(
         _request(body, conversation), template=body.template, raw=body.raw, context=body.context
     )
-    return _respond(http, request, lambda text: {"response": text})
+    return _respond(http, request, _response)
 
 
 @router.post("/api/chat")
@@ -37,31 +38,56 @@ async def chat(http: HttpRequest) -> Response:
     body = await read_body(http, ChatBody)
     messages = tuple(message.to_message() for message in body.messages)
     request = _request(body, Conversation(messages, tuple(body.tools), body.think))
-    return _respond(http, request, lambda text: {"message": {"role": "assistant", "content": text}})
+    choice = read_tool_choice(body.tool_choice, is_parallel=body.parallel_tool_calls)
+    return _respond(http, replace(request, tool_choice=choice), _message)
+
+
+def _response(delta: Delta) -> Line:
+    return {"response": delta.text} | without_empty({"thinking": delta.thinking})
+
+
+def _message(delta: Delta) -> Line:
+    parts = {"thinking": delta.thinking, "tool_calls": [_call(each) for each in delta.tool_calls]}
+    return {"message": {"role": "assistant", "content": delta.text} | without_empty(parts)}
+
+
+def _call(call: ToolCall) -> Line:
+    function = {"index": call.index, "name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "function": function}
+
+
+def _folded(deltas: list[Delta]) -> Delta:
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        tuple(entry for delta in deltas for entry in delta.logprobs),
+        "".join(delta.thinking for delta in deltas),
+        tuple(call for delta in deltas for call in delta.tool_calls),
+    )
 
 
 def _request(body: Completion, conversation: Conversation) -> Request:
-    refuse_unsupported(format=body.format)
+    limits, options = body.over(body.options)
     return Request(
         body.model,
         conversation,
-        options=body.options,
+        options=options,
         keep_alive=body.keep_alive,
         truncate=body.truncate,
         top_logprobs=body.top_logprobs if body.logprobs else None,
         stream=body.stream,
         render_only=body.render_only,
+        grammar=limits.to_grammar(body.format),
+        thinking_budget=limits.most_thinking,
     )
 
 
-def _respond(http: HttpRequest, request: Request, wrap: Callable[[str], Line]) -> Response:
+def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line]) -> Response:
     # As in Ollama, an answer that is not a reply is one JSON object even if a stream was asked for.
     stream = request.stream and bool(request.conversation.messages) and not request.render_only
 
-    def line(deltas: list[Delta]) -> Line:
-        fields = {"model": request.model, "created_at": timestamp()}
-        fields |= wrap("".join(delta.text for delta in deltas))
-        logprobs = [_logprob(entry) for delta in deltas for entry in delta.logprobs]
+    def line(delta: Delta) -> Line:
+        fields = {"model": request.model, "created_at": timestamp()} | wrap(delta)
+        logprobs = [_logprob(entry) for entry in delta.logprobs]
         return fields | ({"logprobs": logprobs, "done": False} if logprobs else {"done": False})
 
     async def lines() -> AsyncGenerator[Line]:
@@ -69,11 +95,11 @@ def _respond(http: HttpRequest, request: Request, wrap: Callable[[str], Line]) -
         async with aclosing(service_of(http).generator.reply(request)) as events:
             async for event in events:
                 if isinstance(event, Done):
-                    yield line(unsent) | _final_fields(event, request)
+                    yield line(_folded(unsent)) | _final_fields(event, request)
                 elif isinstance(event, Started):
                     continue
                 elif stream:
-                    yield line([event])
+                    yield line(event)
                 else:
                     unsent.append(event)
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from puna.api.ollama.constraints import Format, Limits
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
@@ -65,13 +66,13 @@ class WireMessage(Fields):
         )
 
 
-class Completion(Named):
+class Completion(Named, Limits):
     """What generate and chat have in common."""
 
     stream: bool = True
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
-    format: Any = None
+    format: Format = None
     think: Annotated[
         bool | Literal["low", "medium", "high", "max"] | None, BeforeValidator(_think)
     ] = None
@@ -94,6 +95,8 @@ class GenerateBody(Completion):
 class ChatBody(Completion):
     messages: list[WireMessage] = Field(default_factory=list)
     tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
 
 
 class ShowBody(Named):

@@ -1,0 +1,172 @@
+"""Reads one tool call, from the end of its lead to the end of its arguments."""
+
+import html
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from puna.chat.replies.formats import Calls, Envelope, Pairs, ValueForm
+from puna.chat.replies.literals import LiteralReader, read_literal, unescape
+from puna.chat.replies.patterns import (
+    KEY,
+    atoms,
+    finder,
+    matcher,
+    odd_characters,
+    through_first_marker,
+)
+from puna.chat.replies.schemas import Tool
+from puna.chat.replies.tape import MismatchError, Reading, Tape
+from puna.types import ToolCall
+
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args")
+_USUAL_KEYS = frozenset({"name", "id", "type", "function", *_ARGUMENTS_KEYS})
+_ONE_LINE_LITERAL = {quote: re.compile(rf"(?:[^\\\n{quote}]|\\.)*+") for quote in "\"'"}
+_LINE_END = re.compile(r"(?:[ \t]{0,8}\r?\n|[ \t]{0,8}\r?\Z)?")
+
+
+@dataclass(frozen=True, slots=True)
+class CallReader:
+    """Raises MismatchError where the text stops being a call to one of the tools."""
+
+    tape: Tape
+    syntax: Calls
+    tools: dict[str, Tool]
+    is_bound: bool  # a grammar wrote the call
+
+    def read(self, name: str, call_id: str, *, is_marked: bool) -> Reading[ToolCall]:
+        layout = self.syntax.layout
+        if isinstance(layout, Pairs):
+            reader = _PairReader(self, layout, self.tools[name])
+            return ToolCall(name, (yield from reader.read()), call_id)
+        if layout:
+            fields = yield from self._envelope(layout, is_marked)
+            name, arguments = self._unwrap(layout, fields, name)
+            call_id = str(fields.get("id", call_id))
+        else:
+            arguments = yield from LiteralReader(self.tape).value()
+        if isinstance(arguments, str):  # as on OpenAI's wire
+            arguments = read_literal(arguments or "{}")
+        if not isinstance(arguments, dict):
+            raise MismatchError
+        tool = self.tools[name]
+        schemas = tool.properties
+        typed = {key: tool.typed(schemas.get(key), value) for key, value in arguments.items()}
+        return ToolCall(name, typed, call_id)
+
+    def _envelope(self, envelope: Envelope, is_marked: bool) -> Reading[dict[str, Any]]:
+        """Gives up as early as it can, so that JSON which is no call is not held back."""
+        literals, fields = LiteralReader(self.tape), {}
+        self.tape.advance(1)
+        while (key := (yield from literals.next_key())) is not None:
+            if not (is_marked or key in _USUAL_KEYS or key in envelope.keys or key in self.tools):
+                raise MismatchError
+            fields[key] = value = yield from literals.value()
+            if key == envelope.name_key and isinstance(value, str) and value not in self.tools:
+                raise MismatchError
+            yield from literals.pass_comma("}")
+        return fields
+
+    def _unwrap(self, envelope: Envelope, fields: dict[str, Any], name: str) -> tuple[str, Any]:
+        if not envelope.name_key and len(named := fields.keys() & self.tools.keys()) == 1:
+            name = named.pop()
+            return name, fields[name]
+        nested = (each for each in fields.values() if isinstance(each, dict))
+        for holder in (fields, *nested):
+            found = holder.get(envelope.name_key) or holder.get("name") or name
+            if isinstance(found, str) and found in self.tools:
+                keys = (envelope.arguments_key, *_ARGUMENTS_KEYS)
+                if key := next((key for key in keys if key in holder), None):
+                    return found, {} if holder[key] is None else holder[key]
+                # Other keys would be arguments out of place, which must not vanish.
+                if holder.keys() <= _USUAL_KEYS | envelope.keys:
+                    return found, {}
+        raise MismatchError
+
+
+class _PairReader:
+    def __init__(self, call: CallReader, pairs: Pairs, tool: Tool) -> None:
+        self._tape, self._syntax, self._is_bound = call.tape, call.syntax, call.is_bound
+        self._pairs, self._tool = pairs, tool
+        self._schemas = tool.properties
+        self._odd = odd_characters(list(self._schemas))
+        self._forms = sorted(pairs.forms, key=lambda form: -len(form.before.strip()))
+        self._string, self._number = pairs.form_of("string"), pairs.form_of("number")
+        self._closer = through_first_marker(call.syntax.tail)
+
+    def read(self) -> Reading[dict[str, Any]]:
+        arguments = {}
+        while not (yield from self._tape.look(matcher(self._closer))):
+            key, form = yield from self._key()
+            arguments[key] = yield from self._value(key, form)
+            if self._pairs.separator.strip():
+                yield from self._tape.take(matcher(self._pairs.separator))
+        return arguments
+
+    def _key(self) -> Reading[tuple[str, ValueForm]]:
+        found = []
+        for form in self._forms:
+            pattern = matcher(self._pairs.key + form.before, self._odd)
+            if match := (yield from self._tape.look(pattern)):
+                found.append((match, form))
+        if not found:
+            raise MismatchError
+        # With only a colon after it, a key could also run on to a later pair's colon.
+        match, form = min(found, key=lambda each: len(each[0]["key"]))
+        self._tape.advance(len(match[0]))
+        return match["key"].strip(), form
+
+    def _value(self, key: str, form: ValueForm) -> Reading[Any]:
+        schema = self._schemas.get(key)
+        if not form.after.strip() and self._string.after.strip():
+            quote = "" if self._string.quote else self._string.after.strip()
+            return self._tool.typed(schema, (yield from LiteralReader(self._tape, quote).value()))
+        if form.before.endswith("\n"):
+            self._tape.advance(len((yield from self._tape.run(_LINE_END))))
+        elif form.before.endswith(" "):
+            yield from self._tape.skip_space()
+        text = yield from self._text(form.after.replace(KEY, key), form.quote)
+        if form.quote and _ONE_LINE_LITERAL[form.quote].fullmatch(text):
+            text = unescape(text)
+        if self._is_bound:
+            is_json = not form.quote and self._tool.bare_strings(schema) is None
+            if is_json:
+                return read_literal(text)
+        elif self._pairs.escapes_html:
+            text = html.unescape(text)
+        if form.kind == "string" and form.before != self._number.before:
+            return self._tool.typed(schema, text)
+        return self._tool.from_text(schema, text)
+
+    def _text(self, after: str, quote: str) -> Reading[str]:
+        """A value may hold its own closer, so that only counts if the call goes on after it."""
+        tape = self._tape
+        parts: list[str] = []
+        stops = finder((after, "\\") if quote else (after or "\n",))
+        while True:
+            yield from tape.pass_until(stops, parts.append)
+            if tape.is_over:
+                raise MismatchError
+            if (yield from self._is_end_of_value(after, quote)):
+                yield from tape.take(matcher(after))
+                return "".join(parts)
+            parts.append(tape.advance(1))
+            if quote and parts[-1] == "\\":
+                parts.append(tape.advance(1))
+
+    def _is_end_of_value(self, after: str, quote: str) -> Reading[bool]:
+        pairs, syntax = self._pairs, self._syntax
+        follows = [pairs.separator + pairs.key + form.before for form in self._forms]
+        if not quote:
+            follows.append(self._closer)
+        else:  # code is full of `")`, and some templates do not escape it
+            ending = "".join(atom[0] for atom in atoms(syntax.ending)[:1])
+            follows += [syntax.tail + each for each in (syntax.next, ending) if each]
+            last = yield from self._tape.look(matcher(after + self._closer, is_padded=True))
+            if last and (yield from self._tape.ends_after(len(last[0]))):
+                return True
+        for following in follows:
+            pattern = matcher(after + following, self._odd, is_padded=True)
+            if (yield from self._tape.look(pattern)):
+                return True
+        return False

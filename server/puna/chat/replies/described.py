@@ -1,0 +1,40 @@
+"""Tools for a model whose template has no place for them: they are told of in plain messages."""
+
+import json
+from dataclasses import replace
+
+from puna.types import Conversation, Message
+
+_INSTRUCTION = (
+    "You can call these tools:\n{tools}\n\n"
+    'To call one, reply with only a JSON object: {{"name": <its name>, "arguments": <an object>}}'
+)
+
+
+def with_tools_described(conversation: Conversation, *, takes_system: bool) -> Conversation:
+    tools = "\n".join(_json(tool.get("function", tool)) for tool in conversation.tools)
+    instruction = _INSTRUCTION.format(tools=tools)
+    messages = list(conversation.messages)
+    role = "system" if takes_system else "user"
+    # Truncation keeps every system message, and the last question.
+    places = [index for index, message in enumerate(messages) if message.role == role]
+    if places:
+        place = places[0 if takes_system else -1]
+        content = f"{messages[place].content}\n\n{instruction}"
+        messages[place] = replace(messages[place], content=content)
+    else:
+        messages.insert(0, Message(role, instruction))
+    return replace(conversation, messages=tuple(map(_as_text, messages)), tools=())
+
+
+def _as_text(message: Message) -> Message:
+    if message.role == "tool":
+        content = f"Result of {message.tool_name or 'the call'}:\n{message.content}"
+        return Message("user", content, images=message.images)
+    calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls)
+    content = "\n".join(filter(None, (message.content, *calls)))
+    return replace(message, content=content, tool_calls=())
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,173 @@
+"""One grammar for a whole reply: free thinking, and then calls or an answer in a given form."""
+
+import json
+from typing import Any
+
+from puna.chat.replies.formats import Calls, Envelope, Pairs, ValueForm
+from puna.chat.replies.patterns import ARGUMENTS, HOLE, ID, INDEX, KEY, NAME, padding
+from puna.chat.replies.schemas import ANNOTATIONS, Schema, Tool
+from puna.chat.replies.splitter import Expectation
+from puna.errors import BadRequestError
+from puna.types import Grammar
+
+_SPACE = r"/[ \n]{1,4}/?"
+_FILLINGS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
+_UNBOUND_KEYWORDS = (
+    "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties",
+    "dependentRequired", "dependentSchemas", "dependencies", "propertyNames", "patternProperties",
+)  # fmt: skip
+
+
+def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
+    """Allows `answer` if there is one, and calls to the expected tools if there are any."""
+    form, thinking = expected.format, expected.format.thinking
+    calls = form.calls if expected.tools else None
+    if answer and not (calls or thinking or form.openers):
+        return answer
+    writer = _Writer(expected)
+    fresh, later = [], []
+    if answer:
+        # The closer is optional, since models end their turn without it as well.
+        closer = f"{_text(form.text_closer)}?" if form.openers and form.text_closer else ""
+        body = f"{writer.part(answer)} {closer}"
+        opener = form.text_opener if form.text_opener.strip() else ""
+        fresh.append(f"{_padded(opener)} {body}")
+        later.append(f"{_text(form.text_opener_after_thinking.lstrip())} {body}")
+    if calls:
+        space = padding(calls.lead)
+        fresh.append(f"{_text(space) + '?' if space else ''} {writer.calls(calls, calls.lead)}")
+        later.append(writer.calls(calls, calls.lead_after_thinking))
+    starts = [] if expected.is_thinking else fresh
+    if thinking:
+        opener = "" if expected.is_thinking else _text(thinking.opener)
+        thought = writer.text_through(thinking.closer.strip())
+        starts = [*starts, f"{opener} {thought} {_SPACE} {writer.rule(*later)}"]
+    source = "\n".join([f"start: {' | '.join(starts)}", *writer.rules.values()])
+    field = (
+        answer.field if answer and not calls else f"{answer.field} or tools" if answer else "tools"
+    )
+    return Grammar(
+        "lark", source, field, tuple((name, part) for part, name in writer.parts.items())
+    )
+
+
+class _Writer:
+    """Collects rules in llguidance's Lark. Each method gives an expression that uses them."""
+
+    def __init__(self, expected: Expectation) -> None:
+        self.rules: dict[str, str] = {}
+        self.parts: dict[Grammar, str] = {}
+        self._names: dict[str, str] = {}
+        self._expected = expected
+
+    def part(self, grammar: Grammar) -> str:
+        return "@" + self.parts.setdefault(grammar, f"part_{len(self.parts)}")
+
+    def rule(self, *choices: str, attribute: str = "") -> str:
+        body = " | ".join(choice.strip() or '""' for choice in choices)
+        name = self._names.setdefault(attribute + body, f"rule_{len(self._names)}")
+        self.rules[name] = f"{name}{attribute}: {body}"
+        return name
+
+    def text_through(self, closer: str) -> str:
+        return self.rule(f"/(?s:.*)/ {_text(closer)}", attribute="[lazy]")
+
+    def calls(self, syntax: Calls, lead: str) -> str:
+        more = ""
+        if syntax.next is not None and self._expected.is_parallel:
+            more = self._call(syntax, syntax.next) + "*"
+        return f"{self._call(syntax, lead.lstrip())} {more} {self._filled(syntax.ending)}"
+
+    def _call(self, syntax: Calls, lead: str) -> str:
+        layout = syntax.layout
+        if isinstance(layout, Envelope):
+            lead = lead.replace(ARGUMENTS, layout.pattern)
+        pattern = lead + (ARGUMENTS if isinstance(layout, Pairs) else "") + syntax.tail
+        choices = []
+        for tool in self._expected.tools.values():
+            if isinstance(layout, Pairs):
+                arguments = self._pairs(layout, tool)
+            else:
+                arguments = self._json(_object_schema(tool.parameters))
+            is_quoted = isinstance(layout, Envelope)
+            name = json.dumps(tool.name, ensure_ascii=False)[1:-1] if is_quoted else tool.name
+            choices.append(self._filled(pattern, name, arguments))
+        return self.rule(*choices)
+
+    def _filled(self, pattern: str, name: str = "", arguments: str = "") -> str:
+        fillings = _FILLINGS | {ARGUMENTS: arguments}
+        pieces = HOLE.split(pattern.replace(NAME, HOLE.sub("", name)))
+        return " ".join(fillings.get(piece) or _text(piece) for piece in pieces)
+
+    def _json(self, schema: object) -> str:
+        return self.part(Grammar("json", json.dumps(schema), "tools"))
+
+    def _pairs(self, pairs: Pairs, tool: Tool) -> str:
+        """Each property in the schema's order, and optional ones only if the model wants."""
+        required: list[Any] = []
+        for part in tool.parts(tool.parameters):
+            if keyword := next((each for each in _UNBOUND_KEYWORDS if each in part), None):
+                raise BadRequestError(
+                    f"tools: {keyword} at the top of the parameters of {tool.name} "
+                    "cannot be enforced, as this model writes its arguments one by one"
+                )
+            required += part["required"] if isinstance(part.get("required"), list) else []
+        schemas = tool.properties
+        schemas |= {key: {} for key in required if isinstance(key, str) and key not in schemas}
+        from_start = from_pair = self.rule("")  # the rest, before any pair and after one
+        for key, schema in reversed(schemas.items()):
+            if schema is False:
+                continue
+            pair = self.rule(*self._values(pairs, tool, key, schema))
+            first, later = [f"{pair} {from_pair}"], [f"{_text(pairs.separator)} {pair} {from_pair}"]
+            if key not in required:
+                first, later = [*first, from_start], [*later, from_pair]
+            from_start, from_pair = self.rule(*first), self.rule(*later)
+        return from_start
+
+    def _values(self, pairs: Pairs, tool: Tool, key: str, schema: object) -> list[str]:
+        """The ways to write one property."""
+
+        def around(form: ValueForm) -> tuple[str, str]:
+            return (pairs.key + form.before).replace(KEY, key), form.after.replace(KEY, key)
+
+        string, number = pairs.form_of("string"), pairs.form_of("number")
+        kinds, listed = tool.kinds(schema), tool.bare_strings(schema)
+        if listed is None or string.quote:
+            kind = min(kinds - {"null"}, default="object")
+            is_literal = string.quote or not number.after.strip()
+            before, after = around(number if is_literal else pairs.form_of(kind))
+            return [f"{_text(before)} {self._json(_property_schema(tool, schema))} {_text(after)}"]
+        before, after = around(string)
+        choices = [_text(before + value + after) for value in listed]
+        if not listed:
+            choices = [f"{_text(before)} {self.text_through(after.strip() or pairs.separator)}"]
+        if "null" in kinds and not any("enum" in each for each in tool.parts(schema)):
+            choices.append(_text("null".join(around(number))))
+        return choices
+
+
+def _object_schema(parameters: Schema) -> Schema:
+    if parameters.keys() - ANNOTATIONS <= {"type", "required"} and not parameters.get("required"):
+        return {"type": "object", "properties": {}, "additionalProperties": False}
+    return parameters | {"type": "object"}
+
+
+def _property_schema(tool: Tool, schema: object) -> object:
+    """A property's schema on its own. If it has references, the whole goes with it."""
+    if not isinstance(schema, dict):
+        return {}
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = {key: value for key, value in tool.parameters.items() if key not in ("$id", "$schema")}
+    text = json.dumps(schema | {"$defs": {"parameters": whole}})
+    return json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/parameters'))
+
+
+def _padded(pattern: str) -> str:
+    space = padding(pattern)
+    return f"{_text(space)}? {_text(pattern.lstrip())}" if space else _text(pattern)
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""

@@ -1,0 +1,73 @@
+"""Formats that rendering cannot show, each known by a text that its templates have."""
+
+import re
+
+from puna.chat.replies.formats import Calls, Envelope, Pairs, ReplyFormat, Thinking, ValueForm
+from puna.chat.replies.patterns import ARGUMENTS, ID, KEY, NAME
+
+_ENVELOPE = Envelope(f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}')
+_PYTHON = Pairs(KEY, ", ", (ValueForm("string", '="', '"'), ValueForm("number", "=", "")))
+
+
+def _calls(lead: str, following: str, tail: str, ending: str, layout: Envelope | Pairs) -> Calls:
+    return Calls(lead, lead, lead, following, tail, ending, layout)
+
+
+BARE_JSON = Calls(ARGUMENTS, ARGUMENTS, None, "\n" + ARGUMENTS, layout=_ENVELOPE)
+
+# For templates that offer tools and do not write calls.
+_CALLS = {
+    "<tool_call>": _calls(
+        f"<tool_call>\n{ARGUMENTS}", f"\n<tool_call>\n{ARGUMENTS}", "\n</tool_call>", "", _ENVELOPE
+    ),
+    "<|tool_call_start|>": _calls(
+        f"<|tool_call_start|>[{NAME}(", f", {NAME}(", ")", "]<|tool_call_end|>", _PYTHON
+    ),
+    "<|tool_call|>": _calls(
+        f"<|tool_call|>[{ARGUMENTS}", f", {ARGUMENTS}", "", "]<|/tool_call|>", _ENVELOPE
+    ),
+}
+_CALLS["<|tool_list_start|>"] = _CALLS["<|tool_call_start|>"]
+
+# For templates that leave thinking out of earlier turns.
+_THINKING_TAG = re.compile(r"(?i)([<\[]\|?)/?([\w:]*(?:think|thought|reasoning)[\w:]*)(\|?[>\]])")
+
+# Harmony's models put the recipient on either side of the channel, and its templates on one.
+_START = "<|start|>assistant"
+_HEADERS = tuple(
+    f"{start}{address}{constraint}{ID}<|message|>{ARGUMENTS}"
+    for start in ("", _START)
+    for recipient in (f" to=functions.{NAME}", f" to={NAME}")
+    for address in (f"<|channel|>{ID}{recipient} ", f"{recipient}<|channel|>{ID} ")
+    for constraint in ("<|constrain|>", "")
+)
+_HARMONY_CALL = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}"
+_HARMONY = ReplyFormat(
+    Thinking("<|channel|>analysis<|message|>", "<|end|>"),
+    Calls(_HARMONY_CALL, _START + _HARMONY_CALL, other_leads=_HEADERS),
+    text_opener="<|channel|>final<|message|>",
+    text_opener_after_thinking=f"{_START}<|channel|>final<|message|>",
+    text_closer="<|end|>",
+    other_openers=(
+        _START,
+        "<|channel|>commentary<|message|>",
+        f"<|channel|>final <|constrain|>{ID}<|message|>",
+    ),
+)
+
+
+def known_format(source: str) -> ReplyFormat | None:
+    is_harmony = all(each in source for each in ("<|channel|>", "<|message|>", "analysis"))
+    return _HARMONY if is_harmony else None
+
+
+def known_calls(source: str, vocabulary: frozenset[str]) -> Calls:
+    signs = [sign for sign in _CALLS if sign in source] or sorted(_CALLS.keys() & vocabulary)
+    return _CALLS[signs[0]] if signs else BARE_JSON
+
+
+def known_thinking(source: str) -> Thinking | None:
+    for start, word, end in _THINKING_TAG.findall(source):
+        if (closer := f"{start}/{word}{end}") in source:
+            return Thinking(f"{start}{word}{end}", closer)
+    return Thinking("<think>", "</think>") if "<think>" in source else None

@@ -1,0 +1,156 @@
+"""Learns how a call's arguments are laid out, and finds them in a rendered turn."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from puna.chat.replies.formats import Envelope, Pairs, ValueForm
+from puna.chat.replies.literals import LiteralReader, read_literal
+from puna.chat.replies.patterns import (
+    ARGUMENTS,
+    INDEX,
+    KEY,
+    NAME,
+    atoms,
+    is_marker,
+    shared_end,
+    shared_start,
+)
+from puna.chat.replies.probes import MIXED, STRINGS, TOOL
+from puna.chat.replies.tape import MismatchError, Tape, at_once
+
+_FIRST_KEY, _SECOND_KEY = STRINGS
+_FIRST_VALUE, _SECOND_VALUE = STRINGS.values()
+_MOST_BRACES = 4  # that are tried as the start of an object, going outwards
+# How each of MIXED's values may be spelled.
+_SPELLINGS = (
+    ("number", r"7001(?:\.0)?"),
+    ("string", r"(?s)Zq.*qZ"),
+    ("boolean", r"(?i)false"),
+    ("array", r"\[\s*7002\s*\]"),
+    ("object", r"\{\W*zq_inner\W*7003\s*\}"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    shape: Envelope | Pairs | None
+    opening: str = ""  # of pairs: before the first key, and after the last value
+    closing: str = ""
+
+    def with_holes(self, turn: str) -> str:
+        """The turn with a hole for the arguments of each call, and for each name and number."""
+        if isinstance(self.shape, Pairs):
+            start = re.escape(self.opening.lstrip() + _FIRST_KEY)
+            space = r"\s*" if self.opening[:1].isspace() else ""
+            end = re.escape(_SECOND_VALUE + self.closing.replace(KEY, _SECOND_KEY))
+            turn = re.sub(f"(?s){space}{start}.*?{end}", ARGUMENTS, turn)
+        else:
+            while span := _outermost(turn):
+                turn = turn[: span[0]] + ARGUMENTS + turn[span[1] :]
+        return _with_holes(turn)
+
+
+def learn_layout(turn: str, mixed_turn: str) -> Layout | None:
+    """From a turn with one call of STRINGS, and another with one of MIXED."""
+    if not (span := _outermost(turn)):
+        return _learn_pairs(turn, mixed_turn)
+    start, end, value = span
+    if value == STRINGS:
+        return Layout(None)
+    text = turn[start:end]
+    inner = next(_objects(text), None)
+    if inner and inner[2] == STRINGS:
+        text = text[: inner[0]] + ARGUMENTS + text[inner[1] :]
+    else:  # they are in a string
+        text = re.sub(rf'"\{{.*{_SECOND_VALUE}\W*?\}}"', ARGUMENTS, text, flags=re.DOTALL)
+    members = dict(_members(value))
+    name_key = next((key for key, each in members.items() if each == TOOL), "")
+    arguments_key = next((key for key, each in members.items() if _is_arguments(each)), "")
+    return Layout(Envelope(_with_holes(text), name_key, arguments_key, frozenset(members)))
+
+
+def _with_holes(text: str) -> str:
+    text = text.replace(TOOL, NAME)
+    for atom in reversed(atoms(text)):
+        if not is_marker(atom[0]) and re.fullmatch(r"(?:\w*_)?[012]", atom[0]):
+            text = text[: atom.end() - 1] + INDEX + text[atom.end() :]
+    return text
+
+
+def _objects(turn: str) -> Iterator[tuple[int, int, Any]]:
+    """The objects around the first key, from the innermost, each with its start and end."""
+    start = position = turn.find(_FIRST_KEY)
+    for _ in range(_MOST_BRACES):
+        if (start := turn.rfind("{", 0, max(0, start))) < 0:
+            return
+        tape = Tape(turn[start:], is_closed=True)
+        tape.record()
+        try:
+            value = at_once(LiteralReader(tape).value())
+        except MismatchError:
+            continue
+        if (end := start + len(tape.recording())) > position:
+            yield start, end, value
+
+
+def _outermost(turn: str) -> tuple[int, int, Any] | None:
+    """The first call's envelope if it has one, or else its arguments, if they are an object."""
+    plain = None
+    for start, end, value in _objects(turn):
+        members = list(_members(value))
+        if value == STRINGS:
+            plain = (start, end, value)
+        elif any(TOOL in each for each in members) and any(_is_arguments(v) for _, v in members):
+            # OpenAI's form has one more object around it.
+            wider = (each for each in _objects(turn) if each[2].get("function") == value)
+            return next(wider, (start, end, value))
+    return plain
+
+
+def _members(value: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, member in value.items():
+        yield key, member
+        if isinstance(member, dict) and member != STRINGS:
+            yield from _members(member)
+
+
+def _is_arguments(value: object) -> bool:
+    try:
+        return bool((read_literal(value) if isinstance(value, str) else value) == STRINGS)
+    except MismatchError:
+        return False
+
+
+def _learn_pairs(turn: str, mixed_turn: str) -> Layout | None:
+    sentinels = (TOOL, _FIRST_KEY, _FIRST_VALUE, _SECOND_KEY, _SECOND_VALUE)
+    found = re.search("(?s).*" + "(.*?)".join(sentinels) + "(.*)", turn)
+    if not found:
+        return None
+    head, before, between, _, rest = found.groups()
+    between, rest = between.replace(_FIRST_KEY, KEY), rest.replace(_SECOND_KEY, KEY)
+    after = between[: shared_start(between, rest)[0]]
+    joint = between.removeprefix(after)
+    cut = shared_end(head, joint)[1]
+    separator, opening = joint[:cut], joint[cut:]
+    if not opening.strip():
+        separator, opening = joint, ""
+    string = ValueForm("string", before, after)
+    others = list(_other_forms(mixed_turn, joint))
+    if not any(form.kind == "number" for form in others):
+        others.append(ValueForm("number", before, after))
+    number = next(form for form in others if form.kind == "number")
+    usual = {(form.before, form.after) for form in (string, number)}
+    rare = [form for form in others if (form.before, form.after) not in usual]
+    pairs = Pairs(opening + KEY, separator, (string, number, *rare), "&lt;&amp;" in mixed_turn)
+    return Layout(pairs, opening, after)
+
+
+def _other_forms(turn: str, joint: str) -> Iterator[ValueForm]:
+    keys = list(MIXED)
+    for (kind, spelling), key, following in zip(_SPELLINGS, keys, keys[1:], strict=False):
+        pair = re.search(f"(?s){key}(.*?){re.escape(joint)}{following}", turn)
+        if pair and (values := list(re.finditer(spelling, pair[1]))):
+            before, after = pair[1][: values[-1].start()], pair[1][values[-1].end() :]
+            yield ValueForm(kind, before, after.replace(key, KEY))

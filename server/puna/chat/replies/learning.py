@@ -1,0 +1,157 @@
+"""Learns a template's `ReplyFormat` from what it writes between the parts of known turns."""
+
+from dataclasses import dataclass, replace
+
+from puna.chat.rendering import Markers
+from puna.chat.replies import known
+from puna.chat.replies.formats import Calls, Pairs, ReplyFormat, Thinking
+from puna.chat.replies.layouts import Layout, learn_layout
+from puna.chat.replies.patterns import (
+    ARGUMENTS,
+    ID,
+    INDEX,
+    NAME,
+    TEXT,
+    THOUGHT,
+    atoms,
+    from_last_marker,
+    is_marker,
+    shared_start,
+    through_first_marker,
+)
+from puna.chat.replies.probes import MIXED, STRINGS, TOOL, Prober
+from puna.chat.templates import Template
+from puna.types import SpecialTokens
+
+_LONGEST_PATTERN = 512  # what is longer is a template's prose, and no part of a reply
+
+
+def learn_format(
+    template: Template,
+    capabilities: frozenset[str],
+    special: SpecialTokens,
+    end_of_turn: str | None,
+) -> ReplyFormat:
+    if found := known.known_format(template.source):
+        return found
+    tokens = special.control | special.added
+    enders = {text for text, token in tokens.items() if token in special.ending}
+    enders.update(filter(None, (special.eos, end_of_turn)))
+    markers = Markers(special.bos, special.eos)
+    on = Prober(template, markers, frozenset(enders), "tools" in capabilities, think=True)
+    off = replace(on, think=False)
+    thinking = None
+    if "thinking" in capabilities:
+        thinking = _learn_thinking(on, off) or known.known_thinking(template.source)
+    learner = _Learner(on, off, thinking)
+    found = learner.text_format()
+    if not on.has_tools:
+        return found
+    if calls := learner.calls():
+        return replace(found, calls=calls)
+    calls = known.known_calls(template.source, frozenset(tokens))
+    return replace(found, calls=calls, loses_calls=TOOL not in off.turn(STRINGS))
+
+
+def _learn_thinking(on: Prober, off: Prober) -> Thinking | None:
+    # Some templates keep only the thinking that led to a call.
+    for turn in (on.turn(text=True, thought=True), on.turn(STRINGS, thought=True)):
+        start, thought, rest = turn.partition(THOUGHT)
+        closer = through_first_marker(rest.partition(TEXT)[0].partition(TOOL)[0])
+        if not thought or not closer.strip() or TEXT in start or TOOL in start:
+            continue
+        opener = on.after_prompt(start)
+        if not opener.strip():  # the prompt has it, and it starts where a plain answer differs
+            opener = start[shared_start(start, off.prompt)[0] :]
+        if not opener.strip():
+            opener = from_last_marker(start)
+        if opener.strip() and max(len(opener), len(closer)) < _LONGEST_PATTERN:
+            return Thinking(opener.strip(), closer)
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _Learner:
+    on: Prober
+    off: Prober
+    thinking: Thinking | None
+
+    def text_format(self) -> ReplyFormat:
+        start, text, ending = self.off.turn(text=True).partition(TEXT)
+        opener = self._opening(start) if text else ""
+        thoughtful, text, _ = self.on.turn(text=True, thought=True).partition(TEXT)
+        later = self._after_thought(thoughtful) if text else None
+        patterns = (opener, opener if later is None else later, self.off.before_end(ending))
+        if max(map(len, patterns)) > _LONGEST_PATTERN:
+            return ReplyFormat(self.thinking)
+        return ReplyFormat(self.thinking, None, *patterns)
+
+    def calls(self) -> Calls | None:
+        turn = self.off.turn(STRINGS)
+        if not (layout := learn_layout(turn, self.off.turn(MIXED))):
+            return None
+        start, found, ending = layout.with_holes(turn).partition(ARGUMENTS)
+        lead, ending = self._opening(start), self.off.before_end(ending)
+        tail, following, ending = self._joints(layout, ending)
+        thoughtful = layout.with_holes(self.on.turn(STRINGS, thought=True))
+        after_thinking = self._after_thought(thoughtful.partition(ARGUMENTS)[0])
+        wordy, is_called, _ = layout.with_holes(self.off.turn(STRINGS, text=True)).partition(
+            ARGUMENTS
+        )
+        after_text = wordy.partition(TEXT)[2] if is_called and TEXT in wordy else None
+        is_pairs = isinstance(layout.shape, Pairs)
+        if not found or max(len(lead), len(tail + ending)) > _LONGEST_PATTERN:
+            return None
+        if is_pairs and not tail.strip():
+            return None
+
+        def finished(pattern: str) -> str:
+            if layout.shape is None and NAME not in pattern:  # Kimi's ids have the name in them
+                pattern = pattern.replace(ID, f"functions.{NAME}:{INDEX}")
+            return pattern if is_pairs else pattern + ARGUMENTS
+
+        if layout.shape is None and NAME not in finished(lead):
+            return None
+        return Calls(
+            finished(lead),
+            finished(lead if after_thinking is None else after_thinking),
+            None if after_text is None else finished(after_text),
+            None if following is None else finished(following),
+            tail,
+            ending,
+            layout.shape,
+            _without_id(finished(lead)),
+        )
+
+    def _joints(self, layout: Layout, ending: str) -> tuple[str, str | None, str]:
+        """What ends every call, what leads to a second, and what ends the last."""
+        parts = layout.with_holes(self.off.turn(STRINGS, STRINGS)).split(ARGUMENTS)
+        if len(parts) != 3 or any(ender in parts[1] for ender in self.off.enders):
+            return ending, None, ""
+        cut, ending_cut = shared_start(parts[1], ending)
+        return parts[1][:cut], parts[1][cut:], ending[ending_cut:]
+
+    def _opening(self, start: str) -> str:
+        """What the model writes of a turn's start, less any empty thinking."""
+        opening = self.off.after_prompt(start)
+        if self.thinking:
+            rest = opening.lstrip().removeprefix(self.thinking.opener).lstrip()
+            if rest.startswith(closer := self.thinking.closer.strip()):
+                return rest.removeprefix(closer)
+        return opening
+
+    def _after_thought(self, start: str) -> str | None:
+        rest = start.partition(THOUGHT)[2].lstrip()
+        if self.thinking and rest.startswith(closer := self.thinking.closer.strip()):
+            return rest.removeprefix(closer)
+        return None
+
+
+def _without_id(lead: str) -> tuple[str, ...]:
+    """Models often leave out an id that has a marker of its own."""
+    found = atoms(lead)
+    return tuple(
+        lead[: marker.start()] + lead[hole.end() :]
+        for marker, hole in zip(found[1:], found[2:], strict=False)
+        if hole[0] == ID and is_marker(marker[0])
+    )

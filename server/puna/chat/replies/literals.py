@@ -1,0 +1,120 @@
+"""Values as models write them: JSON, Python's literals, or JSON with bare keys and odd quotes."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from puna.chat.replies.patterns import finder, matcher
+from puna.chat.replies.tape import MismatchError, Reading, Tape, at_once
+
+_DEEPEST = 64
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_BARE = re.compile(r"[\w$@.+-]{0,512}")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_STRING_STOPS = {quote: re.compile(rf"[{quote}\\]|\Z") for quote in "\"'"}
+_ONE_CHARACTER = re.compile(r"(?s).?")
+_ESCAPE = re.compile(r"(?s)\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|.)")
+_ESCAPED = dict(zip("nrtbf/\\\"'", "\n\r\t\b\f/\\\"'", strict=True))
+_CLOSERS = {"[": "]", "(": ")"}
+
+
+@dataclass(frozen=True, slots=True)
+class LiteralReader:
+    tape: Tape
+    quote: str = ""  # a marker that stands on both sides of a string, which then has no escapes
+
+    def value(self, depth: int = 0) -> Reading[Any]:
+        first = yield from self.tape.skip_space()
+        if depth > _DEEPEST:
+            raise MismatchError
+        if first == "{":
+            members = {}
+            self.tape.advance(1)
+            while (key := (yield from self.next_key())) is not None:
+                members[key] = yield from self.value(depth + 1)
+                yield from self.pass_comma("}")
+            return members
+        if first in _CLOSERS:
+            items = []
+            self.tape.advance(1)
+            while (yield from self.tape.skip_space()) != _CLOSERS[first]:
+                items.append((yield from self.value(depth + 1)))
+                yield from self.pass_comma(_CLOSERS[first])
+            self.tape.advance(1)
+            return items
+        if (string := (yield from self._string(first))) is not None:
+            return string
+        word = yield from self.tape.run(_BARE)
+        scalar = _scalar(word)
+        self.tape.advance(len(word))
+        return scalar
+
+    def next_key(self) -> Reading[str | None]:
+        """Inside an object, pass a key and its colon, or the brace that closes it."""
+        first = yield from self.tape.skip_space()
+        if first == "}":
+            self.tape.advance(1)
+            return None
+        key = yield from self._string(first)
+        if key is None and not (key := self.tape.advance(len((yield from self.tape.run(_BARE))))):
+            raise MismatchError
+        if (yield from self.tape.skip_space()) != ":":
+            raise MismatchError
+        self.tape.advance(1)
+        return key
+
+    def pass_comma(self, closer: str) -> Reading[None]:
+        following = yield from self.tape.skip_space()
+        if following == ",":
+            self.tape.advance(1)
+        elif following != closer:
+            raise MismatchError
+
+    def _string(self, first: str) -> Reading[str | None]:
+        tape = self.tape
+        parts: list[str] = []
+        if self.quote and (yield from tape.take(quote := matcher(self.quote))):
+            yield from tape.pass_until(finder((self.quote,)), parts.append)
+            if not (yield from tape.take(quote)):
+                raise MismatchError
+            return "".join(parts)
+        if first not in _STRING_STOPS:
+            return None
+        tape.advance(1)
+        while True:
+            yield from tape.pass_until(_STRING_STOPS[first], parts.append)
+            if (stop := tape.advance(1)) == first:
+                return unescape("".join(parts))
+            if not stop:
+                raise MismatchError
+            parts += [stop, tape.advance(len((yield from tape.run(_ONE_CHARACTER))))]
+
+
+def read_literal(text: str) -> Any:
+    """The value that is all of `text`. Raises MismatchError if there is none."""
+    tape = Tape(text, is_closed=True)
+    value = at_once(LiteralReader(tape).value())
+    if at_once(tape.skip_space()):
+        raise MismatchError
+    return value
+
+
+def unescape(text: str) -> str:
+    """An escape that means nothing stays as written, as in Python."""
+
+    def character(found: re.Match[str]) -> str:
+        code = found[1]
+        return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, found[0])
+
+    halves = _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass")
+    return halves.decode("utf-16", "replace")
+
+
+def _scalar(word: str) -> bool | int | float | None:
+    if word.lower() in _CONSTANTS:
+        return _CONSTANTS[word.lower()]
+    number = _NUMBER.fullmatch(word)
+    if not number or not math.isfinite(float(word)):
+        raise MismatchError
+    return float(word) if number.lastindex else int(word)

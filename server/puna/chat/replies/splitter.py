@@ -1,0 +1,217 @@
+"""Splits a reply into thinking, content and tool calls as it streams."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from puna.chat.replies.calls import CallReader
+from puna.chat.replies.formats import Calls, ReplyFormat, Thinking
+from puna.chat.replies.patterns import (
+    finder,
+    is_distinct,
+    matcher,
+    odd_characters,
+    through_first_marker,
+)
+from puna.chat.replies.schemas import Tool
+from puna.chat.replies.tape import MismatchError, Reading, Tape
+from puna.types import Delta, Logprob, ToolCall
+
+_TEMPLATE_ID_LENGTH = 9  # an id of this many letters and digits reaches a template unchanged
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """What one request's reply may hold."""
+
+    format: ReplyFormat
+    tools: dict[str, Tool] = field(default_factory=dict)
+    is_thinking: bool = False  # the prompt leaves the thinking open
+    is_bound: bool = False  # by a grammar
+    is_parallel: bool = True
+    used_ids: frozenset[str] = frozenset()
+
+
+class Splitter:
+    """Whatever turns out not to be a call to one of the tools is content, as it was written."""
+
+    def __init__(self, expected: Expectation) -> None:
+        self.extra_calls: list[str] = []  # the names of those left out, if only one is allowed
+        self._expected, self._format = expected, expected.format
+        self._calls = expected.format.calls if expected.tools else None
+        self._odd = odd_characters(list(expected.tools))
+        self._ids = set(expected.used_ids)
+        self._call_count = 0
+        self._tape = Tape()
+        self._thoughts: list[str] = []
+        self._texts: list[str] = []
+        self._ready: list[Delta] = []
+        self._logprobs: list[Logprob] = []
+        self._reading = self._read()
+
+    def feed(self, delta: Delta) -> list[Delta]:
+        """Log-probabilities go with the next part that comes out."""
+        self._tape.feed(delta.text)
+        self._logprobs += delta.logprobs
+        return self._resume()
+
+    def close(self) -> list[Delta]:
+        self._tape.is_closed = True
+        return self._resume()
+
+    def _resume(self) -> list[Delta]:
+        next(self._reading, None)
+        self._flush()
+        ready, self._ready = self._ready, []
+        if self._logprobs and (ready or self._tape.is_closed):
+            last = ready.pop() if ready else Delta("")
+            ready.append(replace(last, logprobs=tuple(self._logprobs)))
+            self._logprobs.clear()
+        return ready
+
+    def _flush(self, *calls: ToolCall) -> None:
+        if self._texts or self._thoughts or calls:
+            self._ready.append(Delta("".join(self._texts), (), "".join(self._thoughts), calls))
+            self._texts.clear()
+            self._thoughts.clear()
+
+    def _read(self) -> Reading[None]:
+        tape, thinking = self._tape, self._format.thinking
+        if thinking and self._expected.is_thinking:
+            yield from self._think(thinking)
+        while not tape.is_over:
+            if thinking and (yield from tape.take(matcher(thinking.opener.strip()))):
+                yield from self._think(thinking)
+            elif not (yield from self._read_calls(_leads(self._calls), is_in_text=False)):
+                for opener in self._format.openers:
+                    if (yield from tape.take(matcher(opener))):
+                        yield from tape.skip_space()
+                        break
+                else:
+                    yield from self._say()
+
+    def _think(self, thinking: Thinking) -> Reading[None]:
+        self._flush()
+        tape, closer = self._tape, matcher(thinking.closer, is_padded=True)
+        yield from tape.skip_space()
+        while not tape.is_over:
+            yield from tape.pass_until(finder((thinking.closer,)), self._thoughts.append)
+            if (yield from tape.take(closer)):
+                yield from tape.skip_space()
+                return
+            self._pass_one(self._thoughts.append)
+
+    def _say(self) -> Reading[None]:
+        """Content, up to the end of its part of the reply."""
+        tape, leads = self._tape, _leads_in_text(self._calls)
+        closer = self._format.text_closer if self._format.openers else ""
+        closers = [through_first_marker(closer)] if closer.strip() else []
+        stops = finder((*leads, *closers), self._odd)
+        while not tape.is_over:
+            yield from tape.pass_until(stops, self._texts.append)
+            outcome = yield from self._read_calls(leads, is_in_text=True)
+            if outcome:
+                return
+            if outcome is None:
+                if closers and (yield from tape.look(matcher(closers[0], is_padded=True))):
+                    yield from tape.take_start_of(closer)
+                    yield from self._drop_last_space()
+                    return
+                self._pass_one(self._texts.append)
+
+    def _read_calls(self, leads: list[str], *, is_in_text: bool) -> Reading[bool | None]:
+        """Whether there were calls; None if the text did not even start as one."""
+        if not (syntax := self._calls):
+            return None
+        if not (outcome := (yield from self._read_call(syntax, leads, is_in_text))):
+            return outcome
+        # Models that mark no call also put a semicolon or a comma between two.
+        following = [syntax.next] if syntax.next is not None else []
+        if not is_distinct(syntax.lead):
+            following += [mark + syntax.lead for mark in ";,"]
+        while outcome:
+            yield from self._tape.take_start_of(syntax.tail)
+            outcome = yield from self._read_call(syntax, following, is_in_text=False)
+        if outcome is None:
+            yield from self._tape.take_start_of(syntax.ending)
+            yield from self._drop_last_space()
+        return True
+
+    def _read_call(self, syntax: Calls, leads: list[str], is_in_text: bool) -> Reading[bool | None]:
+        tape, tools = self._tape, self._expected.tools
+        for lead in leads:
+            found = yield from tape.look(matcher(lead, self._odd, is_padded=is_in_text))
+            holes = found.groupdict() if found else {}
+            name = holes.get("name", "").strip()
+            if not found or ("name" in holes and name not in tools):
+                continue
+            tape.record()
+            tape.advance(len(found[0]))
+            reader = CallReader(tape, syntax, tools, self._expected.is_bound)
+            try:
+                call = yield from reader.read(
+                    name, holes.get("id", ""), is_marked=is_distinct(lead)
+                )
+                if is_in_text and not is_distinct(lead):
+                    yield from self._require_last(syntax)
+            except MismatchError:
+                self._texts.append(tape.recording())
+                return False
+            tape.recording()
+            self._emit(call)
+            return True
+        return None
+
+    def _require_last(self, syntax: Calls) -> Reading[None]:
+        """An unmarked call that prose goes on after is only being talked about."""
+        tape = self._tape
+        if syntax.next and (yield from tape.look(matcher(syntax.tail + syntax.next, self._odd))):
+            return
+        yield from tape.take_start_of(syntax.tail + syntax.ending)
+        if not (yield from tape.ends_after()):
+            raise MismatchError
+
+    def _emit(self, call: ToolCall) -> None:
+        if self._call_count and not self._expected.is_parallel:
+            self.extra_calls.append(call.name)
+            return
+        # The model's own id lets the next prompt repeat this reply, and so find it in the cache.
+        is_kept = len(call.id) == _TEMPLATE_ID_LENGTH and call.id.isalnum() and call.id.isascii()
+        is_kept = is_kept and call.id not in self._ids
+        call_id = call.id if is_kept else f"call_{secrets.token_hex(6)}"
+        self._ids.add(call_id)
+        self._flush(replace(call, id=call_id, index=self._call_count))
+        self._call_count += 1
+
+    def _pass_one(self, sink: Callable[[str], None]) -> None:
+        if character := self._tape.advance(1):
+            sink(character)
+
+    def _drop_last_space(self) -> Reading[None]:
+        if (yield from self._tape.ends_after()):
+            yield from self._tape.skip_space()
+
+
+def _leads(syntax: Calls | None) -> list[str]:
+    """Those that may start a part of the reply."""
+    if not syntax:
+        return []
+    marked = [syntax.next] if syntax.next and is_distinct(syntax.next) else []
+    own = [syntax.lead_after_text, syntax.lead, syntax.lead_after_thinking]
+    return _unique([*own, *syntax.other_leads, *marked])
+
+
+def _leads_in_text(syntax: Calls | None) -> list[str]:
+    return [
+        lead
+        for lead in _leads(syntax)
+        if is_distinct(lead) or (syntax and lead == syntax.lead_after_text)
+    ]
+
+
+def _unique(patterns: Iterable[str | None]) -> list[str]:
+    """The first of each set that differs only in space."""
+    first: dict[str, str] = {}
+    for pattern in filter(None, patterns):
+        first.setdefault("".join(pattern.split()), pattern)
+    return list(first.values())
