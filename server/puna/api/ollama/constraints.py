@@ -1,4 +1,4 @@
-"""The fields of Ollama's requests that bind a reply: `format`, `grammar`, `regex`, `tool_choice`."""
+"""The fields of Ollama's requests that bind a reply: its format, its calls, its thinking."""
 
 import json
 from typing import Annotated, Any

@@ -142,7 +142,7 @@ class _PairReader:
         """A value may hold its own closer, so that only counts if the call goes on after it."""
         tape = self._tape
         parts: list[str] = []
-        stops = finder((after, "\\") if quote else (after or "\n",))
+        stops = finder((after, "\\") if quote else (after,))
         while True:
             yield from tape.pass_until(stops, parts.append)
             if tape.is_over:

@@ -1,6 +1,7 @@
 """Learns a template's `ReplyFormat` from what it writes between the parts of known turns."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from puna.chat.rendering import Markers
 from puna.chat.replies import known
@@ -149,9 +150,8 @@ class _Learner:
 
 def _without_id(lead: str) -> tuple[str, ...]:
     """Models often leave out an id that has a marker of its own."""
-    found = atoms(lead)
     return tuple(
         lead[: marker.start()] + lead[hole.end() :]
-        for marker, hole in zip(found[1:], found[2:], strict=False)
+        for marker, hole in pairwise(atoms(lead)[1:])
         if hole[0] == ID and is_marker(marker[0])
     )

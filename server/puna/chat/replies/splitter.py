@@ -80,7 +80,7 @@ class Splitter:
         if thinking and self._expected.is_thinking:
             yield from self._think(thinking)
         while not tape.is_over:
-            if thinking and (yield from tape.take(matcher(thinking.opener.strip()))):
+            if thinking and (yield from tape.take(matcher(thinking.opener))):
                 yield from self._think(thinking)
             elif not (yield from self._read_calls(_leads(self._calls), is_in_text=False)):
                 for opener in self._format.openers:
@@ -93,6 +93,8 @@ class Splitter:
     def _think(self, thinking: Thinking) -> Reading[None]:
         self._flush()
         tape, closer = self._tape, matcher(thinking.closer, is_padded=True)
+        # Some models open the thinking though the prompt has done so.
+        yield from tape.take(matcher(thinking.opener))
         yield from tape.skip_space()
         while not tape.is_over:
             yield from tape.pass_until(finder((thinking.closer,)), self._thoughts.append)
@@ -103,7 +105,8 @@ class Splitter:
 
     def _say(self) -> Reading[None]:
         """Content, up to the end of its part of the reply."""
-        tape, leads = self._tape, _leads_in_text(self._calls)
+        tape = self._tape
+        leads = [] if self._expected.is_bound else _leads_in_text(self._calls)
         closer = self._format.text_closer if self._format.openers else ""
         closers = [through_first_marker(closer)] if closer.strip() else []
         stops = finder((*leads, *closers), self._odd)
