@@ -73,7 +73,7 @@ class Generator:
                     while isinstance(event := await events.next(), Delta):
                         for part in splitter.feed(event) if splitter else (event,):
                             yield part
-                for part in splitter.close() if splitter else ():
+                for part in splitter.close(is_cut=event.reason != "stop") if splitter else ():
                     yield part
                 yield _done(event, prepared, prompt, started)
         finally:

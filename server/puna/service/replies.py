@@ -61,7 +61,7 @@ def plan_reply(request: Request, script: Script, prompt: Prompt) -> ReplyPlan:
 
 def _format(request: Request, script: Script, prompt: Prompt) -> ReplyFormat:
     form, think = prompt.reply_format, script.conversation.think
-    if script.conversation.suffix or (script.is_verbatim and not request.conversation.think):
+    if script.conversation.suffix or (script.is_verbatim and not request.splits_raw):
         form = ReplyFormat()
     # As in Ollama, tags are only text to a client that has turned a Go template's thinking off.
     is_off = think is False and not script.choice.template.is_jinja and not form.openers

@@ -21,6 +21,7 @@ class Request:
     keep_alive: float | None = None
     template: str = ""
     raw: bool = False
+    splits_raw: bool = False  # thinking is kept apart though the prompt is not templated
     context: list[int] = field(default_factory=list)
     truncate: bool = True
     top_logprobs: int | None = None

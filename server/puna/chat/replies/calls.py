@@ -11,8 +11,10 @@ from puna.chat.replies.patterns import (
     KEY,
     atoms,
     finder,
+    is_distinct,
     matcher,
     odd_characters,
+    padding,
     through_first_marker,
 )
 from puna.chat.replies.schemas import Tool
@@ -142,13 +144,18 @@ class _PairReader:
         """A value may hold its own closer, so that only counts if the call goes on after it."""
         tape = self._tape
         parts: list[str] = []
-        stops = finder((after, "\\") if quote else (after,))
+        # Models forget to close the last value, and go straight to the end of their calls.
+        last = padding(after) + (self._syntax.tail + self._syntax.ending).lstrip()
+        stops = finder((after, "\\" if quote else last))
         while True:
             yield from tape.pass_until(stops, parts.append)
             if tape.is_over:
                 raise MismatchError
             if (yield from self._is_end_of_value(after, quote)):
                 yield from tape.take(matcher(after))
+                return "".join(parts)
+            found = None if quote else (yield from tape.look(matcher(last, is_padded=True)))
+            if found and is_distinct(last) and (yield from tape.ends_after(len(found[0]))):
                 return "".join(parts)
             parts.append(tape.advance(1))
             if quote and parts[-1] == "\\":

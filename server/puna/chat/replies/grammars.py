@@ -22,6 +22,8 @@ def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
     """Allows `answer` if there is one, and calls to the expected tools if there are any."""
     form, thinking = expected.format, expected.format.thinking
     calls = form.calls if expected.tools else None
+    if answer and calls and (joined := _answer_or_bare_call(answer, calls, expected.tools)):
+        answer, calls = joined, None
     if answer and not (calls or thinking or form.openers):
         return answer
     writer = _Writer(expected)
@@ -49,6 +51,25 @@ def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
     return Grammar(
         "lark", source, field, tuple((name, part) for part, name in writer.parts.items())
     )
+
+
+def _answer_or_bare_call(answer: Grammar, calls: Calls, tools: dict[str, Tool]) -> Grammar | None:
+    """One schema for both, as llguidance's lexer cannot follow two that start with a brace."""
+    envelope = calls.layout
+    is_bare = calls.lead.strip() == ARGUMENTS and answer.syntax == "json"
+    if not (is_bare and isinstance(envelope, Envelope)):
+        return None
+    own = {"answer": json.loads(answer.source)}
+    choices: list[Schema] = [{"$ref": "#/$defs/answer"}]
+    for index, tool in enumerate(tools.values()):
+        own[f"tool{index}"] = _object_schema(tool.parameters)
+        arguments = {"$ref": f"#/$defs/tool{index}"}
+        members: Schema = {tool.name: arguments}
+        if envelope.name_key:
+            members = {envelope.name_key: {"const": tool.name}, envelope.arguments_key: arguments}
+        choices.append({"type": "object", "properties": members, "required": list(members)})
+    schema = {"anyOf": choices, "$defs": {name: _moved(each, name) for name, each in own.items()}}
+    return Grammar("json", json.dumps(schema), f"{answer.field} or tools")
 
 
 class _Writer:
@@ -103,7 +124,7 @@ class _Writer:
         return self.part(Grammar("json", json.dumps(schema), "tools"))
 
     def _pairs(self, pairs: Pairs, tool: Tool) -> str:
-        """Each property in the schema's order, and optional ones only if the model wants."""
+        """Properties in the schema's order, or with the required ones first, as models like."""
         required: list[Any] = []
         for part in tool.parts(tool.parameters):
             if keyword := next((each for each in _UNBOUND_KEYWORDS if each in part), None):
@@ -114,16 +135,24 @@ class _Writer:
             required += part["required"] if isinstance(part.get("required"), list) else []
         schemas = tool.properties
         schemas |= {key: {} for key in required if isinstance(key, str) and key not in schemas}
-        from_start = from_pair = self.rule("")  # the rest, before any pair and after one
-        for key, schema in reversed(schemas.items()):
-            if schema is False:
-                continue
-            pair = self.rule(*self._values(pairs, tool, key, schema))
-            first, later = [f"{pair} {from_pair}"], [f"{_text(pairs.separator)} {pair} {from_pair}"]
-            if key not in required:
-                first, later = [*first, from_start], [*later, from_pair]
-            from_start, from_pair = self.rule(*first), self.rule(*later)
-        return from_start
+        written = {
+            key: self.rule(*self._values(pairs, tool, key, schema))
+            for key, schema in schemas.items()
+            if schema is not False
+        }
+
+        def in_order(keys: list[str]) -> str:
+            from_start = from_pair = self.rule("")  # the rest, before any pair and after one
+            for key in reversed(keys):
+                present = f"{written[key]} {from_pair}"
+                first, later = [present], [f"{_text(pairs.separator)} {present}"]
+                if key not in required:
+                    first, later = [*first, from_start], [*later, from_pair]
+                from_start, from_pair = self.rule(*first), self.rule(*later)
+            return from_start
+
+        orders = (list(written), sorted(written, key=lambda key: key not in required))
+        return self.rule(*dict.fromkeys(map(in_order, orders)))
 
     def _values(self, pairs: Pairs, tool: Tool, key: str, schema: object) -> list[str]:
         """The ways to write one property."""
@@ -159,9 +188,15 @@ def _property_schema(tool: Tool, schema: object) -> object:
         return {}
     if '"$ref"' not in json.dumps(schema):
         return schema
-    whole = {key: value for key, value in tool.parameters.items() if key not in ("$id", "$schema")}
-    text = json.dumps(schema | {"$defs": {"parameters": whole}})
-    return json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/parameters'))
+    whole = _moved(tool.parameters, "parameters")
+    return _moved(schema, "parameters") | {"$defs": {"parameters": whole}}
+
+
+def _moved(schema: Schema, name: str) -> Schema:
+    """The schema with its references changed for a root that is now under `$defs`."""
+    inner = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
+    moved: Schema = json.loads(json.dumps(inner).replace('"$ref": "#', f'"$ref": "#/$defs/{name}'))
+    return moved
 
 
 def _padded(pattern: str) -> str:

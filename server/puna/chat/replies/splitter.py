@@ -42,6 +42,7 @@ class Splitter:
         self._odd = odd_characters(list(expected.tools))
         self._ids = set(expected.used_ids)
         self._call_count = 0
+        self._is_cut = False  # by a limit, where the model had more to say
         self._tape = Tape()
         self._thoughts: list[str] = []
         self._texts: list[str] = []
@@ -55,8 +56,8 @@ class Splitter:
         self._logprobs += delta.logprobs
         return self._resume()
 
-    def close(self) -> list[Delta]:
-        self._tape.is_closed = True
+    def close(self, *, is_cut: bool = False) -> list[Delta]:
+        self._tape.is_closed, self._is_cut = True, is_cut
         return self._resume()
 
     def _resume(self) -> list[Delta]:
@@ -96,12 +97,28 @@ class Splitter:
         # Some models open the thinking though the prompt has done so.
         yield from tape.take(matcher(thinking.opener))
         yield from tape.skip_space()
+        tape.record()
+        stops = finder((thinking.closer,))
         while not tape.is_over:
-            yield from tape.pass_until(finder((thinking.closer,)), self._thoughts.append)
+            yield from tape.pass_until(stops, self._thoughts.append)
             if (yield from tape.take(closer)):
+                tape.recording()
                 yield from tape.skip_space()
                 return
             self._pass_one(self._thoughts.append)
+        self._recover_calls(tape.recording())
+
+    def _recover_calls(self, thoughts: str) -> None:
+        """Some models end their turn with calls and never close the thinking."""
+        if not self._calls or self._is_cut:
+            return
+        plain = replace(self._format, thinking=None)
+        splitter = Splitter(replace(self._expected, format=plain, is_parallel=True))
+        parts = splitter.feed(Delta(thoughts)) + splitter.close()
+        last_text = max((i for i, part in enumerate(parts) if part.text.strip()), default=0)
+        for part in parts[last_text:]:
+            for call in part.tool_calls:
+                self._emit(call)
 
     def _say(self) -> Reading[None]:
         """Content, up to the end of its part of the reply."""
