@@ -145,7 +145,7 @@ def test_a_port_in_use_is_named(server):
         ({"context": [-7]}, "context"),
         ({"context": [2**70]}, "context"),
         ({"raw": True, "system": "x"}, "raw"),
-        ({"format": "json"}, "format"),
+        ({"format": "xml"}, "format"),
         ({"images": ["aGk="]}, "images"),
     ],
 )

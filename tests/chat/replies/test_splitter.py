@@ -90,6 +90,30 @@ def test_thinking_tags_are_found_in_a_template_that_only_strips_them():
     assert split(expecting(source, ()), "<x:think>Hm</x:think>Yes") == ("Hm", "Yes", [])
 
 
+def test_thinking_may_be_opened_by_words_that_only_the_prompt_has():
+    thought = "{% if m.thinking %}{{ m.thinking }}[ANSWER]{% endif %}"
+    source = jinja("", thought=thought, prompt="My steps:")
+    assert split(expecting(source, ()), "Hm[ANSWER]Yes") == ("Hm", "Yes", [])
+
+
+def test_a_closer_alone_says_that_the_model_chose_not_to_think():
+    assert split(expecting(JSON), "</muse>\n\nYes") == ("", "Yes", [])
+
+
+def test_text_before_a_call_may_have_an_opener_of_its_own():
+    text = "{{ '<aside>' if m.tool_calls else '<say>' }}{{ m.content }}"
+    source = jinja("<use>{{ c.function | tojson }}</use>", text=text)
+    assert split(expecting(source), f"<aside>Wait<use>{BOOK}</use>") == ("", "Wait", BOOKED)
+
+
+def test_nested_elements_make_lists_and_objects():
+    rooms = {"type": "array", "items": {"properties": {"no": {"type": "string"}}}}
+    expected = expecting(SOURCES["elements"], [tool("f", rooms=rooms, none={"type": "array"})])
+    items = "<item><no>1</no><beds><item>2</item></beds></item>" * 2
+    [(_, arguments)] = split(expected, f"<use>f<rooms>{items}</rooms><none></none></use>")[2]
+    assert arguments == {"rooms": [{"no": "1", "beds": [2]}] * 2, "none": []}
+
+
 def test_a_template_that_writes_no_calls_is_read_by_the_tag_that_it_tells_of():
     source = "Call in <tool_call> tags. " + jinja("")
     assert split(expecting(source), f"<tool_call>{BOOK}</tool_call>") == ("", "", BOOKED)

@@ -2,9 +2,11 @@
 
 import html
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from puna.chat.replies.elements import read_elements
 from puna.chat.replies.formats import Calls, Envelope, Pairs, ValueForm
 from puna.chat.replies.literals import LiteralReader, read_literal, unescape
 from puna.chat.replies.patterns import (
@@ -136,6 +138,9 @@ class _PairReader:
                 return read_literal(text)
         elif self._pairs.escapes_html:
             text = html.unescape(text)
+        if KEY in form.after and self._tool.kinds(schema) & {"array", "object"}:
+            with suppress(MismatchError):
+                return read_elements(text, self._tool, schema)
         if form.kind == "string" and form.before != self._number.before:
             return self._tool.typed(schema, text)
         return self._tool.from_text(schema, text)

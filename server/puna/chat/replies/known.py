@@ -1,6 +1,7 @@
 """Formats that rendering cannot show, each known by a text that its templates have."""
 
 import re
+from dataclasses import replace
 
 from puna.chat.replies.formats import Calls, Envelope, Pairs, ReplyFormat, Thinking, ValueForm
 from puna.chat.replies.patterns import ARGUMENTS, ID, KEY, NAME
@@ -27,16 +28,18 @@ _CALLS = {
         f"<|tool_call|>[{ARGUMENTS}", f", {ARGUMENTS}", "", "]<|/tool_call|>", _ENVELOPE
     ),
 }
-_CALLS["<|tool_list_start|>"] = _CALLS["<|tool_call_start|>"]
+_CALLS |= dict.fromkeys(("<|tool_list_start|>", "List of tools: ["), _CALLS["<|tool_call_start|>"])
 
 # For templates that leave thinking out of earlier turns.
 _THINKING_TAG = re.compile(r"(?i)([<\[]\|?)/?([\w:]*(?:think|thought|reasoning)[\w:]*)(\|?[>\]])")
+_THINKING = (Thinking("<think>", "</think>"), Thinking("<|inner_prefix|>", "<|inner_suffix|>"))
+# For templates that ask for an answer in tags, and do not put earlier ones in them.
+_ANSWER_TAGS = (("<response>", "</response>"), ("<answer>", "</answer>"))
 
 # Harmony's models put the recipient on either side of the channel, and its templates on one.
 _START = "<|start|>assistant"
 _HEADERS = tuple(
-    f"{start}{address}{constraint}{ID}<|message|>{ARGUMENTS}"
-    for start in ("", _START)
+    f"{address}{constraint}{ID}<|message|>{ARGUMENTS}"
     for recipient in (f" to=functions.{NAME}", f" to={NAME}")
     for address in (f"<|channel|>{ID}{recipient} ", f"{recipient}<|channel|>{ID} ")
     for constraint in ("<|constrain|>", "")
@@ -50,6 +53,7 @@ _HARMONY = ReplyFormat(
     text_closer="<|end|>",
     other_openers=(
         _START,
+        "<|call|>",
         "<|channel|>commentary<|message|>",
         f"<|channel|>final <|constrain|>{ID}<|message|>",
     ),
@@ -70,4 +74,11 @@ def known_thinking(source: str) -> Thinking | None:
     for start, word, end in _THINKING_TAG.findall(source):
         if (closer := f"{start}/{word}{end}") in source:
             return Thinking(f"{start}{word}{end}", closer)
-    return Thinking("<think>", "</think>") if "<think>" in source else None
+    return next((tags for tags in _THINKING if tags.opener in source), None)
+
+
+def with_known_framing(form: ReplyFormat, source: str) -> ReplyFormat:
+    for opener, closer in _ANSWER_TAGS:
+        if form.thinking and not form.openers and opener in source and closer in source:
+            return replace(form, other_openers=(opener,), text_closer=closer)
+    return form

@@ -1,5 +1,6 @@
 """Learns a template's `ReplyFormat` from what it writes between the parts of known turns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -45,7 +46,7 @@ def learn_format(
     if "thinking" in capabilities:
         thinking = _learn_thinking(on, off) or known.known_thinking(template.source)
     learner = _Learner(on, off, thinking)
-    found = learner.text_format()
+    found = known.with_known_framing(learner.text_format(), template.source)
     if not on.has_tools:
         return found
     if calls := learner.calls():
@@ -61,13 +62,16 @@ def _learn_thinking(on: Prober, off: Prober) -> Thinking | None:
         closer = through_first_marker(rest.partition(TEXT)[0].partition(TOOL)[0])
         if not thought or not closer.strip() or TEXT in start or TOOL in start:
             continue
-        opener = on.after_prompt(start)
-        if not opener.strip():  # the prompt has it, and it starts where a plain answer differs
-            opener = start[shared_start(start, off.prompt)[0] :]
-        if not opener.strip():
-            opener = from_last_marker(start)
-        if opener.strip() and max(len(opener), len(closer)) < _LONGEST_PATTERN:
-            return Thinking(opener.strip(), closer)
+        openers = (
+            on.after_prompt(start),  # the model writes it
+            on.prompt[shared_start(on.prompt, start)[0] :],  # only the prompt has it
+            start[shared_start(start, off.prompt)[0] :],  # from where a plain answer differs
+            from_last_marker(start),
+        )
+        for opener in map(str.strip, openers):
+            is_plausible = opener and max(len(opener), len(closer)) < _LONGEST_PATTERN
+            if is_plausible and not opener.endswith(closer.strip()):
+                return Thinking(opener, closer)
     return None
 
 
@@ -83,9 +87,20 @@ class _Learner:
         thoughtful, text, _ = self.on.turn(text=True, thought=True).partition(TEXT)
         later = self._after_thought(thoughtful) if text else None
         patterns = (opener, opener if later is None else later, self.off.before_end(ending))
-        if max(map(len, patterns)) > _LONGEST_PATTERN:
+        others = tuple(self._openers_before_calls())
+        if max(map(len, patterns + others)) > _LONGEST_PATTERN:
             return ReplyFormat(self.thinking)
-        return ReplyFormat(self.thinking, None, *patterns)
+        return ReplyFormat(self.thinking, None, *patterns, others)
+
+    def _openers_before_calls(self) -> Iterator[str]:
+        if not self.on.has_tools:
+            return
+        start, text, _ = self.off.turn(STRINGS, text=True).partition(TEXT)
+        if text and TOOL not in start:
+            yield self._opening(start)
+        start, text, _ = self.on.turn(STRINGS, text=True, thought=True).partition(TEXT)
+        if text and TOOL not in start:
+            yield self._after_thought(start) or ""
 
     def calls(self) -> Calls | None:
         turn = self.off.turn(STRINGS)

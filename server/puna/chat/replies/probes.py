@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from puna.chat.rendering import Markers, render_as_is
-from puna.chat.replies.patterns import ID, TEXT, THOUGHT, atoms, shared_start
+from puna.chat.replies.patterns import ID, TEXT, THOUGHT, atoms, is_marker, shared_start
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, ToolCall
@@ -24,6 +24,7 @@ MIXED = {
 }
 
 _QUESTION, _ANSWER, _THOUGHT = "Zq question", "Zq answer", "Zq thought"
+_LONGEST_ENDING = 256
 _CALL_ID = re.compile(r"Zq0call0\d")
 _PROPERTIES = {key: {"type": "string", "description": "A key"} for key in MIXED}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["zq_a"]}
@@ -58,7 +59,8 @@ class Prober:
             return start[own:].removeprefix(prompt[shared:])
         # Something that only the last question gets may come before the header of the reply.
         rest, start = prompt[shared:], start[own:]
-        headers = (rest[atom.start() :] for atom in atoms(rest)[:-1])
+        tails = (rest[atom.start() :] for atom in atoms(rest))
+        headers = (each for each in tails if is_marker(each) or len(atoms(each)) > 1)
         header = next((each for each in headers if each in start), None)
         return start.partition(header)[2] if header else start
 
@@ -70,6 +72,10 @@ class Prober:
         reopening = next((prompt[i:] for i in starts if ending.endswith(prompt[i:])), "")
         ending = ending.removesuffix(reopening)
         cuts = [ending.index(ender) for ender in self.enders if ender in ending]
+        if min(cuts, default=len(ending)) > _LONGEST_ENDING:  # a turn of the template's own follows
+            cuts += [
+                each.start() for each in atoms(ending) if is_marker(each[0]) and each[0] in prompt
+            ]
         return ending[: min(cuts, default=len(ending))].rstrip()
 
     def _render(self, *answers: Message, open_reply: bool) -> str:

@@ -33,7 +33,10 @@ class Tool:
 
     @property
     def properties(self) -> dict[str, Any]:
-        parts = self.parts(self.parameters)
+        return self.properties_of(self.parameters)
+
+    def properties_of(self, schema: object) -> dict[str, Any]:
+        parts = self.parts(schema)
         return {k: v for part in parts for k, v in _mapping(part.get("properties")).items()}
 
     def parts(self, schema: object) -> Iterator[Schema]:

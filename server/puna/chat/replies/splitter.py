@@ -80,6 +80,8 @@ class Splitter:
         tape, thinking = self._tape, self._format.thinking
         if thinking and self._expected.is_thinking:
             yield from self._think(thinking)
+        elif thinking and (yield from tape.take(matcher(thinking.closer))):  # it chose not to think
+            yield from tape.skip_space()
         while not tape.is_over:
             if thinking and (yield from tape.take(matcher(thinking.opener))):
                 yield from self._think(thinking)
@@ -124,20 +126,25 @@ class Splitter:
         """Content, up to the end of its part of the reply."""
         tape = self._tape
         leads = [] if self._expected.is_bound else _leads_in_text(self._calls)
-        closer = self._format.text_closer if self._format.openers else ""
-        closers = [through_first_marker(closer)] if closer.strip() else []
+        closer = through_first_marker(self._format.text_closer)
+        closers = [closer] if is_distinct(closer) else []
         stops = finder((*leads, *closers), self._odd)
         while not tape.is_over:
             yield from tape.pass_until(stops, self._texts.append)
             outcome = yield from self._read_calls(leads, is_in_text=True)
-            if outcome:
+            if outcome or (closers and (yield from self._close_text(closer))):
                 return
             if outcome is None:
-                if closers and (yield from tape.look(matcher(closers[0], is_padded=True))):
-                    yield from tape.take_start_of(closer)
-                    yield from self._drop_last_space()
-                    return
                 self._pass_one(self._texts.append)
+
+    def _close_text(self, closer: str) -> Reading[bool]:
+        """Where nothing opens text, its closer is the end of the turn, and counts only there."""
+        found = yield from self._tape.look(matcher(closer, is_padded=True))
+        if not found or not (self._format.openers or (yield from self._tape.ends_after(len(found[0])))):
+            return False
+        yield from self._tape.take_start_of(self._format.text_closer)
+        yield from self._drop_last_space()
+        return True
 
     def _read_calls(self, leads: list[str], *, is_in_text: bool) -> Reading[bool | None]:
         """Whether there were calls; None if the text did not even start as one."""
