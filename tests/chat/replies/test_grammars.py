@@ -95,8 +95,12 @@ def test_a_format_beside_tools_gives_one_call_or_a_valid_answer(name, babble):
     assert kinds == {True, False}
 
 
-@pytest.mark.parametrize("keys", [["free", "unit", "days", "stop"], ["free", "days", "stop", "unit"]])
-def test_tagged_arguments_come_once_each_in_the_schemas_order_or_required_first(keys, words, compiler):
+@pytest.mark.parametrize(
+    "keys", [["free", "unit", "days", "stop"], ["free", "days", "stop", "unit"]]
+)
+def test_tagged_arguments_come_once_each_in_the_schemas_order_or_required_first(
+    keys, words, compiler
+):
     values = {"days": "3", "free": "a", "stop": '{"ok": true}', "unit": "c"}
 
     def is_allowed(order):

@@ -24,7 +24,7 @@ EVERY_TYPE = {
     "pets": False,
     "price": -12.5,
 }
-CODE = {"code": 'if a < b && c {\n    say("}", \'\\d\');\n} 🙂', "note": "  indented "}
+CODE = {"code": "if a < b && c {\n    say(\"}\", '\\d');\n} 🙂", "note": "  indented "}
 CALLS = [("book", EVERY_TYPE), ("book.list-all", {}), ("book", CODE)]
 JSON, BARE, TAGGED = SOURCES["json"], SOURCES["bare"], SOURCES["tagged"]
 BOOK = '{"name": "book", "arguments": {"code": "A"}}'
@@ -197,7 +197,11 @@ def test_calls_are_numbered_and_keep_an_id_of_the_models_own_unless_it_is_taken(
     text = "".join(f"[RUN]book[REF]{ref}[WITH]{{}}" for ref in ("abcDEF123", "abcDEF123", "x" * 9))
     parts = deltas(expecting(SOURCES["headed"], used_ids=frozenset(["x" * 9])), [text])
     calls = [call for part in parts for call in part.tool_calls]
-    assert [(call.index, call.id[:5]) for call in calls] == [(0, "abcDE"), (1, "call_"), (2, "call_")]
+    assert [(call.index, call.id[:5]) for call in calls] == [
+        (0, "abcDE"),
+        (1, "call_"),
+        (2, "call_"),
+    ]
     assert calls[1].id != calls[2].id
 
 

@@ -28,7 +28,11 @@ async def generate(http: HttpRequest) -> Response:
     messages = [*messages, Message("user", body.prompt)] if body.prompt or body.suffix else []
     conversation = Conversation(tuple(messages), (), body.think, body.suffix, is_chat=False)
     request = replace(
-        _request(body, conversation), template=body.template, raw=body.raw, splits_raw=body.think is not False, context=body.context
+        _request(body, conversation),
+        template=body.template,
+        raw=body.raw,
+        splits_raw=body.think is not False,
+        context=body.context,
     )
     return _respond(http, request, _response)
 

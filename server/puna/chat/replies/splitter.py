@@ -140,7 +140,9 @@ class Splitter:
     def _close_text(self, closer: str) -> Reading[bool]:
         """Where nothing opens text, its closer is the end of the turn, and counts only there."""
         found = yield from self._tape.look(matcher(closer, is_padded=True))
-        if not found or not (self._format.openers or (yield from self._tape.ends_after(len(found[0])))):
+        if not found or not (
+            self._format.openers or (yield from self._tape.ends_after(len(found[0])))
+        ):
             return False
         yield from self._tape.take_start_of(self._format.text_closer)
         yield from self._drop_last_space()
