@@ -160,6 +160,15 @@ def test_prompts_that_part_at_or_after_an_image_each_get_their_own_reply(new_vie
     assert viewer.encoded == 2 * tiles
 
 
+def test_a_short_prompt_with_an_image_reaches_the_disk(new_viewer):
+    for encoded in (1, 0):
+        viewer = new_viewer(KINDS[2], disk=PLENTY)
+        viewer.ask([5], DOG, [7])
+        assert viewer.encoded == encoded
+        viewer.engine.cache.flush()
+        viewer.close()
+
+
 def test_text_goes_on_while_an_image_is_being_encoded(new_viewer):
     viewer = new_viewer()
     viewer.gate.clear()

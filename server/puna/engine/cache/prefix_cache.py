@@ -1,7 +1,7 @@
 """The step loop's one way to the snapshots."""
 
 from puna.engine.cache.restorer import Restorer
-from puna.engine.cache.saver import Saver
+from puna.engine.cache.saver import Saver, is_for_disk
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.turns import checkpoints_for
 from puna.engine.costs import Costs
@@ -10,7 +10,7 @@ from puna.engine.ledger import Holding, common_prefix
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context
-from puna.snapshots.blocks import BLOCK_TOKENS, pack
+from puna.snapshots.blocks import pack
 from puna.types import Adapter
 
 _DISK_POLL_SECONDS = 0.01
@@ -74,7 +74,7 @@ class PrefixCache:
         """Put all that the slots hold on disk."""
         if self.snapshots.disk:
             for holding in self._scheduler.holdings():
-                if holding.length >= BLOCK_TOKENS:
+                if is_for_disk(holding):
                     self._saver.save(holding._replace(is_idle=True))
             self.snapshots.finish_chores()
 

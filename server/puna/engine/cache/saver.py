@@ -98,7 +98,7 @@ class Saver:
         for holding in holdings:
             if not holding.is_idle:  # its last block is still growing
                 holding = holding._replace(length=holding.length // BLOCK_TOKENS * BLOCK_TOKENS)
-            if not _is_for_disk(holding):
+            if not is_for_disk(holding):
                 continue
             debt = old.get(holding.slot)
             if not debt or debt.holding != holding:
@@ -126,7 +126,7 @@ class Saver:
         sequence = pack(job.tokens[: holding.length])
         known = tree.longest_prefix(sequence)
         is_checkpoint = holding.is_idle and self._needs_checkpoints
-        is_short = not _is_for_disk(holding)
+        is_short = not is_for_disk(holding)
         if is_short and holding.length - (not is_checkpoint and known.position) < _WORTH_SAVING:
             return
         if known.position == holding.length and not self._needs_checkpoints:
@@ -156,7 +156,7 @@ class Saver:
         name = block_name(parent, start, tokens, with_state)
         if node := self._snapshots.tree.nodes.get(name):
             self._snapshots.use([node])
-            self._snapshots.shelve([node] if _is_for_disk(holding) else [])
+            self._snapshots.shelve([node] if is_for_disk(holding) else [])
             return node
         job, end = holding.job, start + len(tokens) // TOKEN_BYTES
         stem = stem_of(job)
@@ -172,8 +172,11 @@ class Saver:
         seconds = self._costs.seconds_per_token * (end if with_state else end - start)
         sizes = len(contents.cells), len(contents.state)
         block = Block(name, parent, start, tokens, stem, seconds, *sizes, self._model_name)
-        return self._snapshots.add(block, contents, for_disk=_is_for_disk(holding))
+        return self._snapshots.add(block, contents, for_disk=is_for_disk(holding))
 
 
-def _is_for_disk(holding: Holding) -> bool:
-    return holding.length >= (1 if holding.job.is_lasting else BLOCK_TOKENS)
+def is_for_disk(holding: Holding) -> bool:
+    """Less than a block is quick to compute again, unless it has an image."""
+    job = holding.job
+    least = min(BLOCK_TOKENS, job.spans[0].end) if job.spans else BLOCK_TOKENS
+    return holding.length >= (1 if job.is_lasting else least)
