@@ -6,9 +6,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from puna.api import cache, status, tokens
+from puna.api.anthropic import routes as anthropic
 from puna.api.faults import error_body
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
+from puna.api.openai import routes as openai
 from puna.api.responses import OpenReplies, error_response, json_response
 from puna.errors import PunaError
 from puna.service import Service
@@ -21,6 +23,8 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     app.state.replies = replies
     for module in (generation, models, creation, transfers, tokens, cache, status):
         app.include_router(module.router)
+    for dialect in (openai, anthropic):
+        app.include_router(dialect.router)
     app.add_exception_handler(HTTPException, _routing_error)
     for kind in (PunaError, OSError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error)

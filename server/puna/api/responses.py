@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import asdict
@@ -21,8 +22,9 @@ log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
 
+KEEP_ALIVE_SECONDS = 3.0
+
 _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-_NDJSON = [(b"content-type", b"application/x-ndjson")]
 
 
 def encode(value: object) -> bytes:
@@ -89,15 +91,38 @@ def _expire(deadline: asyncio.Timeout) -> None:
         deadline.reschedule(0)
 
 
+class Framing:
+    """How the lines of a stream go on the wire: here as NDJSON."""
+
+    headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/x-ndjson"),)
+    ending = b""  # of a stream that did not fail
+
+    def frame(self, line: Line) -> bytes:
+        return encode(line) + b"\n"
+
+    def filler(self) -> Line | None:
+        """A line that says nothing, if the format has one."""
+        return None
+
+    def failure(self, body: Line) -> list[Line]:
+        """The last lines of a stream that failed with this error."""
+        return [body]
+
+
+_NDJSON = Framing()
+
+
 class Lines(Response):
-    """Sends `lines` as NDJSON, or without `stream` only the last of them, as JSON.
+    """Sends `lines` as a stream, or without `stream` only the last of them, as JSON.
 
     The status waits for the first line, so a fault before it gets its own code; a later one is the
     last line. If the client leaves, `lines` is closed at once, wherever it is waiting.
     """
 
-    def __init__(self, lines: AsyncGenerator[Line], *, stream: bool) -> None:
+    def __init__(self, lines: AsyncGenerator[Line], *, stream: bool, framing: Framing = _NDJSON) -> None:
         self._lines = lines
+        self._framing = framing
+        self._written_at = 0.0
         self._is_streamed = stream
         self._has_begun = False
         self._path = ""
@@ -129,7 +154,7 @@ class Lines(Response):
         error = BusyError("the server is shutting down")
         if not self._has_begun:
             return error_response(self._path, error)
-        await send({"type": "http.response.body", "body": encode({"error": str(error)}) + b"\n"})
+        await send({"type": "http.response.body", "body": self._failure(error)})
         return None
 
     async def _fold(self) -> Response:
@@ -141,22 +166,41 @@ class Lines(Response):
         return json_response(last)
 
     async def _stream(self, send: Send) -> Response | None:
-        async def write(line: Line) -> None:
-            await send(
-                {"type": "http.response.body", "body": encode(line) + b"\n", "more_body": True}
-            )
-
         try:
             first = await anext(self._lines)
         except Exception as error:
             return error_response(self._path, error)
-        await send({"type": "http.response.start", "status": 200, "headers": _NDJSON})
+        await send({"type": "http.response.start", "status": 200, "headers": self._framing.headers})
         self._has_begun = True
-        await write(first)
+        keeper = asyncio.create_task(self._keep_alive(send))
         try:
+            await self._write(send, first)
             async for line in self._lines:
-                await write(line)
+                await self._write(send, line)
+            ending = self._framing.ending
         except Exception as error:
-            await write({"error": str(_named(error))})
-        await send({"type": "http.response.body"})
+            ending = self._failure(error)
+        finally:
+            keeper.cancel()
+        await send({"type": "http.response.body", "body": ending})
         return None
+
+    async def _write(self, send: Send, line: Line) -> None:
+        self._written_at = time.monotonic()
+        body = self._framing.frame(line)
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Clients and proxies give up on silence, as while a long prompt or a tool call is read."""
+        while True:
+            if (left := self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            elif filler := self._framing.filler():
+                await self._write(send, filler)
+            else:
+                return
+
+    def _failure(self, error: Exception) -> bytes:
+        named = _named(error)
+        lines = self._framing.failure(error_body(self._path, named.status, named))
+        return b"".join(map(self._framing.frame, lines))

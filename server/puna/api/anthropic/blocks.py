@@ -1,0 +1,118 @@
+"""From Anthropic's content blocks to messages."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from puna.api.agents import as_parts, joined, with_tool_names
+from puna.api.images import decode_image
+from puna.errors import BadRequestError
+from puna.types import Message, ToolCall
+from puna.validation import Fields
+
+# Claude Code opens its system prompt with this line for Anthropic's accounts. It differs at every
+# turn, so nothing after it would ever be found in the cache.
+_ATTRIBUTION = re.compile(r"\Ax-anthropic-[a-z-]+:[^\n]*\n*")
+_NOT_CONTENT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+
+def _as_source(value: object) -> object:
+    """A search result's source is only an address."""
+    return {"type": "url", "url": value} if isinstance(value, str) else value
+
+
+class Source(Fields):
+    type: str = ""
+    data: str = ""
+    url: str = ""
+    content: "Blocks" = Field(default_factory=list)
+
+
+class Block(Fields):
+    type: str
+    text: str = ""
+    thinking: str = ""
+    source: Annotated[Source, BeforeValidator(_as_source)] | None = None
+    title: str = ""
+    context: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = Field(default_factory=dict)
+    tool_use_id: str = ""
+    tool_name: str = ""
+    is_error: bool = False
+    content: "Blocks" = Field(default_factory=list)
+
+
+Blocks = Annotated[list[Block], BeforeValidator(as_parts)]
+
+
+class Turn(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+def messages_of(system: list[Block], turns: list[Turn]) -> tuple[Message, ...]:
+    parts = _contents(system, "system")
+    opening = joined("system", (_ATTRIBUTION.sub("", p) if isinstance(p, str) else p for p in parts))
+    messages = [opening] if opening.content or opening.images else []
+    has_begun = False
+    for index, turn in enumerate(turns):
+        has_begun = has_begun or turn.role != "system"
+        # Templates move a later system message to the top, where it would change the whole prompt.
+        role = "user" if turn.role == "system" and has_begun else turn.role
+        messages += _messages(role, turn.content, f"messages[{index}].content")
+    return with_tool_names(messages)
+
+
+def _messages(role: str, blocks: list[Block], field: str) -> Iterator[Message]:
+    """Each tool result is a message of its own, ahead of what else the turn says."""
+    results, calls, parts = [], list[ToolCall](), list[str | bytes]()
+    for index, block in enumerate(blocks):
+        if block.type == "tool_result":
+            results.append(_result(block, f"{field}[{index}].content"))
+        elif block.type == "tool_use":
+            if not block.name:
+                raise BadRequestError(f"{field}[{index}].name: Field required")
+            calls.append(ToolCall(block.name, block.input, block.id, len(calls)))
+        elif block.type not in _NOT_CONTENT:
+            parts += _content(block, f"{field}[{index}]")
+    yield from results
+    if parts or calls or not results:
+        thinking = "\n\n".join(block.thinking for block in blocks if block.thinking)
+        yield replace(joined(role, parts), thinking=thinking, tool_calls=tuple(calls))
+
+
+def _result(block: Block, field: str) -> Message:
+    message = joined("tool", _contents(block.content, field))
+    text = f"Error: {message.content}" if block.is_error else message.content
+    return replace(message, content=text, tool_call_id=block.tool_use_id)
+
+
+def _contents(blocks: list[Block], field: str) -> list[str | bytes]:
+    numbered = enumerate(blocks)
+    return [part for index, block in numbered for part in _content(block, f"{field}[{index}]")]
+
+
+def _content(block: Block, field: str) -> list[str | bytes]:
+    source = block.source or Source()
+    match block.type, source.type:
+        case "text", _:
+            return [block.text]
+        case "tool_reference", _:
+            return [f"The tool {block.tool_name} is available."]
+        case "image", "base64":
+            return [decode_image(source.data, f"{field}.source.data")]
+        case "image", _:
+            raise BadRequestError(f"{field}.source: Puna fetches no URL or file; send base64")
+        case "document", "text" | "content":
+            inner = _contents(source.content, f"{field}.source.content")
+            return [block.title, block.context, source.data, *inner]
+        case "document", _:
+            raise BadRequestError(f"{field}.source: Puna reads no PDF, URL or file; send the text")
+        case "search_result", _:
+            return [block.title, source.url, *_contents(block.content, f"{field}.content")]
+    raise BadRequestError(f"{field}.type: Puna cannot read a block of type {block.type[:64]!r}")

@@ -1,0 +1,28 @@
+"""Anthropic's routes."""
+
+from fastapi import APIRouter, Request, Response
+
+from puna.api.agents import without_reply
+from puna.api.anthropic.transcript import MessageTranscript
+from puna.api.anthropic.wire import CountBody, MessagesBody
+from puna.api.bodies import read_body, service_of
+from puna.api.responses import json_response
+from puna.service.counting import count_prompt
+
+router = APIRouter(prefix="/v1/messages")
+
+
+@router.post("")
+async def create_message(http: Request) -> Response:
+    body = await read_body(http, MessagesBody)
+    request = body.to_request(num_predict=body.max_tokens or 1, stop=body.stop_sequences)
+    events = service_of(http).generator.reply(request)
+    if not body.max_tokens:
+        events = without_reply(events)
+    return MessageTranscript(body).respond(events, stream=body.stream)
+
+
+@router.post("/count_tokens")
+async def count_tokens(http: Request) -> Response:
+    body = await read_body(http, CountBody)
+    return json_response({"input_tokens": await count_prompt(body.to_request(), service_of(http))})

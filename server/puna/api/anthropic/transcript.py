@@ -1,0 +1,116 @@
+"""A reply as content blocks, and the events that build them."""
+
+from collections.abc import Iterator
+
+from puna.api.anthropic.wire import MessagesBody
+from puna.api.events import Event, Transcript, arguments_text, new_id
+from puna.api.responses import Line
+from puna.service.requests import Done, Started
+from puna.types import ToolCall
+
+# Clients drop thinking that has no signature from their history. Puna checks none.
+_SIGNATURE = "cHVuYQ=="
+_EMPTY_BLOCKS: dict[str, Line] = {
+    "text": {"type": "text", "text": ""},
+    "thinking": {"type": "thinking", "thinking": "", "signature": ""},
+}
+
+
+class MessageTranscript(Transcript[Event]):
+    def __init__(self, body: MessagesBody) -> None:
+        self._body = body
+        self._blocks: list[Line] = []
+        self._open_kind = ""  # of the block that comes after those
+        self._texts: list[str] = []
+        self._message: Line = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": body.model,
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+
+    def read(self, event: Event) -> Iterator[Line]:
+        if isinstance(event, Started):
+            # What the cache has is not known yet. The last event corrects both numbers.
+            self._message["usage"] = _usage(event.prompt_tokens, cached=0, written=0)
+            yield {"type": "message_start", "message": self.whole()}
+        elif isinstance(event, Done):
+            yield from self._finish(event)
+        else:
+            yield from self._write("thinking", event.thinking)
+            yield from self._write("text", event.text)
+            for call in event.tool_calls:
+                yield from self._call(call)
+
+    def whole(self) -> Line:
+        return self._message | {"content": list(self._blocks)}
+
+    def filler(self) -> Line:
+        return {"type": "ping"}
+
+    def _write(self, kind: str, text: str) -> Iterator[Line]:
+        if not text:
+            return
+        if kind != self._open_kind:
+            yield from self._close()
+            self._open_kind = kind
+            yield self._event("start", content_block=_EMPTY_BLOCKS[kind])
+        self._texts.append(text)
+        yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+
+    def _close(self) -> Iterator[Line]:
+        if not (kind := self._open_kind):
+            return
+        block = {"type": kind, kind: "".join(self._texts)}
+        self._open_kind, self._texts = "", []
+        if kind == "thinking":
+            block["signature"] = _SIGNATURE
+            yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
+        yield self._event("stop")
+        self._blocks.append(block)
+
+    def _call(self, call: ToolCall) -> Iterator[Line]:
+        yield from self._close()
+        block: Line = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": {}}
+        yield self._event("start", content_block=block)
+        delta = {"type": "input_json_delta", "partial_json": arguments_text(call)}
+        yield self._event("delta", delta=delta)
+        yield self._event("stop")
+        self._blocks.append(block | {"input": call.arguments})
+
+    def _finish(self, done: Done) -> Iterator[Line]:
+        assert done.usage
+        yield from self._close()
+        counts = done.usage
+        usage = _usage(counts.prompt_eval_count, counts.prompt_eval_cached_count, counts.eval_count)
+        reason = self._reason(done, counts.eval_count)
+        sequence = done.stop_string if reason == "stop_sequence" else None
+        ending = {"stop_reason": reason, "stop_sequence": sequence}
+        self._message |= ending | {"usage": usage}
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
+        yield {"type": "message_stop"}
+
+    def _reason(self, done: Done, written: int) -> str:
+        if done.reason == "length":
+            is_full = written < self._body.max_tokens
+            return "model_context_window_exceeded" if is_full else "max_tokens"
+        if any(block["type"] == "tool_use" for block in self._blocks):
+            return "tool_use"
+        # A model's own stop strings only end its turn.
+        is_asked = done.stop_string and done.stop_string in self._body.stop_sequences
+        return "stop_sequence" if is_asked else "end_turn"
+
+    def _event(self, name: str, **fields: object) -> Line:
+        return {"type": f"content_block_{name}", "index": len(self._blocks), **fields}
+
+
+def _usage(prompt: int, cached: int, written: int) -> Line:
+    """Unlike OpenAI's, `input_tokens` leaves out what came from the cache."""
+    return {
+        "input_tokens": prompt - cached,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": cached,
+        "output_tokens": written,
+    }

@@ -1,0 +1,114 @@
+"""The bodies of Anthropic's requests."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from puna.api.agents import (
+    Body,
+    Effort,
+    function_tool,
+    leave_out_built_in_tools,
+    schema_grammar,
+    think_for,
+)
+from puna.api.anthropic.blocks import Blocks, Turn, messages_of
+from puna.errors import BadRequestError
+from puna.options import Strings
+from puna.service.requests import Request, ToolChoice
+from puna.types import Conversation
+from puna.validation import Fields, Integer
+
+
+class Tool(Fields):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.type != "custom" and self.input_schema is None
+
+
+class Choosing(Fields):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def choice(self) -> ToolChoice:
+        is_parallel = not self.disable_parallel_tool_use
+        match self.type:
+            case "tool":
+                if not self.name:
+                    raise BadRequestError("tool_choice.name: Field required")
+                return ToolChoice("required", self.name, is_parallel)
+            case "any":
+                return ToolChoice("required", is_parallel=is_parallel)
+            case mode:
+                return ToolChoice(mode, is_parallel=is_parallel)
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Integer | None = Field(None, ge=0)
+
+
+class Format(Fields):
+    type: Literal["json_schema"]
+    shape: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: Format | None = None
+
+
+class CountBody(Body):
+    """All that makes the prompt."""
+
+    system: Blocks = Field(default_factory=list)
+    messages: list[Turn] = Field(min_length=1)
+    tools: list[Tool] = Field(default_factory=list)
+    tool_choice: Choosing = Field(default_factory=Choosing)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: Format | None = None  # the older place of output_config.format
+
+    def to_request(self, **options: object) -> Request:
+        self.refuse(
+            mcp_servers="Puna connects to no MCP server; offer its tools in tools",
+            container="Puna runs no code",
+        )
+        messages = messages_of(self.system, self.messages)
+        request = self.request_for(Conversation(messages, self._tools(), self._think()), **options)
+        wanted = self.output_config.format or self.output_format
+        field = "output_config.format" if self.output_config.format else "output_format"
+        return replace(
+            request,
+            grammar=schema_grammar(wanted.shape, field) if wanted else None,
+            tool_choice=self.tool_choice.choice(),
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            may_drop_thinking=True,  # clients ask it of every model
+        )
+
+    def _tools(self) -> tuple[dict[str, Any], ...]:
+        for index, tool in enumerate(self.tools):
+            if not (tool.name or tool.is_built_in):
+                raise BadRequestError(f"tools[{index}].name: Field required")
+        own = [tool for tool in self.tools if not tool.is_built_in]
+        built_in = [tool.type for tool in self.tools if tool.is_built_in]
+        leave_out_built_in_tools(built_in, has_others=bool(own))
+        return tuple(function_tool(tool.name, tool.description, tool.input_schema) for tool in own)
+
+    def _think(self) -> bool | str | None:
+        level = think_for(self.output_config.effort)
+        if not self.thinking:
+            return level
+        return self.thinking.type != "disabled" and (level or True)
+
+
+class MessagesBody(CountBody):
+    max_tokens: Integer = Field(ge=0)  # with 0, the prompt is only read into the cache
+    stop_sequences: Strings = Field(default_factory=list)

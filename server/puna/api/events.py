@@ -1,0 +1,62 @@
+"""Replies as server-sent events, which is how OpenAI and Anthropic stream."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Generic, TypeVar
+
+from fastapi import Response
+
+from puna.api.responses import Framing, Line, Lines, encode
+from puna.service.requests import Done, Started
+from puna.types import Delta, ToolCall
+
+Event = Started | Delta | Done
+Input = TypeVar("Input")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
+
+
+class Transcript(Framing, ABC, Generic[Input]):
+    """One reply in one dialect. It does no I/O, and what it streams it also keeps for `whole`.
+
+    Its filler is an event and not a comment: openai-go has failed on comments, and Codex's idle
+    timer does not see them.
+    """
+
+    headers = (
+        (b"content-type", b"text/event-stream"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+    )
+
+    @abstractmethod
+    def read(self, event: Input) -> Iterable[Line]:
+        """What to stream for the next event."""
+
+    @abstractmethod
+    def whole(self) -> Line:
+        """The reply that is not streamed, once every event has been read."""
+
+    def frame(self, line: Line) -> bytes:
+        name = f"event: {line['type']}\n" if "type" in line else ""
+        return b"%bdata: %b\n\n" % (name.encode(), encode(line))
+
+    def respond(self, events: AsyncGenerator[Input], *, stream: bool) -> Response:
+        async def lines() -> AsyncGenerator[Line]:
+            async with aclosing(events):
+                async for event in events:
+                    for line in self.read(event):
+                        yield line
+            if not stream:
+                yield self.whole()
+
+        return Lines(lines(), stream=stream, framing=self)

@@ -1,0 +1,193 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from puna.api.agents import Effort, think_for, with_tool_names
+from puna.api.events import Event, arguments_text, new_id
+from puna.api.openai.choices import Choice, ChoicesTranscript, logprob_entry
+from puna.api.openai.wire import (
+    Arguments,
+    ChoicesBody,
+    Choosing,
+    Limit,
+    Parts,
+    Reasoning,
+    message_of,
+)
+from puna.api.responses import Line, without_empty
+from puna.errors import BadRequestError
+from puna.service.requests import Request, Started
+from puna.types import Conversation, Delta, Message, ToolCall
+from puna.validation import Fields, Integer
+
+
+class Function(Fields):
+    name: str
+    arguments: Arguments = Field(default_factory=dict)
+
+
+class Call(Fields):
+    id: str = ""
+    function: Function
+
+
+class ChatMessage(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Parts = Field(default_factory=list)
+    refusal: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    name: str = ""
+    tool_calls: list[Call] = Field(default_factory=list)
+    tool_call_id: str = ""
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _in_lower_case(cls, role: object) -> object:
+        return role.lower() if isinstance(role, str) else role
+
+    def to_message(self, field: str) -> Message:
+        message = message_of(self.role, self.content, f"{field}.content")
+        calls = tuple(
+            ToolCall(call.function.name, call.function.arguments, call.id, index)
+            for index, call in enumerate(self.tool_calls)
+        )
+        return replace(
+            message,
+            content=message.content or self.refusal,
+            thinking=self.reasoning or self.reasoning_content,
+            tool_calls=calls,
+            tool_name=self.name if self.role == "tool" else "",
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class Declaration(Fields):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Declaration
+
+
+class TemplateSwitches(Fields):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(ChoicesBody):
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[dict[str, Any]] = Field(default_factory=list)  # the model gets them as they came
+    tool_choice: Choosing = Field(default_factory=Choosing)
+    parallel_tool_calls: bool = True
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=20)
+    modalities: list[Literal["text"]] = Field(default_factory=list)
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    think: bool | None = None
+    chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
+    thinking_budget: Integer | None = Field(None, ge=0)
+
+    def to_request(self) -> Request:
+        self.refuse(
+            functions="this older form is not supported; send tools",
+            function_call="this older form is not supported; send tool_choice",
+            audio="Puna writes only text",
+            web_search_options="Puna does not search the web",
+            moderation="Puna does not moderate",
+        )
+        messages = with_tool_names(
+            message.to_message(f"messages[{index}]") for index, message in enumerate(self.messages)
+        )
+        for index, tool in enumerate(self.tools):
+            Tool.read(tool, within=f"tools[{index}]")
+            if "name" not in tool.get("function", ()):  # but in another case
+                raise BadRequestError(f"tools[{index}].function.name: Field required")
+        tools = self.tool_choice.allowed(tuple(self.tools))
+        request = self.request_for(
+            Conversation(messages, tools, self._think()),
+            num_predict=self.max_completion_tokens or self.max_tokens,
+            repeat_penalty=self.repetition_penalty,
+        )
+        return replace(
+            request,
+            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            grammar=self.grammar(),
+            tool_choice=self.tool_choice.choice(is_parallel=self.parallel_tool_calls),
+            thinking_budget=self.thinking_budget,
+        )
+
+    def _think(self) -> bool | str | None:
+        level = think_for(self.reasoning.effort or self.reasoning_effort)
+        said = (level, self.think, self.chat_template_kwargs.enable_thinking)
+        return next((each for each in said if each is not None), None)
+
+
+class ChatTranscript(ChoicesTranscript):
+    id_prefix = "chatcmpl-"
+    chunk_kind = "chat.completion.chunk"
+    whole_kind = "chat.completion"
+
+    def __init__(self, body: ChatBody) -> None:
+        super().__init__(body)
+        self._has_logprobs = body.logprobs or bool(body.top_logprobs)
+        self._call_counts = [0] * body.n
+
+    def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
+        entry = self._empty(choice)
+        if isinstance(event, Started):
+            yield entry | {"delta": {"role": "assistant", "content": ""}}
+        elif isinstance(event, Delta):
+            logprobs = _logprobs(event) if event.logprobs else None
+            if event.text or event.thinking or logprobs:
+                delta = _thinking(event) | {"content": event.text}
+                yield entry | {"delta": delta, "logprobs": logprobs}
+            for call in event.tool_calls:
+                numbered = {"index": self._call_counts[choice.index]} | _call(call)
+                self._call_counts[choice.index] += 1
+                yield entry | {"delta": {"tool_calls": [numbered]}}
+        else:
+            yield entry | {"delta": {}, "finish_reason": self._reason(choice)}
+
+    def _empty(self, choice: Choice) -> Line:
+        delta = {"content": ""}
+        return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+    def _whole(self, choice: Choice) -> Line:
+        reply = choice.folded()
+        calls = [_call(call) for call in reply.tool_calls]
+        message = {"role": "assistant", "content": reply.text or (None if calls else "")}
+        return {
+            "index": choice.index,
+            "message": message | _thinking(reply) | without_empty({"tool_calls": calls}),
+            "logprobs": _logprobs(reply) if self._has_logprobs else None,
+            "finish_reason": self._reason(choice),
+        }
+
+    def _reason(self, choice: Choice) -> str:
+        if choice.done and choice.done.reason == "length":
+            return "length"
+        return "tool_calls" if self._call_counts[choice.index] else "stop"
+
+
+def _thinking(delta: Delta) -> Line:
+    """Under Ollama's name and under DeepSeek's, as each has clients that know only it."""
+    return dict.fromkeys(("reasoning", "reasoning_content") if delta.thinking else (), delta.thinking)
+
+
+def _call(call: ToolCall) -> Line:
+    function = {"name": call.name, "arguments": arguments_text(call)}
+    return {"id": new_id("call_"), "type": "function", "function": function}
+
+
+def _logprobs(delta: Delta) -> Line:
+    return {"content": [logprob_entry(entry) for entry in delta.logprobs], "refusal": None}

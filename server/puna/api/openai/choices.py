@@ -1,0 +1,159 @@
+"""Several replies to one request: `n` of them to each of its prompts."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+
+from puna.api.events import Event, Transcript, new_id
+from puna.api.openai.wire import ChoicesBody
+from puna.api.responses import Line
+from puna.service.requests import Done, Request
+from puna.types import Delta, Logprob
+
+Numbered = tuple[int, Event]
+
+
+def variations(request: Request, count: int) -> list[Request]:
+    """The first is the request itself. The others must not share its seed, or the model's."""
+    seed = request.options.get("seed")
+    seeds: list[float] = [-1] * (count - 1)
+    if isinstance(seed, int | float) and seed != -1:
+        seeds = [seed + number for number in range(1, count)]
+    # The first scores the prompt for all of them.
+    others = (replace(request, options=request.options | {"seed": each}) for each in seeds)
+    return [request, *(replace(other, scores_prompt=False) for other in others)]
+
+
+async def side_by_side(
+    reply: Callable[[Request], AsyncGenerator[Event]], requests: list[Request], *, at_once: int
+) -> AsyncGenerator[Numbered]:
+    """Every reply's events, with its number. One fault ends them all.
+
+    The scheduler reads a prompt that they share once. More than it has slots for would only fill
+    the queue, ahead of other clients.
+    """
+    if len(requests) == 1:
+        async with aclosing(reply(requests[0])) as events:
+            async for event in events:
+                yield 0, event
+        return
+    waiting = enumerate(requests)
+    arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue()
+
+    async def work() -> None:
+        try:
+            for number, request in waiting:
+                async with aclosing(reply(request)) as events:
+                    async for event in events:
+                        arrivals.put_nowait((number, event))
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    workers = [asyncio.create_task(work()) for _ in requests[:at_once]]
+    try:
+        left = len(requests)
+        while left:
+            arrival = await arrivals.get()
+            if isinstance(arrival, Exception):
+                raise arrival
+            left -= isinstance(arrival[1], Done)
+            yield arrival
+    finally:
+        for worker in workers:
+            worker.cancel()
+
+
+@dataclass(slots=True)
+class Choice:
+    index: int
+    deltas: list[Delta] = field(default_factory=list)
+    done: Done | None = None
+
+    def folded(self) -> Delta:
+        return Delta(
+            "".join(delta.text for delta in self.deltas),
+            tuple(entry for delta in self.deltas for entry in delta.logprobs),
+            "".join(delta.thinking for delta in self.deltas),
+            tuple(call for delta in self.deltas for call in delta.tool_calls),
+        )
+
+
+class ChoicesTranscript(Transcript[Numbered]):
+    """The envelope of chat and text completions."""
+
+    ending = b"data: [DONE]\n\n"
+    id_prefix: str
+    chunk_kind: str
+    whole_kind: str
+
+    def __init__(self, body: ChoicesBody, prompts: int = 1) -> None:
+        self._n = body.n
+        self._choices = [Choice(index) for index in range(prompts * body.n)]
+        self._unfinished = len(self._choices)
+        self._streams_usage = body.stream_options.include_usage
+        self._head = {
+            "id": new_id(self.id_prefix),
+            "object": self.chunk_kind,
+            "created": int(time.time()),
+            "model": body.model,
+            "system_fingerprint": "fp_ollama",
+        }
+
+    @abstractmethod
+    def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
+        """Entries for `choices`, each for a chunk of its own. `choice` has the event already."""
+
+    @abstractmethod
+    def _whole(self, choice: Choice) -> Line: ...
+
+    @abstractmethod
+    def _empty(self, choice: Choice) -> Line: ...
+
+    def read(self, event: Numbered) -> Iterator[Line]:
+        number, news = event
+        choice = self._choices[number]
+        if isinstance(news, Delta):
+            choice.deltas.append(news)
+        elif isinstance(news, Done):
+            choice.done = news
+            self._unfinished -= 1
+        yield from map(self._chunk, self._streamed(choice, news))
+        if self._streams_usage and not self._unfinished:
+            yield self._head | {"choices": [], "usage": self._usage()}
+
+    def whole(self) -> Line:
+        choices = [self._whole(choice) for choice in self._choices]
+        return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+
+    def filler(self) -> Line:
+        unfinished = (choice for choice in self._choices if not choice.done)
+        return self._chunk(self._empty(next(unfinished, self._choices[0])))
+
+    def _chunk(self, entry: Line) -> Line:
+        chunk = self._head | {"choices": [entry]}
+        return chunk | {"usage": None} if self._streams_usage else chunk
+
+    def _usage(self) -> Line:
+        """A prompt counts once, and as cached only so far as none of its choices had to read it."""
+        usages = [choice.done.usage for choice in self._choices if choice.done and choice.done.usage]
+        groups = [usages[start : start + self._n] for start in range(0, len(usages), self._n)]
+        prompt = sum(group[0].prompt_eval_count for group in groups)
+        cached = sum(min(each.prompt_eval_cached_count for each in group) for group in groups)
+        completion = sum(usage.eval_count for usage in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def logprob_entry(entry: Logprob) -> Line:
+    def fields(each: Logprob) -> Line:
+        token = each.piece.decode(errors="replace")
+        return {"token": token, "logprob": each.logprob, "bytes": list(each.piece)}
+
+    return fields(entry) | {"top_logprobs": [fields(rival) for rival in entry.top]}

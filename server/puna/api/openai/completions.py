@@ -1,0 +1,175 @@
+"""/v1/completions."""
+
+import codecs
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from pydantic import Field, field_validator
+
+from puna.api.events import Event
+from puna.api.openai.choices import Choice, ChoicesTranscript
+from puna.api.openai.wire import ChoicesBody
+from puna.api.responses import Line
+from puna.errors import BadRequestError
+from puna.service.requests import Done, Request, Started
+from puna.types import Conversation, Delta, Logprob, Message
+from puna.validation import Integer
+
+Prompt = str | list[int]
+
+_MOST_CHOICES = 2048
+
+
+def _is_tokens(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
+
+
+class CompletionBody(ChoicesBody):
+    prompt: list[Prompt]
+    suffix: str = ""
+    echo: bool = False
+    logprobs: Integer | None = Field(None, ge=0, le=20)
+    max_tokens: Integer | None = Field(None, ge=-1)
+    best_of: Integer = 1
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        if isinstance(value, str) or _is_tokens(value):
+            return [value]
+        prompts = value if isinstance(value, list) else []
+        if not prompts or not all(isinstance(each, str) or _is_tokens(each) for each in prompts):
+            raise ValueError("must be a text, a list of token ids, or a list of those")
+        return prompts
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _counted(cls, value: object) -> object:
+        """Some clients send chat's switch."""
+        return (0 if value else None) if isinstance(value, bool) else value
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    def to_requests(self) -> list[Request]:
+        """One for each prompt."""
+        if self.best_of > self.n:
+            raise BadRequestError("best_of: Puna does not rank replies; ask for n with logprobs")
+        if len(self.prompt) * self.n > _MOST_CHOICES:
+            raise BadRequestError(f"prompt: a request may ask for {_MOST_CHOICES} replies at most")
+        if self.suffix and (self.echo or not all(isinstance(each, str) for each in self.prompt)):
+            raise BadRequestError("suffix: cannot be used with echo, or with token ids")
+        common = replace(
+            self.request_for(
+                Conversation(()),
+                num_predict=1 if self.max_tokens == 0 else self.max_tokens,
+                repeat_penalty=self.repetition_penalty,
+            ),
+            raw=not self.suffix,
+            top_logprobs=self.logprobs,
+            scores_prompt=self.scores_prompt,
+            grammar=self.grammar(),
+        )
+        return [self._with_prompt(common, prompt) for prompt in self.prompt]
+
+    def _with_prompt(self, request: Request, prompt: Prompt) -> Request:
+        text, tokens = (prompt, []) if isinstance(prompt, str) else ("", prompt)
+        conversation = Conversation((Message("user", text),), (), False, self.suffix, is_chat=False)
+        return replace(request, conversation=conversation, context=tokens)
+
+
+class CompletionTranscript(ChoicesTranscript):
+    id_prefix = "cmpl-"
+    chunk_kind = whole_kind = "text_completion"
+
+    def __init__(self, body: CompletionBody, echoes: list[str]) -> None:
+        """`echoes` has the text that goes before the replies to each prompt."""
+        super().__init__(body, len(echoes))
+        self._body = body
+        self._echoes = echoes
+        self._columns = [_Columns() for _ in self._choices]
+
+    def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
+        entry = self._empty(choice)
+        if self._body.scores_prompt:  # its scores go first, and they come only with `Done`
+            first = choice.index - choice.index % self._n
+            siblings = self._choices[first : first + self._n]
+            if isinstance(event, Started):
+                yield entry
+            elif self._body.stream and all(each.done for each in siblings):
+                yield from map(self._whole, siblings)
+        elif isinstance(event, Started):
+            yield entry | {"text": self._echoes[choice.index // self._n]}
+        elif isinstance(event, Done):
+            yield entry | {"finish_reason": event.reason}
+        else:
+            logprobs = self._columns[choice.index].of(event.logprobs) if event.logprobs else None
+            yield entry | {"text": _text(event), "logprobs": logprobs}
+
+    def _empty(self, choice: Choice) -> Line:
+        return {"index": choice.index, "text": "", "logprobs": None, "finish_reason": None}
+
+    def _whole(self, choice: Choice) -> Line:
+        number, reply = choice.index // self._n, choice.folded()
+        echo, scored = self._echoes[number], self._choices[number * self._n].done
+        logprobs = None
+        if self._body.scores_prompt and scored:
+            logprobs = _with_prompt_scores(echo, scored.prompt_logprobs, reply.logprobs)
+        elif self._body.logprobs is not None:
+            logprobs = _Columns().of(reply.logprobs)
+        return {
+            "index": choice.index,
+            "text": echo + _text(reply),
+            "logprobs": logprobs,
+            "finish_reason": choice.done and choice.done.reason,
+        }
+
+
+def _text(delta: Delta) -> str:
+    return delta.thinking + delta.text
+
+
+def _with_prompt_scores(echo: str, scores: Sequence[Logprob], reply: Sequence[Logprob]) -> Line:
+    """The first token has no score. It is what the others leave of the text: for BOS, nothing."""
+    text = echo.encode()
+    left = len(text) - sum(len(entry.piece) for entry in scores)
+    # The pieces are longer than the text where SentencePiece has put a space before it.
+    columns = _Columns(min(left, 0)).of([Logprob(text[: max(left, 0)], 0), *scores, *reply])
+    columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+    return columns
+
+
+class _Columns:
+    """Log-probabilities in the older form, which counts characters from one call to the next."""
+
+    def __init__(self, offset: int = 0) -> None:
+        self._offset = offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def of(self, entries: Sequence[Logprob]) -> Line:
+        offsets = []
+        for entry in entries:
+            offsets.append(max(self._offset, 0))
+            self._offset += len(self._decoder.decode(entry.piece))
+        return {
+            "tokens": [_spelling(entry.piece) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [_rivals(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+
+def _rivals(entry: Logprob) -> dict[str, float]:
+    """The likeliest tokens, and the chosen one. Of two with one spelling, the likelier stays."""
+    rivals: dict[str, float] = {}
+    for each in (*entry.top, entry):
+        rivals.setdefault(_spelling(each.piece), each.logprob)
+    return rivals
+
+
+def _spelling(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

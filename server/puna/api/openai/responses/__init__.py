@@ -1,0 +1,1 @@
+"""/v1/responses, without the state that OpenAI keeps between requests."""

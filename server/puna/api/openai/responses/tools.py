@@ -1,0 +1,85 @@
+"""Shows the model every kind of tool as a function, and gives its calls their own kind back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from puna.api.agents import function_tool, leave_out_built_in_tools
+from puna.api.events import arguments_text
+from puna.api.openai.wire import Variant, qualified
+from puna.api.responses import Line, without_empty
+from puna.errors import BadRequestError
+from puna.types import ToolCall
+from puna.validation import Fields
+
+INPUT = "input"  # the one argument of a custom tool, which takes free text
+
+
+class InputFormat(Fields):
+    syntax: str = ""
+    definition: str = ""
+
+
+class Tool(Variant):
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    format: InputFormat = Field(default_factory=InputFormat)
+    tools: list["Tool"] = Field(default_factory=list)  # of a namespace
+
+    def schema_of_arguments(self) -> dict[str, Any] | None:
+        if self.type == "function":
+            return self.parameters
+        about = "The tool's whole input, as plain text."
+        if self.format.definition:
+            about += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
+        properties = {INPUT: {"type": "string", "description": about}}
+        return {"type": "object", "properties": properties, "required": [INPUT]}
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    namespace: str
+    tool: Tool
+
+
+class Toolbox:
+    def __init__(self, declared: list[dict[str, Any]]) -> None:
+        self._offers: dict[str, _Offer] = {}
+        built_in = []
+        for index, entry in enumerate(declared):
+            field = f"tools[{index}]"
+            outer = Tool.read(entry, within=field)
+            is_group = outer.type == "namespace"
+            for tool in outer.tools if is_group else [outer]:
+                if tool.type in ("function", "custom"):
+                    self._add(_Offer(outer.name if is_group else "", tool), field)
+                else:
+                    built_in.append(tool.type)
+        leave_out_built_in_tools(built_in, has_others=bool(self._offers))
+
+    def functions(self) -> tuple[dict[str, Any], ...]:
+        return tuple(
+            function_tool(name, offer.tool.description, offer.tool.schema_of_arguments())
+            for name, offer in self._offers.items()
+        )
+
+    def item(self, call: ToolCall) -> Line:
+        """The fields of an output item that say what was called, and with what."""
+        offer = self._offers[call.name]
+        names = {"name": offer.tool.name} | without_empty({"namespace": offer.namespace})
+        if offer.tool.type == "function":
+            return {"type": "function_call", **names, "arguments": arguments_text(call)}
+        text = call.arguments.get(INPUT)
+        # Arguments of another shape go to the client too, which tells the model what is wrong.
+        text = text if isinstance(text, str) else arguments_text(call)
+        return {"type": "custom_tool_call", **names, "input": text}
+
+    def _add(self, offer: _Offer, field: str) -> None:
+        if not offer.tool.name:
+            raise BadRequestError(f"{field}.name: Field required")
+        name = qualified(offer.namespace, offer.tool.name)
+        if self._offers.setdefault(name, offer) != offer:
+            raise BadRequestError(f"{field}: another tool has the name {name[:100]!r}")

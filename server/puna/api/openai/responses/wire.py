@@ -1,0 +1,158 @@
+"""The body of a request, and the conversation that its items make."""
+
+from dataclasses import replace
+from itertools import takewhile
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from puna.api.agents import Body, joined, think_for, with_tool_names
+from puna.api.openai.responses.tools import INPUT, Toolbox
+from puna.api.openai.wire import (
+    Arguments,
+    Choosing,
+    Format,
+    Limit,
+    Part,
+    Parts,
+    Reasoning,
+    message_of,
+    qualified,
+)
+from puna.errors import BadRequestError
+from puna.service.requests import Request
+from puna.types import Conversation, Message, ToolCall
+from puna.validation import Fields, Integer
+
+_NOT_STORED = "Puna stores no responses; send the whole conversation in input, with store false"
+_OPENAI_CIPHER = "gAAAAA"  # how reasoning begins that only OpenAI can read
+
+
+class _Said(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Parts = Field(default_factory=list)
+
+
+class _Thought(Fields):
+    summary: list[Part] = Field(default_factory=list)
+    content: Parts = Field(default_factory=list)
+    encrypted_content: str = ""
+
+    def text(self) -> str:
+        shown = "\n\n".join(part.text for part in self.content or self.summary)
+        is_readable = not self.encrypted_content.startswith(_OPENAI_CIPHER)
+        return shown or (self.encrypted_content if is_readable else "")
+
+
+class _Call(Fields):
+    call_id: str = ""
+    name: str
+    namespace: str = ""
+    arguments: Arguments = Field(default_factory=dict)
+    input: str = ""
+
+
+class _Result(Fields):
+    call_id: str = ""
+    output: Parts = Field(default_factory=list)
+
+
+def _message(item: dict[str, Any], field: str) -> Message:
+    match kind := item.get("type") or ("message" if item.keys() != {"id"} else "item_reference"):
+        case "message":
+            said = _Said.read(item, within=field)
+            return message_of(said.role, said.content, f"{field}.content")
+        case "reasoning":
+            return Message("assistant", thinking=_Thought.read(item, within=field).text())
+        case "function_call" | "custom_tool_call":
+            call = _Call.read(item, within=field)
+            name = qualified(call.namespace, call.name)
+            arguments = call.arguments if kind == "function_call" else {INPUT: call.input}
+            return Message("assistant", tool_calls=(ToolCall(name, arguments, call.call_id),))
+        case "function_call_output" | "custom_tool_call_output":
+            result = _Result.read(item, within=field)
+            message = message_of("tool", result.output, f"{field}.output")
+            return replace(message, tool_call_id=result.call_id)
+        case "item_reference":
+            raise BadRequestError(f"{field}: {_NOT_STORED}")
+    raise BadRequestError(f"{field}.type: Puna cannot read an item of type {str(kind)[:64]!r}")
+
+
+def _in_turns(messages: list[Message]) -> list[Message]:
+    """A turn's thinking, text and calls are items of their own, and were written as one reply."""
+    turns: list[Message] = []
+    for message in messages:
+        if message == Message("assistant"):
+            continue
+        if not (turns and turns[-1].role == message.role == "assistant"):
+            turns.append(message)
+            continue
+        turn = turns[-1]
+        calls = (replace(call, index=len(turn.tool_calls)) for call in message.tool_calls)
+        turns[-1] = replace(
+            turn,
+            content="\n\n".join(filter(None, (turn.content, message.content))),
+            thinking="\n\n".join(filter(None, (turn.thinking, message.thinking))),
+            tool_calls=(*turn.tool_calls, *calls),
+        )
+    return turns
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    """Codex opens with instructions and a developer's message, and many templates take one."""
+    opening = list(takewhile(lambda each: each.role == "system" and not each.images, messages))
+    if len(opening) < 2:
+        return messages
+    return [joined("system", (each.content for each in opening)), *messages[len(opening) :]]
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class Text(Fields):
+    format: Format = Field(default_factory=Format)
+
+
+class ResponseBody(Body):
+    input: Annotated[list[dict[str, Any]], BeforeValidator(_as_items)] = Field(default_factory=list)
+    instructions: str = ""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Choosing = Field(default_factory=Choosing)
+    parallel_tool_calls: bool = True
+    max_output_tokens: Limit | None = None
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    thinking_budget: Integer | None = Field(None, ge=0)
+    text: Text = Field(default_factory=Text)
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: Integer = Field(0, ge=0, le=20)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+    def to_request(self, toolbox: Toolbox) -> Request:
+        self.refuse(
+            previous_response_id=_NOT_STORED,
+            conversation=_NOT_STORED,
+            background="Puna stores no responses, so it has none to fetch later",
+            prompt="Puna stores no prompts; send instructions",
+            moderation="Puna does not moderate",
+        )
+        tools = self.tool_choice.allowed(toolbox.functions())
+        conversation = Conversation(self._messages(), tools, think_for(self.reasoning.effort))
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return replace(
+            self.request_for(conversation, num_predict=self.max_output_tokens),
+            truncate=self.truncation == "auto",
+            top_logprobs=self.top_logprobs if has_logprobs else None,
+            grammar=self.text.format.grammar("text.format"),
+            tool_choice=self.tool_choice.choice(is_parallel=self.parallel_tool_calls),
+            thinking_budget=self.thinking_budget,
+            may_drop_thinking=True,  # Codex asks it of every model
+        )
+
+    def _messages(self) -> tuple[Message, ...]:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        messages += (_message(item, f"input[{index}]") for index, item in enumerate(self.input))
+        if not (turns := _in_turns(messages)):
+            raise BadRequestError("input: must have a message")
+        return with_tool_names(_with_one_system(turns))

@@ -1,0 +1,117 @@
+"""OpenAI's routes."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+
+from puna.api.agents import without_reply
+from puna.api.bodies import read_body, service_of
+from puna.api.events import Event
+from puna.api.openai.chat import ChatBody, ChatTranscript
+from puna.api.openai.choices import side_by_side, variations
+from puna.api.openai.completions import CompletionBody, CompletionTranscript, Prompt
+from puna.api.openai.responses.tools import Toolbox
+from puna.api.openai.responses.transcript import ResponseTranscript, ThinkingCount
+from puna.api.openai.responses.wire import ResponseBody
+from puna.api.responses import Line, json_response, timestamp
+from puna.service import Service
+from puna.service.counting import count_prompt, count_text
+from puna.service.requests import Done, Request
+from puna.service.vocabularies import with_vocabulary
+from puna.store.models import StoredModel
+from puna.store.names import ModelName
+from puna.types import Delta
+from puna.worker.handle import Worker
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/chat/completions")
+async def chat(http: HttpRequest) -> Response:
+    body, service = await read_body(http, ChatBody), service_of(http)
+    requests = variations(body.to_request(), body.n)
+    events = side_by_side(service.generator.reply, requests, at_once=service.settings.slots)
+    return ChatTranscript(body).respond(events, stream=body.stream)
+
+
+@router.post("/completions")
+async def complete(http: HttpRequest) -> Response:
+    body, service = await read_body(http, CompletionBody), service_of(http)
+    requests = [each for request in body.to_requests() for each in variations(request, body.n)]
+    echoes = await _echoes(body, service)
+
+    def reply(request: Request) -> AsyncGenerator[Event]:
+        events = service.generator.reply(request)
+        return without_reply(events) if body.max_tokens == 0 else events
+
+    events = side_by_side(reply, requests, at_once=service.settings.slots)
+    return CompletionTranscript(body, echoes).respond(events, stream=body.stream)
+
+
+async def _echoes(body: CompletionBody, service: Service) -> list[str]:
+    if not body.echo:
+        return [""] * len(body.prompt)
+    return [await _text_of(prompt, body.model, service) for prompt in body.prompt]
+
+
+async def _text_of(prompt: Prompt, name: str, service: Service) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    model = await service.catalog.get(name)
+    return await with_vocabulary(model, service.pool, partial(Worker.detokenize, tokens=prompt))
+
+
+@router.post("/responses")
+async def respond(http: HttpRequest) -> Response:
+    body = await read_body(http, ResponseBody)
+    toolbox = Toolbox(body.tools)
+    request = body.to_request(toolbox)
+    events = _with_thinking_count(request, service_of(http))
+    return ResponseTranscript(body, request, toolbox).respond(events, stream=body.stream)
+
+
+async def _with_thinking_count(
+    request: Request, service: Service
+) -> AsyncGenerator[Event | ThinkingCount]:
+    thinking = []
+    async with aclosing(service.generator.reply(request)) as events:
+        async for event in events:
+            if isinstance(event, Delta) and event.thinking:
+                thinking.append(event.thinking)
+            elif isinstance(event, Done) and thinking:
+                yield ThinkingCount(await count_text("".join(thinking), request.model, service))
+            yield event
+
+
+@router.post("/responses/input_tokens")
+async def count_input(http: HttpRequest) -> Response:
+    body = await read_body(http, ResponseBody)
+    count = await count_prompt(body.to_request(Toolbox(body.tools)), service_of(http))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+@router.get("/models")
+async def list_models(http: HttpRequest) -> Response:
+    stored = await asyncio.to_thread(service_of(http).store.list)
+    models = [_entry(str(model.name), model, http) for model in stored]
+    return json_response({"object": "list", "data": models, "has_more": False})
+
+
+@router.get("/models/{name:path}")
+async def show_model(http: HttpRequest, name: str) -> Response:
+    if not name:
+        return await list_models(http)
+    model = await asyncio.to_thread(service_of(http).store.read, ModelName.parse(name))
+    return json_response(_entry(name, model, http))
+
+
+def _entry(name: str, model: StoredModel, http: HttpRequest) -> Line:
+    if "anthropic-version" in http.headers:  # whose API has the same paths
+        created = timestamp(model.modified_at)
+        return {"id": name, "type": "model", "display_name": name, "created_at": created}
+    created_at = int(model.modified_at)
+    return {"id": name, "object": "model", "created": created_at, "owned_by": model.name.namespace}

@@ -1,0 +1,154 @@
+"""The fields that several of OpenAI's requests have."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from puna.api.agents import Body, Effort, as_parts, joined, schema_grammar
+from puna.api.bodies import parse_json
+from puna.api.images import decode_image
+from puna.errors import BadRequestError
+from puna.options import Amount
+from puna.service.requests import ToolChoice
+from puna.types import Grammar, Message
+from puna.validation import Fields, Integer
+
+Tools = tuple[dict[str, Any], ...]
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+
+
+def _url(value: object) -> object:
+    return value.get("url") if isinstance(value, dict) else value
+
+
+class Part(Fields):
+    type: str = "text"
+    text: str = ""
+    refusal: str = ""
+    image_url: Annotated[str, BeforeValidator(_url)] = ""
+    file_id: str = ""
+
+    def content(self, field: str) -> str | bytes:
+        if self.type in _TEXT_TYPES:
+            return self.text or self.refusal
+        if self.type not in ("image_url", "input_image"):
+            raise BadRequestError(f"{field}.type: must be text or an image, not {self.type[:64]!r}")
+        if self.file_id:
+            raise BadRequestError(f"{field}.file_id: Puna stores no files; send a data: URL")
+        return decode_image(self.image_url, f"{field}.image_url")
+
+
+Parts = Annotated[list[Part], BeforeValidator(as_parts)]
+
+
+def message_of(role: str, parts: list[Part], field: str) -> Message:
+    contents = (part.content(f"{field}[{index}]") for index, part in enumerate(parts))
+    return joined("system" if role == "developer" else role, contents)
+
+
+def _arguments(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    try:
+        arguments = parse_json(value.encode()) if value.strip() else {}
+    except BadRequestError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise ValueError("must be the text of a JSON object")
+    return arguments
+
+
+Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+
+
+class Reasoning(Fields):
+    effort: Effort | None = None
+
+
+class Variant(Fields):
+    """Chat nests an object's fields under the name of its type, and Responses does not."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flattened(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            return {"type": data}
+        nested = data.get(str(data.get("type"))) if isinstance(data, dict) else None
+        return nested | {"type": data["type"]} if isinstance(nested, dict) else data
+
+
+class Format(Variant):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    shape: dict[str, Any] | None = Field(None, alias="schema")
+
+    def grammar(self, field: str) -> Grammar | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object" and self.shape is None:
+            return schema_grammar({"type": "object"}, field)
+        if self.shape is None:
+            raise BadRequestError(f"{field}: json_schema needs a schema")
+        return schema_grammar(self.shape, field)
+
+
+def qualified(namespace: str, name: str) -> str:
+    """The one name by which the model knows a tool in a namespace."""
+    return f"{namespace.rstrip('_')}__{name.lstrip('_')}" if namespace else name
+
+
+class ToolName(Variant):
+    type: str
+    name: str = ""
+    namespace: str = ""
+
+
+class Choosing(ToolName):
+    """`tool_choice`."""
+
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolName] = Field(default_factory=list)
+
+    def choice(self, *, is_parallel: bool) -> ToolChoice:
+        match self.type:
+            case "allowed_tools":
+                return ToolChoice(self.mode, is_parallel=is_parallel)
+            case "function" | "custom":
+                if not self.name:
+                    raise BadRequestError("tool_choice: the tool's name is missing")
+                # Unlike "required", which is one call or more, this is exactly one.
+                return ToolChoice("required", qualified(self.namespace, self.name), False)
+            case mode:
+                return ToolChoice(mode, is_parallel=is_parallel)
+
+    def allowed(self, tools: Tools) -> Tools:
+        if self.type != "allowed_tools":
+            return tools
+        names = {qualified(tool.namespace, tool.name) for tool in self.tools}
+        return tuple(tool for tool in tools if tool["function"]["name"] in names)
+
+
+def _limit(value: int) -> int:
+    if value < 1 and value != -1:
+        raise ValueError("must be at least 1, or -1 for no limit")
+    return value
+
+
+Limit = Annotated[Integer, AfterValidator(_limit)]
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class ChoicesBody(Body):
+    """What chat and text completions have in common."""
+
+    n: Integer = Field(1, ge=1, le=128)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: Format = Field(default_factory=Format)
+    repetition_penalty: Amount | None = None  # vLLM's name
+
+    def grammar(self) -> Grammar | None:
+        return self.response_format.grammar("response_format")

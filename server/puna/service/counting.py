@@ -1,0 +1,47 @@
+"""How many tokens a request would take."""
+
+import sys
+import time
+from dataclasses import replace
+
+from puna.errors import PromptTooLongError
+from puna.options import Options
+from puna.service import Service
+from puna.service.prompts import PromptBuilder, write_script
+from puna.service.requests import Request
+from puna.service.vocabularies import with_vocabulary
+from puna.worker.handle import Worker
+from puna.worker.messages import Tokenize
+
+
+async def count_prompt(request: Request, service: Service) -> int:
+    """The whole prompt's length, whether or not it fits. Only images make it load the model."""
+    request = replace(request, truncate=False)
+    if any(message.images for message in request.conversation.messages):
+        return await _count_with_weights(request, service)
+    model = await service.catalog.get(request.model)
+    script = await write_script(request, model, service.templating)
+
+    async def count(worker: Worker) -> int:
+        builder = PromptBuilder(request, Options(), sys.maxsize, worker, service.templating)
+        return len((await builder.build(script, model)).tokens)
+
+    return await with_vocabulary(model, service.pool, count)
+
+
+async def _count_with_weights(request: Request, service: Service) -> int:
+    model = await service.catalog.describe(request.model)
+    try:
+        prepared = await service.generator.prepare(request, model, time.perf_counter_ns())
+    except PromptTooLongError as error:
+        return error.tokens
+    prepared.lease.release()
+    assert prepared.prompt
+    return len(prepared.prompt.tokens)
+
+
+async def count_text(text: str, name: str, service: Service) -> int:
+    job = Tokenize(text, add_special=False, parse_special=False, with_pieces=False)
+    model = await service.catalog.get(name)
+    tokens, _ = await with_vocabulary(model, service.pool, lambda worker: worker.tokenize(job))
+    return len(tokens)
