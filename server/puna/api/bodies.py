@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from fastapi import Request
 
+from puna.api.compression import decompress
 from puna.errors import BadRequestError, TooLargeError
 from puna.service import Service
 from puna.validation import Fields
@@ -31,12 +32,16 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         data += chunk
         if len(data) > LARGEST_BODY:
             raise too_large
+    if request.headers.get("content-encoding", "").lower() == "zstd":
+        data = bytearray(decompress(data, LARGEST_BODY + 1))
+        if len(data) > LARGEST_BODY:
+            raise too_large
     if not data.strip():
         raise BadRequestError("missing request body")
-    return kind.read(_parse(data))
+    return kind.read(parse_json(data))
 
 
-def _parse(data: bytearray) -> object:
+def parse_json(data: bytes | bytearray) -> object:
     """As in Go, invalid UTF-8 and half a surrogate pair both become U+FFFD."""
     text = data.decode(json.detect_encoding(data), errors="replace")
     try:
