@@ -191,6 +191,9 @@ class ModelWorker:
             self._pool.submit(self._parent.answer, request_id, work)
 
     def _encode(self, request: EncodePrompt) -> list[int]:
+        if request.context and not request.prompt.text:  # a prompt of ids gets not even a BOS
+            self._vocabulary.check(request.context, "prompt")
+            return request.context
         self._vocabulary.check(request.context, "context")
         return self._vocabulary.encode_prompt(request.prompt, request.context)
 
