@@ -119,7 +119,9 @@ class Lines(Response):
     last line. If the client leaves, `lines` is closed at once, wherever it is waiting.
     """
 
-    def __init__(self, lines: AsyncGenerator[Line], *, stream: bool, framing: Framing = _NDJSON) -> None:
+    def __init__(
+        self, lines: AsyncGenerator[Line], *, stream: bool, framing: Framing = _NDJSON
+    ) -> None:
         self._lines = lines
         self._framing = framing
         self._written_at = 0.0

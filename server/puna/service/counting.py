@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from puna.errors import PromptTooLongError
-from puna.options import Options
+from puna.options import merge_options
 from puna.service import Service
 from puna.service.prompts import PromptBuilder, write_script
 from puna.service.requests import Request
@@ -20,10 +20,11 @@ async def count_prompt(request: Request, service: Service) -> int:
     if any(message.images for message in request.conversation.messages):
         return await _count_with_weights(request, service)
     model = await service.catalog.get(request.model)
+    options = merge_options(model.recipe.parameters, request.options)
     script = await write_script(request, model, service.templating)
 
     async def count(worker: Worker) -> int:
-        builder = PromptBuilder(request, Options(), sys.maxsize, worker, service.templating)
+        builder = PromptBuilder(request, options, sys.maxsize, worker, service.templating)
         return len((await builder.build(script, model)).tokens)
 
     return await with_vocabulary(model, service.pool, count)

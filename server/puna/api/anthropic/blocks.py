@@ -57,7 +57,9 @@ class Turn(Fields):
 
 def messages_of(system: list[Block], turns: list[Turn]) -> tuple[Message, ...]:
     parts = _contents(system, "system")
-    opening = joined("system", (_ATTRIBUTION.sub("", p) if isinstance(p, str) else p for p in parts))
+    opening = joined(
+        "system", (_ATTRIBUTION.sub("", p) if isinstance(p, str) else p for p in parts)
+    )
     messages = [opening] if opening.content or opening.images else []
     has_begun = False
     for index, turn in enumerate(turns):

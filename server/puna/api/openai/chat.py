@@ -181,7 +181,9 @@ class ChatTranscript(ChoicesTranscript):
 
 def _thinking(delta: Delta) -> Line:
     """Under Ollama's name and under DeepSeek's, as each has clients that know only it."""
-    return dict.fromkeys(("reasoning", "reasoning_content") if delta.thinking else (), delta.thinking)
+    return dict.fromkeys(
+        ("reasoning", "reasoning_content") if delta.thinking else (), delta.thinking
+    )
 
 
 def _call(call: ToolCall) -> Line:

@@ -138,7 +138,9 @@ class ChoicesTranscript(Transcript[Numbered]):
 
     def _usage(self) -> Line:
         """A prompt counts once, and as cached only so far as none of its choices had to read it."""
-        usages = [choice.done.usage for choice in self._choices if choice.done and choice.done.usage]
+        usages = [
+            choice.done.usage for choice in self._choices if choice.done and choice.done.usage
+        ]
         groups = [usages[start : start + self._n] for start in range(0, len(usages), self._n)]
         prompt = sum(group[0].prompt_eval_count for group in groups)
         cached = sum(min(each.prompt_eval_cached_count for each in group) for group in groups)

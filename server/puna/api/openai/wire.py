@@ -80,7 +80,7 @@ class Variant(Fields):
 
 class Format(Variant):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    shape: dict[str, Any] | None = Field(None, alias="schema")
+    shape: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def grammar(self, field: str) -> Grammar | None:
         if self.type == "text":

@@ -32,7 +32,9 @@ class _Kind:
     text_event: str
 
 
-_REASONING = _Kind("reasoning", "rs_", "summary", "reasoning_summary_part", "reasoning_summary_text")
+_REASONING = _Kind(
+    "reasoning", "rs_", "summary", "reasoning_summary_part", "reasoning_summary_text"
+)
 _MESSAGE = _Kind("message", "msg_", "content", "content_part", "output_text")
 # For each kind of call: its id's prefix, its text's key, and its text's event.
 _CALLS = {
@@ -100,7 +102,10 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
 
     def failure(self, body: Line) -> list[Line]:
         """The SDKs raise at an `error`, and Codex reads the cause from the failed response."""
-        error = {"code": body["error"]["code"] or "server_error", "message": body["error"]["message"]}
+        error = {
+            "code": body["error"]["code"] or "server_error",
+            "message": body["error"]["message"],
+        }
         response = self.whole() | {"status": "failed", "error": error}
         return [
             {"type": "error", **error, "param": None, "error": body["error"] | error},
