@@ -171,6 +171,8 @@ class ModelWorker:
 
     def _dispatch_text(self, request_id: int, request: TextRequest) -> None:
         match request:
+            case EncodePrompt() if request.context and not request.prompt.text:
+                self._answer(request_id, len(request.context), partial(self._ids, request.context))
             case EncodePrompt():
                 length = len(request.prompt.text) + len(request.context)
                 self._answer(request_id, length, partial(self._encode, request))
@@ -190,10 +192,12 @@ class ModelWorker:
         else:
             self._pool.submit(self._parent.answer, request_id, work)
 
+    def _ids(self, prompt: list[int]) -> list[int]:
+        """A prompt of token ids is used as it is, without even a BOS."""
+        self._vocabulary.check(prompt, "prompt")
+        return prompt
+
     def _encode(self, request: EncodePrompt) -> list[int]:
-        if request.context and not request.prompt.text:  # a prompt of ids gets not even a BOS
-            self._vocabulary.check(request.context, "prompt")
-            return request.context
         self._vocabulary.check(request.context, "context")
         return self._vocabulary.encode_prompt(request.prompt, request.context)
 
