@@ -196,6 +196,24 @@ def test_each_tool_choice_is_understood(dialect, choice, expected):
     assert dialect(tool_choice=choice).tool_choice == expected
 
 
+@pytest.mark.parametrize(
+    ("dialect", "fields", "expected"),
+    [
+        (chat, {"response_format": {"type": "json_object"}}, ("json", '{"type": "object"}')),
+        (completion, {"regex": "a+"}, ("regex", "a+")),
+        (response, {"options": {"grammar": 'root ::= "a"'}}, ("lark", 'root ::= "a"')),
+        (
+            message,
+            {"output_config": {"format": {"type": "json_schema", "schema": {}}}},
+            ("json", "{}"),
+        ),
+    ],
+)
+def test_each_way_to_bind_a_reply_is_understood(dialect, fields, expected):
+    grammar = dialect(**fields).grammar
+    assert (grammar.syntax, grammar.source) == expected
+
+
 def test_allowed_tools_are_the_only_ones_offered():
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "ls"}}]}
     request = chat(
@@ -246,6 +264,7 @@ def showing(part):
     [
         (chat, {"temperature": "hot"}, "temperature"),
         (chat, {"logit_bias": {"word": 1}}, "logit_bias"),
+        (chat, {"regex": "a+", "response_format": "json_object"}, "response_format and regex"),
         (chat, {"n": 0}, "n"),
         (chat, {"max_tokens": 0}, "max_tokens"),
         (chat, {"modalities": ["audio"]}, "modalities[0]"),

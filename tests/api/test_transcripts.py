@@ -31,7 +31,7 @@ TOOLS = [
         "tools": [{"type": "function", "name": "ls"}],
     },
 ]
-CALLS = (ToolCall("patch", {"input": "+é\n"}), ToolCall("fs__ls", {"all": True}))
+CALLS = (ToolCall("patch", {"input": "+é\n"}, "a"), ToolCall("fs__ls", {"all": True}, "b"))
 DONE = Done("stop", usage=Usage(1, 1, 30, 20, 1, 5, 1))
 CHAT, RESPONSES, MESSAGES = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 EVENT_TYPES = {
@@ -130,6 +130,11 @@ def test_any_reply_is_valid_and_the_same_whole_or_streamed(path):
         assert parts == whole_parts(path, json.loads(serve(path, events, stream=False)))
         assert parts[:2] == ("".join(d.thinking for d in deltas), "".join(d.text for d in deltas))
         assert bool(parts[2]) == any(delta.tool_calls for delta in deltas)
+
+
+def test_choices_are_opened_in_order_whichever_starts_first():
+    chunks = ChatTranscript(ChatBody.read(HI | {"n": 3})).read((2, Started(30)))
+    assert [chunk["choices"][0]["index"] for chunk in chunks] == [0, 1, 2]
 
 
 def test_a_call_comes_back_as_the_kind_of_tool_that_was_offered():

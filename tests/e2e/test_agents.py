@@ -267,9 +267,7 @@ def test_anthropics_stop_reason_says_what_ended_the_reply(claude, hello):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ROUTES)
-def test_too_long_a_prompt_is_refused_with_the_numbers(
-    server, claude, hello, path, stream
-):
+def test_too_long_a_prompt_is_refused_with_the_numbers(server, claude, hello, path, stream):
     text = "x" * 3000
     error = server.error(400, path, model=hello, stream=stream, **ROUTES[path](text))
     length = claude.messages.count_tokens(model=hello, messages=[user(text)]).input_tokens

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from puna.api.events import Event
+from puna.api.ollama.constraints import Limits
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.options import PARAMETER_TYPES, Options
 from puna.service.requests import Done, Request
 from puna.types import Conversation, Delta, Grammar, Message
-from puna.validation import Fields
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class Body(Fields):
+class Body(Limits):
     """Any of Ollama's options may stand beside the dialect's own fields, or in `options`."""
 
     model_config = ConfigDict(extra="allow")
@@ -45,12 +45,18 @@ class Body(Fields):
             if (self.model_extra or {}).get(name) not in (None, False, "", []):
                 raise BadRequestError(f"{name}: {reason}")
 
-    def request_for(self, conversation: Conversation, **renamed: object) -> Request:
+    def request_for(
+        self, conversation: Conversation, shape: Grammar | None, **renamed: object
+    ) -> Request:
         """`renamed` has the options for which the dialect has a name of its own."""
+        limits, options = self.over(self.options)
+        grammar = limits.to_grammar(None)
+        if shape and grammar:
+            raise BadRequestError(f"{shape.field} and {grammar.field}: give only one of them")
         extra = self.model_extra or {}
         beside = {key: value for key, value in extra.items() if key in PARAMETER_TYPES}
         Options.read(beside)  # so that a fault is named as the client wrote it
-        inside = {key.lower(): value for key, value in self.options.items()}
+        inside = {key.lower(): value for key, value in options.items()}
         given = {key: value for key, value in (beside | renamed).items() if value not in (None, [])}
         # These clients never see a warning, and they shorten their history when told to.
         return Request(
@@ -60,6 +66,8 @@ class Body(Fields):
             self.keep_alive,
             truncate=False,
             stream=self.stream,
+            grammar=shape or grammar,
+            thinking_budget=limits.most_thinking,
         )
 
 

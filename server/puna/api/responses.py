@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from puna.api.faults import error_body
 from puna.errors import BusyError, PunaError
-from puna.types import Progress
+from puna.types import Delta, Progress
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,15 @@ def timestamp(seconds: float | None = None) -> str:
 
 def without_empty(fields: Line) -> Line:
     return {key: value for key, value in fields.items() if value}
+
+
+def folded(deltas: list[Delta]) -> Delta:
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        tuple(entry for delta in deltas for entry in delta.logprobs),
+        "".join(delta.thinking for delta in deltas),
+        tuple(call for delta in deltas for call in delta.tool_calls),
+    )
 
 
 def json_response(

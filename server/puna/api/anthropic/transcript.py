@@ -73,7 +73,7 @@ class MessageTranscript(Transcript[Event]):
 
     def _call(self, call: ToolCall) -> Iterator[Line]:
         yield from self._close()
-        block: Line = {"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": {}}
+        block: Line = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
         yield self._event("start", content_block=block)
         delta = {"type": "input_json_delta", "partial_json": arguments_text(call)}
         yield self._event("delta", delta=delta)

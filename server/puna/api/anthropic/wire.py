@@ -81,15 +81,18 @@ class CountBody(Body):
             mcp_servers="Puna connects to no MCP server; offer its tools in tools",
             container="Puna runs no code",
         )
-        messages = messages_of(self.system, self.messages)
-        request = self.request_for(Conversation(messages, self._tools(), self._think()), **options)
         wanted = self.output_config.format or self.output_format
         field = "output_config.format" if self.output_config.format else "output_format"
+        request = self.request_for(
+            Conversation(messages_of(self.system, self.messages), self._tools(), self._think()),
+            schema_grammar(wanted.shape, field) if wanted else None,
+            **options,
+        )
+        budget = self.thinking.budget_tokens if self.thinking else None
         return replace(
             request,
-            grammar=schema_grammar(wanted.shape, field) if wanted else None,
             tool_choice=self.tool_choice.choice(),
-            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            thinking_budget=request.thinking_budget if budget is None else budget,
             may_drop_thinking=True,  # clients ask it of every model
         )
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from puna.api.agents import Effort, think_for, with_tool_names
-from puna.api.events import Event, arguments_text, new_id
+from puna.api.events import Event, arguments_text
 from puna.api.openai.choices import Choice, ChoicesTranscript, logprob_entry
 from puna.api.openai.wire import (
     Arguments,
@@ -18,7 +18,7 @@ from puna.api.openai.wire import (
     Reasoning,
     message_of,
 )
-from puna.api.responses import Line, without_empty
+from puna.api.responses import Line, folded, without_empty
 from puna.errors import BadRequestError
 from puna.service.requests import Request, Started
 from puna.types import Conversation, Delta, Message, ToolCall
@@ -95,12 +95,10 @@ class ChatBody(ChoicesBody):
     reasoning: Reasoning = Field(default_factory=Reasoning)
     think: bool | None = None
     chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
-    thinking_budget: Integer | None = Field(None, ge=0)
 
     def to_request(self) -> Request:
         self.refuse(
             functions="this older form is not supported; send tools",
-            function_call="this older form is not supported; send tool_choice",
             audio="Puna writes only text",
             web_search_options="Puna does not search the web",
             moderation="Puna does not moderate",
@@ -115,15 +113,14 @@ class ChatBody(ChoicesBody):
         tools = self.tool_choice.allowed(tuple(self.tools))
         request = self.request_for(
             Conversation(messages, tools, self._think()),
+            self.shape(),
             num_predict=self.max_completion_tokens or self.max_tokens,
             repeat_penalty=self.repetition_penalty,
         )
         return replace(
             request,
             top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
-            grammar=self.grammar(),
             tool_choice=self.tool_choice.choice(is_parallel=self.parallel_tool_calls),
-            thinking_budget=self.thinking_budget,
         )
 
     def _think(self) -> bool | str | None:
@@ -141,11 +138,15 @@ class ChatTranscript(ChoicesTranscript):
         super().__init__(body)
         self._has_logprobs = body.logprobs or bool(body.top_logprobs)
         self._call_counts = [0] * body.n
+        self._unopened = self._choices
 
     def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
         entry = self._empty(choice)
         if isinstance(event, Started):
-            yield entry | {"delta": {"role": "assistant", "content": ""}}
+            # All at once and in order, as the SDKs take a new choice to be the next in their list.
+            for each in self._unopened:
+                yield self._empty(each) | {"delta": {"role": "assistant", "content": ""}}
+            self._unopened = []
         elif isinstance(event, Delta):
             logprobs = _logprobs(event) if event.logprobs else None
             if event.text or event.thinking or logprobs:
@@ -163,7 +164,7 @@ class ChatTranscript(ChoicesTranscript):
         return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def _whole(self, choice: Choice) -> Line:
-        reply = choice.folded()
+        reply = folded(choice.deltas)
         calls = [_call(call) for call in reply.tool_calls]
         message = {"role": "assistant", "content": reply.text or (None if calls else "")}
         return {
@@ -188,7 +189,7 @@ def _thinking(delta: Delta) -> Line:
 
 def _call(call: ToolCall) -> Line:
     function = {"name": call.name, "arguments": arguments_text(call)}
-    return {"id": new_id("call_"), "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _logprobs(delta: Delta) -> Line:

@@ -72,14 +72,6 @@ class Choice:
     deltas: list[Delta] = field(default_factory=list)
     done: Done | None = None
 
-    def folded(self) -> Delta:
-        return Delta(
-            "".join(delta.text for delta in self.deltas),
-            tuple(entry for delta in self.deltas for entry in delta.logprobs),
-            "".join(delta.thinking for delta in self.deltas),
-            tuple(call for delta in self.deltas for call in delta.tool_calls),
-        )
-
 
 class ChoicesTranscript(Transcript[Numbered]):
     """The envelope of chat and text completions."""

@@ -9,10 +9,10 @@ from pydantic import Field, field_validator
 from puna.api.events import Event
 from puna.api.openai.choices import Choice, ChoicesTranscript
 from puna.api.openai.wire import ChoicesBody
-from puna.api.responses import Line
+from puna.api.responses import Line, folded
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
-from puna.types import Conversation, Delta, Logprob, Message
+from puna.types import Conversation, Logprob, Message
 from puna.validation import Integer
 
 Prompt = str | list[int]
@@ -63,19 +63,19 @@ class CompletionBody(ChoicesBody):
         common = replace(
             self.request_for(
                 Conversation(()),
+                self.shape(),
                 num_predict=1 if self.max_tokens == 0 else self.max_tokens,
                 repeat_penalty=self.repetition_penalty,
             ),
             raw=not self.suffix,
             top_logprobs=self.logprobs,
             scores_prompt=self.scores_prompt,
-            grammar=self.grammar(),
         )
         return [self._with_prompt(common, prompt) for prompt in self.prompt]
 
     def _with_prompt(self, request: Request, prompt: Prompt) -> Request:
         text, tokens = (prompt, []) if isinstance(prompt, str) else ("", prompt)
-        conversation = Conversation((Message("user", text),), (), False, self.suffix, is_chat=False)
+        conversation = Conversation((Message("user", text),), suffix=self.suffix, is_chat=False)
         return replace(request, conversation=conversation, context=tokens)
 
 
@@ -105,13 +105,13 @@ class CompletionTranscript(ChoicesTranscript):
             yield entry | {"finish_reason": event.reason}
         else:
             logprobs = self._columns[choice.index].of(event.logprobs) if event.logprobs else None
-            yield entry | {"text": _text(event), "logprobs": logprobs}
+            yield entry | {"text": event.text, "logprobs": logprobs}
 
     def _empty(self, choice: Choice) -> Line:
         return {"index": choice.index, "text": "", "logprobs": None, "finish_reason": None}
 
     def _whole(self, choice: Choice) -> Line:
-        number, reply = choice.index // self._n, choice.folded()
+        number, reply = choice.index // self._n, folded(choice.deltas)
         echo, scored = self._echoes[number], self._choices[number * self._n].done
         logprobs = None
         if self._body.scores_prompt and scored:
@@ -120,14 +120,10 @@ class CompletionTranscript(ChoicesTranscript):
             logprobs = _Columns().of(reply.logprobs)
         return {
             "index": choice.index,
-            "text": echo + _text(reply),
+            "text": echo + reply.text,
             "logprobs": logprobs,
             "finish_reason": choice.done and choice.done.reason,
         }
-
-
-def _text(delta: Delta) -> str:
-    return delta.thinking + delta.text
 
 
 def _with_prompt_scores(echo: str, scores: Sequence[Logprob], reply: Sequence[Logprob]) -> Line:

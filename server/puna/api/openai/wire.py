@@ -150,5 +150,5 @@ class ChoicesBody(Body):
     response_format: Format = Field(default_factory=Format)
     repetition_penalty: Amount | None = None  # vLLM's name
 
-    def grammar(self) -> Grammar | None:
+    def shape(self) -> Grammar | None:
         return self.response_format.grammar("response_format")

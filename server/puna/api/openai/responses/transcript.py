@@ -140,7 +140,7 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
         yield from self._close()
         item = self._toolbox.item(call)
         prefix, key, name = _CALLS[item["type"]]
-        item |= {"id": new_id(prefix), "call_id": new_id("call_"), "status": "completed"}
+        item |= {"id": new_id(prefix), "call_id": call.id, "status": "completed"}
         place = {"item_id": item["id"], "output_index": len(self._items)}
         yield self._added(item | {key: "", "status": "in_progress"})
         yield _event(f"{name}.delta", **place, delta=item[key])

@@ -122,7 +122,6 @@ class ResponseBody(Body):
     parallel_tool_calls: bool = True
     max_output_tokens: Limit | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    thinking_budget: Integer | None = Field(None, ge=0)
     text: Text = Field(default_factory=Text)
     include: list[str] = Field(default_factory=list)
     top_logprobs: Integer = Field(0, ge=0, le=20)
@@ -139,14 +138,13 @@ class ResponseBody(Body):
         )
         tools = self.tool_choice.allowed(toolbox.functions())
         conversation = Conversation(self._messages(), tools, think_for(self.reasoning.effort))
+        shape = self.text.format.grammar("text.format")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return replace(
-            self.request_for(conversation, num_predict=self.max_output_tokens),
+            self.request_for(conversation, shape, num_predict=self.max_output_tokens),
             truncate=self.truncation == "auto",
             top_logprobs=self.top_logprobs if has_logprobs else None,
-            grammar=self.text.format.grammar("text.format"),
             tool_choice=self.tool_choice.choice(is_parallel=self.parallel_tool_calls),
-            thinking_budget=self.thinking_budget,
             may_drop_thinking=True,  # Codex asks it of every model
         )
 
