@@ -10,7 +10,7 @@ from fastapi import Request as HttpRequest
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.constraints import read_tool_choice
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, refuse_unsupported
-from puna.api.responses import Line, Lines, timestamp, without_empty
+from puna.api.responses import Line, Lines, folded, timestamp, without_empty
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
 from puna.types import Conversation, Delta, Logprob, Message, ToolCall
@@ -56,15 +56,6 @@ def _call(call: ToolCall) -> Line:
     return {"id": call.id, "function": function}
 
 
-def _folded(deltas: list[Delta]) -> Delta:
-    return Delta(
-        "".join(delta.text for delta in deltas),
-        tuple(entry for delta in deltas for entry in delta.logprobs),
-        "".join(delta.thinking for delta in deltas),
-        tuple(call for delta in deltas for call in delta.tool_calls),
-    )
-
-
 def _request(body: Completion, conversation: Conversation) -> Request:
     limits, options = body.over(body.options)
     return Request(
@@ -95,7 +86,7 @@ def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line])
         async with aclosing(service_of(http).generator.reply(request)) as events:
             async for event in events:
                 if isinstance(event, Done):
-                    yield line(_folded(unsent)) | _final_fields(event, request)
+                    yield line(folded(unsent)) | _final_fields(event, request)
                 elif isinstance(event, Started):
                     continue
                 elif stream:
