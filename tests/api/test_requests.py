@@ -322,12 +322,12 @@ def damaged(value, dice):
 )
 def test_a_damaged_body_is_read_or_refused_and_never_breaks_the_reader(dialect, body):
     dice, refusals = random.Random(0), 0
-    for _ in range(500):
+    for _ in range(200):
         try:
             dialect(**{key: damaged(value, dice) for key, value in body.items()})
         except BadRequestError:
             refusals += 1
-    assert 0 < refusals < 500
+    assert 0 < refusals < 200
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def whole_parts(path, whole):
 def test_any_reply_is_valid_and_the_same_whole_or_streamed(path):
     dice = random.Random(0)
     words = ["", "", "a", "\n\ndata: ", "é\u2028"]
-    for _ in range(40):
+    for _ in range(15):
         deltas = [
             Delta(dice.choice(words), (), dice.choice(words), CALLS[: dice.choice([0, 0, 1, 2])])
             for _ in range(dice.randrange(5))

@@ -74,8 +74,8 @@ def llama(server):
 
 @pytest.fixture(scope="module")
 def agent(server):
-    control = ("<|im_end|>", "<|answer|>")
-    return server.create(SCRIPT, gguf={"control_tokens": control}, template=TEMPLATE)
+    gguf = {"control_tokens": ("<|im_end|>", "<|answer|>"), "added_tokens": ("<think>", "</think>")}
+    return server.create(SCRIPT, gguf=gguf, template=TEMPLATE)
 
 
 @pytest.fixture(scope="module")
@@ -195,6 +195,14 @@ def test_a_tool_loop_ends_and_each_turn_reuses_those_before(
     chat = (user(questions[0]), calling, result, answer, user(questions[1]), calling, result)
     same = server.chat(agent, *chat, tools=[{"type": "function", "function": WEATHER}])
     assert same["prompt_eval_cached_count"] + 1 == same["prompt_eval_count"] == lengths[-1]
+
+
+def test_budget_tokens_closes_the_thinking(claude, agent):
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    reply = claude.messages.create(
+        model=agent, messages=[user("Hi")], max_tokens=20, thinking=thinking
+    )
+    assert reply.content[0].thinking == "Let me"
 
 
 def test_n_replies_differ_repeat_with_a_seed_and_read_their_prompt_once(server, gpt, dice):

@@ -93,7 +93,7 @@ class ChatBody(ChoicesBody):
     modalities: list[Literal["text"]] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    think: bool | None = None
+    think: bool | Literal["low", "medium", "high", "max"] | None = None
     chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
 
     def to_request(self) -> Request:
