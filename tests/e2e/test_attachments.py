@@ -56,6 +56,19 @@ def test_a_second_question_about_an_image_is_answered_from_the_cache(server, see
     assert score(other) != pytest.approx(score(first), abs=0.001)
 
 
+def test_all_three_dialects_give_an_image_the_same_tokens(server, seer):
+    count = server.chat(seer, showing("Same?", CAT), **SHORT)["prompt_eval_count"]
+    text = {"type": "text", "text": "Same?"}
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{CAT}"}}
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": CAT}}
+    openai, anthropic = (
+        server.call(path, model=seer, max_tokens=1, messages=[user([image, text])])["usage"]
+        for path, image in (("/v1/chat/completions", part), ("/v1/messages", block))
+    )
+    assert openai["prompt_tokens"] == count
+    assert anthropic["input_tokens"] + anthropic["cache_read_input_tokens"] == count
+
+
 @pytest.mark.parametrize("template", [BRACKETS, IN_PARTS])
 def test_images_go_to_their_places_and_no_text_poses_as_one(server, seer, template):
     server.call("/api/create", model="placed", template=template, **{"from": seer})
