@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from puna.api.images import decode_image
 from puna.api.ollama.constraints import Format, Limits
 from puna.durations import parse_duration
-from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
 from puna.validation import Fields, Integer
 
@@ -16,13 +15,6 @@ def _think(value: object) -> object:
     if not (isinstance(value, bool) or value in ("low", "medium", "high", "max")):
         raise ValueError('must be true, false, "low", "medium", "high" or "max"')
     return value
-
-
-def refuse_unsupported(**features: object) -> None:
-    """A field that would change the result is refused, never ignored."""
-    for name, value in features.items():
-        if value:
-            raise BadRequestError(f"{name}: Puna does not support this yet")
 
 
 class Named(Fields):
