@@ -9,6 +9,7 @@ from llama_cpp import llama_cpp as lib
 
 from puna.errors import BadRequestError, PunaError
 from puna.llama.windows import WINDOW_CHARACTERS, tokenize_in_windows
+from puna.llama.wordpiece import WordPiece
 from puna.marker_search import MarkerSearch
 from puna.types import PromptText, SpecialTokens
 
@@ -33,6 +34,8 @@ class Vocabulary:
         self._user_defined_markers = [
             text for text, token in self.special.control.items() if not self._has(token, _CONTROL)
         ]
+        is_wordpiece = lib.llama_vocab_type(pointer) == lib.LLAMA_VOCAB_TYPE_WPM
+        self._wordpiece = self._read_wordpiece(model) if is_wordpiece else None
 
     def suppressed(self) -> list[int]:
         """Tokens that the model file says must never be sampled."""
@@ -59,15 +62,28 @@ class Vocabulary:
 
     def tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         at_once = partial(self._tokenize_at_once, parse_special=parse_special)
-        if len(text) <= WINDOW_CHARACTERS:
+        if self._wordpiece:
+            tokens = self._wordpiece.tokenize(text, parse_special=parse_special)
+        elif len(text) <= WINDOW_CHARACTERS:
             return at_once(text, add_special=add_special)
-        tokens = tokenize_in_windows(text, partial(at_once, add_special=False))
-        if not add_special:
-            return tokens
-        # The model adds a token before a text, or one after it, or both.
-        added = at_once("", add_special=True)
-        before = int(added[:1] == at_once("a", add_special=True)[:1])
-        return added[:before] + tokens + added[before:]
+        else:
+            tokens = tokenize_in_windows(text, partial(at_once, add_special=False))
+        before, after = self.wrapping() if add_special else ([], [])
+        return before + tokens + after
+
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The model adds a token before a text, or one after it, or both."""
+        added = partial(self._tokenize_at_once, add_special=True, parse_special=False)
+        tokens = added("")
+        before = int(tokens[:1] == added("a")[:1])
+        return tokens[:before], tokens[before:]
+
+    def between_texts(self) -> list[int]:
+        """What parts a reranker's query from its document."""
+        _, closing = self.wrapping()
+        separator = lib.llama_vocab_sep(self.pointer)
+        is_added = separator >= 0 and lib.llama_vocab_get_add_sep(self.pointer)
+        return [*closing, separator] if is_added and not self._wordpiece else closing
 
     def _tokenize_at_once(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode()
@@ -149,3 +165,19 @@ class Vocabulary:
         return SpecialTokens(
             self._text(self.bos), self._text(eos), control, added, frozenset(ending)
         )
+
+    def _read_wordpiece(self, model: lib.llama_model_p) -> WordPiece:
+        def metadata(key: str) -> str:
+            text = ctypes.create_string_buffer(16)
+            lib.llama_model_meta_val_str(model, f"tokenizer.ggml.{key}".encode(), text, len(text))
+            return text.value.decode(errors="replace")
+
+        spell = partial(lib.llama_vocab_get_text, self.pointer)
+        ids = {spell(token).decode(errors="replace"): token for token in range(self.size)}
+        # The bindings have no call for this token. llama.cpp's default is BERT's.
+        unknown = int(metadata("unknown_token_id") or 100)
+        lowercases = metadata("normalizer.lowercase") != "false"
+        strips = {"true": True, "false": False}.get(
+            metadata("normalizer.strip_accents"), lowercases
+        )
+        return WordPiece(ids, self.special, unknown, lowercases=lowercases, strips_accents=strips)
