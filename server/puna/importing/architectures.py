@@ -2,12 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Any
 
-# Each is an attribute of `ModelConfig`.
-Dimension = Literal[
-    "vocab_size", "hidden_size", "intermediate_size", "query_size", "kv_size", "head_size"
-]
+from pydantic import BaseModel, Field
+
+# Bounded, since lists of these lengths are built before any weight has been seen.
+Size = Annotated[int, Field(gt=0, le=2**22)]
+Count = Annotated[int, Field(gt=0, le=2**12)]
+
+
+class Identity(BaseModel):
+    """What every config.json has in common, whatever its architecture."""
+
+    architectures: list[str] | None = None
+    model_type: str = ""
+    quantization_config: dict[str, Any] | None = None
+    quantization: dict[str, Any] | None = None  # MLX's spelling
+
+    @property
+    def class_name(self) -> str:
+        return self.architectures[0] if self.architectures else self.model_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,11 +30,12 @@ class Module:
 
     source: str
     target: str
-    shape: tuple[Dimension, ...]
+    shape: tuple[str, ...]  # each is an attribute of the model's config
     takes_bias: bool = False  # llama.cpp refuses a file with a bias that it would not use
     # transformers rotates a head's two halves against each other; some GGUF architectures rotate
     # neighbouring rows, and need them reordered.
     interleave_heads: bool = False
+    is_exact: bool = False  # F32 whatever the file's type: it is small, and every token needs it
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +45,13 @@ class Architecture:
     # What transformers assumes for this family where config.json is silent.
     defaults: Mapping[str, int] = field(default_factory=dict)
     heads_fill_hidden_size: bool = False  # llama.cpp ignores head_dim for this family
+
+
+@dataclass(frozen=True, slots=True)
+class Encoder:
+    head: tuple[str, str] | None = None  # a reranker's two last layers
+    counts_from_padding: bool = False
+    gguf_name: str = "bert"
 
 
 EMBEDDING = Module("model.embed_tokens", "token_embd", ("vocab_size", "hidden_size"))
@@ -85,4 +107,19 @@ ARCHITECTURES = {
         "qwen2", _QWEN2_LAYER, _QWEN_DEFAULTS, heads_fill_hidden_size=True
     ),
     "Qwen3ForCausalLM": Architecture("qwen3", _QWEN3_LAYER, _QWEN_DEFAULTS | {"head_dim": 128}),
+}
+# Saved without the output layer, as embedding models are.
+ARCHITECTURES |= {
+    name.replace("ForCausalLM", "Model"): family for name, family in ARCHITECTURES.items()
+}
+
+ENCODERS = {
+    "BertModel": Encoder(),
+    "BertForMaskedLM": Encoder(),
+    "BertForSequenceClassification": Encoder(("pooler.dense", "classifier")),
+    "XLMRobertaModel": Encoder(counts_from_padding=True),
+    "XLMRobertaForMaskedLM": Encoder(counts_from_padding=True),
+    "XLMRobertaForSequenceClassification": Encoder(
+        ("classifier.dense", "classifier.out_proj"), counts_from_padding=True
+    ),
 }

@@ -7,48 +7,36 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from gguf import GGUFWriter
-from pydantic import BaseModel, Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from puna.errors import ModelFileError
 from puna.importing.architectures import (
     ARCHITECTURES,
     EMBEDDING,
+    ENCODERS,
     FINAL_NORM,
     OUTPUT,
     Architecture,
+    Count,
+    Identity,
     Module,
+    Size,
 )
+from puna.importing.encoders import EncoderConfig
 from puna.importing.files import WAY_OUT, damaged, read_json
 from puna.importing.rope import Rope
 
 CONFIG_FILE = "config.json"
 
-# Bounded, since lists of these lengths are built before any weight has been seen.
-_Size = Annotated[int, Field(gt=0, le=2**22)]
-_Count = Annotated[int, Field(gt=0, le=2**12)]
 
-
-class _Identity(BaseModel):
-    """What every config.json has in common, whatever its architecture."""
-
-    architectures: list[str] | None = None
-    model_type: str = ""
-    quantization_config: dict[str, Any] | None = None
-    quantization: dict[str, Any] | None = None  # MLX's spelling
-
-    @property
-    def class_name(self) -> str:
-        return self.architectures[0] if self.architectures else self.model_type
-
-
-class ModelConfig(_Identity):
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Count
-    num_attention_heads: _Count
-    num_key_value_heads: _Count | None = None
-    head_dim: _Count | None = None
+class ModelConfig(Identity):
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
     max_position_embeddings: Annotated[int, Field(gt=0, lt=2**32)] = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: str = "silu"
@@ -60,11 +48,12 @@ class ModelConfig(_Identity):
     use_sliding_window: bool | None = None
     max_window_layers: int | None = None  # Qwen's layers slide only from this one on
     layer_types: list[str] | None = None
+    is_causal: bool = True  # some embedding models let each token see the whole text
 
     @model_validator(mode="before")
     @classmethod
     def _with_family_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        family = ARCHITECTURES[_Identity.model_validate(given).class_name]
+        family = ARCHITECTURES[Identity.model_validate(given).class_name]
         return {**family.defaults, **given}
 
     @property
@@ -138,13 +127,31 @@ class ModelConfig(_Identity):
         writer.add_value_length(self.head_size)
         writer.add_layer_norm_rms_eps(self.rms_norm_eps)
         writer.add_rope_dimension_count(self.head_size)
+        if not self.is_causal:
+            writer.add_causal_attention(False)
         self.rope.write(writer, self.max_position_embeddings)
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path) -> ModelConfig | EncoderConfig:
     """Refuses a model that cannot be converted faithfully."""
     path = folder / CONFIG_FILE
-    _check_identity(read_json(path, _Identity))
+    identity = read_json(path, Identity)
+    _check_identity(identity)
+    return _read_encoder(path) if identity.class_name in ENCODERS else _read_decoder(path)
+
+
+def _read_encoder(path: Path) -> EncoderConfig:
+    config = read_json(path, EncoderConfig)
+    if config.hidden_size % config.num_attention_heads:
+        raise damaged(path, "hidden_size is not a multiple of num_attention_heads")
+    if config.first_position >= config.max_position_embeddings:
+        raise damaged(path, "pad_token_id leaves no position for a text")
+    if feature := config.unsupported_feature:
+        raise _unsupported(feature)
+    return config
+
+
+def _read_decoder(path: Path) -> ModelConfig:
     config = read_json(path, ModelConfig)
     if config.num_attention_heads % config.kv_heads:
         raise damaged(path, "num_attention_heads is not a multiple of num_key_value_heads")
@@ -159,17 +166,17 @@ def read_config(folder: Path) -> ModelConfig:
     return config
 
 
-def _check_identity(identity: _Identity) -> None:
+def _check_identity(identity: Identity) -> None:
     if not identity.class_name:
         # `ollama create` drops the names of subfolders, so another config.json can take its place.
         raise ModelFileError(
             f"{CONFIG_FILE} names no architecture; if a subfolder of the checkpoint has a "
-            f"{CONFIG_FILE} too, move that one away"
+            f"{CONFIG_FILE} too, use `puna create`, or move that one away"
         )
-    if identity.class_name not in ARCHITECTURES:
+    if identity.class_name not in ARCHITECTURES | ENCODERS:
         raise ModelFileError(
             f"the architecture {identity.class_name} cannot be converted from safetensors "
-            f"(supported: {', '.join(ARCHITECTURES)}): {WAY_OUT}"
+            f"(supported: {', '.join(ARCHITECTURES | ENCODERS)}): {WAY_OUT}"
         )
     if settings := identity.quantization_config or identity.quantization:
         method = settings.get("quant_method", "an unnamed method")

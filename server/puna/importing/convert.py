@@ -36,7 +36,7 @@ def convert_checkpoint(
 ) -> None:
     """`destination` appears whole or not at all. All is checked before the first report."""
     description = read_description(folder)
-    plan = plan_tensors(description.config, find_tensors(folder), file_type.matrix_type)
+    plan = plan_tensors(description, find_tensors(folder), file_type.matrix_type)
     report = throttled(report)
     converted = destination.with_name(f"{destination.name}.converting")
     quantized = destination.with_name(f"{destination.name}.quantizing")
@@ -80,7 +80,8 @@ def _weight_count(plan: list[PlannedTensor]) -> int:
 def _count_fallbacks(plan: list[PlannedTensor], file_type: FileType) -> int:
     if file_type.matrix_type is None:
         return 0
-    return sum(len(tensor.shape) > 1 and tensor.type != file_type.matrix_type for tensor in plan)
+    matrices = (tensor for tensor in plan if len(tensor.shape) > 1 and not tensor.is_exact)
+    return sum(tensor.type != file_type.matrix_type for tensor in matrices)
 
 
 def _write_header(

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from gguf import GGUFWriter, Keys
 
-from puna.errors import ModelFileError
 from puna.importing.config import CONFIG_FILE, ModelConfig, read_config
-from puna.importing.files import WAY_OUT, read_bytes, read_json, read_optional_json, read_text
+from puna.importing.encoder_tokenizers import WORDPIECE_FILE, EncoderMarks, read_encoder_tokenizer
+from puna.importing.encoders import EncoderConfig
+from puna.importing.files import read_bytes, read_json, read_optional_json, read_text
+from puna.importing.pooling import MODULES_FILE, POOLING_FILE, Pooling, read_pooling
 from puna.importing.sentencepiece import SENTENCEPIECE_FILE
 from puna.importing.special_tokens import (
     GENERATION_CONFIG_FILE,
@@ -27,7 +29,6 @@ from puna.importing.vocabulary import ADDED_TOKENS_FILE, Vocabulary, read_vocabu
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _CARD_FILE = "README.md"
-_EMBEDDER_FILE = "modules.json"  # sentence-transformers lists its pooling here
 
 DESCRIPTION_FILES = (
     CONFIG_FILE,
@@ -40,7 +41,9 @@ DESCRIPTION_FILES = (
     ADDED_TOKENS_FILE,
     _TEMPLATE_FILE,
     _CARD_FILE,
-    _EMBEDDER_FILE,
+    WORDPIECE_FILE,
+    MODULES_FILE,
+    POOLING_FILE,
 )
 
 _FRONT_MATTER = re.compile(r"---\r?\n(.*?)\n---", re.DOTALL)
@@ -49,26 +52,35 @@ _LICENSE_LINE = re.compile(r"^(license(?:_name|_link)?):(?:\s+-)?[ \t]+[\"']?([^
 
 @dataclass(frozen=True, slots=True)
 class Description:
-    config: ModelConfig
+    config: ModelConfig | EncoderConfig
+    pooling: Pooling | None  # of an embedding model or a reranker
     vocabulary: Vocabulary
-    special_tokens: SpecialTokens
+    special_tokens: SpecialTokens | EncoderMarks
     cleans_spaces: bool
     chat_templates: dict[str, str]  # by name; the usual one is "default"
     license: dict[str, str]  # by GGUF key
 
     @property
     def warnings(self) -> list[str]:
-        if not (window := self.config.effective_window):
-            return []
-        return [
-            f"this model attends to a sliding window of {window} tokens, but llama.cpp runs it "
-            f"without one, so replies may get worse past a context of {window}"
-        ]
+        warnings = []
+        if self.pooling and self.pooling.is_assumed:
+            warnings.append(
+                f"the checkpoint has no {MODULES_FILE} to say how it embeds a text, "
+                f"so it gets {self.pooling.type.name.lower()} pooling"
+            )
+        if isinstance(self.config, ModelConfig) and (window := self.config.effective_window):
+            warnings.append(
+                f"this model attends to a sliding window of {window} tokens, but llama.cpp runs it "
+                f"without one, so replies may get worse past a context of {window}"
+            )
+        return warnings
 
     def write(self, writer: GGUFWriter) -> None:
         for key, value in self.license.items():
             writer.add_string(key, value)
         self.config.write(writer)
+        if self.pooling:
+            self.pooling.write(writer)
         self.vocabulary.write(writer)
         self.special_tokens.write(writer)
         writer.add_bool("tokenizer.ggml.clean_spaces", self.cleans_spaces)
@@ -84,18 +96,20 @@ class Description:
 
 def read_description(folder: Path) -> Description:
     """Needs only `DESCRIPTION_FILES`, so a model can be refused before its weights are fetched."""
-    if (folder / _EMBEDDER_FILE).exists():
-        raise ModelFileError(
-            f"the checkpoint has a {_EMBEDDER_FILE}, so it is an embedding model, "
-            f"which cannot be converted from safetensors: {WAY_OUT}"
-        )
     config = read_config(folder)
+    pooling = read_pooling(folder, config)
     tokenizer, settings = _read_tokenizer(folder)
-    vocabulary = read_vocabulary(folder, tokenizer, settings, config.vocab_size)
+    special: SpecialTokens | EncoderMarks
+    if isinstance(config, EncoderConfig):
+        vocabulary, special = read_encoder_tokenizer(folder, tokenizer, settings, config.vocab_size)
+    else:
+        vocabulary = read_vocabulary(folder, tokenizer, settings, config.vocab_size)
+        special = read_special_tokens(folder, tokenizer, settings, vocabulary)
     return Description(
         config=config,
+        pooling=pooling,
         vocabulary=vocabulary,
-        special_tokens=read_special_tokens(folder, tokenizer, settings, vocabulary),
+        special_tokens=special,
         cleans_spaces=bool(settings.clean_up_tokenization_spaces),
         chat_templates=_read_chat_templates(folder / _TEMPLATE_FILE, settings),
         license=_read_license(folder / _CARD_FILE),

@@ -10,7 +10,8 @@ from puna.importing.config import CONFIG_FILE, read_config
 from puna.importing.convert import conversion_bytes, convert_checkpoint
 from puna.importing.description import DESCRIPTION_FILES, read_description
 from puna.importing.disk import require_free_space
-from puna.importing.file_types import file_type_for
+from puna.importing.encoders import EncoderConfig
+from puna.importing.file_types import FILE_TYPES, file_type_for
 from puna.importing.files import WAY_OUT
 from puna.importing.hub_client import Snapshot, download, find_file, find_snapshot, missing_bytes
 from puna.importing.progress import Report, throttled
@@ -44,7 +45,8 @@ def import_from_hub(repo: str, tag: str, work_dir: Path, report: Report) -> Path
 
         # Smallest first: each step can refuse the model before the next is paid for.
         fetch([CONFIG_FILE])
-        read_config(folder)
+        if isinstance(read_config(folder), EncoderConfig) and tag.lower() == "latest":
+            file_type = FILE_TYPES["F16"]  # they are small, and at Q8_0 some vectors drift
         fetch(name for name in (*DESCRIPTION_FILES, INDEX_FILE) if name != CONFIG_FILE)
         shards = [find_file(snapshot, name) for name in shard_names(folder, snapshot.file_names)]
         to_download = sum(missing_bytes(shard, folder) for shard in shards)

@@ -101,6 +101,7 @@ def download(file: RemoteFile, folder: Path, report: Report) -> None:
     """A file gets its name in `folder` only once it is whole and verified."""
     if not (folder / file.name).exists():
         partial = _partial_path(file, folder)
+        partial.parent.mkdir(exist_ok=True)
         partial.touch()
         _retrying(file.repo, lambda: _fetch_rest(file, partial, report), lambda: _size(partial))
         if not _is_intact(file, partial):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +29,10 @@ _SINGLE_FILE = "model.safetensors"
 _NUMBERED_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors", re.ASCII)
 SHARD_NAME = re.compile(r"\w[\w.+-]{0,200}\.safetensors", re.ASCII | re.IGNORECASE)
 _MISTRAL_LAYOUT = "consolidated"
+_COUNTERS = (
+    "embeddings.position_ids",
+    "embeddings.token_type_ids",
+)  # not weights
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -59,10 +63,17 @@ class StoredTensor:
     shape: tuple[int, ...]
     type: TensorType
 
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * _BYTES_PER_VALUE[self.type.name]
+
+    def from_row(self, first: int) -> "StoredTensor":
+        shape = (self.shape[0] - first, *self.shape[1:])
+        return replace(self, offset=self.offset + first * self._row_bytes, shape=shape)
+
     def read_rows(self, rows_at_once: int) -> Iterator[Floats]:
         # Plain reads, since the pages of a mapped file would count as this process's memory.
-        row_shape = self.shape[1:]
-        row_bytes = math.prod(row_shape) * _BYTES_PER_VALUE[self.type.name]
+        row_shape, row_bytes = self.shape[1:], self._row_bytes
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for first_row in range(0, self.shape[0], rows_at_once):
@@ -134,6 +145,8 @@ def _read_header(path: Path) -> Iterator[StoredTensor]:
         raise unreadable(path, error) from error
 
     for name, entry in header.__pydantic_extra__.items():
+        if name.endswith(_COUNTERS):
+            continue
         if entry.dtype not in _BYTES_PER_VALUE:
             raise ModelFileError(
                 f"{path.name} stores {name} as {entry.dtype}, and only F32, F16 and BF16 can be "

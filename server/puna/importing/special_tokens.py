@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from puna.importing.config import CONFIG_FILE
 from puna.importing.files import read_optional_json
-from puna.importing.tokenizer_files import AddedToken, TokenizerConfig, TokenizerFile, steps_of
+from puna.importing.tokenizer_files import TokenizerConfig, TokenizerFile, steps_of
 from puna.importing.vocabulary import Vocabulary
 
 GENERATION_CONFIG_FILE = "generation_config.json"
@@ -61,8 +61,7 @@ def read_special_tokens(
     config = read_optional_json(folder / CONFIG_FILE, _TokenIds)
 
     def ids_for(role: str, preferred: str | None = None) -> list[int]:
-        named = getattr(settings, f"{role}_token") or getattr(older_settings, f"{role}_token")
-        text = named.content if isinstance(named, AddedToken) else named
+        text = settings.text_of(role) or older_settings.text_of(role)
         found = [ids_by_text[each] for each in (preferred, text) if each in ids_by_text]
         found += _as_list(getattr(generation, f"{role}_token_id"))
         # config.json often keeps its class's default ids, which mean something else here.

@@ -10,8 +10,10 @@ from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as TensorType
 
 from puna.errors import ModelFileError
-from puna.importing.architectures import EMBEDDING, OUTPUT
+from puna.importing.architectures import EMBEDDING, OUTPUT, Module
 from puna.importing.config import CONFIG_FILE, ModelConfig
+from puna.importing.description import Description
+from puna.importing.encoders import POSITIONS, UNUSED_PREFIXES, EncoderConfig, usual_name
 from puna.importing.files import damaged
 from puna.importing.safetensors import Floats, StoredTensor
 
@@ -32,6 +34,7 @@ class PlannedTensor:
     shape: tuple[int, ...]
     type: TensorType
     read: Callable[[], Iterable[Floats]]
+    is_exact: bool = False  # F32 by choice, and not because the file's type does not fit
 
     @property
     def size_bytes(self) -> int:
@@ -47,20 +50,53 @@ class PlannedTensor:
 
 
 def plan_tensors(
-    config: ModelConfig, stored: dict[str, StoredTensor], matrix_type: TensorType | None
+    description: Description, stored: dict[str, StoredTensor], matrix_type: TensorType | None
 ) -> list[PlannedTensor]:
     """Without a `matrix_type`, each matrix keeps the type that it is stored in."""
-    unclaimed = {name: stored[name] for name in stored if not name.endswith(_DERIVED_SUFFIX)}
-    embedding, output = f"{EMBEDDING.source}.weight", f"{OUTPUT.source}.weight"
-    if config.tie_word_embeddings and embedding not in unclaimed and output in unclaimed:
-        unclaimed[embedding] = unclaimed.pop(output)  # a tied pair is saved under either name
-
-    plan = []
-    if (divisors := config.rope.frequency_divisors(config.head_size)) is not None:
-        plan.append(
-            PlannedTensor("rope_freqs.weight", divisors.shape, TensorType.F32, lambda: [divisors])
+    config = description.config
+    if isinstance(config, EncoderConfig):
+        unclaimed = {usual_name(name): tensor for name, tensor in stored.items()}
+        plan = _claim(config, config.modules(), unclaimed, matrix_type)
+        unused: tuple[str, ...] = UNUSED_PREFIXES
+    else:
+        unclaimed = _decoder_names(config, stored)
+        has_output = f"{OUTPUT.source}.weight" in unclaimed or not config.tie_word_embeddings
+        modules = config.modules(with_output=has_output and not description.pooling)
+        plan = _rope_tensors(config) + _claim(config, modules, unclaimed, matrix_type)
+        unused = (f"{OUTPUT.source}.",)  # of an embedding model
+    if extras := [name for name in unclaimed if not name.startswith(unused)]:
+        extra = unclaimed[min(extras)]
+        raise ModelFileError(
+            f"{extra.path.name} holds {extra.name}, which is no part of the "
+            f"{config.class_name} that {CONFIG_FILE} describes"
         )
-    for module in config.modules(with_output=output in unclaimed or not config.tie_word_embeddings):
+    return plan
+
+
+def _decoder_names(config: ModelConfig, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    embedding, output = f"{EMBEDDING.source}.weight", f"{OUTPUT.source}.weight"
+    prefix = "model." if embedding.removeprefix("model.") in stored else ""  # saved with no head
+    named = {prefix + name: stored[name] for name in stored if not name.endswith(_DERIVED_SUFFIX)}
+    if config.tie_word_embeddings and embedding not in named and output in named:
+        named[embedding] = named.pop(output)  # a tied pair is saved under either name
+    return named
+
+
+def _rope_tensors(config: ModelConfig) -> list[PlannedTensor]:
+    if (divisors := config.rope.frequency_divisors(config.head_size)) is None:
+        return []
+    return [PlannedTensor("rope_freqs.weight", divisors.shape, TensorType.F32, lambda: [divisors])]
+
+
+def _claim(
+    config: ModelConfig | EncoderConfig,
+    modules: Iterable[Module],
+    unclaimed: dict[str, StoredTensor],
+    matrix_type: TensorType | None,
+) -> list[PlannedTensor]:
+    """Takes each module's tensors out of `unclaimed`."""
+    plan = []
+    for module in modules:
         if f"{module.source}.weight" not in unclaimed:
             raise ModelFileError(f"the checkpoint's safetensors lack {module.source}.weight")
         if f"{module.source}.bias" in unclaimed and not module.takes_bias:
@@ -68,21 +104,19 @@ def plan_tensors(
                 f"the checkpoint has {module.source}.bias, which llama.cpp does not support "
                 f"in a {config.class_name}"
             )
-        shape = config.shape_of(module)
-        head_size = config.head_size if module.interleave_heads else None
+        shape, head_size, first_row = config.shape_of(module), None, 0
+        if isinstance(config, EncoderConfig):
+            first_row = config.first_position if module is POSITIONS else 0
+        elif module.interleave_heads:
+            head_size = config.head_size
         for part, part_shape in (("weight", shape), ("bias", shape[:1])):
             if tensor := unclaimed.pop(f"{module.source}.{part}", None):
                 _check_shape(tensor, part_shape)
-                tensor_type = _choose_type(tensor, matrix_type)
-                read = partial(_read, tensor, tensor_type, head_size)
-                plan.append(PlannedTensor(f"{module.target}.{part}", part_shape, tensor_type, read))
-
-    if unclaimed:
-        extra = unclaimed[min(unclaimed)]
-        raise ModelFileError(
-            f"{extra.path.name} holds {extra.name}, which is no part of the "
-            f"{config.class_name} that {CONFIG_FILE} describes"
-        )
+                tensor = tensor.from_row(first_row)
+                kind = TensorType.F32 if module.is_exact else _choose_type(tensor, matrix_type)
+                read = partial(_read, tensor, kind, head_size)
+                name = f"{module.target}.{part}"
+                plan.append(PlannedTensor(name, tensor.shape, kind, read, module.is_exact))
     return plan
 
 

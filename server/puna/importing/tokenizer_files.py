@@ -24,6 +24,10 @@ class Stage(BaseModel):
     use_regex: bool = True
     add_prefix_space: bool | None = None
     prepend_scheme: str | None = None
+    lowercase: bool = True
+    strip_accents: bool | None = None
+    handle_chinese_chars: bool = True
+    precompiled_charsmap: str = ""
     single: list[dict[str, dict[str, Any]]] = []
 
 
@@ -49,6 +53,7 @@ class TokenizerModel(BaseModel):
     vocab: dict[str, NonNegativeInt] | list[Any]  # a list in models other than BPE
     merges: list[str] | list[tuple[str, str]] = []
     unk_token: str | None = None
+    continuing_subword_prefix: str | None = None
     byte_fallback: bool = False
     ignore_merges: bool = False
 
@@ -77,9 +82,19 @@ class TokenizerConfig(BaseModel):
     eos_token: str | AddedToken | None = None
     unk_token: str | AddedToken | None = None
     pad_token: str | AddedToken | None = None
+    cls_token: str | AddedToken | None = None
+    sep_token: str | AddedToken | None = None
+    mask_token: str | AddedToken | None = None
+    do_lower_case: bool | None = None
+    strip_accents: bool | None = None
+    tokenize_chinese_chars: bool = True
     add_bos_token: bool | None = None
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     clean_up_tokenization_spaces: bool | None = None
     added_tokens_decoder: dict[NonNegativeInt, AddedToken] = {}
     chat_template: str | list[NamedTemplate] | None = None
+
+    def text_of(self, role: str) -> str | None:
+        named: str | AddedToken | None = getattr(self, f"{role}_token")
+        return named.content if isinstance(named, AddedToken) else named

@@ -13,14 +13,15 @@ _ESCAPE = re.compile(r"^/|^[A-Za-z]:|(?:^|/)\.\.(?:/|$)|\x00")
 
 
 def link_checkpoint(files: Mapping[str, Path], folder: Path) -> None:
-    """Links those of `files` that lie beside the weights and that a conversion reads."""
+    """Links those of `files` that a conversion reads, by their paths from the weights' folder."""
     paths = {_relative_path(key): blob for key, blob in files.items()}
     shards = [path for path in paths if path.suffix.lower() == ".safetensors"]
     root = min(shards, key=lambda path: (len(path.parts), path)).parent
     folder.mkdir()
     for path, blob in paths.items():
-        if path.parent == root and (name := _name_in_folder(path)):
+        if path.is_relative_to(root) and (name := _name_in_folder(path.relative_to(root))):
             try:
+                (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).symlink_to(blob.absolute())
             except FileExistsError:
                 raise ModelFileError(f"two files are named {name}") from None
@@ -34,8 +35,8 @@ def _relative_path(key: str) -> PurePosixPath:
 
 
 def _name_in_folder(path: PurePosixPath) -> str | None:
-    if path.suffix.lower() != ".safetensors":
-        return _KNOWN_NAMES.get(path.name.lower())
+    if path.suffix.lower() != ".safetensors" or len(path.parts) > 1:
+        return _KNOWN_NAMES.get(path.as_posix().lower())
     if not SHARD_NAME.fullmatch(path.name):
         raise ModelFileError(
             f"{path.name[:200]!r} must be named with at most 200 letters, digits and . _ + -"

@@ -32,12 +32,13 @@ _NEVER_MERGED = -1e9
 
 @dataclass(slots=True)
 class Vocabulary:
-    algorithm: Literal["gpt2", "llama"]  # GGUF's words for byte-level BPE and SentencePiece
+    # GGUF's words for byte-level BPE, SentencePiece's BPE, WordPiece and Unigram.
+    algorithm: Literal["gpt2", "llama", "bert", "t5"]
     tokens: dict[int, Token]
     pre_tokenizer: str = "default"
     merges: list[str] = field(default_factory=list)
     adds_space_prefix: bool = False
-    composes_accents: bool = False
+    settings: dict[str, bool | bytes] = field(default_factory=dict)  # by GGUF key
 
     @property
     def is_sentencepiece(self) -> bool:
@@ -50,12 +51,14 @@ class Vocabulary:
         writer.add_token_list([token.text for token in tokens])
         writer.add_token_types([int(token.type) for token in tokens])
         writer.add_add_space_prefix(self.adds_space_prefix)
-        if self.is_sentencepiece:
+        if self.algorithm in ("llama", "t5"):
             writer.add_token_scores([float(token.score) for token in tokens])
-        else:
-            writer.add_token_merges(self.merges)
-        if self.composes_accents:
-            writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
+        writer.add_token_merges(self.merges)
+        for key, value in self.settings.items():
+            if isinstance(value, bool):
+                writer.add_bool(key, value)
+            else:
+                writer.add_array(key, value)
 
 
 def read_vocabulary(
@@ -70,7 +73,18 @@ def read_vocabulary(
         vocabulary = _from_sentencepiece_merges(tokenizer)
     else:
         raise ModelFileError(f"the checkpoint has no {TOKENIZER_FILE} or {SENTENCEPIECE_FILE}")
+    complete_vocabulary(vocabulary, folder, tokenizer, settings, size)
+    return vocabulary
 
+
+def complete_vocabulary(
+    vocabulary: Vocabulary,
+    folder: Path,
+    tokenizer: TokenizerFile | None,
+    settings: TokenizerConfig,
+    size: int,
+) -> None:
+    """Adds the added tokens, and fills the rows that are left."""
     if (needed := max(vocabulary.tokens, default=0) + 1) > size:
         raise ModelFileError(
             f"the tokenizer has {needed} tokens, but {CONFIG_FILE} gives a vocab_size of {size}"
@@ -86,7 +100,6 @@ def read_vocabulary(
         if token_id not in vocabulary.tokens:
             vocabulary.tokens[token_id] = Token(f"[PAD{token_id}]", TokenType.UNUSED, _NEVER_MERGED)
     _require_distinct_tokens(vocabulary)
-    return vocabulary
 
 
 def _from_byte_level(tokenizer: TokenizerFile) -> Vocabulary:
@@ -99,14 +112,14 @@ def _from_byte_level(tokenizer: TokenizerFile) -> Vocabulary:
         tokens,
         pre_tokenizer=pre_tokenizer_name(tokenizer),
         merges=_merges(tokenizer),
-        composes_accents="NFC" in normalizers,
+        settings={"tokenizer.ggml.normalizer.nfc": True} if "NFC" in normalizers else {},
     )
 
 
 def _from_sentencepiece(path: Path) -> Vocabulary:
     model = read_sentencepiece(path)
     if model.algorithm != "BPE":
-        raise _unsupported(f"a {model.algorithm} model", path.name)
+        raise unsupported_tokenizer(f"a {model.algorithm} model", path.name)
     tokens = dict(enumerate(model.tokens))
     return Vocabulary("llama", tokens, adds_space_prefix=model.adds_space_prefix)
 
@@ -116,7 +129,7 @@ def _from_sentencepiece_merges(tokenizer: TokenizerFile) -> Vocabulary:
     adds_space_prefix = "Prepend" in _normalizers(tokenizer, supported={"Prepend", "Replace"})
     for step in steps_of(tokenizer.pre_tokenizer):
         if step.type != "Metaspace":
-            raise _unsupported(f"the pre-tokenizer {step.type}")
+            raise unsupported_tokenizer(f"the pre-tokenizer {step.type}")
         adds_space_prefix |= step.prepend_scheme != "never" and step.add_prefix_space is not False
 
     # llama.cpp joins the pair whose result scores highest, so an earlier merge must score higher.
@@ -137,7 +150,7 @@ def _from_sentencepiece_merges(tokenizer: TokenizerFile) -> Vocabulary:
 
 def _bpe_ids(tokenizer: TokenizerFile) -> dict[str, int]:
     if tokenizer.model.type != "BPE" or not isinstance(tokenizer.model.vocab, dict):
-        raise _unsupported(f"a {tokenizer.model.type} model")
+        raise unsupported_tokenizer(f"a {tokenizer.model.type} model")
     return tokenizer.model.vocab
 
 
@@ -148,7 +161,7 @@ def _merges(tokenizer: TokenizerFile) -> list[str]:
 def _normalizers(tokenizer: TokenizerFile, supported: set[str]) -> set[str]:
     used = {step.type for step in steps_of(tokenizer.normalizer)}
     if others := used - supported:
-        raise _unsupported(f"the normalizer {min(others)}")
+        raise unsupported_tokenizer(f"the normalizer {min(others)}")
     return used
 
 
@@ -180,7 +193,7 @@ def _add_token(vocabulary: Vocabulary, token_id: int, added: AddedToken) -> None
 def _require_byte_tokens(vocabulary: Vocabulary) -> None:
     # llama.cpp aborts on a character that it can neither find nor spell in bytes.
     if sum(token.type is TokenType.BYTE for token in vocabulary.tokens.values()) < 256:
-        raise _unsupported("a vocabulary without a token for every byte", "the tokenizer")
+        raise unsupported_tokenizer("a vocabulary without a token for every byte", "the tokenizer")
 
 
 def _require_distinct_tokens(vocabulary: Vocabulary) -> None:
@@ -192,5 +205,5 @@ def _require_distinct_tokens(vocabulary: Vocabulary) -> None:
         seen.add(token.text)
 
 
-def _unsupported(feature: str, source: str = TOKENIZER_FILE) -> ModelFileError:
+def unsupported_tokenizer(feature: str, source: str = TOKENIZER_FILE) -> ModelFileError:
     return ModelFileError(f"{source} uses {feature}, which is not supported: {WAY_OUT}")
