@@ -36,6 +36,8 @@ async def health(request: Request) -> Response:
     for resident in service.pool.residents:
         worker = resident.worker
         slots = service.settings.slots if worker.is_loaded else 0
+        if worker.load.engine and worker.load.engine.embedding:  # it takes every request at once
+            slots = max(slots, worker.generating)
         processing = min(worker.generating, slots)
         models.append({
             "model": resident.model.name,

@@ -6,7 +6,7 @@ import sys
 
 from puna.cli.client import Client, connect
 from puna.cli.session import Preferences, Session
-from puna.cli.terminal import tell_warnings
+from puna.cli.terminal import printable, tell_warnings
 from puna.cli.texts import read_text
 from puna.cli.transfers import pull_model
 from puna.errors import NotFoundError, PunaError
@@ -20,6 +20,8 @@ def run_model(model: str, words: list[str], preferences: Preferences, *, insecur
         session = _open(client, model, preferences, insecure=insecure)
         if session.can("embedding"):
             _print_embedding(session, prompt)
+        elif session.can("rerank"):
+            _print_ranking(session, " ".join(words), piped)
         elif prompt:
             with contextlib.suppress(KeyboardInterrupt):  # it ends the reply, and is no fault
                 session.generate(prompt)
@@ -43,4 +45,25 @@ def _print_embedding(session: Session, text: str) -> None:
         raise PunaError(f'an embedding model needs a text, as in: puna run {session.model} "Hello"')
     reply = session.embed(text)
     print(json.dumps(reply["embeddings"][0], separators=(",", ":")))
+    tell_warnings(reply)
+
+
+def _print_ranking(session: Session, query: str, piped: str) -> None:
+    """Each piped line is a document."""
+    documents = [line.rstrip("\r") for line in piped.split("\n") if line.strip()]
+    if not (query and documents):
+        raise PunaError(
+            "a reranker needs a query, and documents to rank, one a line, as in: "
+            f'puna run {session.model} "a query" < documents.txt'
+        )
+    reply = session.client.call(
+        "/api/rerank",
+        model=session.model,
+        query=query,
+        documents=documents,
+        keep_alive=session.preferences.keep_alive,
+        truncate=session.preferences.truncate,
+    )
+    for result in reply["results"]:
+        print(f"{result['relevance_score']:.4f}\t{printable(documents[result['index']])}")
     tell_warnings(reply)

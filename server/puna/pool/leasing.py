@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from puna.config import Settings
@@ -66,7 +66,8 @@ class Pool(Generic[Model]):
     async def unload(self, weights: Weights) -> None:
         """Unload now, or when the running requests have ended."""
         for roster in (self._models, self._vocabularies):
-            for resident in roster.stretches_of(weights):
+            twins = (replace(weights, is_embedding_apart=each) for each in (False, True))
+            for resident in [each for twin in twins for each in roster.stretches_of(twin)]:
                 resident.keep_alive, resident.told_at = 0, time.monotonic()
                 if not resident.users:
                     roster.drop(resident, "it was unloaded")

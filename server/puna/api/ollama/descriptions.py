@@ -8,6 +8,7 @@ from puna.api.responses import Line, timestamp, without_empty
 from puna.chat.choice import Choices
 from puna.errors import ModelFileError
 from puna.service.catalog import Model
+from puna.service.pooling import find_pooling
 from puna.store.blobs import Blobs
 from puna.store.gguf_header import Array, Header, read_header
 from puna.store.manifests import PROJECTOR, WEIGHTS
@@ -27,18 +28,22 @@ def describe(model: StoredModel) -> Line:
 def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> Line:
     """With `verbose`, the GGUF's arrays are iterators."""
     recipe, header, choice = model.recipe, model.header, choices.usual
-    template_warnings = choice.warnings(has_system=bool(recipe.system))
+    warnings = choice.warnings(has_system=bool(recipe.system))
+    if header.is_embedder:
+        _, warnings = find_pooling(header)
     optional = {
         "system": recipe.system,
         "license": "\n".join(recipe.licenses),
         "messages": [{"role": each.role, "content": each.content} for each in recipe.messages],
         "parameters": format_parameters(recipe.parameters),
         **{key: recipe.config.get(key) for key in ("renderer", "parser", "requires")},
-        "warnings": _file_warnings(model) + ([] if header.is_embedder else template_warnings),
+        "warnings": _file_warnings(model) + warnings,
         "projector_info": _projector_info(model, blobs, verbose),
     }
     weights = recipe.file(WEIGHTS)
     capabilities = ["completion", *sorted(choices.capabilities)]
+    if header.is_embedder:
+        capabilities = ["rerank" if header.is_reranker else "embedding"]
     return without_empty(optional) | {
         "modelfile": _modelfile(model, blobs),
         "template": choice.template.source,
@@ -49,7 +54,7 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
             {"name": tensor.name, "type": tensor.type_name, "shape": tensor.shape}
             for tensor in header.tensors
         ],
-        "capabilities": ["embedding"] if header.is_embedder else capabilities,
+        "capabilities": capabilities,
         "modified_at": timestamp(model.stored.modified_at),
     }
 

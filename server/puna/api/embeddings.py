@@ -1,0 +1,124 @@
+"""/api/embed, the older /api/embeddings, and OpenAI's /v1/embeddings."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from puna.api.bodies import read_body, service_of
+from puna.api.ollama.wire import Named
+from puna.api.responses import Line, without_empty
+from puna.api.vectors import as_base64, as_numbers, json_array, while_client_waits, with_member
+from puna.durations import parse_duration
+from puna.errors import BadRequestError
+from puna.service.embedding import EmbedRequest
+from puna.validation import Integer
+
+router = APIRouter()
+
+
+def _inputs(value: object) -> list[str] | list[list[int]]:
+    if isinstance(value, str):
+        return [value] if value else []
+    if isinstance(value, list):
+        kinds = set(map(type, value))
+        if kinds <= {str}:
+            return value
+        lists = [value] if kinds == {int} else value
+        if all(isinstance(each, list) and set(map(type, each)) == {int} for each in lists):
+            return lists
+    raise ValueError("must be a text, a list of texts, a list of token ids, or a list of those")
+
+
+class Job(Named):
+    """What embedding and reranking have in common."""
+
+    truncate: bool = True
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+
+
+class EmbedBody(Job):
+    input: Annotated[list[str] | list[list[int]], PlainValidator(_inputs)] = Field(
+        default_factory=list[str]
+    )
+    dimensions: Integer = Field(0, ge=0, lt=2**31)
+
+    def to_request(self) -> EmbedRequest:
+        return EmbedRequest(
+            self.model,
+            self.input,
+            truncate=self.truncate,
+            dimensions=self.dimensions,
+            options=self.options,
+            keep_alive=self.keep_alive,
+        )
+
+
+class OpenAiBody(EmbedBody):
+    encoding_format: Annotated[
+        Literal["float", "base64"], BeforeValidator(lambda name: str(name).lower() or "float")
+    ] = "float"
+
+
+class OlderBody(Job):
+    prompt: str = ""
+    truncate: bool = False
+
+
+@router.post("/api/embed")
+async def embed(http: Request) -> Response:
+    body = await read_body(http, EmbedBody)
+
+    async def reply() -> Line:
+        outcome = await service_of(http).embedder.embed(body.to_request(), as_numbers)
+        fields = {
+            "model": body.model,
+            "total_duration": outcome.total_duration,
+            "load_duration": outcome.load_duration,
+            "prompt_eval_count": outcome.tokens,
+            "warnings": outcome.warnings,
+        }
+        return with_member(without_empty(fields), "embeddings", json_array(outcome.values))
+
+    return while_client_waits(reply)
+
+
+@router.post("/api/embeddings")
+async def embed_one(http: Request) -> Response:
+    body = await read_body(http, OlderBody)
+    request = EmbedRequest(
+        body.model,
+        _inputs(body.prompt),
+        truncate=body.truncate,
+        normalise=False,
+        options=body.options,
+        keep_alive=body.keep_alive,
+    )
+
+    async def reply() -> Line:
+        outcome = await service_of(http).embedder.embed(request, as_numbers)
+        vector = outcome.values[0] if outcome.values else b"[]"
+        return with_member(without_empty({"warnings": outcome.warnings}), "embedding", vector)
+
+    return while_client_waits(reply)
+
+
+@router.post("/v1/embeddings")
+async def openai_embed(http: Request) -> Response:
+    body = await read_body(http, OpenAiBody)
+    if not body.input:
+        raise BadRequestError("input: must not be empty")
+    convert = as_base64 if body.encoding_format == "base64" else as_numbers
+
+    async def reply() -> Line:
+        outcome = await service_of(http).embedder.embed(body.to_request(), convert)
+        data = json_array(
+            b'{"object":"embedding","index":%d,"embedding":%b}' % item
+            for item in enumerate(outcome.values)
+        )
+        usage = {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens}
+        fields = {"object": "list", "model": body.model, "usage": usage}
+        return with_member(fields | without_empty({"warnings": outcome.warnings}), "data", data)
+
+    return while_client_waits(reply)

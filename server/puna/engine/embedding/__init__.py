@@ -1,0 +1,1 @@
+"""What an embedding model or a reranker reads, and in which batches."""

@@ -1,0 +1,122 @@
+"""From texts to the tokens that a model was trained to see around them, within a limit."""
+
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+
+from puna.engine.embedding.packing import Input
+from puna.errors import BadRequestError
+from puna.llama.vocabulary import Vocabulary
+from puna.marker_search import MarkerSearch
+
+_CHARACTERS_PER_TOKEN = 8  # a first guess, on the high side
+_UNSETTLED_TOKENS = 128  # at the end of a part of a text, which the rest could still change
+_PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
+_QUERY, _DOCUMENT = "{query}", "{document}"
+
+
+class Texts:
+    """An embedding model's inputs. As in transformers, a special token in a text is that token."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._opening, self._closing = vocabulary.wrapping()
+
+    def read(self, texts: Iterable[str | list[int]], limit: int) -> Iterator[Input]:
+        room = _room(limit, len(self._opening) + len(self._closing))
+        for index, text in enumerate(texts):
+            if isinstance(text, str):
+                own = _first_tokens(self._vocabulary, text, room, parse_special=True)
+            else:
+                self._vocabulary.check(text, f"input[{index}]")
+                own = self._unwrapped(text)
+            tokens = array("i", self._opening + own[:room] + self._closing)
+            if not tokens:
+                raise BadRequestError(f"input[{index}]: this model cannot embed an empty text")
+            yield Input(index, tokens, is_cut=len(own) > room)
+
+    def _unwrapped(self, tokens: list[int]) -> list[int]:
+        start = len(self._opening) if tokens[:1] == self._opening else 0
+        return tokens[start : -1 if tokens[-1:] == self._closing else None]
+
+
+class Pairs:
+    """A reranker's inputs. A special token in a query or a document stays text."""
+
+    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
+        self._vocabulary = vocabulary
+        self._plain = partial(vocabulary.tokenize, add_special=False, parse_special=False)
+        # Plain text and control tokens, by turns.
+        self._template = (
+            MarkerSearch(vocabulary.special.control).split(template) if template else []
+        )
+        self._frame: list[str | list[int]]  # placeholders, and the tokens around them
+        if template:
+            own = partial(vocabulary.tokenize, add_special=False, parse_special=True)
+            parts = _PLACEHOLDER.split(template)
+            self._frame = [part if part in (_QUERY, _DOCUMENT) else own(part) for part in parts]
+        else:
+            opening, closing = vocabulary.wrapping()
+            self._frame = [opening, _QUERY, vocabulary.between_texts(), _DOCUMENT, closing]
+
+    def read(self, query: str, documents: Iterable[str], limit: int) -> Iterator[Input]:
+        room = _room(limit, sum(len(part) for part in self._frame if isinstance(part, list)))
+        room //= max(1, self._frame.count(_QUERY), self._frame.count(_DOCUMENT))
+        first = _first_tokens(self._vocabulary, query, room, parse_special=False)
+        for index, document in enumerate(documents):
+            second = _first_tokens(self._vocabulary, document, room, parse_special=False)
+            is_cut = len(first) + len(second) > room
+            if self._template and not is_cut:
+                tokens = self._filled({_QUERY: query, _DOCUMENT: document})
+                if len(tokens) <= limit:
+                    yield Input(index, array("i", tokens))
+                    continue
+            kept = dict(zip((_QUERY, _DOCUMENT), _cut_longest(first, second, room), strict=True))
+            parts = [kept[part] if isinstance(part, str) else part for part in self._frame]
+            if not any(parts):
+                raise BadRequestError(f"documents[{index}]: this model cannot rank an empty text")
+            yield Input(index, array("i", chain(*parts)), sum(map(len, parts[:3])), is_cut)
+
+    def _filled(self, texts: dict[str, str]) -> list[int]:
+        """Tokenised as one text, since tokens may span the edges of a placeholder."""
+        tokens: list[int] = []
+        for index, part in enumerate(self._template):
+            if index % 2:
+                tokens.append(self._vocabulary.special.control[part])
+            elif part:
+                tokens += self._plain(_PLACEHOLDER.sub(lambda found: texts[found[0]], part))
+        return tokens
+
+
+def _room(limit: int, fixed: int) -> int:
+    if limit <= fixed:
+        raise BadRequestError(
+            f"num_ctx {limit} leaves no room for a text, as this model adds {fixed} tokens to each"
+        )
+    return limit - fixed
+
+
+def _first_tokens(
+    vocabulary: Vocabulary, text: str, count: int, *, parse_special: bool
+) -> list[int]:
+    """All of a text's tokens, or more than `count`. What will be cut is mostly never read."""
+    enough = count + _UNSETTLED_TOKENS
+    length = enough * _CHARACTERS_PER_TOKEN
+    while True:
+        tokens = vocabulary.tokenize(text[:length], add_special=False, parse_special=parse_special)
+        if length >= len(text) or len(tokens) > enough:
+            return tokens
+        length *= 4
+
+
+def _cut_longest(
+    first: Sequence[int], second: Sequence[int], room: int
+) -> tuple[Sequence[int], Sequence[int]]:
+    """As transformers cuts a pair: the shorter text keeps up to half of the room."""
+    if len(first) > len(second):
+        second = second[: room // 2]
+        return first[: room - len(second)], second
+    first = first[: room // 2]
+    return first, second[: room - len(first)]

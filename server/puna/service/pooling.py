@@ -1,0 +1,52 @@
+"""How a model's tokens become one vector or one score, as its GGUF tells it."""
+
+from puna.store.gguf_header import MEAN_POOLING, RANK_POOLING, TEXT_POOLINGS, Header
+from puna.worker.embedding_messages import EmbeddingSetup, Matrix
+
+_LAST_TOKEN_POOLING = 3
+
+
+def find_pooling(header: Header) -> tuple[EmbeddingSetup, list[str]]:
+    """With a warning for each thing that the file lacks."""
+    if header.is_reranker:
+        template = header.text("tokenizer.chat_template.rerank")
+        return EmbeddingSetup(RANK_POOLING, template, _segments(header)), _head_warnings(header)
+    if header.pooling in TEXT_POOLINGS:
+        return EmbeddingSetup(header.pooling), []
+    if header.is_embedder:
+        warning = "This GGUF names no pooling, so a text's vector is the mean of its tokens'."
+        return EmbeddingSetup(MEAN_POOLING), [warning]
+    warning = (
+        "This model was not trained to embed, so a text's vector is only the state of its last "
+        "token. An embedding model is faster, and gives better search results."
+    )
+    return EmbeddingSetup(_LAST_TOKEN_POOLING), [warning]
+
+
+def _is_plain_bert(header: Header) -> bool:
+    return header.architecture == header.text("tokenizer.ggml.model") == "bert"
+
+
+def _segments(header: Header) -> tuple[Matrix, Matrix] | None:
+    if not _is_plain_bert(header) or header.integer("split.count", 1) > 1:
+        return None
+    tokens, segments = _matrix(header, "token_embd.weight"), _matrix(header, "token_types.weight")
+    return (tokens, segments) if tokens and segments else None
+
+
+def _matrix(header: Header, name: str) -> Matrix | None:
+    tensor = header.tensor(name)
+    if not (tensor and len(tensor.shape) == 2 and tensor.shape[1] > 1):
+        return None
+    return Matrix(header.data_start + tensor.offset, tensor.shape[1], tensor.size, tensor.kind)
+
+
+def _head_warnings(header: Header) -> list[str]:
+    if not (header.tensor("cls.weight") or header.tensor("cls.output.weight")):
+        return ["This GGUF has no classifier (cls.*), so its scores mean nothing."]
+    if _is_plain_bert(header) and not header.tensor("cls.weight"):
+        return [
+            "This GGUF lacks BERT's pooler (cls.weight), so its scores are not the model's own. "
+            "Pull or create the model from its safetensors."
+        ]
+    return []
