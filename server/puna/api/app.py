@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from puna.api import cache, status, tokens
+from puna.api import cache, embeddings, rerank, status, tokens
 from puna.api.faults import error_body
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
@@ -21,6 +21,8 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     app.state.replies = replies
     for module in (generation, models, creation, transfers, tokens, cache, status):
         app.include_router(module.router)
+    app.include_router(embeddings.router)
+    app.include_router(rerank.router)
     app.add_exception_handler(HTTPException, _routing_error)
     for kind in (PunaError, OSError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error)

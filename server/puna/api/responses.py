@@ -25,7 +25,16 @@ _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _NDJSON = [(b"content-type", b"application/x-ndjson")]
 
 
+class Encoded(Line):
+    """A line whose JSON has been written already."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
 def encode(value: object) -> bytes:
+    if isinstance(value, Encoded):
+        return value.data
     text = _encoder.encode(value)
     if not text.isascii():
         for line_break in "\u2028\u2029\x85":  # some line readers split at these

@@ -22,7 +22,7 @@ _LEAST_OUTPUTS = 32  # room for drafts
 _WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _ISOLATING_ATTENTION = "Flash Attention over K/V rows enabled"
 _ROPE = ("rope_", "yarn_")
-_FLASH_ATTENTION = {
+FLASH_ATTENTION = {
     None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
@@ -70,7 +70,7 @@ class Context:
         params.n_seq_max = slots + 1
         params.n_outputs_max = self.most_outputs  # the default takes six times the memory
         params.n_threads = params.n_threads_batch = threads
-        params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.flash_attn_type = FLASH_ATTENTION[flash_attention]
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
         params.kv_unified = True
         params.swa_full = True  # a window-sized cache never recycles cells that slots share

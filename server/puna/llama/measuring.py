@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from typing import Protocol
 
-from puna.llama.context import Context
 from puna.llama.devices import list_gpus
-from puna.llama.log import Buffer
+from puna.llama.log import Buffer, Transcript
+from puna.llama.model import Model
 from puna.sizes import MIB, Footprint, GpuShare, Layer, Needs
 
 # A cache logs each layer that it has, and then its size.
@@ -14,7 +15,15 @@ _CACHE = re.compile(
 )
 
 
-def footprint(context: Context) -> Footprint:
+class Measurable(Protocol):
+    model: Model
+    capacity: int
+    all_cells: int
+    transcript: Transcript
+    buffers: list[Buffer]
+
+
+def footprint(context: Measurable) -> Footprint:
     """From the buffers that exist. llama.cpp's count of "offloaded" layers is only its intent."""
     model = context.model
     buffers = model.buffers + context.buffers
@@ -48,7 +57,7 @@ def footprint(context: Context) -> Footprint:
     )
 
 
-def dry_needs(context: Context) -> Needs:
+def dry_needs(context: Measurable) -> Needs:
     """Of a dry load, with all layers on one device. The weights are all given as the input's."""
     fixed, per_cell = Counter[int](), Counter[int]()
     members: list[int] = []

@@ -7,6 +7,7 @@ from puna.config import Settings
 from puna.pool import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.creation import Creator, describe_weights
+from puna.service.embedding import Embedder
 from puna.service.generation import Generator
 from puna.service.pulling import Puller
 from puna.service.templating import Templating
@@ -24,6 +25,7 @@ class Service:
     generator: Generator
     creator: Creator
     puller: Puller
+    embedder: Embedder
 
     @classmethod
     def start(cls, settings: Settings) -> Self:
@@ -36,7 +38,8 @@ class Service:
         generator = Generator(settings, catalog, templating, pool)
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller.pull)
-        return cls(settings, store, catalog, templating, pool, generator, creator, puller)
+        embedder = Embedder(settings, catalog, pool)
+        return cls(settings, store, catalog, templating, pool, generator, creator, puller, embedder)
 
     async def close(self) -> None:
         await self.pool.close()

@@ -91,7 +91,8 @@ class Creator:
                     yield made
                 header = await asyncio.to_thread(read_header, made.path)
                 recipe = _with_weights(recipe, made, header)
-                if source.checkpoint and not (recipe.template or header.text(_TEMPLATE_KEY)):
+                has_template = recipe.template or header.text(_TEMPLATE_KEY)
+                if source.checkpoint and not (has_template or header.is_embedder):
                     warnings.append(_NO_TEMPLATE)
             elif not creation.base:
                 recipe = replace(recipe, config=recipe.config | describe_weights(source.parts[0]))

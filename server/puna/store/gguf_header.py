@@ -14,6 +14,8 @@ from puna.errors import ModelFileError
 from puna.store.ggml_types import FILE_TYPES, TENSOR_TYPES
 
 STRING, ARRAY = 8, 9
+MEAN_POOLING, RANK_POOLING = 1, 4
+TEXT_POOLINGS = (1, 2, 3)  # the mean, the first token and the last
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _SIZE = struct.Struct("<Q")
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
@@ -75,8 +77,19 @@ class Contents:
         return max(0, self.integer(f"{self.architecture}.context_length", 0))
 
     @property
+    def pooling(self) -> int:
+        return self.integer(f"{self.architecture}.pooling_type", -1)
+
+    @property
     def is_embedder(self) -> bool:
-        return f"{self.architecture}.pooling_type" in self.metadata
+        """Whether it gives vectors or scores, and no text."""
+        return self.pooling >= 0 or "bert" in self.architecture
+
+    @property
+    def is_reranker(self) -> bool:
+        if self.pooling > 0 or not self.is_embedder:
+            return self.pooling == RANK_POOLING
+        return any(tensor.name.startswith("cls.") for tensor in self.tensors)
 
     def text(self, key: str) -> str:
         value = self.metadata.get(key)

@@ -8,6 +8,7 @@ from puna.errors import PunaError
 from puna.sizes import Footprint, Gpu
 from puna.types import Demand, Generation, PromptText, SlotState
 from puna.worker.child import Child, Inbox
+from puna.worker.embedding_messages import Embed
 from puna.worker.messages import (
     ClearCache,
     Detokenize,
@@ -60,7 +61,7 @@ class Worker:
         if isinstance(self._outcome, PunaError):
             raise self._outcome
 
-    def generate(self, request: Generation, on_complete: Callable[[], None]) -> Inbox:
+    def generate(self, request: Generation | Embed, on_complete: Callable[[], None]) -> Inbox:
         """`on_complete` is called when the engine is done, however much is still unread."""
 
         def complete() -> None:

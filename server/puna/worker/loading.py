@@ -16,6 +16,7 @@ from puna.llama.model import Model
 from puna.sizes import Gpu, Needs
 from puna.snapshots.blocks import digest
 from puna.worker.channel import Parent
+from puna.worker.embedding_loop import dry_embedding_needs
 from puna.worker.messages import (
     CacheSetup,
     Devices,
@@ -100,6 +101,8 @@ def _list_devices(request: ListDevices) -> Devices:
 
 def _dry_load(request: DryLoad) -> Needs:
     with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
+        if request.engine.embedding:
+            return dry_embedding_needs(model, request)
         context, _ = open_context(model, request.engine)
         with closing(context):
             return dry_needs(context)

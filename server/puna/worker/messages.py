@@ -5,6 +5,7 @@ from pathlib import Path
 
 from puna.sizes import Footprint, Gpu, Split
 from puna.types import PromptText, SpecialTokens
+from puna.worker.embedding_messages import EmbeddingSetup
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,7 @@ class Weights:
     path: Path
     identity: str  # differs whenever the contents do
     overrides: tuple[tuple[str, float | str], ...] = ()  # of the file's metadata
+    is_embedding_apart: bool = False  # a model that generates embeds in a second worker
 
     @property
     def unstretched(self) -> "Weights":
@@ -40,6 +42,7 @@ class EngineSetup:
     use_mmap: bool | None
     cache: CacheSetup
     split: Split = ()
+    embedding: EmbeddingSetup | None = None  # for a worker that embeds or ranks
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from puna.llama.measuring import footprint
 from puna.sizes import Footprint
 from puna.types import Delta, Demand, Generation
 from puna.worker.channel import Cancel, Parent, as_puna_error
+from puna.worker.embedding_loop import EmbeddingLoop
 from puna.worker.loading import (
     measure_gpus,
     open_context,
@@ -59,6 +60,7 @@ class ModelWorker:
         self._for_the_loop: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grants: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._was_granted = False
+        self._embedder: EmbeddingLoop | None = None
         self._pool = ThreadPoolExecutor(2)
         # Started before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
@@ -72,6 +74,8 @@ class ModelWorker:
             return
         gc.freeze()  # a full collection would otherwise walk every import between two tokens
         self._parent.send([(self._load_id, loaded, False)])
+        if self._embedder:
+            self._embedder.run()
         delay = None
         while True:
             if delay != 0:
@@ -85,6 +89,10 @@ class ModelWorker:
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
         if not load.engine:
             return Loaded(vocabulary.special, added_bos, Footprint())
+        if load.engine.embedding:
+            loop = EmbeddingLoop(self._parent, self._load_id, load, model, self._ask_for_cells)
+            self._embedder = loop
+            return Loaded(vocabulary.special, added_bos, loop.footprint())
         self._context, warnings = open_context(model, load.engine)
         self._engine = Engine(
             self._context,
@@ -129,7 +137,8 @@ class ModelWorker:
     def _read(self, requests: Iterator[tuple[int, Request]]) -> None:
         for request_id, request in requests:
             try:
-                self._dispatch(request_id, request)
+                if not (self._embedder and self._embedder.take(request_id, request)):
+                    self._dispatch(request_id, request)
             except Exception as error:
                 self._parent.send([(request_id, as_puna_error(error), True)])
 
