@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.chart import draw_chart
 from bench.report import Results, format_report
-from bench.servers import PUNA, Contestant, find_contestants, find_model, serving
+from bench.servers import PUNA, Contestant, find_contestants, find_embedder, find_model, serving
 from bench.workloads import WORKLOADS, Workload
 
 
@@ -21,10 +21,17 @@ def run_round(
     """All servers start afresh and stay up, so that their turns at a workload are seconds apart.
 
     A shared machine's speed drifts by more within a minute than the servers differ.
+    The workloads are all for the one model.
     """
+    embeds = workloads[0].embeds
+    if embeds:
+        contestants = [each.for_embedding() for each in contestants if not each.only]
     with ExitStack() as stack:
         servers = [stack.enter_context(serving(contestant, model)) for contestant in contestants]
-        if len({server.ask("Count to ten.", 8).prompt_tokens for server in servers}) > 1:
+        if embeds:
+            for server in servers:
+                server.embed(["One text loads the model."])
+        elif len({server.ask("Count to ten.", 8).prompt_tokens for server in servers}) > 1:
             raise RuntimeError("the servers make different prompts of the same messages")
         for server in servers:
             server.settle()
@@ -56,13 +63,16 @@ def main() -> None:
         if contestant.only in (None, *arguments.only)
         and (arguments.peers is None or contestant.name in (PUNA, *arguments.peers))
     ]
-    model = find_model()
+    kinds = sorted({workload.embeds for workload in workloads})
+    models = {embeds: find_embedder() if embeds else find_model() for embeds in kinds}
     results = Results()
     for number in range(1, arguments.rounds + 1):
         first = number % len(contestants)  # so that none always goes first
         has_long = number <= (arguments.long_rounds or number)
         due = [workload for workload in workloads if has_long or not workload.is_long]
-        run_round(number, contestants[first:] + contestants[:first], due, model, results)
+        for embeds, model in models.items():
+            if own := [workload for workload in due if workload.embeds == embeds]:
+                run_round(number, contestants[first:] + contestants[:first], own, model, results)
     print(f"\n{format_report(results, workloads)}")
     if arguments.chart:
         draw_chart(results, workloads, arguments.chart)

@@ -1,4 +1,4 @@
-"""A streaming chat client for each dialect. It shares the servers' cores, so it parses last."""
+"""A client for each dialect. It shares the servers' cores, so it parses last."""
 
 import itertools
 import json
@@ -90,6 +90,15 @@ def openai_chat(port: int, chat: Chat) -> Timing:
         for choice in chunk["choices"]
     ]
     return _timing(parts, end, usage["completion_tokens"], usage["prompt_tokens"])
+
+
+def embed(port: int, path: str, texts: list[str]) -> float:
+    """Gives the seconds until the last byte. Both dialects take the same body."""
+    lines = send(port, path, {"model": MODEL_NAME, "input": texts})
+    reply = json.loads(b"".join(line for _, line in lines))
+    if len(reply.get("embeddings") or reply["data"]) != len(texts):
+        raise RuntimeError(f"{path} did not give a vector for each text")
+    return lines[-1][0]
 
 
 def _timing(parts: list[tuple[float, str]], end: float, tokens: int, prompt_tokens: int) -> Timing:

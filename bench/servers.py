@@ -9,16 +9,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from bench.clients import MODEL_NAME, NUM_CTX, Chat, Timing, ollama_chat, openai_chat, send
+from bench.clients import MODEL_NAME, NUM_CTX, Chat, Timing, embed, ollama_chat, openai_chat, send
 
 PUNA = "puna"
 HUB_MODEL = "hf.co/HuggingFaceTB/SmolLM2-360M-Instruct"
+HUB_EMBEDDER = "hf.co/sentence-transformers/all-MiniLM-L6-v2:f16"
 # Ollama cannot use the GGUF's Jinja template. This one gives the same prompts.
 _CHATML = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
@@ -40,6 +41,10 @@ class Contestant:
     def is_llama_server(self) -> bool:
         return self.name.startswith("llama-server")
 
+    def for_embedding(self) -> "Contestant":
+        flags = ("--embeddings",) if self.is_llama_server else ()
+        return replace(self, command=self.command + flags)
+
 
 class Running:
     def __init__(self, contestant: Contestant, model: Path | None, home: Path) -> None:
@@ -54,6 +59,10 @@ class Running:
     def chat(self, chat: Chat) -> Timing:
         dialect = openai_chat if self.contestant.is_llama_server else ollama_chat
         return dialect(self.port, chat)
+
+    def embed(self, texts: list[str]) -> float:
+        path = "/v1/embeddings" if self.contestant.is_llama_server else "/api/embed"
+        return embed(self.port, path, texts)
 
     def resident_bytes(self) -> tuple[int, int, int]:
         """Of the server's own process, of the largest one (which has the model), and of all."""
@@ -130,12 +139,20 @@ def _find(setting: str, program: str) -> str | None:
 
 
 def find_model() -> Path:
-    """BENCH_MODEL, or else the default model, which Puna pulls once into a store of its own."""
-    if path := os.environ.get("BENCH_MODEL"):
+    return _find_or_pull("BENCH_MODEL", HUB_MODEL, "bench")
+
+
+def find_embedder() -> Path:
+    return _find_or_pull("BENCH_EMBEDDER", HUB_EMBEDDER, "bench-embed")
+
+
+def _find_or_pull(setting: str, name: str, folder: str) -> Path:
+    """The GGUF in `setting`, or else this model, which Puna pulls once into a store of its own."""
+    if path := os.environ.get(setting):
         return Path(path).absolute()
-    store = Path(os.environ.get("PUNA_HOME") or Path.home() / ".puna").absolute() / "bench"
-    print(f"Getting {HUB_MODEL} into {store}")
-    command = (*_SERVE_PUNA, "--pull", HUB_MODEL)
+    store = Path(os.environ.get("PUNA_HOME") or Path.home() / ".puna").absolute() / folder
+    print(f"Getting {name} into {store}")
+    command = (*_SERVE_PUNA, "--pull", name)
     with _started(Contestant(PUNA, command, {"OLLAMA_MODELS": str(store)})):
         return max((store / "blobs").iterdir(), key=lambda blob: blob.stat().st_size)
 

@@ -43,6 +43,7 @@ class Workload:
     target: float  # the least ratio to the best peer
     run: Callable[[Running, random.Random], float]
     is_long: bool = False  # some peer takes many times as long as for the others
+    embeds: bool = False  # it runs on the embedding model
 
 
 def document(dice: random.Random, words: int) -> str:
@@ -130,6 +131,10 @@ def _switch(server: Running, dice: random.Random) -> float:
     return seconds
 
 
+def _embed(server: Running, dice: random.Random) -> float:
+    return server.embed([document(dice, dice.randint(10, 70)) for _ in range(256)])
+
+
 def _edit(server: Running, dice: random.Random) -> float:
     function = _FUNCTION.format(things=dice.choice(("parcels", "crates", "samples", "orders")))
     name = dice.choice(("weigh", "tally", "measure"))
@@ -148,6 +153,7 @@ WORKLOADS = (
     Workload("shared", 1.4, _shared, is_long=True),
     Workload("rotate", 0.95, _rotate, is_long=True),
     Workload("switch", 0.9, _switch, is_long=True),
+    Workload("embed", 0.95, _embed, embeds=True),
     Workload("edit", 1.0, _edit),
     Workload("resume", 10, _resume, is_long=True),
 )

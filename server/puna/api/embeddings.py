@@ -12,7 +12,7 @@ from puna.api.vectors import as_base64, as_numbers, json_array, while_client_wai
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.service.embedding import EmbedRequest
-from puna.validation import Integer
+from puna.validation import Integer, listed
 
 router = APIRouter()
 
@@ -56,6 +56,10 @@ class EmbedBody(Job):
 
 
 class OpenAiBody(EmbedBody):
+    # Here an empty text is one text.
+    input: Annotated[
+        list[str] | list[list[int]], PlainValidator(_inputs), BeforeValidator(listed)
+    ] = Field(default_factory=list[str])
     encoding_format: Annotated[
         Literal["float", "base64"], BeforeValidator(lambda name: str(name).lower() or "float")
     ] = "float"
