@@ -48,6 +48,10 @@ def _overview(target: str, report: dict[str, Any]) -> str:
         "Context": f"{report['usable_context']} tokens usable, {report['trained_context']} trained",
         "Sample": "control tokens are in ⟦ ⟧",
     }
+    if report.get("pooling"):  # it embeds or ranks
+        rows = {"Model": target, "Pooling": report["pooling"]} | {
+            label: rows[label] for label in ("Context", "Sample")
+        }
     tokens = sorted(report["control_tokens"], key=len, reverse=True)
     sample = re.sub("|".join(map(re.escape, tokens)) or "(?!)", r"⟦\g<0>⟧", report["sample"])
     table = "\n".join(f"{label:<14}{text}" for label, text in rows.items())

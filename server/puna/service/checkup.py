@@ -9,9 +9,11 @@ from puna.options import Options, merge_options
 from puna.service import Service
 from puna.service.catalog import Model
 from puna.service.templating import Binding
+from puna.service.pooling import POOLING_NAMES, find_pooling
 from puna.service.vocabularies import with_vocabulary
 from puna.types import Conversation, Message, PromptText
 from puna.worker.handle import Worker
+from puna.worker.messages import Tokenize
 
 _SAMPLE = Conversation((
     Message("system", "Be brief."),
@@ -42,6 +44,7 @@ class Report:
     stop: list[str]
     end_tokens: dict[str, int] = field(default_factory=dict)
     sample: str = ""
+    pooling: str = ""  # of a model that embeds or ranks
     control_tokens: list[str] = field(default_factory=list)  # those in the sample
     findings: list[Finding] = field(default_factory=list)
 
@@ -54,6 +57,8 @@ async def check_model(name: str, service: Service) -> Report:
     asked = max(0, options.num_ctx) or service.settings.context_length or trained
 
     async def examine(worker: Worker) -> Report:
+        if model.header.is_embedder:
+            return await _check_embedder(model, options, asked, worker)
         special = worker.loaded.special
         binding = await service.templating.bind(choice.template, model, special)
         ending = sorted(special.ending | model.end_tokens | binding.end_tokens)
@@ -84,6 +89,21 @@ async def check_model(name: str, service: Service) -> Report:
 
 _REWRITE = "write the TEMPLATE that this model was trained with"
 _RECONVERT = "use a GGUF that was converted with a current llama.cpp"
+
+
+async def _check_embedder(model: Model, options: Options, asked: int, worker: Worker) -> Report:
+    """It has no template and no replies, so its pooling stands in their place."""
+    setup, warnings = find_pooling(model.header)
+    trained = model.header.context_length
+    report = Report(model.name, "", "", "", trained, min(asked, trained or asked), [])
+    report.pooling = POOLING_NAMES[setup.pooling]
+    tokens, _ = await worker.tokenize(Tokenize(_ROUND_TRIP, True, False, False))
+    report.sample = setup.rerank_template or await worker.detokenize(tokens)
+    report.control_tokens = [each for each in worker.loaded.special.control if each in report.sample]
+    report.findings += [Finding(True, text, "FROM", _RECONVERT) for text in warnings]
+    report.findings += await _tokenizer_findings(model, worker)
+    report.findings += _parameter_findings(options, trained)
+    return report
 
 
 def _template_findings(

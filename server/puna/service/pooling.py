@@ -4,6 +4,7 @@ from puna.store.gguf_header import MEAN_POOLING, RANK_POOLING, TEXT_POOLINGS, He
 from puna.worker.embedding_messages import EmbeddingSetup, Matrix
 
 _LAST_TOKEN_POOLING = 3
+POOLING_NAMES = {1: "mean", 2: "first token", 3: "last token", 4: "rank"}
 
 
 def find_pooling(header: Header) -> tuple[EmbeddingSetup, list[str]]:
