@@ -103,6 +103,17 @@ def test_an_embedding_model_prints_its_vector(stand_in, puna):
     assert "needs a text" in puna("run", "m").err
 
 
+def test_a_reranker_sorts_the_piped_lines(stand_in, puna):
+    stand_in.answer("/api/show", {"capabilities": ["rerank"]})
+    results = [{"index": 1, "relevance_score": 2.5}, {"index": 0, "relevance_score": -1}]
+    stand_in.answer("/api/rerank", {"results": results})
+    ranking = puna("run", "m", "pets", piped=b"a bank\r\n\r\na cat\r\n")
+    assert ranking.out == "2.5000\ta cat\n-1.0000\ta bank\n"
+    sent = {"model": "m", "query": "pets", "documents": ["a bank", "a cat"]}
+    assert stand_in.sent("/api/rerank") == [sent]
+    assert "one a line" in puna("run", "m", "pets").err
+
+
 @pytest.mark.parametrize("spelling", ["{}/my cat.PNG", "{}/my\\ cat.PNG", "'{}/my cat.PNG'"])
 def test_a_pictures_path_attaches_it_for_a_model_that_sees(stand_in, puna, tmp_path, spelling):
     (tmp_path / "my cat.PNG").write_bytes(b"\x89PNG...")

@@ -158,7 +158,7 @@ def test_a_bias_that_llama_cpp_would_not_load_is_refused(make, folder):
     [
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("modules.json", "[]", "is an embedding model"),
+        ("modules.json", "[]", "asks for the steps"),
         ("config.json", '{"word_embedding_dimension": 64}', "names no architecture"),
     ],
 )

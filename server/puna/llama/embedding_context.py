@@ -65,7 +65,7 @@ class EmbeddingContext:
         params.kv_unified = True
         params.no_perf = True
         self.chunk_tokens: int | None = None
-        self._open(max(cells, self.sequences))
+        self._open(cells)
         # Any other pooling needs all of a sequence in one batch.
         reads_last_token = is_ranking or pooling == lib.LLAMA_POOLING_TYPE_LAST
         if reads_last_token and self._memory and self._has_logged("causal_attn           = 1"):
@@ -155,6 +155,7 @@ class EmbeddingContext:
         return any(text in line for line in self.transcript.lines)
 
     def _open(self, cells: int) -> None:
+        cells += -cells % self.sequences  # llama.cpp aborts on a batch that they do not divide
         # Short inputs go on beside a long one that is being read in chunks.
         self._params.n_ctx = cells + (self.chunk_tokens or 0)
         self._params.n_batch = self._params.n_ubatch = self.chunk_tokens or cells

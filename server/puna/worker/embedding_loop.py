@@ -38,8 +38,9 @@ from puna.worker.messages import (
     Retire,
 )
 
-# An encoder's tokens attend across the whole batch, so on a CPU a larger one is slower.
-_CPU_BATCH_TOKENS = int(os.environ.get("BT", 256))
+# An encoder's tokens attend across the whole batch, padded to a multiple of this, so on a CPU
+# a larger one is slower.
+_CPU_BATCH_TOKENS = 256
 _READING_SECONDS = 0.02  # between two batches
 _MESSAGE_BYTES = 2**16  # each wakes the front, which takes a core from the compute threads
 
