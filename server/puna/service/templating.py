@@ -63,7 +63,7 @@ class Templating:
                 renderer=model.recipe.config.get("renderer") or "",
                 inspect=self.inspect,
             )
-            if choices.usual.fallback:
+            if choices.usual.fallback and not model.header.is_embedder:
                 log.warning("%s: %s", model.name, choices.usual.fallback)
             return choices
 
