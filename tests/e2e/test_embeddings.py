@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from llama_cpp import LLAMA_POOLING_TYPE_NONE, Llama
 
+from puna.sizes import GIB
 from tests.e2e.harness import eventually
+from tests.e2e.machines import describe, loaded
 from tests.importing.embedders import (
     RERANK_TEMPLATE,
     WIDTH,
@@ -136,6 +138,20 @@ def test_a_query_passes_a_large_job_which_ends_when_its_client_leaves(server, be
         assert slot["kv_tokens"] < slot["prompt_tokens"] / 2
     assert eventually(lambda: not server.busy_slots(), 5)
     assert health_of(server, bert.name)["slots_processing"] == 0
+
+
+def test_an_embedder_is_measured_for_a_gpu_grows_there_and_has_the_queues_limit(
+    new_server, tmp_path, bert, server
+):
+    machine = describe(tmp_path, gpus=[{"size": 2 * GIB}])
+    store = str(server.folder / "models")
+    other = new_server(OLLAMA_MODELS=store, OLLAMA_NUM_PARALLEL="1", OLLAMA_MAX_QUEUE="1", **machine)
+    other.call(EMBED, model=bert.name, input="cat")
+    before = loaded(other)[bert.name]
+    with large_job(other, bert.name), large_job(other, bert.name):
+        assert eventually(lambda: len(other.busy_slots()) == 2)
+        assert "server busy" in other.error(503, EMBED, model=bert.name, input="cat")
+        assert loaded(other)[bert.name]["size_vram"] > before["size_vram"] == before["size"]
 
 
 def test_an_embedder_is_listed_shown_checked_and_unloaded_like_any_model(server, bert):

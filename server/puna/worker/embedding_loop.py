@@ -9,9 +9,8 @@ import queue
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -36,6 +35,7 @@ from puna.worker.messages import (
     ListSlots,
     Load,
     Retire,
+    Weights,
 )
 
 # An encoder's tokens attend across the whole batch, padded to a multiple of this, so on a CPU
@@ -46,17 +46,19 @@ _MESSAGE_BYTES = 2**16  # each wakes the front, which takes a core from the comp
 
 
 def dry_embedding_needs(model: Model, request: DryLoad) -> Needs:
-    with closing(_open_context(model, request.weights.path, request.engine)) as context:
+    with closing(_open_context(model, request.weights, request.engine)) as context:
         return dry_needs(context)
 
 
-def _open_context(model: Model, path: Path, setup: EngineSetup) -> EmbeddingContext:
+def _open_context(model: Model, weights: Weights, setup: EngineSetup) -> EmbeddingContext:
     assert setup.embedding
+    if weights.is_embedding_apart and not model.can_generate:
+        raise BadRequestError("T5 and diffusion models cannot embed in Puna")
     second_segment = None
     if setup.embedding.segments:
         from puna.llama.segments import SecondSegment, Table  # slow to import
 
-        tables = (Table(path, m.offset, m.rows, m.size, m.kind) for m in setup.embedding.segments)
+        tables = (Table(weights.path, **asdict(each)) for each in setup.embedding.segments)
         second_segment = SecondSegment(*tables).embeddings
     return EmbeddingContext(
         model,
@@ -87,7 +89,7 @@ class EmbeddingLoop:
         assert setup
         assert setup.embedding
         self._parent, self._load_id, self._grant = parent, load_id, grant
-        self._context = context = _open_context(model, load.weights.path, setup)
+        self._context = context = _open_context(model, load.weights, setup)
         self._slots = setup.slots
         self._texts = Texts(context.model.vocabulary)
         self._pairs = Pairs(context.model.vocabulary, setup.embedding.rerank_template)

@@ -29,8 +29,12 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
     """With `verbose`, the GGUF's arrays are iterators."""
     recipe, header, choice = model.recipe, model.header, choices.usual
     warnings = choice.warnings(has_system=bool(recipe.system))
+    template, origin = choice.template.source, str(choice.template.origin)
+    capabilities = ["completion", *sorted(choices.capabilities)]
     if header.is_embedder:
         _, warnings = find_pooling(header)
+        template, origin = "{{ .Prompt }}", "none"  # Ollama's words for a text that stays as it is
+        capabilities = ["rerank" if header.is_reranker else "embedding"]
     optional = {
         "system": recipe.system,
         "license": "\n".join(recipe.licenses),
@@ -41,13 +45,10 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
         "projector_info": _projector_info(model, blobs, verbose),
     }
     weights = recipe.file(WEIGHTS)
-    capabilities = ["completion", *sorted(choices.capabilities)]
-    if header.is_embedder:
-        capabilities = ["rerank" if header.is_reranker else "embedding"]
     return without_empty(optional) | {
         "modelfile": _modelfile(model, blobs),
-        "template": choice.template.source,
-        "template_source": choice.template.origin,
+        "template": template,
+        "template_source": origin,
         "details": _details(model.stored) | {"parent_model": weights.parent if weights else ""},
         "model_info": _model_info(header, verbose),
         "tensors": [
