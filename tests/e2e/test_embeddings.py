@@ -145,7 +145,9 @@ def test_an_embedder_is_measured_for_a_gpu_grows_there_and_has_the_queues_limit(
 ):
     machine = describe(tmp_path, gpus=[{"size": 2 * GIB}])
     store = str(server.folder / "models")
-    other = new_server(OLLAMA_MODELS=store, OLLAMA_NUM_PARALLEL="1", OLLAMA_MAX_QUEUE="1", **machine)
+    other = new_server(
+        OLLAMA_MODELS=store, OLLAMA_NUM_PARALLEL="1", OLLAMA_MAX_QUEUE="1", **machine
+    )
     other.call(EMBED, model=bert.name, input="cat")
     before = loaded(other)[bert.name]
     with large_job(other, bert.name), large_job(other, bert.name):
@@ -185,7 +187,9 @@ def test_a_cross_encoder_gives_berts_own_scores_best_first(server, ranker):
     assert "use /api/rerank" in server.error(400, EMBED, model=ranker.name, input="a")
 
 
-@pytest.mark.parametrize(("lengths", "kept"), [((2, 99), (2, 7)), ((99, 2), (7, 2)), ((8, 9), (4, 5))])
+@pytest.mark.parametrize(
+    ("lengths", "kept"), [((2, 99), (2, 7)), ((99, 2), (7, 2)), ((8, 9), (4, 5))]
+)
 def test_the_longer_text_of_a_pair_is_cut_first(server, ranker, lengths, kept):
     request = {"model": ranker.name, "query": "a " * lengths[0], "documents": ["b " * lengths[1]]}
     request["options"] = {"num_ctx": 12}

@@ -8,8 +8,8 @@ from puna.errors import TemplateError
 from puna.options import Options, merge_options
 from puna.service import Service
 from puna.service.catalog import Model
-from puna.service.templating import Binding
 from puna.service.pooling import POOLING_NAMES, find_pooling
+from puna.service.templating import Binding
 from puna.service.vocabularies import with_vocabulary
 from puna.types import Conversation, Message, PromptText
 from puna.worker.handle import Worker
@@ -99,7 +99,9 @@ async def _check_embedder(model: Model, options: Options, asked: int, worker: Wo
     report.pooling = POOLING_NAMES[setup.pooling]
     tokens, _ = await worker.tokenize(Tokenize(_ROUND_TRIP, True, False, False))
     report.sample = setup.rerank_template or await worker.detokenize(tokens)
-    report.control_tokens = [each for each in worker.loaded.special.control if each in report.sample]
+    report.control_tokens = [
+        each for each in worker.loaded.special.control if each in report.sample
+    ]
     report.findings += [Finding(True, text, "FROM", _RECONVERT) for text in warnings]
     report.findings += await _tokenizer_findings(model, worker)
     report.findings += _parameter_findings(options, trained)
