@@ -5,8 +5,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from puna.api import cache, measuring, status, tokens
 from puna.api.anthropic import routes as anthropic
+from puna.api import cache, embeddings, measuring, rerank, status, tokens
 from puna.api.faults import error_body
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
@@ -15,16 +15,19 @@ from puna.api.responses import OpenReplies, error_response, json_response
 from puna.errors import PunaError
 from puna.service import Service
 
+_ROUTES = (
+    *(generation, openai, anthropic, embeddings, rerank),
+    *(models, creation, transfers, tokens, cache, measuring, status),
+)
+
 
 def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     # The documentation pages would load scripts from the internet.
     app = FastAPI(title="Puna", openapi_url=None)
     app.state.service = service
     app.state.replies = replies
-    for module in (generation, models, creation, transfers, tokens, cache, measuring, status):
+    for module in _ROUTES:
         app.include_router(module.router)
-    for dialect in (openai, anthropic):
-        app.include_router(dialect.router)
     app.add_exception_handler(HTTPException, _routing_error)
     for kind in (PunaError, OSError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error)

@@ -7,6 +7,7 @@ from puna.config import Settings
 from puna.pool import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.creation import Creator, describe_weights
+from puna.service.embedding import Embedder
 from puna.service.generation import Generator
 from puna.service.measuring.measurer import Measurer
 from puna.service.pulling import Puller
@@ -26,6 +27,7 @@ class Service:
     creator: Creator
     puller: Puller
     measurer: Measurer
+    embedder: Embedder
 
     @classmethod
     def start(cls, settings: Settings) -> Self:
@@ -39,7 +41,8 @@ class Service:
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller.pull)
         measurer = Measurer(settings, catalog, pool)
-        return cls(settings, store, catalog, templating, pool, generator, creator, puller, measurer)
+        embedder = Embedder(settings, catalog, pool)
+        return cls(settings, store, catalog, templating, pool, generator, creator, puller, measurer, embedder)
 
     async def close(self) -> None:
         await self.pool.close()

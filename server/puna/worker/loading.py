@@ -17,6 +17,7 @@ from puna.llama.model import Model
 from puna.sizes import Gpu, Needs
 from puna.snapshots.blocks import digest
 from puna.worker.channel import Parent
+from puna.worker.embedding_loop import dry_embedding_needs
 from puna.worker.messages import (
     CacheSetup,
     Devices,
@@ -103,6 +104,8 @@ def _list_devices(request: ListDevices) -> Devices:
 
 def _dry_load(request: DryLoad) -> Needs:
     with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
+        if request.engine.embedding:
+            return dry_embedding_needs(model, request)
         context, _ = open_context(model, request.engine)
         with closing(context):
             needs = dry_needs(context)

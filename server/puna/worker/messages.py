@@ -5,6 +5,7 @@ from pathlib import Path
 
 from puna.sizes import Footprint, Gpu, Split
 from puna.types import Adapter, PromptText, SpecialTokens
+from puna.worker.embedding_messages import EmbeddingSetup
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,7 @@ class Weights:
     identity: str  # differs whenever the contents do
     overrides: tuple[tuple[str, float | str], ...] = ()  # of the file's metadata
     projector: ProjectorFile | None = None
+    is_embedding_apart: bool = False  # a model that generates embeds in a second worker
 
     @property
     def unstretched(self) -> "Weights":
@@ -54,6 +56,7 @@ class EngineSetup:
     cache: CacheSetup
     split: Split = ()
     outputs: int = 0  # positions of a batch that give logits, if more than replies need
+    embedding: EmbeddingSetup | None = None  # for a worker that embeds or ranks
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from puna.api.responses import Line, timestamp, without_empty
 from puna.chat.choice import Choices
 from puna.errors import ModelFileError
 from puna.service.catalog import Model
+from puna.service.pooling import find_pooling
 from puna.store.blobs import Blobs
 from puna.store.gguf_header import Array, Header, read_header
 from puna.store.manifests import PROJECTOR, WEIGHTS
@@ -27,30 +28,35 @@ def describe(model: StoredModel) -> Line:
 def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> Line:
     """With `verbose`, the GGUF's arrays are iterators."""
     recipe, header, choice = model.recipe, model.header, choices.usual
-    template_warnings = choice.warnings(has_system=bool(recipe.system))
+    warnings = choice.warnings(has_system=bool(recipe.system))
+    template, origin = choice.template.source, str(choice.template.origin)
+    capabilities = ["completion", *sorted(choices.capabilities)]
+    capabilities += ["vision"] if model.sight.projector else []
+    if header.is_embedder:
+        _, warnings = find_pooling(header)
+        template, origin = "{{ .Prompt }}", "none"  # Ollama's words for a text that stays as it is
+        capabilities = ["rerank" if header.is_reranker else "embedding"]
     optional = {
         "system": recipe.system,
         "license": "\n".join(recipe.licenses),
         "messages": [{"role": each.role, "content": each.content} for each in recipe.messages],
         "parameters": format_parameters(recipe.parameters),
         **{key: recipe.config.get(key) for key in ("renderer", "parser", "requires")},
-        "warnings": _file_warnings(model) + ([] if header.is_embedder else template_warnings),
+        "warnings": _file_warnings(model) + warnings,
         "projector_info": _projector_info(model, blobs, verbose),
     }
     weights = recipe.file(WEIGHTS)
-    capabilities = ["completion", *sorted(choices.capabilities)]
-    capabilities += ["vision"] if model.sight.projector else []
     return without_empty(optional) | {
         "modelfile": _modelfile(model, blobs),
-        "template": choice.template.source,
-        "template_source": choice.template.origin,
+        "template": template,
+        "template_source": origin,
         "details": _details(model.stored) | {"parent_model": weights.parent if weights else ""},
         "model_info": _model_info(header, verbose),
         "tensors": [
             {"name": tensor.name, "type": tensor.type_name, "shape": tensor.shape}
             for tensor in header.tensors
         ],
-        "capabilities": ["embedding"] if header.is_embedder else capabilities,
+        "capabilities": capabilities,
         "modified_at": timestamp(model.stored.modified_at),
     }
 
