@@ -7,7 +7,6 @@
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
 #include "ggml-cpu-impl.h"
-#include "half_matmul.h"
 #include "llamafile/sgemm.h"
 
 extern "C" decltype(llamafile_sgemm) puna_matmul;
@@ -240,17 +239,6 @@ bool puna_matmul(const ggml_compute_params * params, int64_t rows, int64_t token
         const auto share = [&](int thread) { return rows / ROWS * thread / params->nth * ROWS; };
         product.compute(share(params->ith), share(params->ith + 1), tokens);
         return true;
-    }
-#endif
-#ifdef PUNA_HAS_HALF_MATMUL
-    if (weight_type == GGML_TYPE_F16 && input_type == GGML_TYPE_F32 && output_type == GGML_TYPE_F32) {
-        const HalfProduct product{
-            static_cast<const ggml_fp16_t *>(weights), static_cast<const float *>(inputs),
-            static_cast<float *>(outputs), rows, tokens, blocks, weight_stride, input_stride,
-            output_stride};
-        if (product.compute(params->ith, params->nth)) {
-            return true;
-        }
     }
 #endif
     return llamafile_sgemm(params, rows, tokens, blocks, weights, weight_stride, inputs,

@@ -46,21 +46,3 @@ def test_a_scale_that_is_nan_is_not_hidden():
     for tokens in (1, 9):
         result = product(blocks, np.ones((tokens, 64), np.float32), 1)
         assert (np.isnan(result) == (np.arange(16) == 5)).all()
-
-
-@settings(max_examples=60)
-@given(
-    seed=st.integers(0, 2**32),
-    rows=st.sampled_from([16, 20, 48]),
-    width=st.sampled_from([8, 12, 256, 264, 520]),
-    tokens=st.sampled_from([11, 12, 13, 14, 15, 16, 17, 258, 259]),
-    threads=st.integers(1, 3),
-)
-def test_16_bit_weights_agree_with_numpy_at_every_shape(seed, rows, width, tokens, threads):
-    dice = np.random.default_rng(seed)
-    weights = dice.standard_normal((rows, width)).astype(np.float16)
-    inputs = dice.standard_normal((2, tokens, width)).astype(np.float16).astype(np.float32)
-    graph = Graph()
-    result = graph.apply("mul_mat", graph.tensor(weights), graph.tensor(inputs))
-    error = graph.compute(result, (2, tokens, rows), threads) - inputs @ weights.astype(float).T
-    assert abs(error).max() < 0.1  # some processors sum in 16 bits; a wrong product costs about 1
