@@ -4,8 +4,9 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from puna.api_key import read_api_key
 from puna.durations import parse_duration
 from puna.errors import PunaError
 
@@ -58,6 +60,13 @@ class Address:
         return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _is_address(text: str) -> bool:
     try:
         ipaddress.ip_address(text)
@@ -68,6 +77,10 @@ def _is_address(text: str) -> bool:
 
 def _split_commas(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def _split_names(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
 
 
 def _split_paths(text: str) -> tuple[str, ...]:
@@ -92,9 +105,29 @@ Size = Annotated[ByteSize, BeforeValidator(_with_unit)]
 Switch = Annotated[bool, BeforeValidator(_is_on)]
 
 
-class Settings(BaseSettings):
+class LogSettings(BaseSettings):
+    """Read first, so that a fault in any other setting is reported in the log's format."""
+
     model_config = SettingsConfigDict(frozen=True, case_sensitive=True)
 
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(
+        "text", alias="PUNA_LOG_FORMAT"
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_ollama_does(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Quotes and spaces are dropped, empty is unset, and for some counts so is 0."""
+        automatic = ("OLLAMA_NUM_PARALLEL", "OLLAMA_MAX_LOADED_MODELS", "OLLAMA_CONTEXT_LENGTH")
+        texts = {name: str(value).strip().strip("\"'").strip() for name, value in values.items()}
+        return {
+            name: text
+            for name, text in texts.items()
+            if text and not (text == "0" and name in automatic)
+        }
+
+
+class Settings(LogSettings):
     address: Annotated[Address, NoDecode, BeforeValidator(Address.parse)] = Field(
         Address(), alias="OLLAMA_HOST", validate_default=False
     )
@@ -130,23 +163,32 @@ class Settings(BaseSettings):
     hub_token_path: Folder | None = Field(None, alias="HF_TOKEN_PATH")
     hub_home: Folder = Field(Path("~/.cache/huggingface"), alias="HF_HOME")
     debug: Switch = Field(False, alias="OLLAMA_DEBUG")
+    pull: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_names)] = Field(
+        (), alias="PUNA_PULL", validate_default=False
+    )
+    given_api_key: str = Field("", alias="PUNA_API_KEY", repr=False)
+    api_key_file: Folder | None = Field(None, alias="PUNA_API_KEY_FILE")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _read_as_ollama_does(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Quotes and spaces are dropped, empty is unset, and for some counts so is 0."""
-        automatic = ("OLLAMA_NUM_PARALLEL", "OLLAMA_MAX_LOADED_MODELS", "OLLAMA_CONTEXT_LENGTH")
-        texts = {name: str(value).strip().strip("\"'").strip() for name, value in values.items()}
-        return {
-            name: text
-            for name, text in texts.items()
-            if text and not (text == "0" and name in automatic)
-        }
+    @cached_property
+    def api_key(self) -> str:
+        """Empty for none. Its file is read once, so it may be a pipe."""
+        return read_api_key(self.given_api_key, self.api_key_file)
+
+
+Kind = TypeVar("Kind", bound=LogSettings)
 
 
 def load_settings() -> Settings:
+    return _load(Settings)
+
+
+def load_log_settings() -> LogSettings:
+    return _load(LogSettings)
+
+
+def _load(kind: type[Kind]) -> Kind:
     try:
-        return Settings()  # type: ignore[call-arg, unused-ignore]
+        return kind()  # type: ignore[call-arg, unused-ignore]
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")

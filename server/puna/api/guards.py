@@ -1,5 +1,7 @@
-"""Ollama's Origin and Host checks, which keep web pages away from a server on loopback."""
+"""Who may ask: Ollama's Origin and Host checks, which keep web pages away, and the API key."""
 
+import hashlib
+import hmac
 import ipaddress
 import re
 import socket
@@ -8,14 +10,17 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from puna.api.access_log import ID_HEADERS
+from puna.api.faults import error_body
 from puna.api.responses import json_response
-from puna.config import Address, Settings
+from puna.config import Address, Settings, is_loopback
 
 _LOCAL_ORIGINS = (
     r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0)(:\d+)?",
     r"(app|file|tauri|vscode-webview|vscode-file)://.*",
 )
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
+_OPEN_PATHS = ("/", "/health", "/api/version")
 
 
 class Guards:
@@ -23,23 +28,39 @@ class Guards:
         self._app = app
         extra = (re.escape(origin).replace(r"\*", ".*") for origin in settings.origins)
         self._origins = re.compile("|".join((*_LOCAL_ORIGINS, *extra)), re.IGNORECASE)
-        self._checks_host = _is_loopback(settings.address.host)
+        self._checks_host = is_loopback(settings.address.host)
         self._own_names = ("localhost", socket.gethostname().lower())
+        self._key_digest = _digest(settings.api_key) if settings.api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
+        headers, path = Headers(scope=scope), scope["path"]
         origin, host = headers.get("origin"), headers.get("host", "")
         app = self._app
         if self._checks_host and not self._is_local(host):
-            app = json_response({"error": f"the Host {host!r} is not this machine"}, 403)
+            app = _refusal(path, 403, f"the Host {host!r} is not this machine")
         elif origin and not self._origins.fullmatch(origin):
             message = f"the Origin {origin!r} is not allowed; add it to OLLAMA_ORIGINS"
-            app = json_response({"error": message}, 403)
-        elif origin:
-            send = _allowing(origin, send)
-            if scope["method"] == "OPTIONS":
+            app = _refusal(path, 403, message)
+        else:
+            send = _allowing(origin, send) if origin else send
+            if origin and scope["method"] == "OPTIONS":  # a browser sends no key with this
                 app = _preflight(headers)
+            elif path not in _OPEN_PATHS and (fault := self._key_fault(headers)):
+                app = _refusal(path, 401, fault)
+                app.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)
+
+    def _key_fault(self, headers: Headers) -> str:
+        """Either header will do: Anthropic's clients may send both, one with a placeholder."""
+        if self._key_digest is None:
+            return ""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if any(hmac.compare_digest(_digest(key.strip()), self._key_digest) for key in keys):
+            return ""
+        if any(keys):
+            return "the API key is wrong"
+        return "this server needs an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
 
     def _is_local(self, host_header: str) -> bool:
         """A page cannot choose these names, so one that rebinds its own to 127.0.0.1 is refused."""
@@ -52,15 +73,21 @@ class Guards:
             return False
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def _digest(key: str) -> bytes:
+    """Digests are compared, so that the time taken does not tell even the key's length."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _refusal(path: str, status: int, message: str) -> Response:
+    return json_response(error_body(path, status, message), status)
 
 
 def _allowing(origin: str, send: Send) -> Send:
-    extra = [(b"access-control-allow-origin", origin.encode("latin-1")), (b"vary", b"Origin")]
+    extra = [
+        (b"access-control-allow-origin", origin.encode("latin-1")),
+        (b"access-control-expose-headers", ", ".join(ID_HEADERS).encode()),
+        (b"vary", b"Origin"),
+    ]
 
     async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":

@@ -74,11 +74,13 @@ class Client:
 
 @contextmanager
 def connect(settings: Settings | None = None) -> Iterator[Client]:
-    address = (settings or load_settings()).address
+    settings = settings or load_settings()
+    address, key = settings.address, settings.api_key
     is_local = address.host in _LOCAL_HOSTS or address.host.startswith("127.")
     try:
         http = httpx.Client(
             base_url=address.url,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=httpx.Timeout(None, connect=10),
             # A proxy that is set for the internet cannot reach this machine's loopback.
             trust_env=not is_local,
@@ -121,6 +123,10 @@ def _parsed(data: bytes) -> Reply:
 
 
 def _refusal(response: httpx.Response) -> PunaError:
+    if response.status_code == httpx.codes.UNAUTHORIZED and "www-authenticate" in response.headers:
+        has_key = "authorization" in response.request.headers
+        fault = "refused this API key" if has_key else "needs an API key"
+        return PunaError(f"the server {fault}; set PUNA_API_KEY or PUNA_API_KEY_FILE to its key")
     kind = NotFoundError if response.status_code == httpx.codes.NOT_FOUND else PunaError
     try:
         return kind(str(response.json()["error"]))

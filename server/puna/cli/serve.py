@@ -1,35 +1,49 @@
-"""`puna serve`."""
+"""`puna serve`, up to the point where it has its log, its settings and its port."""
 
-import asyncio
 import contextlib
 import errno
-import gc
 import logging
+import os
 import socket
-import time
+import sys
 
-import uvicorn
-import uvloop
-
-from puna.api.app import create_app
-from puna.api.request_log import RequestLog
-from puna.api.responses import OpenReplies
-from puna.config import Address, Settings
-from puna.errors import NotFoundError, PunaError
-from puna.service import Service
-from puna.store.names import ModelName
+from puna.cli.server_log import start_log
+from puna.config import Address, is_loopback, load_log_settings, load_settings
+from puna.errors import PunaError
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 2
-_DRAIN_SECONDS = 5
+
+def run_server(models_to_pull: list[str]) -> None:
+    is_json = load_log_settings().log_format == "json"
+    start_log(is_json=is_json)
+    try:
+        settings = load_settings()
+        has_key = bool(settings.api_key)
+        with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
+            _report_access(listener.getsockname()[0], has_key=has_key)
+            # Only now, so that a script's next command finds the port open and waits.
+            from puna.cli.server import serve
+
+            serve(settings, listener, models_to_pull)
+    except (PunaError, OSError) as error:
+        if not is_json:
+            raise
+        log.error("%s", error)
+        sys.exit(1)
 
 
-def run_server(settings: Settings, models_to_pull: list[str]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("puna").setLevel(logging.INFO)
-    with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
-        uvloop.run(_serve(settings, listener, models_to_pull))
+def _report_access(host: str, *, has_key: bool) -> None:
+    if has_key:
+        log.info("requests need the API key")
+    elif not is_loopback(host):
+        log.warning(
+            "listening on %s, beyond loopback, without a key: whoever reaches the port can run, "
+            "pull and delete models. Set PUNA_API_KEY or PUNA_API_KEY_FILE",
+            host,
+        )
+    elif blank := [name for name in ("PUNA_API_KEY", "PUNA_API_KEY_FILE") if name in os.environ]:
+        log.warning("%s is set but empty, so requests need no key", blank[0])
 
 
 def listen(address: Address) -> socket.socket:
@@ -48,58 +62,3 @@ def listen(address: Address) -> socket.socket:
             f"port {address.port} is already in use on {address.host or 'this machine'}. Stop what "
             "has it (Ollama, or another Puna), or choose another, as in OLLAMA_HOST=127.0.0.1:11435"
         ) from None
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
-        self._replies = OpenReplies()
-        app = create_app(service, self._replies)
-        super().__init__(
-            uvicorn.Config(
-                RequestLog(app) if service.settings.log_requests else app,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                server_header=False,
-                proxy_headers=False,
-                timeout_keep_alive=75,  # above the clients' own, so that they are the ones to close
-                timeout_graceful_shutdown=_DRAIN_SECONDS + 1,
-            )
-        )
-        self._service = service
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Replies and transfers get a moment to end, and the rest an error line."""
-        draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=_DRAIN_SECONDS)
-        self._replies.cut()
-        await self._service.close()
-        await draining
-
-
-async def _serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
-    service = Service.start(settings)
-    try:
-        # The port is held meanwhile, so an early client waits and then finds its model.
-        for name in models_to_pull:
-            await _pull_if_missing(service, name)
-        server = _Server(service)
-        gc.freeze()  # a full collection would otherwise walk every import between two tokens
-        address = Address(settings.address.host, listener.getsockname()[1])
-        log.info("Puna is ready on %s, with the models in %s", address.url, settings.models)
-        await server.serve([listener])
-    finally:
-        await service.close()
-
-
-async def _pull_if_missing(service: Service, name: str) -> None:
-    with contextlib.suppress(NotFoundError):
-        service.store.read(ModelName.parse(name))
-        return
-    status, shown_at = "", 0.0
-    async for progress in service.puller.pull(name):
-        if progress.status != status or time.monotonic() - shown_at > _PROGRESS_SECONDS:
-            status, shown_at = progress.status, time.monotonic()
-            part = f" {(progress.completed or 0) / progress.total:.0%}" if progress.total else ""
-            log.info("%s: %s%s", name, status, part)

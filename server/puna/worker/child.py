@@ -17,18 +17,24 @@ from typing import Any, Self
 import psutil
 
 from puna.errors import PunaError, WorkerDiedError
+from puna.tracing import Trace, current_trace
 from puna.worker.channel import LENGTH, Cancel, frame
 
 log = logging.getLogger(__name__)
 
 _LOG_TAIL_LINES = 8
 _FROZEN_SECONDS = 3
+_HINTS: dict[int, str] = {
+    signal.SIGKILL: ", perhaps for lack of memory",
+    signal.SIGILL: ", perhaps as llama.cpp was built for a newer processor",
+}
 
 
 class Inbox:
     """The answers to one request. They wait here for as long as their reader takes."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:
+        self.trace = current_trace()
         self.is_complete = False
         self.on_complete: Callable[[], None] = lambda: None
         self._cancel = cancel
@@ -71,7 +77,8 @@ class Child(asyncio.Protocol):
         self, module: str, label: str, environment: Mapping[str, str] | None = None
     ) -> None:
         self.label = label
-        self._environment = {**os.environ, **environment} if environment else None
+        self._environment = {**os.environ, **(environment or {})}
+        self._environment.pop("PUNA_API_KEY", None)  # children run what models bring with them
         self.exit_code: int | None = None
         self._inboxes: dict[int, Inbox] = {}
         self._ids = itertools.count()
@@ -89,6 +96,10 @@ class Child(asyncio.Protocol):
     @property
     def is_alive(self) -> bool:
         return not (self._death or self._stop_reason or self._disconnected.is_set())
+
+    @property
+    def is_retired(self) -> bool:
+        return self._send_off is not None
 
     @property
     def pid(self) -> int | None:
@@ -180,7 +191,7 @@ class Child(asyncio.Protocol):
         except OSError as error:
             self._death = f"{self.label} could not start: {error}"
         if not self._stop_reason:
-            log.error("%s", self._death)
+            log.error("%s", self._death, extra={"trace": self._sole_trace()})
         self._fail_requests()
 
     def _fail_requests(self) -> None:
@@ -216,10 +227,16 @@ class Child(asyncio.Protocol):
             with contextlib.suppress(ValueError):  # a line too long to be worth keeping
                 if line := (await stream.readline()).decode(errors="replace").strip():
                     self._log_tail.append(line[:500])
-                    log.info("%s: %s", self.label, line)
+                    log.info("%s: %s", self.label, line, extra={"trace": self._sole_trace()})
+
+    def _sole_trace(self) -> Trace | None:
+        """The request that it is working for. With several, none can be named as the cause."""
+        traces = {each.trace for each in self._inboxes.values()}
+        live = [trace for trace in traces if trace and trace.is_open]
+        return live[0] if len(live) == 1 else None
 
     def _describe_death(self, code: int) -> str:
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+        hint = _HINTS.get(-code, "")
         tail = "; its log ends: " + " | ".join(self._log_tail) if self._log_tail else ""
         return f"{self.label} died ({how}){hint}{tail}"

@@ -1,0 +1,56 @@
+"""Gives each request an id, and when it ends one line in the log and a count."""
+
+import logging
+import re
+import secrets
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from puna.metrics import count_request
+from puna.tracing import Trace, begin_trace
+
+log = logging.getLogger(__name__)
+
+ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's clients look, and Anthropic's
+_USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_LONGEST_PATH = 200
+_CLIENT_LEFT = 499  # as in nginx
+
+
+class AccessLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.perf_counter(), _CLIENT_LEFT
+        given = Headers(scope=scope).get(ID_HEADERS[0], "")
+        trace = begin_trace(given if _USABLE_ID.fullmatch(given) else secrets.token_hex(8))
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                ids = [(name.encode(), trace.id.encode()) for name in ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            _report(scope, trace, status, time.perf_counter() - started)
+
+
+def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
+    count_request(route.path if (route := scope.get("route")) else "other", status)
+    # The query is left out, as some clients put their key there.
+    method, path = scope["method"], scope["raw_path"][:_LONGEST_PATH].decode("latin-1")
+    fields = {
+        "duration_ms": round(seconds * 1000, 1),
+        "client": scope["client"][0] if scope["client"] else "",
+        **trace.facts,
+    }
+    details = " ".join(f"{name}={value}" for name, value in fields.items())
+    fields |= {"method": method, "path": path, "status": status}
+    log.info("%s %s %d %s", method, path, status, details, extra={"fields": fields})

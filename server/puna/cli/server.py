@@ -1,0 +1,111 @@
+"""The HTTP server's life: the first pulls, serving, and the shutdown."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import time
+from collections.abc import Coroutine
+
+import uvicorn
+import uvloop
+
+from puna.api.access_log import AccessLog
+from puna.api.app import create_app
+from puna.api.request_log import RequestLog
+from puna.api.responses import OpenReplies
+from puna.config import Address, Settings
+from puna.errors import NotFoundError, PunaError
+from puna.service import Service
+from puna.store.names import ModelName
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 2
+_DRAIN_SECONDS = 5
+
+
+def serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
+    uvloop.run(_serve(settings, listener, models_to_pull))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        self._replies = OpenReplies()
+        app = create_app(service, self._replies)
+        super().__init__(
+            uvicorn.Config(
+                AccessLog(RequestLog(app) if service.settings.log_requests else app),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,  # above the clients' own, so that they are the ones to close
+                timeout_graceful_shutdown=_DRAIN_SECONDS + 1,
+            )
+        )
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Replies and transfers get a moment to end, and the rest an error line."""
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=_DRAIN_SECONDS)
+        self._replies.cut()
+        await self._service.close()
+        await draining
+
+
+async def _serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
+    service = Service.start(settings)
+    try:
+        # The port is held meanwhile, so an early client waits and then finds its model.
+        if not await _unless_terminated(_pull_all(service, models_to_pull)):
+            return
+        server = _Server(service)
+        gc.freeze()  # a full collection would otherwise walk every import between two tokens
+        address = Address(settings.address.host, listener.getsockname()[1])
+        log.info("Puna is ready on %s, with the models in %s", address.url, settings.models)
+        await server.serve([listener])
+    finally:
+        await service.close()
+
+
+async def _unless_terminated(work: Coroutine[None, None, None]) -> bool:
+    """False if SIGTERM cut it short. A container's first process ignores one it does not handle."""
+    loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+    before = signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    try:
+        await asyncio.wait([task])
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if task.cancelled():
+        return False
+    task.result()
+    return True
+
+
+async def _pull_all(service: Service, required: list[str]) -> None:
+    for name in required:
+        await _pull_if_missing(service, name)
+    for name in service.settings.pull:
+        try:
+            await _pull_if_missing(service, name)
+        except (PunaError, OSError) as error:
+            # A container would restart for ever, and serve none of the models that it has.
+            log.error("%s (PUNA_PULL) was not pulled, and Puna starts without it: %s", name, error)
+
+
+async def _pull_if_missing(service: Service, name: str) -> None:
+    with contextlib.suppress(NotFoundError):
+        service.store.read(ModelName.parse(name))
+        return
+    status, shown_at = "", 0.0
+    async for progress in service.puller.pull(name):
+        if progress.status != status or time.monotonic() - shown_at > _PROGRESS_SECONDS:
+            status, shown_at = progress.status, time.monotonic()
+            part = f" {(progress.completed or 0) / progress.total:.0%}" if progress.total else ""
+            log.info("%s: %s%s", name, status, part)

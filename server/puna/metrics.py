@@ -1,0 +1,133 @@
+"""What the server counts for Prometheus. A reply is counted when it ends, never token by token."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from puna.tracing import note
+from puna.types import CacheSource, Finish
+
+MOST_MODELS = 100  # whose series are kept; a server that makes models all day would have no end
+
+_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+_PACES = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+_SOURCES: dict[CacheSource, str] = {"a slot": "slot", "RAM": "ram", "disk": "disk"}
+_ENDINGS = ("stop", "length", "memory", "cancelled", "error")
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+REGISTRY = CollectorRegistry()
+ProcessCollector(namespace="puna", registry=REGISTRY)
+
+_models: OrderedDict[str, None] = OrderedDict()  # the least recently counted first
+_by_model: list[tuple[Counter | Histogram, Sequence[str]]] = []  # with a second label's values
+
+
+def _counter(name: str, meaning: str, label: str = "", values: Sequence[str] = ()) -> Counter:
+    labels = ["model", label] if label else ["model"]
+    _by_model.append((counter := Counter(name, meaning, labels, registry=REGISTRY), values))
+    return counter
+
+
+def _histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+    histogram = Histogram(name, meaning, ["model"], buckets=buckets, registry=REGISTRY)
+    _by_model.append((histogram, ()))
+    return histogram
+
+
+_first_token = _histogram(
+    "puna_time_to_first_token_seconds", "From a request to its first token, with any load.", _WAITS
+)
+_per_token = _histogram(
+    "puna_time_per_token_seconds", "Each reply's mean time between tokens.", _PACES
+)
+_queue_wait = _histogram("puna_queue_wait_seconds", "How long a request waited for a slot.", _WAITS)
+_loads = _histogram("puna_load_seconds", "How long a model took to load.", _WAITS)
+_replies = _counter("puna_replies_total", "Replies, by how they ended.", "reason", _ENDINGS)
+_read = _counter("puna_tokens_read_total", "Prompt tokens that were computed.")
+_cached = _counter(
+    "puna_tokens_cached_total", "Prompt tokens that were reused.", "source", [*_SOURCES.values()]
+)
+_generated = _counter("puna_tokens_generated_total", "Tokens of replies.")
+_drafted = _counter("puna_draft_tokens_total", "Tokens that were guessed ahead.")
+_accepted = _counter("puna_draft_tokens_accepted_total", "Guessed tokens that were right.")
+_restarts = _counter("puna_worker_restarts_total", "Workers lost, which the next request replaces.")
+
+_requests = Counter(
+    "puna_http_requests_total", "HTTP requests.", ["route", "status"], registry=REGISTRY
+)
+
+
+def count_request(route: str, status: int) -> None:
+    """`route` is a pattern of the server's, never a client's path."""
+    _requests.labels(route, str(status)).inc()
+
+
+def count_load(model: str, seconds: float) -> None:
+    _loads.labels(_tracked(model)).observe(seconds)
+
+
+def count_exit(model: str, *, was_planned: bool) -> None:
+    if not was_planned:
+        _restarts.labels(_tracked(model)).inc()
+
+
+@contextmanager
+def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable[[Finish], None]]:
+    """Around a reply, from when it is submitted. Gives the function that takes its `Finish`."""
+    preparing_ns = time.perf_counter_ns() - started_ns
+    ending = "cancelled"
+
+    def finished(finish: Finish) -> None:
+        nonlocal ending
+        ending = finish.reason
+        _count_finish(_tracked(model), prompt_count, preparing_ns, finish)
+
+    note(model=model, prompt_tokens=prompt_count)
+    try:
+        yield finished
+    except Exception:
+        ending = "error"
+        raise
+    finally:
+        note(reason=ending)
+        _replies.labels(_tracked(model), ending).inc()
+
+
+def _count_finish(model: str, prompt_count: int, preparing_ns: int, finish: Finish) -> None:
+    # By the engine's clock: the front sees no first token of a reply that is not streamed.
+    first_token_ns = preparing_ns + finish.queue_ns + finish.prompt_eval_ns
+    _first_token.labels(model).observe(first_token_ns / 1e9)
+    _queue_wait.labels(model).observe(finish.queue_ns / 1e9)
+    if finish.eval_count > 1:
+        _per_token.labels(model).observe(finish.eval_ns / (finish.eval_count - 1) / 1e9)
+    _read.labels(model).inc(prompt_count - finish.cached_count)
+    _cached.labels(model, _SOURCES[finish.cached_from]).inc(finish.cached_count)
+    _generated.labels(model).inc(finish.eval_count)
+    _drafted.labels(model).inc(finish.drafted_count)
+    _accepted.labels(model).inc(finish.accepted_count)
+    note(cached_tokens=finish.cached_count, generated_tokens=finish.eval_count)
+
+
+def _tracked(model: str) -> str:
+    """A new model's series all start at 0, as Prometheus sees no increase in a first sample."""
+    if model in _models:
+        _models.move_to_end(model)
+        return model
+    if len(_models) == MOST_MODELS:
+        stalest, _ = _models.popitem(last=False)
+        for metric, _ in _by_model:
+            metric.remove_by_labels({"model": stalest})
+    _models[model] = None
+    for metric, values in _by_model:
+        for labels in [(model, value) for value in values] or [(model,)]:
+            metric.labels(*labels)
+    return model
