@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from puna.api import cache, status, tokens
+from puna.api import cache, metrics, status, tokens
 from puna.api.faults import error_body
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
@@ -19,7 +19,7 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     app = FastAPI(title="Puna", openapi_url=None)
     app.state.service = service
     app.state.replies = replies
-    for module in (generation, models, creation, transfers, tokens, cache, status):
+    for module in (generation, models, creation, transfers, tokens, cache, status, metrics):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _routing_error)
     for kind in (PunaError, OSError, ClientDisconnect, Exception):

@@ -50,9 +50,8 @@ def serve(
 ) -> None:
     """Start the server on OLLAMA_HOST. Also `start`."""
     from puna.cli.serve import run_server
-    from puna.config import load_settings
 
-    run_server(load_settings(), pull or [])
+    run_server(pull or [])
 
 
 @app.command()

@@ -10,6 +10,7 @@ from typing import Generic
 from puna.config import Settings
 from puna.errors import BadRequestError, BusyError, PunaError
 from puna.fit.layers import Plan, Wish, after_failure
+from puna.metrics import count_exit, count_load
 from puna.pool.memory import Memory
 from puna.pool.placing import NoRoomError, Place, Placer
 from puna.pool.processes import Process, Processes, StalledError
@@ -155,6 +156,7 @@ class Loader(Generic[Model]):
         return lease
 
     def _after_exit(self, worker: Worker, plan: Plan) -> None:
+        count_exit(worker.name, was_planned=worker.child.is_retired)
         if plan.split and _OUT_OF_MEMORY.search(worker.child.death):
             self._overran[worker.load.weights] = plan
         self._memory.share_out_snapshots()
@@ -166,6 +168,7 @@ def _report(resident: Resident[Model], seconds: float) -> None:
     if in_ram := footprint.total_bytes - footprint.gpu_bytes:
         parts.append(f"{readable(in_ram)} on the CPU")
     where = ", ".join(parts)
+    count_load(worker.name, seconds)
     log.info(
         "loaded %s in %.2f s, as process %s: %s", worker.name, seconds, worker.child.pid, where
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from puna.config import Settings
 from puna.errors import BadRequestError
+from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
 from puna.pool import Lease, Pool
 from puna.service.booking import Booker
@@ -63,10 +64,12 @@ class Generator:
                 yield Done("render", prepared.warnings, rendered=text)
             else:
                 generation = _generation(request, prepared, prompt)
-                with lease.worker.generate(generation, lease.release) as events:
+                meter = metered(model.name, len(prompt.tokens), started)
+                with meter as count, lease.worker.generate(generation, lease.release) as events:
                     yield Started(len(prompt.tokens))
                     while isinstance(event := await events.next(), Delta):
                         yield event
+                    count(event)
                 yield _done(event, prepared, prompt, started)
         finally:
             lease.release()

@@ -10,6 +10,7 @@ from puna.types import Demand, Generation, PromptText, SlotState
 from puna.worker.child import Child, Inbox
 from puna.worker.messages import (
     ClearCache,
+    CountCells,
     Detokenize,
     EncodePrompt,
     Grant,
@@ -87,6 +88,10 @@ class Worker:
     async def slots(self) -> list[SlotState]:
         states: list[SlotState] = await self.child.call(ListSlots())
         return states
+
+    async def used_cells(self) -> int:
+        cells: int = await self.child.call(CountCells())
+        return cells
 
     async def keep(self, prompt: list[int], *, pin: bool) -> None:
         """Wait until a lasting prompt is on disk."""

@@ -122,6 +122,11 @@ class ListSlots:
 
 
 @dataclass(frozen=True, slots=True)
+class CountCells:
+    """Answered with the cells of the KV cache that are in use."""
+
+
+@dataclass(frozen=True, slots=True)
 class Keep:
     """About a lasting prompt. Answered with whether it has reached the disk yet."""
 

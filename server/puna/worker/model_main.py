@@ -31,6 +31,7 @@ from puna.worker.loading import (
 )
 from puna.worker.messages import (
     ClearCache,
+    CountCells,
     Detokenize,
     EncodePrompt,
     Grant,
@@ -48,7 +49,7 @@ from puna.worker.messages import (
 _QUICK_LENGTH = 2048
 
 TextRequest = EncodePrompt | Tokenize | Detokenize
-MemoryRequest = Grant | MeasureGpus | LimitSnapshots
+MemoryRequest = Grant | MeasureGpus | LimitSnapshots | CountCells
 Request = Generation | Cancel | MemoryRequest | ListSlots | Keep | ClearCache | Retire | TextRequest
 
 
@@ -141,7 +142,7 @@ class ModelWorker:
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._engine.cancel, request_id))
-            case Grant() | MeasureGpus() | LimitSnapshots():
+            case Grant() | MeasureGpus() | LimitSnapshots() | CountCells():
                 self._dispatch_memory(request_id, request)
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
@@ -165,6 +166,8 @@ class ModelWorker:
                 self._parent.answer(request_id, partial(measure_gpus, request))
             case LimitSnapshots():
                 self._for_the_loop.put(partial(self._limit_snapshots, request.headroom))
+            case CountCells():
+                self._parent.answer(request_id, lambda: self._engine.scheduler.ledger.used)
 
     def _dispatch_text(self, request_id: int, request: TextRequest) -> None:
         match request:
