@@ -36,7 +36,7 @@ def main(extras: list[str]) -> None:
             "Name another, as in: make serve PYTHON=python3.12"
         )
     project = (ROOT / "pyproject.toml").read_text()
-    (requirement,) = re.findall(r"llama-cpp-python==[\w.]+", project)
+    requirement = pinned_llama()
     # Unset means "as last time", so that a plain `make test` does not undo a CUDA build.
     arguments = os.environ.get("CMAKE_ARGS", recalled("cmake-args"))
     sources = [path.read_text() for path in sorted(NATIVE.glob("[a-z]*"))]
@@ -58,6 +58,11 @@ def main(extras: list[str]) -> None:
         remember(stamp, fingerprint(project))
     # Under PYTHONDONTWRITEBYTECODE, every worker would otherwise compile its source as it starts.
     subprocess.call([PIP[0], "-m", "compileall", "-q", str(ROOT / "server")])
+
+
+def pinned_llama() -> str:
+    (requirement,) = re.findall(r"llama-cpp-python==[\w.]+", (ROOT / "pyproject.toml").read_text())
+    return str(requirement)
 
 
 def fingerprint(*texts: str) -> str:
@@ -104,7 +109,7 @@ def pip(*arguments: str) -> None:
 
 def compile_llama(requirement: str, arguments: str, destination: Path) -> None:
     print(
-        f"Compiling llama.cpp for this machine{f' with {arguments}' if arguments else ''}. "
+        f"Compiling llama.cpp {f'with {arguments}' if arguments else 'for this machine'}. "
         "This happens once, and takes from two to ten minutes (longer for a GPU).",
         flush=True,
     )
