@@ -63,17 +63,22 @@ export CUDA_CACHE_PATH="${CUDA_CACHE_PATH:-$home/cuda}"
 store=$(unquoted "${OLLAMA_MODELS:-}")
 store=${store:-$HOME/.ollama/models}
 owner=$(store_owner)
-[ "${owner%:*}" != 0 ] || exec "$PUNA" "$@"
+if [ "${owner%:*}" = 0 ]; then
+    warn "running as root, which owns the store. Give the volume to another user to change that"
+    exec "$PUNA" "$@"
+fi
 
 # Groups from group_add are kept, as they may be what opens a GPU.
 groups=$({ echo "${owner#*:}" && id -G | tr ' ' '\n' | grep -vx 0; } | paste -sd,)
 as_owner="setpriv --reuid ${owner%:*} --regid ${owner#*:} --groups $groups --no-new-privs"
-if ! $as_owner test -x "$(dirname "$(nearest_existing "$store")")" 2>/dev/null; then
-    warn "running as root: this container cannot reach the store as user ${owner%:*}"
-    exec "$PUNA" "$@"
+if $as_owner true 2>/dev/null; then
+    for folder in "$HOME/.ollama" "$store" "$store/blobs" "$store/manifests" "$home"; do
+        claim "$folder"
+    done
+    if $as_owner test -x "$(nearest_existing "$store")"; then
+        share_key_file
+        exec $as_owner "$PUNA" "$@"
+    fi
 fi
-for folder in "$HOME/.ollama" "$store" "$store/blobs" "$store/manifests" "$home"; do
-    claim "$folder"
-done
-share_key_file
-exec $as_owner "$PUNA" "$@"
+warn "running as root, as this container cannot reach the store as user ${owner%:*}"
+exec "$PUNA" "$@"

@@ -128,6 +128,6 @@ def _tracked(model: str) -> str:
             metric.remove_by_labels({"model": stalest})
     _models[model] = None
     for metric, values in _by_model:
-        for labels in [(model, value) for value in values] or [(model,)]:
+        for labels in [[model, value] for value in values] or [[model]]:
             metric.labels(*labels)
     return model

@@ -21,7 +21,7 @@ def run_server(models_to_pull: list[str]) -> None:
         settings = load_settings()
         has_key = bool(settings.api_key)
         with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
-            _report_access(listener.getsockname()[0], has_key=has_key)
+            report_access(listener.getsockname()[0], has_key=has_key)
             # Only now, so that a script's next command finds the port open and waits.
             from puna.cli.server import serve
 
@@ -33,7 +33,7 @@ def run_server(models_to_pull: list[str]) -> None:
         sys.exit(1)
 
 
-def _report_access(host: str, *, has_key: bool) -> None:
+def report_access(host: str, *, has_key: bool) -> None:
     if has_key:
         log.info("requests need the API key")
     elif not is_loopback(host):
