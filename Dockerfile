@@ -27,7 +27,10 @@ RUN python3 -m scripts.portable_wheel /wheels $BACKEND_ARGS $CMAKE_ARGS
 FROM llama AS packages
 COPY README.md LICENSE ./
 COPY server server
-RUN python3 -m venv /opt/puna && /opt/puna/bin/pip install --no-cache-dir /wheels/*.whl .
+# The wheel has a second copy of the libraries, for linking against, which is large with CUDA.
+RUN python3 -m venv /opt/puna \
+    && /opt/puna/bin/pip install --no-cache-dir /wheels/*.whl . \
+    && rm -rf /opt/puna/lib/python3.*/site-packages/lib
 
 
 FROM ${VARIANT}-run

@@ -8,9 +8,7 @@ from puna.errors import PunaError
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize(
-    "text", ["s3 cr+t=", "\n s3 cr+t=\r\n\r\n", '"s3 cr+t=" \r\n']
-)
+@pytest.mark.parametrize("text", ["s3 cr+t=", "\n s3 cr+t=\r\n\r\n", '"s3 cr+t=" \r\n'])
 def test_a_key_file_is_read_as_people_save_it(tmp_path, encoding, text):
     (tmp_path / "key").write_bytes(text.encode(encoding))
     assert read_api_key("", tmp_path / "key") == "s3 cr+t="

@@ -324,3 +324,15 @@ def test_a_server_that_cannot_read_its_key_says_so_in_json_and_does_not_start(tm
     )
     assert (result.returncode, result.stdout) == (1, b"")
     assert "cannot be read: No such file" in json.loads(result.stderr)["message"]
+
+
+def test_sigterm_during_the_first_pull_ends_the_server_in_order(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        endpoint = f"http://127.0.0.1:{silent_hub.getsockname()[1]}"
+        settings = environment(tmp_path, PUNA_PULL=PULLED, HF_ENDPOINT=endpoint)
+        command = [sys.executable, "-m", "puna", "serve"]
+        with subprocess.Popen(command, env=settings, stderr=subprocess.PIPE, text=True) as process:
+            with silent_hub.accept()[0]:
+                process.terminate()
+                log = process.communicate()[1]
+            assert (process.returncode, "Traceback" in log, "ready" in log) == (0, False, False)
