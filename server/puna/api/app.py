@@ -5,8 +5,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from puna.api import cache, embeddings, measuring, metrics, rerank, status, tokens
 from puna.api.anthropic import routes as anthropic
-from puna.api import cache, embeddings, measuring, rerank, status, tokens
 from puna.api.faults import error_body
 from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
@@ -17,7 +17,7 @@ from puna.service import Service
 
 _ROUTES = (
     *(generation, openai, anthropic, embeddings, rerank),
-    *(models, creation, transfers, tokens, cache, measuring, status),
+    *(models, creation, transfers, tokens, cache, measuring, status, metrics),
 )
 
 

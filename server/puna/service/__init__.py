@@ -42,7 +42,18 @@ class Service:
         creator = Creator(store, templating, settings, puller.pull)
         measurer = Measurer(settings, catalog, pool)
         embedder = Embedder(settings, catalog, pool)
-        return cls(settings, store, catalog, templating, pool, generator, creator, puller, measurer, embedder)
+        return cls(
+            settings,
+            store,
+            catalog,
+            templating,
+            pool,
+            generator,
+            creator,
+            puller,
+            measurer,
+            embedder,
+        )
 
     async def close(self) -> None:
         await self.pool.close()

@@ -12,8 +12,8 @@ from puna.service import Service
 from puna.service.booking import ceiling_of
 from puna.service.catalog import Model
 from puna.service.findings import Finding
-from puna.service.stretching import Rope, idle_options, longest_context
 from puna.service.pooling import POOLING_NAMES, find_pooling
+from puna.service.stretching import Rope, idle_options, longest_context
 from puna.service.templating import Binding
 from puna.service.vocabularies import with_vocabulary
 from puna.types import Conversation, Message, PromptText

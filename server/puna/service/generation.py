@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from puna.config import Settings
 from puna.errors import BadRequestError
+from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
 from puna.pool import Lease, Pool
 from puna.service.booking import Booker
@@ -68,11 +69,13 @@ class Generator:
                 if generation.grammar:
                     await lease.worker.compile(generation.grammar)
                 splitter = prepared.plan.splitter
-                with lease.worker.generate(generation, lease.release) as events:
+                meter = metered(model.name, len(prompt.tokens), started)
+                with meter as count, lease.worker.generate(generation, lease.release) as events:
                     yield Started(len(prompt.tokens))
                     while isinstance(event := await events.next(), Delta):
                         for part in splitter.feed(event) if splitter else (event,):
                             yield part
+                    count(event)
                 for part in splitter.close(is_cut=event.reason != "stop") if splitter else ():
                     yield part
                 yield _done(event, prepared, prompt, started)

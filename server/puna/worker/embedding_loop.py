@@ -29,6 +29,7 @@ from puna.worker.channel import Answer, Cancel, Parent, as_puna_error
 from puna.worker.embedding_messages import Embed, Embedded, Vectors
 from puna.worker.messages import (
     ClearCache,
+    CountCells,
     DryLoad,
     EngineSetup,
     LimitSnapshots,
@@ -111,6 +112,8 @@ class EmbeddingLoop:
                 self._news.put(partial(self._drop, request_id))
             case ListSlots():
                 self._parent.answer(request_id, self._slot_states)
+            case CountCells():
+                self._parent.answer(request_id, lambda: 0)  # it keeps nothing between batches
             case ClearCache():
                 self._parent.answer(request_id, lambda: None)
             case Retire():

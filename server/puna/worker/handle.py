@@ -11,6 +11,7 @@ from puna.worker.child import Child, Inbox
 from puna.worker.embedding_messages import Embed
 from puna.worker.messages import (
     ClearCache,
+    CountCells,
     Detokenize,
     EncodePieces,
     EncodePrompt,
@@ -102,6 +103,10 @@ class Worker:
     async def slots(self) -> list[SlotState]:
         states: list[SlotState] = await self.child.call(ListSlots())
         return states
+
+    async def used_cells(self) -> int:
+        cells: int = await self.child.call(CountCells())
+        return cells
 
     async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: bool) -> None:
         """Wait until a lasting prompt is on disk."""

@@ -10,10 +10,9 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, assert_never
+from typing import Any
 
 from puna.engine.images import Patch
 from puna.engine.loop import Engine, Events
@@ -21,7 +20,7 @@ from puna.engine.reply import Reply
 from puna.errors import PunaError
 from puna.llama.measuring import footprint
 from puna.sizes import Footprint
-from puna.types import Delta, Demand, Generation, Grammar
+from puna.types import Delta, Demand, Generation
 from puna.worker.channel import Cancel, Parent, as_puna_error
 from puna.worker.embedding_loop import EmbeddingLoop
 from puna.worker.grammars import Grammars
@@ -34,31 +33,22 @@ from puna.worker.loading import (
 )
 from puna.worker.messages import (
     ClearCache,
-    Detokenize,
-    EncodePieces,
-    EncodePrompt,
+    CountCells,
     Grant,
     Keep,
-    LayOutImages,
     LimitSnapshots,
     ListSlots,
     Load,
     Loaded,
     MeasureGpus,
     Retire,
-    Tokenize,
 )
-from puna.worker.scoring import Host, Scoring, write_tokens
-from puna.worker.scoring_messages import ScoringRequest, WriteTokens
+from puna.worker.scoring import Host, Scoring
+from puna.worker.scoring_messages import ScoringRequest
+from puna.worker.texts import TextRequest, Texts
 from puna.worker.vision import Eyes
 
-# Below this length, handing a text to another thread costs more than tokenising it.
-_QUICK_LENGTH = 2048
-
-TextRequest = (
-    EncodePrompt | EncodePieces | LayOutImages | Tokenize | Detokenize | Grammar | WriteTokens
-)
-MemoryRequest = Grant | MeasureGpus | LimitSnapshots
+MemoryRequest = Grant | MeasureGpus | LimitSnapshots | CountCells
 EngineRequest = Generation | Cancel | ListSlots | Keep | ClearCache | Retire
 Request = EngineRequest | MemoryRequest | TextRequest | ScoringRequest
 
@@ -72,7 +62,6 @@ class ModelWorker:
         self._may_have_grown = False
         self._eyes = Eyes()
         self._embedder: EmbeddingLoop | None = None
-        self._pool = ThreadPoolExecutor(2)
         # Started before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
 
@@ -98,6 +87,7 @@ class ModelWorker:
         model = open_model(load.weights, load.engine)
         vocabulary = self._vocabulary = model.vocabulary
         self._grammars = Grammars(vocabulary)
+        self._texts = Texts(self._parent, vocabulary, self._grammars, self._eyes)
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
         if not load.engine:
             return Loaded(vocabulary.special, added_bos, Footprint())
@@ -179,7 +169,7 @@ class ModelWorker:
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._engine.cancel, request_id))
-            case Grant() | MeasureGpus() | LimitSnapshots():
+            case Grant() | MeasureGpus() | LimitSnapshots() | CountCells():
                 self._dispatch_memory(request_id, request)
             case ScoringRequest():
                 self._scoring.dispatch(request_id, request)
@@ -197,7 +187,7 @@ class ModelWorker:
                 self._grants.put(0)  # the loop may be waiting for an answer that will not come
                 self._for_the_loop.put(self._retire)
             case _:
-                self._dispatch_text(request_id, request)
+                self._texts.dispatch(request_id, request)
 
     def _dispatch_memory(self, request_id: int, request: MemoryRequest) -> None:
         match request:
@@ -207,61 +197,8 @@ class ModelWorker:
                 self._parent.answer(request_id, partial(measure_gpus, request))
             case LimitSnapshots():
                 self._for_the_loop.put(partial(self._limit_snapshots, request.headroom))
-
-    def _dispatch_text(self, request_id: int, request: TextRequest) -> None:
-        match request:
-            case EncodePrompt() if request.context and not request.prompt.text:
-                self._answer(request_id, len(request.context), partial(self._ids, request.context))
-            case EncodePrompt():
-                length = len(request.prompt.text) + len(request.context)
-                self._answer(request_id, length, partial(self._encode, request))
-            case EncodePieces():
-                self._pool.submit(self._parent.answer, request_id, partial(self._pieces, request))
-            case LayOutImages():
-                lay_out = partial(self._eyes.lay_out, request.files)
-                self._eyes.thread.submit(self._parent.answer, request_id, lay_out)
-            case Tokenize():
-                self._answer(request_id, len(request.text), partial(self._tokenize, request))
-            case Detokenize():
-                self._answer(request_id, len(request.tokens), partial(self._detokenize, request))
-            case Grammar():
-                work = partial(self._grammars.compile, request)
-                self._pool.submit(self._parent.answer, request_id, work)
-            case WriteTokens():
-                write = partial(write_tokens, self._vocabulary, request)
-                self._answer(request_id, len(request.text), write)
-            case _:
-                assert_never(request)
-
-    def _answer(self, request_id: int, length: int, work: Callable[[], object]) -> None:
-        if length < _QUICK_LENGTH:
-            self._parent.answer(request_id, work)
-        else:
-            self._pool.submit(self._parent.answer, request_id, work)
-
-    def _ids(self, prompt: list[int]) -> list[int]:
-        """A prompt of token ids is used as it is, without even a BOS."""
-        self._vocabulary.check(prompt, "prompt")
-        return prompt
-
-    def _encode(self, request: EncodePrompt) -> list[int]:
-        self._vocabulary.check(request.context, "context")
-        return self._vocabulary.encode_prompt(request.prompt, request.context)
-
-    def _pieces(self, request: EncodePieces) -> list[list[int]]:
-        first, *later = request.pieces
-        opening = self._encode(EncodePrompt(first, request.context))
-        return [opening, *map(self._vocabulary.encode_piece, later)]
-
-    def _tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
-        tokens = self._vocabulary.tokenize(
-            request.text, add_special=request.add_special, parse_special=request.parse_special
-        )
-        return tokens, list(map(self._vocabulary.piece, tokens)) if request.with_pieces else []
-
-    def _detokenize(self, request: Detokenize) -> str:
-        self._vocabulary.check(request.tokens, "tokens")
-        return self._vocabulary.detokenize(request.tokens)
+            case CountCells():
+                self._parent.answer(request_id, lambda: self._engine.scheduler.ledger.used)
 
 
 def main() -> None:
