@@ -20,6 +20,7 @@ class Chat:
     tokens: int
     system: str = SYSTEM
     num_ctx: int = NUM_CTX  # llama-server has no such option
+    schema: dict[str, Any] | None = None  # that the reply must fit
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -61,7 +62,12 @@ def send(port: int, path: str, body: bytes | dict[str, Any]) -> list[tuple[float
 def ollama_chat(port: int, chat: Chat) -> Timing:
     options = {"temperature": 0, "repeat_penalty": 1}
     options |= {"num_ctx": chat.num_ctx, "num_predict": chat.tokens}
-    body = {"model": MODEL_NAME, "messages": chat.messages, "options": options}
+    body = {
+        "model": MODEL_NAME,
+        "messages": chat.messages,
+        "options": options,
+        "format": chat.schema,
+    }
     chunks = [(moment, json.loads(line)) for moment, line in send(port, "/api/chat", body)]
     end, final = chunks[-1]
     if not final.get("done"):
@@ -78,6 +84,8 @@ def openai_chat(port: int, chat: Chat) -> Timing:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    if chat.schema:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": chat.schema}}
     chunks = [
         (moment, json.loads(line.removeprefix(b"data: ")))
         for moment, line in send(port, "/v1/chat/completions", body)

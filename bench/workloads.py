@@ -1,5 +1,6 @@
 """What is timed. Each workload gives seconds, and in one round all servers get the same prompts."""
 
+import json
 import random
 import statistics
 import time
@@ -35,6 +36,13 @@ _FUNCTION = """def summarise_{things}({things}, limit):
         total += entry.weight * entry.count
     print("Skipped:", ", ".join(skipped))
     return total, len({things}) - len(skipped)"""
+_FIELDS = {
+    "occupation_of_the_person": {"type": "string", "maxLength": 20},
+    "number_of_people_involved": {"type": "integer", "minimum": 0, "maximum": 99},
+    "happened_during_the_daytime": {"type": "boolean"},
+    "overall_mood_of_the_sentence": {"enum": ["cheerful", "neutral", "gloomy"]},
+    "should_be_kept_in_the_archive": {"type": "boolean"},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +152,20 @@ def _edit(server: Running, dice: random.Random) -> float:
     return _whole(server, prompt, 96).per_token
 
 
+def _json(server: Running, dice: random.Random) -> float:
+    schema = {
+        "type": "object",
+        "properties": _FIELDS,
+        "required": list(_FIELDS),
+        "additionalProperties": False,
+    }
+    prompts = [f"Describe this as JSON: {document(dice, 9)}" for _ in range(3)]
+    replies = [server.chat(Chat((prompt,), 200, schema=schema)) for prompt in prompts]
+    if any(json.loads(reply.text).keys() != _FIELDS.keys() for reply in replies):
+        raise RuntimeError("a reply does not have the schema's fields")
+    return sum(reply.end for reply in replies)
+
+
 WORKLOADS = (
     Workload("single", 0.95, _single),
     Workload("prefill", 0.95, _prefill),
@@ -153,7 +175,8 @@ WORKLOADS = (
     Workload("shared", 1.4, _shared, is_long=True),
     Workload("rotate", 0.95, _rotate, is_long=True),
     Workload("switch", 0.9, _switch, is_long=True),
-    Workload("embed", 0.95, _embed, embeds=True),
     Workload("edit", 1.0, _edit),
+    Workload("json", 2, _json),
     Workload("resume", 10, _resume, is_long=True),
+    Workload("embed", 0.95, _embed, embeds=True),
 )

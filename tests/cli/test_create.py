@@ -25,7 +25,7 @@ def uploaded(stand_in):
 
 def test_a_checkpoint_is_sent_with_all_that_describes_it_and_nothing_else(stand_in, puna, folder):
     shards = [f"model-0000{part}-of-00002.safetensors" for part in (1, 2)]
-    wanted = [*DESCRIPTION_FILES, *shards, "model.safetensors.index.json", "1_Pooling/config.json"]
+    wanted = [*DESCRIPTION_FILES, *shards, "model.safetensors.index.json", "other/config.json"]
     others = [
         "consolidated.safetensors",
         "pytorch_model.bin",

@@ -67,6 +67,13 @@ def test_the_cost_of_a_token_is_learned_and_ignores_noise():
     assert costs.token_cost == pytest.approx(0.66, abs=0.01)
 
 
+def test_one_slow_prompt_does_not_end_drafts_for_good():
+    costs = Costs()
+    for tokens, seconds in [(20, 9.0), (1, 0.03), (1, 0.03), (1, 0.03)]:
+        costs.record(tokens, seconds)
+    assert length_for(copying(40), token_cost=costs.token_cost) > 0
+
+
 def test_drafts_are_shorter_where_a_token_costs_more():
     lengths = [length_for(copying(12), token_cost=cost) for cost in (0.02, 0.3, 0.9)]
     assert lengths[0] > lengths[1] > lengths[2] == 0

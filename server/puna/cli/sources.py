@@ -16,7 +16,7 @@ _SAFETENSORS = (
     r"[^/]*\.safetensors",
 )
 # The config, the tokenizer, the chat template, and the card, which has the licence.
-_DESCRIPTIONS = r".*\.(json|jinja)|(.*/)?tokenizer\.model|readme\.md"
+_DESCRIPTIONS = r".*\.(json|jinja)|(.*/)?(tokenizer\.model|vocab\.txt)|readme\.md"
 _PICKLES = r"pytorch_model[^/]*\.bin|[^/]*\.pth"
 _PROJECTOR = re.compile("mmproj|projector", re.IGNORECASE)
 _PART = re.compile(r"-\d{5}-of-\d{5}")

@@ -5,6 +5,8 @@ from collections import deque
 from statistics import median
 
 _USUAL_TOKEN_COST = 0.3
+# Above this nothing would be drafted, so no wide batch would come to correct a bad reading.
+_HIGHEST_TOKEN_COST = 0.7
 _WIDE = 8  # tokens
 _SAMPLES = 15
 _WORTH_CHANGING = math.log(1.25)
@@ -28,7 +30,7 @@ class Costs:
         if self._wides and len(self._singles) >= 3:
             step = median(self._singles)
             added = median((time - step) / (width - 1) for width, time in self._wides)
-            cost = min(max(added / step, 0.02), 1)
+            cost = min(max(added / step, 0.02), _HIGHEST_TOKEN_COST)
             # Batch widths move logits a little, so noise must not change them from run to run.
             if abs(math.log(cost / self.token_cost)) > _WORTH_CHANGING:
                 self.token_cost = cost
