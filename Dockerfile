@@ -1,5 +1,6 @@
 # docker build -t puna .
 # docker build -t puna:cuda --build-arg VARIANT=cuda .
+# docker build -t puna:cluster --build-arg EXTRAS=cluster .
 ARG VARIANT=cpu
 ARG CUDA_VERSION=12.8.1
 
@@ -27,9 +28,10 @@ RUN python3 -m scripts.portable_wheel /wheels $BACKEND_ARGS $CMAKE_ARGS
 FROM llama AS packages
 COPY README.md LICENSE ./
 COPY server server
+ARG EXTRAS=""
 # The wheel has a second copy of the libraries, for linking against, which is large with CUDA.
 RUN python3 -m venv /opt/puna \
-    && /opt/puna/bin/pip install --no-cache-dir /wheels/*.whl . \
+    && /opt/puna/bin/pip install --no-cache-dir /wheels/*.whl ".${EXTRAS:+[$EXTRAS]}" \
     && rm -rf /opt/puna/lib/python3.*/site-packages/lib
 
 

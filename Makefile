@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-dev serve test bench
+.PHONY: install install-dev serve test test-cluster bench
 
 install:
 	@$(PYTHON) scripts/install.py
@@ -19,6 +19,10 @@ test: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-cluster:
+	@$(PYTHON) scripts/install.py dev cluster
+	scripts/loopback-only $(BIN)/pytest tests/cluster/live
 
 bench: install-dev
 	$(BIN)/python -m bench $(BENCH_ARGS)

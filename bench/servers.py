@@ -72,6 +72,10 @@ class Running:
         sizes = [process.memory_info().rss for process in self._family()]
         return sizes[0], max(sizes), sum(sizes)
 
+    def own_cpu_seconds(self) -> float:
+        """Of the server's own process, without its children."""
+        return sum(self._process.cpu_times()[:2])
+
     def settle(self, *, has_loaded: bool = False) -> None:
         """Wait for what it does after a reply, which must not fall in another server's turn."""
         time.sleep(_SPARE_SECONDS if self._is_new or has_loaded else 0)

@@ -14,6 +14,8 @@ from pydantic import (
     ByteSize,
     Field,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -26,6 +28,7 @@ from puna.errors import PunaError
 OLLAMA_VERSION = "0.24.0"
 DEFAULT_PORT = 11434
 MAX_SLOTS = 255  # llama.cpp has 256 sequences, and snapshots need one
+_MOST_REPLICAS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,21 @@ def _split_names(text: str) -> tuple[str, ...]:
 
 def _split_paths(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(os.pathsep) if item.strip())
+
+
+def _ray_address(text: str) -> str:
+    if text.startswith("ray://"):
+        raise ValueError("Ray Client cannot stream; run Puna on a node, and name the head's port")
+    port = re.fullmatch(r"[^/]+:([0-9]{1,5})", text)
+    if text != "auto" and not (port and int(port[1]) <= 65535):
+        raise ValueError("it must be the head's host and port, such as 10.0.0.1:6379, or auto")
+    return text
+
+
+def _whole_or_part(gpus: float) -> float:
+    if gpus > 1 and not gpus.is_integer():
+        raise ValueError("it must be a whole number, or a part of one GPU")
+    return gpus
 
 
 def _is_on(text: object) -> bool:
@@ -168,6 +186,30 @@ class Settings(LogSettings):
     )
     given_api_key: str = Field("", alias="PUNA_API_KEY", repr=False)
     api_key_file: Folder | None = Field(None, alias="PUNA_API_KEY_FILE")
+    ray_address: Annotated[str, AfterValidator(_ray_address)] = Field(
+        "", alias="PUNA_RAY_ADDRESS", validate_default=False
+    )
+    min_replicas: int = Field(1, alias="PUNA_MIN_REPLICAS", ge=1)
+    max_replicas: int | None = Field(None, alias="PUNA_MAX_REPLICAS")
+    replica_cpus: int | None = Field(None, alias="PUNA_REPLICA_CPUS", ge=1)
+    replica_gpus: Annotated[float, AfterValidator(_whole_or_part)] | None = Field(
+        None, alias="PUNA_REPLICA_GPUS", ge=0
+    )
+    scale_down_delay: Seconds = Field(300, alias="PUNA_SCALE_DOWN_DELAY", ge=0)
+
+    @field_validator("max_replicas")
+    @classmethod
+    def _is_no_less_than_the_minimum(cls, most: int | None, info: ValidationInfo) -> int | None:
+        if most is not None and most < (fewest := info.data.get("min_replicas", 1)):
+            raise ValueError(f"it must be at least {fewest} (PUNA_MIN_REPLICAS)")
+        return most
+
+    @property
+    def most_replicas(self) -> int:
+        """Of each model."""
+        if not self.ray_address:
+            return 1
+        return self.max_replicas or max(self.min_replicas, _MOST_REPLICAS)
 
     @cached_property
     def api_key(self) -> str:

@@ -200,11 +200,12 @@ class Finish:
 @dataclass(frozen=True, slots=True)
 class SlotState:
     id: int
-    state: Literal["idle", "reading", "generating"]
+    state: Literal["idle", "reading", "generating", "unresponsive"]
     kv_tokens: int
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    node: str = ""  # on a cluster
 
 
 @dataclass(frozen=True, slots=True)

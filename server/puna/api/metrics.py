@@ -17,6 +17,7 @@ from puna.worker.handle import Worker
 
 _PATIENCE_SECONDS = 1
 _GAUGES = {
+    "puna_replicas": "Workers that have the model loaded: one, unless on a cluster.",
     "puna_requests_running": "Requests that have a slot.",
     "puna_requests_queued": "Requests that wait for a slot.",
     "puna_kv_used_tokens": "Tokens in the KV cache; a shared one counts once.",
@@ -43,9 +44,11 @@ async def metrics(request: Request) -> Response:
 
 
 async def _read(worker: Worker, slots: int) -> dict[str, int]:
+    running = sum(min(share.generating, slots) for share in worker.shares)
     reading = {
-        "puna_requests_running": min(worker.generating, slots),
-        "puna_requests_queued": max(0, worker.generating - slots),
+        "puna_replicas": len(worker.shares) if worker.is_ready else 0,
+        "puna_requests_running": running,
+        "puna_requests_queued": max(0, worker.generating - running),
         "puna_kv_capacity_tokens": worker.footprint.cells,
         "puna_model_memory_bytes": worker.footprint.total_bytes,
     }

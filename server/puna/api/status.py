@@ -12,6 +12,9 @@ from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
 from puna.pool import Resident
 from puna.service.catalog import Model
+from puna.types import SlotState
+from puna.worker.handle import Worker
+from puna.worker.link import Share
 
 _SLOTS_PATIENCE_SECONDS = 1
 
@@ -32,25 +35,40 @@ async def version() -> Response:
 async def health(request: Request) -> Response:
     """From the front's own counts, so it never waits for a worker."""
     service = service_of(request)
-    models: list[Line] = []
-    for resident in service.pool.residents:
-        worker = resident.worker
-        slots = service.settings.slots if worker.is_loaded else 0
-        if worker.load.engine and worker.load.engine.embedding:  # it takes every request at once
-            slots = max(slots, worker.generating)
-        processing = min(worker.generating, slots)
-        models.append({
-            "model": resident.model.name,
-            "state": "ready" if worker.is_loaded else "loading",
-            "slots_idle": slots - processing,
-            "slots_processing": processing,
-            "queued": worker.generating - processing,
-            "kv_capacity": worker.footprint.cells,
-        })  # fmt: skip
+    models = [_health_of(each, service.settings.slots) for each in service.pool.residents]
     totals = {
         key: sum(model[key] for model in models) for key in ("slots_idle", "slots_processing")
     }
     return json_response({"status": "ok", **totals, "models": models})
+
+
+def _health_of(resident: Resident[Model], slots: int) -> Line:
+    worker = resident.worker
+    each = [_occupancy(worker, share, slots) for share in worker.shares]
+    replicas = [
+        {"node": share.node, **counts}
+        for share, counts in zip(worker.shares, each, strict=True)
+        if share.node
+    ]
+    return {
+        "model": resident.model.name,
+        "state": "ready" if worker.is_ready else "loading",
+        **{key: sum(counts[key] for counts in each) for key in each[0]},
+        **({"replicas": replicas} if replicas else {}),
+    }
+
+
+def _occupancy(worker: Worker, share: Share, slots: int) -> dict[str, int]:
+    slots = slots if worker.is_ready else 0
+    if worker.load.engine and worker.load.engine.embedding:  # it takes every request at once
+        slots = max(slots, share.generating)
+    processing = min(share.generating, slots)
+    return {
+        "slots_idle": slots - processing,
+        "slots_processing": processing,
+        "queued": share.generating - processing,
+        "kv_capacity": share.cells,
+    }
 
 
 @router.get("/slots")
@@ -69,6 +87,13 @@ async def _slots_of(resident: Resident[Model]) -> list[Line]:
         return []
     except TimeoutError:
         return [{"model": name, "state": "unresponsive"}]
-    return [
-        {"model": name, **asdict(state), "is_processing": state.state != "idle"} for state in states
-    ]
+    return [{"model": name, **_slot(state)} for state in states]
+
+
+def _slot(state: SlotState) -> Line:
+    if state.state == "unresponsive":
+        return {"state": state.state, "node": state.node}
+    line = asdict(state) | {"is_processing": state.state != "idle"}
+    if not state.node:
+        del line["node"]
+    return line

@@ -1,5 +1,6 @@
 """The `puna` command: `serve`, and clients of a running server."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -51,10 +52,15 @@ def serve(
     pull: Annotated[
         list[str] | None, typer.Option(help="A model to pull first, if it is not in the store.")
     ] = None,
+    ray: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Run the models on the Ray cluster at host:port.")
+    ] = "",
 ) -> None:
     """Start the server on OLLAMA_HOST. Also `start`."""
     from puna.cli.serve import run_server
 
+    if ray:
+        os.environ["PUNA_RAY_ADDRESS"] = ray
     run_server(pull or [])
 
 

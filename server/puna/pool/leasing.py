@@ -15,6 +15,7 @@ from puna.pool.roster import Roster
 from puna.worker.messages import Weights
 
 Result = TypeVar("Result")
+MakeLoader = Callable[[Settings, Roster[Model], Roster[Model], Processes], Loader[Model]]
 
 # Starting a process takes a core from the compute threads, so it waits for a lull this long.
 _LULL_SECONDS = 2
@@ -29,13 +30,13 @@ class _Arrival(Generic[Model]):
 
 
 class Pool(Generic[Model]):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, make_loader: MakeLoader[Model] = Loader) -> None:
         """Needs a running event loop."""
-        self._most_requests = settings.slots + settings.max_queue
+        self._most_requests = settings.slots * settings.most_replicas + settings.max_queue
         self._models: Roster[Model] = Roster()
         self._vocabularies: Roster[Model] = Roster()
         self._processes = Processes(settings)
-        self._loader = Loader(settings, self._models, self._vocabularies, self._processes)
+        self._loader = make_loader(settings, self._models, self._vocabularies, self._processes)
         self._arrivals: dict[tuple[Weights, bool], _Arrival[Model]] = {}
         self._requests: dict[Weights, int] = {}  # admitted, whether or not they have a worker yet
         self._lull: asyncio.TimerHandle | None = None
@@ -83,6 +84,7 @@ class Pool(Generic[Model]):
                 roster.drop(resident, "the server is shutting down")
         self._processes.close()
         await self._processes.ended()
+        await self._models.settle()
 
     async def _admit(self, booking: Booking[Model]) -> tuple[Lease[Model], bool]:
         """Also says whether the worker was loaded already."""

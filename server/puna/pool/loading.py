@@ -56,9 +56,17 @@ class Loader(Generic[Model]):
 
     async def load(self, booking: Booking[Model]) -> Lease[Model]:
         try:
-            return await (self._load_model if booking.engine else self._load_vocabulary)(booking)
+            return await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
         except PunaError as error:
             raise type(error)(f"{booking.name} could not be loaded: {error}") from None
+
+    async def load_model(self, booking: Booking[Model]) -> Lease[Model]:
+        """Find it a place and start its worker, which is the step that a cluster does otherwise."""
+        attempt = _Attempt(booking.wish)
+        if plan := self._overran.pop(booking.weights, None):
+            fault = "it ran out of memory in an earlier reply"
+            attempt = _Attempt(after_failure(booking.wish, plan, 1), [fault])
+        return await self._load_with_retries(booking, attempt)
 
     async def _load_vocabulary(self, booking: Booking[Model]) -> Lease[Model]:
         roster = self._vocabularies
@@ -75,17 +83,13 @@ class Loader(Generic[Model]):
             roster.add(resident := Resident(worker, booking.model, booking.keep_alive))
             return roster.hold(resident)
 
-    async def _load_model(self, booking: Booking[Model]) -> Lease[Model]:
+    async def _load_in_turn(self, booking: Booking[Model]) -> Lease[Model]:
         async with self._turn:
             started = time.monotonic()
             for other in self._models.stretches_of(booking.weights):
                 if other.worker.name == booking.name and not other.users:
                     self._models.drop(other, "a request asked for other RoPE options")
-            attempt = _Attempt(booking.wish)
-            if plan := self._overran.pop(booking.weights, None):
-                fault = "it ran out of memory in an earlier reply"
-                attempt = _Attempt(after_failure(booking.wish, plan, 1), [fault])
-            lease = await self._load_with_retries(booking, attempt)
+            lease = await self.load_model(booking)
             _report(lease.resident, time.monotonic() - started)
             return lease
 
@@ -149,17 +153,17 @@ class Loader(Generic[Model]):
         lease = self._models.hold(resident)
         self._memory.promised_ram = plan.ram
         try:
-            await self._processes.watch(worker.child, worker.wait_until_loaded())
+            await self._processes.watch(process.child, worker.wait_until_loaded())
         finally:
             self._memory.promised_ram = 0
         affordable = await self._memory.affordable_cells(worker)
         resident.roomiest_context = max(worker.footprint.cells, affordable)
         self._memory.share_out_snapshots()
-        worker.child.life.add_done_callback(lambda _: self._after_exit(worker, plan))
+        worker.child.life.add_done_callback(lambda _: self._after_exit(worker, process, plan))
         return lease
 
-    def _after_exit(self, worker: Worker, plan: Plan) -> None:
-        count_exit(worker.name, was_planned=worker.child.is_retired)
+    def _after_exit(self, worker: Worker, process: Process, plan: Plan) -> None:
+        count_exit(worker.name, was_planned=process.child.is_retired)
         if plan.split and _OUT_OF_MEMORY.search(worker.child.death):
             self._overran[worker.load.weights] = plan
         self._memory.share_out_snapshots()
@@ -172,8 +176,6 @@ def _report(resident: Resident[Model], seconds: float) -> None:
         parts.append(f"{readable(in_ram)} on the CPU")
     where = ", ".join(parts)
     count_load(worker.name, seconds)
-    log.info(
-        "loaded %s in %.2f s, as process %s: %s", worker.name, seconds, worker.child.pid, where
-    )
+    log.info("loaded %s in %.2f s, %s: %s", worker.name, seconds, worker.child.place, where)
     for warning in resident.warnings:
         log.warning("%s: %s", worker.name, warning)

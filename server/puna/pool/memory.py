@@ -6,14 +6,23 @@ from dataclasses import replace
 from typing import Generic
 
 from puna import machine
-from puna.fit.cells import affordable_cells, grant_cells, snapshot_headroom
+from puna.config import Settings
+from puna.fit.cells import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
 from puna.pool.residents import Model
 from puna.pool.roster import Roster
 from puna.sizes import Gpu, readable
 from puna.types import Demand
 from puna.worker.handle import Worker
+from puna.worker.messages import CacheSetup
 
 log = logging.getLogger(__name__)
+
+
+def cache_setup(settings: Settings) -> CacheSetup:
+    """For the snapshots of each model on this machine."""
+    ram = settings.cache_ram
+    ram_bytes = snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
+    return CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
 
 
 class Memory(Generic[Model]):

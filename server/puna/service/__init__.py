@@ -10,6 +10,7 @@ from puna.service.creation import Creator, describe_weights
 from puna.service.embedding import Embedder
 from puna.service.generation import Generator
 from puna.service.measuring.measurer import Measurer
+from puna.service.nodes import Nodes, open_pool
 from puna.service.pulling import Puller
 from puna.service.templating import Templating
 from puna.store.folders import Folders
@@ -23,6 +24,7 @@ class Service:
     catalog: Catalog
     templating: Templating
     pool: Pool[Model]
+    nodes: Nodes
     generator: Generator
     creator: Creator
     puller: Puller
@@ -32,11 +34,11 @@ class Service:
     @classmethod
     def start(cls, settings: Settings) -> Self:
         """Needs a running event loop."""
+        pool, nodes = open_pool(settings)
         store = Store(settings.models, Folders(settings.model_dirs, describe_weights))
         templating = Templating()
         catalog = Catalog(store, settings)
         catalog.start()
-        pool: Pool[Model] = Pool(settings)
         generator = Generator(settings, catalog, templating, pool)
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller.pull)
@@ -48,6 +50,7 @@ class Service:
             catalog,
             templating,
             pool,
+            nodes,
             generator,
             creator,
             puller,

@@ -2,13 +2,14 @@
 
 from puna import machine
 from puna.config import Settings
-from puna.fit.cells import INITIAL_CELLS, snapshot_bytes
+from puna.fit.cells import INITIAL_CELLS
 from puna.fit.layers import Wish
 from puna.options import Options
 from puna.pool import Booking, Resident
+from puna.pool.memory import cache_setup
 from puna.service.catalog import Model
 from puna.service.stretching import idle_options, longest_context, stretched
-from puna.worker.messages import CacheSetup, EngineSetup
+from puna.worker.messages import EngineSetup
 
 _BATCH_SIZE = 512
 _LARGEST_BATCH = 8192
@@ -19,9 +20,7 @@ class Booker:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._threads = machine.usable_cores()
-        ram = settings.cache_ram
-        ram_bytes = snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
-        self._cache = CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
+        self._cache = cache_setup(settings)
 
     def booking(self, model: Model, options: Options, keep_alive: float | None) -> Booking[Model]:
         settings, model = self._settings, stretched(model, options)

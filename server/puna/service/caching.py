@@ -6,6 +6,8 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from puna.errors import BadRequestError, PunaError
@@ -36,7 +38,10 @@ class SavedPrompt:
 
 async def saved_prompts(service: Service) -> tuple[list[SavedPrompt], int]:
     """The prompts on disk, the latest first, and the bytes that they take together."""
-    entries = await asyncio.to_thread(_shelf(service).scan)
+    copies = [entry for found in await service.nodes.at_each_home(_scan) for entry in found]
+    # Of a block that several nodes have, the one that is pinned or was used last.
+    ranked = sorted(copies, key=lambda entry: (entry.is_pinned, entry.used_at))
+    entries = {entry.block.name: entry for entry in ranked}.values()
     sizes: dict[str, int] = {}
     for block in sorted((entry.block for entry in entries), key=lambda block: block.start):
         sizes[block.name] = block.size + sizes.get(block.parent, 0)
@@ -54,7 +59,7 @@ async def saved_prompts(service: Service) -> tuple[list[SavedPrompt], int]:
         )
 
     ends = [described(each) for each in entries if each.is_pinned or each.block.name not in parents]
-    return sorted(ends, key=lambda end: -end.used_at), sum(entry.block.size for entry in entries)
+    return sorted(ends, key=lambda end: -end.used_at), sum(entry.block.size for entry in copies)
 
 
 async def clear_cache(service: Service, weights: str | None) -> int:
@@ -65,7 +70,7 @@ async def clear_cache(service: Service, weights: str | None) -> int:
                 await resident.worker.wait_until_loaded()
                 await resident.worker.clear_cache()
     await service.pool.settle()
-    return await asyncio.to_thread(_shelf(service).clear, weights)
+    return sum(await service.nodes.at_each_home(partial(_clear, weights)))
 
 
 async def warm(
@@ -138,5 +143,9 @@ async def _compute(
     yield len(tokens)
 
 
-def _shelf(service: Service) -> Shelf:
-    return Shelf(service.settings.home, log.warning)
+def _scan(home: Path) -> list[Shelved]:
+    return Shelf(home, log.warning).scan()
+
+
+def _clear(weights: str | None, home: Path) -> int:
+    return Shelf(home, log.warning).clear(weights)

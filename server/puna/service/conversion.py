@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from puna.store.blobs import Blobs
-from puna.worker.child import Child, Inbox
+from puna.worker.child import Child
 from puna.worker.create_messages import Checkpoint, GgufParts, MadeWeights, MakeWeights
+from puna.worker.link import Inbox
 from puna.worker.scratch import name_scratch, remove_scratch
 
 

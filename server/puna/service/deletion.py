@@ -30,6 +30,17 @@ async def delete_model(service: Service, name: str) -> None:
                 _clearings.add(task)
                 task.add_done_callback(_clearings.discard)
         await _clear(service, model)
+    if model:
+        await _remove_copies(service, model)
+
+
+async def _remove_copies(service: Service, model: Model) -> None:
+    files = [model.weights.path, *(adapter.path for adapter in model.adapters)]
+    files += [model.weights.projector.path] if model.weights.projector else []
+    try:
+        await service.nodes.remove_copies([file for file in files if not file.exists()])
+    except PunaError as error:
+        log.warning("%s was deleted, but not all copies of its files: %s", model.name, error)
 
 
 async def _clear_after(life: asyncio.Task[None], service: Service, model: Model) -> None:

@@ -1,8 +1,7 @@
-"""The front's end of a child process: many requests at once, each with its own answers."""
+"""The front's end of a child process."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import math
 import os
@@ -11,14 +10,13 @@ import signal
 import socket
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
 
 import psutil
 
-from puna.errors import PunaError, WorkerDiedError
-from puna.tracing import Trace, current_trace
-from puna.worker.channel import LENGTH, Cancel, frame
+from puna.tracing import Trace
+from puna.worker.channel import LENGTH, frame
+from puna.worker.link import Link
 
 log = logging.getLogger(__name__)
 
@@ -30,58 +28,16 @@ _HINTS: dict[int, str] = {
 }
 
 
-class Inbox:
-    """The answers to one request. They wait here for as long as their reader takes."""
-
-    def __init__(self, cancel: Callable[[], None]) -> None:
-        self.trace = current_trace()
-        self.is_complete = False
-        self.on_complete: Callable[[], None] = lambda: None
-        self._cancel = cancel
-        self._answers: deque[Any] = deque()
-        self._arrival: asyncio.Future[None] | None = None
-
-    async def next(self) -> Any:
-        while not self._answers:
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
-        answer = self._answers.popleft()
-        if isinstance(answer, PunaError):
-            raise answer
-        return answer
-
-    def put(self, answer: object, is_last: bool) -> None:
-        self._answers.append(answer)
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
-        if is_last:
-            self._complete()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self.is_complete:
-            self._cancel()
-            self._complete()
-
-    def _complete(self) -> None:
-        self.is_complete = True
-        self.on_complete()
-
-
-class Child(asyncio.Protocol):
+class Child(Link, asyncio.Protocol):
     """Starts at once. Requests may be opened before the process is up."""
 
     def __init__(
         self, module: str, label: str, environment: Mapping[str, str] | None = None
     ) -> None:
-        self.label = label
+        super().__init__(label)
         self._environment = {**os.environ, **(environment or {})}
         self._environment.pop("PUNA_API_KEY", None)  # children run what models bring with them
         self.exit_code: int | None = None
-        self._inboxes: dict[int, Inbox] = {}
-        self._ids = itertools.count()
         self._received = bytearray()
         self._unsent: list[bytes] = []
         self._transport: asyncio.Transport | None = None
@@ -89,7 +45,6 @@ class Child(asyncio.Protocol):
         self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._stop_reason = ""
         self._send_off: asyncio.Task[None] | None = None
-        self._death = ""
         self._disconnected = asyncio.Event()
         self.life = asyncio.create_task(self._live(module))
 
@@ -102,30 +57,12 @@ class Child(asyncio.Protocol):
         return self._send_off is not None
 
     @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process and self.exit_code is None else None
+    def place(self) -> str:
+        return f"as process {self.pid}"
 
     @property
-    def death(self) -> str:
-        """How it ended, with the tail of its log if that was not by `stop`. Empty until then."""
-        return self._death
-
-    def open(self, request: object) -> Inbox:
-        """Send a request. Leaving the inbox's `with` block early cancels it."""
-        if self._death:
-            raise WorkerDiedError(self._death)
-        request_id = next(self._ids)
-        inbox = self._inboxes[request_id] = Inbox(lambda: self._cancel(request_id))
-        self._send(request_id, request)
-        return inbox
-
-    async def call(self, request: object) -> Any:
-        with self.open(request) as inbox:
-            return await inbox.next()
-
-    def tell(self, message: object) -> None:
-        """Send something that has no answer."""
-        self._send(next(self._ids), message)
+    def pid(self) -> int | None:
+        return self._process.pid if self._process and self.exit_code is None else None
 
     def stop(self, reason: str) -> None:
         """Kill the process; `life` ends when it is gone. Open requests fail with `reason`."""
@@ -135,7 +72,6 @@ class Child(asyncio.Protocol):
                 self._process.kill()
 
     def retire(self, reason: str, farewell: object, seconds: float) -> None:
-        """Fail open requests with `reason`, and give the process time to exit at `farewell`."""
         self._death = self._stop_reason = reason
         self._fail_requests()
         self.tell(farewell)
@@ -151,17 +87,10 @@ class Child(asyncio.Protocol):
             answers = pickle.loads(received[LENGTH.size : end])
             del received[:end]
             for request_id, answer, is_last in answers:
-                if inbox := self._inboxes.get(request_id):
-                    if is_last:
-                        del self._inboxes[request_id]
-                    inbox.put(answer, is_last)
+                self._receive(request_id, answer, is_last)
 
     def connection_lost(self, _error: Exception | None) -> None:
         self._disconnected.set()
-
-    def _cancel(self, request_id: int) -> None:
-        del self._inboxes[request_id]
-        self._send(request_id, Cancel())
 
     def _send(self, request_id: int, request: object) -> None:
         data = frame((request_id, request))
@@ -193,11 +122,6 @@ class Child(asyncio.Protocol):
         if not self._stop_reason:
             log.error("%s", self._death, extra={"trace": self._sole_trace()})
         self._fail_requests()
-
-    def _fail_requests(self) -> None:
-        inboxes, self._inboxes = self._inboxes, {}
-        for inbox in inboxes.values():
-            inbox.put(WorkerDiedError(self._death), True)
 
     async def _run(self, module: str) -> int:
         ours, theirs = socket.socketpair()

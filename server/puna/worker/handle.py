@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from puna.errors import PunaError
 from puna.sizes import Footprint, Gpu
 from puna.types import Adapter, Demand, Generation, Grammar, ImageLayout, PromptText, SlotState
-from puna.worker.child import Child, Inbox
 from puna.worker.embedding_messages import Embed
+from puna.worker.link import Inbox, Link, Share
 from puna.worker.messages import (
     ClearCache,
     CountCells,
@@ -35,7 +35,7 @@ _KEEP_POLL_SECONDS = 0.05
 
 class Worker:
     def __init__(
-        self, child: Child, load: Load, grant: "Callable[[Worker, Demand], Awaitable[int]]"
+        self, child: Link, load: Load, grant: "Callable[[Worker, Demand], Awaitable[int]]"
     ) -> None:
         """`child` has listed its devices, and has loaded nothing."""
         self.name = load.name
@@ -55,9 +55,19 @@ class Worker:
         return isinstance(self._outcome, Loaded)
 
     @property
+    def is_ready(self) -> bool:
+        """A loaded model is not while its last replica is being replaced."""
+        return self.is_loaded and bool(self.child.pid or self.child.shares)
+
+    @property
     def loaded(self) -> Loaded:
         assert isinstance(self._outcome, Loaded)
         return self._outcome
+
+    @property
+    def shares(self) -> list[Share]:
+        """One for each replica. On one machine there is one, whose node has no name."""
+        return self.child.shares or [Share("", self.generating, self.footprint.cells)]
 
     async def wait_until_loaded(self) -> None:
         await self._has_outcome.wait()

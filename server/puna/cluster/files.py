@@ -1,0 +1,114 @@
+"""A node's copies of the front's files: each is fetched once, and verified by its digest.
+
+<PUNA_HOME>/copies/v1/<hash of the parts' digests>/<the file's name on the front>
+"""
+
+import dataclasses
+import hashlib
+import logging
+import shutil
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from puna.errors import BadRequestError, PunaError
+from puna.sizes import readable
+from puna.store.blobs import Blobs, digest_of_file, parse_digest
+from puna.store.drafts import draft_in, remove_abandoned_drafts
+from puna.store.splits import parts_of
+from puna.store.stamps import Stamp
+
+log = logging.getLogger(__name__)
+
+Message = TypeVar("Message")
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    path: Path  # on the front
+    size: int
+    digest: str
+
+
+def describe_file(path: Path) -> list[Part]:
+    """All the files that opening this one reads. Blocks while it hashes one that is no blob."""
+    return [Part(each, each.stat().st_size, _digest(Stamp.of(each))) for each in parts_of(path)]
+
+
+@lru_cache(maxsize=1024)
+def _digest(stamp: Stamp) -> str:
+    with suppress(BadRequestError):
+        return parse_digest(stamp.path.name)
+    return digest_of_file(stamp.path)
+
+
+def with_paths(message: Message, move: Callable[[Path], Path]) -> Message:
+    """With every path in its fields and tuples moved. Lists hold tokens, and are not searched."""
+    value: Any = message
+    if isinstance(value, Path):
+        value = move(value)
+    elif type(value) is tuple:
+        moved = tuple(with_paths(item, move) for item in value)
+        value = value if moved == value else moved
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        changed = {
+            name: new for name, old in own.items() if (new := with_paths(old, move)) is not old
+        }
+        value = dataclasses.replace(value, **changed) if changed else value
+    result: Message = value
+    return result
+
+
+class Copies:
+    def __init__(self, home: Path, own_blobs: Blobs) -> None:
+        self._folder = _folder_in(home)
+        self._own_blobs = own_blobs
+
+    def get(self, parts: list[Part], read: Callable[[Part], Iterable[bytes]]) -> Path:
+        """Where the first of these is on this node. Blocks while any is fetched."""
+        if len(parts) == 1 and self._own_blobs.has(parts[0].digest):
+            return self._own_blobs.path(parts[0].digest)
+        digests = " ".join(part.digest for part in parts)
+        folder = self._folder / hashlib.sha256(digests.encode()).hexdigest()[:32]
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):  # another replica on this node may want them too
+            remove_abandoned_drafts(folder)
+            for part in parts:
+                if not (folder / part.path.name).exists():
+                    _fetch(part, read, folder)
+        return folder / parts[0].path.name
+
+
+def remove_copies(names: Collection[str], home: Path) -> None:
+    """Of the files that had these names on the front."""
+    for path in list(_folder_in(home).glob("*/*")):
+        if path.name in names:
+            shutil.rmtree(path.parent, ignore_errors=True)
+
+
+def _folder_in(home: Path) -> Path:
+    return home / "copies" / "v1"
+
+
+def _fetch(part: Part, read: Callable[[Part], Iterable[bytes]], folder: Path) -> None:
+    if (free := shutil.disk_usage(folder).free) < part.size:
+        raise PunaError(
+            f"a copy of {part.path.name} needs {readable(part.size)}, and the disk of "
+            f"{folder} (PUNA_HOME) has {readable(free)} free"
+        )
+    log.info("fetching %s (%s) from the front", part.path.name, readable(part.size))
+    with draft_in(folder) as draft:
+        for chunk in read(part):
+            draft.write(chunk)
+        if draft.digest != part.digest:
+            raise PunaError(
+                f"the copy of {part.path} has the digest {draft.digest}, not {part.digest}, and "
+                "was discarded. If the file is damaged on the front, pull or create the model again"
+            )
+        draft.publish(folder / part.path.name)

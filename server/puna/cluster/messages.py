@@ -1,0 +1,59 @@
+"""What passes between the front and a replica, around the worker's own messages."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from puna.errors import WorkerDiedError
+from puna.fit.layers import Wish
+from puna.pool import Booking
+from puna.sizes import Footprint, Split
+from puna.worker.messages import Loaded
+
+# A replica with nothing to say says so this often, which tells a long prompt from a lost node.
+HEARTBEAT_SECONDS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What each replica of a deployment is to load. Its paths are the front's."""
+
+    application: str
+    source: str  # the name of the front's `Source`
+    front_node: str
+    booking: Booking[None]
+    threads: int | None  # None for all of the node's
+    has_gpus: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Describe:
+    """Answered with a `Description`, by the replica itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    node: str
+    loaded: Loaded
+    warnings: list[str]
+    roomiest_context: int
+    wish: Wish | None
+    layers: int
+    split: Split
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The answers to one request that were ready together. A fault is one, as on one machine."""
+
+    answers: list[Any]
+    is_last: bool
+    footprint: Footprint
+    number: int  # among its replica's, as one request's batches may overtake another's
+
+
+class AbsentError(WorkerDiedError):
+    """The replica has left, or has lost its worker, and so never began the request."""
+
+
+class LostError(WorkerDiedError):
+    """The replica or its node went away, which no request is to blame for."""

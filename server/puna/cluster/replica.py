@@ -1,0 +1,188 @@
+"""What Serve runs on a node: an ordinary worker, loaded as the pool of one machine would."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.exceptions import ActorDiedError, RayError
+
+from puna import machine
+from puna.cluster.files import Copies, with_paths
+from puna.cluster.messages import (
+    HEARTBEAT_SECONDS,
+    AbsentError,
+    Batch,
+    Describe,
+    Description,
+    Order,
+)
+from puna.cluster.nodes import gist_of, list_nodes
+from puna.cluster.source import NAMESPACE, read_part
+from puna.config import load_settings
+from puna.errors import PunaError
+from puna.pool import Resident
+from puna.pool.loading import Loader
+from puna.pool.memory import cache_setup
+from puna.pool.processes import Processes
+from puna.pool.roster import Roster
+from puna.store.blobs import Blobs
+from puna.types import Generation
+from puna.worker.channel import as_puna_error
+from puna.worker.link import Inbox
+
+_BATCHES_PER_SECOND = 400  # from all of a model's replicas, which one front can keep up with
+
+
+class Replica:
+    async def __init__(self, order: Order) -> None:  # type: ignore[misc]  # Serve awaits it
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("puna").setLevel(logging.INFO)
+        self._order = order
+        self._id: str = serve.get_replica_context().replica_id.unique_id
+        own = ray.get_runtime_context().get_node_id()
+        self._node = next(node for node in list_nodes() if node.id == own)
+        self._paths: dict[Path, Path] = {}  # from the front's to this node's
+        self._numbers = itertools.count()
+        self._open_requests = 0
+        self._is_loading = True
+        try:
+            self._source = ray.get_actor(order.source, namespace=NAMESPACE)
+        except ValueError:
+            self._leave()
+            raise
+        self._attending = asyncio.create_task(self._attend_front())
+        try:
+            self._resident = await self._load()
+        except Exception as error:
+            fault = as_puna_error(error)
+            named = type(fault)(f"on the node {self._node.name}: {fault}")
+            await self._source.report.remote(order.application, named)
+            raise
+        finally:
+            self._is_loading = False
+        self._worker = self._resident.worker
+        self._worker.child.label += f" on {self._node.name}"
+
+    async def __call__(self, replica: str, request: object) -> AsyncGenerator[Batch]:
+        """Serve cancels this when the front does, which cancels the request in the worker."""
+        if replica != self._id or not self._worker.child.is_alive:
+            death = self._worker.child.death if replica == self._id else "Ray cannot reach it"
+            yield self._batch([AbsentError(death or "its worker has died")], True)
+        elif isinstance(request, Describe):
+            yield self._batch([self._description()], True)
+        else:
+            preparing = asyncio.create_task(self._prepared(request))
+            self._open_requests += 1
+            try:
+                while not (await asyncio.wait([preparing], timeout=HEARTBEAT_SECONDS))[0]:
+                    yield self._batch([], False)
+                with self._worker.child.open(preparing.result()) as inbox:
+                    while not (batch := await self._next_batch(inbox)).is_last:
+                        yield batch
+                        await asyncio.sleep(self._gathering_seconds())
+            except PunaError as error:
+                batch = self._batch([error], True)
+            finally:
+                self._open_requests -= 1
+                preparing.cancel()
+            yield batch
+
+    async def check_health(self) -> None:
+        if not self._worker.child.is_alive:
+            raise PunaError(self._worker.child.death)
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the last request has ended, and the worker saves its prompts."""
+        if worker := getattr(self, "_worker", None):
+            worker.stop("its replica was removed")
+            await worker.child.life
+
+    async def _load(self) -> Resident[None]:
+        order, node, settings = self._order, self._node, load_settings()
+        if node.total.gpus and not order.has_gpus:  # Ray has promised them to others
+            settings = settings.model_copy(update={"llm_library": "cpu"})
+        self._copies = Copies(settings.home, Blobs(settings.models / "blobs"))
+        booking = order.booking
+        assert booking.engine
+        threads = min(order.threads or max(1, int(node.total.cpus)), machine.usable_cores())
+        engine = replace(booking.engine, threads=threads, cache=cache_setup(settings))
+        loader: Loader[None] = Loader(settings, Roster(), Roster(), Processes(settings))
+        weights = await asyncio.to_thread(with_paths, booking.weights, self._fetched)
+        # The lease is never released: keep_alive is the front's affair.
+        return (await loader.load_model(replace(booking, weights=weights, engine=engine))).resident
+
+    async def _prepared(self, request: object) -> object:
+        try:
+            request = with_paths(request, self._paths.__getitem__)
+        except KeyError:  # such as an adapter, which comes with the requests that use it
+            request = await asyncio.to_thread(with_paths, request, self._fetched)
+        if isinstance(request, Generation) and request.grammar:
+            await self._worker.child.call(request.grammar)  # another replica may have compiled it
+        return request
+
+    async def _next_batch(self, inbox: Inbox) -> Batch:
+        answers = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                answers = await inbox.take_all()
+        return self._batch(answers, bool(answers) and inbox.is_complete)
+
+    def _gathering_seconds(self) -> float:
+        """Serve never slows a stream's sender, and a batch costs far more than a token in it."""
+        assert self._order.booking.engine
+        streams = min(self._open_requests, self._order.booking.engine.slots)
+        replicas: int = serve.get_replica_context().world_size
+        return streams * replicas / _BATCHES_PER_SECOND
+
+    def _batch(self, answers: list[object], is_last: bool) -> Batch:
+        return Batch(answers, is_last, self._worker.footprint, next(self._numbers))
+
+    def _description(self) -> Description:
+        resident, setup = self._resident, self._worker.load.engine
+        assert setup
+        return Description(
+            self._node.name,
+            self._worker.loaded,
+            resident.warnings,
+            resident.roomiest_context,
+            resident.wish,
+            resident.layers,
+            setup.split,
+        )
+
+    def _fetched(self, path: Path) -> Path:
+        """Blocks."""
+        if self._node.id == self._order.front_node:
+            self._paths[path] = path
+        elif path not in self._paths:
+            try:
+                parts = ray.get(self._source.describe.remote(path))
+                self._paths[path] = self._copies.get(parts, partial(read_part, self._source))
+            except (RayError, OSError) as error:
+                raise PunaError(f"{path} could not be copied: {gist_of(error)}") from None
+        return self._paths[path]
+
+    async def _attend_front(self) -> None:
+        """Serve would keep a killed front's models for ever."""
+        while True:
+            try:
+                if self._is_loading:
+                    await self._source.report.remote(self._order.application, None)
+                else:
+                    await self._source.ping.remote()
+            except ActorDiedError:
+                await asyncio.to_thread(self._leave)
+                return
+            except RayError:
+                pass  # out of reach, which may pass
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    def _leave(self) -> None:
+        serve.delete(self._order.application, _blocking=False)

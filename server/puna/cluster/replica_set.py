@@ -1,0 +1,238 @@
+"""A link that looks like one worker's, and leads to all the replicas of a model.
+
+A message goes to one replica unless it is named here, so a new kind needs no change.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any
+
+from puna.cluster.deployment import Deployment
+from puna.cluster.members import Member, Members
+from puna.cluster.messages import AbsentError, LostError
+from puna.cluster.routing import Prefixes, blocks_of, choose
+from puna.config import Settings
+from puna.errors import PunaError, WorkerDiedError
+from puna.sizes import Footprint
+from puna.types import Finish, Generation, SlotState
+from puna.worker.channel import Cancel, as_puna_error
+from puna.worker.embedding_messages import Embed
+from puna.worker.link import Link, Share
+from puna.worker.messages import ClearCache, CountCells, Keep, ListSlots, Load
+
+log = logging.getLogger(__name__)
+
+_MOST_LOSSES = 3  # of replicas under one request
+_MOST_CRASHES = 2  # of workers under one request, which may be what crashes them
+_SURVEY_SECONDS = 0.8  # within what /slots and /metrics wait, so one silent replica hides no other
+
+
+class ReplicaSet(Link):
+    def __init__(self, name: str, deployment: Deployment, settings: Settings) -> None:
+        super().__init__(f"the worker of {name}")
+        self.on_change: Callable[[], None] = lambda: None
+        self.members = Members(name, deployment, self._report_change)
+        self._deployment = deployment
+        self._settings = settings
+        self._load_id: int | None = None  # once that request has had its `Loaded`
+        self._deliveries: dict[int, asyncio.Task[None]] = {}
+        self._ending = asyncio.Event()
+        self.life = asyncio.create_task(self._live())
+
+    @property
+    def is_alive(self) -> bool:
+        return not self._death
+
+    @property
+    def place(self) -> str:
+        return f"on {', '.join(member.node for member in self.members.ready)}"
+
+    @property
+    def shares(self) -> list[Share]:
+        return [Share(each.node, each.busy, each.footprint.cells) for each in self.members.ready]
+
+    def stop(self, reason: str) -> None:
+        self._end(WorkerDiedError(reason))
+
+    def retire(self, reason: str, farewell: object, seconds: float) -> None:
+        """Each replica says the farewell to its own worker."""
+        self.stop(reason)
+
+    def _send(self, request_id: int, request: object) -> None:
+        if isinstance(request, Cancel):
+            self._deliveries[request_id].cancel()
+            return
+        assert request_id in self._inboxes, "what has no answer is about memory, a node's affair"
+        task = self._deliveries[request_id] = asyncio.create_task(self._serve(request_id, request))
+        task.add_done_callback(lambda _: self._deliveries.pop(request_id))
+
+    async def _serve(self, request_id: int, request: object) -> None:
+        try:
+            match request:
+                case Load():
+                    await self._await_load(request_id)
+                case ListSlots():
+                    self._receive(request_id, await self._slots(request), True)
+                case CountCells():
+                    counts = (await self._survey(request)).values()
+                    self._receive(request_id, sum(each or 0 for each in counts), True)
+                case ClearCache() | Keep() | Generation(is_lasting=True):
+                    self._receive(request_id, await self._ask_all(request), True)
+                case _:
+                    await self._ask_one(request_id, request)
+        except Exception as error:
+            self._receive(request_id, as_puna_error(error), True)
+
+    async def _await_load(self, request_id: int) -> None:
+        first, *_ = await self.members.some()
+        loaded = replace(first.description.loaded, footprint=self._footprint())
+        self._receive(request_id, loaded, False)
+        self._load_id = request_id
+
+    async def _ask_one(self, request_id: int, request: object) -> None:
+        """Until a client may have seen a part of the answer, another replica can begin anew."""
+        blocks, losses, crashes = _blocks(request, []), 0, 0
+        shown: list[object] = []  # only its first
+
+        def show(answer: object, is_last: bool) -> None:
+            shown[:] = shown or [answer]
+            self._receive(request_id, answer, is_last)
+
+        while True:
+            member = choose(await self.members.some(), blocks, self._settings.slots)
+            try:
+                await self._relay(member, request, blocks, show)
+                return
+            except AbsentError:
+                continue
+            except WorkerDiedError as error:
+                losses += 1
+                crashes += not isinstance(error, LostError)
+                if shown or losses == _MOST_LOSSES or crashes == _MOST_CRASHES:
+                    raise
+                log.warning("a request moves to another replica, as %s", error)
+
+    async def _relay(
+        self,
+        member: Member,
+        request: object,
+        blocks: list[int],
+        show: Callable[[Any, bool], None],
+    ) -> None:
+        """Answers are held until the last, unless they are a stream."""
+        is_work = isinstance(request, Generation | Embed)
+        is_stream = isinstance(request, Generation) and request.stream
+        is_cached = isinstance(request, Generation) and request.cache_use == "all"
+        if is_work:
+            member.busy, member.chosen_at = member.busy + 1, time.monotonic()
+        if is_cached:  # at once, as the engine lets a second request wait for the same prefix
+            member.prefixes.add(blocks)
+        held: list[Any] = []
+        try:
+            async with aclosing(self.members.ask(member, request)) as batches:
+                async for batch in batches:
+                    held += batch.answers
+                    if batch.is_last:
+                        break
+                    while is_stream and held:
+                        show(held.pop(0), False)
+        finally:
+            member.busy -= is_work
+        *earlier, last = held
+        if is_cached and isinstance(last, Finish):
+            member.prefixes.add(_blocks(request, last.tokens))
+        for answer in earlier:
+            show(answer, False)
+        show(last, True)
+
+    async def _last_answer(self, member: Member, request: object) -> Any:
+        answers: list[Any] = []
+        await self._relay(member, request, _blocks(request, []), lambda a, _: answers.append(a))
+        if isinstance(answers[-1], PunaError):
+            raise answers[-1]
+        return answers[-1]
+
+    async def _ask_all(self, request: object) -> object:
+        members = await self.members.some()
+        tasks = [asyncio.create_task(self._last_answer(each, request)) for each in members]
+        try:
+            answers = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if isinstance(request, ClearCache):
+            for member in members:
+                member.prefixes = Prefixes()
+        return all(answers) if isinstance(request, Keep) else answers[0]
+
+    async def _survey(self, request: object) -> dict[Member, Any]:
+        """None for a replica that does not answer at once."""
+
+        async def answer_of(member: Member) -> Any:
+            with suppress(WorkerDiedError, TimeoutError):
+                return await asyncio.wait_for(self._last_answer(member, request), _SURVEY_SECONDS)
+
+        members = self.members.ready
+        return dict(zip(members, await asyncio.gather(*map(answer_of, members)), strict=True))
+
+    async def _slots(self, request: ListSlots) -> list[SlotState]:
+        return [
+            replace(state, node=member.node)
+            for member, states in (await self._survey(request)).items()
+            for state in ([SlotState(0, "unresponsive", 0)] if states is None else states)
+        ]
+
+    def _footprint(self) -> Footprint:
+        parts = [member.footprint for member in self.members.ready]
+        return Footprint(
+            cells=sum(part.cells for part in parts),
+            total_bytes=sum(part.total_bytes for part in parts),
+            gpus=tuple(share for part in parts for share in part.gpus),
+        )
+
+    def _report_change(self) -> None:
+        if self._load_id is not None:
+            self._receive(self._load_id, self._footprint(), False)
+        self.on_change()
+
+    def _end(self, error: PunaError) -> None:
+        if self.is_alive:
+            self._death = str(error)
+            self._fail_requests(type(error))
+            for task in self._deliveries.values():
+                task.cancel()
+            self._ending.set()
+
+    async def _live(self) -> None:
+        """A stop does not cut a deployment's start short, or it would be left behind."""
+        try:
+            await self._deployment.start(self.members.update)
+        except PunaError as error:
+            self._end(error)
+        supervision = asyncio.create_task(self._supervise())
+        await self._ending.wait()
+        supervision.cancel()
+        await self._deployment.remove()
+        self.members.close()
+
+    async def _supervise(self) -> None:
+        patience = self._settings.load_timeout or math.inf
+        try:
+            await self.members.supervise(self._settings.min_replicas, patience)
+        except PunaError as error:
+            if self._load_id is not None:
+                error = WorkerDiedError(f"{self.label} is gone: {error}")
+                log.error("%s", error)
+            self._end(error)
+
+
+def _blocks(request: object, reply: list[int]) -> list[int]:
+    """Of the prompt that a replica's cache could spare this request, and then of its reply."""
+    if not isinstance(request, Generation) or request.cache_use == "off":
+        return []
+    return blocks_of(request.prompt + reply, request.adapters)

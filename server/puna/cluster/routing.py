@@ -1,0 +1,61 @@
+"""Which replica gets a prompt: the one that has read most of it, unless that is much busier."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+BLOCK_TOKENS = 16
+_REMEMBERED_BLOCKS = 2**16  # for each replica: a million tokens, in about 8 MB
+
+
+def blocks_of(tokens: Sequence[int], seed: Hashable = ()) -> list[int]:
+    """A name for each whole block, which stands for all before it too, and for `seed`."""
+    name, names = hash(seed), []
+    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
+        names.append(name := hash((name, *tokens[end - BLOCK_TOKENS : end])))
+    return names
+
+
+class Prefixes:
+    """What a replica was given lately. It is a guess at its cache: a wrong one costs only time."""
+
+    def __init__(self, limit: int = _REMEMBERED_BLOCKS) -> None:
+        self._limit = limit
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently given first
+
+    def add(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # so that a prompt's end is forgotten before its start
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._limit:
+            self._blocks.popitem(last=False)
+
+    def count_held(self, blocks: list[int]) -> int:
+        missing = (index for index, block in enumerate(blocks) if block not in self._blocks)
+        return next(missing, len(blocks))
+
+
+@dataclass(eq=False, kw_only=True)
+class Candidate:
+    busy: int = 0  # requests that its engine has, running or queued
+    chosen_at: float = 0
+    prefixes: Prefixes = field(default_factory=Prefixes)
+
+
+Chosen = TypeVar("Chosen", bound=Candidate)
+
+
+def choose(candidates: Sequence[Chosen], blocks: list[int], slots: int) -> Chosen:
+    """Each block saved is worth one more request in the way, up to half of the slots.
+
+    So the opening that a template gives to every prompt does not draw them all to one replica.
+    """
+    held = {each: each.prefixes.count_held(blocks) for each in candidates}
+    idlest = min(candidates, key=lambda each: (each.busy, -held[each], each.chosen_at))
+    worthwhile = [
+        each
+        for each in candidates
+        if each.busy - idlest.busy <= min(held[each] - held[idlest], slots / 2)
+    ]
+    return min(worthwhile, key=lambda each: (-held[each], each.busy, each.chosen_at))

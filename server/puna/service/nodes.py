@@ -1,0 +1,50 @@
+"""The machines that models run on: this one, or those of a Ray cluster."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from puna.config import Settings
+from puna.errors import PunaError
+from puna.pool import Pool
+from puna.service.catalog import Model
+
+Result = TypeVar("Result")
+
+
+class Nodes(Protocol):
+    async def at_each_home(self, work: Callable[[Path], Result]) -> list[Result]:
+        """Run this, which may block, on each machine with that machine's PUNA_HOME."""
+
+    async def remove_copies(self, files: list[Path]) -> None:
+        """Of these files of the front's, which are gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class _ThisMachine:
+    home: Path
+
+    async def at_each_home(self, work: Callable[[Path], Result]) -> list[Result]:
+        return [await asyncio.to_thread(work, self.home)]
+
+    async def remove_copies(self, files: list[Path]) -> None:
+        """It makes none."""
+
+
+def open_pool(settings: Settings) -> tuple[Pool[Model], Nodes]:
+    """Needs a running event loop."""
+    if not settings.ray_address:
+        return Pool(settings), _ThisMachine(settings.home)
+    try:
+        from puna.cluster.loading import ClusterLoader
+        from puna.cluster.nodes import Cluster
+    except ModuleNotFoundError as error:
+        raise PunaError(
+            f"--ray (PUNA_RAY_ADDRESS) needs the cluster extra ({error}). "
+            "In Puna's folder, run: python3 scripts/install.py cluster"
+        ) from None
+    cluster = Cluster(settings.ray_address)
+    return Pool(settings, partial(ClusterLoader, cluster)), cluster

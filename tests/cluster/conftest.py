@@ -1,0 +1,1 @@
+collect_ignore = ["live"]  # which `make test-cluster` names
