@@ -8,6 +8,7 @@ PunaError             500  something broke that the caller cannot mend
 ├── WorkerDiedError   500  a child process ended while it had work
 ├── NotFoundError     404
 ├── TooLargeError     413
+├── ClientLeftError   499  as in nginx; only the log and the metrics see it
 ├── UpstreamError     502  a hub or registry failed
 └── BusyError         503  the queue is full
 
@@ -52,6 +53,10 @@ class NotFoundError(PunaError):
 
 class TooLargeError(PunaError):
     status = 413
+
+
+class ClientLeftError(PunaError):
+    status = 499
 
 
 class UpstreamError(PunaError):

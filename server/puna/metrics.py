@@ -13,8 +13,8 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from puna.tracing import note
-from puna.types import CacheSource, Finish
+from puna.tracing import note, tally
+from puna.types import CacheSource, Finish, Spent
 
 MOST_MODELS = 100  # whose series are kept; a server that makes models all day would have no end
 
@@ -80,6 +80,21 @@ def count_exit(model: str, *, was_planned: bool) -> None:
         _restarts.labels(_tracked(model)).inc()
 
 
+def count_spent(model: str, spent: Spent) -> None:
+    model = _tracked(model)
+    _read.labels(model).inc(spent.read)
+    _cached.labels(model, _SOURCES[spent.cached_from]).inc(spent.cached)
+    _generated.labels(model).inc(spent.generated)
+    _drafted.labels(model).inc(spent.drafted)
+    _accepted.labels(model).inc(spent.accepted)
+
+
+def count_embedded(model: str, tokens: int) -> None:
+    note(model=model)
+    tally(prompt_tokens=tokens)
+    count_spent(model, Spent(read=tokens))
+
+
 @contextmanager
 def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable[[Finish], None]]:
     """Around a reply, from when it is submitted. Gives the function that takes its `Finish`."""
@@ -91,7 +106,8 @@ def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable
         ending = finish.reason
         _count_finish(_tracked(model), prompt_count, preparing_ns, finish)
 
-    note(model=model, prompt_tokens=prompt_count)
+    note(model=model)
+    tally(prompt_tokens=prompt_count)
     try:
         yield finished
     except Exception:
@@ -109,12 +125,16 @@ def _count_finish(model: str, prompt_count: int, preparing_ns: int, finish: Fini
     _queue_wait.labels(model).observe(finish.queue_ns / 1e9)
     if finish.eval_count > 1:
         _per_token.labels(model).observe(finish.eval_ns / (finish.eval_count - 1) / 1e9)
-    _read.labels(model).inc(prompt_count - finish.cached_count)
-    _cached.labels(model, _SOURCES[finish.cached_from]).inc(finish.cached_count)
-    _generated.labels(model).inc(finish.eval_count)
-    _drafted.labels(model).inc(finish.drafted_count)
-    _accepted.labels(model).inc(finish.accepted_count)
-    note(cached_tokens=finish.cached_count, generated_tokens=finish.eval_count)
+    spent = Spent(
+        prompt_count - finish.cached_count,
+        finish.cached_count,
+        finish.cached_from,
+        finish.eval_count,
+        finish.drafted_count,
+        finish.accepted_count,
+    )
+    count_spent(model, spent)
+    tally(cached_tokens=spent.cached, generated_tokens=spent.generated)
 
 
 def _tracked(model: str) -> str:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 class Trace:
     id: str
     task: asyncio.Task[object]  # that serves the request
-    facts: dict[str, str | int] = field(default_factory=dict)  # for its own line in the log
+    # For its own line in the log.
+    facts: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_open(self) -> bool:
@@ -33,7 +35,14 @@ def current_trace() -> Trace | None:
     return trace if trace and trace.is_open else None
 
 
-def note(**facts: str | int) -> None:
+def note(**facts: str) -> None:
     """Add to the request's line in the log. Never give this a user's text."""
     if trace := current_trace():
         trace.facts.update(facts)
+
+
+def tally(**counts: int) -> None:
+    """Add to the numbers on that line, as a request may have several replies."""
+    if trace := current_trace():
+        for name, count in counts.items():
+            trace.counts[name] = trace.counts.get(name, 0) + count

@@ -8,6 +8,8 @@ CacheUse = Literal["all", "read-only", "off"]
 CacheSource = Literal["a slot", "RAM", "disk"]
 
 FIRST_IMAGE_TOKEN = 2**31  # in a prompt, ids from here on stand for the cells of an image
+# In a message's text, where its next image goes. Half a surrogate pair, which no request can hold.
+IMAGE_PLACE = "\ud800"
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +197,18 @@ class Finish:
     accepted_count: int = 0  # those of them that were right
     stop_string: str = ""  # that ended it
     prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
+
+
+@dataclass(frozen=True, slots=True)
+class Spent:
+    """The tokens that a request cost. For one that was cancelled, this is all that is reported."""
+
+    read: int = 0
+    cached: int = 0
+    cached_from: CacheSource = "a slot"
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True, slots=True)

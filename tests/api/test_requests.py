@@ -9,8 +9,8 @@ import pytest
 from puna.api.anthropic.wire import MessagesBody
 from puna.api.images import decode_image
 from puna.api.openai.chat import ChatBody
-from puna.api.openai.choices import variations
 from puna.api.openai.completions import CompletionBody
+from puna.api.openai.fanning import variations
 from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.wire import ResponseBody
 from puna.errors import BadRequestError

@@ -8,6 +8,7 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from puna.errors import ClientLeftError
 from puna.metrics import count_request
 from puna.tracing import Trace, begin_trace
 
@@ -16,7 +17,6 @@ log = logging.getLogger(__name__)
 ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's clients look, and Anthropic's
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _LONGEST_PATH = 200
-_CLIENT_LEFT = 499  # as in nginx
 
 
 class AccessLog:
@@ -24,7 +24,7 @@ class AccessLog:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.perf_counter(), _CLIENT_LEFT
+        started, status = time.perf_counter(), ClientLeftError.status
         given = Headers(scope=scope).get(ID_HEADERS[0], "")
         trace = begin_trace(given if _USABLE_ID.fullmatch(given) else secrets.token_hex(8))
 
@@ -50,6 +50,7 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
         "duration_ms": round(seconds * 1000, 1),
         "client": scope["client"][0] if scope["client"] else "",
         **trace.facts,
+        **trace.counts,
     }
     details = " ".join(f"{name}={value}" for name, value in fields.items())
     fields |= {"method": method, "path": path, "status": status}

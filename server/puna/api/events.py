@@ -5,6 +5,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from fastapi import Response
@@ -23,6 +24,17 @@ def new_id(prefix: str) -> str:
 
 def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
+
+
+async def without_reply(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
+    """For a limit of no tokens. The engine has been asked for one, which is its least."""
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Done):
+                usage = event.usage and replace(event.usage, eval_count=0)
+                yield replace(event, reason="length", usage=usage)
+            elif not isinstance(event, Delta):
+                yield event
 
 
 class Transcript(Framing, ABC, Generic[Input]):

@@ -21,6 +21,7 @@ _LOCAL_ORIGINS = (
 )
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
 _OPEN_PATHS = ("/", "/health", "/api/version")
+_LACKS_KEY = "puna.lacks_key"
 
 
 class Guards:
@@ -38,17 +39,28 @@ class Guards:
         app = self._app
         if self._checks_host and not self._is_local(host):
             app = _refusal(path, 403, f"the Host {host!r} is not this machine")
-        elif origin and not self._origins.fullmatch(origin):
+        elif origin and not self._allows(origin, host):
             message = f"the Origin {origin!r} is not allowed; add it to OLLAMA_ORIGINS"
             app = _refusal(path, 403, message)
         else:
             send = _allowing(origin, send) if origin else send
             if origin and scope["method"] == "OPTIONS":  # a browser sends no key with this
                 app = _preflight(headers)
-            elif path not in _OPEN_PATHS and (fault := self._key_fault(headers)):
-                app = _refusal(path, 401, fault)
-                app.headers["WWW-Authenticate"] = "Bearer"
+            elif fault := self._key_fault(headers):
+                scope[_LACKS_KEY] = True
+                if path not in _OPEN_PATHS:
+                    app = _refusal(path, 401, fault)
+                    app.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)
+
+    def _allows(self, origin: str, host: str) -> bool:
+        """A proxy may serve a page and the API under one name. A page that rebinds its own name to
+        this machine looks the same, so that takes a local name or a key.
+        """
+        if self._origins.fullmatch(origin):
+            return True
+        is_own = origin in (f"http://{host}", f"https://{host}")
+        return is_own and (self._key_digest is not None or self._is_local(host))
 
     def _key_fault(self, headers: Headers) -> str:
         """Either header will do: Anthropic's clients may send both, one with a placeholder."""
@@ -71,6 +83,11 @@ class Guards:
             return ipaddress.ip_address(host).is_private
         except ValueError:
             return False
+
+
+def lacks_key(scope: Scope) -> bool:
+    """For an open route, which tells such a client less."""
+    return _LACKS_KEY in scope
 
 
 def _digest(key: str) -> bytes:

@@ -44,6 +44,8 @@ async def metrics(request: Request) -> Response:
 
 
 async def _read(worker: Worker, slots: int) -> dict[str, int]:
+    if worker.load.engine and worker.load.engine.embedding:  # it takes every request at once
+        slots = worker.generating
     running = sum(min(share.generating, slots) for share in worker.shares)
     reading = {
         "puna_replicas": len(worker.shares) if worker.is_ready else 0,

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from puna.api.faults import error_body
-from puna.errors import BusyError, PunaError
+from puna.errors import BusyError, ClientLeftError, PunaError
 from puna.types import Delta, Progress
 
 log = logging.getLogger(__name__)
@@ -76,9 +76,12 @@ def error_response(path: str, error: Exception) -> Response:
 
 def _named(error: Exception) -> PunaError:
     if isinstance(error, ClientDisconnect):
-        return PunaError("the client left")
+        return ClientLeftError("the client left")
     if not isinstance(error, PunaError):
-        log.error("a request failed", exc_info=None if isinstance(error, OSError) else error)
+        if isinstance(error, OSError):
+            log.error("a request failed: %s", error)
+        else:
+            log.error("a request failed", exc_info=error)
         return PunaError(f"{type(error).__name__}: {error}")
     if error.status >= 500:
         log.error("%s", error)

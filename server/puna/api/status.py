@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from puna.api.bodies import service_of
+from puna.api.guards import lacks_key
 from puna.api.responses import Line, json_response
 from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
@@ -39,7 +40,8 @@ async def health(request: Request) -> Response:
     totals = {
         key: sum(model[key] for model in models) for key in ("slots_idle", "slots_processing")
     }
-    return json_response({"status": "ok", **totals, "models": models})
+    named = {} if lacks_key(request.scope) else {"models": models}
+    return json_response({"status": "ok", **totals, **named})
 
 
 def _health_of(resident: Resident[Model], slots: int) -> Line:

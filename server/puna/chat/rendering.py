@@ -65,9 +65,11 @@ def _render_escaped(
             text = _render_open(template, folded, markers)
         except TemplateError:
             raise refusal from None
+        # A warning is logged, so it repeats only the template's own words, never a message's.
+        is_own = str(refusal).partition(": ")[2] in template.source
         warning = (
             "System messages and neighbours of one role were joined into alternating turns, "
-            f"because {refusal}"
+            f"because {refusal if is_own else 'the template refused the conversation'}"
         )
         return Rendered(PromptText(text, escape), warning)
 

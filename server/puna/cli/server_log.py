@@ -38,12 +38,17 @@ def _request_id(record: logging.LogRecord) -> str:
     return trace.id if trace else ""
 
 
+def _printable(text: str) -> str:
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+
+
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         """One line, so that no name from a request can forge another or steer a terminal."""
-        text = super().formatMessage(record).rstrip()
-        line = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
-        return f"{line} request_id={name}" if (name := _request_id(record)) else line
+        line = _printable(super().formatMessage(record).rstrip())
+        if request_id := _request_id(record):
+            line += f" request_id={request_id}"
+        return "\n".join([line, *map(_printable, getattr(record, "traceback", ()))])
 
 
 class _Json(logging.Formatter):
@@ -59,4 +64,6 @@ class _Json(logging.Formatter):
             line["request_id"] = request_id
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
+        elif relayed := getattr(record, "traceback", ()):  # a child's, as lines
+            line["traceback"] = "\n".join(relayed)
         return json.dumps(line)

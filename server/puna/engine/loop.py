@@ -18,7 +18,7 @@ from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context, Logits
 from puna.llama.positions import Grid
-from puna.types import Adapter, Delta, Demand, Finish
+from puna.types import Adapter, Delta, Demand, Finish, Spent
 
 Event = Delta | Finish | PunaError
 Events = list[tuple[int, Event]]
@@ -71,10 +71,15 @@ class Engine:
         self.scheduler.add(reply.job)
         self._context.use_threads(reply.request.threads)
 
-    def cancel(self, request_id: int) -> None:
-        if reply := self._replies.get(request_id):
-            self._end(reply.job)
-            self._sync()
+    def cancel(self, request_id: int) -> Spent | None:
+        if not (reply := self._replies.get(request_id)):
+            return None
+        job = reply.job
+        held = self.scheduler.computed(job) if job in self.scheduler.running else 0
+        read = max(0, (job.prompt_length if job.generated else held) - job.cached)
+        self._end(job)
+        self._sync()
+        return Spent(read, job.cached, job.source, job.generated, job.drafted, job.accepted)
 
     def clear_cache(self) -> None:
         """Forget every prompt but those of running jobs. The files are for the caller to remove."""

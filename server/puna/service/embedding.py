@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from puna.config import Settings
 from puna.errors import BadRequestError
+from puna.metrics import count_embedded
 from puna.options import Options, merge_options, unknown_options
 from puna.pool import Booking, Lease, Pool
 from puna.service.booking import Booker
@@ -84,6 +85,7 @@ class Embedder:
             warnings += unknown_options(request.options) + _dimension_warnings(model, request)
             work = _work(request, model, options, limit)
             values, end = await _collect(lease, work, convert)
+            count_embedded(model.name, end.tokens)
             warnings += _cut_warnings(end.cut, request, limit)
             for warning in warnings:
                 log.warning("%s: %s", model.name, warning)

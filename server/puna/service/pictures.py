@@ -14,7 +14,7 @@ from itertools import count
 from puna.errors import BadRequestError
 from puna.images import check_images
 from puna.service.catalog import Model
-from puna.types import Conversation, ImageLayout, Message, PlacedImage, PromptText
+from puna.types import IMAGE_PLACE, Conversation, ImageLayout, Message, PlacedImage, PromptText
 from puna.worker.handle import Worker
 
 _PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
@@ -99,9 +99,14 @@ def _files(conversation: Conversation) -> list[bytes]:
 
 
 def _marked(message: Message, markers: list[str]) -> Message:
-    """Each image goes to its [img-N], else to the next [img], else to the start."""
+    """Each image goes to its place, else to its [img-N], else to the next [img], else to the start."""
     if not markers:
         return message
+    if IMAGE_PLACE in message.content:
+        texts = message.content.split(IMAGE_PLACE)
+        loose = len(markers) + 1 - len(texts)  # truncation took their places with the text's start
+        places = ["".join(markers[:loose]), *markers[loose:]]
+        return replace(message, content="".join(map(str.__add__, places, texts)), images=())
     named = {int(match[1]) for match in _PLACE.finditer(message.content) if match[1]}
     numbered = {number: marker for number, marker in enumerate(markers) if number in named}
     unnamed = deque(marker for number, marker in enumerate(markers) if number not in named)

@@ -16,6 +16,7 @@ import psutil
 
 from puna.tracing import Trace
 from puna.worker.channel import LENGTH, frame
+from puna.worker.child_log import ChildLog
 from puna.worker.link import Link
 
 log = logging.getLogger(__name__)
@@ -147,11 +148,12 @@ class Child(Link, asyncio.Protocol):
         return await process.wait()
 
     async def _relay_log(self, stream: asyncio.StreamReader) -> None:
+        relay = ChildLog()
         while not stream.at_eof():
             with contextlib.suppress(ValueError):  # a line too long to be worth keeping
-                if line := (await stream.readline()).decode(errors="replace").strip():
-                    self._log_tail.append(line[:500])
-                    log.info("%s: %s", self.label, line, extra={"trace": self._sole_trace()})
+                if line := (await stream.readline()).decode(errors="replace").rstrip():
+                    self._log_tail.append(line.strip()[:500])
+                    relay.write(self.label, line, self._sole_trace())
 
     def _sole_trace(self) -> Trace | None:
         """The request that it is working for. With several, none can be named as the cause."""

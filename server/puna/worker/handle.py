@@ -5,8 +5,18 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
+from puna.metrics import count_spent
 from puna.sizes import Footprint, Gpu
-from puna.types import Adapter, Demand, Generation, Grammar, ImageLayout, PromptText, SlotState
+from puna.types import (
+    Adapter,
+    Demand,
+    Generation,
+    Grammar,
+    ImageLayout,
+    PromptText,
+    SlotState,
+    Spent,
+)
 from puna.worker.embedding_messages import Embed
 from puna.worker.link import Inbox, Link, Share
 from puna.worker.messages import (
@@ -150,6 +160,9 @@ class Worker:
             self._has_outcome.set()
             while True:
                 message = await news.next()
+                if isinstance(message, Spent):
+                    count_spent(self.name, message)
+                    continue
                 if isinstance(message, Demand):
                     self.granted_cells = await self._grant(self, message)
                     self.child.tell(Grant(self.granted_cells))

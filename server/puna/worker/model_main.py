@@ -120,6 +120,10 @@ class ModelWorker:
         self._engine.submit(reply, patches)
         self._may_have_grown |= bool(reply.job.adapters)
 
+    def _cancel(self, request_id: int) -> None:
+        if spent := self._engine.cancel(request_id):  # nobody listens under its own id any more
+            self._parent.send([(self._load_id, spent, False)])
+
     def _work(self) -> float | None:
         """Take a step, if there is one. Gives the seconds that it may then wait for a request."""
         while not self._for_the_loop.empty():
@@ -168,7 +172,7 @@ class ModelWorker:
                 self._for_the_loop.put(partial(self._submit, reply, patches))
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
-                    self._for_the_loop.put(partial(self._engine.cancel, request_id))
+                    self._for_the_loop.put(partial(self._cancel, request_id))
             case Grant() | MeasureGpus() | LimitSnapshots() | CountCells():
                 self._dispatch_memory(request_id, request)
             case ScoringRequest():

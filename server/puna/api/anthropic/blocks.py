@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from puna.api.agents import as_parts, joined, with_tool_names
 from puna.api.images import decode_image
+from puna.api.parts import as_parts, in_lower_case, joined, with_tool_names
+from puna.api.tools import warn_once
 from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
 from puna.validation import Fields
@@ -16,7 +17,9 @@ from puna.validation import Fields
 # Claude Code opens its system prompt with this line for Anthropic's accounts. It differs at every
 # turn, so nothing after it would ever be found in the cache.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-[a-z-]+:[^\n]*\n*")
-_NOT_CONTENT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_TEXT_SOURCES = ("text", "content")
+_NOT_CONTENT = ("thinking", "redacted_thinking")
+_OF_BUILT_IN_TOOLS = ("_tool_use", "_tool_result")  # how their types end
 
 
 def _as_source(value: object) -> object:
@@ -51,7 +54,7 @@ Blocks = Annotated[list[Block], BeforeValidator(as_parts)]
 
 
 class Turn(Fields):
-    role: Literal["user", "assistant", "system"]
+    role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(in_lower_case)]
     content: Blocks
 
 
@@ -60,7 +63,7 @@ def messages_of(system: list[Block], turns: list[Turn]) -> tuple[Message, ...]:
     opening = joined(
         "system", (_ATTRIBUTION.sub("", p) if isinstance(p, str) else p for p in parts)
     )
-    messages = [opening] if opening.content or opening.images else []
+    messages = [opening] if opening.content else []
     has_begun = False
     for index, turn in enumerate(turns):
         has_begun = has_begun or turn.role != "system"
@@ -80,6 +83,8 @@ def _messages(role: str, blocks: list[Block], field: str) -> Iterator[Message]:
             if not block.name:
                 raise BadRequestError(f"{field}[{index}].name: Field required")
             calls.append(ToolCall(block.name, block.input, block.id, len(calls)))
+        elif block.type.endswith(_OF_BUILT_IN_TOOLS):
+            warn_once(f"Puna has no built-in tools, so {block.type[:64]!r} blocks are left out")
         elif block.type not in _NOT_CONTENT:
             parts += _content(block, f"{field}[{index}]")
     yield from results
@@ -89,9 +94,17 @@ def _messages(role: str, blocks: list[Block], field: str) -> Iterator[Message]:
 
 
 def _result(block: Block, field: str) -> Message:
-    message = joined("tool", _contents(block.content, field))
+    message = joined("tool", _contents([*map(_readable, block.content)], field))
     text = f"Error: {message.content}" if block.is_error else message.content
     return replace(message, content=text, tool_call_id=block.tool_use_id)
+
+
+def _readable(block: Block) -> Block:
+    """A result stays in an agent's history, so to refuse it would refuse every later turn."""
+    if block.type != "document" or (block.source and block.source.type in _TEXT_SOURCES):
+        return block
+    warn_once("Puna reads no PDF, so the model is told that a tool's document was left out")
+    return Block(type="text", text="[A document that cannot be read here was left out.]")
 
 
 def _contents(blocks: list[Block], field: str) -> list[str | bytes]:
@@ -110,7 +123,7 @@ def _content(block: Block, field: str) -> list[str | bytes]:
             return [decode_image(source.data, f"{field}.source.data")]
         case "image", _:
             raise BadRequestError(f"{field}.source: Puna fetches no URL or file; send base64")
-        case "document", "text" | "content":
+        case "document", kind if kind in _TEXT_SOURCES:
             inner = _contents(source.content, f"{field}.source.content")
             return [block.title, block.context, source.data, *inner]
         case "document", _:

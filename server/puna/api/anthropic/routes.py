@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter, Request, Response
 
-from puna.api.agents import without_reply
 from puna.api.anthropic.transcript import MessageTranscript
 from puna.api.anthropic.wire import CountBody, MessagesBody
 from puna.api.bodies import read_body, service_of
+from puna.api.events import without_reply
 from puna.api.responses import json_response
 from puna.service.counting import count_prompt
 

@@ -5,15 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from puna.api.agents import (
-    Body,
-    Effort,
-    function_tool,
-    leave_out_built_in_tools,
-    schema_grammar,
-    think_for,
-)
+from puna.api.agents import Body, Effort, schema_grammar, think_for
 from puna.api.anthropic.blocks import Blocks, Turn, messages_of
+from puna.api.tools import function_tool, leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.options import Strings
 from puna.service.requests import Request, ToolChoice
@@ -26,6 +20,7 @@ class Tool(Fields):
     name: str = ""
     description: str = ""
     input_schema: dict[str, Any] | None = None
+    strict: bool = False
 
     @property
     def is_built_in(self) -> bool:
@@ -89,9 +84,11 @@ class CountBody(Body):
             **options,
         )
         budget = self.thinking.budget_tokens if self.thinking else None
+        choice = self.tool_choice.choice()
+        report_strictness(choice, is_strict=any(tool.strict for tool in self.tools))
         return replace(
             request,
-            tool_choice=self.tool_choice.choice(),
+            tool_choice=choice,
             thinking_budget=request.thinking_budget if budget is None else budget,
             may_drop_thinking=True,  # clients ask it of every model
         )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
-from puna.api.agents import Effort, think_for, with_tool_names
+from puna.api.agents import Effort, think_for
 from puna.api.events import Event, arguments_text
 from puna.api.openai.choices import Choice, ChoicesTranscript, logprob_entry
 from puna.api.openai.wire import (
@@ -16,11 +16,14 @@ from puna.api.openai.wire import (
     Limit,
     Parts,
     Reasoning,
+    Tools,
     message_of,
 )
+from puna.api.parts import in_lower_case, with_tool_names
 from puna.api.responses import Line, folded, without_empty
+from puna.api.tools import leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
-from puna.service.requests import Request, Started
+from puna.service.requests import Request, Started, ToolChoice
 from puna.types import Conversation, Delta, Message, ToolCall
 from puna.validation import Fields, Integer
 
@@ -36,7 +39,8 @@ class Call(Fields):
 
 
 class ChatMessage(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    # Some templates know roles of their own, such as Granite's "control".
+    role: Annotated[str, Field(pattern=r"^[a-z][\w-]{0,63}$"), BeforeValidator(in_lower_case)]
     content: Parts = Field(default_factory=list)
     refusal: str = ""
     reasoning: str = ""
@@ -45,13 +49,9 @@ class ChatMessage(Fields):
     tool_calls: list[Call] = Field(default_factory=list)
     tool_call_id: str = ""
 
-    @field_validator("role", mode="before")
-    @classmethod
-    def _in_lower_case(cls, role: object) -> object:
-        return role.lower() if isinstance(role, str) else role
-
     def to_message(self, field: str) -> Message:
-        message = message_of(self.role, self.content, f"{field}.content")
+        role = "tool" if self.role == "function" else self.role
+        message = message_of(role, self.content, f"{field}.content")
         calls = tuple(
             ToolCall(call.function.name, call.function.arguments, call.id, index)
             for index, call in enumerate(self.tool_calls)
@@ -61,7 +61,7 @@ class ChatMessage(Fields):
             content=message.content or self.refusal,
             thinking=self.reasoning or self.reasoning_content,
             tool_calls=calls,
-            tool_name=self.name if self.role == "tool" else "",
+            tool_name=self.name if role == "tool" else "",
             tool_call_id=self.tool_call_id,
         )
 
@@ -70,11 +70,16 @@ class Declaration(Fields):
     name: str = Field(min_length=1)
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class Tool(Fields):
-    type: Literal["function"] = "function"
-    function: Declaration
+    type: str = ""
+    function: Declaration | None = None
+
+    @property
+    def is_built_in(self) -> bool:
+        return not self.function and self.type not in ("", "function", "custom")
 
 
 class TemplateSwitches(Fields):
@@ -106,22 +111,33 @@ class ChatBody(ChoicesBody):
         messages = with_tool_names(
             message.to_message(f"messages[{index}]") for index, message in enumerate(self.messages)
         )
-        for index, tool in enumerate(self.tools):
-            Tool.read(tool, within=f"tools[{index}]")
-            if "name" not in tool.get("function", ()):  # but in another case
-                raise BadRequestError(f"tools[{index}].function.name: Field required")
-        tools = self.tool_choice.allowed(tuple(self.tools))
+        choice = self.tool_choice.choice(is_parallel=self.parallel_tool_calls)
+        tools = self.tool_choice.allowed(self._functions(choice))
         request = self.request_for(
             Conversation(messages, tools, self._think()),
             self.shape(),
-            num_predict=self.max_completion_tokens or self.max_tokens,
+            num_predict=self.max_completion_tokens or self.max_tokens or None,
             repeat_penalty=self.repetition_penalty,
         )
         return replace(
             request,
             top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
-            tool_choice=self.tool_choice.choice(is_parallel=self.parallel_tool_calls),
+            tool_choice=choice,
         )
+
+    def _functions(self, choice: ToolChoice) -> Tools:
+        functions, built_in = [], []
+        for index, entry in enumerate(self.tools):
+            tool = Tool.read(entry, within=f"tools[{index}]")
+            if tool.is_built_in:
+                built_in.append(tool.type)
+            elif tool.function and "name" in entry.get("function", ()):  # not in another case
+                report_strictness(choice, is_strict=tool.function.strict)
+                functions.append(entry)
+            else:
+                raise BadRequestError(f"tools[{index}].function: must be an object with a name")
+        leave_out_built_in_tools(built_in, has_others=bool(functions))
+        return tuple(functions)
 
     def _think(self) -> bool | str | None:
         level = think_for(self.reasoning.effort or self.reasoning_effort)

@@ -1,69 +1,16 @@
-"""Several replies to one request: `n` of them to each of its prompts."""
+"""What the replies of chat and text completions have in common."""
 
-import asyncio
 import time
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from puna.api.events import Event, Transcript, new_id
+from puna.api.openai.fanning import Numbered
 from puna.api.openai.wire import ChoicesBody
 from puna.api.responses import Line
-from puna.service.requests import Done, Request
+from puna.service.requests import Done
 from puna.types import Delta, Logprob
-
-Numbered = tuple[int, Event]
-
-
-def variations(request: Request, count: int) -> list[Request]:
-    """The first is the request itself. The others must not share its seed, or the model's."""
-    seed = request.options.get("seed")
-    seeds: list[float] = [-1] * (count - 1)
-    if isinstance(seed, int | float) and seed != -1:
-        seeds = [seed + number for number in range(1, count)]
-    # The first scores the prompt for all of them.
-    others = (replace(request, options=request.options | {"seed": each}) for each in seeds)
-    return [request, *(replace(other, scores_prompt=False) for other in others)]
-
-
-async def side_by_side(
-    reply: Callable[[Request], AsyncGenerator[Event]], requests: list[Request], *, at_once: int
-) -> AsyncGenerator[Numbered]:
-    """Every reply's events, with its number. One fault ends them all.
-
-    The scheduler reads a prompt that they share once. More than it has slots for would only fill
-    the queue, ahead of other clients.
-    """
-    if len(requests) == 1:
-        async with aclosing(reply(requests[0])) as events:
-            async for event in events:
-                yield 0, event
-        return
-    waiting = enumerate(requests)
-    arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue()
-
-    async def work() -> None:
-        try:
-            for number, request in waiting:
-                async with aclosing(reply(request)) as events:
-                    async for event in events:
-                        arrivals.put_nowait((number, event))
-        except Exception as error:
-            arrivals.put_nowait(error)
-
-    workers = [asyncio.create_task(work()) for _ in requests[:at_once]]
-    try:
-        left = len(requests)
-        while left:
-            arrival = await arrivals.get()
-            if isinstance(arrival, Exception):
-                raise arrival
-            left -= isinstance(arrival[1], Done)
-            yield arrival
-    finally:
-        for worker in workers:
-            worker.cancel()
 
 
 @dataclass(slots=True)

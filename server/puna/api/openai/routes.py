@@ -8,12 +8,11 @@ from functools import partial
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from puna.api.agents import without_reply
 from puna.api.bodies import read_body, service_of
-from puna.api.events import Event
+from puna.api.events import Event, without_reply
 from puna.api.openai.chat import ChatBody, ChatTranscript
-from puna.api.openai.choices import side_by_side, variations
 from puna.api.openai.completions import CompletionBody, CompletionTranscript, Prompt
+from puna.api.openai.fanning import side_by_side, variations
 from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.transcript import ResponseTranscript, ThinkingCount
 from puna.api.openai.responses.wire import ResponseBody

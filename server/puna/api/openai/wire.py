@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from puna.api.agents import Body, Effort, as_parts, joined, schema_grammar
+from puna.api.agents import Body, Effort, schema_grammar
 from puna.api.bodies import parse_json
 from puna.api.images import decode_image
+from puna.api.parts import as_parts, joined
 from puna.errors import BadRequestError
 from puna.options import Amount
 from puna.service.requests import ToolChoice
@@ -16,6 +17,7 @@ from puna.validation import Fields, Integer
 Tools = tuple[dict[str, Any], ...]
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_NESTED = ("function", "json_schema")
 
 
 def _url(value: object) -> object:
@@ -51,7 +53,7 @@ def _arguments(value: object) -> object:
     if not isinstance(value, str):
         return value
     try:
-        arguments = parse_json(value.encode()) if value.strip() else {}
+        arguments = parse_json(value.encode()) if value.strip() not in ("", "null") else {}
     except BadRequestError:
         arguments = None
     if not isinstance(arguments, dict):
@@ -73,13 +75,19 @@ class Variant(Fields):
     @classmethod
     def _flattened(cls, data: Any) -> Any:
         if isinstance(data, str):
-            return {"type": data}
-        nested = data.get(str(data.get("type"))) if isinstance(data, dict) else None
-        return nested | {"type": data["type"]} if isinstance(nested, dict) else data
+            data = {"type": data}
+        if not isinstance(data, dict):
+            return data
+        # Ollama asks for no type, and Go's clients send an empty one for none.
+        kind = data.get("type") or next((key for key in _NESTED if data.get(key)), None)
+        nested = data.get(str(kind))
+        fields = nested if isinstance(nested, dict) else data
+        return {key: value for key, value in (fields | {"type": kind}).items() if value is not None}
 
 
 class Format(Variant):
     type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
     shape: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def grammar(self, field: str) -> Grammar | None:
@@ -106,7 +114,7 @@ class ToolName(Variant):
 class Choosing(ToolName):
     """`tool_choice`."""
 
-    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"] = "auto"
+    type: Literal["auto", "none", "required", "any", "function", "custom", "allowed_tools"] = "auto"
     mode: Literal["auto", "required"] = "auto"
     tools: list[ToolName] = Field(default_factory=list)
 
@@ -119,6 +127,8 @@ class Choosing(ToolName):
                     raise BadRequestError("tool_choice: the tool's name is missing")
                 # Unlike "required", which is one call or more, this is exactly one.
                 return ToolChoice("required", qualified(self.namespace, self.name), False)
+            case "any":  # Mistral's word
+                return ToolChoice("required", is_parallel=is_parallel)
             case mode:
                 return ToolChoice(mode, is_parallel=is_parallel)
 
@@ -129,13 +139,7 @@ class Choosing(ToolName):
         return tuple(tool for tool in tools if tool["function"]["name"] in names)
 
 
-def _limit(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("must be at least 1, or -1 for no limit")
-    return value
-
-
-Limit = Annotated[Integer, AfterValidator(_limit)]
+Limit = Annotated[Integer, Field(ge=-2)]  # as in Ollama, 0 is not set and less is no limit
 
 
 class StreamOptions(Fields):

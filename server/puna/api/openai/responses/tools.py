@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from puna.api.agents import function_tool, leave_out_built_in_tools
 from puna.api.events import arguments_text
 from puna.api.openai.wire import Variant, qualified
 from puna.api.responses import Line, without_empty
+from puna.api.tools import function_tool, leave_out_built_in_tools
 from puna.errors import BadRequestError
 from puna.types import ToolCall
 from puna.validation import Fields
@@ -26,6 +26,7 @@ class Tool(Variant):
     name: str = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
     format: InputFormat = Field(default_factory=InputFormat)
     tools: list["Tool"] = Field(default_factory=list)  # of a namespace
 
@@ -59,6 +60,10 @@ class Toolbox:
                 else:
                     built_in.append(tool.type)
         leave_out_built_in_tools(built_in, has_others=bool(self._offers))
+
+    @property
+    def is_strict(self) -> bool:
+        return any(offer.tool.strict for offer in self._offers.values())
 
     def functions(self) -> tuple[dict[str, Any], ...]:
         return tuple(

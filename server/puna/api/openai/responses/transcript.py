@@ -189,7 +189,7 @@ def _event(name: str, /, **fields: object) -> Line:
 
 def _new_response(body: ResponseBody, request: Request) -> Line:
     choice = body.tool_choice
-    is_mode = choice.type in ("auto", "none", "required")
+    is_mode = not (choice.name or choice.tools)
     return {
         "id": new_id("resp_"),
         "object": "response",
@@ -211,7 +211,9 @@ def _new_response(body: ResponseBody, request: Request) -> Line:
         "temperature": request.options.get("temperature"),
         "top_p": request.options.get("top_p"),
         "text": {"format": body.text.format.model_dump(by_alias=True, exclude_none=True)},
-        "tool_choice": choice.type if is_mode else choice.model_dump(exclude_unset=True),
+        "tool_choice": request.tool_choice.mode
+        if is_mode
+        else choice.model_dump(exclude_unset=True),
         "tools": body.tools,
         "truncation": body.truncation,
     }

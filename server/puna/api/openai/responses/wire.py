@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from puna.api.agents import Body, joined, think_for, with_tool_names
+from puna.api.agents import Body, think_for
 from puna.api.openai.responses.tools import INPUT, Toolbox
 from puna.api.openai.wire import (
     Arguments,
@@ -19,6 +19,8 @@ from puna.api.openai.wire import (
     message_of,
     qualified,
 )
+from puna.api.parts import joined, with_tool_names
+from puna.api.tools import report_strictness
 from puna.errors import BadRequestError
 from puna.service.requests import Request
 from puna.types import Conversation, Message, ToolCall
@@ -94,6 +96,7 @@ def _in_turns(messages: list[Message]) -> list[Message]:
             content="\n\n".join(filter(None, (turn.content, message.content))),
             thinking="\n\n".join(filter(None, (turn.thinking, message.thinking))),
             tool_calls=(*turn.tool_calls, *calls),
+            images=turn.images + message.images,
         )
     return turns
 
@@ -136,15 +139,17 @@ class ResponseBody(Body):
             prompt="Puna stores no prompts; send instructions",
             moderation="Puna does not moderate",
         )
+        choice = self.tool_choice.choice(is_parallel=self.parallel_tool_calls)
+        report_strictness(choice, is_strict=toolbox.is_strict)
         tools = self.tool_choice.allowed(toolbox.functions())
         conversation = Conversation(self._messages(), tools, think_for(self.reasoning.effort))
         shape = self.text.format.grammar("text.format")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return replace(
-            self.request_for(conversation, shape, num_predict=self.max_output_tokens),
+            self.request_for(conversation, shape, num_predict=self.max_output_tokens or None),
             truncate=self.truncation == "auto",
             top_logprobs=self.top_logprobs if has_logprobs else None,
-            tool_choice=self.tool_choice.choice(is_parallel=self.parallel_tool_calls),
+            tool_choice=choice,
             may_drop_thinking=True,  # Codex asks it of every model
         )
 
