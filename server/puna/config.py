@@ -170,6 +170,8 @@ class Settings(LogSettings):
     spread: Switch = Field(False, alias="OLLAMA_SCHED_SPREAD")
     llm_library: str = Field("", alias="OLLAMA_LLM_LIBRARY")
     load_timeout: Seconds = Field(300, alias="OLLAMA_LOAD_TIMEOUT")
+    hang_timeout: Seconds = Field(30, alias="PUNA_HANG_TIMEOUT")
+    drain_timeout: Seconds = Field(5, alias="PUNA_DRAIN_TIMEOUT", ge=0, le=86400)
     log_requests: Switch = Field(False, alias="OLLAMA_DEBUG_LOG_REQUESTS")
     cache_ram: Size | None = Field(None, alias="PUNA_CACHE_RAM", validate_default=False)
     cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")

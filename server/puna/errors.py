@@ -10,7 +10,7 @@ PunaError             500  something broke that the caller cannot mend
 ├── TooLargeError     413
 ├── ClientLeftError   499  as in nginx; only the log and the metrics see it
 ├── UpstreamError     502  a hub or registry failed
-└── BusyError         503  the queue is full
+└── BusyError         503  the queue is full, or a model is resting after crashes
 
 They cross process boundaries by pickle, so each takes its message as its only argument.
 """
@@ -65,3 +65,7 @@ class UpstreamError(PunaError):
 
 class BusyError(PunaError):
     status = 503
+
+    def __init__(self, message: str, *, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # in seconds

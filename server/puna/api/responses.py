@@ -70,7 +70,7 @@ def json_response(
 
 def error_response(path: str, error: Exception) -> Response:
     named = _named(error)
-    headers = {"Retry-After": "1"} if isinstance(named, BusyError) else None
+    headers = {"Retry-After": str(named.retry_after)} if isinstance(named, BusyError) else None
     return json_response(error_body(path, named.status, named), named.status, headers)
 
 

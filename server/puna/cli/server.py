@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
+import os
 import signal
 import socket
 import time
@@ -24,7 +26,7 @@ from puna.store.names import ModelName
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 2
-_DRAIN_SECONDS = 5
+_SAVING_SECONDS = 4  # after the default drain, within the ten that Docker allows
 
 
 def serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
@@ -45,17 +47,20 @@ class _Server(uvicorn.Server):
                 server_header=False,
                 proxy_headers=False,
                 timeout_keep_alive=75,  # above the clients' own, so that they are the ones to close
-                timeout_graceful_shutdown=_DRAIN_SECONDS + 1,
+                timeout_graceful_shutdown=math.ceil(service.settings.drain_timeout) + 1,
             )
         )
         self._service = service
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Replies and transfers get a moment to end, and the rest an error line."""
+        seconds = self._service.settings.drain_timeout
+        log.info("shutting down: running requests have %g s (PUNA_DRAIN_TIMEOUT)", seconds)
+        deadline = time.monotonic() + seconds + _SAVING_SECONDS
         draining = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([draining], timeout=_DRAIN_SECONDS)
+        await asyncio.wait([draining], timeout=seconds)
         self._replies.cut()
-        await self._service.close()
+        await self._service.close(deadline - time.monotonic())
         await draining
 
 
@@ -69,9 +74,11 @@ async def _serve(settings: Settings, listener: socket.socket, models_to_pull: li
         gc.freeze()  # a full collection would otherwise walk every import between two tokens
         address = Address(settings.address.host, listener.getsockname()[1])
         log.info("Puna is ready on %s, with the models in %s", address.url, settings.models)
+        # uvicorn raises the signal again after its shutdown, which would read as a failure.
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
         await server.serve([listener])
     finally:
-        await service.close()
+        await service.close(_SAVING_SECONDS)
 
 
 async def _unless_terminated(work: Coroutine[None, None, None]) -> bool:

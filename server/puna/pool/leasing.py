@@ -65,9 +65,11 @@ class Pool(Generic[Model]):
                 may_retry = False
 
     async def unload(self, weights: Weights) -> None:
-        """Unload now, or when the running requests have ended."""
+        """Unload now, or when the running requests have ended. Its crashes are forgotten too."""
+        twins = [replace(weights, is_embedding_apart=each) for each in (False, True)]
+        for twin in twins:
+            self._loader.crashes.forget(twin)
         for roster in (self._models, self._vocabularies):
-            twins = (replace(weights, is_embedding_apart=each) for each in (False, True))
             for resident in [each for twin in twins for each in roster.stretches_of(twin)]:
                 resident.keep_alive, resident.told_at = 0, time.monotonic()
                 if not resident.users:
@@ -78,12 +80,12 @@ class Pool(Generic[Model]):
         """Wait until the workers that are leaving have saved their prompts and freed memory."""
         await self._models.settle()
 
-    async def close(self) -> None:
+    async def close(self, saving_seconds: float) -> None:
         for roster in (self._models, self._vocabularies):
             for resident in roster.residents:
                 roster.drop(resident, "the server is shutting down")
         self._processes.close()
-        await self._processes.ended()
+        await self._processes.ended(saving_seconds)
         await self._models.settle()
 
     async def _admit(self, booking: Booking[Model]) -> tuple[Lease[Model], bool]:

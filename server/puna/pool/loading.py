@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from puna.config import Settings
-from puna.errors import BadRequestError, BusyError, PunaError
+from puna.errors import BadRequestError, BusyError, PunaError, WorkerDiedError
 from puna.fit.layers import Plan, Wish, after_failure
 from puna.metrics import count_exit, count_load
+from puna.pool.crashes import Crashes
 from puna.pool.memory import Memory
 from puna.pool.placing import NoRoomError, Place, Placer
 from puna.pool.processes import Process, Processes, StalledError
@@ -48,6 +49,8 @@ class Loader(Generic[Model]):
         self._models = models
         self._vocabularies = vocabularies
         self._processes = processes
+        self.crashes = Crashes()
+        self._hang_timeout = settings.hang_timeout
         self._limit = settings.max_loaded_models
         self._memory = Memory(models, int(settings.gpu_overhead))
         self._placer = Placer(models, self._memory, processes)
@@ -55,10 +58,16 @@ class Loader(Generic[Model]):
         self._overran: dict[Weights, Plan] = {}  # of workers whose GPU ran out in a reply
 
     async def load(self, booking: Booking[Model]) -> Lease[Model]:
+        if booking.engine:
+            self.crashes.require_rested(booking.name, booking.weights)
         try:
-            return await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
+            lease = await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
         except PunaError as error:
+            if isinstance(error, WorkerDiedError):
+                self.crashes.note(booking.name, booking.weights, str(error))
             raise type(error)(f"{booking.name} could not be loaded: {error}") from None
+        lease.worker.kill_if_it_hangs(self._hang_timeout)
+        return lease
 
     async def load_model(self, booking: Booking[Model]) -> Lease[Model]:
         """Find it a place and start its worker, which is the step that a cluster does otherwise."""
@@ -164,6 +173,10 @@ class Loader(Generic[Model]):
 
     def _after_exit(self, worker: Worker, process: Process, plan: Plan) -> None:
         count_exit(worker.name, was_planned=process.child.is_retired)
+        if worker.has_served:
+            self.crashes.forget(worker.load.weights)
+        if not process.child.is_retired:
+            self.crashes.note(worker.name, worker.load.weights, worker.child.death)
         if plan.split and _OUT_OF_MEMORY.search(worker.child.death):
             self._overran[worker.load.weights] = plan
         self._memory.share_out_snapshots()

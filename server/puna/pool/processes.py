@@ -90,7 +90,14 @@ class Processes:
             if child.is_alive:
                 child.stop("the server is shutting down")
 
-    async def ended(self) -> None:
+    async def ended(self, seconds: float) -> None:
+        """Wait until all have gone. Those that are still saving after this time are killed."""
+        if self._children:
+            await asyncio.wait([child.life for child in self._children], timeout=seconds)
+        for child in self._children:
+            if child.is_retired and not child.life.done():
+                log.warning("%s had no time left to save all its prompts", child.label)
+                child.stop("the server is shutting down")
         await asyncio.gather(self._report, *(child.life for child in self._children))
 
     def _start(self, *, use_gpus: bool) -> Child:

@@ -36,7 +36,7 @@ class Service:
         """Needs a running event loop."""
         pool, nodes = open_pool(settings)
         store = Store(settings.models, Folders(settings.model_dirs, describe_weights))
-        templating = Templating()
+        templating = Templating(settings.hang_timeout)
         catalog = Catalog(store, settings)
         catalog.start()
         generator = Generator(settings, catalog, templating, pool)
@@ -58,7 +58,7 @@ class Service:
             embedder,
         )
 
-    async def close(self) -> None:
-        await self.pool.close()
+    async def close(self, saving_seconds: float) -> None:
+        await self.pool.close(saving_seconds)
         await self.templating.close()
         await self.catalog.close()

@@ -39,8 +39,8 @@ class Binding:
 
 
 class Templating:
-    def __init__(self) -> None:
-        self._sandbox = Sandbox()
+    def __init__(self, hang_timeout: float) -> None:
+        self._sandbox = Sandbox(hang_timeout)
         self._results: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def close(self) -> None:

@@ -35,6 +35,7 @@ from puna.worker.messages import (
     LimitSnapshots,
     ListSlots,
     Load,
+    Ping,
     Retire,
     Weights,
 )
@@ -116,6 +117,8 @@ class EmbeddingLoop:
                 self._parent.answer(request_id, lambda: 0)  # it keeps nothing between batches
             case ClearCache():
                 self._parent.answer(request_id, lambda: None)
+            case Ping():
+                self._news.put(partial(self._parent.answer, request_id, lambda: None))
             case Retire():
                 os._exit(0)  # it has nothing to save
             case _:

@@ -33,14 +33,17 @@ from puna.worker.messages import (
     Load,
     Loaded,
     MeasureGpus,
+    Ping,
     Retire,
     Tokenize,
 )
+from puna.worker.watchdog import watch_for_hangs
 
 log = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 30
 _KEEP_POLL_SECONDS = 0.05
+_GPU_PATIENCE = 10  # times the usual, as what a GPU computes does not show as work of the process
 
 
 class Worker:
@@ -53,9 +56,11 @@ class Worker:
         self.footprint = Footprint()
         self.granted_cells = 0  # that the KV cache is moving to
         self.generating = 0  # requests that the engine has, running or queued
+        self.has_served = False  # a request, to its end
         self.child = child
         child.label = f"the worker of {load.name}"
         self._grant = grant
+        self._awaits_grant = False
         self._outcome: Loaded | PunaError | None = None
         self._has_outcome = asyncio.Event()
         self._supervision = asyncio.create_task(self._supervise())
@@ -89,6 +94,7 @@ class Worker:
 
         def complete() -> None:
             self.generating -= 1
+            self.has_served |= inbox.has_succeeded
             on_complete()
 
         inbox = self.child.open(request)
@@ -144,6 +150,11 @@ class Worker:
     def limit_snapshots(self, headroom: int) -> None:
         self.child.tell(LimitSnapshots(headroom))
 
+    def kill_if_it_hangs(self, seconds: float) -> None:
+        """From now on. It must be loaded."""
+        patience = _GPU_PATIENCE if self.footprint.gpus else 1
+        watch_for_hangs(self.child, Ping(), seconds * patience, lambda: self._awaits_grant)
+
     def stop(self, reason: str) -> None:
         """Its requests fail at once. `child.life` ends once it has saved its prompts."""
         message = f"the worker of {self.name} was stopped: {reason}"
@@ -164,7 +175,9 @@ class Worker:
                     count_spent(self.name, message)
                     continue
                 if isinstance(message, Demand):
+                    self._awaits_grant = True
                     self.granted_cells = await self._grant(self, message)
+                    self._awaits_grant = False
                     self.child.tell(Grant(self.granted_cells))
                     continue
                 if message.cells != self.footprint.cells:

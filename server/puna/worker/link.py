@@ -28,6 +28,7 @@ class Inbox:
     def __init__(self, cancel: Callable[[], None]) -> None:
         self.trace = current_trace()
         self.is_complete = False
+        self.has_succeeded = False
         self.on_complete: Callable[[], None] = lambda: None
         self._cancel = cancel
         self._answers: deque[Any] = deque()
@@ -53,6 +54,7 @@ class Inbox:
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
         if is_last:
+            self.has_succeeded = not isinstance(answer, PunaError)
             self._complete()
 
     def __enter__(self) -> Self:

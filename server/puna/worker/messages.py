@@ -179,6 +179,11 @@ class ClearCache:
 
 
 @dataclass(frozen=True, slots=True)
+class Ping:
+    """Answered by the loop that computes, between two steps."""
+
+
+@dataclass(frozen=True, slots=True)
 class Retire:
     """Save what the slots hold, and exit."""
 

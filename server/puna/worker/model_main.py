@@ -41,6 +41,7 @@ from puna.worker.messages import (
     Load,
     Loaded,
     MeasureGpus,
+    Ping,
     Retire,
 )
 from puna.worker.scoring import Host, Scoring
@@ -49,7 +50,7 @@ from puna.worker.texts import TextRequest, Texts
 from puna.worker.vision import Eyes
 
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots | CountCells
-EngineRequest = Generation | Cancel | ListSlots | Keep | ClearCache | Retire
+EngineRequest = Generation | Cancel | ListSlots | Keep | ClearCache | Ping | Retire
 Request = EngineRequest | MemoryRequest | TextRequest | ScoringRequest
 
 
@@ -187,11 +188,20 @@ class ModelWorker:
             case ClearCache():
                 clear = self._engine.clear_cache
                 self._for_the_loop.put(partial(self._parent.answer, request_id, clear))
+            case Ping():
+                self._pong(request_id)
             case Retire():
                 self._grants.put(0)  # the loop may be waiting for an answer that will not come
                 self._for_the_loop.put(self._retire)
             case _:
                 self._texts.dispatch(request_id, request)
+
+    def _pong(self, request_id: int) -> None:
+        answer = partial(self._parent.answer, request_id, lambda: None)
+        if self._load.engine:
+            self._for_the_loop.put(answer)
+        else:  # a vocabulary has no loop
+            answer()
 
     def _dispatch_memory(self, request_id: int, request: MemoryRequest) -> None:
         match request:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from puna.errors import TemplateError, WorkerDiedError
 from puna.worker.child import Child
 from puna.worker.sandbox_jobs import TOO_SLOW
+from puna.worker.watchdog import watch_for_hangs
 
 Result = TypeVar("Result")
 
@@ -18,7 +19,8 @@ _PATIENCE_SECONDS = 0.25
 
 
 class Sandbox:
-    def __init__(self) -> None:
+    def __init__(self, hang_timeout: float) -> None:
+        self._hang_timeout = hang_timeout
         self._children: set[Child] = set()
         self._idle: asyncio.Queue[Child] = asyncio.Queue()
         self._idle.put_nowait(self._start())
@@ -65,4 +67,5 @@ class Sandbox:
     def _start(self) -> Child:
         child = Child("puna.worker.sandbox_main", "the template sandbox")
         self._children.add(child)
+        watch_for_hangs(child, int, self._hang_timeout)  # it calls whatever it is sent
         return child
