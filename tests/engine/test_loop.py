@@ -51,7 +51,7 @@ def test_a_window_that_has_been_recycled_is_not_resumed_from(new_engine, assert_
     for _ in range(40):
         tokens = dice.choice(documents)[: dice.randint(10, 220)]
         assert_as_alone(engine.run(tokens, 4), tokens, "gemma2")
-        was_recycled |= any(engine.context.oldest_position(slot) > 0 for slot in range(3))
+        was_recycled |= any(engine.context.kv.oldest_position(slot) > 0 for slot in range(3))
     assert was_recycled
 
 

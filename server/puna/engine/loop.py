@@ -1,6 +1,5 @@
 """The step loop: plan, compute, record, report."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -12,20 +11,14 @@ from puna.engine.encoder import Encoder
 from puna.engine.images import Patch
 from puna.engine.job import Job
 from puna.engine.ledger import Edit, Share, Trim
+from puna.engine.outputs import Events, NotFiniteError, Outputs, not_finite
 from puna.engine.prefixes import Rewind
 from puna.engine.reply import Reply
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
-from puna.llama.context import Context, Logits
+from puna.llama.context import Context
 from puna.llama.positions import Grid
-from puna.types import Adapter, Delta, Demand, Finish, Spent
-
-Event = Delta | Finish | PunaError
-Events = list[tuple[int, Event]]
-
-
-class _NotFiniteError(Exception):
-    pass
+from puna.types import Adapter, Demand, Spent
 
 
 class Engine:
@@ -90,7 +83,7 @@ class Engine:
 
     def step(self) -> None:
         """Leaves the KV cache as the books say."""
-        admitted = self.scheduler.admit(self._context.oldest_position)
+        admitted = self.scheduler.admit(self._context.kv.oldest_position)
         self._sync()
         for job in admitted:
             self._welcome(job)
@@ -115,7 +108,7 @@ class Engine:
     def _welcome(self, job: Job) -> None:
         patches = self._encoder.patches(job).items()
         grids = [Grid(span.start, span.end, patch.tile.positions) for span, patch in patches]
-        self._context.lay_out(self.scheduler.running[job], grids)
+        self._context.kv.lay_out(self.scheduler.running[job], grids)
         self.cache.welcome(job)
         if job.is_restoring or job.spans:
             self._replies[job.id].start()
@@ -130,9 +123,9 @@ class Engine:
     def _apply(self, edits: list[Edit]) -> None:
         for edit in edits:
             if isinstance(edit, Share):
-                self._context.share(edit.source, edit.slot, edit.length)
+                self._context.kv.share(edit.source, edit.slot, edit.length)
             elif isinstance(edit, Trim):
-                self._context.trim(edit.slot, edit.length)
+                self._context.kv.trim(edit.slot, edit.length)
             else:
                 self.cache.spill(edit)
 
@@ -156,7 +149,7 @@ class Engine:
             self.scheduler.advance(run)
             try:
                 self._take_outputs(run, last_entry, events)
-            except _NotFiniteError:
+            except NotFiniteError:
                 broken.append(run.job)
         if events:
             self._emit(events)
@@ -174,59 +167,32 @@ class Engine:
         return self._context.compute_tile(run, patch.tile, rows, run.position - span.start)
 
     def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
-        job, to_entry = run.job, last_entry + 1 - run.end
-        for position in range(run.end - run.outputs, min(run.end, job.prompt_length - 1)):
-            self._replies[job.id].score_prompt(position + 1, self._logits(position + to_entry))
+        job, reply = run.job, self._replies[run.job.id]
+        outputs = Outputs(self._context, run, last_entry)
+        outputs.score_prompt(reply)
         if run.end < len(job.tokens):
             self.cache.reached(job)
-        else:
-            self._sample(run, to_entry, events)
-
-    def _sample(self, run: Run, to_entry: int, events: Events) -> None:
-        """Take tokens for as long as they agree with the guesses.
-
-        Every token is the sampler's own pick, so a guess changes nothing but the time.
-        """
-        job, reply = run.job, self._replies[run.job.id]
-        job.drafted += run.end - len(job.tokens)
-        while True:
-            known = len(job.tokens)
-            logits = self._logits(entry := known - 1 + to_entry)
-            try:
-                news: Sequence[Event] = reply.extend(self._context, entry, logits)
-            except PunaError as error:
-                news = [error]
-            events += [(job.id, event) for event in news]
-            has_ended = bool(news) and not isinstance(news[-1], Delta)
-            agreed_end = run.agreed_end
-            job.accepted += agreed_end - known
-            if has_ended or agreed_end < len(job.tokens):
-                break
-        if has_ended and not isinstance(news[-1], Finish):
+            return
+        ending = outputs.sample(reply, events)
+        if isinstance(ending, PunaError):
             self._end(job, keep=False)
             return
         self.scheduler.drop_wrong_guesses(run)
-        if has_ended:
+        if ending:
             self._end(job)
         elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
             reply.guess()
-
-    def _logits(self, entry: int) -> Logits:
-        logits = self._context.logits(entry)
-        if not math.isfinite(logits.max()):
-            raise _NotFiniteError
-        return logits
 
     def _blame(self, broken: list[Job]) -> None:
         """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
         for job in broken:
             self.cache.distrust(job)
         if self._context.isolates_sequences:
-            self._fail({job: _not_finite(job) for job in broken})
+            self._fail({job: not_finite(job) for job in broken})
             return
         # Dense attention multiplies every cell by its mask, so one NaN reaches all sequences,
         # even from a cell that has been freed.
-        self._fail({job: _not_finite(job) for job in broken if job.alone})
+        self._fail({job: not_finite(job) for job in broken if job.alone})
         self.scheduler.restart_one_by_one()
         self._sync()
         self._context.wipe()
@@ -235,7 +201,7 @@ class Engine:
         for job in errors:
             slot = self.scheduler.running[job]
             self._end(job, keep=False)
-            self._context.trim(slot, 0)  # a failed call leaves cells that the books never saw
+            self._context.kv.trim(slot, 0)  # a failed call leaves cells that the books never saw
         self._sync()
         self._emit([(job.id, error) for job, error in errors.items()])
 
@@ -254,11 +220,3 @@ class Engine:
             f"{self._context.capacity}; lower num_ctx, free some memory, or use a smaller model"
         )
         return [(job.id, PunaError(message))]
-
-
-def _not_finite(job: Job) -> PunaError:
-    return PunaError(
-        f"the model produced NaN or infinite logits at position {len(job.tokens) - 1} "
-        f"(after {job.generated} generated tokens); likely causes are a damaged or badly quantised "
-        "model file, an overflow of 16-bit weights or KV cache, or a fault in the GPU backend"
-    )

@@ -10,8 +10,7 @@ from llama_cpp import llama_cpp as lib
 from numpy.typing import NDArray
 
 from puna.errors import PunaError
-from puna.llama.context import FLASH_ATTENTION, ComputeError
-from puna.llama.log import transcribed
+from puna.llama.base_context import BaseContext, ComputeError
 from puna.llama.measuring import footprint
 from puna.llama.model import Model
 from puna.sizes import Footprint
@@ -37,7 +36,7 @@ class Tokens(Protocol):
     def second_text(self) -> int: ...
 
 
-class EmbeddingContext:
+class EmbeddingContext(BaseContext):
     """`capacity` is the longest input that it takes now."""
 
     def __init__(
@@ -50,31 +49,21 @@ class EmbeddingContext:
         flash_attention: bool | None,
         second_segment: Callable[[Sequence[int]], Vectors] | None = None,
     ) -> None:
-        self.model = model
+        super().__init__(model, threads, flash_attention)
         self.sequences = _RECURRENT_SEQUENCES if model.is_recurrent else _SEQUENCES
         is_ranking = pooling == lib.LLAMA_POOLING_TYPE_RANK
         self.width: int = 1 if is_ranking else lib.llama_model_n_embd_out(model.pointer)
         self._second_segment = second_segment
-        self._default_threads = threads
-        params = self._params = lib.llama_context_default_params()
+        params = self._params
         params.embeddings = True
         params.pooling_type = pooling
         params.n_seq_max = self.sequences
-        params.n_threads = params.n_threads_batch = threads
-        params.flash_attn_type = FLASH_ATTENTION[flash_attention]
-        params.kv_unified = True
-        params.no_perf = True
         self.chunk_tokens: int | None = None
         self._open(cells)
         # Any other pooling needs all of a sequence in one batch.
         reads_last_token = is_ranking or pooling == lib.LLAMA_POOLING_TYPE_LAST
-        if reads_last_token and self._memory and self._has_logged("causal_attn           = 1"):
+        if reads_last_token and self.memory and self._has_logged("causal_attn           = 1"):
             self.chunk_tokens = min(_CHUNK_TOKENS, self.capacity)
-
-    def use_threads(self, threads: int | None) -> None:
-        count = min(threads or self._default_threads, self._default_threads)
-        self._params.n_threads = self._params.n_threads_batch = count
-        lib.llama_set_n_threads(self.pointer, count, count)
 
     def compute(self, runs: Sequence[Tokens]) -> Vectors:
         """A row for each run. A run that starts a sequence replaces what the sequence held."""
@@ -83,10 +72,7 @@ class EmbeddingContext:
             if not run.start:
                 self.forget(run.sequence)
             self._add(run)
-        with transcribed() as transcript:
-            result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
-        if result != 0:
-            raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
+        self._process()
         vectors = np.empty((len(runs), self.width), np.float32)
         for vector, run in zip(vectors, runs, strict=True):
             if not (pooled := lib.llama_get_embeddings_seq(self.pointer, run.sequence)):
@@ -95,13 +81,8 @@ class EmbeddingContext:
         return vectors
 
     def forget(self, sequence: int) -> None:
-        if self._memory:
-            lib.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-
-    def wipe(self) -> None:
-        """Empty the cache, and zero its cells too."""
-        if self._memory:
-            lib.llama_memory_clear(self._memory, True)
+        if self.memory:
+            lib.llama_memory_seq_rm(self.memory, sequence, -1, -1)
 
     def grow(self, cells: int) -> None:
         """Starts empty. If it raises, the context is as large as it was."""
@@ -119,7 +100,7 @@ class EmbeddingContext:
         # The work space holds a whole input, with a mask and perhaps a score for each two tokens.
         heads = lib.llama_model_n_head(self.model.pointer)
         longest: int = lib.llama_model_n_ctx_train(self.model.pointer)
-        is_asked = self._params.flash_attn_type == FLASH_ATTENTION[True]
+        is_asked = self._params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
         per_pair = 4 if is_asked or self._has_logged(_HAS_FLASH_ATTENTION) else 4 * (heads + 1)
 
         def growth_per_cell(gpu: str | None) -> int:
@@ -132,10 +113,6 @@ class EmbeddingContext:
             ram_growth_per_cell=growth_per_cell(None),
             gpus=tuple(replace(s, growth_per_cell=growth_per_cell(s.name)) for s in measured.gpus),
         )
-
-    def close(self) -> None:
-        lib.llama_batch_ext_free(self._batch)
-        lib.llama_free(self.pointer)
 
     def _add(self, run: Tokens) -> None:
         batch, sequence, tokens = self._batch, run.sequence, run.tokens
@@ -151,22 +128,9 @@ class EmbeddingContext:
             lib.llama_batch_ext_set_pos(batch, entry, position_pointer)
             lib.llama_batch_ext_set_output_embd(batch, entry, True)
 
-    def _has_logged(self, text: str) -> bool:
-        return any(text in line for line in self.transcript.lines)
-
     def _open(self, cells: int) -> None:
         cells += -cells % self.sequences  # llama.cpp aborts on a batch that they do not divide
-        # Short inputs go on beside a long one that is being read in chunks.
-        self._params.n_ctx = cells + (self.chunk_tokens or 0)
         self._params.n_batch = self._params.n_ubatch = self.chunk_tokens or cells
-        with transcribed() as transcript:
-            pointer = lib.llama_init_from_model(self.model.pointer, self._params)
-        batch = lib.llama_batch_ext_init(pointer) if pointer else None
-        if not pointer or not batch:
-            raise PunaError(f"llama.cpp could not make room for {cells} tokens: {transcript.cause}")
-        self.pointer, self._batch = pointer, batch
-        self._memory = lib.llama_get_memory(pointer)
+        # Short inputs go on beside a long one that is being read in chunks.
+        self._create(cells, self.chunk_tokens or 0)
         self.capacity = cells
-        self.all_cells: int = lib.llama_n_ctx(pointer)
-        self.transcript = transcript
-        self.buffers = transcript.buffers()

@@ -3,11 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
 
+from puna.llama.base_context import BaseContext
 from puna.llama.devices import list_gpus
-from puna.llama.log import Buffer, Transcript
-from puna.llama.model import Model
+from puna.llama.log import Buffer
 from puna.sizes import MIB, Footprint, GpuShare, Layer, Needs
 
 # A cache logs each layer that it has, and then its size.
@@ -16,15 +15,7 @@ _CACHE = re.compile(
 )
 
 
-class Measurable(Protocol):
-    model: Model
-    capacity: int
-    all_cells: int
-    transcript: Transcript
-    buffers: list[Buffer]
-
-
-def footprint(context: Measurable, others: Sequence[Buffer] = ()) -> Footprint:
+def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
     """From the buffers that exist. llama.cpp's count of "offloaded" layers is only its intent."""
     model = context.model
     beside_weights = [*context.buffers, *model.adapters.buffers, *others]
@@ -59,7 +50,7 @@ def footprint(context: Measurable, others: Sequence[Buffer] = ()) -> Footprint:
     )
 
 
-def dry_needs(context: Measurable) -> Needs:
+def dry_needs(context: BaseContext) -> Needs:
     """Of a dry load, with all layers on one device. The weights are all given as the input's."""
     fixed, per_cell = Counter[int](), Counter[int]()
     members: list[int] = []

@@ -13,7 +13,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from llama_cpp import llama_cpp as lib
 
-from puna.llama.context import ComputeError, Context, Logits
+from puna.llama.base_context import ComputeError
+from puna.llama.context import Context, Logits
 from puna.llama.likelihood import Prediction, nothing_packed
 from puna.scores import PACKED_BYTES, Assignment, Batch, Score
 
@@ -108,7 +109,7 @@ class Scorer:
             if not self.interruption.is_set():
                 raise
             for run in runs:
-                context.trim(run.slot, start)
+                context.kv.trim(run.slot, start)
             return None
         self._seconds += time.perf_counter() - started
         return [

@@ -7,80 +7,38 @@ the interpreter's lock against the hundreds of calls that fill each batch.
 import os
 import queue
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
 import numpy as np
 
 from puna.engine.embedding.inputs import Pairs, Texts
-from puna.engine.embedding.packing import LONG_SEQUENCE, Input, Packer, Piece
-from puna.errors import BadRequestError, PunaError
-from puna.llama.context import ComputeError
-from puna.llama.embedding_context import EmbeddingContext
-from puna.llama.embedding_context import Vectors as Rows
-from puna.llama.measuring import dry_needs
+from puna.engine.embedding.packing import LONG_SEQUENCE, Packer, Piece
+from puna.errors import PunaError
+from puna.llama.base_context import ComputeError
+from puna.llama.embedding_context import Vectors
 from puna.llama.model import Model
-from puna.sizes import Footprint, Needs
+from puna.sizes import Footprint
 from puna.types import Demand, SlotState
 from puna.worker.channel import Answer, Cancel, Parent, as_puna_error
-from puna.worker.embedding_messages import Embed, Embedded, Vectors
+from puna.worker.embedding_job import EmbeddingJob
+from puna.worker.embedding_messages import Embed
+from puna.worker.loading import open_embedding_context
 from puna.worker.messages import (
     ClearCache,
     CountCells,
-    DryLoad,
-    EngineSetup,
     LimitSnapshots,
     ListSlots,
     Load,
     Ping,
     Retire,
-    Weights,
 )
 
 # An encoder's tokens attend across the whole batch, padded to a multiple of this, so on a CPU
 # a larger one is slower.
 _CPU_BATCH_TOKENS = 256
 _READING_SECONDS = 0.02  # between two batches
-_MESSAGE_BYTES = 2**16  # each wakes the front, which takes a core from the compute threads
-
-
-def dry_embedding_needs(model: Model, request: DryLoad) -> Needs:
-    with closing(_open_context(model, request.weights, request.engine)) as context:
-        return dry_needs(context)
-
-
-def _open_context(model: Model, weights: Weights, setup: EngineSetup) -> EmbeddingContext:
-    assert setup.embedding
-    if weights.is_embedding_apart and not model.can_generate:
-        raise BadRequestError("T5 and diffusion models cannot embed in Puna")
-    second_segment = None
-    if setup.embedding.segments:
-        from puna.llama.segments import SecondSegment, Table  # slow to import
-
-        tables = (Table(weights.path, **asdict(each)) for each in setup.embedding.segments)
-        second_segment = SecondSegment(*tables).embeddings
-    return EmbeddingContext(
-        model,
-        pooling=setup.embedding.pooling,
-        cells=setup.cells,
-        threads=setup.threads,
-        flash_attention=setup.flash_attention,
-        second_segment=second_segment,
-    )
-
-
-@dataclass(slots=True)
-class _Job:
-    request: Embed
-    unread: Iterator[Input]
-    inputs: list[Input] = field(default_factory=list)
-    tokens: int = 0
-    computed_tokens: int = 0
-    answered: int = 0
-    unsent: list[tuple[int, bytes]] = field(default_factory=list)
 
 
 class EmbeddingLoop:
@@ -91,14 +49,14 @@ class EmbeddingLoop:
         assert setup
         assert setup.embedding
         self._parent, self._load_id, self._grant = parent, load_id, grant
-        self._context = context = _open_context(model, load.weights, setup)
+        self._context = context = open_embedding_context(model, load.weights, setup)
         self._slots = setup.slots
         self._texts = Texts(context.model.vocabulary)
         self._pairs = Pairs(context.model.vocabulary, setup.embedding.rerank_template)
         batch_tokens = context.capacity if setup.split else min(_CPU_BATCH_TOKENS, context.capacity)
         self._packer = Packer(batch_tokens, context.sequences, context.chunk_tokens)
-        self._jobs: dict[int, _Job] = {}
-        self._reading: dict[int, _Job] = {}  # the first is next
+        self._jobs: dict[int, EmbeddingJob] = {}
+        self._reading: dict[int, EmbeddingJob] = {}  # the first is next
         self._news: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def footprint(self) -> Footprint:
@@ -135,12 +93,7 @@ class EmbeddingLoop:
                 self._compute(batch)
 
     def _admit(self, job_id: int, request: Embed) -> None:
-        limit = request.most_tokens
-        if request.query is None:
-            unread = self._texts.read(request.inputs, limit)
-        else:
-            unread = self._pairs.read(request.query, map(str, request.inputs), limit)
-        self._jobs[job_id] = job = _Job(request, unread)
+        self._jobs[job_id] = job = EmbeddingJob(request, self._texts, self._pairs)
         self._reading = {job_id: job} | self._reading
 
     def _drop(self, job_id: int) -> None:
@@ -162,19 +115,17 @@ class EmbeddingLoop:
             job_id = next(iter(self._reading))
             job = self._reading.pop(job_id)
             try:
-                if each := next(job.unread, None):
-                    _require_whole(each, job.request)
-                    job.inputs.append(each)
-                    job.tokens += len(each.tokens)
-                if len(job.inputs) < len(job.request.inputs):
-                    self._reading[job_id] = job
-                else:
-                    self._make_room(max(job.inputs, key=lambda each: len(each.tokens)), job.request)
+                job.read_one()
+                if job.is_read:
+                    self._make_room(job)
                     self._packer.add(job_id, job.inputs)
+                else:
+                    self._reading[job_id] = job
             except Exception as error:
                 self._fail(job_id, error)
 
-    def _make_room(self, longest: Input, request: Embed) -> None:
+    def _make_room(self, job: EmbeddingJob) -> None:
+        longest = max(job.inputs, key=lambda each: len(each.tokens))
         context, length = self._context, len(longest.tokens)
         if length <= context.capacity:
             return
@@ -182,11 +133,11 @@ class EmbeddingLoop:
             cells = self._grant(Demand(context.capacity, length, length))
             if cells < length:
                 raise PunaError(
-                    f"{_name(longest, request)} has {length} tokens, and there is memory for "
+                    f"{job.name_of(longest)} has {length} tokens, and there is memory for "
                     f"{cells}; lower num_ctx, or free some memory"
                 )
             self._packer.rewind()
-            context.grow(min(cells, request.most_tokens))
+            context.grow(min(cells, job.request.most_tokens))
         finally:
             self._parent.send([(self._load_id, self.footprint(), False)])
 
@@ -204,32 +155,23 @@ class EmbeddingLoop:
                     if len(batch) > 1:
                         self._compute([piece])
                     else:
-                        name = _name(piece.input, job.request)
-                        self._fail(piece.job, PunaError(f"{name}: {error}"))
+                        self._fail(piece.job, PunaError(f"{job.name_of(piece.input)}: {error}"))
             return
-        answers = [
-            each for piece, row in zip(batch, rows, strict=True) for each in self._note(piece, row)
-        ]
+        self._answer(batch, rows)
+
+    def _answer(self, batch: list[Piece], rows: Vectors) -> None:
+        answers: list[Answer] = []
+        for piece, row in zip(batch, rows, strict=True):
+            job = self._jobs[piece.job]
+            if vectors := job.record(piece, row):
+                answers.append((piece.job, vectors, False))
+            if piece.is_last:
+                self._context.forget(piece.sequence)
+            if job.is_done:
+                del self._jobs[piece.job]
+                answers.append((piece.job, job.summary(), True))
         if answers:
             self._parent.send(answers)
-
-    def _note(self, piece: Piece, row: Rows) -> Iterator[Answer]:
-        job = self._jobs[piece.job]
-        job.computed_tokens += piece.end - piece.start
-        if not piece.is_last:
-            return
-        self._context.forget(piece.sequence)
-        vector = _finished(row, job.request)
-        job.unsent.append((piece.input.index, vector))
-        job.answered += 1
-        is_done = job.answered == len(job.inputs)
-        if is_done or len(job.unsent) * len(vector) >= _MESSAGE_BYTES:
-            yield piece.job, Vectors(job.unsent), False
-            job.unsent = []
-        if is_done:
-            del self._jobs[piece.job]
-            cut = [each.index for each in job.inputs if each.is_cut]
-            yield piece.job, Embedded(job.tokens, cut), True
 
     def _slot_states(self) -> list[SlotState]:
         """A slot for each request, as none has to wait for one."""
@@ -238,25 +180,3 @@ class EmbeddingLoop:
             for index, job in enumerate(list(self._jobs.values()))
         ]
         return busy + [SlotState(index, "idle", 0) for index in range(len(busy), self._slots)]
-
-
-def _name(each: Input, request: Embed) -> str:
-    if request.query is None:
-        return f"input[{each.index}]"
-    return f"documents[{each.index}] with the query"
-
-
-def _require_whole(each: Input, request: Embed) -> None:
-    if each.is_cut and not request.truncate:
-        # With Ollama's words, which some clients look for.
-        raise BadRequestError(
-            f"{_name(each, request)}: the input length exceeds the context length "
-            f"of {request.most_tokens} tokens, and truncate is false"
-        )
-
-
-def _finished(row: Rows, request: Embed) -> bytes:
-    vector = row[: request.dimensions].astype(np.float64)  # whose squares cannot overflow
-    if request.normalise:
-        vector /= np.linalg.norm(vector) or 1
-    return vector.astype("<f4").tobytes()

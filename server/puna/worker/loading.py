@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,13 @@ from puna.engine.cache.snapshots import Snapshots
 from puna.errors import BadRequestError, PunaError
 from puna.llama.context import Context
 from puna.llama.devices import list_gpus, measure_gpu
+from puna.llama.embedding_context import EmbeddingContext
 from puna.llama.log import start_backend
 from puna.llama.measuring import dry_needs
 from puna.llama.model import Model
 from puna.sizes import Gpu, Needs
 from puna.snapshots.blocks import digest
 from puna.worker.channel import Parent
-from puna.worker.embedding_loop import dry_embedding_needs
 from puna.worker.messages import (
     CacheSetup,
     Devices,
@@ -86,6 +86,26 @@ def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, 
     return of_type(), (warning,)
 
 
+def open_embedding_context(model: Model, weights: Weights, setup: EngineSetup) -> EmbeddingContext:
+    assert setup.embedding
+    if weights.is_embedding_apart and not model.can_generate:
+        raise BadRequestError("T5 and diffusion models cannot embed in Puna")
+    second_segment = None
+    if setup.embedding.segments:
+        from puna.llama.segments import SecondSegment, Table  # slow to import
+
+        tables = (Table(weights.path, **asdict(each)) for each in setup.embedding.segments)
+        second_segment = SecondSegment(*tables).embeddings
+    return EmbeddingContext(
+        model,
+        pooling=setup.embedding.pooling,
+        cells=setup.cells,
+        threads=setup.threads,
+        flash_attention=setup.flash_attention,
+        second_segment=second_segment,
+    )
+
+
 def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
     # llama.cpp would load a snapshot of any model of the same shape, so the key tells them apart.
     sight = (weights.projector.identity,) if weights.projector else ()
@@ -105,7 +125,8 @@ def _list_devices(request: ListDevices) -> Devices:
 def _dry_load(request: DryLoad) -> Needs:
     with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
         if request.engine.embedding:
-            return dry_embedding_needs(model, request)
+            with closing(open_embedding_context(model, request.weights, request.engine)) as pooling:
+                return dry_needs(pooling)
         context, _ = open_context(model, request.engine)
         with closing(context):
             needs = dry_needs(context)

@@ -15,7 +15,8 @@ from functools import partial
 from typing import Any
 
 from puna.engine.images import Patch
-from puna.engine.loop import Engine, Events
+from puna.engine.loop import Engine
+from puna.engine.outputs import Events
 from puna.engine.reply import Reply
 from puna.errors import PunaError
 from puna.llama.measuring import footprint

@@ -31,7 +31,7 @@ class _Restore:
 
 class Restorer:
     def __init__(self, context: Context, scheduler: Scheduler, snapshots: Snapshots) -> None:
-        self._context = context
+        self._kv = context.kv
         self._scheduler = scheduler
         self._snapshots = snapshots
         # Such a slot is of no use until its last block, and cannot be built on shared cells.
@@ -100,8 +100,8 @@ class Restorer:
 
     def _load(self, job: Job, contents: Contents, start: int, end: int) -> bool:
         slot = self._scheduler.running[job]
-        if self._context.load_cells(slot, contents.cells, start, end) and (
-            not contents.state or self._context.load_state(slot, contents.state)
+        if self._kv.load_cells(slot, contents.cells, start, end) and (
+            not contents.state or self._kv.load_state(slot, contents.state)
         ):
             return True
         report("llama.cpp refused a snapshot, so it is removed and its tokens are computed again")

@@ -43,7 +43,7 @@ class Saver:
         self, context: Context, snapshots: Snapshots, costs: Costs, model_name: str
     ) -> None:
         self._costs = costs
-        self._context = context
+        self._kv = context.kv
         self._snapshots = snapshots
         self._model_name = model_name
         self._needs_checkpoints = context.model.needs_checkpoints
@@ -165,8 +165,8 @@ class Saver:
         elif with_state:
             stem = min(stem, end)
         contents = Contents(
-            self._context.copy_cells(holding.slot, start, end),
-            self._context.copy_state(holding.slot) if with_state else bytearray(),
+            self._kv.copy_cells(holding.slot, start, end),
+            self._kv.copy_state(holding.slot) if with_state else bytearray(),
         )
         # Without its checkpoint, the blocks before it are of no use either.
         seconds = self._costs.seconds_per_token * (end if with_state else end - start)

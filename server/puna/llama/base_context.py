@@ -1,0 +1,72 @@
+"""What a llama.cpp context has, whether it generates or embeds: threads, a batch and a log."""
+
+from llama_cpp import llama_cpp as lib
+
+from puna.errors import PunaError
+from puna.llama.log import transcribed
+from puna.llama.model import Model
+
+_FLASH_ATTENTION = {
+    None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+
+
+class ComputeError(PunaError):
+    pass
+
+
+class BaseContext:
+    """A subclass completes `_params`, and calls `_create`: at first, and again to grow."""
+
+    capacity: int  # in tokens; `all_cells` has those that the subclass keeps for itself too
+
+    def __init__(self, model: Model, threads: int, flash_attention: bool | None) -> None:
+        self.model = model
+        self._default_threads = threads
+        params = self._params = lib.llama_context_default_params()
+        params.n_threads = params.n_threads_batch = threads
+        params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
+        params.kv_unified = True
+        params.no_perf = True
+
+    def use_threads(self, threads: int | None) -> None:
+        # Compute threads spin while they wait, so more of them than cores is ruinous.
+        count = min(threads or self._default_threads, self._default_threads)
+        self._params.n_threads = self._params.n_threads_batch = count
+        lib.llama_set_n_threads(self.pointer, count, count)
+
+    def wipe(self) -> None:
+        """Empty the cache, and zero its cells too."""
+        if self.memory:
+            lib.llama_memory_clear(self.memory, True)
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self.pointer)
+
+    def _has_logged(self, text: str) -> bool:
+        return any(text in line for line in self.transcript.lines)
+
+    def _process(self) -> None:
+        with transcribed() as transcript:
+            result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+            lib.llama_synchronize(self.pointer)  # on a GPU, so that the caller's timing is true
+        if result != 0:
+            raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
+
+    def _create(self, cells: int, spare_cells: int) -> None:
+        self._params.n_ctx = cells + spare_cells
+        with transcribed() as transcript:
+            pointer = lib.llama_init_from_model(self.model.pointer, self._params)
+        batch = lib.llama_batch_ext_init(pointer) if pointer else None
+        if not pointer or not batch:
+            raise PunaError(
+                f"llama.cpp could not make a cache of {cells} tokens: {transcript.cause}"
+            )
+        self.pointer, self._batch = pointer, batch
+        self.memory = lib.llama_get_memory(pointer)  # an encoder has none
+        self.all_cells: int = lib.llama_n_ctx(pointer)
+        self.transcript = transcript
+        self.buffers = transcript.buffers()
