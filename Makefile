@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-dev serve test test-cluster bench
+.PHONY: install install-dev serve test test-cluster test-fuzz bench
 
 install:
 	@$(PYTHON) scripts/install.py
@@ -23,6 +23,11 @@ test: install-dev
 test-cluster:
 	@$(PYTHON) scripts/install.py dev cluster
 	scripts/loopback-only $(BIN)/pytest tests/cluster/live
+
+# With only loopback, so that no generated name can reach a host.
+test-fuzz:
+	@$(PYTHON) scripts/install.py dev fuzz
+	scripts/loopback-only $(BIN)/pytest -s tests/fuzz/campaigns.py
 
 bench: install-dev
 	$(BIN)/python -m bench $(BENCH_ARGS)

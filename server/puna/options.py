@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
+from puna.errors import BadRequestError
+from puna.limits import LONGEST_STOP, MOST_BIASES, MOST_OPTIONS, MOST_STOPS, over_limit
 from puna.types import CacheUse, Sampling
 from puna.validation import Fields, Integer, listed
 
@@ -24,6 +26,8 @@ _UNSET = {"rope_frequency_base": 0, "rope_frequency_scale": 0, "rope_scaling": "
 
 def _biases(value: object) -> dict[int, float]:
     """From OpenAI's {"id": bias} or llama-server's [[id, bias]]; a bias of false is a ban."""
+    if isinstance(value, dict | list) and len(value) > MOST_BIASES:
+        raise ValueError(over_limit(len(value), MOST_BIASES))
     biases = {}
     pairs = value.items() if isinstance(value, dict) else value
     try:
@@ -51,8 +55,8 @@ def _unset_or_within(least: float, most: float) -> AfterValidator:
 Number = Annotated[float, Field(ge=-1e6, le=1e6)]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
 Strings = Annotated[
-    list[Annotated[str, StringConstraints(max_length=1024)]],
-    Field(max_length=256),
+    list[Annotated[str, StringConstraints(max_length=LONGEST_STOP)]],
+    Field(max_length=MOST_STOPS),
     BeforeValidator(listed),
 ]
 
@@ -125,6 +129,8 @@ class Options(Fields):
 
 def merge_options(parameters: Mapping[str, Any], overrides: Mapping[str, Any]) -> Options:
     """A request's options over the model's parameters over the defaults, key by key."""
+    if len(overrides) > MOST_OPTIONS:
+        raise BadRequestError(f"options: {over_limit(len(overrides), MOST_OPTIONS)}")
     given = {key.lower(): value for key, value in overrides.items() if value is not None}
     for key, unset in _UNSET.items():
         if key in parameters and given.get(key) == unset:

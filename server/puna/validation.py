@@ -2,9 +2,22 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, ErrorDetails
 
 from puna.errors import BadRequestError
+from puna.limits import over_limit
+
+Place = tuple[str | int, ...]  # the keys and indexes that lead to a value
+
+_LONGEST_KEY_SHOWN = 100
 
 
 def _whole(value: object) -> object:
@@ -20,10 +33,23 @@ def listed(value: object) -> object:
 Integer = Annotated[int, BeforeValidator(_whole)]
 
 
+def field_name(place: Place, within: str = "") -> str:
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step[:_LONGEST_KEY_SHOWN]}" for step in place
+    )
+    return (within + "".join(steps)).lstrip(".") or "the request body"
+
+
 class Fields(BaseModel):
     """As in Go: unknown keys are ignored, keys match in any case, and null means not given."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_fault(schema)
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -37,8 +63,20 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            fault = error.errors(include_input=False, include_url=False)[0]
-        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"])
-        field = (within + "".join(steps)).lstrip(".") or "the request body"
-        reason = fault["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
-        raise BadRequestError(f"{field}: {reason}")
+            fault = error.errors(include_url=False)[0]
+        raise BadRequestError(f"{field_name(fault['loc'], within)}: {_reason(fault)}")
+
+
+def _stop_at_first_fault(schema: Any) -> None:
+    """Only one fault is reported, and a list of a million would take seconds to describe."""
+    if schema["type"] in ("list", "dict"):
+        schema["fail_fast"] = True
+    inner = [schema["schema"]] if "schema" in schema else schema.get("fields", {}).values()
+    for each in inner:
+        _stop_at_first_fault(each)
+
+
+def _reason(fault: ErrorDetails) -> str:
+    if fault["type"] == "too_long":
+        return over_limit(len(fault["input"]), fault["ctx"]["max_length"])
+    return fault["msg"].removeprefix("Value error, ").replace("Input should be", "must be")

@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from puna.api import cache, embeddings, measuring, metrics, rerank, status, tokens
+from puna.api import cache, embeddings, measuring, metrics, openapi, rerank, status, tokens
 from puna.api.anthropic import routes as anthropic
 from puna.api.faults import error_body
 from puna.api.guards import Guards
@@ -15,18 +15,18 @@ from puna.api.responses import OpenReplies, error_response, json_response
 from puna.errors import PunaError
 from puna.service import Service
 
-_ROUTES = (
+ROUTES = (
     *(generation, openai, anthropic, embeddings, rerank),
-    *(models, creation, transfers, tokens, cache, measuring, status, metrics),
+    *(models, creation, transfers, tokens, cache, measuring, status, metrics, openapi),
 )
 
 
 def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
-    # The documentation pages would load scripts from the internet.
+    # FastAPI's own spec would have no bodies, and its pages load scripts from the internet.
     app = FastAPI(title="Puna", openapi_url=None)
     app.state.service = service
     app.state.replies = replies
-    for module in _ROUTES:
+    for module in ROUTES:
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _routing_error)
     for kind in (PunaError, OSError, ClientDisconnect, Exception):

@@ -1,21 +1,26 @@
 """Reads a request's body as JSON, whatever its Content-Type says."""
 
-import json
-import re
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request
 
 from puna.api.compression import decompress
+from puna.api.json_text import parse_json
 from puna.errors import BadRequestError, TooLargeError
+from puna.limits import LARGEST_BODY
 from puna.service import Service
 from puna.validation import Fields
 
 Body = TypeVar("Body", bound=Fields)
+Result = TypeVar("Result")
 
-LARGEST_BODY = 64 * 2**20
-DEEPEST_NESTING = 100
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_LARGEST_ON_THE_LOOP = 2**16
+# Their own, so that large bodies cannot take all the threads that read the store.
+_readers = ThreadPoolExecutor(2, thread_name_prefix="body")
 
 
 def service_of(request: Request) -> Service:
@@ -24,50 +29,32 @@ def service_of(request: Request) -> Service:
 
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
-    too_large = TooLargeError(f"the request body is over the limit of {LARGEST_BODY >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
-        raise too_large
+    _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
     async for chunk in request.stream():
+        _check_size(len(data) + len(chunk))
         data += chunk
-        if len(data) > LARGEST_BODY:
-            raise too_large
-    if request.headers.get("content-encoding", "").lower() == "zstd":
-        data = bytearray(decompress(data, LARGEST_BODY + 1))
-        if len(data) > LARGEST_BODY:
-            raise too_large
-    if not data.strip():
-        raise BadRequestError("missing request body")
-    return kind.read(parse_json(data))
+    is_packed = request.headers.get("content-encoding", "").lower() == "zstd"
+    request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
+
+    def read() -> Body:
+        text = decompress(data, LARGEST_BODY + 1) if is_packed else data
+        _check_size(len(text))
+        if not text or text.isspace():
+            raise BadRequestError("missing request body")
+        return kind.read(parse_json(text))
+
+    return await aside_if_large(request, read)
 
 
-def parse_json(data: bytes | bytearray) -> object:
-    """As in Go, invalid UTF-8 and half a surrogate pair both become U+FFFD."""
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    try:
-        value = json.loads(text)
-        if text.count("[") + text.count("{") > DEEPEST_NESTING:
-            _check_nesting(value)
-        if _ESCAPED_SURROGATE.search(text):
-            halves = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
-            value = json.loads(halves.decode("utf-16", "replace"))
-    except RecursionError:
-        raise BadRequestError(
-            f"the request body is nested more than {DEEPEST_NESTING} levels deep"
-        ) from None
-    except ValueError as error:
-        raise BadRequestError(f"the request body is not valid JSON: {error}") from None
-    return value
+async def aside_if_large(request: Request, work: Callable[[], Result]) -> Result:
+    """For work that grows with the body that was read, and must not hold up other requests."""
+    if not request.state.is_large:
+        return work()
+    context = contextvars.copy_context()  # the log takes the request's id from it
+    return await asyncio.get_running_loop().run_in_executor(_readers, context.run, work)
 
 
-def _check_nesting(value: object) -> None:
-    level = [value]
-    for _ in range(DEEPEST_NESTING + 1):
-        level = [
-            item
-            for parent in level
-            if isinstance(parent, dict | list)
-            for item in (parent.values() if isinstance(parent, dict) else parent)
-        ]
-    if level:
-        raise RecursionError
+def _check_size(size: int) -> None:
+    if size > LARGEST_BODY:
+        raise TooLargeError(f"the request body is over the limit of {LARGEST_BODY >> 20} MiB")

@@ -20,7 +20,7 @@ _LOCAL_ORIGINS = (
     r"(app|file|tauri|vscode-webview|vscode-file)://.*",
 )
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal")
-_OPEN_PATHS = ("/", "/health", "/api/version")
+OPEN_PATHS = ("/", "/health", "/api/version")
 _LACKS_KEY = "puna.lacks_key"
 
 
@@ -48,7 +48,7 @@ class Guards:
                 app = _preflight(headers)
             elif fault := self._key_fault(headers):
                 scope[_LACKS_KEY] = True
-                if path not in _OPEN_PATHS:
+                if path not in OPEN_PATHS:
                     app = _refusal(path, 401, fault)
                     app.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from puna.config import Settings
 from puna.errors import BadRequestError
+from puna.limits import check_grammar_length
 from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
 from puna.pool import Lease, Pool
@@ -85,6 +86,8 @@ class Generator:
     async def prepare(self, request: Request, model: Model, started: int) -> Prepared:
         """Load the model, and build the prompt if there is one."""
         _require_generator(model, "chat" if request.conversation.is_chat else "generate")
+        if request.grammar:
+            check_grammar_length(request.grammar.field, len(request.grammar.source))
         options = merge_options(model.recipe.parameters, request.options)
         booking = self._booker.booking(model, options, request.keep_alive)
         await check_pictures(request.conversation, model)

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from puna.api.anthropic.transcript import MessageTranscript
 from puna.api.anthropic.wire import CountBody, MessagesBody
-from puna.api.bodies import read_body, service_of
+from puna.api.bodies import aside_if_large, read_body, service_of
 from puna.api.events import without_reply
 from puna.api.responses import json_response
 from puna.service.counting import count_prompt
@@ -15,7 +15,9 @@ router = APIRouter(prefix="/v1/messages")
 @router.post("")
 async def create_message(http: Request) -> Response:
     body = await read_body(http, MessagesBody)
-    request = body.to_request(num_predict=body.max_tokens or 1, stop=body.stop_sequences)
+    request = await aside_if_large(
+        http, lambda: body.to_request(num_predict=body.max_tokens or 1, stop=body.stop_sequences)
+    )
     events = service_of(http).generator.reply(request)
     if not body.max_tokens:
         events = without_reply(events)
@@ -25,4 +27,5 @@ async def create_message(http: Request) -> Response:
 @router.post("/count_tokens")
 async def count_tokens(http: Request) -> Response:
     body = await read_body(http, CountBody)
-    return json_response({"input_tokens": await count_prompt(body.to_request(), service_of(http))})
+    request = await aside_if_large(http, body.to_request)
+    return json_response({"input_tokens": await count_prompt(request, service_of(http))})

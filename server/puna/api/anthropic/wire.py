@@ -9,6 +9,7 @@ from puna.api.agents import Body, Effort, schema_grammar, think_for
 from puna.api.anthropic.blocks import Blocks, Turn, messages_of
 from puna.api.tools import function_tool, leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
+from puna.limits import MOST_MESSAGES, MOST_TOOLS
 from puna.options import Strings
 from puna.service.requests import Request, ToolChoice
 from puna.types import Conversation
@@ -64,8 +65,8 @@ class CountBody(Body):
     """All that makes the prompt."""
 
     system: Blocks = Field(default_factory=list)
-    messages: list[Turn] = Field(min_length=1)
-    tools: list[Tool] = Field(default_factory=list)
+    messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
+    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Choosing = Field(default_factory=Choosing)
     thinking: Thinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from puna.api.bodies import read_body, service_of
+from puna.api.bodies import aside_if_large, read_body, service_of
 from puna.api.ollama.wire import Named, WireMessage
 from puna.api.responses import Lines, progress_lines
+from puna.limits import MOST_FILES, MOST_MESSAGES
 from puna.service.creation import Creation
 from puna.validation import listed
 
@@ -16,13 +17,13 @@ router = APIRouter()
 
 class CreateBody(Named):
     base: str = Field("", alias="from")
-    files: dict[str, str] = Field(default_factory=dict)
-    adapters: dict[str, str] = Field(default_factory=dict)
+    files: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
+    adapters: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
     template: str = ""
     system: str = ""
     license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
     parameters: dict[str, Any] = Field(default_factory=dict)
-    messages: list[WireMessage] = Field(default_factory=list)
+    messages: list[WireMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
     quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
     renderer: str = ""
     parser: str = ""
@@ -33,6 +34,7 @@ class CreateBody(Named):
 @router.post("/api/create")
 async def create(request: Request) -> Response:
     body = await read_body(request, CreateBody)
+    messages = await aside_if_large(request, lambda: [each.to_message() for each in body.messages])
     creation = Creation(
         body.model,
         base=body.base,
@@ -43,7 +45,7 @@ async def create(request: Request) -> Response:
         system=body.system,
         licenses=body.license,
         parameters=body.parameters,
-        messages=[message.to_message() for message in body.messages],
+        messages=messages,
         config={"renderer": body.renderer, "parser": body.parser, "requires": body.requires},
     )
     return Lines(progress_lines(service_of(request).creator.create(creation)), stream=body.stream)

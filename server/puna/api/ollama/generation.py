@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from puna.api.bodies import read_body, service_of
+from puna.api.bodies import aside_if_large, read_body, service_of
 from puna.api.images import decode_image
 from puna.api.ollama.constraints import read_tool_choice
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody
@@ -22,6 +22,16 @@ router = APIRouter()
 @router.post("/api/generate")
 async def generate(http: HttpRequest) -> Response:
     body = await read_body(http, GenerateBody)
+    return _respond(http, await aside_if_large(http, lambda: _generate_request(body)), _response)
+
+
+@router.post("/api/chat")
+async def chat(http: HttpRequest) -> Response:
+    body = await read_body(http, ChatBody)
+    return _respond(http, await aside_if_large(http, lambda: _chat_request(body)), _message)
+
+
+def _generate_request(body: GenerateBody) -> Request:
     images = tuple(decode_image(text, "images") for text in body.images)
     if body.raw and (body.system or body.template or body.context or body.suffix):
         raise BadRequestError("raw mode does not support template, system, suffix or context")
@@ -29,23 +39,20 @@ async def generate(http: HttpRequest) -> Response:
     question = Message("user", body.prompt, images=images)
     messages = [*messages, question] if body.prompt or body.suffix or images else []
     conversation = Conversation(tuple(messages), (), body.think, body.suffix, is_chat=False)
-    request = replace(
+    return replace(
         _request(body, conversation),
         template=body.template,
         raw=body.raw,
         splits_raw=body.think is not False,
         context=body.context,
     )
-    return _respond(http, request, _response)
 
 
-@router.post("/api/chat")
-async def chat(http: HttpRequest) -> Response:
-    body = await read_body(http, ChatBody)
+def _chat_request(body: ChatBody) -> Request:
     messages = tuple(message.to_message() for message in body.messages)
     request = _request(body, Conversation(messages, tuple(body.tools), body.think))
     choice = read_tool_choice(body.tool_choice, is_parallel=body.parallel_tool_calls)
-    return _respond(http, replace(request, tool_choice=choice), _message)
+    return replace(request, tool_choice=choice)
 
 
 def _response(delta: Delta) -> Line:

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from puna.api.images import decode_image
 from puna.api.ollama.constraints import Format, Limits
 from puna.durations import parse_duration
+from puna.images import MOST_IMAGES
+from puna.limits import MOST_MESSAGES, MOST_TOOLS
 from puna.types import Message, ToolCall
 from puna.validation import Fields, Integer
 
@@ -43,7 +45,7 @@ class WireMessage(Fields):
     role: str = ""
     content: str = ""
     thinking: str = ""
-    images: list[str] = Field(default_factory=list)
+    images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
     tool_calls: list[Call] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
@@ -86,13 +88,13 @@ class GenerateBody(Completion):
     system: str = ""
     template: str = ""
     raw: bool = False
-    images: list[str] = Field(default_factory=list)
+    images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
     context: list[Integer] = Field(default_factory=list)
 
 
 class ChatBody(Completion):
-    messages: list[WireMessage] = Field(default_factory=list)
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    messages: list[WireMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 

@@ -23,6 +23,7 @@ from puna.api.parts import in_lower_case, with_tool_names
 from puna.api.responses import Line, folded, without_empty
 from puna.api.tools import leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
+from puna.limits import MOST_MESSAGES, MOST_TOOLS
 from puna.service.requests import Request, Started, ToolChoice
 from puna.types import Conversation, Delta, Message, ToolCall
 from puna.validation import Fields, Integer
@@ -87,8 +88,9 @@ class TemplateSwitches(Fields):
 
 
 class ChatBody(ChoicesBody):
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[dict[str, Any]] = Field(default_factory=list)  # the model gets them as they came
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    # The model gets them as they came.
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Choosing = Field(default_factory=Choosing)
     parallel_tool_calls: bool = True
     max_tokens: Limit | None = None

@@ -8,7 +8,7 @@ from functools import partial
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
-from puna.api.bodies import read_body, service_of
+from puna.api.bodies import aside_if_large, read_body, service_of
 from puna.api.events import Event, without_reply
 from puna.api.openai.chat import ChatBody, ChatTranscript
 from puna.api.openai.completions import CompletionBody, CompletionTranscript, Prompt
@@ -32,7 +32,7 @@ router = APIRouter(prefix="/v1")
 @router.post("/chat/completions")
 async def chat(http: HttpRequest) -> Response:
     body, service = await read_body(http, ChatBody), service_of(http)
-    requests = variations(body.to_request(), body.n)
+    requests = variations(await aside_if_large(http, body.to_request), body.n)
     events = side_by_side(service.generator.reply, requests, at_once=service.settings.slots)
     return ChatTranscript(body).respond(events, stream=body.stream)
 
@@ -40,7 +40,8 @@ async def chat(http: HttpRequest) -> Response:
 @router.post("/completions")
 async def complete(http: HttpRequest) -> Response:
     body, service = await read_body(http, CompletionBody), service_of(http)
-    requests = [each for request in body.to_requests() for each in variations(request, body.n)]
+    prompted = await aside_if_large(http, body.to_requests)
+    requests = [each for request in prompted for each in variations(request, body.n)]
     echoes = await _echoes(body, service)
 
     def reply(request: Request) -> AsyncGenerator[Event]:
@@ -67,8 +68,8 @@ async def _text_of(prompt: Prompt, name: str, service: Service) -> str:
 @router.post("/responses")
 async def respond(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
-    toolbox = Toolbox(body.tools)
-    request = body.to_request(toolbox)
+    toolbox = await aside_if_large(http, lambda: Toolbox(body.tools))
+    request = await aside_if_large(http, lambda: body.to_request(toolbox))
     events = _with_thinking_count(request, service_of(http))
     return ResponseTranscript(body, request, toolbox).respond(events, stream=body.stream)
 
@@ -89,7 +90,8 @@ async def _with_thinking_count(
 @router.post("/responses/input_tokens")
 async def count_input(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
-    count = await count_prompt(body.to_request(Toolbox(body.tools)), service_of(http))
+    request = await aside_if_large(http, lambda: body.to_request(Toolbox(body.tools)))
+    count = await count_prompt(request, service_of(http))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 

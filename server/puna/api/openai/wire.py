@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from puna.api.agents import Body, Effort, schema_grammar
-from puna.api.bodies import parse_json
 from puna.api.images import decode_image
+from puna.api.json_text import parse_json
 from puna.api.parts import as_parts, joined
 from puna.errors import BadRequestError
 from puna.options import Amount

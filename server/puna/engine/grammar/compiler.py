@@ -13,12 +13,12 @@ from llguidance.gbnf_to_lark import any_to_lark
 from puna.engine.grammar.matcher import Matcher
 from puna.engine.grammar.schemas import tightened
 from puna.errors import BadRequestError
+from puna.limits import check_grammar_length
 from puna.llama.spelling import spell
 from puna.llama.vocabulary import Vocabulary
 from puna.marker_search import MarkerSearch
 from puna.types import Grammar
 
-LONGEST_GRAMMAR = 2**20  # characters, with all its parts
 _REMEMBERED_GRAMMARS = 64
 # llguidance recurses along a chain of rules or references, and an overflow would end the process.
 # This holds the longest that fits the limit above, and only what is touched takes memory.
@@ -56,10 +56,7 @@ class Compiler:
     def _compile(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
         parts = list(_flattened("", grammar))
         text = "\0".join(part.source for _, part in parts)
-        if len(text) > LONGEST_GRAMMAR:
-            raise BadRequestError(
-                f"{grammar.field}: it is over the limit of {LONGEST_GRAMMAR} characters"
-            )
+        check_grammar_length(grammar.field, len(text))
         definitions = [_definition(part) | ({"name": name} if name else {}) for name, part in parts]
         matcher = LLMatcher(
             self._tokenizer,

@@ -10,6 +10,7 @@ from puna.api.openai.wire import Variant, qualified
 from puna.api.responses import Line, without_empty
 from puna.api.tools import function_tool, leave_out_built_in_tools
 from puna.errors import BadRequestError
+from puna.limits import MOST_TOOLS, over_limit
 from puna.types import ToolCall
 from puna.validation import Fields
 
@@ -59,6 +60,8 @@ class Toolbox:
                     self._add(_Offer(outer.name if is_group else "", tool), field)
                 else:
                     built_in.append(tool.type)
+        if len(self._offers) > MOST_TOOLS:  # with those in namespaces
+            raise BadRequestError(f"tools: {over_limit(len(self._offers), MOST_TOOLS)}")
         leave_out_built_in_tools(built_in, has_others=bool(self._offers))
 
     @property

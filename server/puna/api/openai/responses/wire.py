@@ -22,6 +22,7 @@ from puna.api.openai.wire import (
 from puna.api.parts import joined, with_tool_names
 from puna.api.tools import report_strictness
 from puna.errors import BadRequestError
+from puna.limits import MOST_MESSAGES, MOST_TOOLS
 from puna.service.requests import Request
 from puna.types import Conversation, Message, ToolCall
 from puna.validation import Fields, Integer
@@ -118,9 +119,11 @@ class Text(Fields):
 
 
 class ResponseBody(Body):
-    input: Annotated[list[dict[str, Any]], BeforeValidator(_as_items)] = Field(default_factory=list)
+    input: Annotated[
+        list[dict[str, Any]], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)
+    ] = Field(default_factory=list)
     instructions: str = ""
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Choosing = Field(default_factory=Choosing)
     parallel_tool_calls: bool = True
     max_output_tokens: Limit | None = None

@@ -1,0 +1,28 @@
+"""Limits that hold in every dialect. Each is far above what agents and frontends send."""
+
+from puna.errors import BadRequestError
+
+LARGEST_BODY = 64 * 2**20
+DEEPEST_NESTING = 100
+# Two or three bytes of JSON can take a hundred in memory, so a body's size is not limit enough.
+MOST_VALUES = 2**22
+MOST_CONTAINERS = 2**19
+
+MOST_MESSAGES = 100_000
+MOST_TOOLS = 4096
+MOST_FILES = 4096  # in a create
+MOST_OPTIONS = 1024
+MOST_BIASES = 2**19  # twice the largest vocabularies
+MOST_STOPS = 256
+LONGEST_STOP = 1024
+LONGEST_GRAMMAR = 2**20  # characters, with all its parts
+
+
+def over_limit(count: int, limit: int) -> str:
+    """Reads on from the name of a list or an object."""
+    return f"it has {count} items, which is over the limit of {limit}"
+
+
+def check_grammar_length(field: str, length: int) -> None:
+    if length > LONGEST_GRAMMAR:
+        raise BadRequestError(f"{field}: it is over the limit of {LONGEST_GRAMMAR} characters")
