@@ -138,9 +138,7 @@ class Members:
                     break
             await asyncio.sleep(_POLL_SECONDS)
         log.info("%s: a replica is ready on %s", self._name, description.node)
-        self._ready[replica] = Member(
-            id=replica, description=description, latest=batch
-        )
+        self._ready[replica] = Member(id=replica, description=description, latest=batch)
         self._had_any = True
         self._has_any.set()
         self._on_change()

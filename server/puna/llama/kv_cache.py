@@ -28,8 +28,9 @@ class KvCache:
     @property
     def _memory(self) -> lib.llama_memory_t:
         """Another one each time that the context grows."""
-        assert self._context.memory
-        return self._context.memory
+        memory: lib.llama_memory_t | None = self._context.memory
+        assert memory
+        return memory
 
     def lay_out(self, slot: int, grids: Sequence[Grid]) -> None:
         """Say where the images lie in the sequence that a slot has a prefix of."""

@@ -99,7 +99,7 @@ def _files(conversation: Conversation) -> list[bytes]:
 
 
 def _marked(message: Message, markers: list[str]) -> Message:
-    """Each image goes to its place, else to its [img-N], else to the next [img], else to the start."""
+    """Each image goes to its place, else its [img-N], else the next [img], else the start."""
     if not markers:
         return message
     if IMAGE_PLACE in message.content:

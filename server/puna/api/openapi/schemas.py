@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from puna.api.agents import Body, as_parts
+from puna.api.agents import Body
 from puna.api.anthropic.blocks import Block
 from puna.api.embeddings import EmbedBody
 from puna.api.ollama.creation import CreateBody
@@ -14,6 +15,7 @@ from puna.api.ollama.wire import Completion
 from puna.api.openai import chat, wire
 from puna.api.openai.completions import CompletionBody
 from puna.api.openai.responses.wire import ResponseBody
+from puna.api.parts import as_parts
 from puna.api.rerank import RerankBody
 from puna.durations import parse_duration
 from puna.options import Options
@@ -59,8 +61,9 @@ _TRUE_SHAPES: dict[tuple[type[Fields], str], Schema] = {
 
 def body_schemas(bodies: Iterable[type[Fields]]) -> tuple[dict[type[Fields], Schema], Schema]:
     """A reference for each body, and the components that they refer to."""
+    kinds: list[type[BaseModel]] = [Options, *bodies]
     references, shared = models_json_schema(
-        [(kind, "validation") for kind in dict.fromkeys((Options, *bodies))],
+        [(kind, "validation") for kind in dict.fromkeys(kinds)],
         ref_template=_REFERENCE,
         schema_generator=_AsSent,
     )

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from puna.pool import Pool
 from puna.scores import Batch
 from puna.service.catalog import Model
-from puna.worker.child import Child
+from puna.worker.link import Link
 from puna.worker.scoring_messages import Interrupt, ScoreBatch
 
 _POLL_SECONDS = 0.03
@@ -38,7 +38,7 @@ class LowPriority:
         finally:
             self._tasks.discard(task)
 
-    async def next_batch(self, child: Child, key: int) -> Batch:
+    async def next_batch(self, child: Link, key: int) -> Batch:
         async with self._turn:
             due = time.monotonic() + _PATIENCE * self._batch_seconds
             while True:
@@ -49,7 +49,7 @@ class LowPriority:
                     self._batch_seconds = time.monotonic() - started
                     return batch
 
-    async def _attempt(self, child: Child, key: int, *, may_give_way: bool) -> Batch | None:
+    async def _attempt(self, child: Link, key: int, *, may_give_way: bool) -> Batch | None:
         with child.open(ScoreBatch(key)) as inbox:
             while True:
                 with suppress(TimeoutError):
