@@ -40,6 +40,15 @@ def field_name(place: Place, within: str = "") -> str:
     return (within + "".join(steps)).lstrip(".") or "the request body"
 
 
+def _stop_at_first_fault(schema: Any) -> None:
+    """Only one fault is reported, and a list of a million would take seconds to describe."""
+    if schema["type"] in ("list", "dict"):
+        schema["fail_fast"] = True
+    inner = [schema["schema"]] if "schema" in schema else schema.get("fields", {}).values()
+    for each in inner:
+        _stop_at_first_fault(each)
+
+
 class Fields(BaseModel):
     """As in Go: unknown keys are ignored, keys match in any case, and null means not given."""
 
@@ -65,15 +74,6 @@ class Fields(BaseModel):
         except ValidationError as error:
             fault = error.errors(include_url=False)[0]
         raise BadRequestError(f"{field_name(fault['loc'], within)}: {_reason(fault)}")
-
-
-def _stop_at_first_fault(schema: Any) -> None:
-    """Only one fault is reported, and a list of a million would take seconds to describe."""
-    if schema["type"] in ("list", "dict"):
-        schema["fail_fast"] = True
-    inner = [schema["schema"]] if "schema" in schema else schema.get("fields", {}).values()
-    for each in inner:
-        _stop_at_first_fault(each)
 
 
 def _reason(fault: ErrorDetails) -> str:

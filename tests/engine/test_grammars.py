@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puna.engine.grammar.compiler import LONGEST_GRAMMAR
 from puna.engine.thinking import ThinkingMeter
 from puna.errors import BadRequestError
+from puna.limits import LONGEST_GRAMMAR
 from puna.llama.spelling import spell
 from puna.types import Grammar, ThinkingBudget
 from tests.engine.conftest import grammars_of
