@@ -15,7 +15,7 @@ from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.wire import ResponseBody
 from puna.errors import BadRequestError
 from puna.service.requests import ToolChoice
-from puna.types import Message, ToolCall
+from puna.types import IMAGE_PLACE, Message, ToolCall
 
 HI = [{"role": "user", "content": "Hi"}]
 IMAGE = b"\x89PNG\xfb\xff\xfe."
@@ -136,7 +136,7 @@ def test_a_request_like_claude_codes_keeps_all_but_what_changes_at_every_turn():
         Message("system", "You code.\n\nBe brief."),
         Message("user", "A reminder.\n\nList."),
         Message("assistant", "On it.", "Hm.", (ToolCall("ls", {"Z": None}, "a"),)),
-        Message("tool", "Error: No.", tool_name="ls", tool_call_id="a", images=(IMAGE,)),
+        Message("tool", f"Error: No.{IMAGE_PLACE}", "", (), "ls", "a", (IMAGE,)),
         Message("user", "Go on."),
         Message("user", "The date changed."),
     )
@@ -149,7 +149,7 @@ def test_a_request_like_codexs_becomes_turns_and_functions():
     calls = (ToolCall("patch", {"input": "+x"}, "a"), ToolCall("fs__ls", {}, "b", 1))
     assert conversation.messages == (
         Message("system", "You code.\n\nNo network."),
-        Message("user", "Fix.", images=(IMAGE,)),
+        Message("user", f"Fix.{IMAGE_PLACE}", images=(IMAGE,)),
         Message("assistant", "On it.", "Hm.", calls),
         Message("tool", "x.py", tool_name="fs__ls", tool_call_id="b"),
         Message("tool", "Done.", tool_name="patch", tool_call_id="a"),
@@ -163,7 +163,7 @@ def test_a_chat_has_its_parts_joined_and_its_schemas_whole():
     request = chat(**OPENCODE)
     assert request.conversation.messages == (
         Message("system", "You code."),
-        Message("user", "A\n\nB", images=(IMAGE,)),
+        Message("user", f"A{IMAGE_PLACE}B", images=(IMAGE,)),
         Message("assistant", "", "Hm.", (ToolCall("ls", {"Z": 1}, "a"),)),
         Message("tool", "x.py", tool_name="ls", tool_call_id="a"),
     )
@@ -175,6 +175,11 @@ def test_a_field_beats_the_same_option_and_one_that_is_absent_leaves_the_models(
     limits = {"max_tokens": 5, "max_completion_tokens": 7}
     request = chat(temperature=0, top_k=3, top_p=None, stop=[], options=options, **limits)
     assert request.options == {"temperature": 0, "num_ctx": 99, "top_k": 3, "num_predict": 7}
+
+
+def test_a_chats_limit_of_0_is_not_set_as_go_clients_send_it_for_none():
+    assert chat(max_tokens=0).options == {}
+    assert chat(max_tokens=5, max_completion_tokens=0).options == {"num_predict": 5}
 
 
 @pytest.mark.parametrize(
@@ -266,7 +271,7 @@ def showing(part):
         (chat, {"logit_bias": {"word": 1}}, "logit_bias"),
         (chat, {"regex": "a+", "response_format": "json_object"}, "response_format and regex"),
         (chat, {"n": 0}, "n"),
-        (chat, {"max_tokens": 0}, "max_tokens"),
+        (chat, {"max_tokens": -3}, "max_tokens"),
         (chat, {"modalities": ["audio"]}, "modalities[0]"),
         (chat, {"web_search_options": {}}, "web_search_options"),
         (chat, {"functions": [LS]}, "functions"),
