@@ -4,7 +4,6 @@ import ctypes
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from llama_cpp import llama_cpp as lib
 
@@ -12,6 +11,7 @@ from puna.errors import PunaError
 from puna.llama.adapters import Adapters
 from puna.llama.devices import device_array
 from puna.llama.log import transcribed
+from puna.llama.overrides import override_array
 from puna.llama.vocabulary import Vocabulary
 from puna.sizes import Split, count_layers
 
@@ -49,7 +49,7 @@ class Model:
         elif use_mmap is not None:
             params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if use_mmap else lib.LLAMA_LOAD_MODE_NONE
         if overrides:
-            params.kv_overrides = _override_array(overrides)
+            params.kv_overrides = override_array(overrides)
         with transcribed() as transcript:
             pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
@@ -86,16 +86,3 @@ class Model:
 
     def close(self) -> None:
         lib.llama_model_free(self.pointer)
-
-
-def _override_array(overrides: Mapping[str, float | str]) -> Any:
-    array = (lib.llama_model_kv_override * (len(overrides) + 1))()  # ends with an empty key
-    for entry, (key, value) in zip(array, overrides.items(), strict=False):
-        entry.key = key.encode()
-        if isinstance(value, str):
-            entry.tag, entry.value.val_str = lib.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
-        elif isinstance(value, int):
-            entry.tag, entry.value.val_i64 = lib.LLAMA_KV_OVERRIDE_TYPE_INT, value
-        else:
-            entry.tag, entry.value.val_f64 = lib.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
-    return array

@@ -6,7 +6,6 @@ import re
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from puna.errors import PunaError
 
@@ -34,6 +33,8 @@ def quantize(
     # Loading the library is slow, and most conversions do without it.
     from llama_cpp import llama_cpp
 
+    from puna.llama.overrides import override_array
+
     log = _Log(on_progress)
     on_log = llama_cpp.llama_log_callback(lambda _level, text, _context: log.read(text))
     parameters = llama_cpp.llama_model_quantize_default_params()
@@ -42,12 +43,8 @@ def quantize(
         parameters.only_copy = True
     else:
         parameters.ftype = int(file_type)
-    overrides: Any = (llama_cpp.llama_model_kv_override * 2)()  # an empty key ends the list
     if realign:
-        overrides[0].key = b"general.alignment"
-        overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
-        overrides[0].value.val_i64 = _WRITTEN_ALIGNMENT
-        parameters.kv_overrides = overrides
+        parameters.kv_overrides = override_array({"general.alignment": _WRITTEN_ALIGNMENT})
 
     earlier_callback, earlier_context = llama_cpp.llama_log_callback(), ctypes.c_void_p()
     llama_cpp.llama_log_get(ctypes.pointer(earlier_callback), ctypes.pointer(earlier_context))
