@@ -3,19 +3,20 @@
 import json
 import random
 import shutil
+import uuid
 from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from puna.disk.scratch import scratch_in, sweep_scratch
 from puna.errors import ModelFileError, PunaError
 from puna.importing.file_types import FILE_TYPES
 from puna.importing.rewrite import rewrite_gguf
 from puna.importing.uploads import link_checkpoint
 from puna.worker.create_main import make_weights
 from puna.worker.create_messages import Checkpoint, GgufParts, MakeWeights
-from puna.worker.scratch import claim_scratch, name_scratch, sweep_scratch
 from tests.importing.checkpoints import (
     MISTRAL,
     QWEN2,
@@ -42,7 +43,7 @@ def statuses():
 def make(tmp_path, folder, statuses):
     def make(quantize="", rename=str, source=None):
         source = source or Checkpoint({rename(path.name): path for path in folder.iterdir()})
-        scratch = name_scratch(tmp_path)
+        scratch = tmp_path / uuid.uuid4().hex
         scratch.mkdir()
         request = MakeWeights(source, quantize, scratch)
         return make_weights(request, lambda progress: statuses.append(progress.status))
@@ -202,11 +203,12 @@ def test_a_disk_that_fills_up_while_quantising_is_named(tmp_path, monkeypatch):
 
 
 def test_a_sweep_removes_only_the_scratch_folders_that_nobody_holds(tmp_path):
-    used, abandoned = name_scratch(tmp_path), name_scratch(tmp_path)
-    lock = claim_scratch(used)
-    claim_scratch(abandoned).release()
-    abandoned.with_suffix(".lock").touch()  # as a kill leaves it
-    sweep_scratch(tmp_path)
-    assert {path.stem for path in tmp_path.iterdir()} == {used.name}
-    assert used.is_dir()
-    lock.release()
+    with scratch_in(tmp_path) as abandoned:
+        pass
+    abandoned.mkdir()  # as a kill leaves it
+    abandoned.with_suffix(".lock").touch()
+    with scratch_in(tmp_path) as used:
+        sweep_scratch(tmp_path)
+        assert {path.stem for path in tmp_path.iterdir()} == {used.name}
+        assert used.is_dir()
+    assert list(tmp_path.iterdir()) == []

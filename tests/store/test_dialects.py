@@ -132,7 +132,7 @@ def test_both_layouts_of_gpt_oss_give_the_same_experts_in_any_size_of_chunk(tmp_
 
 def test_a_translation_that_the_disk_cannot_hold_is_refused_with_the_numbers(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**7))
-    with pytest.raises(PunaError, match=r"needs 0.07 GB .* 0.01 GB are free.*PUNA_HOME"):
+    with pytest.raises(PunaError, match=r"needs 6\d MB .* 10 MB are free.*PUNA_HOME"):
         translate(FOLDER / "gpt-oss.gguf", tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
 

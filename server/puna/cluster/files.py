@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 
 from filelock import FileLock
 
+from puna.disk.drafts import draft_in, remove_abandoned_drafts
 from puna.errors import BadRequestError, PunaError
 from puna.sizes import readable
 from puna.store.blobs import Blobs, digest_of_file, parse_digest
-from puna.store.drafts import draft_in, remove_abandoned_drafts
 from puna.store.splits import parts_of
 from puna.store.stamps import Stamp
 

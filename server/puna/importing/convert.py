@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFType, GGUFWriter, size_label
 
+from puna.disk.space import require_free_space
 from puna.errors import PunaError
 from puna.importing.description import Description, read_description
-from puna.importing.disk import require_free_space
 from puna.importing.file_types import FILE_TYPES, FileType
 from puna.importing.progress import Report, throttled
 from puna.importing.rewrite import fallback_warning, rewrite_gguf

@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from puna.disk.space import require_free_space
 from puna.errors import ModelFileError, PunaError
 from puna.importing.config import CONFIG_FILE, read_config
 from puna.importing.convert import conversion_bytes, convert_checkpoint
 from puna.importing.description import DESCRIPTION_FILES, read_description
-from puna.importing.disk import require_free_space
 from puna.importing.encoders import EncoderConfig
 from puna.importing.file_types import FILE_TYPES, file_type_for
 from puna.importing.files import WAY_OUT

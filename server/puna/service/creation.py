@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from puna.chat.templates import Template
 from puna.config import Settings
+from puna.disk.scratch import sweep_scratch
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import converting, move_into_store
@@ -27,9 +28,7 @@ from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.types import Message, Progress
 from puna.worker.create_messages import MadeWeights
-from puna.worker.scratch import sweep_scratch
 
-_TEMPLATE_KEY = "tokenizer.chat_template"
 _NO_TEMPLATE = (
     "no chat template came with the checkpoint, so chats will use ChatML. If the folder has a "
     "chat_template.jinja, which `ollama create` may leave out, use `puna create` or add a TEMPLATE"
@@ -103,7 +102,7 @@ class Creator:
                 with _blaming("adapters"):
                     await asyncio.to_thread(check_adapters, source, self._store.blobs, header)
                 recipe = _with_weights(recipe, made, header)
-                has_template = recipe.template or header.text(_TEMPLATE_KEY)
+                has_template = recipe.template or header.chat_template
                 if source.checkpoint and not (has_template or header.is_embedder):
                     warnings.append(_NO_TEMPLATE)
             elif not creation.base:

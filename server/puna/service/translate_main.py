@@ -6,10 +6,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from puna.disk.drafts import remove_abandoned_drafts
 from puna.errors import ModelFileError, PunaError
 from puna.store.dialects import PROJECTOR_SUFFIX, find_dialect
 from puna.store.dialects.writing import write_translation
-from puna.store.drafts import remove_abandoned_drafts
 from puna.store.gguf_header import read_header
 from puna.store.stamps import Stamp
 from puna.worker.channel import Parent

@@ -15,10 +15,10 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from puna.disk.drafts import remove_abandoned_drafts
+from puna.disk.scratch import large_scratch_in
 from puna.errors import PunaError
-from puna.store.drafts import remove_abandoned_drafts
 from puna.worker.child import Child
-from puna.worker.scratch import claim_scratch, name_scratch, remove_scratch
 
 log = logging.getLogger(__name__)
 
@@ -89,18 +89,13 @@ class Translator:
 @contextlib.asynccontextmanager
 async def passing_translation(name: str, source: Path, store_root: Path) -> AsyncIterator[Path]:
     """A translation to make other weights from, which goes when the block ends."""
-    scratch = name_scratch(store_root)
-    destination = scratch / "translation.gguf"
-    with contextlib.ExitStack() as stack:
+    async with large_scratch_in(store_root) as scratch:
+        destination = scratch / "translation.gguf"
         try:
-            try:
-                stack.enter_context(claim_scratch(scratch))
-                await _run_child(name, source, destination)
-            except (PunaError, OSError) as error:
-                raise _failure(name, error) from None
-            yield destination
-        finally:
-            await asyncio.shield(asyncio.to_thread(remove_scratch, scratch))
+            await _run_child(name, source, destination)
+        except PunaError as error:
+            raise _failure(name, error) from None
+        yield destination
 
 
 def _failure(name: str, error: PunaError | OSError) -> PunaError:

@@ -5,16 +5,15 @@ an empty `.pin` beside it keeps it. Any of them may vanish at any moment.
 """
 
 import errno
-import fcntl
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from puna.disk.drafts import locked_file, remove_if_abandoned
 from puna.errors import PunaError
 from puna.snapshots.blocks import (
     Block,
@@ -31,7 +30,6 @@ _FORMAT = "v1"
 _BLOCK, _PIN, _DRAFT = ".kv", ".pin", ".tmp"
 _LEFT_FREE_BYTES = 2**30  # of the disk, or a fiftieth of a small one
 _FRESH_SECONDS = 1
-_LOCKING_SECONDS = 60  # in which the writer of a new, empty file may not have locked it yet
 
 
 @dataclass(slots=True)
@@ -68,7 +66,7 @@ class Shelf:
                     entry.is_pinned = path.with_suffix(_PIN) in paths
                     self._entries[path] = entry
                 elif path.suffix == _DRAFT:
-                    _remove_if_abandoned(path)
+                    remove_if_abandoned(path)
         now = time.monotonic()
         self._fresh_until = now + max(_FRESH_SECONDS, 20 * (now - started))
         return list(self._entries.values())
@@ -93,15 +91,10 @@ class Shelf:
         if disk.free - block.size < min(_LEFT_FREE_BYTES, disk.total // 50):
             raise OSError(errno.ENOSPC, f"the disk of {self._root.parent} is nearly full")
         path = folder / f"{block.name}{_BLOCK}"
-        descriptor, draft = tempfile.mkstemp(_DRAFT, dir=folder)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                write_block(file, block, contents)
-                file.flush()  # and no fsync: what a power cut tears fails its checksum
-                Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with locked_file(folder, "{}" + _DRAFT, 0o600) as (draft, file):
+            write_block(file, block, contents)
+            file.flush()  # and no fsync: what a power cut tears fails its checksum
+            draft.replace(path)
         self._entries[path] = Shelved(path, block, time.time())
         self._note_change(folder)
 
@@ -209,12 +202,3 @@ def _unlink(path: Path) -> None:
     for each in (path, path.with_suffix(_PIN)):
         with suppress(OSError):
             each.unlink()
-
-
-def _remove_if_abandoned(draft: Path) -> None:
-    status = draft.stat()
-    if not status.st_size and time.time() - status.st_mtime < _LOCKING_SECONDS:
-        return
-    with draft.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its writer lives
-        draft.unlink()

@@ -6,8 +6,8 @@ import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from puna.disk.drafts import Draft, draft_in, remove_abandoned_drafts
 from puna.errors import BadRequestError
-from puna.store.drafts import Draft, draft_in, remove_abandoned_drafts
 
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 

@@ -77,6 +77,10 @@ class Contents:
         return max(0, self.integer(f"{self.architecture}.context_length", 0))
 
     @property
+    def chat_template(self) -> str:
+        return self.text("tokenizer.chat_template")
+
+    @property
     def pooling(self) -> int:
         return self.integer(f"{self.architecture}.pooling_type", -1)
 
@@ -128,7 +132,8 @@ class Header(Contents):
         array = self.metadata.get(key)
         if not isinstance(array, Array):
             return
-        wanted = range(array.length)[start:stop]
+        if not (wanted := range(array.length)[start:stop]):
+            return
         with _opened(self.path) as reader:
             reader.position = array.offset
             reader.skip(array.kind, wanted.start)

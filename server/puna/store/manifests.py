@@ -13,7 +13,7 @@ from puna.store.names import ModelName
 from puna.store.stamps import Stamp
 from puna.types import Message
 
-_MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
+MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 _CONFIG_TYPE = "application/vnd.docker.container.image.v1+json"
 _OLLAMA = "application/vnd.ollama.image."
 WEIGHTS, PROJECTOR, ADAPTER = _OLLAMA + "model", _OLLAMA + "projector", _OLLAMA + "adapter"
@@ -22,7 +22,9 @@ _OLD_TEMPLATE, _PARAMETERS, _MESSAGES = _OLLAMA + "prompt", _OLLAMA + "params", 
 # Ollama refuses a model whose template is not Go, but ignores a layer that it does not know.
 _JINJA_TEMPLATE = "application/vnd.puna.template.jinja.v1"
 WEIGHTS_PATH = "application/vnd.puna.weights.path.v1"
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+# This machine, as Go names it.
+GOARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+GOOS = platform.system().lower()
 _LARGEST_TEXT = 64 * 2**20
 
 # What reading a damaged manifest, or one of its small layers, can raise.
@@ -65,7 +67,7 @@ class Manifest:
     def serialize(self) -> bytes:
         return _json({
             "schemaVersion": 2,
-            "mediaType": _MANIFEST_TYPE,
+            "mediaType": MANIFEST_TYPE,
             "config": self.config.to_json(),
             "layers": [layer.to_json() for layer in self.layers],
         })  # fmt: skip
@@ -83,9 +85,7 @@ class Manifest:
 class Recipe:
     """All that a model is made of."""
 
-    files: list[Layer] = field(
-        default_factory=list
-    )  # weights, and layers that are not ours to read
+    files: list[Layer] = field(default_factory=list)  # weights, and layers that we do not read
     config: dict[str, Any] = field(default_factory=dict)
     template: str = ""
     system: str = ""
@@ -165,8 +165,8 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
     ]
     layers = recipe.files + [add(media_type, data) for media_type, data in contents if data]
     config = recipe.config | {
-        "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
-        "os": platform.system().lower(),
+        "architecture": GOARCH,
+        "os": GOOS,
         "rootfs": {"type": "layers", "diff_ids": [layer.digest for layer in layers]},
     }
     return Manifest(add(_CONFIG_TYPE, _json(config)), layers)

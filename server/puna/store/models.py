@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from puna.disk.drafts import Draft
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.claims import Claims
-from puna.store.drafts import Draft
 from puna.store.folders import Folders
 from puna.store.manifests import (
     UNREADABLE,

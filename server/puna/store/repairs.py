@@ -16,8 +16,10 @@ class Repair:
 
 def find_repairs(header: Header) -> list[Repair]:
     """Early Llama 3 files split text wrongly, and do not know the token that ends a turn."""
+    if header.architecture != "llama":
+        return []
     token = header.items("tokenizer.ggml.tokens", _LLAMA3_END_OF_TURN, _LLAMA3_END_OF_TURN + 1)
-    if header.architecture != "llama" or token != ["<|eot_id|>"]:
+    if token != ["<|eot_id|>"]:
         return []
     repairs = []
     is_bpe = header.text("tokenizer.ggml.model") == "gpt2"

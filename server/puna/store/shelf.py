@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from puna.disk.drafts import draft_in, remove_abandoned_drafts
 from puna.errors import BadRequestError
-from puna.store.drafts import draft_in, remove_abandoned_drafts
 from puna.store.names import ModelName
 from puna.store.stamps import Stamp
 

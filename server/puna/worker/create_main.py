@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from puna.errors import ModelFileError, PunaError
+from puna.disk.space import require_free_space
+from puna.errors import ModelFileError
 from puna.importing.convert import convert_upload
-from puna.importing.disk import require_free_space
 from puna.importing.file_types import FileType, quantization_named
 from puna.importing.progress import Report, throttled
 from puna.importing.rewrite import link_parts, rewrite_gguf
@@ -17,7 +17,6 @@ from puna.importing.uploads import link_checkpoint
 from puna.types import Progress
 from puna.worker.channel import Parent
 from puna.worker.create_messages import Checkpoint, GgufParts, MadeWeights, MakeWeights
-from puna.worker.scratch import claim_scratch, sweep_scratch
 
 _NICENESS = 10  # replies that are being generated come first
 
@@ -67,16 +66,7 @@ def _serve(parent: Parent, request_id: int, request: MakeWeights) -> None:
     def report(progress: Progress) -> None:
         parent.send([(request_id, _with_bar(progress), False)])
 
-    root = request.scratch.parent
-    try:
-        sweep_scratch(root)
-        lock = claim_scratch(request.scratch)
-    except OSError as error:
-        parent.send([(request_id, PunaError(f"cannot write in {root}: {error.strerror}"), True)])
-        return
-    with lock:
-        parent.answer(request_id, partial(make_weights, request, report))
-        threading.Event().wait()  # the front takes the result, and then ends this process
+    parent.answer(request_id, partial(make_weights, request, report))
 
 
 def main() -> None:

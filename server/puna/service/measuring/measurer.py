@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from puna.config import Settings
+from puna.disk.scratch import scratch_in, sweep_scratch
 from puna.errors import BadRequestError
 from puna.options import Options, merge_options, unknown_options
 from puna.pool import Booking, Lease, Pool
@@ -17,7 +18,6 @@ from puna.service.catalog import Catalog, Model
 from puna.service.measuring.priority import LowPriority
 from puna.service.vocabularies import with_vocabulary
 from puna.worker.scoring_messages import EndScoring, StartScoring, WriteTokens, Written
-from puna.worker.scratch import claim_scratch, name_scratch, remove_scratch, sweep_scratch
 
 _BETWEEN_TURNS_SECONDS = 10  # so that a keep_alive of 0 does not load the model for each
 
@@ -71,13 +71,8 @@ class Measurer:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        folder = name_scratch(self.folder)
-        lock = claim_scratch(folder)
-        try:
+        with scratch_in(self.folder) as folder:
             yield folder
-        finally:
-            remove_scratch(folder)
-            lock.release()
 
     async def load(self, subject: Subject) -> Room:
         async def measure_room(lease: Lease[Model]) -> Room:

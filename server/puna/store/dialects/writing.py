@@ -1,6 +1,5 @@
 """Writes the GGUF that a plan describes, a few megabytes at a time. Needs numpy."""
 
-import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from puna.errors import ModelFileError, PunaError
+from puna.disk.drafts import draft_in
+from puna.disk.space import require_free_space
+from puna.errors import ModelFileError
 from puna.store.dialects.translations import BF16, EARLY_MXFP4, F16, Kept, Piece, Plan, Value
-from puna.store.drafts import draft_in
 from puna.store.ggml_types import TENSOR_TYPES
 from puna.store.gguf_header import ARRAY, STRING, Array, Header, Tensor
 
@@ -31,7 +31,9 @@ def write_translation(header: Header, plan: Plan, destination: Path) -> None:
             size += _size(piece) + len(_padding(_size(piece)))
         counts = struct.pack("<IQQ", 3, len(plan.tensors), len(plan.metadata))
         head = b"".join([b"GGUF", counts, *entries])
-        _require_disk(destination.parent, len(head) + size)
+        needed = len(head) + size + _SPARE_DISK_BYTES
+        remedy = "make room, or set PUNA_HOME to a larger disk"
+        require_free_space(destination.parent, needed, "the copy", remedy=remedy)
         with draft_in(destination.parent) as draft:
             draft.write(head + _padding(len(head)))
             for piece in plan.tensors:
@@ -40,15 +42,6 @@ def write_translation(header: Header, plan: Plan, destination: Path) -> None:
                     draft.write(_recoded(chunk, piece))
                 draft.write(_padding(_size(piece)))
             draft.publish(destination)
-
-
-def _require_disk(folder: Path, size: int) -> None:
-    needed, free = size + _SPARE_DISK_BYTES, shutil.disk_usage(folder).free
-    if free < needed:
-        raise PunaError(
-            f"it needs {needed / 1e9:.2f} GB in {folder}, and {free / 1e9:.2f} GB are free; "
-            "make room, or set PUNA_HOME to a larger disk"
-        )
 
 
 def _value(header: Header, source: BinaryIO, value: Value) -> bytes:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import platform
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -15,7 +14,7 @@ import httpx
 
 from puna.config import OLLAMA_VERSION, Settings
 from puna.errors import UpstreamError
-from puna.store.manifests import UNREADABLE
+from puna.store.manifests import GOARCH, GOOS, UNREADABLE
 from puna.store.registry.connections import Connections, proxy_for
 from puna.store.registry.faults import (
     PassingError,
@@ -38,11 +37,9 @@ LARGEST_DOCUMENT = 4 * 2**20
 TOKEN = re.compile(r"[!-~]+")
 _MOST_REDIRECTS = 10
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _HEADERS = {
     # A registry reads Ollama's version here, and withholds models that are newer.
-    "User-Agent": f"ollama/{OLLAMA_VERSION} ({_ARCHITECTURE} {platform.system().lower()}) "
-    f"puna/{version('puna')}",
+    "User-Agent": f"ollama/{OLLAMA_VERSION} ({GOARCH} {GOOS}) puna/{version('puna')}",
     "Accept-Encoding": "identity",
 }
 

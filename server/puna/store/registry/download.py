@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shutil
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from http import HTTPStatus
 
 import httpx
 
+from puna.disk.space import require_free_space
 from puna.errors import ModelFileError, PunaError, UpstreamError
 from puna.store.blobs import Blobs
 from puna.store.dialects import START_BYTES
@@ -43,13 +43,7 @@ async def download_all(client: Client, sources: Mapping[Layer, httpx.URL], blobs
 def _require_free_space(layers: list[Layer], blobs: Blobs) -> None:
     sizes = {blobs.path(layer.digest): layer.size for layer in layers}
     needed = sum(size - Partial(path, size).saved_bytes() for path, size in sizes.items())
-    folder = next(iter(sizes)).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise PunaError(
-            f"not enough disk space: the download needs {needed / 1e6:,.0f} MB in {folder}, "
-            f"and {free / 1e6:,.0f} MB are free"
-        )
+    require_free_space(next(iter(sizes)).parent, needed, "the download")
 
 
 class _Download:

@@ -5,12 +5,10 @@ from http import HTTPStatus
 import httpx
 
 from puna.errors import BadRequestError
-from puna.store.manifests import UNREADABLE, Layer, Manifest
+from puna.store.manifests import MANIFEST_TYPE, UNREADABLE, Layer, Manifest
 from puna.store.names import DEFAULT_HOST, ModelName
 from puna.store.registry.client import Ask, Client, parse_url
 from puna.store.registry.faults import RefusalError, host_of, quoted
-
-MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 
 
 def registry_origin(text: str, *, insecure: bool) -> httpx.URL:

@@ -9,6 +9,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -46,26 +47,39 @@ class Draft:
 
 @contextmanager
 def draft_in(folder: Path) -> Iterator[Draft]:
-    """The draft is locked while it is open, so one that is not has lost its writer."""
     folder.mkdir(parents=True, exist_ok=True)
+    with locked_file(folder, _NAME) as (path, file):
+        yield Draft(path, file)
+
+
+@contextmanager
+def locked_file(folder: Path, name: str, mode: int = 0o666) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file, which goes unless it is renamed. `name` has a `{}` for a random part.
+
+    It is locked while it is open, so one that is not has lost its writer.
+    """
     while True:
-        path = folder / _NAME.format(uuid.uuid4().hex)
+        path = folder / name.format(uuid.uuid4().hex)
         try:
-            with path.open("xb") as file:
+            with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
                 with contextlib.suppress(OSError):  # some network file systems have no locks
                     fcntl.flock(file, fcntl.LOCK_EX)
                 if path.exists():  # else it was swept in the instant before the lock
-                    yield Draft(path, file)
+                    yield path, file
                     return
         finally:
             path.unlink(missing_ok=True)
 
 
+def remove_if_abandoned(path: Path) -> None:
+    with contextlib.suppress(OSError), path.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        path.unlink()
+
+
 def remove_abandoned_drafts(folder: Path) -> None:
     for path in folder.glob(_NAME.format("*")):
-        with contextlib.suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.unlink()
+        remove_if_abandoned(path)
 
 
 def _sync_folder(folder: Path) -> None:
