@@ -9,7 +9,8 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import httpx
 import psutil
@@ -47,6 +48,17 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def frozen(*processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
 
 
 def environment(folder, **settings):
@@ -153,12 +165,23 @@ class Server:
             if not has_ended(child) and any(kind in part for part in child.cmdline())
         ]
 
+    def worker_of(self, model):
+        """The latest that was loaded under this name."""
+        pids = re.findall(rf"loaded {re.escape(model)} in .* as process (\d+):", self.log)
+        return psutil.Process(int(pids[-1]))
+
     def spares(self):
         """Workers without a model's weights."""
         return [each for each in self.children("model_main") if not self._has_loaded(each)]
 
     def _has_loaded(self, child):
         return f" as process {child.pid}:" in self.log
+
+    def asked(self, path, /, **body):
+        """A connection of its own, on which the answer has yet to be read."""
+        connection = HTTPConnection("127.0.0.1", self.port)
+        connection.request("POST", path, json.dumps(body))
+        return closing(connection)
 
     @contextmanager
     def silent_client(self, **body):

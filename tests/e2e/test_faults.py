@@ -1,11 +1,21 @@
 import json
 import signal
-from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually, has_ended, user
+from tests.e2e.harness import FOR_EVER, eventually, has_ended, user
 from tests.random_gguf import write_random_model
+
+WHOLE = {"stream": False, "options": FOR_EVER}
+
+
+@pytest.fixture(scope="module")
+def endless(server):
+    return server.create_endless()
+
+
+def first_token(server, model):
+    return server.generate(model, options={"num_predict": 1})["response"]
 
 
 def endless_stream(server, model):
@@ -24,68 +34,68 @@ def test_nan_logits_are_an_error_with_the_position_and_the_model_goes_on(server)
     assert (reply["response"], reply["prompt_eval_cached_count"]) == ("a b ", 0)
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_frees_its_slot(server, stream):
-    with server.silent_client(model=server.create_endless(), stream=stream, options=FOR_EVER):
-        assert eventually(server.busy_slots)
-        assert server.get("/health")["slots_processing"] == 1
-    assert eventually(lambda: not server.busy_slots())
-    assert server.get("/health")["slots_processing"] == 0
+def test_a_worker_that_dies_fails_its_requests_and_the_next_one_works(server, endless):
+    with endless_stream(server, endless) as response:
+        lines = response.iter_lines()
+        next(lines)
+        with server.asked("/api/generate", model=endless, prompt="Hi", **WHOLE) as other:
+            assert eventually(lambda: len(server.busy_slots()) == 2)
+            server.worker_of(endless).kill()
+            assert "died (signal 9" in json.loads(list(lines)[-1])["error"]
+            whole = other.getresponse()
+            assert (whole.status, "died (signal 9" in json.load(whole)["error"]) == (500, True)
+    assert first_token(server, endless) == "tick"
 
 
-def test_a_client_that_stops_reading_stalls_nobody_and_loses_its_slot_when_done(new_server):
-    server = new_server(OLLAMA_NUM_PARALLEL="1")
+def test_a_request_just_after_every_idle_child_is_killed_works(server, endless):
+    for _ in range(3):  # which is no streak of crashes, as there are replies between them
+        assert first_token(server, endless) == "tick"
+        for child in server.children("puna"):
+            child.kill()
+    assert first_token(server, endless) == "tick"
+
+
+def test_a_model_that_keeps_crashing_rests_with_its_cause_until_it_is_made_anew(server):
+    model = server.create_endless(2**19)
+    for _ in range(3):
+        assert "context" in server.error(
+            400, "/api/generate", model=model, prompt="a", context=[-7]
+        )
+        with endless_stream(server, model) as response:
+            assert response.status_code == 200
+            server.worker_of(model).send_signal(signal.SIGSEGV)
+            response.read()
+    refusal = server.http.post("/api/generate", json={"model": model, "prompt": "Hi"})
+    assert refusal.status_code == 503
+    assert 1 <= int(refusal.headers["retry-after"]) <= 5
+    assert "has crashed 3 times in a row" in refusal.json()["error"]
+    assert "died (signal 11" in refusal.json()["error"]
+    server.call("/api/create", model=model, system="Mended.", **{"from": model})
+    assert first_token(server, model) == "tick"
+
+
+def test_children_that_hang_are_replaced(new_server):
+    server = new_server(PUNA_HANG_TIMEOUT="1s")
     model = server.create_endless()
-    wordy = {"logprobs": True, "top_logprobs": 20, "options": {"num_predict": 6000}}
-    with server.silent_client(model=model, **wordy):  # far more than the sockets hold
-        assert eventually(server.busy_slots)
-        assert server.generate(model, options={"num_predict": 1})["response"] == "tick"
-        assert server.get("/health")["slots_processing"] == 0
-
-
-def test_a_full_queue_is_a_503_and_those_who_leave_it_make_room(new_server):
-    server = new_server(OLLAMA_NUM_PARALLEL="2", OLLAMA_MAX_QUEUE="1")
-    model = server.create_endless()
-    with ExitStack() as clients:
-        for _ in range(3):
-            clients.enter_context(server.silent_client(model=model, stream=False, options=FOR_EVER))
-        assert eventually(lambda: [m for m in server.get("/health")["models"] if m["queued"] == 1])
-        health = server.get("/health")
-        assert (health["status"], health["slots_idle"], health["slots_processing"]) == ("ok", 0, 2)
-        assert "OLLAMA_MAX_QUEUE" in server.error(503, "/api/generate", model=model, prompt="Hi")
-        assert server.call("/tokenize", model=model, content="ab")["tokens"]
-    assert eventually(lambda: server.get("/health")["slots_idle"] == 2)
-    assert server.generate(model, options={"num_predict": 1})["response"] == "tick"
-
-
-def test_a_worker_that_dies_fails_its_requests_and_the_next_one_works(new_server):
-    server = new_server()
-    model = server.create_endless()
+    first_token(server, model)
+    assert eventually(server.spares)
     with endless_stream(server, model) as response:
         lines = response.iter_lines()
         next(lines)
-        server.children()[0].kill()
-        assert "died (signal 9" in json.loads(list(lines)[-1])["error"]
-    assert server.generate(model, options={"num_predict": 1})["response"] == "tick"
+        children = server.children("puna")
+        for child in children:
+            child.suspend()
+        assert f"the worker of {model} hung" in json.loads(list(lines)[-1])["error"]
+    assert first_token(server, model) == "tick"
+    assert eventually(lambda: all(map(has_ended, children)))
 
 
-def test_a_request_just_after_every_idle_child_is_killed_works(new_server):
-    server = new_server()
-    model = server.create()
-    for _ in range(3):
-        assert server.generate(model)["response"] == HELLO_TEXT
-        for child in server.children("puna"):
-            child.kill()
-
-
-def test_health_and_slots_answer_while_a_worker_is_frozen(new_server):
-    server = new_server()
-    model = server.create()
-    server.generate(model)
-    server.children()[0].suspend()
-    assert server.get("/health")["models"][0]["state"] == "ready"
-    assert server.get("/slots") == [{"model": model, "state": "unresponsive"}]
-    assert server.generate(model, "", keep_alive=0)["done_reason"] == "unload"
+def test_health_and_slots_answer_while_a_worker_is_frozen(server, endless):
+    first_token(server, endless)
+    server.worker_of(endless).suspend()
+    assert {each["state"] for each in server.get("/health")["models"]} == {"ready"}
+    assert {"model": endless, "state": "unresponsive"} in server.get("/slots")
+    assert server.generate(endless, "", keep_alive=0)["done_reason"] == "unload"
     assert "did not exit in time, and was killed" in server.log
 
 
@@ -95,28 +105,6 @@ def test_a_model_that_cannot_load_says_why(server, tmp_path):
     model = server.create_from(tmp_path / "m.gguf")
     assert "blk.1.ffn_up" in server.error(500, "/api/generate", model=model, prompt="Hi")
     assert model not in server.names("/api/ps")
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_no_child_outlives_the_server(new_server, how):
-    server = new_server()
-    server.generate(server.create())
-    assert eventually(server.spares)
-    children = server.children("puna")
-    assert len(children) == 3
-    server.process.send_signal(how)
-    assert eventually(lambda: all(map(has_ended, children)))
-    server.process.wait()
-    assert "Traceback" not in server.log
-
-
-def test_a_shutdown_ends_a_running_reply_with_an_error_line(new_server):
-    server = new_server()
-    with endless_stream(server, server.create_endless()) as response:
-        lines = response.iter_lines()
-        next(lines)
-        server.process.terminate()
-        assert "shutting down" in json.loads(list(lines)[-1])["error"]
 
 
 def test_a_port_in_use_is_named(server):

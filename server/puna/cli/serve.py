@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+import resource
 import socket
 import sys
 
@@ -13,6 +14,8 @@ from puna.errors import PunaError
 
 log = logging.getLogger(__name__)
 
+_OPEN_FILES = 10240  # the most that every macOS allows
+
 
 def run_server(models_to_pull: list[str]) -> None:
     is_json = load_log_settings().log_format == "json"
@@ -20,6 +23,7 @@ def run_server(models_to_pull: list[str]) -> None:
     try:
         settings = load_settings()
         has_key = bool(settings.api_key)
+        allow_more_open_files()
         with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
             report_access(listener.getsockname()[0], has_key=has_key)
             # Only now, so that a script's next command finds the port open and waits.
@@ -44,6 +48,15 @@ def report_access(host: str, *, has_key: bool) -> None:
         )
     elif blank := [name for name in ("PUNA_API_KEY", "PUNA_API_KEY_FILE") if name in os.environ]:
         log.warning("%s is set but empty, so requests need no key", blank[0])
+
+
+def allow_more_open_files() -> None:
+    """Each client takes one, and the usual limits of 256 or 1,024 are below what queues hold."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def listen(address: Address) -> socket.socket:

@@ -13,13 +13,14 @@ from collections.abc import Coroutine
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from puna.api.access_log import AccessLog
 from puna.api.app import create_app
 from puna.api.request_log import RequestLog
-from puna.api.responses import OpenReplies
+from puna.api.responses import OpenReplies, error_response
 from puna.config import Address, Settings
-from puna.errors import NotFoundError, PunaError
+from puna.errors import BusyError, NotFoundError, PunaError
 from puna.service import Service
 from puna.store.names import ModelName
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 2
 _SAVING_SECONDS = 4  # after the default drain, within the ten that Docker allows
+_LAST_WORDS_SECONDS = 0.5  # in which the replies that were cut send their error lines
 
 
 def serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
@@ -36,7 +38,7 @@ def serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         self._replies = OpenReplies()
-        app = create_app(service, self._replies)
+        app = _answering_if_cancelled(create_app(service, self._replies))
         super().__init__(
             uvicorn.Config(
                 AccessLog(RequestLog(app) if service.settings.log_requests else app),
@@ -47,7 +49,7 @@ class _Server(uvicorn.Server):
                 server_header=False,
                 proxy_headers=False,
                 timeout_keep_alive=75,  # above the clients' own, so that they are the ones to close
-                timeout_graceful_shutdown=math.ceil(service.settings.drain_timeout) + 1,
+                timeout_graceful_shutdown=math.ceil(service.settings.drain_timeout) + 2,
             )
         )
         self._service = service
@@ -60,8 +62,26 @@ class _Server(uvicorn.Server):
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=seconds)
         self._replies.cut()
-        await self._service.close(deadline - time.monotonic())
-        await draining
+        closing = asyncio.create_task(self._service.close(deadline - time.monotonic()))
+        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
+        for request in self.server_state.tasks:  # such as those whose bodies are still coming
+            request.cancel()
+        await asyncio.gather(closing, draining)
+
+
+def _answering_if_cancelled(app: ASGIApp) -> ASGIApp:
+    """Only a shutdown cancels a request. uvicorn would give it a bare 500 and a traceback."""
+
+    async def answering(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            refusal = error_response(scope["path"], BusyError("the server is shutting down"))
+            # Its answer may have begun, or its client may not be reading.
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                await asyncio.wait_for(refusal(scope, receive, send), _LAST_WORDS_SECONDS)
+
+    return answering
 
 
 async def _serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:

@@ -71,7 +71,7 @@ class Pool(Generic[Model]):
             self._loader.crashes.forget(twin)
         for roster in (self._models, self._vocabularies):
             for resident in [each for twin in twins for each in roster.stretches_of(twin)]:
-                resident.keep_alive, resident.told_at = 0, time.monotonic()
+                resident.dismiss()
                 if not resident.users:
                     roster.drop(resident, "it was unloaded")
                     await asyncio.shield(resident.worker.child.life)

@@ -49,8 +49,7 @@ class Loader(Generic[Model]):
         self._models = models
         self._vocabularies = vocabularies
         self._processes = processes
-        self.crashes = Crashes()
-        self._hang_timeout = settings.hang_timeout
+        self.crashes: Crashes[Model] = Crashes()
         self._limit = settings.max_loaded_models
         self._memory = Memory(models, int(settings.gpu_overhead))
         self._placer = Placer(models, self._memory, processes)
@@ -58,16 +57,13 @@ class Loader(Generic[Model]):
         self._overran: dict[Weights, Plan] = {}  # of workers whose GPU ran out in a reply
 
     async def load(self, booking: Booking[Model]) -> Lease[Model]:
-        if booking.engine:
-            self.crashes.require_rested(booking.name, booking.weights)
+        self.crashes.require_rested(booking)
         try:
-            lease = await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
+            return await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
         except PunaError as error:
             if isinstance(error, WorkerDiedError):
-                self.crashes.note(booking.name, booking.weights, str(error))
+                self._count_crash(booking, str(error))
             raise type(error)(f"{booking.name} could not be loaded: {error}") from None
-        lease.worker.kill_if_it_hangs(self._hang_timeout)
-        return lease
 
     async def load_model(self, booking: Booking[Model]) -> Lease[Model]:
         """Find it a place and start its worker, which is the step that a cluster does otherwise."""
@@ -168,18 +164,24 @@ class Loader(Generic[Model]):
         affordable = await self._memory.affordable_cells(worker)
         resident.roomiest_context = max(worker.footprint.cells, affordable)
         self._memory.share_out_snapshots()
-        worker.child.life.add_done_callback(lambda _: self._after_exit(worker, process, plan))
+        worker.child.life.add_done_callback(lambda _: self._after_exit(booking, resident, plan))
         return lease
 
-    def _after_exit(self, worker: Worker, process: Process, plan: Plan) -> None:
-        count_exit(worker.name, was_planned=process.child.is_retired)
+    def _after_exit(self, booking: Booking[Model], resident: Resident[Model], plan: Plan) -> None:
+        worker = resident.worker
         if worker.has_served:
             self.crashes.forget(worker.load.weights)
-        if not process.child.is_retired:
-            self.crashes.note(worker.name, worker.load.weights, worker.child.death)
+        if not worker.is_stopped:
+            # Of the names that share the worker, the last to be asked for is the likeliest cause.
+            self._count_crash(replace(booking, model=resident.model), worker.child.death)
         if plan.split and _OUT_OF_MEMORY.search(worker.child.death):
             self._overran[worker.load.weights] = plan
         self._memory.share_out_snapshots()
+
+    def _count_crash(self, booking: Booking[Model], cause: str) -> None:
+        if not self._processes.is_closed:
+            count_exit(booking.name, was_planned=False)
+            self.crashes.note(booking, cause)
 
 
 def _report(resident: Resident[Model], seconds: float) -> None:

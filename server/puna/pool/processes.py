@@ -12,7 +12,8 @@ from puna import machine
 from puna.config import Settings
 from puna.errors import BusyError, PunaError, WorkerDiedError
 from puna.worker.child import Child
-from puna.worker.messages import Devices, ListDevices
+from puna.worker.messages import Devices, ListDevices, Ping
+from puna.worker.watchdog import watch_for_hangs
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +42,11 @@ class Process:
 class Processes:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.load_timeout or math.inf
+        self._hang_timeout = settings.hang_timeout
         self._listing = ListDevices(settings.debug)
         self._is_cpu_only = settings.llm_library.lower().startswith("cpu")
         self._children: set[Child] = set()
-        self._is_closed = False
+        self.is_closed = False
         self._spare: Child | None = self._start(use_gpus=True)
         self._report = asyncio.create_task(self._report_devices(self._spare))
 
@@ -62,7 +64,7 @@ class Processes:
             return replace(await self.take(use_gpus=False), devices=Devices((), str(error)))
 
     def replenish(self) -> None:
-        if not (self._is_closed or (self._spare and self._spare.is_alive)):
+        if not (self.is_closed or (self._spare and self._spare.is_alive)):
             self._spare = self._start(use_gpus=True)
             self._spare.tell(self._listing)
 
@@ -85,7 +87,7 @@ class Processes:
 
     def close(self) -> None:
         """Stop those that have not been stopped yet."""
-        self._is_closed = True
+        self.is_closed = True
         for child in self._children:
             if child.is_alive:
                 child.stop("the server is shutting down")
@@ -101,10 +103,12 @@ class Processes:
         await asyncio.gather(self._report, *(child.life for child in self._children))
 
     def _start(self, *, use_gpus: bool) -> Child:
-        if self._is_closed:
+        if self.is_closed:
             raise BusyError("the server is shutting down")
         hidden = None if use_gpus and not self._is_cpu_only else _NO_GPUS
         child = Child("puna.worker.model_main", "a new worker", hidden)
+        child.patience = math.inf  # until it is loaded, as a load has a timeout of its own
+        watch_for_hangs(child, Ping(), self._hang_timeout)
         self._children.add(child)
         child.life.add_done_callback(lambda _: self._children.discard(child))
         return child

@@ -1,6 +1,7 @@
 """What a request asks of the pool, and what it gets."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,6 +30,11 @@ class Booking(Generic[Model]):
     header: Header | None = None  # with an engine
     wish: Wish = field(default_factory=Wish)
 
+    def loads_as(self, other: "Booking[Model]") -> bool:
+        """Whether both are for one model, unchanged, with the same options for its load."""
+        own = self.weights, self.engine, self.wish, self.model
+        return own == (other.weights, other.engine, other.wish, other.model)
+
 
 @dataclass(eq=False, slots=True)
 class Resident(Generic[Model]):
@@ -51,6 +57,11 @@ class Resident(Generic[Model]):
     @property
     def expires_at(self) -> float:
         return (time.time() if self.users else self.idle_since) + self.keep_alive
+
+    def dismiss(self, *, for_good: bool = False) -> None:
+        """It leaves when it is next idle. Unless `for_good`, a later request can keep it on."""
+        self.keep_alive = 0
+        self.told_at = math.inf if for_good else max(self.told_at, time.monotonic())
 
     def is_misplaced_for(self, booking: Booking[Model]) -> bool:
         """A request that names no placement takes the model where it is."""

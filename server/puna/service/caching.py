@@ -62,13 +62,18 @@ async def saved_prompts(service: Service) -> tuple[list[SavedPrompt], int]:
     return sorted(ends, key=lambda end: -end.used_at), sum(entry.block.size for entry in copies)
 
 
-async def clear_cache(service: Service, weights: str | None) -> int:
-    """Forget the prompts of the weights with this identity, or of all. Gives the bytes freed."""
+async def clear_cache(service: Service, weights: str | None, *, for_good: bool = False) -> int:
+    """Forget the prompts of the weights with this identity, or of all. Gives the bytes freed.
+
+    With `for_good`, their workers save no more, and leave after the replies that they have.
+    """
     for resident in service.pool.residents:
         if weights in (None, resident.model.weights.identity):
+            if for_good:
+                resident.dismiss(for_good=True)
             with suppress(PunaError):  # a worker that has failed holds nothing
                 await resident.worker.wait_until_loaded()
-                await resident.worker.clear_cache()
+                await resident.worker.clear_cache(for_good=for_good)
     await service.pool.settle()
     return sum(await service.nodes.at_each_home(partial(_clear, weights)))
 

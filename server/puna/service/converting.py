@@ -16,7 +16,7 @@ from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.types import Progress
 from puna.worker.child import Child
-from puna.worker.messages import HubImport, Imported
+from puna.worker.import_messages import HubImport, Imported
 
 # In the model's config: the commit that was converted.
 _REVISION_KEY = "puna_hub_revision_v1"

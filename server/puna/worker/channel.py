@@ -13,12 +13,14 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from puna.errors import PunaError
 
 LENGTH = struct.Struct("<I")
 Answer = tuple[int, Any, bool]
+Tell = Callable[[object], None]  # sends an answer that is not the last
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,16 @@ class Parent:
         except Exception as error:
             result = as_puna_error(error)
         self.send([(request_id, result, True)])
+
+    def serve(self, work: Callable[[Any, Tell], object]) -> None:
+        """Answer each request on a thread, so that this one can see the front go, and exit."""
+        for request_id, request in self.requests():
+            if not isinstance(request, Cancel):
+                job = partial(work, request, partial(self._tell, request_id))
+                threading.Thread(target=self.answer, args=(request_id, job)).start()
+
+    def _tell(self, request_id: int, news: object) -> None:
+        self.send([(request_id, news, False)])
 
 
 def as_puna_error(error: Exception) -> PunaError:

@@ -17,6 +17,8 @@ import psutil
 from puna.tracing import Trace
 from puna.worker.channel import LENGTH, frame
 from puna.worker.child_log import ChildLog
+from puna.worker.effort import Effort
+from puna.worker.lifeline import Lifeline
 from puna.worker.link import Link
 
 log = logging.getLogger(__name__)
@@ -103,20 +105,19 @@ class Child(Link, asyncio.Protocol):
     async def _kill_if_late(self, seconds: float) -> None:
         """Sooner if it has stopped working."""
         with contextlib.suppress(psutil.Error):
-            process, before = psutil.Process(self.pid), None
+            effort = Effort(self.pid) if self.pid else None
             for _ in range(math.ceil(seconds / _FROZEN_SECONDS)):
-                used = process.cpu_times()
-                if used == before and process.status() != psutil.STATUS_DISK_SLEEP:
-                    break
-                before = used
                 if (await asyncio.wait([self.life], timeout=_FROZEN_SECONDS))[0]:
                     return
+                if not (effort and effort.has_gone_on(_FROZEN_SECONDS)):
+                    break
             log.warning("%s did not exit in time, and was killed", self.label)
             self.stop(self._stop_reason)
 
     async def _live(self, module: str) -> None:
         try:
-            self.exit_code = await self._run(module)
+            with contextlib.closing(Lifeline()) as lifeline:
+                self.exit_code = await self._run(module, lifeline)
             self._death = self._stop_reason or self._describe_death(self.exit_code)
         except OSError as error:
             self._death = f"{self.label} could not start: {error}"
@@ -124,18 +125,22 @@ class Child(Link, asyncio.Protocol):
             log.error("%s", self._death, extra={"trace": self._sole_trace()})
         self._fail_requests()
 
-    async def _run(self, module: str) -> int:
+    async def _run(self, module: str, lifeline: Lifeline) -> int:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             self._process = process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,
                 env=self._environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the front, which ends its children in order
+                pass_fds=[theirs.fileno(), lifeline.childs_end],
+                **lifeline.spawn_options,
             )
+            on_failure.pop_all()
+        with contextlib.suppress(OSError):  # it has ended already, or this kernel is an imitation
+            lifeline.attach(process.pid)
         if self._stop_reason:
             self.stop(self._stop_reason)
         loop = asyncio.get_running_loop()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 
 from puna.errors import PunaError
@@ -17,6 +18,7 @@ from puna.types import (
     SlotState,
     Spent,
 )
+from puna.worker.channel import as_puna_error
 from puna.worker.embedding_messages import Embed
 from puna.worker.link import Inbox, Link, Share
 from puna.worker.messages import (
@@ -33,17 +35,15 @@ from puna.worker.messages import (
     Load,
     Loaded,
     MeasureGpus,
-    Ping,
     Retire,
     Tokenize,
 )
-from puna.worker.watchdog import watch_for_hangs
 
 log = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 30
 _KEEP_POLL_SECONDS = 0.05
-_GPU_PATIENCE = 10  # times the usual, as what a GPU computes does not show as work of the process
+_GPU_PATIENCE = 10  # as what a GPU computes does not show as work of the process
 
 
 class Worker:
@@ -57,10 +57,10 @@ class Worker:
         self.granted_cells = 0  # that the KV cache is moving to
         self.generating = 0  # requests that the engine has, running or queued
         self.has_served = False  # a request, to its end
+        self.is_stopped = False  # on purpose, while it was alive
         self.child = child
         child.label = f"the worker of {load.name}"
         self._grant = grant
-        self._awaits_grant = False
         self._outcome: Loaded | PunaError | None = None
         self._has_outcome = asyncio.Event()
         self._supervision = asyncio.create_task(self._supervise())
@@ -139,8 +139,8 @@ class Worker:
         while not await self.child.call(Keep(prompt, adapters, pin)):
             await asyncio.sleep(_KEEP_POLL_SECONDS)
 
-    async def clear_cache(self) -> None:
-        await self.child.call(ClearCache())
+    async def clear_cache(self, *, for_good: bool) -> None:
+        await self.child.call(ClearCache(for_good))
 
     async def gpus(self) -> list[Gpu]:
         """Those that it has layers on, with their memory as of now."""
@@ -150,14 +150,12 @@ class Worker:
     def limit_snapshots(self, headroom: int) -> None:
         self.child.tell(LimitSnapshots(headroom))
 
-    def kill_if_it_hangs(self, seconds: float) -> None:
-        """From now on. It must be loaded."""
-        patience = _GPU_PATIENCE if self.footprint.gpus else 1
-        watch_for_hangs(self.child, Ping(), seconds * patience, lambda: self._awaits_grant)
-
     def stop(self, reason: str) -> None:
         """Its requests fail at once. `child.life` ends once it has saved its prompts."""
         message = f"the worker of {self.name} was stopped: {reason}"
+        if self.is_stopped:  # a kill would cut its saving short
+            return
+        self.is_stopped = self.child.is_alive
         if self.load.engine and self.is_loaded and self.child.is_alive:
             self.child.retire(message, Retire(), _SAVING_SECONDS)
         else:
@@ -170,21 +168,24 @@ class Worker:
             self.footprint = loaded.footprint
             self._has_outcome.set()
             while True:
-                message = await news.next()
-                if isinstance(message, Spent):
-                    count_spent(self.name, message)
-                    continue
-                if isinstance(message, Demand):
-                    self._awaits_grant = True
-                    self.granted_cells = await self._grant(self, message)
-                    self._awaits_grant = False
-                    self.child.tell(Grant(self.granted_cells))
-                    continue
+                self.child.patience = _GPU_PATIENCE if self.footprint.gpus else 1
+                await self._heed(await news.next())
+        except Exception as error:
+            fault = as_puna_error(error)
+            if not self._outcome or self.child.is_alive:  # it would wait for its grant for ever
+                self.child.stop(str(fault))
+            self._outcome = self._outcome or fault
+            self._has_outcome.set()
+
+    async def _heed(self, message: Spent | Demand | Footprint) -> None:
+        match message:
+            case Spent():
+                count_spent(self.name, message)
+            case Demand():
+                self.child.patience = math.inf  # it is the one that waits
+                self.granted_cells = await self._grant(self, message)
+                self.child.tell(Grant(self.granted_cells))
+            case Footprint():
                 if message.cells != self.footprint.cells:
                     log.info("%s: the KV cache now holds %d tokens", self.name, message.cells)
                 self.footprint, self.granted_cells = message, 0
-        except PunaError as error:
-            if not self._outcome:
-                self._outcome = error
-                self.child.stop(str(error))
-            self._has_outcome.set()

@@ -5,7 +5,7 @@ from functools import partial
 
 from puna.importing.hub import hub_revision, import_from_hub
 from puna.worker.channel import Parent
-from puna.worker.messages import HubImport, Imported
+from puna.worker.import_messages import HubImport, Imported
 
 
 def _import(parent: Parent, request_id: int, request: HubImport) -> Imported:

@@ -81,6 +81,7 @@ class Link(ABC):
 
     def __init__(self, label: str) -> None:
         self.label = label
+        self.patience = 1.0  # times the hang timeout, for which it may seem to do nothing
         self._inboxes: dict[int, Inbox] = {}
         self._ids = itertools.count()
         self._death = ""

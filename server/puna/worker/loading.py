@@ -26,6 +26,7 @@ from puna.worker.messages import (
     ListDevices,
     Load,
     MeasureGpus,
+    Ping,
     Weights,
 )
 
@@ -37,6 +38,8 @@ def wait_for_load(parent: Parent, requests: Iterator[tuple[int, Any]]) -> tuple[
         match request:
             case Load():
                 return request_id, request
+            case Ping():
+                parent.answer(request_id, lambda: None)
             case ListDevices():
                 parent.answer(request_id, partial(_list_devices, request))
             case MeasureGpus():

@@ -175,30 +175,14 @@ class Keep:
 
 @dataclass(frozen=True, slots=True)
 class ClearCache:
-    pass
+    for_good: bool = False  # it saves nothing to disk from now on, not even when it retires
 
 
 @dataclass(frozen=True, slots=True)
 class Ping:
-    """Answered by the loop that computes, between two steps."""
+    """Answered by the loop that computes, between two steps. Without one, at once."""
 
 
 @dataclass(frozen=True, slots=True)
 class Retire:
     """Save what the slots hold, and exit."""
-
-
-@dataclass(frozen=True, slots=True)
-class HubImport:
-    """For the importing child. Answered with `Progress`, and last with `Imported`."""
-
-    repo: str
-    tag: str
-    work_dir: Path
-    known_revision: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class Imported:
-    revision: str
-    path: Path | None  # None if the known revision is still the latest

@@ -62,6 +62,7 @@ class ModelWorker:
         self._for_the_loop: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._grants: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._may_have_grown = False
+        self._is_stepping = False
         self._eyes = Eyes()
         self._embedder: EmbeddingLoop | None = None
         # Started before the load, so that the process ends with the front even during one.
@@ -78,7 +79,7 @@ class ModelWorker:
         self._parent.send([(self._load_id, loaded, False)])
         if self._embedder:
             self._embedder.run()
-        delay = None
+        self._is_stepping, delay = bool(self._load.engine), None
         while True:
             if delay != 0:
                 with suppress(queue.Empty):
@@ -150,12 +151,10 @@ class ModelWorker:
         self._may_have_grown = True
         return self._grants.get()
 
-    def _limit_snapshots(self, headroom: int) -> None:
-        assert self._load.engine
-        snapshots = self._engine.cache.snapshots
-        if snapshots.ram_limit:  # 0 would turn them off while jobs rely on them
-            room = max(1, snapshots.ram_bytes + headroom)
-            snapshots.ram_limit = min(room, self._load.engine.cache.ram_bytes)
+    def _clear_cache(self, request: ClearCache) -> None:
+        self._engine.clear_cache()
+        if request.for_good:
+            self._engine.cache.snapshots.leave_disk()
 
     def _read(self, requests: Iterator[tuple[int, Request]]) -> None:
         for request_id, request in requests:
@@ -187,7 +186,7 @@ class ModelWorker:
                 )
                 self._for_the_loop.put(partial(self._parent.answer, request_id, keep))
             case ClearCache():
-                clear = self._engine.clear_cache
+                clear = partial(self._clear_cache, request)
                 self._for_the_loop.put(partial(self._parent.answer, request_id, clear))
             case Ping():
                 self._pong(request_id)
@@ -199,9 +198,9 @@ class ModelWorker:
 
     def _pong(self, request_id: int) -> None:
         answer = partial(self._parent.answer, request_id, lambda: None)
-        if self._load.engine:
+        if self._is_stepping:
             self._for_the_loop.put(answer)
-        else:  # a vocabulary has no loop
+        else:  # it is loading, or has a vocabulary alone
             answer()
 
     def _dispatch_memory(self, request_id: int, request: MemoryRequest) -> None:
@@ -211,7 +210,8 @@ class ModelWorker:
             case MeasureGpus():  # here, as the loop is waiting for the grant that depends on it
                 self._parent.answer(request_id, partial(measure_gpus, request))
             case LimitSnapshots():
-                self._for_the_loop.put(partial(self._limit_snapshots, request.headroom))
+                limit = self._engine.cache.snapshots.limit_ram
+                self._for_the_loop.put(partial(limit, request.headroom))
             case CountCells():
                 self._parent.answer(request_id, lambda: self._engine.scheduler.ledger.used)
 

@@ -18,7 +18,8 @@ class Snapshots:
     def __init__(self, key: str, ram_limit: int, disk: Disk | None) -> None:
         self.tree = Tree(key)
         self.disk = disk
-        self.ram_limit = ram_limit
+        self.is_on = bool(ram_limit or disk)  # it never changes, as running jobs rely on it
+        self._ram_limit = self._highest_ram_limit = ram_limit
         self.ram_bytes = 0
         self.losses = 0  # times that blocks were found gone from the disk
         self._backlog_bytes = 0
@@ -27,16 +28,21 @@ class Snapshots:
             self._take_stock(disk)
 
     @property
-    def is_on(self) -> bool:
-        return bool(self.ram_limit or self.disk)
-
-    @property
     def has_chores(self) -> bool:
         return bool(self._chores)
 
     @property
     def is_backed_up(self) -> bool:
-        return self._backlog_bytes > max(self.ram_limit, _LEAST_BACKLOG_BYTES)
+        return self._backlog_bytes > max(self._ram_limit, _LEAST_BACKLOG_BYTES)
+
+    def limit_ram(self, headroom: int) -> None:
+        """They may take this much more than they have, within the limit that they began with."""
+        self._ram_limit = min(self.ram_bytes + headroom, self._highest_ram_limit)
+
+    def leave_disk(self) -> None:
+        """Forget all, and keep to RAM from now on."""
+        self.forget_all()
+        self.disk = None
 
     def add(self, block: Block, contents: Contents, *, for_disk: bool) -> Node:
         """The node is gone again at once if there is no room for it."""
@@ -137,9 +143,9 @@ class Snapshots:
             self.ram_bytes -= node.block.size
 
     def _fit_ram(self) -> None:
-        if self.ram_bytes <= self.ram_limit:
+        if self.ram_bytes <= self._ram_limit:
             return
-        target, now = self.ram_limit * LOW_WATER, time.time()
+        target, now = self._ram_limit * LOW_WATER, time.time()
         held = [node for node in self.tree.nodes.values() if node.contents is not None]
         # Letting go of what is on disk too loses nothing.
         for node in least_worth_first((node for node in held if node.is_on_disk), set(), now):
