@@ -39,7 +39,8 @@ class Child(Link, asyncio.Protocol):
     ) -> None:
         super().__init__(label)
         self._environment = {**os.environ, **(environment or {})}
-        self._environment.pop("PUNA_API_KEY", None)  # children run what models bring with them
+        for secret in ("PUNA_API_KEY", "RAY_AUTH_TOKEN"):  # children run what models bring
+            self._environment.pop(secret, None)
         self.exit_code: int | None = None
         self._received = bytearray()
         self._unsent: list[bytes] = []

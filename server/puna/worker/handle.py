@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from puna.errors import PunaError
 from puna.metrics import count_spent
@@ -58,6 +59,7 @@ class Worker:
         self.generating = 0  # requests that the engine has, running or queued
         self.has_served = False  # a request, to its end
         self.is_stopped = False  # on purpose, while it was alive
+        self.on_spent: Callable[[Spent], None] = partial(count_spent, load.name)
         self.child = child
         child.label = f"the worker of {load.name}"
         self._grant = grant
@@ -180,7 +182,7 @@ class Worker:
     async def _heed(self, message: Spent | Demand | Footprint) -> None:
         match message:
             case Spent():
-                count_spent(self.name, message)
+                self.on_spent(message)
             case Demand():
                 self.child.patience = math.inf  # it is the one that waits
                 self.granted_cells = await self._grant(self, message)
