@@ -169,9 +169,9 @@ class _PairReader:
     def _is_end_of_value(self, after: str, quote: str) -> Reading[bool]:
         pairs, syntax = self._pairs, self._syntax
         follows = [pairs.separator + pairs.key + form.before for form in self._forms]
-        if not quote:
+        if not quote and after.strip():
             follows.append(self._closer)
-        else:  # code is full of `")`, and some templates do not escape it
+        else:  # code is full of `")`, and some templates do not escape it, or even quote it
             ending = "".join(atom[0] for atom in atoms(syntax.ending)[:1])
             follows += [syntax.tail + each for each in (syntax.next, ending) if each]
             last = yield from self._tape.look(matcher(after + self._closer, is_padded=True))

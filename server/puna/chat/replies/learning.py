@@ -40,8 +40,10 @@ def learn_format(
     enders = {text for text, token in tokens.items() if token in special.ending}
     enders.update(filter(None, (special.eos, end_of_turn)))
     markers = Markers(special.bos, special.eos)
-    on = Prober(template, markers, frozenset(enders), "tools" in capabilities, think=True)
-    off = replace(on, think=False)
+    unsaid = Prober(template, markers, frozenset(enders), "tools" in capabilities, think=None)
+    # Some templates refuse to have their thinking turned off, or on.
+    probers = (replace(unsaid, think=think) for think in (True, False))
+    on, off = (prober if prober.prompt else unsaid for prober in probers)
     thinking = None
     if "thinking" in capabilities:
         thinking = _learn_thinking(on, off) or known.known_thinking(template.source)
@@ -120,6 +122,8 @@ class _Learner:
             return None
         if is_pairs and not tail.strip():
             return None
+        if not tail and lead.count("{") > lead.count("}") + ending.count("}"):
+            tail = "}"  # the template forgot it, and its model will not
 
         def finished(pattern: str) -> str:
             if layout.shape is None and NAME not in pattern:  # Kimi's ids have the name in them

@@ -37,7 +37,7 @@ class Prober:
     markers: Markers
     enders: frozenset[str]  # the tokens that end a reply
     has_tools: bool
-    think: bool
+    think: bool | None
 
     @cached_property
     def prompt(self) -> str:
@@ -67,8 +67,10 @@ class Prober:
     def before_end(self, ending: str) -> str:
         """The part of a turn's end that the model writes as text."""
         prompt = self.prompt
-        # Some templates open the next reply whatever they are told.
-        starts = (atom.start() for atom in atoms(prompt))
+        # Some templates open the next reply whatever they are told. If their own prose comes
+        # before that, it may end with a sample call, and so look like the end of this one.
+        has_prose = len(prompt) > _LONGEST_ENDING
+        starts = (atom.start() for atom in atoms(prompt) if not has_prose or is_marker(atom[0]))
         reopening = next((prompt[i:] for i in starts if ending.endswith(prompt[i:])), "")
         ending = ending.removesuffix(reopening)
         cuts = [ending.index(ender) for ender in self.enders if ender in ending]

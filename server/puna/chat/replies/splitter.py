@@ -1,11 +1,12 @@
 """Splits a reply into thinking, content and tool calls as it streams."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from puna.chat.replies.calls import CallReader
-from puna.chat.replies.formats import Calls, ReplyFormat, Thinking
+from puna.chat.replies.formats import Calls, Envelope, ReplyFormat, Thinking
+from puna.chat.replies.leads import Leads, first_leads, leads_in_text, next_leads
 from puna.chat.replies.patterns import (
     finder,
     is_distinct,
@@ -85,7 +86,7 @@ class Splitter:
         while not tape.is_over:
             if thinking and (yield from tape.take(matcher(thinking.opener))):
                 yield from self._think(thinking)
-            elif not (yield from self._read_calls(_leads(self._calls), is_in_text=False)):
+            elif not (yield from self._read_calls(first_leads(self._calls), is_in_text=False)):
                 for opener in self._format.openers:
                     if (yield from tape.take(matcher(opener))):
                         yield from tape.skip_space()
@@ -125,7 +126,7 @@ class Splitter:
     def _say(self) -> Reading[None]:
         """Content, up to the end of its part of the reply."""
         tape = self._tape
-        leads = [] if self._expected.is_bound else _leads_in_text(self._calls)
+        leads = () if self._expected.is_bound else leads_in_text(self._calls)
         closer = through_first_marker(self._format.text_closer)
         closers = [closer] if is_distinct(closer) else []
         stops = finder((*leads, *closers), self._odd)
@@ -148,25 +149,29 @@ class Splitter:
         yield from self._drop_last_space()
         return True
 
-    def _read_calls(self, leads: list[str], *, is_in_text: bool) -> Reading[bool | None]:
+    def _read_calls(self, leads: Leads, *, is_in_text: bool) -> Reading[bool | None]:
         """Whether there were calls; None if the text did not even start as one."""
         if not (syntax := self._calls):
             return None
         if not (outcome := (yield from self._read_call(syntax, leads, is_in_text))):
             return outcome
-        # Models that mark no call also put a semicolon or a comma between two.
-        following = [syntax.next] if syntax.next is not None else []
-        if not is_distinct(syntax.lead):
-            following += [mark + syntax.lead for mark in ";,"]
         while outcome:
             yield from self._tape.take_start_of(syntax.tail)
-            outcome = yield from self._read_call(syntax, following, is_in_text=False)
+            outcome = yield from self._read_call(syntax, next_leads(syntax), is_in_text=False)
         if outcome is None:
-            yield from self._tape.take_start_of(syntax.ending)
-            yield from self._drop_last_space()
+            yield from self._end_calls(syntax)
         return True
 
-    def _read_call(self, syntax: Calls, leads: list[str], is_in_text: bool) -> Reading[bool | None]:
+    def _end_calls(self, syntax: Calls) -> Reading[None]:
+        ending = syntax.ending
+        if isinstance(syntax.layout, Envelope):  # in a list or not, whatever the template does
+            ending = ending.lstrip().removeprefix("]")
+            if (yield from self._tape.take(matcher("]"))):
+                yield from self._tape.take_start_of(syntax.tail)
+        yield from self._tape.take_start_of(ending)
+        yield from self._drop_last_space()
+
+    def _read_call(self, syntax: Calls, leads: Leads, is_in_text: bool) -> Reading[bool | None]:
         tape, tools = self._tape, self._expected.tools
         for lead in leads:
             found = yield from tape.look(matcher(lead, self._odd, is_padded=is_in_text))
@@ -219,28 +224,3 @@ class Splitter:
     def _drop_last_space(self) -> Reading[None]:
         if (yield from self._tape.ends_after()):
             yield from self._tape.skip_space()
-
-
-def _leads(syntax: Calls | None) -> list[str]:
-    """Those that may start a part of the reply."""
-    if not syntax:
-        return []
-    marked = [syntax.next] if syntax.next and is_distinct(syntax.next) else []
-    own = [syntax.lead_after_text, syntax.lead, syntax.lead_after_thinking]
-    return _unique([*own, *syntax.other_leads, *marked])
-
-
-def _leads_in_text(syntax: Calls | None) -> list[str]:
-    return [
-        lead
-        for lead in _leads(syntax)
-        if is_distinct(lead) or (syntax and lead == syntax.lead_after_text)
-    ]
-
-
-def _unique(patterns: Iterable[str | None]) -> list[str]:
-    """The first of each set that differs only in space."""
-    first: dict[str, str] = {}
-    for pattern in filter(None, patterns):
-        first.setdefault("".join(pattern.split()), pattern)
-    return list(first.values())
