@@ -29,6 +29,7 @@ class Prompt:
     tokens: list[int]
     warnings: list[str] = field(default_factory=list)
     end_tokens: frozenset[int] = frozenset()
+    banned_tokens: frozenset[int] = frozenset()
     stops: tuple[str, ...] = ()
     is_cut: bool = False  # the tokens are no longer those of the text
     images: tuple[PlacedImage, ...] = ()
