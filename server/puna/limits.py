@@ -2,6 +2,7 @@
 
 from puna.errors import BadRequestError
 
+LARGEST_HEAD = 2**20  # the path and the headers, as in Ollama
 LARGEST_BODY = 64 * 2**20
 DEEPEST_NESTING = 100
 # Two or three bytes of JSON can take a hundred in memory, so a body's size is not limit enough.
