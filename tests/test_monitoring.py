@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from puna.metrics import MOST_MODELS, REGISTRY, count_load
+from puna.worker.child_log import ChildLog
 
 NOISE = """
 import logging, sys, threading, warnings
@@ -52,3 +53,13 @@ def test_only_the_latest_models_keep_their_series():
     assert models == {"favourite", *(f"m{number}" for number in range(6, MOST_MODELS + 5))}
     loads = REGISTRY.get_sample_value("puna_load_seconds_count", {"model": "favourite"})
     assert loads == MOST_MODELS + 5
+
+
+def test_a_childs_traceback_is_one_error(caplog):
+    relay = ChildLog()
+    traceback = ["Traceback (most recent call last):", '  File "a.py", line 1', "KeyError: 7"]
+    with caplog.at_level("INFO"):
+        for line in ("loading", *traceback, "going on"):
+            relay.write("tiny", line, None)
+    assert caplog.messages == ["tiny: loading", "tiny: KeyError: 7", "tiny: going on"]
+    assert (caplog.records[1].levelname, caplog.records[1].traceback) == ("ERROR", traceback)

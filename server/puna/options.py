@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 from puna.errors import BadRequestError
 from puna.limits import LONGEST_STOP, MOST_BIASES, MOST_OPTIONS, MOST_STOPS, over_limit
 from puna.types import CacheUse, Sampling
-from puna.validation import Fields, Integer, listed
+from puna.validation import Fields, Integer, in_lower_case, listed
 
 DEFAULT_REPLY_LIMIT = 32_768
 _BANNED = -1e9  # finite, so that banning every token still leaves a distribution
@@ -36,10 +36,6 @@ def _biases(value: object) -> dict[int, float]:
     except (TypeError, ValueError):
         raise ValueError("must map token ids to numbers") from None
     return biases
-
-
-def _lower_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
 
 
 def _unset_or_within(least: float, most: float) -> AfterValidator:
@@ -88,7 +84,7 @@ class Options(Fields):
     stop: Strings = Field(default_factory=list)
     num_keep: Integer = 4
 
-    prompt_cache: Annotated[CacheUse, BeforeValidator(_lower_case)] = "all"
+    prompt_cache: Annotated[CacheUse, BeforeValidator(in_lower_case)] = "all"
     draft_num_predict: Integer = -1
 
     num_ctx: Integer = 0
@@ -100,9 +96,9 @@ class Options(Fields):
 
     rope_frequency_base: Annotated[float, _unset_or_within(1.01, 1e12)] = 0
     rope_frequency_scale: Annotated[float, _unset_or_within(1e-4, 100)] = 0
-    rope_scaling: Annotated[Literal["linear", "yarn", "none", ""], BeforeValidator(_lower_case)] = (
-        ""
-    )
+    rope_scaling: Annotated[
+        Literal["linear", "yarn", "none", ""], BeforeValidator(in_lower_case)
+    ] = ""
 
     def sampling(self, num_ctx: int) -> Sampling:
         def window(length: int) -> int:
@@ -118,6 +114,10 @@ class Options(Fields):
             dry_sequence_breakers=tuple(self.dry_sequence_breakers),
         )
         return Sampling(**values)
+
+    @property
+    def threads(self) -> int | None:
+        return self.num_thread if self.num_thread > 0 else None
 
     @property
     def reply_limit(self) -> int | None:

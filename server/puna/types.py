@@ -1,10 +1,12 @@
 """The words that every layer shares. Plain data, cheap to import and to pickle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
 CacheUse = Literal["all", "read-only", "off"]
+ThinkLevel = Literal["low", "medium", "high", "max"]
 CacheSource = Literal["a slot", "RAM", "disk"]
 
 FIRST_IMAGE_TOKEN = 2**31  # in a prompt, ids from here on stand for the cells of an image
@@ -29,6 +31,13 @@ class Message:
     tool_name: str = ""
     tool_call_id: str = ""
     images: tuple[bytes, ...] = ()  # whole files, as the client sent them
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A long chat is pickled on the event loop, and a dataclass's own way is slow."""
+        return Message, _values_of_message(self)
+
+
+_values_of_message = attrgetter(*(field.name for field in fields(Message)))
 
 
 @dataclass(frozen=True, slots=True)

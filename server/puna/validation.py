@@ -30,6 +30,10 @@ def listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def in_lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
 Integer = Annotated[int, BeforeValidator(_whole)]
 
 

@@ -170,6 +170,15 @@ def test_a_chat_has_its_parts_joined_and_its_schemas_whole():
     assert (request.conversation.tools, request.grammar.source) == ((LS_TOOL,), json.dumps(SCHEMA))
 
 
+def test_a_call_in_the_older_form_stays_in_the_history():
+    called = {"role": "assistant", "function_call": {"name": "ls", "arguments": "{}"}}
+    result = {"role": "function", "name": "ls", "content": "x.py"}
+    assert chat(messages=[called, result]).conversation.messages == (
+        Message("assistant", tool_calls=(ToolCall("ls", {}),)),
+        Message("tool", "x.py", tool_name="ls"),
+    )
+
+
 def test_a_field_beats_the_same_option_and_one_that_is_absent_leaves_the_models():
     options = {"Temperature": 1, "num_ctx": 99}
     limits = {"max_tokens": 5, "max_completion_tokens": 7}
@@ -235,6 +244,7 @@ def test_allowed_tools_are_the_only_ones_offered():
         (chat, {"reasoning_effort": "none"}, False, None),
         (chat, {"reasoning": {"effort": "high"}, "thinking_budget": 9}, "high", 9),
         (chat, {"chat_template_kwargs": {"enable_thinking": False}}, False, None),
+        (chat, {"chat_template_kwargs": {"reasoning_effort": "low"}}, "low", None),
         (message, {"thinking": {"type": "enabled", "budget_tokens": 9}}, True, 9),
         (
             message,
@@ -275,6 +285,7 @@ def showing(part):
         (chat, {"modalities": ["audio"]}, "modalities[0]"),
         (chat, {"web_search_options": {}}, "web_search_options"),
         (chat, {"functions": [LS]}, "functions"),
+        (completion, {"guided_choice": ["yes", "no"]}, "guided_choice"),
         (chat, {"tools": [{"type": "function"}]}, "tools[0].function"),
         (chat, {"tool_choice": "sometimes"}, "tool_choice.type"),
         (chat, {"response_format": {"type": "json_schema"}}, "response_format"),

@@ -1,5 +1,6 @@
 """OpenAI's and Anthropic's dialects, through their official clients."""
 
+import base64
 import json
 import signal
 import uuid
@@ -10,7 +11,8 @@ import openai
 import pytest
 import zstandard
 
-from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, user
+from tests.attachments import image_file, write_projector, write_seeing_model
+from tests.e2e.harness import BRACKETS, HELLO, HELLO_TEXT, eventually, user
 from tests.random_gguf import prompt, write_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls /v1/completions
@@ -333,3 +335,49 @@ def test_a_fault_in_mid_stream_becomes_each_clients_exception(server, gpt, claud
     for library, stream in streams:
         with stream, pytest.raises(library.APIError, match="worker"):
             list(stream)
+
+
+def test_more_choices_than_slots_all_come_and_share_one_reading(server, gpt, hello):
+    logged, question = len(server.log), f"{uuid.uuid4()} " * 4
+    reply = gpt.chat.completions.create(model=hello, messages=[user(question)], n=40)
+    assert [(each.index, each.message.content) for each in reply.choices] == [
+        (index, HELLO_TEXT) for index in range(40)
+    ]
+    length = reply.usage.prompt_tokens
+    assert server.log[logged:].count(f": {length - 1} of {length} tokens from") == 39
+
+
+def test_what_a_dialect_leaves_out_is_in_the_log(server, gpt, claude, agent, hello):
+    tools = [{"type": "function", "function": WEATHER | {"strict": True}}]
+    extra = {"chat_template_kwargs": {"persona": "pirate"}}
+    gpt.chat.completions.create(model=agent, messages=[user("Hi")], tools=tools, extra_body=extra)
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    claude.messages.create(model=hello, messages=[user("Hi")], max_tokens=9, thinking=thinking)
+    for words in ("a tool is strict", "kwargs: 'persona'", "thinking was asked for and dropped"):
+        assert words in server.log
+
+
+def test_an_image_keeps_its_place_among_a_messages_parts_and_is_counted(server, gpt, claude):
+    write_seeing_model(server.folder / "seer.gguf")
+    write_projector(server.folder / "eyes.gguf")
+    files = {
+        name: server.upload((server.folder / name).read_bytes())
+        for name in ("seer.gguf", "eyes.gguf")
+    }
+    server.call("/api/create", model="seer", files=files, template=BRACKETS)
+    data = base64.b64encode(image_file(1)).decode()
+    before, after = ({"type": "text", "text": text} for text in ("Is this", "a cat?"))
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    placed = user("Is this[img]a cat?") | {"images": [data]}
+    length = server.chat("seer", placed, options={"num_predict": 1})["prompt_eval_count"]
+
+    chat = [user([before, part, after])]
+    usage = gpt.chat.completions.create(model="seer", messages=chat, max_tokens=1).usage
+    assert usage.prompt_tokens == usage.prompt_tokens_details.cached_tokens + 1 == length
+    request = {"model": "seer", "messages": [user([before, block, after])]}
+    usage = claude.messages.create(**request, max_tokens=1).usage
+    assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, length - 1)
+    for options in ({}, {"num_ctx": 64}):  # whether or not it fits
+        counted = claude.messages.count_tokens(**request, extra_body={"options": options})
+        assert counted.input_tokens == length

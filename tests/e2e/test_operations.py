@@ -125,6 +125,21 @@ def test_only_three_routes_are_open(stranger):
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
 
 
+def test_health_names_no_model_to_a_stranger(server, stranger, hello):
+    server.generate(hello)
+    assert stranger.get("/health").json().keys() == {"status", "slots_idle", "slots_processing"}
+    assert hello in [each["model"] for each in server.get("/health")["models"]]
+
+
+def test_a_page_that_a_proxy_serves_under_the_apis_own_name_is_let_in(server):
+    def status(origin, host):
+        return server.http.get("/api/ps", headers={"Origin": origin, "Host": host}).status_code
+
+    assert status("https://box.local", "box.local") == 200
+    assert status("https://other.local", "box.local") == 403
+    assert status("https://site.example", "site.example") == 403
+
+
 def test_each_client_understands_its_refusal(stranger):
     assert "needs an API key" in stranger.post("/api/chat").json()["error"]
     url = str(stranger.base_url)
@@ -232,6 +247,14 @@ def test_the_metrics_add_up_to_what_the_replies_said(server, hello):
     assert (after["puna_kv_used_tokens"], after["puna_kv_capacity_tokens"]) == (held, 2048)
 
 
+def test_embedded_tokens_count_as_read(server):
+    response = server.http.post("/api/embed", json={"model": PULLED, "input": ["One", "Two"]})
+    count = response.json()["prompt_eval_count"]
+    assert measured(server, model=PULLED)["puna_tokens_read_total"] == count > 0
+    assert own_line(server, response.headers["x-request-id"])["prompt_tokens"] == count
+    server.call("/api/embed", model=PULLED, keep_alive=0)
+
+
 def test_drafts_the_queue_and_clients_who_leave_are_counted(server, endless):
     server.generate(endless, options={"num_predict": 60, "draft_num_predict": 4})
     found = measured(server, model=endless)
@@ -248,6 +271,8 @@ def test_drafts_the_queue_and_clients_who_leave_are_counted(server, endless):
         assert (found["puna_requests_running"], found["puna_requests_queued"]) == (1, 0)
     assert own_line(server, first.headers["x-request-id"])["reason"] == "cancelled"
     assert measured(server, model=endless)["puna_replies_total cancelled"] == 2
+    generated = "puna_tokens_generated_total"
+    assert eventually(lambda: measured(server, model=endless)[generated] > found[generated])
 
 
 def test_a_worker_that_dies_is_counted_and_one_that_is_unloaded_is_not(server, hello, endless):

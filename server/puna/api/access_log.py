@@ -1,5 +1,6 @@
 """Gives each request an id, and when it ends one line in the log and a count."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -39,7 +40,9 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            _report(scope, trace, status, time.perf_counter() - started)
+            # uvloop sends the reply at the end of this turn, and it should not wait for the log.
+            seconds = time.perf_counter() - started
+            asyncio.get_running_loop().call_soon(_report, scope, trace, status, seconds)
 
 
 def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
@@ -54,4 +57,4 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     }
     details = " ".join(f"{name}={value}" for name, value in fields.items())
     fields |= {"method": method, "path": path, "status": status}
-    log.info("%s %s %d %s", method, path, status, details, extra={"fields": fields})
+    log.info("%s %s %d %s", method, path, status, details, extra={"fields": fields, "trace": trace})

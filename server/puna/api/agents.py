@@ -1,6 +1,5 @@
 """The fields that OpenAI's and Anthropic's requests have in common."""
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -42,12 +41,10 @@ class Body(Limits):
     ) -> Request:
         """`renamed` has the options for which the dialect has a name of its own."""
         limits, options = self.over(self.options)
-        grammar = limits.to_grammar(None)
-        if shape and grammar:
-            raise BadRequestError(f"{shape.field} and {grammar.field}: give only one of them")
         extra = self.model_extra or {}
         beside = {key: value for key, value in extra.items() if key in PARAMETER_TYPES}
-        Options.read(beside)  # so that a fault is named as the client wrote it
+        if beside:
+            Options.read(beside)  # so that a fault is named as the client wrote it
         inside = {key.lower(): value for key, value in options.items()}
         given = {key: value for key, value in (beside | renamed).items() if value not in (None, [])}
         # These clients never see a warning, and they shorten their history when told to.
@@ -58,14 +55,10 @@ class Body(Limits):
             self.keep_alive,
             truncate=False,
             stream=self.stream,
-            grammar=shape or grammar,
+            grammar=limits.to_grammar(shape),
             thinking_budget=limits.most_thinking,
         )
 
 
 def think_for(effort: Effort | None) -> bool | str | None:
     return _LEVELS.get(effort, effort)
-
-
-def schema_grammar(schema: dict[str, Any], field: str) -> Grammar:
-    return Grammar("json", json.dumps(schema, ensure_ascii=False), field)

@@ -2,8 +2,7 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from puna.api import cache, embeddings, measuring, metrics, openapi, rerank, status, tokens
 from puna.api.anthropic import routes as anthropic
@@ -12,7 +11,6 @@ from puna.api.guards import Guards
 from puna.api.ollama import creation, generation, models, transfers
 from puna.api.openai import routes as openai
 from puna.api.responses import OpenReplies, error_response, json_response
-from puna.errors import PunaError
 from puna.service import Service
 
 ROUTES = (
@@ -26,20 +24,30 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     app = FastAPI(title="Puna", openapi_url=None)
     app.state.service = service
     app.state.replies = replies
-    for module in ROUTES:
-        app.include_router(module.router)
+    for module in ROUTES:  # `include_router` would search each module's routes twice
+        app.router.routes += module.router.routes
     app.add_exception_handler(HTTPException, _routing_error)
-    for kind in (PunaError, OSError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error)
+    app.add_middleware(_Faults)
     return Guards(app, service.settings)
 
 
 async def _routing_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{request.method} {request.url.path}: {error.detail.lower()}"
-    body = error_body(request.url.path, error.status_code, message)
-    return json_response(body, error.status_code, error.headers)
+    path = request.scope["path"]
+    message = f"{request.method} {path}: {error.detail.lower()}"
+    return json_response(
+        error_body(path, error.status_code, message), error.status_code, error.headers
+    )
 
 
-async def _error(request: Request, error: Exception) -> Response:
-    return error_response(request.url.path, error)
+class _Faults:
+    """Starlette's own handler raises an unforeseen fault again, and uvicorn logs its words."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            await error_response(scope["path"], error)(scope, receive, send)

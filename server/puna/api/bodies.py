@@ -2,13 +2,14 @@
 
 import asyncio
 import contextvars
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request
 
-from puna.api.compression import decompress
+from puna.api.compression import CODINGS, decompress
 from puna.api.json_text import parse_json
 from puna.errors import BadRequestError, TooLargeError
 from puna.limits import LARGEST_BODY
@@ -20,7 +21,9 @@ Result = TypeVar("Result")
 
 _LARGEST_ON_THE_LOOP = 2**16
 # Their own, so that large bodies cannot take all the threads that read the store.
-_readers = ThreadPoolExecutor(2, thread_name_prefix="body")
+# While one computes, each system call of another thread costs it a wait for the interpreter's lock.
+# At Python's 5 ms, to list fifty models would take seconds.
+_readers = ThreadPoolExecutor(2, "body", initializer=sys.setswitchinterval, initargs=(1e-4,))
 
 
 def service_of(request: Request) -> Service:
@@ -30,15 +33,16 @@ def service_of(request: Request) -> Service:
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
     _check_size(int(request.headers.get("content-length", 0)))
+    coding = request.headers.get("content-encoding", "").lower()
     data = bytearray()
     async for chunk in request.stream():
         _check_size(len(data) + len(chunk))
         data += chunk
-    is_packed = request.headers.get("content-encoding", "").lower() == "zstd"
+    is_packed = coding in CODINGS
     request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
 
     def read() -> Body:
-        text = decompress(data, LARGEST_BODY + 1) if is_packed else data
+        text = decompress(data, coding, LARGEST_BODY + 1) if is_packed else data
         _check_size(len(text))
         if not text or text.isspace():
             raise BadRequestError("missing request body")

@@ -2,15 +2,16 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import Field
 
 from puna.api.bodies import read_body, service_of
 from puna.api.responses import Lines, json_response, progress_lines, timestamp
+from puna.api.routing import new_router
 from puna.service.caching import Role, clear_cache, saved_prompts, warm
 from puna.validation import Fields
 
-router = APIRouter()
+router = new_router()
 
 
 class WarmBody(Fields):

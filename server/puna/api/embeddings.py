@@ -2,19 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.wire import Named
 from puna.api.responses import Line, without_empty
+from puna.api.routing import new_router
 from puna.api.vectors import as_base64, as_numbers, json_array, while_client_waits, with_member
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.service.embedding import EmbedRequest
 from puna.validation import Integer, listed
 
-router = APIRouter()
+router = new_router()
 
 
 def _inputs(value: object) -> list[str] | list[list[int]]:

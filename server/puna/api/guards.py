@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import re
 import socket
+from functools import lru_cache
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -30,14 +31,13 @@ class Guards:
         extra = (re.escape(origin).replace(r"\*", ".*") for origin in settings.origins)
         self._origins = re.compile("|".join((*_LOCAL_ORIGINS, *extra)), re.IGNORECASE)
         self._checks_host = is_loopback(settings.address.host)
-        self._own_names = ("localhost", socket.gethostname().lower())
         self._key_digest = _digest(settings.api_key) if settings.api_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         origin, host = headers.get("origin"), headers.get("host", "")
         app = self._app
-        if self._checks_host and not self._is_local(host):
+        if self._checks_host and not _is_local(host):
             app = _refusal(path, 403, f"the Host {host!r} is not this machine")
         elif origin and not self._allows(origin, host):
             message = f"the Origin {origin!r} is not allowed; add it to OLLAMA_ORIGINS"
@@ -60,7 +60,7 @@ class Guards:
         if self._origins.fullmatch(origin):
             return True
         is_own = origin in (f"http://{host}", f"https://{host}")
-        return is_own and (self._key_digest is not None or self._is_local(host))
+        return is_own and (self._key_digest is not None or _is_local(host))
 
     def _key_fault(self, headers: Headers) -> str:
         """Either header will do: Anthropic's clients may send both, one with a placeholder."""
@@ -74,15 +74,17 @@ class Guards:
             return "the API key is wrong"
         return "this server needs an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
 
-    def _is_local(self, host_header: str) -> bool:
-        """A page cannot choose these names, so one that rebinds its own to 127.0.0.1 is refused."""
-        try:
-            host = Address.parse(host_header).host.lower()
-            if host in self._own_names or host.endswith(_LOCAL_SUFFIXES):
-                return True
-            return ipaddress.ip_address(host).is_private
-        except ValueError:
-            return False
+
+@lru_cache(maxsize=16)
+def _is_local(host_header: str) -> bool:
+    """A page cannot choose these names, so one that rebinds its own to 127.0.0.1 is refused."""
+    try:
+        host = Address.parse(host_header).host.lower()
+        if host in ("localhost", socket.gethostname().lower()) or host.endswith(_LOCAL_SUFFIXES):
+            return True
+        return ipaddress.ip_address(host).is_private
+    except ValueError:
+        return False
 
 
 def lacks_key(scope: Scope) -> bool:

@@ -10,6 +10,10 @@ _OTHER_URL = re.compile(r"[a-z][a-z0-9+.-]{0,31}:", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
+def decode_images(texts: list[str], field: str) -> tuple[bytes, ...]:
+    return tuple(decode_image(text, f"{field}[{index}]") for index, text in enumerate(texts))
+
+
 def decode_image(text: str, field: str) -> bytes:
     """The image's file. Line breaks, the URL-safe alphabet and missing padding are all accepted."""
     if header := _DATA_URL.match(text):

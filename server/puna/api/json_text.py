@@ -19,6 +19,7 @@ from puna.validation import Place, field_name
 _STEP = 2**17  # characters
 _LONGEST_INTEGER = 300  # digits; any float can hold it
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_HALF = re.compile(r"[\ud800-\udfff]")  # the parser has joined those that make a pair
 _DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # as signed bytes
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
 
@@ -101,4 +102,5 @@ def _mended(value: object, place: Place) -> object:
 def _without_halves(text: str) -> str:
     if text.isascii():
         return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    parts = (text[start : start + _STEP] for start in range(0, len(text), _STEP))
+    return "".join(_HALF.sub("\ufffd", part) for part in parts)

@@ -5,12 +5,13 @@ from contextlib import aclosing
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.wire import Named
 from puna.api.responses import Line, Lines, json_response
+from puna.api.routing import new_router
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.service.checkup import check_model
@@ -20,7 +21,7 @@ from puna.service.measuring.perplexity import Study, measure_perplexity
 from puna.service.measuring.results import Result
 from puna.validation import Integer
 
-router = APIRouter()
+router = new_router()
 
 
 class MeasureBody(Named):

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from puna.api.bodies import service_of
+from puna.api.occupancy import occupancies
+from puna.api.routing import new_router
 from puna.errors import WorkerDiedError
 from puna.metrics import REGISTRY
 from puna.worker.handle import Worker
@@ -25,7 +27,7 @@ _GAUGES = {
     "puna_model_memory_bytes": "Weights, KV cache and buffers, in RAM and on GPUs.",
 }
 
-router = APIRouter()
+router = new_router()
 
 
 @router.get("/metrics")
@@ -44,9 +46,7 @@ async def metrics(request: Request) -> Response:
 
 
 async def _read(worker: Worker, slots: int) -> dict[str, int]:
-    if worker.load.engine and worker.load.engine.embedding:  # it takes every request at once
-        slots = worker.generating
-    running = sum(min(share.generating, slots) for share in worker.shares)
+    running = sum(each.slots_processing for each in occupancies(worker, slots))
     reading = {
         "puna_replicas": len(worker.shares) if worker.is_ready else 0,
         "puna_requests_running": running,

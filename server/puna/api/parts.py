@@ -14,10 +14,6 @@ def as_parts(value: object) -> object:
     return [value] if isinstance(value, dict) and "type" in value else value
 
 
-def in_lower_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
 def joined(role: str, parts: Iterable[str | bytes]) -> Message:
     """One message from its texts and images, in order. A reply's parts are pieces of one text."""
     separator = "" if role == "assistant" else "\n\n"

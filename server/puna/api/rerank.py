@@ -2,17 +2,18 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
 from puna.api.embeddings import Job
 from puna.api.responses import Line, without_empty
+from puna.api.routing import new_router
 from puna.api.vectors import while_client_waits
 from puna.service.embedding import EmbedRequest
 from puna.validation import Integer
 
-router = APIRouter()
+router = new_router()
 
 
 def _text_of(document: object) -> object:

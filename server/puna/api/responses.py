@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import time
+import traceback
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import asdict
@@ -81,7 +82,9 @@ def _named(error: Exception) -> PunaError:
         if isinstance(error, OSError):
             log.error("a request failed: %s", error)
         else:
-            log.error("a request failed", exc_info=error)
+            # Its message may quote the request, so only the client gets that.
+            frames = "".join(traceback.format_tb(error.__traceback__)).splitlines()
+            log.error("a request failed: %s", type(error).__name__, extra={"traceback": frames})
         return PunaError(f"{type(error).__name__}: {error}")
     if error.status >= 500:
         log.error("%s", error)

@@ -3,32 +3,32 @@
 import asyncio
 from dataclasses import asdict
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
 from puna.api.bodies import service_of
 from puna.api.guards import lacks_key
+from puna.api.occupancy import occupancies
 from puna.api.responses import Line, json_response
+from puna.api.routing import new_router
 from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
 from puna.pool import Resident
 from puna.service.catalog import Model
 from puna.types import SlotState
-from puna.worker.handle import Worker
-from puna.worker.link import Share
 
 _SLOTS_PATIENCE_SECONDS = 1
 
-router = APIRouter()
+router = new_router()
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
-async def root() -> Response:
+async def root(_: Request) -> Response:
     return PlainTextResponse("Ollama is running")
 
 
 @router.api_route("/api/version", methods=["GET", "HEAD"])
-async def version() -> Response:
+async def version(_: Request) -> Response:
     return json_response({"version": OLLAMA_VERSION})
 
 
@@ -46,7 +46,7 @@ async def health(request: Request) -> Response:
 
 def _health_of(resident: Resident[Model], slots: int) -> Line:
     worker = resident.worker
-    each = [_occupancy(worker, share, slots) for share in worker.shares]
+    each = [asdict(occupancy) for occupancy in occupancies(worker, slots)]
     replicas = [
         {"node": share.node, **counts}
         for share, counts in zip(worker.shares, each, strict=True)
@@ -57,19 +57,6 @@ def _health_of(resident: Resident[Model], slots: int) -> Line:
         "state": "ready" if worker.is_ready else "loading",
         **{key: sum(counts[key] for counts in each) for key in each[0]},
         **({"replicas": replicas} if replicas else {}),
-    }
-
-
-def _occupancy(worker: Worker, share: Share, slots: int) -> dict[str, int]:
-    slots = slots if worker.is_ready else 0
-    if worker.load.engine and worker.load.engine.embedding:  # it takes every request at once
-        slots = max(slots, share.generating)
-    processing = min(share.generating, slots)
-    return {
-        "slots_idle": slots - processing,
-        "slots_processing": processing,
-        "queued": share.generating - processing,
-        "kv_capacity": share.cells,
     }
 
 

@@ -1,14 +1,21 @@
 """Tokenize and detokenize, in llama-server's format."""
 
-from fastapi import APIRouter, Request, Response
+import asyncio
+from collections.abc import Iterator
+
+from fastapi import Request, Response
 
 from puna.api.bodies import read_body, service_of
 from puna.api.responses import json_response
+from puna.api.routing import new_router
+from puna.api.spooling import spooled_json_response
 from puna.service.vocabularies import named_or_only_model, with_vocabulary
 from puna.validation import Fields, Integer
 from puna.worker.messages import Tokenize
 
-router = APIRouter()
+_MOST_ON_THE_LOOP = 2**13  # tokens
+
+router = new_router()
 
 
 class TokenizeBody(Fields):
@@ -31,10 +38,13 @@ async def tokenize(request: Request) -> Response:
     model = await named_or_only_model(body.model, service.catalog, service.pool)
     job = Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces)
     tokens, pieces = await with_vocabulary(model, service.pool, lambda worker: worker.tokenize(job))
-    if not body.with_pieces:
-        return json_response({"tokens": tokens})
-    pairs = zip(tokens, pieces, strict=True)
-    return json_response({"tokens": [{"id": id_, "piece": _shown(piece)} for id_, piece in pairs]})
+    entries: Iterator[object] = iter(tokens)
+    if body.with_pieces:
+        pairs = zip(tokens, pieces, strict=True)
+        entries = ({"id": id_, "piece": _shown(piece)} for id_, piece in pairs)
+    if len(tokens) > _MOST_ON_THE_LOOP:
+        return await asyncio.to_thread(spooled_json_response, {"tokens": entries})
+    return json_response({"tokens": list(entries)})
 
 
 @router.post("/detokenize")

@@ -1,13 +1,10 @@
 """The tools that OpenAI's and Anthropic's clients offer, and what Puna cannot do with them."""
 
-import logging
-from functools import lru_cache
 from typing import Any
 
+from puna.api.notices import named, warn_once
 from puna.errors import BadRequestError
 from puna.service.requests import ToolChoice
-
-log = logging.getLogger(__name__)
 
 
 def function_tool(name: str, description: str, schema: dict[str, Any] | None) -> dict[str, Any]:
@@ -20,7 +17,7 @@ def leave_out_built_in_tools(kinds: list[str], *, has_others: bool) -> None:
     """Agents offer their vendor's tools among their own, and work without them."""
     if not kinds:
         return
-    listed = ", ".join(sorted({repr(kind[:64]) for kind in kinds})[:16])
+    listed = named(kinds)
     if not has_others:
         raise BadRequestError(f"tools: Puna has no built-in tools, such as {listed}")
     warn_once(f"Puna has no built-in tools, so these are not offered to the model: {listed}")
@@ -33,8 +30,3 @@ def report_strictness(choice: ToolChoice, *, is_strict: bool) -> None:
             "a tool is strict, but its arguments are bound to its schema only when tool_choice "
             "forces a call"
         )
-
-
-@lru_cache(maxsize=64)  # as the cause comes again at every turn
-def warn_once(warning: str) -> None:
-    log.warning("%s", warning)

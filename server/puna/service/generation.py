@@ -1,8 +1,9 @@
 """Generate and chat: resolve the model, build the prompt, submit it, and report the reply."""
 
+import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass, field
 
 from puna.config import Settings
@@ -88,7 +89,7 @@ class Generator:
         _require_generator(model, "chat" if request.conversation.is_chat else "generate")
         if request.grammar:
             check_grammar_length(request.grammar.field, len(request.grammar.source))
-        options = merge_options(model.recipe.parameters, request.options)
+        options = await _options(request, model)
         booking = self._booker.booking(model, options, request.keep_alive)
         await check_pictures(request.conversation, model)
         has_prompt = bool(request.conversation.messages)
@@ -113,6 +114,26 @@ class Generator:
         return (await self._pool.lease(booking, with_worker))[1]
 
 
+def check_token_ids(ids: Collection[int], model: Model, field: str) -> None:
+    """The worker checks them too, but by then a stream has its status."""
+    size = model.header.length("tokenizer.ggml.tokens") if ids else 0
+    for token in (min(ids), max(ids)) if size else ():
+        if not 0 <= token < size:
+            raise BadRequestError(
+                f"{field}: token id {token} is outside the vocabulary (0 to {size - 1})"
+            )
+
+
+async def _options(request: Request, model: Model) -> Options:
+    def read() -> Options:
+        options = merge_options(model.recipe.parameters, request.options)
+        check_token_ids(options.logit_bias, model, "options.logit_bias")
+        return options
+
+    # Some clients ban a whole script, token by token.
+    return await asyncio.to_thread(read) if request.options.get("logit_bias") else read()
+
+
 def _require_generator(model: Model, job: str) -> None:
     if model.header.is_embedder:
         raise BadRequestError(f"{model.name} does not support {job}: it is an embedding model")
@@ -134,7 +155,7 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
         grammar=prepared.plan.grammar,
         thinking_budget=prepared.plan.thinking_budget,
         chunk_limit=options.num_batch if options.num_batch > 0 else None,
-        threads=options.num_thread if options.num_thread > 0 else None,
+        threads=options.threads,
         draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
         cache_use=options.prompt_cache,
         stream=request.stream,

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from puna.api.images import decode_image
-from puna.api.parts import as_parts, in_lower_case, joined, with_tool_names
-from puna.api.tools import warn_once
+from puna.api.notices import warn_once
+from puna.api.parts import as_parts, joined, with_tool_names
 from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
-from puna.validation import Fields
+from puna.validation import Fields, in_lower_case
 
 # Claude Code opens its system prompt with this line for Anthropic's accounts. It differs at every
 # turn, so nothing after it would ever be found in the cache.

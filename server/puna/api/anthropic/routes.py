@@ -1,15 +1,16 @@
 """Anthropic's routes."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from puna.api.anthropic.transcript import MessageTranscript
 from puna.api.anthropic.wire import CountBody, MessagesBody
 from puna.api.bodies import aside_if_large, read_body, service_of
 from puna.api.events import without_reply
 from puna.api.responses import json_response
+from puna.api.routing import new_router
 from puna.service.counting import count_prompt
 
-router = APIRouter(prefix="/v1/messages")
+router = new_router("/v1/messages")
 
 
 @router.post("")

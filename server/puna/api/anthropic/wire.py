@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from puna.api.agents import Body, Effort, schema_grammar, think_for
+from puna.api.agents import Body, Effort, think_for
 from puna.api.anthropic.blocks import Blocks, Turn, messages_of
+from puna.api.ollama.constraints import schema_grammar
 from puna.api.tools import function_tool, leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS

@@ -31,10 +31,10 @@ class Limits(Fields):
 
     def over(self, options: dict[str, Any]) -> tuple["Limits", dict[str, Any]]:
         """With those from `options` where the body has none; and the other options."""
-        own = {
-            name: getattr(self, name) for name in Limits.model_fields.keys() & self.model_fields_set
-        }
-        rest = {k: v for k, v in options.items() if k.lower() not in Limits.model_fields}
+        if not any(key.lower() in _LIMITS for key in options):
+            return self, options
+        own = {name: getattr(self, name) for name in _LIMITS & self.model_fields_set}
+        rest = {k: v for k, v in options.items() if k.lower() not in _LIMITS}
         return Limits.read(options, within="options").model_copy(update=own), rest
 
     @property
@@ -43,16 +43,21 @@ class Limits(Fields):
         budget = self.thinking_budget
         return None if budget is None or budget < 0 else budget
 
-    def to_grammar(self, schema: dict[str, Any] | None) -> Grammar | None:
-        given = [
-            Grammar("json", "" if schema is None else json.dumps(schema), "format"),
-            Grammar("lark", self.grammar, "grammar"),
-            Grammar("regex", self.regex, "regex"),
-        ]
-        given = [grammar for grammar in given if grammar.source]
+    def to_grammar(self, shape: Grammar | None) -> Grammar | None:
+        """`shape` is from the dialect's own field."""
+        given = [shape] if shape else []
+        given += [Grammar("lark", self.grammar, "grammar")] if self.grammar else []
+        given += [Grammar("regex", self.regex, "regex")] if self.regex else []
         if len(given) > 1:
             raise BadRequestError(f"{given[0].field} and {given[1].field}: give only one of them")
         return given[0] if given else None
+
+
+_LIMITS = frozenset(Limits.model_fields)
+
+
+def schema_grammar(schema: dict[str, Any], field: str) -> Grammar:
+    return Grammar("json", json.dumps(schema, ensure_ascii=False), field)
 
 
 def read_tool_choice(value: object, *, is_parallel: bool) -> ToolChoice:

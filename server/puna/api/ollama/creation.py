@@ -2,17 +2,18 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from puna.api.bodies import aside_if_large, read_body, service_of
-from puna.api.ollama.wire import Named, WireMessage
+from puna.api.ollama.wire import Named, WireMessage, to_messages
 from puna.api.responses import Lines, progress_lines
+from puna.api.routing import new_router
 from puna.limits import MOST_FILES, MOST_MESSAGES
 from puna.service.creation import Creation
 from puna.validation import listed
 
-router = APIRouter()
+router = new_router()
 
 
 class CreateBody(Named):
@@ -34,7 +35,7 @@ class CreateBody(Named):
 @router.post("/api/create")
 async def create(request: Request) -> Response:
     body = await read_body(request, CreateBody)
-    messages = await aside_if_large(request, lambda: [each.to_message() for each in body.messages])
+    messages = await aside_if_large(request, lambda: list(to_messages(body.messages)))
     creation = Creation(
         body.model,
         base=body.base,

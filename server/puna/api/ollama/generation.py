@@ -4,19 +4,20 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import asdict, replace
 
-from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from fastapi import Response
 
 from puna.api.bodies import aside_if_large, read_body, service_of
-from puna.api.images import decode_image
-from puna.api.ollama.constraints import read_tool_choice
-from puna.api.ollama.wire import ChatBody, Completion, GenerateBody
+from puna.api.images import decode_images
+from puna.api.ollama.constraints import read_tool_choice, schema_grammar
+from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, to_messages
 from puna.api.responses import Line, Lines, folded, timestamp, without_empty
+from puna.api.routing import new_router
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
 from puna.types import Conversation, Delta, Logprob, Message, ToolCall
 
-router = APIRouter()
+router = new_router()
 
 
 @router.post("/api/generate")
@@ -32,7 +33,7 @@ async def chat(http: HttpRequest) -> Response:
 
 
 def _generate_request(body: GenerateBody) -> Request:
-    images = tuple(decode_image(text, "images") for text in body.images)
+    images = decode_images(body.images, "images")
     if body.raw and (body.system or body.template or body.context or body.suffix):
         raise BadRequestError("raw mode does not support template, system, suffix or context")
     messages = [Message("system", body.system)] if body.system else []
@@ -49,7 +50,7 @@ def _generate_request(body: GenerateBody) -> Request:
 
 
 def _chat_request(body: ChatBody) -> Request:
-    messages = tuple(message.to_message() for message in body.messages)
+    messages = to_messages(body.messages)
     request = _request(body, Conversation(messages, tuple(body.tools), body.think))
     choice = read_tool_choice(body.tool_choice, is_parallel=body.parallel_tool_calls)
     return replace(request, tool_choice=choice)
@@ -71,6 +72,7 @@ def _call(call: ToolCall) -> Line:
 
 def _request(body: Completion, conversation: Conversation) -> Request:
     limits, options = body.over(body.options)
+    shape = None if body.format is None else schema_grammar(body.format, "format")
     return Request(
         body.model,
         conversation,
@@ -80,7 +82,7 @@ def _request(body: Completion, conversation: Conversation) -> Request:
         top_logprobs=body.top_logprobs if body.logprobs else None,
         stream=body.stream,
         render_only=body.render_only,
-        grammar=limits.to_grammar(body.format),
+        grammar=limits.to_grammar(shape),
         thinking_budget=limits.most_thinking,
     )
 

@@ -3,12 +3,13 @@
 import asyncio
 import time
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.descriptions import describe, show_model
 from puna.api.ollama.wire import CopyBody, Named, ShowBody
 from puna.api.responses import json_response, timestamp
+from puna.api.routing import new_router
 from puna.api.spooling import spooled_json_response
 from puna.durations import LONGEST_SECONDS
 from puna.errors import BadRequestError
@@ -16,7 +17,7 @@ from puna.service.deletion import delete_model
 from puna.store.blobs import parse_digest
 from puna.store.names import ModelName
 
-router = APIRouter()
+router = new_router()
 
 
 @router.api_route("/api/tags", methods=["GET", "HEAD"])

@@ -1,13 +1,14 @@
 """The routes that move models to and from a registry."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.wire import Named
 from puna.api.responses import Lines, progress_lines
+from puna.api.routing import new_router
 from puna.service.pushing import push_model
 
-router = APIRouter()
+router = new_router()
 
 
 class TransferBody(Named):

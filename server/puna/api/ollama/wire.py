@@ -1,20 +1,20 @@
 """The bodies of Ollama's requests."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from puna.api.images import decode_image
+from puna.api.images import decode_images
 from puna.api.ollama.constraints import Format, Limits
 from puna.durations import parse_duration
 from puna.images import MOST_IMAGES
 from puna.limits import MOST_MESSAGES, MOST_TOOLS
-from puna.types import Message, ToolCall
+from puna.types import Message, ThinkLevel, ToolCall
 from puna.validation import Fields, Integer
 
 
 def _think(value: object) -> object:
-    if not (isinstance(value, bool) or value in ("low", "medium", "high", "max")):
+    if not (isinstance(value, bool) or value in get_args(ThinkLevel)):
         raise ValueError('must be true, false, "low", "medium", "high" or "max"')
     return value
 
@@ -50,7 +50,7 @@ class WireMessage(Fields):
     tool_name: str = ""
     tool_call_id: str = ""
 
-    def to_message(self) -> Message:
+    def to_message(self, field: str) -> Message:
         calls = tuple(
             ToolCall(call.function.name, call.function.arguments, call.id, call.function.index)
             for call in self.tool_calls
@@ -62,8 +62,12 @@ class WireMessage(Fields):
             calls,
             self.tool_name,
             self.tool_call_id,
-            tuple(decode_image(text, "images") for text in self.images),
+            decode_images(self.images, f"{field}.images"),
         )
+
+
+def to_messages(messages: list[WireMessage]) -> tuple[Message, ...]:
+    return tuple(each.to_message(f"messages[{index}]") for index, each in enumerate(messages))
 
 
 class Completion(Named, Limits):
@@ -73,9 +77,7 @@ class Completion(Named, Limits):
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
     format: Format = None
-    think: Annotated[
-        bool | Literal["low", "medium", "high", "max"] | None, BeforeValidator(_think)
-    ] = None
+    think: Annotated[bool | ThinkLevel | None, BeforeValidator(_think)] = None
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=20)

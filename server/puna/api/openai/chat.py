@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from puna.api.agents import Effort, think_for
 from puna.api.events import Event, arguments_text
+from puna.api.notices import named, warn_once
 from puna.api.openai.choices import Choice, ChoicesTranscript, logprob_entry
 from puna.api.openai.wire import (
     Arguments,
@@ -19,14 +20,14 @@ from puna.api.openai.wire import (
     Tools,
     message_of,
 )
-from puna.api.parts import in_lower_case, with_tool_names
+from puna.api.parts import with_tool_names
 from puna.api.responses import Line, folded, without_empty
 from puna.api.tools import leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS
 from puna.service.requests import Request, Started, ToolChoice
-from puna.types import Conversation, Delta, Message, ToolCall
-from puna.validation import Fields, Integer
+from puna.types import Conversation, Delta, Message, ThinkLevel, ToolCall
+from puna.validation import Fields, Integer, in_lower_case
 
 
 class Function(Fields):
@@ -48,14 +49,16 @@ class ChatMessage(Fields):
     reasoning_content: str = ""
     name: str = ""
     tool_calls: list[Call] = Field(default_factory=list)
+    function_call: Function | None = None  # the older form of one call
     tool_call_id: str = ""
 
     def to_message(self, field: str) -> Message:
         role = "tool" if self.role == "function" else self.role
         message = message_of(role, self.content, f"{field}.content")
+        older = [Call.model_construct(function=self.function_call)] if self.function_call else []
         calls = tuple(
             ToolCall(call.function.name, call.function.arguments, call.id, index)
-            for index, call in enumerate(self.tool_calls)
+            for index, call in enumerate(self.tool_calls or older)
         )
         return replace(
             message,
@@ -84,7 +87,10 @@ class Tool(Fields):
 
 
 class TemplateSwitches(Fields):
+    model_config = ConfigDict(extra="allow")
+
     enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
 
 
 class ChatBody(ChoicesBody):
@@ -100,7 +106,7 @@ class ChatBody(ChoicesBody):
     modalities: list[Literal["text"]] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    think: bool | Literal["low", "medium", "high", "max"] | None = None
+    think: bool | ThinkLevel | None = None
     chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
 
     def to_request(self) -> Request:
@@ -142,8 +148,11 @@ class ChatBody(ChoicesBody):
         return tuple(functions)
 
     def _think(self) -> bool | str | None:
+        switches = self.chat_template_kwargs
+        if others := switches.model_extra:
+            warn_once(f"templates are not given these chat_template_kwargs: {named(others)}")
         level = think_for(self.reasoning.effort or self.reasoning_effort)
-        said = (level, self.think, self.chat_template_kwargs.enable_thinking)
+        said = (level, self.think, think_for(switches.reasoning_effort), switches.enable_thinking)
         return next((each for each in said if each is not None), None)
 
 

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
+from itertools import chain
 
-from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from fastapi import Response
 
 from puna.api.bodies import aside_if_large, read_body, service_of
 from puna.api.events import Event, without_reply
@@ -17,8 +18,10 @@ from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.transcript import ResponseTranscript, ThinkingCount
 from puna.api.openai.responses.wire import ResponseBody
 from puna.api.responses import Line, json_response, timestamp
+from puna.api.routing import new_router
 from puna.service import Service
 from puna.service.counting import count_prompt, count_text
+from puna.service.generation import check_token_ids
 from puna.service.requests import Done, Request
 from puna.service.vocabularies import with_vocabulary
 from puna.store.models import StoredModel
@@ -26,7 +29,7 @@ from puna.store.names import ModelName
 from puna.types import Delta
 from puna.worker.handle import Worker
 
-router = APIRouter(prefix="/v1")
+router = new_router("/v1")
 
 
 @router.post("/chat/completions")
@@ -42,6 +45,9 @@ async def complete(http: HttpRequest) -> Response:
     body, service = await read_body(http, CompletionBody), service_of(http)
     prompted = await aside_if_large(http, body.to_requests)
     requests = [each for request in prompted for each in variations(request, body.n)]
+    if batch := [prompt for prompt in body.prompt if isinstance(prompt, list)]:
+        model = await service.catalog.describe(body.model)
+        await aside_if_large(http, lambda: check_token_ids([*chain(*batch)], model, "prompt"))
     echoes = await _echoes(body, service)
 
     def reply(request: Request) -> AsyncGenerator[Event]:

@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from puna.api.agents import Body, Effort, schema_grammar
+from puna.api.agents import Body, Effort
 from puna.api.images import decode_image
 from puna.api.json_text import parse_json
+from puna.api.ollama.constraints import schema_grammar
 from puna.api.parts import as_parts, joined
 from puna.errors import BadRequestError
 from puna.options import Amount
@@ -17,6 +18,10 @@ from puna.validation import Fields, Integer
 Tools = tuple[dict[str, Any], ...]
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+# vLLM's. A client that sends one will parse the reply, and must not get free text.
+_OTHERS_CONSTRAINTS = (
+    "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
+)  # fmt: skip
 _NESTED = ("function", "json_schema")
 
 
@@ -155,4 +160,5 @@ class ChoicesBody(Body):
     repetition_penalty: Amount | None = None  # vLLM's name
 
     def shape(self) -> Grammar | None:
+        self.refuse(**dict.fromkeys(_OTHERS_CONSTRAINTS, "send response_format, grammar or regex"))
         return self.response_format.grammar("response_format")
