@@ -1,0 +1,52 @@
+"""What `make test-fuzz` runs. FUZZ_SECONDS is each campaign's time."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from puna.api.openapi.operations import GENERATOR
+from tests.e2e.examples import create_example_models, lost_workers
+from tests.e2e.harness import HELLO_TEXT, running
+
+SECONDS = int(os.environ.get("FUZZ_SECONDS", "120"))
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.timeout(SECONDS + 600)
+
+
+@pytest.fixture(autouse=True)
+def _only_loopback():
+    """A generated name may be a host's, and pull, push and create would go there."""
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run it with `make test-fuzz`"
+
+
+def test_no_request_that_the_spec_suggests_breaks_the_server(tmp_path):
+    with running(tmp_path) as server:
+        create_example_models(server)
+        command = [
+            *(Path(sys.executable).with_name("schemathesis"), "run"),
+            str(server.http.base_url.join("/openapi.json")),
+            *(f"--max-time={SECONDS}", "--request-timeout=120", "--mode=all", "--no-shrink"),
+            f"--phases={os.environ.get('FUZZ_PHASES', 'examples,coverage,fuzzing')}",
+            "--checks=no_fault_of_the_servers,content_type_conformance,response_schema_conformance",
+            "--suppress-health-check=all",
+        ]
+        hooks = {"SCHEMATHESIS_HOOKS": str(ROOT / "tests/fuzz/hooks.py")}
+        result = subprocess.run(command, cwd=tmp_path, env=os.environ | hooks)
+        statuses = Counter(re.findall(r"INFO [A-Z]+ \S+ (\d+) duration_ms", server.log))
+        print("Answers by status:", dict(sorted(statuses.items())))
+        assert result.returncode == 0
+        assert server.generate(GENERATOR)["response"] == HELLO_TEXT
+        assert lost_workers(server) == 0
+        assert not re.search(r'^ +File "', server.log, re.MULTILINE), "the log has a traceback"
+
+
+def test_no_file_breaks_the_gguf_header_reader(tmp_path):
+    flags = [f"-max_total_time={SECONDS}", f"-artifact_prefix={tmp_path}/"]
+    subprocess.run([sys.executable, "-m", "tests.fuzz.gguf_header", *flags], cwd=ROOT, check=True)

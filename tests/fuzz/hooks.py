@@ -1,0 +1,38 @@
+"""Loaded by schemathesis: steers its requests to a model, and says what counts as a failure."""
+
+import random
+import re
+
+import schemathesis
+
+from puna.api.openapi.operations import OPERATIONS
+
+EXAMPLES = {operation.route: operation.example for operation in OPERATIONS}
+NAMES = ("model", "destination")  # which are always the example's where a model could be lost
+WRITERS = ("/api/create", "/api/copy", "/api/delete")
+FETCHERS = ("/api/pull", "/api/push", "/api/create")  # no registry is there, which is a 502
+STREAMED_ERROR = re.compile(r'^(data: )?\{"(error"|type":"error")', re.MULTILINE)
+
+
+@schemathesis.hook
+def before_call(_context, case, _arguments):
+    """A body that is random throughout stops at its first fault, or at an unknown model."""
+    example = EXAMPLES[case.operation.label]
+    if not (example and isinstance(case.body, dict)):
+        return
+    dice = random.Random(ascii(case.body))
+    fields = list(case.body.items())
+    if dice.random() < 0.6:
+        case.body = example | dict(dice.sample(fields, min(len(fields), dice.randint(1, 3))))
+    if case.path in WRITERS or dice.random() < 0.9:
+        case.body = case.body | {key: example[key] for key in NAMES if key in example}
+
+
+@schemathesis.check
+def no_fault_of_the_servers(_context, response, case):
+    if case.path in FETCHERS and response.status_code in (200, 502):
+        return
+    assert response.status_code < 500, "A fault of the server's"
+    if response.status_code == 200:
+        text = response.content.decode(errors="replace")
+        assert not STREAMED_ERROR.search(text), "An error after the status was sent"
