@@ -128,6 +128,7 @@ class ThinkingBudget:
     opener: str  # empty if the prompt leaves the thinking open
     closer: str
     closing: str
+    reopener: str = ""  # what would open more thinking, straight after `closer`
 
 
 @dataclass(frozen=True, slots=True)

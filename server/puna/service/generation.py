@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from puna.config import Settings
 from puna.errors import BadRequestError
@@ -144,10 +145,13 @@ def _require_generator(model: Model, job: str) -> None:
 def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generation:
     options, num_ctx = prepared.options, prepared.num_ctx
     room = max(1, num_ctx - len(prompt.tokens))
+    sampling = options.sampling(num_ctx)
+    if bans := tuple((token, -math.inf) for token in prompt.banned_tokens):
+        sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
     return Generation(
         prompt.tokens,
         max_tokens=min(options.reply_limit or room, room),
-        sampling=options.sampling(num_ctx),
+        sampling=sampling,
         stop=(*options.stop, *prompt.stops),
         end_tokens=prepared.model.end_tokens | prompt.end_tokens,
         top_logprobs=request.top_logprobs,
