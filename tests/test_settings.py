@@ -1,11 +1,12 @@
 import math
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.config import Address, load_settings
+from puna.config import Address, Settings, load_settings
 from puna.durations import parse_duration
 from puna.errors import PunaError
 
@@ -111,3 +112,9 @@ def test_any_text_is_a_duration_or_a_value_error(text):
         assert parse_duration(text) >= 0
     except ValueError as error:
         assert "duration" in str(error)  # noqa: PT017
+
+
+def test_the_manual_names_every_setting():
+    manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
+    names = [field.alias for field in Settings.model_fields.values()]
+    assert [name for name in names if f"`{name}`" not in manual] == []
