@@ -46,6 +46,7 @@ class Room(NamedTuple):
 class Measurer:
     def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
         self.folder = settings.home / "perplexity"
+        self._is_on_a_cluster = bool(settings.ray_address)
         self._catalog = catalog
         self._pool = pool
         self._booker = Booker(settings)
@@ -56,6 +57,11 @@ class Measurer:
     async def subject(
         self, name: str, overrides: Mapping[str, Any], keep_alive: float | None
     ) -> Subject:
+        if self._is_on_a_cluster:  # a worker and the front share scratch files
+            raise BadRequestError(
+                "perplexity and the long check do not run on a cluster; "
+                "use a server without --ray, which may share this one's store"
+            )
         model = await self._catalog.describe(name)
         if model.header.is_embedder or not model.header.tensors:
             raise BadRequestError(f"{model.name} cannot be measured: it does not predict text")
