@@ -10,6 +10,7 @@ from tests.e2e.harness import BRACKETS, assistant, user
 from tests.store.ollama_ggufs import FOLDER
 
 CAT, DOG = (base64.b64encode(image_file(seed)).decode() for seed in (1, 2))
+PART = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{CAT}"}}
 IMAGE_TOKENS = 5 * 64  # four tiles and the whole, without the tokens that frame them
 SHORT = {"options": {"num_predict": 2, "temperature": 0}, "logprobs": True}
 IN_PARTS = (
@@ -59,11 +60,10 @@ def test_a_second_question_about_an_image_is_answered_from_the_cache(server, see
 def test_all_three_dialects_give_an_image_the_same_tokens(server, seer):
     count = server.chat(seer, showing("Same?", CAT), **SHORT)["prompt_eval_count"]
     text = {"type": "text", "text": "Same?"}
-    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{CAT}"}}
     block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": CAT}}
     openai, anthropic = (
         server.call(path, model=seer, max_tokens=1, messages=[user([image, text])])["usage"]
-        for path, image in (("/v1/chat/completions", part), ("/v1/messages", block))
+        for path, image in (("/v1/chat/completions", PART), ("/v1/messages", block))
     )
     assert openai["prompt_tokens"] == count
     assert anthropic["input_tokens"] + anthropic["cache_read_input_tokens"] == count
@@ -99,6 +99,35 @@ def test_truncation_counts_images_and_never_cuts_one(server, seer):
     messages = [showing("Both", CAT, DOG)]
     error = server.error(400, "/api/chat", model=seer, messages=messages, options=options)
     assert "raise num_ctx" in error
+    server.call("/api/create", model="narrow", parameters={"num_ctx": 200}, **{"from": seer})
+    body = {"model": "narrow", "messages": [user([PART])]}
+    assert server.error(400, "/v1/chat/completions", **body)["code"] == "context_length_exceeded"
+
+
+def test_an_image_goes_with_drafts_a_schema_and_several_choices(server, seer):
+    long = {"num_predict": 40, "temperature": 0, "prompt_cache": "off"}
+    plain, drafted = (
+        server.chat(seer, showing("ab" * 30, CAT), options=long | {"draft_num_predict": count})
+        for count in (0, 8)
+    )
+    assert drafted["message"] == plain["message"]
+    reply = server.chat(seer, showing("Which?", CAT), format={"enum": ["red", "blue"]})
+    assert reply["message"]["content"] in ('"red"', '"blue"')
+    body = {"model": seer, "n": 3, "temperature": 0, "max_tokens": 4, "messages": [user([PART])]}
+    one, two, three = server.call("/v1/chat/completions", **body)["choices"]
+    assert one["message"] == two["message"] == three["message"]
+
+
+def test_another_projector_never_gets_this_ones_snapshots(server, seer, folder):
+    files = uploaded(server, write_projector(folder / "other-eyes.gguf", seed=1))
+    server.call("/api/create", model="other-eyes", files=files, **{"from": seer})
+    first = server.generate(seer, images=[DOG], **SHORT)
+    server.call("/api/generate", model=seer, keep_alive=0)
+    other = server.generate("other-eyes", images=[DOG], **SHORT)
+    again = server.generate(seer, images=[DOG], **SHORT)
+    assert other["prompt_eval_cached_count"] == 0
+    assert score(other) != pytest.approx(score(first), abs=0.01)
+    assert again["prompt_eval_cached_count"] == first["prompt_eval_count"] - 1
 
 
 def test_an_image_that_the_template_drops_is_a_warning(server, seer):

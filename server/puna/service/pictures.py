@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from puna.errors import BadRequestError
+from puna.errors import BadRequestError, PromptTooLongError
 from puna.images import check_images
 from puna.service.catalog import Model
 from puna.types import IMAGE_PLACE, Conversation, ImageLayout, Message, PlacedImage, PromptText
@@ -85,13 +85,21 @@ class Pictures:
         return Spliced(shown, tokens, tuple(placed), warning)
 
 
+class _CrowdedOutError(PromptTooLongError):
+    """Of that kind, as agents answer it by shortening their history."""
+
+    def __init__(self, taken: int, tokens: int, limit: int) -> None:
+        super().__init__(tokens, limit)
+        self.args = (
+            f"images: they take {taken} of the prompt's {tokens} tokens, which exceeds the context "
+            f"length (num_ctx) of {limit}; raise num_ctx, or send fewer or smaller images",
+        )
+
+
 def refuse_to_cut(images: tuple[PlacedImage, ...], length: int, num_ctx: int) -> None:
     """Cutting tokens blindly would leave a part of an image."""
     if taken := sum(len(image.layout.tokens) for image in images):
-        raise BadRequestError(
-            f"images: they take {taken} of the prompt's {length} tokens, which exceeds the context "
-            f"length (num_ctx) of {num_ctx}; raise num_ctx, or send fewer or smaller images"
-        )
+        raise _CrowdedOutError(taken, length, num_ctx)
 
 
 def _files(conversation: Conversation) -> list[bytes]:
