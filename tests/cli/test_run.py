@@ -118,7 +118,7 @@ def test_a_reranker_sorts_the_piped_lines(stand_in, puna):
 def test_a_pictures_path_attaches_it_for_a_model_that_sees(stand_in, puna, tmp_path, spelling):
     (tmp_path / "my cat.PNG").write_bytes(b"\x89PNG...")
     prompt = f"Cat and/or /no/dog.png? {spelling.format(tmp_path)}"
-    puna("run", "m", prompt)
+    assert "was not attached" in puna("run", "m", prompt).err
     stand_in.answer("/api/show", {"capabilities": ["completion", "vision"]})
     assert "Added image" in puna("run", "m", prompt).err
     image = base64.b64encode(b"\x89PNG...").decode()

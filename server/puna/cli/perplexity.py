@@ -12,7 +12,7 @@ from puna.cli import formats
 from puna.cli.client import Client, Reply
 from puna.cli.meter import follow, with_error
 from puna.cli.terminal import printable, tell, warn
-from puna.cli.texts import read_text
+from puna.cli.texts import read_file
 from puna.errors import PunaError
 
 _INTERRUPTED = 130
@@ -31,8 +31,7 @@ class Wishes:
 def report_perplexity(client: Client, models: list[str], file: Path, wishes: Wishes) -> bool:
     """False if a model has no finite figure."""
     draw = _plotter(wishes.plot) if wishes.plot else None
-    with sys.stdin.buffer if file == Path("-") else file.open("rb") as stream:
-        text = read_text(stream, str(file))
+    text = read_file(file)
     lines = client.stream(
         "/api/perplexity",
         models=models,

@@ -4,9 +4,10 @@ import contextlib
 import json
 import sys
 
+from puna.cli.attachments import named_files
 from puna.cli.client import Client, connect
 from puna.cli.session import Preferences, Session
-from puna.cli.terminal import printable, tell_warnings
+from puna.cli.terminal import printable, tell_warnings, warn
 from puna.cli.texts import read_text
 from puna.cli.transfers import pull_model
 from puna.errors import NotFoundError, PunaError
@@ -23,6 +24,8 @@ def run_model(model: str, words: list[str], preferences: Preferences, *, insecur
         elif session.can("rerank"):
             _print_ranking(session, " ".join(words), piped)
         elif prompt:
+            for path in () if session.takes_files else named_files(" ".join(words)).values():
+                warn(f"{path} was not attached, as {model} reads only text")
             with contextlib.suppress(KeyboardInterrupt):  # it ends the reply, and is no fault
                 session.generate(prompt)
         else:

@@ -7,7 +7,7 @@ from pathlib import Path
 from puna.errors import ModelFileError, PunaError
 from puna.store.gguf_header import read_header
 from puna.store.projectors import is_projector
-from puna.store.splits import parts_of
+from puna.store.splits import parts_of, stem_of
 
 # A folder may hold its weights twice; the first of these that it has is taken.
 _SAFETENSORS = (
@@ -19,7 +19,6 @@ _SAFETENSORS = (
 _DESCRIPTIONS = r".*\.(json|jinja)|(.*/)?(tokenizer\.model|vocab\.txt)|readme\.md"
 _PICKLES = r"pytorch_model[^/]*\.bin|[^/]*\.pth"
 _PROJECTOR = re.compile("mmproj|projector", re.IGNORECASE)
-_PART = re.compile(r"-\d{5}-of-\d{5}")
 
 
 def local_files(source: str, folder: Path, *, may_be_a_name: bool) -> dict[str, Path]:
@@ -85,7 +84,7 @@ def _model_files(folder: Path) -> dict[str, Path]:
             _require_inside(path, folder)
         return descriptions | weights
     if ggufs := matching(r"[^/]*\.gguf"):
-        models = {_PART.sub("", name) for name in ggufs if not _PROJECTOR.search(name)}
+        models = {stem_of(Path(name)) for name in ggufs if not _PROJECTOR.search(name)}
         if len(models) > 1:
             raise PunaError(
                 f"the folder {folder} holds {len(models)} GGUF models; name one of them: "

@@ -1,19 +1,26 @@
 """A user's text, however it was saved."""
 
 import json
+import sys
+from pathlib import Path
 from typing import BinaryIO
 
 from puna.cli.terminal import warn
 from puna.errors import PunaError
+from puna.limits import LARGEST_BODY
 from puna.store.modelfile.contents import with_plain_newlines
 
-_LARGEST_INPUT = 64 * 2**20  # the most that the server takes
+
+def read_file(path: Path) -> str:
+    """Standard input, for `-`."""
+    with sys.stdin.buffer if path == Path("-") else path.open("rb") as stream:
+        return read_text(stream, str(path))
 
 
 def read_text(stream: BinaryIO, name: str) -> str:
-    data = stream.read(_LARGEST_INPUT + 1)
-    if len(data) > _LARGEST_INPUT:
-        raise PunaError(f"{name} is over the limit of {_LARGEST_INPUT >> 20} MiB")
+    data = stream.read(LARGEST_BODY + 1)
+    if len(data) > LARGEST_BODY:
+        raise PunaError(f"{name} is over the limit of {LARGEST_BODY >> 20} MiB")
     encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, with a BOM or without
     try:
         text = data.decode(encoding)

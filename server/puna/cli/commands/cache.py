@@ -1,13 +1,12 @@
 """`puna cache`."""
 
-import sys
 import time
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from puna.cli.commands.arguments import TextFile
 from puna.cli.terminal import printable
 
 app = typer.Typer(help="List, clear or fill the prompt cache.", no_args_is_help=True)
@@ -45,7 +44,7 @@ def clear(model: Annotated[str | None, typer.Argument(help="Only this one's.")] 
 @app.command()
 def warm(
     model: str,
-    file: Annotated[Path, typer.Option("--file", "-f", help="The text; - for standard input.")],
+    file: TextFile,
     pin: Annotated[bool, typer.Option("--pin", help="Never evict it.")] = False,
     role: Annotated[
         Literal["system", "user", "raw"],
@@ -55,10 +54,9 @@ def warm(
     """Read a long system prompt or document now, so that no request has to."""
     from puna.cli.client import connect
     from puna.cli.progress import Steps
-    from puna.cli.texts import read_text
+    from puna.cli.texts import read_file
 
-    with sys.stdin.buffer if file == Path("-") else file.open("rb") as stream:
-        text = read_text(stream, str(file))
+    text = read_file(file)
     with connect() as client, Steps(is_logged=False, amount=str) as steps:
         lines = client.stream("/api/cache/warm", model=model, text=text, role=role, pin=pin)
         last = steps.follow(lines, shows_success=False)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from puna.cli.commands.arguments import TextFile
+
 app = typer.Typer()
 
 Options = Annotated[
@@ -35,7 +37,7 @@ def check(
 @app.command()
 def perplexity(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...")],
-    file: Annotated[Path, typer.Option("--file", "-f", help="The text; - for standard input.")],
+    file: TextFile,
     ctx: Annotated[int, typer.Option("--ctx", "-c", help="The tokens in a chunk.")] = 512,
     chunks: Annotated[int | None, typer.Option(help="Only the first so many.")] = None,
     plot: Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from puna.cli.commands.storing import Insecure, Prefix
+from puna.cli.commands.arguments import Insecure, Prefix
 
 app = typer.Typer()
 

@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
+from puna.cli.commands.arguments import Insecure, Prefix
 from puna.cli.terminal import printable
 from puna.errors import PunaError
 
 app = typer.Typer()
-
-Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry over plain http.")]
-Prefix = Annotated[str, typer.Argument(help="Only the names that start with this.")]
 
 
 @app.command()
