@@ -8,7 +8,7 @@ from puna.options import Options
 from puna.pool import Booking, Resident
 from puna.pool.memory import cache_setup
 from puna.service.catalog import Model
-from puna.service.stretching import idle_options, longest_context, stretched
+from puna.service.stretching import cells_for_long_rope, idle_options, longest_context, stretched
 from puna.worker.messages import EngineSetup
 
 _BATCH_SIZE = 512
@@ -28,7 +28,7 @@ class Booker:
         cells = min(filter(None, (INITIAL_CELLS, longest, asked)))
         setup = EngineSetup(
             slots=settings.slots,
-            cells=max(cells, _cells_for_long_rope(model)),
+            cells=max(cells, cells_for_long_rope(model.header)),
             batch_size=min(max(options.num_batch, _BATCH_SIZE), _LARGEST_BATCH),
             threads=self._threads,
             flash_attention=settings.flash_attention,
@@ -66,12 +66,3 @@ def ceiling_of(model: Model, longest: int) -> str:
     if longest == model.header.context_length:
         return f"the {longest} tokens that this model was trained for"
     return f"the {longest} tokens that this model has with its RoPE options"
-
-
-def _cells_for_long_rope(model: Model) -> int:
-    """llama.cpp picks LongRoPE's factors by the cache's size. They must not change as it grows."""
-    header = model.header
-    if not any(tensor.name == "rope_factors_long.weight" for tensor in header.tensors):
-        return 0
-    key = f"{header.architecture}.rope.scaling.original_context_length"
-    return header.integer(key, header.context_length)

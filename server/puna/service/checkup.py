@@ -52,10 +52,11 @@ async def check_model(name: str, overrides: Mapping[str, Any], service: Service)
     options = merge_options(model.recipe.parameters, overrides)
     longest = longest_context(model.header, options)
     asked = max(0, options.num_ctx) or service.settings.context_length or longest
+    usable = min(asked, longest or asked)
 
     async def examine(worker: Worker) -> Report:
         if model.header.is_embedder:
-            return await _check_embedder(model, options, asked, worker)
+            return await _check_embedder(model, options, usable, worker)
         special = worker.loaded.special
         binding = await service.templating.bind(choice.template, model, special)
         ending = sorted(special.ending | model.end_tokens | binding.end_tokens)
@@ -65,7 +66,7 @@ async def check_model(name: str, overrides: Mapping[str, Any], service: Service)
             "Jinja" if choice.template.is_jinja else "Go",
             choice.reason,
             model.header.context_length,
-            min(asked, longest or asked),
+            usable,
             [*options.stop, *binding.stops],
             {await worker.detokenize([token]): token for token in ending},
         )
@@ -78,7 +79,7 @@ async def check_model(name: str, overrides: Mapping[str, Any], service: Service)
         report.control_tokens = [text for text in special.control if text in report.sample]
         report.findings += _template_findings(choice, binding, report, worker)
         report.findings += await _tokenizer_findings(model, worker)
-        report.findings += _parameter_findings(model, options, longest)
+        report.findings += _parameter_findings(model, options)
         return report
 
     return await with_vocabulary(model, service.pool, examine)
@@ -88,11 +89,10 @@ _REWRITE = "write the TEMPLATE that this model was trained with"
 _RECONVERT = "use a GGUF that was converted with a current llama.cpp"
 
 
-async def _check_embedder(model: Model, options: Options, asked: int, worker: Worker) -> Report:
+async def _check_embedder(model: Model, options: Options, usable: int, worker: Worker) -> Report:
     """It has no template and no replies, so its pooling stands in their place."""
     setup, warnings = find_pooling(model.header)
-    trained = model.header.context_length
-    report = Report(model.name, "", "", "", trained, min(asked, trained or asked), [])
+    report = Report(model.name, "", "", "", model.header.context_length, usable, [])
     report.pooling = POOLING_NAMES[setup.pooling]
     tokens, _ = await worker.tokenize(Tokenize(_ROUND_TRIP, True, False, False))
     report.sample = setup.rerank_template or await worker.detokenize(tokens)
@@ -101,7 +101,7 @@ async def _check_embedder(model: Model, options: Options, asked: int, worker: Wo
     ]
     report.findings += [Finding(True, text, "FROM", _RECONVERT) for text in warnings]
     report.findings += await _tokenizer_findings(model, worker)
-    report.findings += _parameter_findings(model, options, trained)
+    report.findings += _parameter_findings(model, options)
     return report
 
 
@@ -147,7 +147,8 @@ async def _tokenizer_findings(model: Model, worker: Worker) -> list[Finding]:
     return findings
 
 
-def _parameter_findings(model: Model, options: Options, longest: int) -> list[Finding]:
+def _parameter_findings(model: Model, options: Options) -> list[Finding]:
+    longest = longest_context(model.header, options)
     findings = [
         Finding(False, text, "PARAMETER rope_scaling", "remove the option")
         for text in idle_options(model.header, options)

@@ -79,12 +79,18 @@ def longest_context(header: Header, options: Options) -> int:
     length = float(trained)
     if _scales(options) or asked.factor != own.factor:
         # A scale takes the place of the file's own, so it counts from the length before that one.
-        key = f"{header.architecture}.rope.scaling.original_context_length"
-        original = header.integer(key, 0) if own.factor != 1 else 0
+        original = _original_context(header) if own.factor != 1 else 0
         length = (original or trained / own.factor) * asked.factor
     # A higher base slows the slowest waves by about as much as it is higher.
     length *= max(1, asked.base / own.base)
     return min(max(1, round(length)), _LONGEST_CONTEXT)
+
+
+def cells_for_long_rope(header: Header) -> int:
+    """llama.cpp picks LongRoPE's factors by the cache's size. They must not change as it grows."""
+    if not header.tensor("rope_factors_long.weight"):
+        return 0
+    return _original_context(header) or header.context_length
 
 
 def idle_options(header: Header, options: Options) -> list[str]:
@@ -101,6 +107,11 @@ def idle_options(header: Header, options: Options) -> list[str]:
             "such as 0.25 for four times the context."
         ]
     return []
+
+
+def _original_context(header: Header) -> int:
+    """The length before the file's own scaling, or 0 if it does not say."""
+    return header.integer(f"{header.architecture}.rope.scaling.original_context_length", 0)
 
 
 def _scales(options: Options) -> bool:
