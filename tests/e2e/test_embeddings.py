@@ -12,6 +12,7 @@ import pytest
 from llama_cpp import LLAMA_POOLING_TYPE_NONE, Llama
 
 from puna.sizes import GIB
+from tests.attachments import write_adapter
 from tests.e2e.harness import eventually
 from tests.e2e.machines import describe, loaded
 from tests.importing.embedders import (
@@ -168,6 +169,36 @@ def test_an_embedder_is_listed_shown_checked_and_unloaded_like_any_model(server,
     assert "takes a reranker" in server.error(400, RERANK, model=bert.name, query="a", documents=[])
     server.call(EMBED, model=bert.name, keep_alive=0)
     assert bert.name not in server.names("/api/ps")
+
+
+def test_an_adapter_gives_the_vectors_of_the_merged_weights_in_the_same_worker(
+    server, bert, ranker
+):
+    a, b = np.random.default_rng(0).standard_normal((2, 4, WIDTH), np.float32) / 4
+
+    def edit(_, tensors):
+        tensors.clear()
+        tensors |= {"blk.0.attn_v.weight.lora_a": a, "blk.0.attn_v.weight.lora_b": b.T.copy()}
+
+    path = write_adapter(server.folder / "lora.gguf", architecture="bert", edit=edit)
+    adapters = {path.name: server.upload(path.read_bytes())}
+    server.call("/api/create", model="tuned", adapters=adapters, **{"from": bert.name})
+    key = "encoder.layer.0.attention.self.value.weight"
+    merged = bert.weights | {key: bert.weights[key] + b.T @ a}
+    models = [bert, SimpleNamespace(name="tuned", weights=merged)]
+    assert unit(mean_state(models[0], "cat")) @ unit(mean_state(models[1], "cat")) < 0.99
+    server.call(EMBED, model=bert.name, input="cat")
+    workers = server.children()
+
+    def check(model):
+        vectors = server.call(EMBED, model=model.name, input=["cat"] * 300)["embeddings"]
+        assert_close(vectors, [unit(mean_state(model, "cat"))] * 300)
+
+    with ThreadPoolExecutor() as clients:
+        list(clients.map(check, models * 2))
+    assert server.children() == workers
+    refused = {"model": "refused", "from": ranker.name, "adapters": adapters}
+    assert "is on a reranker" in server.error(400, "/api/create", **refused)
 
 
 def test_a_cross_encoder_gives_berts_own_scores_best_first(server, ranker):

@@ -29,6 +29,14 @@ def test_a_query_goes_between_the_chunks_of_a_long_text_and_a_second_long_one_wa
     assert list(map(jobs_of, iter(packer.next_batch, []))) == [[1], [3], [1], [1], [2], [2]]
 
 
+def test_groups_take_turns_and_never_share_a_batch():
+    packer = Packer(batch_tokens=40, sequences=8, chunk_tokens=None)
+    for job, group in enumerate("aba"):
+        packer.add(job, inputs(*[10] * 5), group)
+    batches = list(map(jobs_of, iter(packer.next_batch, [])))
+    assert batches == [[0, 2, 0, 2], [1, 1, 1, 1], [0, 2, 0, 2], [1], [0, 2]]
+
+
 def test_a_cancelled_long_text_makes_way_for_the_next():
     packer = Packer(batch_tokens=40, sequences=8, chunk_tokens=50)
     packer.add(1, inputs(120))

@@ -1,4 +1,8 @@
-"""The LoRA adapters that are loaded beside one model's weights. For the step loop's thread."""
+"""The LoRA adapters that are loaded beside one model's weights.
+
+For the step loop's thread, though a read pauses it: llama.cpp adds each to a set in the model,
+which it walks without a lock whenever it plans a graph.
+"""
 
 from __future__ import annotations  # the bindings define their pointers for type checkers alone
 

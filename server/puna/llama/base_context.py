@@ -1,10 +1,13 @@
-"""What a llama.cpp context has, whether it generates or embeds: threads, a batch and a log."""
+"""What a llama.cpp context has, whether it generates or embeds: threads, adapters and a batch."""
+
+import ctypes
 
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
 from puna.llama.log import transcribed
 from puna.llama.model import Model
+from puna.types import Adapter
 
 _FLASH_ATTENTION = {
     None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
@@ -21,6 +24,7 @@ class BaseContext:
     """A subclass completes `_params`, and calls `_create`: at first, and again to grow."""
 
     capacity: int  # in tokens; `all_cells` has those that the subclass keeps for itself too
+    adapters: tuple[Adapter, ...]
 
     def __init__(self, model: Model, threads: int, flash_attention: bool | None) -> None:
         self.model = model
@@ -36,6 +40,16 @@ class BaseContext:
         count = min(threads or self._default_threads, self._default_threads)
         self._params.n_threads = self._params.n_threads_batch = count
         lib.llama_set_n_threads(self.pointer, count, count)
+
+    def use_adapters(self, adapters: tuple[Adapter, ...]) -> None:
+        """For the batches that follow. The model must have loaded them."""
+        if adapters != self.adapters:
+            count = len(adapters)
+            pointers = map(self.model.adapters.pointer, adapters)
+            array = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)  # type: ignore[misc]
+            scales = (ctypes.c_float * count)(*[1] * count)
+            lib.llama_set_adapters_lora(self.pointer, array, count, scales)
+            self.adapters = adapters
 
     def wipe(self) -> None:
         """Empty the cache, and zero its cells too."""
@@ -68,5 +82,6 @@ class BaseContext:
         self.pointer, self._batch = pointer, batch
         self.memory = lib.llama_get_memory(pointer)  # an encoder has none
         self.all_cells: int = lib.llama_n_ctx(pointer)
+        self.adapters = ()
         self.transcript = transcript
         self.buffers = transcript.buffers()

@@ -14,7 +14,6 @@ from puna.errors import PunaError
 from puna.llama.base_context import BaseContext
 from puna.llama.kv_cache import KvCache
 from puna.llama.model import Model
-from puna.types import Adapter
 
 if TYPE_CHECKING:  # only a worker with a projector loads its library
     from puna.llama.projector import Rows, Tile
@@ -57,7 +56,6 @@ class Context(BaseContext):
     ) -> None:
         super().__init__(model, threads, flash_attention)
         self.slots = slots
-        self.adapters: tuple[Adapter, ...] = ()
         self.most_outputs = max(_LEAST_OUTPUTS, slots + 1, outputs)
         self.batch_size = max(batch_size, self.most_outputs)  # or llama.cpp aborts
         params = self._params
@@ -68,16 +66,6 @@ class Context(BaseContext):
         params.swa_full = True  # a window-sized cache never recycles cells that slots share
         self._open(cells)
         self.kv = KvCache(self, slots)
-
-    def use_adapters(self, adapters: tuple[Adapter, ...]) -> None:
-        """For the batches that follow. The model must have loaded them."""
-        if adapters != self.adapters:
-            count = len(adapters)
-            pointers = map(self.model.adapters.pointer, adapters)
-            array = (lib.llama_adapter_lora_p_ctypes * count)(*pointers)  # type: ignore[misc]
-            scales = (ctypes.c_float * count)(*[1] * count)
-            lib.llama_set_adapters_lora(self.pointer, array, count, scales)
-            self.adapters = adapters
 
     def compute(self, runs: Sequence[Tokens]) -> list[int]:
         """Compute one batch, and give the index of each run's last entry."""
@@ -145,5 +133,4 @@ class Context(BaseContext):
     def _open(self, cells: int) -> None:
         self._create(cells, _SCRATCH_CELLS)
         self.capacity = self.all_cells - _SCRATCH_CELLS
-        self.adapters = ()
         self.isolates_sequences = self._has_logged(_ISOLATING_ATTENTION)

@@ -85,10 +85,8 @@ class KvCache:
         size = lib.llama_state_seq_get_size_ext(self._context.pointer, slot, flags)
         data = bytearray(size)
         array = (ctypes.c_uint8 * size).from_buffer(data)
-        if (
-            lib.llama_state_seq_get_data_ext(self._context.pointer, array, size, slot, flags)
-            != size
-        ):
+        written = lib.llama_state_seq_get_data_ext(self._context.pointer, array, size, slot, flags)
+        if written != size:
             raise PunaError("llama.cpp could not copy a sequence out of the KV cache")
         return data
 

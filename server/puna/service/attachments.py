@@ -61,8 +61,8 @@ def adapters_of(recipe: Recipe, blobs: Blobs) -> tuple[Adapter, ...]:
 
 def find_adapter_fault(adapters: tuple[Adapter, ...], weights: Header) -> str:
     """Why one of them cannot be applied, in words that follow "its adapter". Empty if all can."""
-    if adapters and weights.is_embedder:
-        return "is on an embedding model, and Puna applies adapters only to those that generate"
+    if adapters and weights.is_reranker:  # llama.cpp would leave its classifier as it is
+        return "is on a reranker, which takes none"
     try:
         for adapter in adapters:
             check_adapter(read_header(adapter.path), weights)

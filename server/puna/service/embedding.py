@@ -16,7 +16,6 @@ from puna.pool import Booking, Lease, Pool
 from puna.service.booking import Booker
 from puna.service.catalog import Catalog, Model
 from puna.service.pooling import find_pooling
-from puna.store.manifests import ADAPTER
 from puna.worker.embedding_messages import Embed, Embedded, EmbeddingSetup, Vectors
 
 log = logging.getLogger(__name__)
@@ -125,8 +124,6 @@ def _require_able(model: Model, request: EmbedRequest) -> None:
         raise BadRequestError(f"{refusal}: it is a reranker, so use /api/rerank")
     if not header.tensors:
         raise BadRequestError(f"{refusal}: its GGUF has no tensors")
-    if model.recipe.file(ADAPTER):
-        raise BadRequestError(f"{refusal}: Puna applies an adapter only when it generates")
     most = MOST_INPUTS if is_ranking else min(MOST_INPUTS, _MOST_NUMBERS // _width(model))
     if len(request.inputs) > most:
         raise BadRequestError(
@@ -146,6 +143,7 @@ def _work(request: EmbedRequest, model: Model, options: Options, limit: int) -> 
         normalise=request.query is None and (request.normalise or is_own_last_step),
         dimensions=request.dimensions or None,
         threads=options.num_thread if options.num_thread > 0 else None,
+        adapters=model.adapters,
     )
 
 

@@ -89,7 +89,9 @@ class EmbeddingLoop:
                 self._news.get()()
             self._read_for_a_while()
             if batch := self._packer.next_batch():
-                self._context.use_threads(self._jobs[batch[0].job].request.threads)
+                request = self._jobs[batch[0].job].request
+                self._context.use_threads(request.threads)
+                self._context.use_adapters(request.adapters)
                 self._compute(batch)
 
     def _admit(self, job_id: int, request: Embed) -> None:
@@ -118,11 +120,22 @@ class EmbeddingLoop:
                 job.read_one()
                 if job.is_read:
                     self._make_room(job)
-                    self._packer.add(job_id, job.inputs)
+                    self._load_adapters(job)
+                    self._packer.add(job_id, job.inputs, job.request.adapters)
                 else:
                     self._reading[job_id] = job
             except Exception as error:
                 self._fail(job_id, error)
+
+    def _load_adapters(self, job: EmbeddingJob) -> None:
+        if wanted := job.request.adapters:
+            others = (each.request.adapters for each in self._jobs.values())
+            in_use = set(self._context.adapters).union(*others)
+            self._context.model.adapters.load(wanted, in_use=in_use)
+            self._report_footprint()
+
+    def _report_footprint(self) -> None:
+        self._parent.send([(self._load_id, self.footprint(), False)])
 
     def _make_room(self, job: EmbeddingJob) -> None:
         longest = max(job.inputs, key=lambda each: len(each.tokens))
@@ -139,7 +152,7 @@ class EmbeddingLoop:
             self._packer.rewind()
             context.grow(min(cells, job.request.most_tokens))
         finally:
-            self._parent.send([(self._load_id, self.footprint(), False)])
+            self._report_footprint()
 
     def _compute(self, batch: list[Piece]) -> None:
         """A fault can reach every sequence of a batch, so after one each is tried alone."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from puna.types import Adapter
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -31,6 +33,7 @@ class Embed:
     normalise: bool = False
     dimensions: int | None = None
     threads: int | None = None
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

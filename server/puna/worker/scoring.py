@@ -29,7 +29,7 @@ from puna.worker.scoring_messages import (
     Written,
 )
 
-_BATCH_SIZE = 512
+_BATCH_SIZE = 512  # llama-perplexity's, whatever the engine has
 _NARROWEST = 64  # below this, the CPU's attention is another, slower kernel
 _LOGIT_BYTES = 4
 

@@ -1,7 +1,7 @@
 """Packs the inputs of all requests into shared batches, in turns. No I/O."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 LONG_SEQUENCE = 0  # for the one input that is being read in chunks
@@ -48,12 +48,15 @@ class Packer:
     long_job: int | None = None
     _long_position: int = 0
     _turns: dict[int, deque[Input]] = field(default_factory=dict)  # the first is next
+    _groups: dict[int, Hashable] = field(default_factory=dict)
 
-    def add(self, job: int, inputs: Sequence[Input]) -> None:
-        self._turns[job] = deque(inputs)
+    def add(self, job: int, inputs: Sequence[Input], group: Hashable = None) -> None:
+        """Only jobs of one `group` share a batch."""
+        self._turns[job], self._groups[job] = deque(inputs), group
 
     def remove(self, job: int) -> None:
         self._turns.pop(job, None)
+        self._groups.pop(job, None)
         if job == self.long_job:
             self.long_job, self._long_position = None, 0
 
@@ -63,8 +66,11 @@ class Packer:
 
     def next_batch(self) -> list[Piece]:
         batch: list[Piece] = []
-        room = self.batch_tokens
-        while len(batch) + 1 < self.sequences and (job := self._next_job()) is not None:
+        room, first = self.batch_tokens, self._next_job()
+        if first is None:
+            return batch
+        others = {job for job, group in self._groups.items() if group != self._groups[first]}
+        while len(batch) + 1 < self.sequences and (job := self._next_job(others)) is not None:
             inputs = self._turns[job]
             length = len(inputs[0].tokens)
             if batch and length > room:
@@ -76,10 +82,11 @@ class Packer:
             self._end_turn(job)
         return batch
 
-    def _next_job(self) -> int | None:
+    def _next_job(self, passed_over: Collection[int] = ()) -> int | None:
         """One whose input is long keeps its place while another long one has the cache."""
         for job, inputs in self._turns.items():
-            if self.long_job in (None, job) or not self._is_long(inputs[0]):
+            may_go = self.long_job in (None, job) or not self._is_long(inputs[0])
+            if may_go and job not in passed_over:
                 return job
         return None
 
@@ -99,3 +106,5 @@ class Packer:
     def _end_turn(self, job: int) -> None:
         if inputs := self._turns.pop(job):
             self._turns[job] = inputs
+        else:
+            del self._groups[job]
