@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-dev serve test test-cluster test-fuzz bench
+.PHONY: install install-dev serve test test-cluster test-fuzz test-frontends bench
 
 install:
 	@$(PYTHON) scripts/install.py
@@ -28,6 +28,9 @@ test-cluster:
 test-fuzz:
 	@$(PYTHON) scripts/install.py dev fuzz
 	scripts/loopback-only $(BIN)/pytest -s tests/fuzz/campaigns.py
+
+test-frontends: install-dev
+	tests/frontends/run.sh $(BIN)/python
 
 bench: install-dev
 	$(BIN)/python -m bench $(BENCH_ARGS)

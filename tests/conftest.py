@@ -2,6 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+collect_ignore = ["frontends"]  # They are for `make test-frontends`.
+
 # Tests share the cores, and a compute thread that spins for its partner would hold up all others.
 os.environ.setdefault("GOMP_SPINCOUNT", "300")
 

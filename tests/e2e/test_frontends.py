@@ -2,7 +2,9 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from itertools import product
 
 import pytest
 
@@ -151,3 +153,25 @@ def test_the_prompts_count_includes_the_cached_tokens_and_says_how_many(server, 
 
 def test_the_ollama_command_sends_an_empty_model_beside_the_name(server, hello):
     assert server.call("/api/show", model="", name=hello) == server.call("/api/show", model=hello)
+
+
+def test_a_sweep_as_ollama_grid_search_sends_it_reloads_nothing(server, hello):
+    fixed = {"num_gqa": 1, "num_gpu": 50, "stop": ['"AI assistant:"'], "num_predict": None}
+    fixed |= {"tfs_z": 1.0, "mirostat_tau": 5.0, "mirostat_eta": 0.1, "top_p": 0.9, "seed": 42}
+    fixed |= {"top_k": 40, "repeat_penalty": 1.1}
+    swept = {"temperature": (0.0, 0.7), "repeat_last_n": (-1, 64), "mirostat": (0, 1, 2)}
+    # These are settings of the program, which change between two sweeps.
+    swept |= {"num_ctx": (512, 4096), "num_thread": (1, 8)}
+
+    def ask(values):
+        options = fixed | dict(zip(swept, values, strict=True))
+        unset = dict.fromkeys(("template", "context", "format", "keep_alive"))
+        return server.generate(hello, system="Be brief.", images=[], options=options, **unset)
+
+    server.generate(hello)
+    workers = server.children()
+    with ThreadPoolExecutor(5) as clients:
+        replies = list(clients.map(ask, product(*swept.values())))
+    assert {(each["response"], each["eval_count"]) for each in replies} == {(HELLO_TEXT, 5)}
+    assert all(len(each["context"]) > each["prompt_eval_count"] for each in replies)
+    assert server.children() == workers
