@@ -20,7 +20,7 @@ RUN apt-get update \
 WORKDIR /src
 COPY pyproject.toml ./
 COPY native native
-COPY scripts scripts
+COPY scripts/install.py scripts/portable_wheel.py scripts/
 ARG CMAKE_ARGS=""
 RUN python3 -m scripts.portable_wheel /wheels $BACKEND_ARGS $CMAKE_ARGS
 

@@ -18,7 +18,6 @@ services:
       - 127.0.0.1:${PUNA_PORT:-11434}:11434
     volumes:
       - models:/root/.ollama
-    stop_grace_period: 45s # to end the replies and save the prompt cache
     restart: unless-stopped
 
   open-webui:
@@ -27,6 +26,8 @@ services:
       OLLAMA_BASE_URL: http://puna:11434
       OLLAMA_API_CONFIGS: '{"0": {"key": "${PUNA_API_KEY:-}"}}'
       ENABLE_OPENAI_API: "false"
+      # It would send its own tools with every chat, which a model without tools refuses.
+      DEFAULT_MODEL_METADATA: '{"capabilities": {"builtin_tools": false}}'
     ports:
       - 127.0.0.1:${OPEN_WEBUI_PORT:-3000}:8080
     volumes:
