@@ -4,7 +4,6 @@ import os
 import secrets
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +21,8 @@ _STARTING_SECONDS = 180
 class RayCluster:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.unshared = folder / "unshared"  # which only the head's machine sees
+        self.unshared.mkdir()
         self.environment = {  # which a front needs too
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_AUTH_MODE": "token",
@@ -32,32 +33,38 @@ class RayCluster:
         self.nodes: dict[str, psutil.Popen] = {}
 
     def start_head(self) -> None:
-        self._start("head", "--head", "--include-dashboard=false", "--num-cpus=0")
+        self._start(
+            "head", (), "--head", "--include-dashboard=false", "--no-monitor", "--num-cpus=0"
+        )
 
     def start_node(self, name: str) -> None:
-        self._start(name, f"--address={ADDRESS}", f"--num-cpus={NODE_CPUS}")
+        hide = 'mount -t tmpfs none "$0" && exec "$@"'
+        wrapper = ("unshare", "--mount", "sh", "-c", hide, str(self.unshared))
+        self._start(name, wrapper, f"--address={ADDRESS}", f"--num-cpus={NODE_CPUS}")
 
     def processes_of(self, name: str) -> list[psutil.Process]:
         return [self.nodes[name], *self.nodes[name].children(recursive=True)]
 
     def kill(self, name: str) -> None:
         """As a power cut would."""
-        for process in self.processes_of(name):
+        for process in self.processes_of(name) if self.nodes[name].poll() is None else ():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.nodes.pop(name).wait()
 
-    def _start(self, name: str, *arguments: str) -> None:
+    def _start(self, name: str, wrapper: tuple[str, ...], *arguments: str) -> None:
         own = self.folder / name
         own.mkdir(exist_ok=True)
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *arguments]
+        command = [*wrapper, sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+        command += [*arguments, "--include-log-monitor=false"]
         command += [f"--node-name={name}", "--num-gpus=0", f"--object-store-memory={2**27}"]
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("OLLAMA", "PUNA"))}
         environment |= {"OLLAMA_MODELS": str(own / "models"), "PUNA_HOME": str(own / "home")}
         environment |= {"PYTHONUNBUFFERED": "1", **self.environment}
         with (log := own / "log").open("w") as output:
+            # Linux shares cores out by session, and a node that is starved of them does not start.
             process = self.nodes[name] = psutil.Popen(
-                command, env=environment, stdout=output, stderr=subprocess.STDOUT
+                command, env=environment, stdout=output, stderr=output, start_new_session=True
             )
         deadline = time.monotonic() + _STARTING_SECONDS
         while "Ray runtime started" not in log.read_text():

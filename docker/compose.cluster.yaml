@@ -10,11 +10,6 @@ x-environment: &environment
 
 x-common: &common
   image: puna:cluster
-  pull_policy: build # from this checkout, never a stranger's image of that name
-  build:
-    context: ..
-    args:
-      EXTRAS: cluster
   user: "1000:1000" # Ray and Puna share sockets
   init: true
   shm_size: 512m
@@ -22,6 +17,7 @@ x-common: &common
 
 x-node: &node
   <<: *common
+  pull_policy: never # the head's build makes it
   entrypoint:
     - sh
     - -c
@@ -37,6 +33,11 @@ services:
   # It has the store and the API. It gives no CPUs, so no model runs on it.
   head:
     <<: *common
+    pull_policy: build # from this checkout, never a stranger's image of that name
+    build:
+      context: ..
+      args:
+        EXTRAS: cluster
     entrypoint:
       - sh
       - -c

@@ -15,20 +15,21 @@ spec:
       spec:
         securityContext: &user {runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
         terminationGracePeriodSeconds: 75
+        shareProcessNamespace: true # Ray knows the front by its process id
         containers:
           - name: ray
             image: &image REGISTRY/puna:cluster
             env: &environment
               - &path {name: PATH, value: "/usr/bin:/bin:/opt/puna/bin"}
-              # KubeRay starts Ray in a login shell, which sets PATH anew and then reads this.
+              # KubeRay may start Ray in a login shell, which sets PATH anew and then reads this.
               - {name: BASH_ENV, value: /opt/puna/bin/activate}
               - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               - &mode {name: RAY_AUTH_MODE, value: token}
               - &token
                 name: RAY_AUTH_TOKEN
                 valueFrom: {secretKeyRef: {name: puna, key: ray-token}}
-            # KubeRay's own probes ask the dashboard.
-            readinessProbe: &gcs {tcpSocket: {port: 6379}, initialDelaySeconds: 10}
+            # KubeRay's own probes need the dashboard, and wget.
+            readinessProbe: &gcs {tcpSocket: {port: 6379}, initialDelaySeconds: 10, failureThreshold: 12}
             livenessProbe: *gcs
             resources:
               limits: {cpu: "2", memory: 4Gi}
@@ -60,7 +61,8 @@ spec:
       replicas: 2
       minReplicas: 1
       maxReplicas: 4
-      rayStartParams: {}
+      rayStartParams:
+        node-manager-port: "6380"
       template:
         spec:
           securityContext: *user
@@ -68,6 +70,8 @@ spec:
             - name: ray
               image: *image
               env: *environment
+              readinessProbe: &raylet {tcpSocket: {port: 6380}, initialDelaySeconds: 10, failureThreshold: 12}
+              livenessProbe: *raylet
               resources:
                 limits: {cpu: "8", memory: 16Gi} # and nvidia.com/gpu, with VARIANT=cuda
               volumeMounts:

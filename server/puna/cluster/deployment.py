@@ -13,12 +13,11 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from puna.cluster.messages import Batch, LostError, Order
+from puna.cluster.messages import Batch, LostError, News, Order
 from puna.cluster.nodes import Cluster, gist_of, start_serve
 from puna.cluster.placing import Resources
 from puna.cluster.replica import Replica
 from puna.cluster.router import ChosenReplicaRouter
-from puna.cluster.source import News
 from puna.cluster.watchers import WATCHERS
 from puna.config import Settings
 from puna.errors import PunaError
@@ -47,6 +46,7 @@ class Deployment:
             replace(booking, model=None),
             settings.replica_cpus,
             has_gpus=bool(need.gpus),
+            hang_timeout=settings.hang_timeout,
         )
         self._handle: Any = None
 
@@ -78,7 +78,7 @@ class Deployment:
                     response.cancel()
 
     async def news(self) -> list[News]:
-        """Of the replicas that have been loading since the last call."""
+        """Since the last call."""
         with suppress(*_FAULTS):
             taking = self._cluster.source.take_news.remote(self._name)
             news: list[News] = await asyncio.wait_for(taking, _SILENCE_SECONDS)

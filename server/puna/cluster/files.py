@@ -3,7 +3,6 @@
 <PUNA_HOME>/copies/v1/<hash of the parts' digests>/<the file's name on the front>
 """
 
-import dataclasses
 import hashlib
 import logging
 import shutil
@@ -12,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
 
 from filelock import FileLock
 
 from puna.disk.drafts import draft_in, remove_abandoned_drafts
+from puna.disk.space import require_free_space
 from puna.errors import BadRequestError, PunaError
 from puna.sizes import readable
 from puna.store.blobs import Blobs, digest_of_file, parse_digest
@@ -24,8 +23,6 @@ from puna.store.splits import parts_of
 from puna.store.stamps import Stamp
 
 log = logging.getLogger(__name__)
-
-Message = TypeVar("Message")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,24 +42,6 @@ def _digest(stamp: Stamp) -> str:
     with suppress(BadRequestError):
         return parse_digest(stamp.path.name)
     return digest_of_file(stamp.path)
-
-
-def with_paths(message: Message, move: Callable[[Path], Path]) -> Message:
-    """With every path in its fields and tuples moved. Lists hold tokens, and are not searched."""
-    value: Any = message
-    if isinstance(value, Path):
-        value = move(value)
-    elif type(value) is tuple:
-        moved = tuple(with_paths(item, move) for item in value)
-        value = value if moved == value else moved
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        changed = {
-            name: new for name, old in own.items() if (new := with_paths(old, move)) is not old
-        }
-        value = dataclasses.replace(value, **changed) if changed else value
-    result: Message = value
-    return result
 
 
 class Copies:
@@ -97,11 +76,7 @@ def _folder_in(home: Path) -> Path:
 
 
 def _fetch(part: Part, read: Callable[[Part], Iterable[bytes]], folder: Path) -> None:
-    if (free := shutil.disk_usage(folder).free) < part.size:
-        raise PunaError(
-            f"a copy of {part.path.name} needs {readable(part.size)}, and the disk of "
-            f"{folder} (PUNA_HOME) has {readable(free)} free"
-        )
+    require_free_space(folder, part.size, f"a copy of {part.path.name}", remedy="move PUNA_HOME")
     log.info("fetching %s (%s) from the front", part.path.name, readable(part.size))
     with draft_in(folder) as draft:
         for chunk in read(part):

@@ -11,6 +11,7 @@ from puna.cluster.nodes import Cluster, list_nodes
 from puna.cluster.placing import Resources, gpus_for, reservation
 from puna.cluster.replica_set import ReplicaSet
 from puna.config import Settings
+from puna.errors import BusyError
 from puna.fit.cells import RESERVE_BYTES
 from puna.fit.layers import Wish, plan_layers
 from puna.fit.needs import with_weights
@@ -52,10 +53,24 @@ class ClusterLoader(Loader[Model]):
         worker = Worker(link, load, self._memory.grant)
         resident = Resident(worker, booking.model, booking.keep_alive)
         link.on_change = partial(_describe, resident, link)
+        link.members.on_crash = partial(self._after_crash, booking, resident)
         self._models.add(resident)
         lease = self._models.hold(resident)
         await worker.wait_until_loaded()
         return lease
+
+    def _after_crash(self, booking: Booking[Model], resident: Resident[Model], cause: str) -> None:
+        """Serve would replace its replicas without end, so a model that must rest is unloaded."""
+        worker, booking = resident.worker, replace(booking, model=resident.model)
+        if worker.has_served:
+            self.crashes.forget(booking.weights)
+        worker.has_served = False
+        self.crashes.note(booking, cause)
+        if not worker.is_ready:
+            try:
+                self.crashes.require_rested(booking)
+            except BusyError as error:
+                self._models.drop(resident, str(error))
 
     async def _need_of(self, booking: Booking[Model]) -> Resources:
         needs = await self._measure(booking)

@@ -5,14 +5,18 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from puna.cluster.deployment import Deployment
 from puna.cluster.messages import AbsentError, Batch, Describe, Description, LostError
 from puna.cluster.routing import Candidate
 from puna.errors import PunaError, WorkerDiedError
-from puna.metrics import count_exit
+from puna.metrics import count_exit, count_spent
 from puna.sizes import Footprint
+from puna.types import Spent
+
+if TYPE_CHECKING:  # which needs Ray
+    from puna.cluster.deployment import Deployment
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,7 @@ class Member(Candidate):
     id: str
     description: Description
     latest: Batch
+    warmed: set[int] = field(default_factory=set)  # a hash of each lasting prompt that it computed
 
     @property
     def footprint(self) -> Footprint:
@@ -36,7 +41,8 @@ class Member(Candidate):
 
 
 class Members:
-    def __init__(self, name: str, deployment: Deployment, on_change: Callable[[], None]) -> None:
+    def __init__(self, name: str, deployment: "Deployment", on_change: Callable[[], None]) -> None:
+        self.on_crash: Callable[[str], None] = lambda _: None  # of a worker that had a request
         self._name = name
         self._deployment = deployment
         self._on_change = on_change
@@ -83,7 +89,8 @@ class Members:
             self._suspect(member, lost)
             raise lost from None
         except WorkerDiedError as error:
-            self._suspect(member, error)
+            if self._suspect(member, error):
+                self.on_crash(str(error))
             raise
 
     async def supervise(self, fewest: int, placing_seconds: float) -> None:
@@ -92,9 +99,12 @@ class Members:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             news = await self._deployment.news()
-            for fault in filter(None, news):
-                log.warning("%s: a replica failed to load %s", self._name, fault)
-                faults.append(fault)
+            for item in filter(None, news):
+                if isinstance(item, Spent):
+                    count_spent(self._name, item)
+                else:
+                    log.warning("%s: a replica failed to load %s", self._name, item)
+                    faults.append(item)
             if news or self._ready:
                 hopeful_at = time.monotonic()
             if self._ready:
@@ -116,13 +126,14 @@ class Members:
             if member.footprint != before:
                 self._on_change()
 
-    def _suspect(self, member: Member, error: WorkerDiedError) -> None:
-        """It gets no more requests unless it answers again, as after a network fault."""
-        if self._ready.get(member.id) is member:
+    def _suspect(self, member: Member, error: WorkerDiedError) -> bool:
+        """It gets no more requests unless it answers again. False if that is so already."""
+        if is_news := self._ready.get(member.id) is member:
             log.error("%s", error)
             count_exit(self._name, was_planned=False)
             self._remove(member)
             self._greetings[member.id] = asyncio.create_task(self._greet(member.id))
+        return is_news
 
     def _remove(self, member: Member) -> None:
         del self._ready[member.id]

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from puna.errors import WorkerDiedError
+from puna.errors import PunaError, WorkerDiedError
 from puna.fit.layers import Wish
 from puna.pool import Booking
 from puna.sizes import Footprint, Split
+from puna.types import Spent
 from puna.worker.messages import Loaded
 
 # A replica with nothing to say says so this often, which tells a long prompt from a lost node.
 HEARTBEAT_SECONDS = 2
+
+# What a replica tells the front outside any answer: why its load failed, None while that goes on,
+# or what a cancelled request cost.
+News = PunaError | Spent | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +28,7 @@ class Order:
     booking: Booking[None]
     threads: int | None  # None for all of the node's
     has_gpus: bool
+    hang_timeout: float
 
 
 @dataclass(frozen=True, slots=True)

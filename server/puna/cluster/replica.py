@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
 from puna import machine
-from puna.cluster.files import Copies, with_paths
+from puna.cluster.files import Copies
 from puna.cluster.messages import (
     HEARTBEAT_SECONDS,
     AbsentError,
@@ -24,6 +24,7 @@ from puna.cluster.messages import (
     Order,
 )
 from puna.cluster.nodes import gist_of, list_nodes
+from puna.cluster.paths import with_paths
 from puna.cluster.source import NAMESPACE, read_part
 from puna.config import load_settings
 from puna.errors import PunaError
@@ -69,6 +70,7 @@ class Replica:
             self._is_loading = False
         self._worker = self._resident.worker
         self._worker.child.label += f" on {self._node.name}"
+        self._worker.on_spent = partial(self._source.report.remote, order.application)
 
     async def __call__(self, replica: str, request: object) -> AsyncGenerator[Batch]:
         """Serve cancels this when the front does, which cancels the request in the worker."""
@@ -105,7 +107,8 @@ class Replica:
             await worker.child.life
 
     async def _load(self) -> Resident[None]:
-        order, node, settings = self._order, self._node, load_settings()
+        order, node = self._order, self._node
+        settings = load_settings().model_copy(update={"hang_timeout": order.hang_timeout})
         if node.total.gpus and not order.has_gpus:  # Ray has promised them to others
             settings = settings.model_copy(update={"llm_library": "cpu"})
         self._copies = Copies(settings.home, Blobs(settings.models / "blobs"))
@@ -120,7 +123,7 @@ class Replica:
 
     async def _prepared(self, request: object) -> object:
         try:
-            request = with_paths(request, self._paths.__getitem__)
+            request = with_paths(request, self._at_hand)
         except KeyError:  # such as an adapter, which comes with the requests that use it
             request = await asyncio.to_thread(with_paths, request, self._fetched)
         if isinstance(request, Generation) and request.grammar:
@@ -156,6 +159,12 @@ class Replica:
             resident.layers,
             setup.split,
         )
+
+    def _at_hand(self, path: Path) -> Path:
+        """Raises KeyError if it is not. A copy goes with its model, which may be created again."""
+        if not self._paths[path].exists():
+            del self._paths[path]
+        return self._paths[path]
 
     def _fetched(self, path: Path) -> Path:
         """Blocks."""

@@ -1,6 +1,7 @@
 """A link that looks like one worker's, and leads to all the replicas of a model.
 
-A message goes to one replica unless it is named here, so a new kind needs no change.
+A message goes to any one replica unless it is named here. One that has no answer, or that depends
+on an earlier one as scoring does, cannot be sent.
 """
 
 import asyncio
@@ -10,9 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from puna.cluster.deployment import Deployment
 from puna.cluster.members import Member, Members
 from puna.cluster.messages import AbsentError, LostError
 from puna.cluster.routing import Prefixes, blocks_of, choose
@@ -25,6 +25,9 @@ from puna.worker.embedding_messages import Embed
 from puna.worker.link import Link, Share
 from puna.worker.messages import ClearCache, CountCells, Keep, ListSlots, Load
 
+if TYPE_CHECKING:  # which needs Ray
+    from puna.cluster.deployment import Deployment
+
 log = logging.getLogger(__name__)
 
 _MOST_LOSSES = 3  # of replicas under one request
@@ -33,7 +36,7 @@ _SURVEY_SECONDS = 0.8  # within what /slots and /metrics wait, so one silent rep
 
 
 class ReplicaSet(Link):
-    def __init__(self, name: str, deployment: Deployment, settings: Settings) -> None:
+    def __init__(self, name: str, deployment: "Deployment", settings: Settings) -> None:
         super().__init__(f"the worker of {name}")
         self.on_change: Callable[[], None] = lambda: None
         self.members = Members(name, deployment, self._report_change)
@@ -81,8 +84,13 @@ class ReplicaSet(Link):
                 case CountCells():
                     counts = (await self._survey(request)).values()
                     self._receive(request_id, sum(each or 0 for each in counts), True)
-                case ClearCache() | Keep() | Generation(is_lasting=True):
-                    self._receive(request_id, await self._ask_all(request), True)
+                case ClearCache():
+                    await self._clear(request)
+                    self._receive(request_id, None, True)
+                case Generation(is_lasting=True):
+                    self._receive(request_id, await self._warm(request), True)
+                case Keep():
+                    self._receive(request_id, await self._keep(request), True)
                 case _:
                     await self._ask_one(request_id, request)
         except Exception as error:
@@ -157,18 +165,33 @@ class ReplicaSet(Link):
             raise answers[-1]
         return answers[-1]
 
-    async def _ask_all(self, request: object) -> object:
+    async def _clear(self, request: ClearCache) -> None:
+        members = self.members.ready
+        for member in members:
+            member.prefixes = Prefixes()
+        await self._ask_each(members, request)
+
+    async def _warm(self, request: Generation) -> object:
         members = await self.members.some()
+        answers = await self._ask_each(members, request)
+        for member in members:
+            member.warmed.add(hash((*request.prompt, request.adapters)))
+        return answers[0]
+
+    async def _keep(self, request: Keep) -> bool:
+        """Not on a replica that came after the prompt, as one often does just after a load."""
+        prompt = hash((*request.prompt, request.adapters))
+        if not (members := [each for each in self.members.ready if prompt in each.warmed]):
+            raise PunaError("it could not be saved: the replicas that computed it are gone")
+        return all(await self._ask_each(members, request))
+
+    async def _ask_each(self, members: list[Member], request: object) -> list[Any]:
         tasks = [asyncio.create_task(self._last_answer(each, request)) for each in members]
         try:
-            answers = await asyncio.gather(*tasks)
+            return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-        if isinstance(request, ClearCache):
-            for member in members:
-                member.prefixes = Prefixes()
-        return all(answers) if isinstance(request, Keep) else answers[0]
 
     async def _survey(self, request: object) -> dict[Member, Any]:
         """None for a replica that does not answer at once."""

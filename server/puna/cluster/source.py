@@ -1,7 +1,7 @@
 """An actor beside the front, which lives as long as it does.
 
-Replicas read the front's files from it, and tell it how their loads go: until a load has ended,
-Serve gives the front no way to reach them.
+Replicas read the front's files from it, and leave their news with it. Serve gives the front no way
+to reach one that is loading, and would count a standing request for news as load.
 """
 
 import asyncio
@@ -13,13 +13,11 @@ from typing import Any
 import ray
 
 from puna.cluster.files import Part, describe_file
-from puna.errors import PunaError
+from puna.cluster.messages import News
 
 NAMESPACE = "puna"
 _CHUNK_BYTES = 8 * 2**20
 _CHUNKS_AHEAD = 4
-
-News = PunaError | None  # of a replica: why its load failed, or None while it goes on
 
 
 class Source:

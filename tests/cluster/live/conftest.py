@@ -1,4 +1,6 @@
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -13,12 +15,12 @@ def cluster():
 
 
 @pytest.fixture(scope="session")
-def front(cluster, tmp_path_factory):
-    """Starts a `puna serve --ray` with these settings, and with a store that no node has."""
+def front(cluster):
+    """Starts a `puna serve --ray` with these settings, and with a store that no node can see."""
 
     @contextmanager
     def start(**settings):
-        folder = tmp_path_factory.mktemp("front")
+        folder = Path(tempfile.mkdtemp(dir=cluster.unshared))
         with running(folder, "--ray", ADDRESS, **cluster.environment, **settings) as server:
             yield server
             assert "Traceback" not in server.log, server.log

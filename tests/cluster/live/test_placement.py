@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from bench.ray_cluster import ADDRESS, NODE_CPUS
-from tests.cluster.live.probes import PATIENCE, nodes_of, workers_on
+from tests.cluster.live.probes import PATIENCE, all_workers, nodes_of
 from tests.e2e.harness import FOR_EVER, HELLO_TEXT, environment, eventually
 
 
@@ -18,10 +18,6 @@ def server(front):
         yield server
 
 
-def count_workers(cluster):
-    return sum(len(workers_on(cluster, node)) for node in "ab")
-
-
 def test_a_queue_brings_a_second_replica_and_a_lull_takes_it_away(server, cluster):
     model = server.create_endless()
     server.generate(model, "")
@@ -30,9 +26,9 @@ def test_a_queue_brings_a_second_replica_and_a_lull_takes_it_away(server, cluste
         for _ in range(3):
             clients.enter_context(server.silent_client(model=model, options=FOR_EVER, stream=False))
         assert eventually(lambda: nodes_of(server) == ["a", "b"], PATIENCE), server.log
-    assert eventually(lambda: count_workers(cluster) == 1, PATIENCE), server.log
+    assert eventually(lambda: len(all_workers(cluster)) == 1, PATIENCE), server.log
     assert server.generate(model, options={"num_predict": 1}, keep_alive=0)["response"] == "tick"
-    assert eventually(lambda: count_workers(cluster) == 0)
+    assert eventually(lambda: not all_workers(cluster))
     assert not server.names("/api/ps")
 
 
@@ -55,9 +51,8 @@ def test_the_idlest_model_makes_room_when_the_cluster_is_full(server):
 def test_a_request_waits_while_the_only_replica_is_replaced(server, cluster):
     model = server.create()
     server.generate(model, "")
-    for node in "ab":
-        for worker in workers_on(cluster, node):
-            worker.kill()
+    for worker in all_workers(cluster):
+        worker.kill()
     assert server.generate(model)["response"] == HELLO_TEXT
 
 
@@ -76,4 +71,4 @@ def test_a_cluster_that_cannot_be_joined_is_named(cluster, tmp_path, address, to
 def test_the_replicas_of_a_killed_front_leave(server, cluster):
     server.generate(server.create(), "")
     server.process.kill()
-    assert eventually(lambda: count_workers(cluster) == 0, PATIENCE)
+    assert eventually(lambda: not all_workers(cluster), PATIENCE)

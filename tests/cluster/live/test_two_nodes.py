@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.cluster.live.probes import PATIENCE, nodes_of, workers_on
+from tests.cluster.live.probes import PATIENCE, metric, nodes_of, workers_on
 from tests.e2e.harness import FOR_EVER, TICK_TOCK, assistant, eventually, system, user
 
 
@@ -30,10 +29,6 @@ def model(server):
 
 def busy_nodes(server):
     return Counter(slot["node"] for slot in server.get("/slots") if slot.get("is_processing"))
-
-
-def gauge(server, name):
-    return float(re.search(rf"(?m)^{name}{{.*}} (\S+)", server.http.get("/metrics").text)[1])
 
 
 def copies_on(cluster, node, digest):
@@ -59,19 +54,19 @@ def test_both_nodes_serve_and_a_client_that_leaves_frees_its_slot(server, model)
         assert eventually(lambda: busy_nodes(server) == {"a": 2, "b": 2})
         health = server.get("/health")
         assert (health["slots_processing"], health["slots_idle"]) == (4, 12)
-        assert gauge(server, "puna_requests_running") == 4
+        assert metric(server, "puna_requests_running") == 4
     assert eventually(lambda: Counter(s["state"] for s in server.get("/slots")) == {"idle": 16})
 
 
 def test_the_status_routes_add_the_replicas_up(server, model):
     (state,) = server.get("/health")["models"]
     assert state["kv_capacity"] == sum(each["kv_capacity"] for each in state["replicas"])
-    assert gauge(server, "puna_replicas") == 2
-    assert server.get("/api/ps")["models"][0]["size"] == gauge(server, "puna_model_memory_bytes")
+    assert metric(server, "puna_replicas") == 2
+    assert server.get("/api/ps")["models"][0]["size"] == metric(server, "puna_model_memory_bytes")
     per_node = Counter()
     for slot in server.get("/slots"):
         per_node[slot["node"]] += slot["kv_tokens"]
-    assert max(per_node.values()) < gauge(server, "puna_kv_used_tokens") <= per_node.total()
+    assert max(per_node.values()) < metric(server, "puna_kv_used_tokens") <= per_node.total()
 
 
 def test_nine_in_ten_follow_ups_of_eight_interleaved_conversations_hit_the_cache(server, model):
@@ -112,7 +107,7 @@ def test_a_dead_worker_costs_no_request_and_is_replaced_without_a_new_copy(serve
     for prompt in "wxyz":
         assert server.generate(model, prompt, options={"num_predict": 1})["response"] == "tick"
     assert nodes_of(server) == ["b"]
-    assert gauge(server, "puna_worker_restarts_total") == 1
+    assert metric(server, "puna_worker_restarts_total") == 1
     assert eventually(lambda: nodes_of(server) == ["a", "b"], PATIENCE), server.log
     assert (copy.stat().st_ino, copy.stat().st_mtime_ns) == (fetched.st_ino, fetched.st_mtime_ns)
 
