@@ -30,6 +30,7 @@ class FakeHub:
     cut_at: dict[str, int] = field(default_factory=dict)  # by file: hang up at this offset
     corrupted: set[str] = field(default_factory=set)  # files served with a wrong last byte
     honours_ranges: bool = True
+    redirects: bool = False  # as the real one does, and a mirror may not
     extra_names: list[str] = field(default_factory=list)  # listed, but not there
     downloads: list[tuple[str, int]] = field(default_factory=list)  # (file, first byte) so far
 
@@ -97,6 +98,12 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, {"X-Error-Code": "EntryNotFound"})
             return
         headers = {"ETag": f'"{_etag(name, content)}"', "X-Repo-Commit": hub.revision(repo)}
+        if hub.redirects and "?" not in self.path:
+            linked = {"Location": f"{self.path}?there", "X-Linked-ETag": headers["ETag"]}
+            if name.endswith(".safetensors"):
+                linked["X-Linked-Size"] = len(content)
+            self._send(307, linked, b"Temporary Redirect")
+            return
         asked = _RANGE.fullmatch(self.headers["Range"] or "") if hub.honours_ranges else None
         start = int(asked[1]) if asked else 0
         if asked:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from puna.errors import ModelFileError
-from puna.importing.hub import import_from_hub
 from tests.importing.checkpoints import (
     QWEN3,
     edit_json,
@@ -15,18 +14,7 @@ from tests.importing.checkpoints import (
     write_safetensors,
 )
 from tests.importing.embedders import POSITIONS, TOKENS, write_bert, write_pooling
-from tests.importing.fake_hub import fake_hub
-from tests.importing.results import convert, read_gguf
-
-
-def test_a_pull_takes_the_pooling_from_its_subfolder_and_keeps_16_bits(tmp_path, monkeypatch):
-    write_bert(tmp_path / "bert", pooling="cls_token")
-    with fake_hub({"me/bert": tmp_path / "bert"}) as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        pulled = read_gguf(import_from_hub("me/bert", "latest", tmp_path / "work", lambda _: None))
-    assert pulled.metadata["bert.pooling_type"] == 2
-    assert pulled.types["blk.0.attn_q.weight"] == "F16"
-    assert "cls.weight" not in pulled.types
+from tests.importing.results import convert
 
 
 def test_quantising_leaves_positions_segments_and_the_head_exact_and_warns_of_nothing(tmp_path):

@@ -31,7 +31,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def store(tmp_path, folder):
-    return Store(tmp_path / "store", Folders([folder, tmp_path / "absent", folder], lambda _: {}))
+    return Store(tmp_path / "store", Folders([folder, tmp_path / "absent", folder]))
 
 
 def names(store):

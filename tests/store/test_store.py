@@ -161,6 +161,8 @@ from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 
+os.fsync = lambda _: None  # a kill, unlike a power cut, loses nothing that was written
+
 def work(store):
     for text in ("old", "new"):
         layer = Layer(WEIGHTS, store.blobs.add(text.encode()), 3)

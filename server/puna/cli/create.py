@@ -7,9 +7,9 @@ from puna.cli.client import Client
 from puna.cli.progress import Steps
 from puna.cli.sources import adapter_file, has_weights, local_files, require_projector
 from puna.cli.terminal import warn
+from puna.disk.digests import digest_of_file
 from puna.errors import BadRequestError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options
-from puna.store.blobs import digest_of_file
 from puna.store.modelfile import Modelfile, parse_modelfile
 from puna.store.names import ModelName
 

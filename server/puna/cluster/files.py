@@ -14,11 +14,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from puna.disk.digests import digest_of_file
 from puna.disk.drafts import draft_in, remove_abandoned_drafts
 from puna.disk.space import require_free_space
 from puna.errors import BadRequestError, PunaError
 from puna.sizes import readable
-from puna.store.blobs import Blobs, digest_of_file, parse_digest
+from puna.store.blobs import Blobs, parse_digest
 from puna.store.splits import parts_of
 from puna.store.stamps import Stamp
 

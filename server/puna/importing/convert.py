@@ -60,12 +60,6 @@ def convert_checkpoint(
         quantized.unlink(missing_ok=True)
 
 
-def conversion_bytes(description: Description, file_type: FileType, checkpoint_bytes: int) -> int:
-    """About how much disk a conversion needs at its peak, known before any weight is at hand."""
-    unquantized_copy = checkpoint_bytes if file_type.matrix_type is None else 0
-    return file_type.bytes_for(description.config.weight_count) + unquantized_copy
-
-
 def _peak_bytes(plan: list[PlannedTensor], file_type: FileType) -> int:
     quantized_copy = (
         file_type.bytes_for(_weight_count(plan)) if file_type.matrix_type is None else 0

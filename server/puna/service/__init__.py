@@ -6,7 +6,7 @@ from typing import Self
 from puna.config import Settings
 from puna.pool import Pool
 from puna.service.catalog import Catalog, Model
-from puna.service.creation import Creator, describe_weights
+from puna.service.creation import Creator
 from puna.service.embedding import Embedder
 from puna.service.generation import Generator
 from puna.service.measuring.measurer import Measurer
@@ -35,7 +35,7 @@ class Service:
     def start(cls, settings: Settings) -> Self:
         """Needs a running event loop."""
         pool, nodes = open_pool(settings)
-        store = Store(settings.models, Folders(settings.model_dirs, describe_weights))
+        store = Store(settings.models, Folders(settings.model_dirs))
         templating = Templating(settings.hang_timeout)
         catalog = Catalog(store, settings)
         catalog.start()

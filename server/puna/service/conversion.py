@@ -1,39 +1,39 @@
 """The front's side of a child that converts, quantises or joins weights."""
 
 import asyncio
-import errno
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from puna.disk.scratch import large_scratch_in
-from puna.store.blobs import Blobs
+from puna.disk.scratch import large_scratch_in, sweep_scratch
 from puna.worker.child import Child
-from puna.worker.create_messages import Checkpoint, GgufParts, MadeWeights, MakeWeights
+from puna.worker.create_messages import HubCheckpoint, MakeWeights, NextFiles, RawWeights
 from puna.worker.link import Inbox
 
 
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    _child: Child
+    _scratch: Path
+
+    async def next_files(self, source: HubCheckpoint) -> NextFiles:
+        files: NextFiles = await self._child.call(source)
+        return files
+
+    def make(self, source: RawWeights, quantize: str = "") -> Inbox:
+        """Gives `Progress`, then `MadeWeights`."""
+        return self._child.open(MakeWeights(source, quantize, self._scratch))
+
+
 @asynccontextmanager
-async def converting(
-    source: Checkpoint | GgufParts, quantize: str, store_root: Path, label: str
-) -> AsyncIterator[Inbox]:
-    """Gives `Progress`, then `MadeWeights`. Leaving ends the child and removes all it wrote."""
+async def conversion_in(store_root: Path, label: str) -> AsyncIterator[Conversion]:
+    """Leaving ends the child and removes all it wrote."""
+    await asyncio.to_thread(sweep_scratch, store_root)  # of a killed server that shared the store
     async with large_scratch_in(store_root) as scratch:
         child = Child("puna.worker.create_main", label)
         try:
-            with child.open(MakeWeights(source, quantize, scratch)) as news:
-                yield news
+            yield Conversion(child, scratch)
         finally:
             child.stop("the conversion has ended")
             await asyncio.shield(child.life)
-
-
-def move_into_store(made: MadeWeights, blobs: Blobs) -> None:
-    blob = blobs.path(made.digest)
-    blob.parent.mkdir(exist_ok=True)
-    try:
-        made.path.replace(blob)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        blobs.add_file(made.path)  # the blobs folder is a link to another disk

@@ -1,6 +1,7 @@
 """Makes a model from uploaded files, or from another model."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -9,9 +10,9 @@ from typing import Any, Protocol
 from puna.chat.templates import Template
 from puna.config import Settings
 from puna.disk.scratch import sweep_scratch
-from puna.errors import BadRequestError, NotFoundError, PunaError
+from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.options import merge_options, unknown_options
-from puna.service.conversion import converting, move_into_store
+from puna.service.conversion import conversion_in
 from puna.service.sources import (
     Source,
     check_adapters,
@@ -22,10 +23,12 @@ from puna.service.sources import (
 )
 from puna.service.templating import Templating
 from puna.service.translating import passing_translation
+from puna.store.descriptions import describe_weights
 from puna.store.gguf_header import Header, read_header
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
+from puna.store.registry.faults import RefusalError, UnreachableError
 from puna.types import Message, Progress
 from puna.worker.create_messages import MadeWeights
 
@@ -93,11 +96,12 @@ class Creator:
                 source = replace(source, parts=[await asyncio.to_thread(read_header, path)])
                 warnings.append(_TRANSLATED.format(dialect.family))
             if weights := source.to_convert(quantize):
-                news = await stack.enter_async_context(
-                    converting(weights, quantize, self._settings.models, f"the creation of {name}")
+                conversion = await stack.enter_async_context(
+                    conversion_in(self._settings.models, f"the creation of {name}")
                 )
+                news = stack.enter_context(conversion.make(weights, quantize))
                 while isinstance(made := await news.next(), Progress):
-                    yield made
+                    yield _with_bar(made)
                 header = await asyncio.to_thread(read_header, made.path)
                 with _blaming("adapters"):
                     await asyncio.to_thread(check_adapters, source, self._store.blobs, header)
@@ -128,9 +132,7 @@ class Creator:
                     if line.status != "success":  # which would tell the client that all is done
                         yield line
         except PunaError as error:
-            raise NotFoundError(
-                f"from: model '{base}' not found here, and it could not be pulled: {error}"
-            ) from None
+            raise _pull_fault(base, error) from None
 
     def _source(self, creation: Creation) -> Source:
         source = self._weights(creation)
@@ -167,7 +169,7 @@ class Creator:
     def _write(self, name: ModelName, recipe: Recipe, made: MadeWeights | None) -> None:
         # One step, so that a client that leaves now cannot leave a blob without its manifest.
         if made:
-            move_into_store(made, self._store.blobs)
+            self._store.adopt(made.path, made.digest)
         self._store.write(name, recipe)
 
 
@@ -176,6 +178,14 @@ def _with_weights(recipe: Recipe, made: MadeWeights, header: Header) -> Recipe:
     config = describe_weights(header) | recipe.config | {"file_type": header.file_type}
     files = [Layer(WEIGHTS, made.digest, made.size), *others]
     return replace(recipe, files=files, config=config, in_place=None)
+
+
+def _pull_fault(base: str, error: PunaError) -> PunaError:
+    """A 404 unless a registry may have the model, and something else went wrong."""
+    message = f"from: model '{base}' not found here, and it could not be pulled: {error}"
+    if isinstance(error, NotFoundError | UnreachableError | RefusalError):
+        return NotFoundError(message)
+    return UpstreamError(message) if isinstance(error, UpstreamError) else type(error)(message)
 
 
 @contextmanager
@@ -191,19 +201,9 @@ def _checked(parameters: dict[str, Any]) -> dict[str, Any]:
     return merge_options({}, parameters).model_dump(mode="json", exclude_unset=True)
 
 
-def describe_weights(header: Header) -> dict[str, Any]:
-    """The config of a model with these weights."""
-    return {
-        "model_format": "gguf",
-        "model_family": header.architecture,
-        "model_families": [header.architecture],
-        "model_type": _rounded_count(header.parameter_count),
-        "file_type": header.file_type,
-    }
-
-
-def _rounded_count(count: int) -> str:
-    for unit, size, digits in (("B", 10**9, 1), ("M", 10**6, 2), ("K", 10**3, 0)):
-        if count >= size:
-            return f"{count / size:.{digits if count % size else 0}f}{unit}"
-    return str(count)
+def _with_bar(progress: Progress) -> Progress:
+    """Clients draw a bar for each digest. A result has none yet, so its step stands in."""
+    if progress.total is None:
+        return progress
+    digest = hashlib.sha256(progress.status.encode()).hexdigest()
+    return replace(progress, digest=f"sha256:{digest}")

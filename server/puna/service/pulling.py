@@ -10,9 +10,9 @@ import httpx
 
 from puna.config import Settings
 from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
-from puna.service.converting import HubConverter
-from puna.service.creation import describe_weights
+from puna.service.hub_import import HubImporter
 from puna.service.reporting import reports_of
+from puna.store.descriptions import describe_weights
 from puna.store.gguf_header import read_header
 from puna.store.manifests import (
     UNREADABLE,
@@ -26,7 +26,7 @@ from puna.store.manifests import (
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.registry.client import Client, Report
-from puna.store.registry.download import download_all
+from puna.store.registry.download import download_blobs
 from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
 from puna.store.registry.hub import Listing, hub_origin, hub_token, is_on_hub
 from puna.store.registry.repository import Repository, registry_origin
@@ -39,7 +39,7 @@ class Puller:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
-        self._converter = HubConverter(store, settings.home)
+        self._importer = HubImporter(store, settings)
 
     async def pull(self, text: str, *, insecure: bool = False) -> AsyncGenerator[Progress]:
         """Closing the generator stops the pull. What it has downloaded is kept for the next."""
@@ -70,7 +70,7 @@ class Puller:
             manifest, data = await repository.get_manifest()
         except RefusalError as error:
             if error.code != HTTPStatus.NOT_FOUND:
-                raise UpstreamError(f"pull model manifest: {error}") from None
+                raise RefusalError(f"pull model manifest: {error}", error.code) from None
             raise NotFoundError(  # clients look for Ollama's words
                 f"pull model manifest: file does not exist: model '{name}' not found "
                 f"on {host_of(client.origin)}"
@@ -94,11 +94,11 @@ class Puller:
     async def _from_hub_files(self, client: Client, name: ModelName, cause: UpstreamError) -> None:
         listing = await Listing.fetch(client, name)
         if not (files := listing.choose()):
-            await self._converter.convert(name, client.report)
+            await self._importer.pull(client, listing)
             return
         if not isinstance(cause, RefusalError):
             raise cause  # a fault that will pass is no reason to store another model
-        sources = dict([await listing.locate(client, *entry) for entry in files.items()])
+        sources = dict([await listing.locate_layer(client, *entry) for entry in files.items()])
         client.warn(
             f"no manifest for {name}, as {cause}; taking {quoted(files[WEIGHTS])} "
             "with the template that is in it"
@@ -135,7 +135,7 @@ class Puller:
         try:
             for _ in range(_ROUNDS):
                 await asyncio.to_thread(claim)
-                await download_all(client, sources, self._store.blobs)
+                await download_blobs(client, sources, self._store.blobs)
                 client.report(Progress("verifying sha256 digest"))
                 client.report(Progress("writing manifest"))
                 with suppress(NotFoundError, FileNotFoundError):

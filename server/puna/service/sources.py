@@ -14,7 +14,7 @@ from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.projectors import is_projector
-from puna.store.splits import parts_of, read_whole_header
+from puna.store.splits import as_one, read_parts, read_whole_header
 from puna.worker.create_messages import Checkpoint, GgufParts
 
 # `ollama create` sends these with whatever weights it finds in a folder.
@@ -75,8 +75,7 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source
     if not with_header:
         return Source(recipe)
     if recipe.in_place:
-        read_whole_header(recipe.in_place)  # names a part that is missing or damaged
-        return Source(recipe, [read_header(part) for part in parts_of(recipe.in_place)])
+        return Source(recipe, read_parts(recipe.in_place))
     if not (layer := recipe.file(WEIGHTS)):
         raise ModelFileError(f"model '{name}' has no GGUF weights to quantise")
     try:
@@ -138,7 +137,7 @@ def check_adapters(source: Source, blobs: Blobs, converted: Header | None = None
 
 def _whole_header(source: Source, blobs: Blobs) -> Header | None:
     if source.parts:
-        return replace(source.parts[0], tensors=[t for part in source.parts for t in part.tensors])
+        return as_one(source.parts)
     if source.recipe.in_place:
         return read_whole_header(source.recipe.in_place)
     layer = source.recipe.file(WEIGHTS)

@@ -23,7 +23,8 @@ class Claims:
             for digest in digests:
                 del self._deadlines.get(digest, [])[:1]
 
-    def standing(self) -> set[str]:
+    def standing(self) -> dict[str, float]:
+        """The seconds for which each blob is still claimed."""
         with self._lock:
             now = time.monotonic()
             self._deadlines = {
@@ -31,4 +32,4 @@ class Claims:
                 for digest, deadlines in self._deadlines.items()
                 if (left := [deadline for deadline in deadlines if deadline > now])
             }
-            return set(self._deadlines)
+            return {digest: max(left) - now for digest, left in self._deadlines.items()}

@@ -5,12 +5,12 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from puna.errors import ModelFileError
-from puna.store.gguf_header import Header
+from puna.store.descriptions import describe_weights
 from puna.store.manifests import Recipe, StoredModel
 from puna.store.names import DEFAULT_TAG, ModelName
 from puna.store.splits import parts_of, read_whole_header, stem_of
@@ -22,9 +22,8 @@ Config = dict[str, Any]
 
 
 class Folders:
-    def __init__(self, roots: Sequence[Path], describe: Callable[[Header], Config]) -> None:
+    def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
-        self._describe = describe
         # For each first part: its fingerprint, and its config or what is wrong with it.
         self._known: dict[Path, tuple[str, Config | str]] = {}
         self._warnings: set[str] = set()
@@ -67,7 +66,7 @@ class Folders:
         kind = header.text("general.type") or "model"
         if header.architecture == "clip" or kind != "model" or not header.tensors:
             return f"{path} is a projector, an adapter or a vocabulary, and no whole model"
-        return self._describe(header)
+        return describe_weights(header)
 
     def _files(self) -> dict[ModelName, tuple[ModelName, Path]]:
         """By folded name. The first file of a name is its `latest`; others get a longer one."""

@@ -2,13 +2,15 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from puna.disk.drafts import Draft
+from puna.disk.space import writing_in
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.claims import Claims
@@ -40,9 +42,8 @@ class Store:
         self.blobs = Blobs(root / "blobs")
         self._shelf = Shelf(root / "manifests")
         self._folders = folders
-        self._lock_path = root / ".puna.lock"
+        self._root = root
         self._claims = Claims()
-        self._spared: set[str] = set()  # blobs that only a claim has kept
 
     def read(self, name: ModelName) -> StoredModel:
         shelf = self._shelf.stamp()
@@ -96,7 +97,8 @@ class Store:
         with self._locked():
             model = self.read(source)
             if model.path == model.recipe.in_place:
-                self._replace(destination, write_recipe(model.recipe, self.blobs).serialize())
+                manifest = write_recipe(model.recipe, self.blobs)
+                self._replace(destination, manifest.serialize(), settles=manifest.digests)
             else:
                 self._replace(destination, read_small(model.path))
 
@@ -109,22 +111,28 @@ class Store:
         with self._locked():
             if not (path := self._shelf.find(name)):
                 raise _not_found(name)
-            digests = _digests(path)
-            self._shelf.remove(path)
-            self._prune(digests)
+            with self._pruning_after(path):
+                self._shelf.remove(path)
 
     def claim(self, digest: str) -> bool:
         """Keep a blob from deletes until a model is written with it. False if it is not here."""
         with self._locked():
             if is_here := self.blobs.has(digest):
                 self._claims.add(digest)
+                self.blobs.strays.postpone(digest)
             return is_here
 
     def publish(self, draft: Draft) -> None:
         """Make a blob of an upload, and claim it."""
         with self._locked():
             self._claims.add(draft.digest)
-        draft.publish(self.blobs.path(draft.digest))
+        self.blobs.publish(draft)
+
+    def adopt(self, path: Path, digest: str) -> None:
+        """Make a blob of a file by moving it, and claim it."""
+        with self._locked():
+            self._claims.add(digest)
+        self.blobs.adopt(path, digest)
 
     def retire(self, digests: Iterable[str]) -> None:
         """Remove uploads that have been converted, once a second create can no longer want them."""
@@ -132,12 +140,12 @@ class Store:
             self._prune(set(map(parse_digest, digests)))
 
     def tidy(self) -> None:
-        """Remove what killed writers left, and the blobs of deleted models once unclaimed."""
+        """Remove what killed writers left, and the blobs that no model came for."""
         self.blobs.remove_abandoned_drafts()
         self._shelf.remove_abandoned_drafts()
-        if self._spared:
+        if self.blobs.strays.overdue():
             with self._locked():
-                self._prune(set())
+                self._prune(self.blobs.strays.overdue())
 
     def _read(self, path: Path) -> StoredModel:
         name = ModelName(*path.parts[-4:])
@@ -177,16 +185,27 @@ class Store:
             if not self.blobs.has(digest):
                 raise NotFoundError(f"blob {digest} not found; {remedy}")
 
-    def _replace(self, name: ModelName, manifest: bytes, settles: Iterable[str] = ()) -> None:
+    def _replace(self, name: ModelName, manifest: bytes, settles: Collection[str] = ()) -> None:
         path = self._shelf.place_for(name)
-        replaced = _digests(path)
-        self._shelf.put(path, manifest)
-        self._claims.settle(settles)
-        self._prune(replaced)
+        with self._pruning_after(path):
+            self._shelf.put(path, manifest)
+            self._claims.settle(settles)
+            self.blobs.strays.forget(settles)
+
+    @contextmanager
+    def _pruning_after(self, manifest_path: Path) -> Iterator[None]:
+        """For a block that removes or replaces this manifest."""
+        digests = _digests(manifest_path)
+        for digest in digests:
+            self.blobs.strays.note(digest, 0)  # in case of a kill
+        try:
+            yield
+        finally:
+            self._prune(digests)
 
     def _prune(self, digests: set[str]) -> None:
-        """Remove those of these blobs, and of those spared before, that are provably unused."""
-        unused, self._spared = digests | self._spared, set()
+        """Remove those of these blobs that are provably unused, or set the time if claimed."""
+        unused = set(digests)
         if not unused:
             return
         path = None
@@ -197,13 +216,20 @@ class Store:
             culprit = getattr(error, "filename", None) or path
             log.warning("no blob was removed, as %s cannot be read and may need one", culprit)
             return
-        self._spared = unused & self._claims.standing()
-        for digest in unused - self._spared:
-            self.blobs.path(digest).unlink(missing_ok=True)
+        claimed = self._claims.standing()
+        for digest in unused:
+            if digest in claimed:
+                self.blobs.strays.note(digest, claimed[digest])
+            else:
+                self.blobs.path(digest).unlink(missing_ok=True)
+        self.blobs.strays.forget(digests - (unused & claimed.keys()))
 
-    def _locked(self) -> FileLock:
-        self._lock_path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._lock_path)
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with writing_in(self._root):
+            self._root.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._root / ".puna.lock"):
+                yield
 
 
 def _not_found(name: ModelName) -> NotFoundError:

@@ -13,6 +13,7 @@ from puna.store.stamps import Stamp
 log = logging.getLogger(__name__)
 
 _DEPTH = 4
+_LONGEST_FILE_NAME = 255
 
 
 class Shelf:
@@ -53,6 +54,10 @@ class Shelf:
         """Each part is spelt as any stored name spells it: Ollama cannot find a model otherwise."""
         if path := self.find(name):
             return path
+        if len(name.host) > _LONGEST_FILE_NAME:
+            raise BadRequestError(
+                f"invalid model name: its host has over {_LONGEST_FILE_NAME} characters"
+            )
         stored = [other.parts for other in self.names()]
         parts = (
             next((other[index] for other in stored if other[index].lower() == part.lower()), part)

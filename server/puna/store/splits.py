@@ -27,7 +27,16 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def read_whole_header(first: Path) -> Header:
-    """The first part's metadata with the tensors of all. Errors name the part at fault."""
+    return as_one(read_parts(first))
+
+
+def as_one(parts: list[Header]) -> Header:
+    """The first part's metadata with the tensors of all."""
+    return replace(parts[0], tensors=[tensor for part in parts for tensor in part.tensors])
+
+
+def read_parts(first: Path) -> list[Header]:
+    """Errors name the part at fault."""
     parts = parts_of(first)
     header = _read_part(first)
     count = max(1, header.integer("split.count", 1))
@@ -41,7 +50,7 @@ def read_whole_header(first: Path) -> Header:
         place = (part.integer("split.no", 0), part.integer("split.count", count) or 1)
         if place != (number, count):
             raise ModelFileError(f"{part.path} is not part {number + 1} of {count} of its model")
-    return replace(header, tensors=[tensor for part in headers for tensor in part.tensors])
+    return headers
 
 
 def _read_part(path: Path) -> Header:

@@ -1,22 +1,31 @@
 """The process that converts, quantises or joins the weights of one new model."""
 
-import hashlib
 import os
 import threading
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from puna.disk.space import require_free_space
+from puna.disk.digests import digest_of_file
+from puna.disk.space import require_free_space, writing_in
 from puna.errors import ModelFileError
-from puna.importing.convert import convert_upload
+from puna.importing.convert import convert_checkpoint, convert_upload
+from puna.importing.description import read_description
 from puna.importing.file_types import FileType, quantization_named
+from puna.importing.hub import file_type_of_pull, next_small_files
 from puna.importing.progress import Report, throttled
 from puna.importing.rewrite import link_parts, rewrite_gguf
+from puna.importing.safetensors import shard_names
 from puna.importing.uploads import link_checkpoint
 from puna.types import Progress
 from puna.worker.channel import Parent
-from puna.worker.create_messages import Checkpoint, GgufParts, MadeWeights, MakeWeights
+from puna.worker.create_messages import (
+    Checkpoint,
+    GgufParts,
+    HubCheckpoint,
+    MadeWeights,
+    MakeWeights,
+    NextFiles,
+)
 
 _NICENESS = 10  # replies that are being generated come first
 
@@ -25,15 +34,31 @@ def make_weights(request: MakeWeights, report: Report) -> MadeWeights:
     """Whatever can be refused is refused before the first report."""
     file_type = quantization_named(request.quantize) if request.quantize else None
     result = request.scratch / "model.gguf"
-    if isinstance(request.source, Checkpoint):
-        _convert(request.source, result, file_type, report)
-    else:
-        _rewrite(request.source, result, file_type, report)
+    match source := request.source:
+        case Checkpoint():
+            _convert(source, result, file_type, report)
+        case HubCheckpoint(repo, tag, _, folder):
+            name = repo.rpartition("/")[2]
+            convert_checkpoint(folder, result, file_type_of_pull(tag, folder), report, name=name)
+        case GgufParts():
+            _rewrite(source, result, file_type, report)
     report(Progress("verifying conversion"))
     with result.open("rb") as file:
         os.fsync(file.fileno())
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return MadeWeights(result, f"sha256:{digest}", result.stat().st_size)
+    return MadeWeights(result, digest_of_file(result), result.stat().st_size)
+
+
+def next_files(source: HubCheckpoint) -> NextFiles:
+    names, folder = source.file_names, source.folder
+    if small := next_small_files(source.repo, source.tag, names, folder):
+        return NextFiles(small)
+    file_type = file_type_of_pull(source.tag, folder)
+    return NextFiles(
+        shard_names(folder, names),
+        are_weights=True,
+        result_bytes=file_type.bytes_for(read_description(folder).config.weight_count),
+        needs_copy=file_type.matrix_type is None,
+    )
 
 
 def _convert(source: Checkpoint, result: Path, file_type: FileType | None, report: Report) -> None:
@@ -54,19 +79,18 @@ def _rewrite(source: GgufParts, result: Path, file_type: FileType | None, report
     rewrite_gguf(first, size, result, file_type, throttled(report), realign=realign)
 
 
-def _with_bar(progress: Progress) -> Progress:
-    """Clients draw a bar for each digest. A result has none yet, so its step stands in."""
-    if progress.total is None:
-        return progress
-    digest = hashlib.sha256(progress.status.encode()).hexdigest()
-    return replace(progress, digest=f"sha256:{digest}")
+def work(request: MakeWeights | HubCheckpoint, report: Report) -> MadeWeights | NextFiles:
+    if isinstance(request, HubCheckpoint):
+        return next_files(request)
+    with writing_in(request.scratch.parent):
+        return make_weights(request, report)
 
 
-def _serve(parent: Parent, request_id: int, request: MakeWeights) -> None:
+def _serve(parent: Parent, request_id: int, request: MakeWeights | HubCheckpoint) -> None:
     def report(progress: Progress) -> None:
-        parent.send([(request_id, _with_bar(progress), False)])
+        parent.send([(request_id, progress, False)])
 
-    parent.answer(request_id, partial(make_weights, request, report))
+    parent.answer(request_id, partial(work, request, report))
 
 
 def main() -> None:
@@ -74,7 +98,7 @@ def main() -> None:
     parent = Parent()
     # The work is on a thread so that this one can see the front go, and end the process.
     for request_id, request in parent.requests():
-        if isinstance(request, MakeWeights):
+        if isinstance(request, MakeWeights | HubCheckpoint):
             threading.Thread(target=_serve, args=(parent, request_id, request)).start()
 
 

@@ -1,4 +1,4 @@
-"""What the front asks of `create_main`, and its last answer. `Progress` comes before that."""
+"""What the front asks of `create_main`, and what it hears back."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,31 @@ class GgufParts:
 
 
 @dataclass(frozen=True, slots=True)
+class HubCheckpoint:
+    """As a request, it is answered with `NextFiles`."""
+
+    repo: str
+    tag: str
+    file_names: frozenset[str]  # of the repository
+    folder: Path  # with those that have been downloaded
+
+
+@dataclass(frozen=True, slots=True)
+class NextFiles:
+    names: list[str]
+    are_weights: bool = False  # which come last
+    result_bytes: int = 0  # about
+    needs_copy: bool = False  # of the weights, before they are quantised
+
+
+RawWeights = Checkpoint | HubCheckpoint | GgufParts
+
+
+@dataclass(frozen=True, slots=True)
 class MakeWeights:
-    source: Checkpoint | GgufParts
+    """Answered with `Progress`, and last with `MadeWeights`."""
+
+    source: RawWeights
     quantize: str
     scratch: Path
 

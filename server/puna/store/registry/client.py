@@ -52,7 +52,7 @@ class Ask:
     url: httpx.URL
     headers: Mapping[str, str] = field(default_factory=dict)
     body: Callable[[], bytes | AsyncIterable[bytes]] = bytes
-    patience: int = 1  # how many stall timeouts its answer may take
+    patience: float = 1  # how many stall timeouts its answer may take
     is_final: Callable[[httpx.Response], bool] = lambda _: False  # for a redirect: not to follow
 
 
@@ -70,6 +70,10 @@ class Client:
 
     async def aclose(self) -> None:
         await self._connections.aclose()
+
+    def patience_for(self, seconds: float) -> float:
+        """That of a request whose answer may take so long."""
+        return max(1, seconds / self._stall_seconds)
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:

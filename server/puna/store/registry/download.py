@@ -1,14 +1,15 @@
-"""Brings blobs into the store: in parallel ranges, resuming, and verified."""
+"""Downloads files: in parallel ranges, resuming, and verified."""
 
 import asyncio
 import re
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
 import httpx
 
+from puna.disk.digests import short_digest
 from puna.disk.space import require_free_space
 from puna.errors import ModelFileError, PunaError, UpstreamError
 from puna.store.blobs import Blobs
@@ -18,41 +19,48 @@ from puna.store.registry.client import Ask, Client
 from puna.store.registry.faults import PassingError, RefusalError, Result, host_of
 from puna.store.registry.intake import Intake
 from puna.store.registry.partial import Part, Partial
+from puna.store.registry.remote_files import RemoteFile
 from puna.types import Progress
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-\d+/(\d{1,20}|\*)")
 _WATCH_SECONDS = 0.1
 
 
-def short_digest(layer: Layer) -> str:
-    return layer.digest.removeprefix("sha256:")[:12]
-
-
-async def download_all(client: Client, sources: Mapping[Layer, httpx.URL], blobs: Blobs) -> None:
+async def download_blobs(client: Client, sources: Mapping[Layer, httpx.URL], blobs: Blobs) -> None:
     """The weights come first, as their start may show that nothing more is worth fetching."""
-    layers = sorted(sources, key=lambda layer: layer.media_type != WEIGHTS)
-    folder = blobs.path(layers[0].digest).parent
+    files = [
+        RemoteFile(
+            url, blobs.path(layer.digest), layer.size, layer.digest, layer.media_type == WEIGHTS
+        )
+        for layer, url in sources.items()
+    ]
+    files.sort(key=lambda file: not file.is_gguf_model)
+    needed = await asyncio.to_thread(missing_bytes, files)
+    await asyncio.to_thread(require_free_space, files[0].path.parent, needed, "the download")
+    for file in files:
+        await download(client, file)
+
+
+async def download(client: Client, file: RemoteFile) -> None:
+    """It gets its name only once it is whole and verified."""
     try:
-        await asyncio.to_thread(_require_free_space, layers, blobs)
-        for layer in layers:
-            await _Download(client, sources[layer], layer, blobs).run()
+        await _Download(client, file).run()
     except OSError as error:
-        raise PunaError(f"cannot download into {folder}: {error.strerror or error}") from error
+        reason = error.strerror or error
+        raise PunaError(f"cannot download into {file.path.parent}: {reason}") from error
 
 
-def _require_free_space(layers: list[Layer], blobs: Blobs) -> None:
-    sizes = {blobs.path(layer.digest): layer.size for layer in layers}
-    needed = sum(size - Partial(path, size).saved_bytes() for path, size in sizes.items())
-    require_free_space(next(iter(sizes)).parent, needed, "the download")
+def missing_bytes(files: Iterable[RemoteFile]) -> int:
+    sizes = {file.path: file.size for file in files}
+    return sum(size - Partial(path, size).saved_bytes() for path, size in sizes.items())
 
 
 class _Download:
-    def __init__(self, client: Client, url: httpx.URL, layer: Layer, blobs: Blobs) -> None:
+    def __init__(self, client: Client, file: RemoteFile) -> None:
         self._client = client
-        self._url = url
-        self._layer = layer
-        self._partial = Partial(blobs.path(layer.digest), layer.size)
-        self._is_accepted = layer.media_type != WEIGHTS
+        self._file = file
+        self._partial = Partial(file.path, file.size)
+        self._is_accepted = not file.is_gguf_model
         # One thread, so that after a cancellation the file is closed behind the last write.
         self._disk = ThreadPoolExecutor(1, "download")
 
@@ -60,7 +68,7 @@ class _Download:
         try:
             if await self._take_turn():
                 await self._complete()
-            self._report(self._layer.size)
+            self._report(self._file.size)
         finally:
             closed = asyncio.wrap_future(self._disk.submit(self._partial.close))
             self._disk.shutdown(wait=False)
@@ -81,20 +89,28 @@ class _Download:
         partial = self._partial
         await self._on_disk(partial.resume)
         is_resumed = partial.completed > 0
-        await self._fetch_missing()
-        if partial.digest != self._layer.digest and is_resumed:
+        is_intact = await self._fetch_and_verify()
+        if is_resumed and not is_intact:
             self._client.warn(
-                f"the unfinished {short_digest(self._layer)} was damaged; starting it afresh"
+                f"the unfinished {short_digest(self._file.digest)} was damaged; starting it afresh"
             )
             await self._on_disk(partial.restart)
-            await self._fetch_missing()
-        if partial.digest != self._layer.digest:
+            is_intact = await self._fetch_and_verify()
+        if not is_intact:
             await self._on_disk(partial.discard)
             raise UpstreamError(
-                f"digest mismatch: {host_of(self._url)} sent {partial.digest} "
-                f"for {self._layer.digest}; pull again"
+                f"digest mismatch: {host_of(self._file.url)} sent {partial.digest} "
+                f"for {self._file.checksum}; pull again"
             )
         await self._on_disk(partial.publish)
+
+    async def _fetch_and_verify(self) -> bool:
+        partial = self._partial
+        await self._fetch_missing()
+        await self._judge_start()
+        while await self._on_disk(partial.hash_more):
+            pass
+        return await self._on_disk(self._file.is_intact, partial.path, partial.digest)
 
     async def _fetch_missing(self) -> None:
         waiting = deque(part for part in self._partial.parts if not part.is_whole)
@@ -115,9 +131,6 @@ class _Download:
                     streams.create_task(stream(is_first=number == 0))
         except ExceptionGroup as faults:
             raise faults.exceptions[0] from None
-        await self._judge_start()
-        while await self._on_disk(self._partial.hash_more):
-            pass
 
     async def _fetch_part(self, part: Part, all_may_go: asyncio.Event) -> None:
         try:
@@ -126,7 +139,7 @@ class _Download:
                     lambda: self._fetch_range(part, all_may_go), lambda: part.completed
                 )
         except RefusalError as error:
-            raise UpstreamError(f"cannot get the blob {self._layer.digest}: {error}") from None
+            raise UpstreamError(f"cannot get the blob {self._file.checksum}: {error}") from None
 
     async def _fetch_range(self, part: Part, all_may_go: asyncio.Event) -> None:
         """Asks the registry each time, as the link that it gives may expire."""
@@ -134,18 +147,19 @@ class _Download:
         start, end = part.next, part.end if self._is_accepted else min(part.end, START_BYTES)
         if start >= end:
             return
-        ask = Ask("GET", self._url, {"Range": f"bytes={start}-{end - 1}"})
+        headers = {"Range": f"bytes={start}-{end - 1}"}
+        ask = Ask("GET", self._file.url, headers, patience=self._file.patience)
         async with self._client.open(ask) as response:
             offset = self._first_byte(response)
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
-                end = self._layer.size  # no ranges here, so this answer must fill every part
+                end = self._file.size  # no ranges here, so this answer must fill every part
             elif self._is_accepted:
                 all_may_go.set()
             await self._receive(response, Intake(offset, self._write), end)
         if part.next == start:
             raise PassingError(
                 f"{host_of(response.url)} sent none of the range that was asked for "
-                f"of the digest {self._layer.digest}"
+                f"of the digest {self._file.checksum}"
             )
 
     async def _receive(self, response: httpx.Response, intake: Intake, end: int) -> None:
@@ -170,15 +184,15 @@ class _Download:
             if not given:
                 raise UpstreamError(f"{host_of(response.url)} sent a range without saying which")
             first, total = given.groups()
-        if total.isdecimal() and int(total) != self._layer.size:
+        if total.isdecimal() and int(total) != self._file.size:
             raise UpstreamError(
                 f"{host_of(response.url)} has {int(total):,} bytes for the digest "
-                f"{self._layer.digest}, which should have {self._layer.size:,}"
+                f"{self._file.checksum}, which should have {self._file.size:,}"
             )
         return int(first)
 
     async def _judge_start(self) -> None:
-        wanted = min(START_BYTES, self._layer.size)
+        wanted = min(START_BYTES, self._file.size)
         if self._is_accepted or self._partial.prefix < wanted:
             return
         if refusal := await self._on_disk(self._partial.refusal):
@@ -189,9 +203,9 @@ class _Download:
         self._is_accepted = True
 
     def _report(self, completed: int) -> None:
-        layer = self._layer
+        digest = self._file.digest
         self._client.report(
-            Progress(f"pulling {short_digest(layer)}", layer.digest, layer.size, completed)
+            Progress(f"pulling {short_digest(digest)}", digest, self._file.size, completed)
         )
 
     def _on_disk(self, work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:

@@ -1,10 +1,11 @@
-"""The Hugging Face Hub's own API, for GGUF files that its registry routes do not give."""
+"""The Hugging Face Hub's own API, for the files that its registry routes do not give."""
 
 import json
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Self
 from urllib.parse import quote
 
@@ -15,7 +16,8 @@ from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.store.manifests import PROJECTOR, UNREADABLE, WEIGHTS, Layer
 from puna.store.names import DEFAULT_TAG, ModelName
 from puna.store.registry.client import TOKEN, Ask, Client, parse_url
-from puna.store.registry.faults import RefusalError, host_of, quoted
+from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
+from puna.store.registry.remote_files import RemoteFile
 
 _HOSTS = ("hf.co", "huggingface.co")
 _HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
@@ -24,8 +26,9 @@ _QUANTISATION = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?16|FP?32|MXFP4(?:_MOE)?))(?=[-./]|$)"
 )
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", re.IGNORECASE)
-_SHA256 = re.compile(r'(?:W/)?"?([0-9a-f]{64})"?')
-_LINKED_HASH = "x-linked-etag"
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_LINKED_TAG, _LINKED_SIZE = "x-linked-etag", "x-linked-size"
+_LONGEST_WAIT_SECONDS = 86400
 
 
 def is_on_hub(name: ModelName) -> bool:
@@ -34,7 +37,7 @@ def is_on_hub(name: ModelName) -> bool:
 
 def hub_origin(settings: Settings) -> httpx.URL:
     if settings.hub_offline:
-        raise UpstreamError("cannot reach Hugging Face while HF_HUB_OFFLINE is set")
+        raise UnreachableError("cannot reach Hugging Face while HF_HUB_OFFLINE is set")
     if not (origin := parse_url(settings.hub_endpoint.rstrip("/"))):
         raise UpstreamError("HF_ENDPOINT is not a usable URL")
     return origin
@@ -65,7 +68,7 @@ class Listing:
         try:
             document = json.loads(body)
             files = sorted(str(file["rfilename"]) for file in document.get("siblings") or ())
-            return cls(name, str(document["sha"]), files)
+            return cls(name, document["sha"].strip(), files)
         except UNREADABLE:
             raise UpstreamError(f"{host_of(url)} did not answer as a Hub does") from None
 
@@ -98,16 +101,28 @@ class Listing:
             )
         return matches[0]
 
-    async def locate(self, client: Client, media_type: str, file: str) -> tuple[Layer, httpx.URL]:
+    async def locate(self, client: Client, file: str, folder: Path) -> RemoteFile:
+        url, tag, size = await self._look_up(client, file)
+        patience = _patience(client, "HF_HUB_DOWNLOAD_TIMEOUT")
+        return RemoteFile(url, folder / file, size, tag, patience=patience)
+
+    async def locate_layer(self, client: Client, kind: str, file: str) -> tuple[Layer, httpx.URL]:
+        url, tag, size = await self._look_up(client, file)
+        if not _SHA256.fullmatch(tag):
+            raise UpstreamError(f"{host_of(url)} gives no SHA-256 for {quoted(file)}")
+        return Layer(kind, f"sha256:{tag}", size), url
+
+    async def _look_up(self, client: Client, file: str) -> tuple[httpx.URL, str, int]:
+        """The redirect to a large file describes it. That to a small one lacks the size."""
         name = self.name
         url = _url(client, name.namespace, name.model, "resolve", self.revision, file)
-        ask = Ask("HEAD", url, is_final=lambda redirect: _LINKED_HASH in redirect.headers)
+        ask = Ask("HEAD", url, is_final=lambda redirect: _LINKED_SIZE in redirect.headers)
         headers = (await _call(client, name, ask))[0].headers
-        digest = _SHA256.fullmatch(headers.get(_LINKED_HASH) or headers.get("etag", ""))
-        size = headers.get("x-linked-size") or headers.get("content-length", "")
-        if not (digest and re.fullmatch(r"[0-9]{1,16}", size)):
-            raise UpstreamError(f"{host_of(url)} gives no SHA-256 and size for {quoted(file)}")
-        return Layer(media_type, f"sha256:{digest[1]}", int(size)), url
+        tag = headers.get(_LINKED_TAG) or headers.get("etag", "")
+        size = headers.get(_LINKED_SIZE) or headers.get("content-length", "")
+        if not re.fullmatch(r"[0-9]{1,16}", size):
+            raise UpstreamError(f"{host_of(url)} gives no size for {quoted(file)}")
+        return url, quoted(tag.removeprefix("W/").strip('"')), int(size)
 
 
 def quantisation_of(file: str) -> str:
@@ -136,9 +151,15 @@ def _url(client: Client, *parts: str) -> httpx.URL:
     return httpx.URL(f"{str(client.origin).rstrip('/')}/{path}")
 
 
+def _patience(client: Client, variable: str) -> float:
+    """Mirrors that fetch a file when it is first asked for need huggingface_hub's timeouts."""
+    text = os.environ.get(variable, "").strip()
+    return client.patience_for(min(float(text), _LONGEST_WAIT_SECONDS) if text.isdecimal() else 0)
+
+
 async def _call(client: Client, name: ModelName, ask: Ask) -> tuple[httpx.Response, bytes]:
     try:
-        return await client.call(ask)
+        return await client.call(replace(ask, patience=_patience(client, "HF_HUB_ETAG_TIMEOUT")))
     except RefusalError as error:
         if error.code not in _HIDDEN:
             raise

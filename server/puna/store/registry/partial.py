@@ -47,7 +47,7 @@ class Partial:
         self.size = size
         self.parts: list[Part] = []
         self._blob = blob
-        self._path = blob.with_name(f"{blob.name}-partial")
+        self.path = blob.with_name(f"{blob.name}-partial")
         self._descriptor = -1
         self._hash = hashlib.sha256()
         self._hashed = 0
@@ -75,13 +75,13 @@ class Partial:
 
     def claim(self) -> bool:
         """Become the one writer, unless another download, of any process, is that now."""
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o644)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
         try:
             with suppress(BlockingIOError, FileNotFoundError):
                 _lock(descriptor)
                 # The last writer may have renamed the file between the open and the lock.
-                if os.path.samestat(os.fstat(descriptor), self._path.stat()):
+                if os.path.samestat(os.fstat(descriptor), self.path.stat()):
                     self._descriptor = os.dup(descriptor)
         finally:
             os.close(descriptor)
@@ -91,6 +91,7 @@ class Partial:
         self.parts = self._saved_parts() or []
         if not self.parts:
             self.restart()
+            self._take_over(self._blob.with_name(f"{self._blob.name}.partial"))
 
     def restart(self) -> None:
         self._remove_records()
@@ -105,7 +106,7 @@ class Partial:
         for part in self.parts:
             self._record(part)
 
-    def write(self, offset: int, data: bytearray) -> None:
+    def write(self, offset: int, data: bytes | bytearray) -> None:
         """Keeps whatever of `data` continues a part. The rest is here already, or not next."""
         end = offset + len(data)
         for part in self.parts:
@@ -117,7 +118,7 @@ class Partial:
         self.hash_more()  # while it is still in the page cache
 
     def refusal(self) -> str | None:
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             return refusal_for_start(file)
 
     def hash_more(self) -> bool:
@@ -135,12 +136,12 @@ class Partial:
     def publish(self) -> None:
         os.fsync(self._descriptor)
         self._remove_records()
-        self._path.replace(self._blob)
+        self.path.replace(self._blob)
         self._unlock()
 
     def discard(self) -> None:
         self._remove_records()
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         self._unlock()
 
     def close(self) -> None:
@@ -148,6 +149,13 @@ class Partial:
         if self._descriptor >= 0 and not self._has_saved_data():
             self.discard()
         self._unlock()
+
+    def _take_over(self, start: Path) -> None:
+        """An earlier Puna kept the start of a checkpoint's file as a plain one."""
+        with suppress(FileNotFoundError), start.open("rb") as file:
+            start.unlink()
+            while data := file.read(_HASH_STEP):
+                self.write(self.completed, data)
 
     def _has_saved_data(self) -> bool:
         return any(part.completed for part in self._saved_parts() or ())
@@ -165,14 +173,14 @@ class Partial:
             "Completed": part.completed,
         }
         # One write of a fixed length, over the last: a kill cannot leave half of it.
-        descriptor = os.open(f"{self._path}-{part.number}", os.O_WRONLY | os.O_CREAT, 0o644)
+        descriptor = os.open(f"{self.path}-{part.number}", os.O_WRONLY | os.O_CREAT, 0o644)
         try:
             os.write(descriptor, json.dumps(record).ljust(_RECORD_BYTES).encode())
         finally:
             os.close(descriptor)
 
     def _record_paths(self) -> list[Path]:
-        return list(self._path.parent.glob(f"{self._path.name}-*"))
+        return list(self.path.parent.glob(f"{self.path.name}-*"))
 
     def _remove_records(self) -> None:
         for path in self._record_paths():
@@ -181,7 +189,7 @@ class Partial:
     def _saved_parts(self) -> list[Part] | None:
         """None unless the records cover the file exactly."""
         try:
-            if self._path.stat().st_size != self.size:
+            if self.path.stat().st_size != self.size:
                 return None
             records = [json.loads(path.read_bytes()) for path in self._record_paths()]
             parts = [

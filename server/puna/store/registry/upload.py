@@ -9,12 +9,11 @@ from pathlib import Path
 
 import httpx
 
+from puna.disk.digests import digest_of_file, short_digest
 from puna.errors import BadRequestError, PunaError, UpstreamError
-from puna.store.blobs import digest_of_file
 from puna.store.manifests import Layer
 from puna.store.names import ModelName
 from puna.store.registry.client import Ask, location_of
-from puna.store.registry.download import short_digest
 from puna.store.registry.faults import RefusalError
 from puna.store.registry.repository import Repository
 from puna.types import Progress
@@ -77,7 +76,7 @@ class Upload:
                     raise self._damaged("it does not match its digest") from None
                 if session == _SESSIONS:
                     raise UpstreamError(f"cannot send {self._layer.digest}: {error}") from None
-                self._client.warn(f"{error}; sending {short_digest(self._layer)} afresh")
+                self._client.warn(f"{error}; sending {short_digest(self._layer.digest)} afresh")
 
     async def _open_session(self) -> httpx.URL | None:
         """None if the registry has taken the blob from the model that it was inherited from."""
@@ -138,7 +137,7 @@ class Upload:
     def _report(self, completed: int) -> None:
         layer = self._layer
         self._client.report(
-            Progress(f"pushing {short_digest(layer)}", layer.digest, layer.size, completed)
+            Progress(f"pushing {short_digest(layer.digest)}", layer.digest, layer.size, completed)
         )
 
 

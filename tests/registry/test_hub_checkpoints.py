@@ -1,21 +1,48 @@
+"""Pulls of safetensors from the Hub."""
+
+import asyncio
 import hashlib
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
-from puna.importing.hub import hub_revision, import_from_hub
 from puna.importing.progress import throttled
+from puna.store.names import ModelName
 from puna.types import Progress
+from puna.worker import create_main
+from puna.worker.link import Link
 from tests.importing.checkpoints import edit_json, write_checkpoint
+from tests.importing.embedders import write_bert
 from tests.importing.fake_hub import fake_hub
 from tests.importing.results import convert, read_gguf
 
 REPO = "me/tiny"
 WEIGHTS = "model.safetensors"
+
+
+class ChildInThisProcess(Link):
+    """A real one takes a second to start."""
+
+    is_alive, place, retire = True, "here", None
+
+    def __init__(self, _module, label):
+        super().__init__(label)
+        self.life = asyncio.get_running_loop().create_future()
+
+    def stop(self, _reason):
+        self.life.set_result(None)
+
+    def _send(self, request_id, request):
+        try:
+            result = create_main.work(request, lambda line: self._receive(request_id, line, False))
+        except PunaError as error:
+            result = error
+        self._receive(request_id, result, True)
 
 
 @pytest.fixture
@@ -26,7 +53,8 @@ def folder(tmp_path):
 
 @pytest.fixture
 def hub(folder, monkeypatch):
-    monkeypatch.setattr("puna.importing.hub_client.RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr("puna.service.conversion.Child", ChildInThisProcess)
+    monkeypatch.setattr("puna.store.registry.partial.SMALLEST_PART", 2**23)
     monkeypatch.setenv("HF_TOKEN", "hf_stranger")
     with fake_hub({REPO: folder}) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
@@ -34,9 +62,12 @@ def hub(folder, monkeypatch):
 
 
 @pytest.fixture
-def pull(hub, tmp_path):
-    def pull(tag="latest", report=lambda _: None, repo=REPO):
-        return import_from_hub(repo, tag, tmp_path / "work", report)
+def pull(hub, puna):
+    def pull(tag="latest", repo=REPO):
+        """Gives the path of the weights."""
+        name = f"hf.co/{repo}:{tag}"
+        puna.pull(name)
+        return puna.store.blobs.path(puna.store.read(ModelName.parse(name)).recipe.files[0].digest)
 
     return pull
 
@@ -70,9 +101,8 @@ def test_only_the_files_that_conversion_needs_are_downloaded(pull, hub, folder):
     assert sorted(name for name, _ in hub.downloads) == needed
 
 
-def test_each_file_is_reported_to_its_last_byte_and_then_the_conversion(pull, folder):
-    reports = []
-    pull(report=reports.append)
+def test_each_file_is_reported_to_its_last_byte_and_then_the_conversion(puna, hub, folder):
+    reports = puna.pull(f"hf.co/{REPO}")
     last = {report.digest: report for report in reports if report.digest}
     content = (folder / WEIGHTS).read_bytes()
     digest = hashlib.sha256(content).hexdigest()
@@ -80,8 +110,8 @@ def test_each_file_is_reported_to_its_last_byte_and_then_the_conversion(pull, fo
     assert {len(digest) for digest in last} == {len("sha256:") + 64}
     sizes = sorted(path.stat().st_size for path in folder.iterdir())
     assert sorted((r.completed, r.total) for r in last.values()) == [(size, size) for size in sizes]
-    assert reports[-1].status == "converting to GGUF"
-    assert reports[-1].completed == reports[-1].total
+    assert reports[-4].status == "converting to GGUF"
+    assert reports[-4].completed == reports[-4].total
 
 
 def test_a_second_of_reports_is_thinned_to_ten_and_the_last(monkeypatch):
@@ -95,11 +125,54 @@ def test_a_second_of_reports_is_thinned_to_ten_and_the_last(monkeypatch):
     assert [each.completed for each in reports] == [*range(0, 1024, 103), 1024]
 
 
-def test_the_revision_changes_with_the_content(hub, folder):
-    before = hub_revision(REPO)
+def test_a_second_pull_fetches_only_a_repository_that_has_changed(pull, hub, folder):
+    first = pull()
+    hub.downloads.clear()
+    assert (pull(), hub.downloads) == (first, [])
     write_checkpoint(folder, seed=1)
-    assert before != hub_revision(REPO) == hub.revision(REPO)
-    assert hub.downloads == []
+    assert pull() != first
+    assert not first.exists()
+
+
+def test_an_encoder_takes_its_pooling_from_a_subfolder_and_keeps_16_bits(pull, hub, tmp_path):
+    write_bert(tmp_path / "bert", pooling="cls_token")
+    hub.repos["me/bert"] = tmp_path / "bert"
+    pulled = read_gguf(pull(repo="me/bert"))
+    assert pulled.metadata["bert.pooling_type"] == 2
+    assert pulled.types["blk.0.attn_q.weight"] == "F16"
+    assert "cls.weight" not in pulled.types
+
+
+def test_files_behind_the_hubs_two_kinds_of_redirect_are_pulled(pull, hub, folder):
+    hub.redirects = True
+    assert pull().read_bytes() == convert(folder, "Q8_0").path.read_bytes()
+
+
+def test_a_slow_mirror_is_waited_for_as_long_as_the_hubs_variables_say(pull, monkeypatch):
+    send, waits = httpx.AsyncClient.send, {}
+
+    def noting(client, request, **options):
+        if request.url.path.endswith(WEIGHTS):
+            waits[request.method] = request.extensions["timeout"]["read"]
+        return send(client, request, **options)
+
+    monkeypatch.setattr(httpx.AsyncClient, "send", noting)
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1500000000")
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "300")
+    pull()
+    assert waits == {"HEAD": 86400, "GET": 300}
+
+
+def test_a_download_that_an_earlier_puna_began_is_finished(pull, hub, folder, tmp_path):
+    fail_halfway(hub, pull)
+    (unfinished,) = tmp_path.glob(f"*/pulls/*/*/{WEIGHTS}-partial")
+    for path in list(unfinished.parent.glob("*-partial*")):
+        path.unlink()
+    unfinished.with_name(f"{WEIGHTS}.partial").write_bytes(
+        (folder / WEIGHTS).read_bytes()[:150_000]
+    )
+    assert pull().read_bytes() == convert(folder, "Q8_0").path.read_bytes()
+    assert hub.downloads == [(WEIGHTS, 150_000)]
 
 
 def test_an_interrupted_pull_resumes_at_the_byte_where_it_stopped(pull, hub, folder):
@@ -114,52 +187,34 @@ def test_a_hub_that_ignores_ranges_still_gives_a_sound_model(pull, hub, folder):
     assert pull().read_bytes() == convert(folder, "Q8_0").path.read_bytes()
 
 
-def test_a_repository_that_changed_since_an_interruption_is_fetched_afresh(pull, hub, folder):
+def test_a_repository_that_changed_since_an_interruption_is_fetched_afresh(
+    pull, hub, folder, tmp_path
+):
     fail_halfway(hub, pull)
     write_checkpoint(folder, seed=1, max_position_embeddings=64)
     result = pull()
     assert result.read_bytes() == convert(folder, "Q8_0").path.read_bytes()
-    assert list(result.parent.rglob("*.partial")) == []
+    assert list(tmp_path.rglob("*partial*")) == []
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "tokenizer.json"])
 def test_a_file_that_arrives_damaged_is_not_kept(pull, hub, name):
     hub.corrupted.add(name)
-    with pytest.raises(UpstreamError, match=f"{name} of {REPO} arrived damaged"):
+    with pytest.raises(UpstreamError, match=f"{name} of {REPO}: digest mismatch"):
         pull()
     hub.corrupted.clear()
     assert read_gguf(pull()).metadata["general.name"] == "tiny"
 
 
-def test_a_passing_fault_is_retried_and_a_lasting_one_is_reported(hub):
-    hub.failures = [503, 429]
-    assert hub_revision(REPO) == hub.revision(REPO)
-    hub.failures = [503] * 3
-    with pytest.raises(UpstreamError, match="status 503"):
-        hub_revision(REPO)
-
-
-def test_an_unreachable_hub_is_named(hub, monkeypatch):
-    with fake_hub({}) as stopped:
-        monkeypatch.setenv("HF_ENDPOINT", stopped.url)
-    with pytest.raises(UpstreamError, match=stopped.url):
-        hub_revision(REPO)
-
-
-def test_a_server_that_is_no_hub_is_named(hub):
-    hub.failures = [200]
+def test_a_server_that_is_no_hub_is_named(pull, hub):
+    hub.failures = [404, 200]
     with pytest.raises(UpstreamError, match="did not answer as a Hub"):
-        hub_revision(REPO)
+        pull()
 
 
 def test_a_missing_repository_is_not_found(pull):
-    with pytest.raises(NotFoundError, match=r"me/other not found.*HF_TOKEN"):
+    with pytest.raises(NotFoundError, match=r"me/other:latest' not found.*HF_TOKEN"):
         pull(repo="me/other")
-
-
-def test_a_malformed_name_is_a_bad_request(pull):
-    with pytest.raises(BadRequestError, match="not the name of a Hub repository"):
-        pull(repo="me/two words")
 
 
 def test_a_gated_repository_needs_the_right_token(pull, hub, monkeypatch):
@@ -200,7 +255,7 @@ def test_an_unusable_model_is_refused_before_its_weights_are_downloaded(
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("tiny-Q4_0.gguf", r"holds GGUF files \(tiny-Q4_0.gguf\).*download one.*puna create"),
+        ("mmproj.gguf", r"holds GGUF files \(mmproj.gguf\).*download one.*puna create"),
         ("pytorch_model.bin", "it holds pytorch_model.bin:"),
         ("adapter_model.safetensors", "it holds adapter_model.safetensors:"),
     ],
@@ -234,15 +289,12 @@ def test_a_shard_name_cannot_lead_out_of_the_work_folder(pull, hub, folder, tmp_
     assert list(tmp_path.rglob("*escaped*")) == []
 
 
-def test_a_default_pull_loads_no_llama_cpp_and_leaves_the_hub_cache_alone(
-    hub, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+def test_a_conversion_to_q8_0_loads_no_llama_cpp(folder):
     script = (
-        "import sys, pathlib; from puna.importing.hub import import_from_hub\n"
-        f"import_from_hub({REPO!r}, 'latest', pathlib.Path('work'), lambda _: None)\n"
+        "import sys; from pathlib import Path; from puna.worker import create_main as main\n"
+        f"source = main.HubCheckpoint({REPO!r}, 'latest', frozenset(), Path())\n"
+        "main.work(main.MakeWeights(source, '', Path()), lambda _: None)\n"
         "print('llama_cpp' in sys.modules)"
     )
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    result = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True)
     assert (result.stdout.strip(), result.stderr) == (b"False", b"")
-    assert not (tmp_path / "hf").exists()
