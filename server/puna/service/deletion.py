@@ -1,6 +1,5 @@
 """Deletes a model, with all that exists only for its sake."""
 
-import asyncio
 import logging
 from contextlib import suppress
 
@@ -11,25 +10,18 @@ from puna.service.catalog import Model
 
 log = logging.getLogger(__name__)
 
-_clearings: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
-
 
 async def delete_model(service: Service, name: str) -> None:
     model = None
     with suppress(PunaError):  # one that cannot be read can still be deleted
         model = await service.catalog.describe(name)
     await service.catalog.delete(name)
+    if model and not model.header.path.exists():  # no other name has these weights
+        await _clear(service, model)  # first, or an idle worker would save what is then removed
+        await service.pool.unload(model.weights)  # a worker that only counts tokens too
     for resident in service.pool.residents:
         if not resident.model.stored.path.exists():
             await service.pool.unload(resident.model.weights)
-    if model and not model.header.path.exists():  # no other name has these weights
-        await service.pool.unload(model.weights)  # a worker that only counts tokens too
-        for resident in service.pool.residents:
-            if resident.model.weights.unstretched == model.weights:
-                task = asyncio.create_task(_clear_after(resident.worker.child.life, service, model))
-                _clearings.add(task)
-                task.add_done_callback(_clearings.discard)
-        await _clear(service, model)
     if model:
         await _remove_copies(service, model)
 
@@ -43,15 +35,8 @@ async def _remove_copies(service: Service, model: Model) -> None:
         log.warning("%s was deleted, but not all copies of its files: %s", model.name, error)
 
 
-async def _clear_after(life: asyncio.Task[None], service: Service, model: Model) -> None:
-    """A worker that is still replying saves its prompts when it ends."""
-    await asyncio.wait([life])
-    if not model.header.path.exists():
-        await _clear(service, model)
-
-
 async def _clear(service: Service, model: Model) -> None:
     try:
-        await clear_cache(service, model.weights.identity)
+        await clear_cache(service, model.weights.identity, for_good=True)
     except PunaError as error:
         log.warning("%s was deleted, but %s", model.name, error)

@@ -1,8 +1,6 @@
 """The process that converts, quantises or joins the weights of one new model."""
 
 import os
-import threading
-from functools import partial
 from pathlib import Path
 
 from puna.disk.digests import digest_of_file
@@ -86,21 +84,6 @@ def work(request: MakeWeights | HubCheckpoint, report: Report) -> MadeWeights | 
         return make_weights(request, report)
 
 
-def _serve(parent: Parent, request_id: int, request: MakeWeights | HubCheckpoint) -> None:
-    def report(progress: Progress) -> None:
-        parent.send([(request_id, progress, False)])
-
-    parent.answer(request_id, partial(work, request, report))
-
-
-def main() -> None:
-    os.nice(_NICENESS)
-    parent = Parent()
-    # The work is on a thread so that this one can see the front go, and end the process.
-    for request_id, request in parent.requests():
-        if isinstance(request, MakeWeights | HubCheckpoint):
-            threading.Thread(target=_serve, args=(parent, request_id, request)).start()
-
-
 if __name__ == "__main__":
-    main()
+    os.nice(_NICENESS)
+    Parent().serve(work)
