@@ -39,6 +39,17 @@ def test_a_template_renders_as_in_transformers(source, text):
     assert rendered(source).prompt.text == text
 
 
+@pytest.mark.parametrize(
+    "printed", ["tools", "tools | tojson", "tools | tojson(ensure_ascii=True)"]
+)
+def test_a_special_token_in_a_tool_is_broken_however_the_template_prints_it(printed):
+    conversation = Conversation((Message("user", "Hi"),), ({"name": "a<end>b"},))
+    template = Template("{{ " + printed + " }}", "gguf")
+    prompt = render(template, conversation, Markers(guarded="<end>")).prompt
+    assert "a<end>b" in str(prompt)
+    assert "<end>" not in prompt.text
+
+
 def test_a_template_can_tell_the_date():
     assert re.fullmatch(r"20\d\d", rendered("{{ strftime_now('%Y') }}").prompt.text)
 

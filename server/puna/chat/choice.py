@@ -51,11 +51,11 @@ class Choices:
         abler = self.abler.traits.capabilities if self.abler else frozenset()
         return self.usual.traits.capabilities | abler
 
-    def for_needs(self, needs: set[str]) -> Choice:
-        is_met = needs <= self.usual.traits.capabilities
-        if self.abler and not is_met and needs <= self.abler.traits.capabilities:
-            return self.abler
-        return self.usual
+    def for_needs(self, *wishes: set[str]) -> Choice:
+        """The template for the first set of capabilities that either has."""
+        choices = [self.usual, self.abler] if self.abler else [self.usual]
+        able = (each for needs in wishes for each in choices if needs <= each.traits.capabilities)
+        return next(able, self.usual)
 
 
 async def choose(

@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import pairwise
 
+from puna.chat.escaping import escaped, prompt_text
 from puna.chat.go import GoTemplate
 from puna.chat.jinja import JinjaTemplate
 from puna.chat.templates import Template
-from puna.errors import BadRequestError, TemplateError
-from puna.marker_search import MarkerSearch
+from puna.errors import TemplateError
 from puna.types import Conversation, Message, PromptText
 
-_UNTRUSTED_ROLES = ("user", "tool")
-# Private-use characters, of which one that the conversation does not use marks its special tokens.
-_ESCAPES = range(0xF0000, 0xF0100)
+Adapter = Callable[[Conversation], Conversation]
+
 _REPLY_GOES_HERE = "PUNA_CONTINUES_HERE"
 # A ballooned prompt must not leave the sandbox: the front would hold it, and a worker tokenise it.
 _AMPLE_CHARACTERS = 2**18
@@ -46,17 +44,21 @@ def render(template: Template, conversation: Conversation, markers: Markers) -> 
 
 
 def prepare(
-    template: Template, conversation: Conversation, markers: Markers
+    template: Template, conversation: Conversation, markers: Markers, adapt: Adapter | None = None
 ) -> Callable[[], Rendered]:
-    """Do Puna's part of rendering, and return the template's, which has a limit of time."""
-    return partial(_render_escaped, template, *_escaped(conversation, markers.guarded), markers)
+    """Do Puna's part of rendering, and return the template's, which has a limit of time.
+
+    `adapt` may move text between roles, as it comes after the escaping.
+    """
+    safe, escape = escaped(conversation, markers.guarded)
+    return partial(_render_escaped, template, adapt(safe) if adapt else safe, escape, markers)
 
 
 def _render_escaped(
     template: Template, conversation: Conversation, escape: str, markers: Markers
 ) -> Rendered:
     try:
-        return Rendered(PromptText(_render_open(template, conversation, markers), escape))
+        return Rendered(prompt_text(_render_open(template, conversation, markers), escape))
     except TemplateError as refusal:
         folded = _folded(conversation)
         if folded == conversation or not template.is_jinja:
@@ -71,7 +73,7 @@ def _render_escaped(
             "System messages and neighbours of one role were joined into alternating turns, "
             f"because {refusal if is_own else 'the template refused the conversation'}"
         )
-        return Rendered(PromptText(text, escape), warning)
+        return Rendered(prompt_text(text, escape), warning)
 
 
 def render_as_is(
@@ -141,32 +143,3 @@ def _folded(conversation: Conversation) -> Conversation:
 
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
-
-
-@lru_cache(maxsize=8)
-def _search_for(guarded: str) -> MarkerSearch:
-    return MarkerSearch(guarded.split("\0"))
-
-
-def _escaped(conversation: Conversation, guarded: str) -> tuple[Conversation, str]:
-    """Break each special token in a user's text with a character that the tokenizer takes out."""
-    search = _search_for(guarded)
-    cuts = [
-        [start + 1 for start, _ in search.find(message.content)]
-        # Code-completion clients write markers into a generate prompt on purpose.
-        if conversation.is_chat and message.role in _UNTRUSTED_ROLES
-        else []
-        for message in conversation.messages
-    ]
-    if not any(cuts):
-        return conversation, ""
-    used = set().union(*(message.content for message in conversation.messages))
-    escape = next((chr(code) for code in _ESCAPES if chr(code) not in used), None)
-    if escape is None:
-        raise BadRequestError("messages: too many private-use characters beside special tokens")
-
-    def broken(message: Message, positions: list[int]) -> Message:
-        pieces = pairwise([0, *positions, len(message.content)])
-        return replace(message, content=escape.join(message.content[a:b] for a, b in pieces))
-
-    return replace(conversation, messages=tuple(map(broken, conversation.messages, cuts))), escape

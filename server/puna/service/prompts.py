@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from puna.chat.choice import Choice
 from puna.chat.rendering import Rendered
 from puna.chat.replies.described import with_tools_described
 from puna.chat.replies.formats import ReplyFormat
+from puna.chat.replies.leads import call_marker
 from puna.chat.replies.schemas import tools_by_name
 from puna.chat.templates import Template
 from puna.chat.truncation import Messages, fit_messages
@@ -44,11 +47,14 @@ class Script:
     choice: Choice
     is_verbatim: bool  # the one message is the prompt
     describes_tools: bool = False  # in its messages, as the template has no place for them
+    idle_tools: tuple[dict[str, Any], ...] = ()  # not to be called, but in the earlier prompts
 
 
 async def write_script(request: Request, model: Model, templating: Templating) -> Script:
     _check_tool_choice(request)
     conversation, mode = request.conversation, request.tool_choice.mode
+    has_called = any(message.tool_calls for message in conversation.messages)
+    idle_tools = conversation.tools if mode == "none" and has_called else ()
     if mode == "none":  # a model that sees tools would write its call as text
         conversation = replace(conversation, tools=())
     if not request.raw:
@@ -65,18 +71,15 @@ async def write_script(request: Request, model: Model, templating: Templating) -
         choice = Choice(template, await templating.inspect(template), "the request has one")
     else:
         choices = await templating.choices(model)
-        choice = choices.for_needs(needs)
-        if request.may_drop_thinking and not needs <= choice.traits.capabilities:
-            choice = choices.for_needs(needs - {"thinking"})
+        wishes = [needs | {"tools"}] if idle_tools else []
+        fallbacks = [needs - {"thinking"}] if request.may_drop_thinking else []
+        choice = choices.for_needs(*wishes, needs, *fallbacks)
     missing = needs - choice.traits.capabilities
     if "thinking" in missing and request.may_drop_thinking:
         log.info("%s: thinking was asked for and dropped, as the model cannot think", model.name)
         conversation = replace(conversation, think=None)
         missing.remove("thinking")
     if describes_tools := "tools" in missing and mode == "required":
-        conversation = with_tools_described(
-            conversation, takes_system=not choice.traits.drops_system
-        )
         missing.remove("tools")
     if missing:
         raise BadRequestError(f"{model.name} does not support {min(missing)}")
@@ -85,7 +88,7 @@ async def write_script(request: Request, model: Model, templating: Templating) -
         conversation = replace(conversation, think=None if choice.template.is_jinja else True)
     is_bare = not conversation.is_chat and len(conversation.messages) == 1
     is_verbatim = request.raw or (choice.is_base_model and is_bare)
-    return Script(conversation, choice, is_verbatim, describes_tools)
+    return Script(conversation, choice, is_verbatim, describes_tools, idle_tools)
 
 
 def _check_tool_choice(request: Request) -> None:
@@ -120,6 +123,9 @@ class PromptBuilder:
         template = script.choice.template
         binding = await self.templating.bind(template, model, self.worker.loaded.special)
         await self.pictures.measure(script.conversation, self.worker)
+        if banned := self._call_tokens(script, binding):  # the prompt can then stay as it was
+            shown = replace(script.conversation, tools=script.idle_tools)
+            script = replace(script, conversation=shown)
         if script.is_verbatim:
             text = PromptText(self.pictures.mark(script.conversation).messages[-1].content)
             prompt = await self._encode(Rendered(text))
@@ -128,7 +134,7 @@ class PromptBuilder:
         # A model's own template knows how its turns end, even in a raw prompt. ChatML does not.
         if not script.is_verbatim or template.origin != "chatml":
             prompt.end_tokens, prompt.stops = binding.end_tokens, binding.stops
-        prompt.reply_format = binding.reply_format
+        prompt.reply_format, prompt.banned_tokens = binding.reply_format, banned
         if not prompt.tokens:
             raise BadRequestError(
                 "the prompt has no tokens; the template may have dropped its text"
@@ -136,6 +142,14 @@ class PromptBuilder:
         if len(prompt.tokens) > self.num_ctx:
             self._cut_tokens(prompt)
         return prompt
+
+    def _call_tokens(self, script: Script, binding: Binding) -> frozenset[int]:
+        """The token without which idle tools cannot be called, if there is one."""
+        if not script.idle_tools:
+            return frozenset()
+        special, marker = self.worker.loaded.special, call_marker(binding.reply_format)
+        token = special.control.get(marker, special.added.get(marker))
+        return frozenset(() if token is None else [token])
 
     @property
     def _budget(self) -> int:
@@ -149,11 +163,14 @@ class PromptBuilder:
         return Prompt(made.text, made.tokens, warnings, images=made.images)
 
     async def _from_template(self, script: Script, binding: Binding) -> Prompt:
-        conversation = script.conversation
+        conversation, adapt = script.conversation, None
+        if script.describes_tools:
+            takes_system = not script.choice.traits.drops_system
+            adapt = partial(with_tools_described, takes_system=takes_system)
 
         async def make(messages: Messages) -> Prompt:
             candidate = self.pictures.mark(replace(conversation, messages=messages))
-            return await self._encode(await self.templating.render(binding, candidate))
+            return await self._encode(await self.templating.render(binding, candidate, adapt))
 
         # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
         if self.request.truncate and not self.request.context:

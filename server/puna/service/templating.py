@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from puna.chat import choice, inspection
 from puna.chat.choice import Choices
-from puna.chat.rendering import Markers, Rendered
+from puna.chat.rendering import Adapter, Markers, Rendered
 from puna.chat.replies.formats import ReplyFormat
 from puna.chat.replies.learning import learn_format
 from puna.chat.templates import CHATML_END, Template, Traits
@@ -62,7 +62,7 @@ class Templating:
         async def work() -> Choices:
             choices = await choice.choose(
                 written=model.recipe.template,
-                built_in=model.header.text("tokenizer.chat_template"),
+                built_in=model.header.chat_template,
                 renderer=model.recipe.config.get("renderer") or "",
                 inspect=self.inspect,
             )
@@ -96,8 +96,10 @@ class Templating:
 
         return await self._once((template, model.weights), work)
 
-    async def render(self, binding: Binding, conversation: Conversation) -> Rendered:
-        work = partial(sandbox_jobs.render, binding.template, conversation, binding.markers)
+    async def render(
+        self, binding: Binding, conversation: Conversation, adapt: Adapter | None = None
+    ) -> Rendered:
+        work = partial(sandbox_jobs.render, binding.template, conversation, binding.markers, adapt)
         return await self._sandbox.run(work)
 
     async def _sample(self, template: Template, study: Callable[[Template], Result]) -> Result:

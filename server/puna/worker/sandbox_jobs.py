@@ -10,7 +10,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from puna.chat import rendering
-from puna.chat.rendering import Markers, Rendered
+from puna.chat.rendering import Adapter, Markers, Rendered
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.types import Conversation
@@ -32,13 +32,15 @@ def sample(template: Template, study: Callable[[Template], Result]) -> Result:
     return _within(_SAMPLING_SECONDS, partial(study, template))
 
 
-def render(template: Template, conversation: Conversation, markers: Markers) -> Rendered:
+def render(
+    template: Template, conversation: Conversation, markers: Markers, adapt: Adapter | None
+) -> Rendered:
     compile_template(template)
     count = len(conversation.messages)
     size = sum(len(message.content) for message in conversation.messages)
     # The first few hundred messages get more, as some real templates look back from each one.
     seconds = max(min(0.5 + count / 600, 1.3), count / 6000) + size / 5e6
-    return _within(seconds, rendering.prepare(template, conversation, markers))
+    return _within(seconds, rendering.prepare(template, conversation, markers, adapt))
 
 
 class _OutOfTime(BaseException):

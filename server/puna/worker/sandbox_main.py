@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 import puna.chat.inspection
+import puna.chat.replies.described
 import puna.chat.replies.learning
 import puna.worker.sandbox_jobs  # noqa: F401  # so that no request's time goes to imports
 from puna.errors import BadRequestError

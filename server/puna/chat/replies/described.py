@@ -16,7 +16,6 @@ def with_tools_described(conversation: Conversation, *, takes_system: bool) -> C
     instruction = _INSTRUCTION.format(tools=tools)
     messages = list(conversation.messages)
     role = "system" if takes_system else "user"
-    # Truncation keeps every system message, and the last question.
     places = [index for index, message in enumerate(messages) if message.role == role]
     if places:
         place = places[0 if takes_system else -1]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from puna.chat.replies.formats import Calls, Envelope
-from puna.chat.replies.patterns import ARGUMENTS, is_distinct
+from puna.chat.replies.formats import Calls, Envelope, ReplyFormat
+from puna.chat.replies.patterns import ARGUMENTS, atoms, is_distinct
 
 Leads = tuple[str, ...]
 
@@ -40,6 +40,15 @@ def next_leads(syntax: Calls) -> Leads:
     if isinstance(syntax.layout, Envelope):
         leads += [ARGUMENTS, "," + ARGUMENTS]
     return _unique(leads)
+
+
+def call_marker(form: ReplyFormat) -> str:
+    """What every call starts with and no other part of a reply has, or nothing."""
+    starts = {atoms(lead)[0][0] for lead in leads_in_text(form.calls)}
+    thinking = [form.thinking.opener, form.thinking.closer] if form.thinking else []
+    marker = atoms(form.calls.lead)[0][0] if form.calls else ""
+    is_shared = any(marker in each for each in (*form.openers, form.text_closer, *thinking))
+    return marker if marker in starts and not is_shared else ""
 
 
 def _relisted(lead: str) -> str:
