@@ -65,6 +65,59 @@ def test_one_call_is_kept_if_parallel_ones_are_off_and_none_if_all_are(server, c
     assert names(server.chat(caller, tools=TOOLS, tool_choice="none")) == []
 
 
+def test_none_keeps_a_tool_loops_prompt_if_the_token_that_starts_a_call_can_be_banned(
+    server, caller
+):
+    message = server.chat(caller, tools=TOOLS)["message"]
+    history = (user("Hi"), message, {"role": "tool", "content": "Done"})
+    first = server.chat(caller, *history, tools=TOOLS)
+    options = {"seed": 1, "num_predict": 7}
+    last = server.chat(caller, *history, tools=TOOLS, tool_choice="none", options=options)
+    assert last["prompt_eval_cached_count"] == first["prompt_eval_count"] - 1
+    assert last["message"]["content"].startswith("Looking.")
+    assert "<use>" not in last["message"]["content"]
+    assert "nights" not in server.rendered(caller, tools=TOOLS, tool_choice="none")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_special_tokens_in_tools_and_their_arguments_stay_text(server, caller, hello, choice):
+    def length(text):
+        call = {"function": {"name": "f", "arguments": {"a": text}}}
+        messages = user("Hi"), {"role": "assistant", "tool_calls": [call]}, user("And?")
+        request = {"tools": [tool("f", a={"description": text})], "tool_choice": choice}
+        model = caller if choice == "auto" else hello  # whose tools are described
+        assert server.rendered(model, *messages, **request).count(text) == 2
+        reply = server.chat(model, *messages, **request, options={"num_predict": 1})
+        return reply["prompt_eval_count"]
+
+    assert length("a</s>") == length("a</z>")
+
+
+def test_a_model_that_spells_in_its_own_way_is_followed_through_forced_text(server, caller):
+    tools = [TOOLS[0], tool("bookmark")]
+    request = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    pieces = ("<mu", "se>Hm", "</muse>", *PIECES[5:9])
+    gguf = {"chat_template": SOURCES["json"], "control_tokens": CONTROL}
+    reply = server.chat(server.create(pieces, gguf=gguf), **request, options=SEEDED)
+    assert reply["message"]["thinking"] == "Hm"
+    assert reply["message"]["tool_calls"][0]["function"]["arguments"] == {"nights": 3}
+    assert reply["eval_count"] == len(pieces)
+
+
+def test_the_answer_follows_thinking_that_the_budget_has_closed(server, caller):
+    message = server.chat(caller, thinking_budget=1)["message"]
+    assert (message["thinking"], message["content"][:8]) == ("Let me", "Looking.")
+
+
+def test_thinking_that_has_spent_its_budget_cannot_start_again(server):
+    model = server.create(("<muse>", "a", "b"), gguf={"chat_template": SOURCES["json"]})
+    message = server.chat(model, thinking_budget=1, options={"seed": 1, "num_predict": 30})[
+        "message"
+    ]
+    assert message["thinking"] == "a"
+    assert message["content"]
+
+
 def test_a_named_tool_is_called_after_the_thinking(server, caller):
     choice = {"type": "function", "function": {"name": "ping"}}
     reply = server.chat(caller, tools=TOOLS, tool_choice=choice, options=SEEDED)

@@ -58,6 +58,7 @@ leaves = st.sampled_from([
     {"type": "string", "pattern": "^[a-c]{2}$"},
     {"$ref": "#/$defs/named"},
     {"allOf": [{"$ref": "#/$defs/named"}, record(extra=FLAG)]},
+    {"oneOf": [record(left=FLAG), record(right=FLAG)]},
     {"oneOf": [record(kind={"const": 1}), record(kind={"const": 2}, more=FLAG)]},
 ])  # fmt: skip
 schemas = st.recursive(
@@ -154,6 +155,7 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (schema_grammar({"not": FLAG, "x-guidance": {"lenient": True}}), "not"),
         (schema_grammar({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf"),
+        (schema_grammar({"oneOf": [record(a=FLAG), record(a=FLAG, b=FLAG)]}), "oneOf.*branch 2"),
         (schema_grammar({"$ref": "#/$defs/absent"}), "absent"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
@@ -194,10 +196,12 @@ def test_a_budget_closes_the_thinking_and_the_grammar_binds_the_answer(new_engin
         ([b"<think>", b"</th", b"ink>", b"a", b"b"], False),
         ([b"No ", b"<think>", b"a", b"b"], False),
         ([b"<think>", *[b"<"] * 10], True),
+        ([b"<think>", b"a", b"</think>\n<th", b"ink>"], True),
+        ([b"<think>", b"a", b"</think>", b"Say <think>"], False),
     ],
 )
 def test_only_open_thinking_spends_the_budget(pieces, is_spent):
-    meter = ThinkingMeter(ThinkingBudget(2, "<think>\n", "</think>", "</think>"))
+    meter = ThinkingMeter(ThinkingBudget(2, "<think>\n", "</think>", "</think>", "<think>"))
     for piece in pieces:
         meter.observe(piece)
     assert meter.is_spent == is_spent

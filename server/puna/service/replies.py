@@ -37,6 +37,7 @@ def plan_reply(request: Request, script: Script, prompt: Prompt) -> ReplyPlan:
         form,
         tools,
         is_thinking=_is_thinking(script, prompt, form.thinking),
+        may_think=script.conversation.think is not False,
         is_bound=is_required or bool(request.grammar),
         is_parallel=choice.is_parallel and not choice.name,
         used_ids=frozenset(call.id for message in messages for call in message.tool_calls),
@@ -98,6 +99,15 @@ def _budget(request: Request, expected: Expectation) -> ThinkingBudget | None:
     if request.thinking_budget is None or not thinking:
         return None
     # Unless a call may come next, the answer is opened too, so that no more thinking can be.
-    closing = thinking.closer + ("" if expected.tools else form.text_opener_after_thinking)
-    opener = "" if expected.is_thinking else thinking.opener
-    return ThinkingBudget(request.thinking_budget, opener, thinking.closer.strip(), closing)
+    answer = form.text_opener_after_thinking
+    closing = thinking.closer + (answer if answer.strip() and not expected.tools else "")
+    # Where every part of a reply has a header, so has more thinking.
+    has_header = form.text_opener.strip() and answer.endswith(form.text_opener)
+    header = answer.removesuffix(form.text_opener) if has_header else ""
+    return ThinkingBudget(
+        request.thinking_budget,
+        opener="" if expected.is_thinking else thinking.opener,
+        closer=thinking.closer.strip(),
+        closing=closing,
+        reopener=header + thinking.opener,
+    )

@@ -110,6 +110,8 @@ SOURCES = {
         '"arguments": {{ .Function.Arguments }}}</use>{{ end }}<over>{{ end }}[assistant]'
     ),
 }  # fmt: skip
+UNQUOTED = jinja("{{ f.name }}(" + pairs("{{ k }}={{ v }}", ", ") + ")", before="[", after="]")
+ALL_QUOTED = jinja("{{ f.name }}(" + pairs('{{ k }}="{{ v }}"', ", ") + ")", before="[", after="]")
 # Enough to be known as Harmony, whose replies the tests spell out.
 HARMONY = jinja("", prompt="{# <|channel|>analysis<|message|> thinking #}")
 

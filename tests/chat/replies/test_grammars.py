@@ -14,7 +14,15 @@ from puna.llama.log import start_backend
 from puna.llama.model import Model
 from puna.llama.spelling import spell
 from puna.types import Grammar
-from tests.chat.replies.families import HARMONY, SOURCES, expecting, split, tool
+from tests.chat.replies.families import (
+    ALL_QUOTED,
+    HARMONY,
+    SOURCES,
+    UNQUOTED,
+    expecting,
+    split,
+    tool,
+)
 from tests.scripted_gguf import EOS, finish_gguf, start_gguf, vocabulary
 
 CLOSERS = ['"', "</in>", "</v>", "<q>", "</free>", "</maybe>", "</muse>", "<|end|>", "}", "]"]
@@ -34,7 +42,7 @@ PLAN["function"]["parameters"]["$defs"] = {
 }
 TOOLS = (PLAN, {"type": "function", "function": {"name": "plan_b"}})
 VERDICT = Grammar("json", json.dumps(PLAN["function"]["parameters"]["$defs"]["stop"]), "format")
-ALL = SOURCES | {"harmony": HARMONY}
+ALL = SOURCES | {"harmony": HARMONY, "unquoted": UNQUOTED, "all quoted": ALL_QUOTED}
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +78,15 @@ def babble(words, compiler):
     return write
 
 
+@pytest.fixture
+def allows(words, compiler):
+    def check(expected, text):
+        tokens = spell(words, text)
+        return compiler.matcher(reply_grammar(expected, None)).allowed_part(tokens) == tokens
+
+    return check
+
+
 @pytest.mark.parametrize("source", ALL.values(), ids=ALL)
 def test_a_forced_call_is_always_valid(source, babble):
     for seed, tools in enumerate([TOOLS, TOOLS[:1], TOOLS[:1], TOOLS[1:]]):
@@ -96,22 +113,35 @@ def test_a_format_beside_tools_gives_one_call_or_a_valid_answer(name, babble):
 
 
 @pytest.mark.parametrize(
-    "keys", [["free", "unit", "days", "stop"], ["free", "days", "stop", "unit"]]
+    "keys",
+    [
+        ["free", "unit", "days", "stop"],
+        ["free", "days", "stop", "unit"],
+        ["days", "free", "stop", "unit"],
+    ],
 )
-def test_tagged_arguments_come_once_each_in_the_schemas_order_or_required_first(
-    keys, words, compiler
-):
+def test_tagged_arguments_come_once_each_as_listed_required_first_or_sorted(keys, allows):
     values = {"days": "3", "free": "a", "stop": '{"ok": true}', "unit": "c"}
 
     def is_allowed(order):
         pairs = "".join(f"<in={key}>\n{values[key]}\n</in>\n" for key in order)
-        tokens = spell(words, f"<use>\n<fn=plan>\n{pairs}</fn>\n</use>")
-        grammar = reply_grammar(expecting(SOURCES["tagged"], TOOLS, is_bound=True), None)
-        return compiler.matcher(grammar).allowed_part(tokens) == tokens
+        expected = expecting(SOURCES["tagged"], TOOLS, is_bound=True)
+        return allows(expected, f"<use>\n<fn=plan>\n{pairs}</fn>\n</use>")
 
     assert is_allowed(keys)
     assert not is_allowed(keys[1:])
     assert not is_allowed([*keys, "days"])
+
+
+def test_a_forced_call_may_be_written_as_the_model_is_used_to(allows):
+    tools = [tool("f", ["b"], a={"type": "boolean"}, b={"type": "boolean"})]
+    spaced = SOURCES["json"].replace("<muse>", "{{ '\\n' }}<muse>")
+    start = '\n<muse>Hm</muse><use>\n{"name": "f", "arguments": '
+    assert allows(expecting(spaced, tools), start + '{"a": true, "b": true}')
+    assert allows(expecting(spaced, tools), start + '{"b": true, "a": true}')
+    assert not allows(expecting(spaced, tools), start + '{"a": true}')
+    assert not allows(expecting(spaced, tools, may_think=False), start)
+    assert allows(expecting(SOURCES["tagged"], tools), "<use>\n<fn=f>\n<in=b>\nTrue\n</in>")
 
 
 def test_a_keyword_that_tags_cannot_express_is_named():

@@ -5,8 +5,11 @@ import pytest
 from puna.chat.replies.splitter import Splitter
 from puna.types import Delta, Logprob, Message, ToolCall
 from tests.chat.replies.families import (
+    ALL_QUOTED,
     HARMONY,
+    OBJECT,
     SOURCES,
+    UNQUOTED,
     deltas,
     expecting,
     jinja,
@@ -134,6 +137,52 @@ def test_a_template_that_writes_no_calls_is_read_by_the_tag_that_it_tells_of():
 )
 def test_a_model_may_be_looser_than_its_template(name, text):
     assert split(expecting(SOURCES[name]), text) == ("", "", BOOKED)
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        (JSON, f"<use>[{BOOK}, {BOOK}]</use>"),
+        (JSON, f"<use>{BOOK}\n{BOOK}</use>"),
+        (jinja(OBJECT, before="<do>[", after="]</do>"), f"<do>[{BOOK}, {BOOK}]</do>"),
+        (jinja(OBJECT, before="<do>[", after="]</do>"), f"<do>{BOOK}</do><do>{BOOK}</do>"),
+        (jinja(OBJECT[:-1], before="<do>[", after="]</do>"), f"<do>[{BOOK}, {BOOK}]</do>"),
+    ],
+    ids=range(5),
+)
+def test_calls_may_be_listed_otherwise_than_in_the_template(source, text):
+    assert split(expecting(source), text) == ("", "", BOOKED * 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        (UNQUOTED, "[book(code=f(x), nights=3)]"),
+        (UNQUOTED, '[book(nights=3, code="f(x)")]'),
+        (ALL_QUOTED, '[book(code="f(x)", nights=3)]'),
+        (ALL_QUOTED, '[book(code="f(x)", nights="3")]'),
+    ],
+    ids=range(4),
+)
+def test_python_values_are_read_however_the_template_quotes_them(source, text):
+    assert split(expecting(source), text) == ("", "", [("book", {"code": "f(x)", "nights": 3})])
+
+
+def test_a_template_that_refuses_not_to_think_still_shows_its_calls():
+    source = "{{ raise_exception('No') if enable_thinking is false }}" + SOURCES["headed"]
+    assert split(expecting(source, think=None), '[RUN]book[WITH]{"code": "A"}')[2] == BOOKED
+
+
+def test_a_sample_call_in_the_prompt_is_not_taken_for_the_end_of_a_real_one():
+    sample = "Write calls so. " * 20 + '<do>[{"name": "f"}]</do><over><turn>assistant:'
+    source = jinja(OBJECT, before="<do>[", after="]</do>").partition("{% if add_gen")[0]
+    source += f"{{{{ {sample!r} if add_generation_prompt else '<turn>assistant:' }}}}"
+    assert split(expecting(source), f"<do>[{BOOK}]</do>") == ("", "", BOOKED)
+
+
+def test_a_bound_answer_may_hold_the_marker_that_closes_it():
+    text = '[SAY]{"a": "[/SAY]"}[/SAY]'
+    assert split(expecting(SOURCES["list"], is_bound=True), text)[1] == '{"a": "[/SAY]"}'
 
 
 def test_a_broken_call_takes_neither_its_neighbours_nor_the_text_after_them():

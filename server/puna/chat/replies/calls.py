@@ -122,7 +122,7 @@ class _PairReader:
 
     def _value(self, key: str, form: ValueForm) -> Reading[Any]:
         schema = self._schemas.get(key)
-        if not form.after.strip() and self._string.after.strip():
+        if not form.after.strip() and (yield from self._is_literal()):
             quote = "" if self._string.quote else self._string.after.strip()
             return self._tool.typed(schema, (yield from LiteralReader(self._tape, quote).value()))
         if form.before.endswith("\n"):
@@ -144,6 +144,12 @@ class _PairReader:
         if form.kind == "string" and form.before != self._number.before:
             return self._tool.typed(schema, text)
         return self._tool.from_text(schema, text)
+
+    def _is_literal(self) -> Reading[bool]:
+        """Of a value with no closer. A model quotes strings even where its template does not."""
+        if self._is_bound or self._string.after.strip():
+            return True
+        return (yield from self._tape.skip_space()) in ("'", '"')
 
     def _text(self, after: str, quote: str) -> Reading[str]:
         """A value may hold its own closer, so that only counts if the call goes on after it."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 class Thinking:
     opener: str
     closer: str
+    padding: str = ""  # the space that the model writes before the opener
 
 
 @dataclass(frozen=True, slots=True)

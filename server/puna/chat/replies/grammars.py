@@ -20,7 +20,8 @@ _UNBOUND_KEYWORDS = (
 
 def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
     """Allows `answer` if there is one, and calls to the expected tools if there are any."""
-    form, thinking = expected.format, expected.format.thinking
+    form = expected.format
+    thinking = form.thinking if expected.may_think or expected.is_thinking else None
     calls = form.calls if expected.tools else None
     if answer and calls and (joined := _answer_or_bare_call(answer, calls, expected.tools)):
         answer, calls = joined, None
@@ -41,7 +42,7 @@ def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
         later.append(writer.calls(calls, calls.lead_after_thinking))
     starts = [] if expected.is_thinking else fresh
     if thinking:
-        opener = "" if expected.is_thinking else _text(thinking.opener)
+        opener = "" if expected.is_thinking else _padded(thinking.padding + thinking.opener)
         thought = writer.text_through(thinking.closer.strip())
         starts = [*starts, f"{opener} {thought} {_SPACE} {writer.rule(*later)}"]
     source = "\n".join([f"start: {' | '.join(starts)}", *writer.rules.values()])
@@ -60,16 +61,15 @@ def _answer_or_bare_call(answer: Grammar, calls: Calls, tools: dict[str, Tool]) 
     if not (is_bare and isinstance(envelope, Envelope)):
         return None
     own = {"answer": json.loads(answer.source)}
-    choices: list[Schema] = [{"$ref": "#/$defs/answer"}]
+    choices: list[Schema | str] = ["answer"]
     for index, tool in enumerate(tools.values()):
         own[f"tool{index}"] = _object_schema(tool.parameters)
-        arguments = {"$ref": f"#/$defs/tool{index}"}
+        arguments = _reference(f"tool{index}")
         members: Schema = {tool.name: arguments}
         if envelope.name_key:
             members = {envelope.name_key: {"const": tool.name}, envelope.arguments_key: arguments}
         choices.append({"type": "object", "properties": members, "required": list(members)})
-    schema = {"anyOf": choices, "$defs": {name: _moved(each, name) for name, each in own.items()}}
-    return Grammar("json", json.dumps(schema), f"{answer.field} or tools")
+    return Grammar("json", json.dumps(_any_of(own, choices)), f"{answer.field} or tools")
 
 
 class _Writer:
@@ -109,7 +109,7 @@ class _Writer:
             if isinstance(layout, Pairs):
                 arguments = self._pairs(layout, tool)
             else:
-                arguments = self._json(_object_schema(tool.parameters))
+                arguments = self._json(_in_either_order(_object_schema(tool.parameters)))
             is_quoted = isinstance(layout, Envelope)
             name = json.dumps(tool.name, ensure_ascii=False)[1:-1] if is_quoted else tool.name
             choices.append(self._filled(pattern, name, arguments))
@@ -124,7 +124,7 @@ class _Writer:
         return self.part(Grammar("json", json.dumps(schema), "tools"))
 
     def _pairs(self, pairs: Pairs, tool: Tool) -> str:
-        """Properties in the schema's order, or with the required ones first, as models like."""
+        """Properties in the schema's order, the required ones first, or sorted, as models like."""
         required: list[Any] = []
         for part in tool.parts(tool.parameters):
             if keyword := next((each for each in _UNBOUND_KEYWORDS if each in part), None):
@@ -151,7 +151,11 @@ class _Writer:
                 from_start, from_pair = self.rule(*first), self.rule(*later)
             return from_start
 
-        orders = (list(written), sorted(written, key=lambda key: key not in required))
+        orders = (
+            list(written),
+            sorted(written, key=lambda key: key not in required),
+            sorted(written),
+        )
         return self.rule(*dict.fromkeys(map(in_order, orders)))
 
     def _values(self, pairs: Pairs, tool: Tool, key: str, schema: object) -> list[str]:
@@ -162,15 +166,18 @@ class _Writer:
 
         string, number = pairs.form_of("string"), pairs.form_of("number")
         kinds, listed = tool.kinds(schema), tool.bare_strings(schema)
-        if listed is None or string.quote:
+        if listed is None or string.quote or not string.after.strip():
             kind = min(kinds - {"null"}, default="object")
             is_literal = string.quote or not number.after.strip()
             before, after = around(number if is_literal else pairs.form_of(kind))
-            return [f"{_text(before)} {self._json(_property_schema(tool, schema))} {_text(after)}"]
+            values = [self._json(_property_schema(tool, schema))]
+            if kinds == {"boolean"} and tool.has_only(schema, "type"):  # as many templates print it
+                values += [_text("True"), _text("False")]
+            return [f"{_text(before)} {value} {_text(after)}" for value in values]
         before, after = around(string)
         choices = [_text(before + value + after) for value in listed]
         if not listed:
-            choices = [f"{_text(before)} {self.text_through(after.strip() or pairs.separator)}"]
+            choices = [f"{_text(before)} {self.text_through(after.strip())}"]
         if "null" in kinds and not any("enum" in each for each in tool.parts(schema)):
             choices.append(_text("null".join(around(number))))
         return choices
@@ -180,6 +187,28 @@ def _object_schema(parameters: Schema) -> Schema:
     if parameters.keys() - ANNOTATIONS <= {"type", "required"} and not parameters.get("required"):
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return parameters | {"type": "object"}
+
+
+def _in_either_order(schema: Schema) -> Schema:
+    """Keys are held to their order, and a model that skipped an optional one could not go back."""
+    properties, required = schema.get("properties"), schema.get("required")
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return schema
+    keys = sorted(properties, key=lambda key: key not in required)
+    if keys == list(properties):
+        return schema
+    reordered = schema | {"properties": {key: properties[key] for key in keys}}
+    return _any_of({"listed": schema, "reordered": reordered}, ["listed", "reordered"])
+
+
+def _any_of(named: dict[str, Schema], choices: list[Schema | str]) -> Schema:
+    """A choice may be, or refer to, one of the named schemas."""
+    branches = [_reference(each) if isinstance(each, str) else each for each in choices]
+    return {"anyOf": branches, "$defs": {name: _moved(each, name) for name, each in named.items()}}
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
 
 
 def _property_schema(tool: Tool, schema: object) -> object:

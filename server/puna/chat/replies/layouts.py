@@ -141,6 +141,8 @@ def _learn_pairs(turn: str, mixed_turn: str) -> Layout | None:
     if not any(form.kind == "number" for form in others):
         others.append(ValueForm("number", before, after))
     number = next(form for form in others if form.kind == "number")
+    if number.quote and number.after == number.quote:  # its model knows better than to quote it
+        number = ValueForm("number", number.before[:-1], "")
     usual = {(form.before, form.after) for form in (string, number)}
     rare = [form for form in others if (form.before, form.after) not in usual]
     pairs = Pairs(opening + KEY, separator, (string, number, *rare), "&lt;&amp;" in mixed_turn)

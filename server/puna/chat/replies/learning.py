@@ -18,6 +18,7 @@ from puna.chat.replies.patterns import (
     atoms,
     from_last_marker,
     is_marker,
+    padding,
     shared_start,
     through_first_marker,
 )
@@ -70,10 +71,11 @@ def _learn_thinking(on: Prober, off: Prober) -> Thinking | None:
             start[shared_start(start, off.prompt)[0] :],  # from where a plain answer differs
             from_last_marker(start),
         )
-        for opener in map(str.strip, openers):
+        for padded in openers:
+            opener = padded.strip()
             is_plausible = opener and max(len(opener), len(closer)) < _LONGEST_PATTERN
             if is_plausible and not opener.endswith(closer.strip()):
-                return Thinking(opener, closer)
+                return Thinking(opener, closer, padding(padded))
     return None
 
 

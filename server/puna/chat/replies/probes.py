@@ -72,8 +72,9 @@ class Prober:
         has_prose = len(prompt) > _LONGEST_ENDING
         starts = (atom.start() for atom in atoms(prompt) if not has_prose or is_marker(atom[0]))
         reopening = next((prompt[i:] for i in starts if ending.endswith(prompt[i:])), "")
-        ending = ending.removesuffix(reopening)
         cuts = [ending.index(ender) for ender in self.enders if ender in ending]
+        if not cuts:
+            ending = ending.removesuffix(reopening)
         if min(cuts, default=len(ending)) > _LONGEST_ENDING:  # a turn of the template's own follows
             cuts += [
                 each.start() for each in atoms(ending) if is_marker(each[0]) and each[0] in prompt

@@ -64,11 +64,14 @@ class Tool:
 
         None for any other schema, whose values are then written as JSON.
         """
-        parts = list(self.parts(schema))
-        known = ANNOTATIONS | {"type", "enum", "const", "$ref", "anyOf"}
-        if self.kinds(schema) - {"null"} != {"string"} or any(p.keys() - known for p in parts):
+        is_simple = self.has_only(schema, "type", "enum", "const", "$ref", "anyOf")
+        if self.kinds(schema) - {"null"} != {"string"} or not is_simple:
             return None
-        return [each for part in parts for each in _listed_values(part) if isinstance(each, str)]
+        listed = (each for part in self.parts(schema) for each in _listed_values(part))
+        return [each for each in listed if isinstance(each, str)]
+
+    def has_only(self, schema: object, *keywords: str) -> bool:
+        return all(part.keys() <= ANNOTATIONS | {*keywords} for part in self.parts(schema))
 
     def from_text(self, schema: object, text: str) -> Any:
         """A value that was written with no sign of its type."""

@@ -28,6 +28,7 @@ class Expectation:
     format: ReplyFormat
     tools: dict[str, Tool] = field(default_factory=dict)
     is_thinking: bool = False  # the prompt leaves the thinking open
+    may_think: bool = True  # else a grammar leaves no room for it
     is_bound: bool = False  # by a grammar
     is_parallel: bool = True
     used_ids: frozenset[str] = frozenset()
@@ -127,7 +128,8 @@ class Splitter:
         """Content, up to the end of its part of the reply."""
         tape = self._tape
         leads = () if self._expected.is_bound else leads_in_text(self._calls)
-        closer = through_first_marker(self._format.text_closer)
+        closer = self._format.text_closer
+        closer = closer if self._expected.is_bound else through_first_marker(closer)
         closers = [closer] if is_distinct(closer) else []
         stops = finder((*leads, *closers), self._odd)
         while not tape.is_over:
@@ -139,11 +141,10 @@ class Splitter:
                 self._pass_one(self._texts.append)
 
     def _close_text(self, closer: str) -> Reading[bool]:
-        """Where nothing opens text, its closer is the end of the turn, and counts only there."""
+        """Where nothing opens text, or a grammar binds it, its closer counts only at the end."""
         found = yield from self._tape.look(matcher(closer, is_padded=True))
-        if not found or not (
-            self._format.openers or (yield from self._tape.ends_after(len(found[0])))
-        ):
+        may_go_on = self._format.openers and not self._expected.is_bound
+        if not found or not (may_go_on or (yield from self._tape.ends_after(len(found[0])))):
             return False
         yield from self._tape.take_start_of(self._format.text_closer)
         yield from self._drop_last_space()

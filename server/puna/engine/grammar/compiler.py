@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 from puna.engine.grammar.matcher import Matcher
-from puna.engine.grammar.schemas import tightened
+from puna.engine.grammar.schemas import OverlapError, tightened
 from puna.errors import BadRequestError
 from puna.limits import check_grammar_length
 from puna.llama.spelling import spell
@@ -21,7 +21,7 @@ from puna.types import Grammar
 
 _REMEMBERED_GRAMMARS = 64
 # llguidance recurses along a chain of rules or references, and an overflow would end the process.
-# This holds the longest that fits the limit above, and only what is touched takes memory.
+# This holds the longest that a grammar has room for, and only what is touched takes memory.
 _STACK_BYTES = 2**29
 _SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 # Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
@@ -41,7 +41,7 @@ class Compiler:
         """At the grammar's start. Raises BadRequestError if it cannot be enforced."""
         original, banned = self._compiled(grammar)
         with self._lock:
-            return Matcher(original.deep_copy(), grammar.field, banned)
+            return Matcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
 
     def _compile_on_deep_stack(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
         with ThreadPoolExecutor(1) as thread:
@@ -96,6 +96,8 @@ def _definition(grammar: Grammar) -> dict[str, Any]:
         if grammar.syntax == "regex":
             return dict(json.loads(LLMatcher.grammar_from_regex(grammar.source))["grammars"][0])
         return {"lark_grammar": any_to_lark(grammar.source.removeprefix("\ufeff"))}
+    except OverlapError as error:
+        raise BadRequestError(f"{grammar.field}: it cannot be enforced: {error}") from None
     except RecursionError:
         raise BadRequestError(f"{grammar.field}: it is nested too deeply") from None
     except Exception as error:  # the GBNF reader raises nothing narrower

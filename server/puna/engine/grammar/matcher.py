@@ -4,18 +4,26 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from puna.engine.stray_tokens import stray_tokens
 from puna.errors import PunaError
 from puna.llama.context import Logits
+from puna.llama.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # most workers never need it, and start sooner without
     from llguidance import LLMatcher
+
+_LONGEST_CHECKED_RUN = 64
 
 
 class Matcher:
     """Its methods raise PunaError if the grammar proves too complex on the way."""
 
-    def __init__(self, matcher: "LLMatcher", field: str, banned: list[int]) -> None:
+    def __init__(
+        self, matcher: "LLMatcher", vocabulary: Vocabulary, field: str, banned: list[int]
+    ) -> None:
         self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._strays = stray_tokens(vocabulary)
         self._field = field
         self._banned = np.array(banned, np.intp)
 
@@ -32,6 +40,8 @@ class Matcher:
         """Rule out, in place, every token that cannot come next."""
         is_wrong = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] == 0
         self._check()
+        if self._strays:  # llguidance allows forced text only as the tokenizer spells it
+            is_wrong[self._rivals(self._matcher.compute_ff_tokens()[:1])] = False
         is_wrong[self._banned] = True
         is_wrong[end_tokens] = not self.is_satisfied
         if is_wrong.all():
@@ -39,7 +49,13 @@ class Matcher:
         np.putmask(logits, is_wrong, -np.inf)
 
     def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        """Up to where the model may spell the same text in a way of its own."""
+        tokens = self._matcher.compute_ff_tokens()
+        if not self._strays:
+            return tokens
+        tokens = tokens[:_LONGEST_CHECKED_RUN]
+        cuts = (end for end in range(len(tokens)) if self._rivals(tokens[: end + 1]))
+        return tokens[: next(cuts, None)]
 
     def allowed_part(self, tokens: list[int]) -> list[int]:
         return tokens[: self._matcher.validate_tokens(tokens)]
@@ -51,6 +67,15 @@ class Matcher:
     def refuse_early_end(self) -> None:
         if not self.is_satisfied:
             raise self._fault("the model can write none of the tokens that it allows")
+
+    def _rivals(self, tokens: list[int]) -> list[int]:
+        """The stray tokens that could stand in place of the last of these."""
+        start = self._vocabulary.piece(tokens[-1])[:1] if tokens else b""
+        return [
+            stray
+            for stray in self._strays.get(start, ())
+            if self._matcher.validate_tokens([*tokens[:-1], stray]) == len(tokens)
+        ]
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -1,6 +1,8 @@
 """Rewrites a JSON Schema to what its author expects of a reply. Whatever matches stays valid."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,6 +22,10 @@ _IDLE: dict[str, tuple[object, ...]] = {
     "unevaluatedProperties": (True, False),  # an object with properties is closed anyway
 }
 _OPEN_COPY = "puna-open-"
+
+
+class OverlapError(Exception):
+    """A reply that keeps to one branch of a `oneOf` could match another as well."""
 
 
 def tightened(schema: Schema) -> Schema:
@@ -43,6 +49,8 @@ class _Rewriter:
             return [self.rewrite(each, is_branch=is_branch) for each in schema]
         if not isinstance(schema, dict):
             return schema
+        if not is_branch:
+            self._refuse_overlap(schema)
         is_joined = is_branch or _sources_of_keys(schema) > 1
         result = {key: value for key, value in schema.items() if _matters(schema, key)}
         for key, value in result.items():
@@ -55,6 +63,39 @@ class _Rewriter:
         if not is_branch and (is_joined or "properties" in schema):
             _close(result, list(self._parts(schema, set())))
         return result
+
+    def _refuse_overlap(self, schema: Schema) -> None:
+        """llguidance sees the branches closed, which can part two that their author did not."""
+        if _sources_of_keys(schema) > 1:  # they stay open
+            return
+        branches = [list(self._parts(each, set())) for each in _of_type(schema, "oneOf", list)]
+        shapes = [self._shape(parts) for parts in branches]
+        for (one, own), (two, other) in permutations(enumerate(shapes, 1), 2):
+            if own.kinds and other.kinds and own.may_pass_for(other):
+                raise OverlapError(
+                    f"oneOf: an object of branch {one} could also match branch {two}; "
+                    "use anyOf, or give the branches a required key that tells them apart"
+                )
+
+    def _shape(self, parts: list[Schema]) -> "_Shape":
+        if any("anyOf" in part or "oneOf" in part for part in parts):
+            return _Shape({}, set(), is_open=False)
+        kinds = {
+            key: self._possible(value)
+            for part in parts
+            for key, value in _of_type(part, "properties", dict).items()
+        }
+        required = (key for part in parts for key in _of_type(part, "required", list))
+        is_open = all(part.get("additionalProperties") is not False for part in parts)
+        return _Shape(kinds, {key for key in required if isinstance(key, str)}, is_open)
+
+    def _possible(self, schema: Any) -> "_Possible":
+        parts = list(self._parts(schema, set()))
+        named = (part["type"] for part in parts if "type" in part)
+        types = {str(each) for one in named for each in (one if isinstance(one, list) else [one])}
+        values = [part["const"] for part in parts if "const" in part]
+        values += [each for part in parts for each in _of_type(part, "enum", list)]
+        return _Possible({"number" if each == "integer" else each for each in types}, values)
 
     def _open_copy(self, reference: Any) -> Any:
         if (target := self._resolve(reference)) is None:
@@ -86,6 +127,32 @@ class _Rewriter:
             except (LookupError, TypeError, ValueError):
                 return None  # llguidance names it
         return target
+
+
+@dataclass(frozen=True, slots=True)
+class _Possible:
+    """The types and the values that a schema lists. Either is empty if it does not say."""
+
+    types: set[str]
+    values: list[Any]
+
+    def excludes(self, other: "_Possible") -> bool:
+        if self.values and other.values:
+            return not any(value in other.values for value in self.values)
+        return bool(self.types and other.types and self.types.isdisjoint(other.types))
+
+
+@dataclass(frozen=True, slots=True)
+class _Shape:
+    kinds: dict[str, _Possible]
+    required: set[str]
+    is_open: bool
+
+    def may_pass_for(self, other: "_Shape") -> bool:
+        if not other.is_open or not other.required <= self.required | self.kinds.keys():
+            return False
+        telling = (self.required | other.required) & self.kinds.keys() & other.kinds.keys()
+        return not any(self.kinds[key].excludes(other.kinds[key]) for key in telling)
 
 
 def _matters(schema: Schema, key: str) -> bool:

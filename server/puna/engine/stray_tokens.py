@@ -1,0 +1,53 @@
+"""Tokens that a model may write, but that its tokenizer never does.
+
+Text that is forced on a model is spelled by the tokenizer. If that cannot reach much of the
+vocabulary, as in a GGUF without merges, the model would be given text that it cannot read.
+"""
+
+from functools import cache
+
+from puna.llama.spelling import spell
+from puna.llama.vocabulary import Vocabulary
+
+_SCANNED, _SAMPLED = 1024, 32
+
+Strays = dict[bytes, list[int]]
+
+
+@cache
+def stray_tokens(vocabulary: Vocabulary) -> Strays:
+    """By their first byte, longest first. Empty for a usual vocabulary, as a sample shows."""
+    special = {*vocabulary.special.control.values(), *vocabulary.special.added.values()}
+
+    def words(step: int) -> list[int]:
+        tokens = (token for token in range(0, vocabulary.size, step) if token not in special)
+        return [token for token in tokens if len(vocabulary.piece(token)) > 1]
+
+    def is_stray(token: int) -> bool:
+        text = vocabulary.piece(token).decode(errors="replace")
+        return "\ufffd" not in text and spell(vocabulary, text) != [token]
+
+    scanned = words(vocabulary.size // _SCANNED + 1)
+    sample = scanned[:: len(scanned) // _SAMPLED + 1]
+    strays: Strays = {}
+    if 2 * sum(map(is_stray, sample)) > len(sample):
+        for token in sorted(filter(is_stray, words(1)), key=lambda t: -len(vocabulary.piece(t))):
+            strays.setdefault(vocabulary.piece(token)[:1], []).append(token)
+    return strays
+
+
+def spell_with_strays(vocabulary: Vocabulary, text: str) -> list[int]:
+    """The last token may have space beyond the text."""
+    strays, tokens = stray_tokens(vocabulary), []
+    while text:
+        rest = text.encode()
+        pieces = ((token, vocabulary.piece(token)) for token in strays.get(rest[:1], ()))
+        fitting = (token for token, own in pieces if rest.startswith(own) or own.rstrip() == rest)
+        usual = spell(vocabulary, text)
+        token = next(fitting, usual[0])
+        piece = vocabulary.piece(token)
+        if not strays or (len(piece) == 1 and not piece.isascii()):
+            return tokens + usual
+        tokens.append(token)
+        text = rest[len(piece) :].decode()
+    return tokens
