@@ -1,4 +1,5 @@
 import contextlib
+import random
 import struct
 
 import gguf
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 
 from puna.errors import ModelFileError
 from puna.store.ggml_types import TENSOR_TYPES
-from puna.store.gguf_header import read_header
+from puna.store.gguf_header import ARRAY, STRING, read_header
 from puna.store.repairs import find_repairs
 from tests.scripted_gguf import finish_gguf, write_model
+from tests.store.odd_headers import UINT32, array, examine, header, number, seeds, tensor, text
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,20 @@ def test_block_sizes_are_those_of_the_gguf_package():
         (b"GGUF\0\0\0\3", "version"),
         (b"GGUF\3\0\0\0\0", "truncated"),
         (b"GGUF" + struct.pack("<IQQ", 3, 2**60, 0), f"{2**60} tensors"),
+        (b"GGUF" + struct.pack("<IQQ", 3, 0, 2**60), f"{2**60} metadata keys"),
+        (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**60), f"{2**60} bytes in a string"),
+        (header({"a": array(UINT32, 2**60)}), f"{2**60} array items"),
+        (header({"a": array(STRING, 2, b"\xff" * 16)}), "runs past its end"),
+        (header({"a": array(ARRAY, 1, array(ARRAY, 1)[4:] * 9)}), "array of arrays"),
+        (header({"a": struct.pack("<I", 99)}), "unknown type 99"),
+        (header({"general.alignment": number(0)}), "alignment of 0"),
+        (header({"general.alignment": number(24)}), "alignment of 24"),
+        (header({"general.alignment": number(2**31)}, [tensor("t", [1])]), "truncated"),
+        (header({}, [tensor("t", [1] * 5)]), "5 dimensions"),
+        (header({}, [tensor("t", [2**40, 0, 2**40], kind=99)]), "claims the shape"),
+        (header({}, [tensor("t", [1], offset=2**64 - 1)]), "truncated"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_by_its_fault(tmp_path, data, fault):
     (tmp_path / "bad").write_bytes(data)
@@ -63,7 +78,40 @@ def test_a_bad_file_is_refused_by_its_fault(tmp_path, data, fault):
         read_header(tmp_path / "bad")
 
 
-@settings(max_examples=300)
+@pytest.mark.parametrize(
+    ("value", "size", "fault"),
+    [
+        (array(0, 2**23), 2**23, "array items"),
+        (array(STRING, 1, struct.pack("<Q", 2**27)), 2**27, "header is over 256 MiB"),
+    ],
+    ids=["items", "bytes"],
+)
+def test_values_that_are_too_large_only_together_are_refused(tmp_path, value, size, fault):
+    with (tmp_path / "sparse").open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQ", 3, 0, 2))
+        for key in "ab":
+            file.write(text(key) + value)
+            file.truncate(file.seek(size, 1))
+    with pytest.raises(ModelFileError, match=fault):
+        read_header(tmp_path / "sparse")
+
+
+def test_absurd_numbers_and_cuts_anywhere_give_a_header_or_our_own_error(tmp_path):
+    dice, path, accepted = random.Random(0), tmp_path / "m.gguf", 0
+    numbers = [0, 1, 8, 9, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
+    for seed in seeds():
+        path.write_bytes(seed)
+        assert examine(path)
+        for _ in range(200):
+            start, junk = dice.randrange(len(seed)), struct.pack("<Q", dice.choice(numbers))
+            junk = junk[: dice.choice([1, 4, 8])]
+            rest = seed[start + len(junk) :] if dice.random() < 0.9 else b""
+            path.write_bytes(seed[:start] + junk + rest)
+            accepted += examine(path)
+    assert 100 < accepted < 900
+
+
+@settings(max_examples=100)
 @given(st.integers(0, 8000), st.binary(min_size=1, max_size=8))
 def test_any_damage_gives_a_header_or_our_own_error(model, offset, junk):
     data, damaged = model.read_bytes(), model.with_name("damaged")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store import claims
-from puna.store.manifests import WEIGHTS, Layer, Recipe
+from puna.store.manifests import WEIGHTS, Layer, Manifest, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.types import Message
@@ -136,6 +136,20 @@ def test_a_blob_that_was_left_for_a_create_that_never_came_goes_later(store, mon
     assert not store.blobs.has(layer.digest)
 
 
+def test_only_punas_own_unused_blobs_go_and_only_after_their_day(store, tmp_path, monkeypatch):
+    unused, used = upload(store, b"unused"), upload(store, b"used")
+    store.write(name("m"), Recipe([used]))
+    foreign = store.blobs.path(f"sha256:{'0' * 64}")
+    foreign.touch()
+    restarted, now = Store(tmp_path), time.time()
+    for hours, is_kept in ((23, True), (25, False)):
+        monkeypatch.setattr(time, "time", lambda hours=hours: now + hours * 3600)
+        restarted.tidy()
+        assert store.blobs.has(unused.digest) == is_kept
+    assert (store.blobs.has(used.digest), foreign.exists()) == (True, True)
+    assert list(tmp_path.glob(".puna-stray*")) == []
+
+
 def test_creates_deletes_and_reads_at_once_see_only_whole_models(store):
     def churn(model):
         for turn in range(15):
@@ -187,9 +201,11 @@ for step in range(100):
 """
 
 
-def test_a_kill_before_any_change_on_disk_leaves_whole_models_and_no_lock(tmp_path):
+def test_a_kill_before_any_change_on_disk_leaves_whole_models_and_no_lock(tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path], check=True)
     assert 20 < len(list(tmp_path.iterdir())) < 100
+    tomorrow = time.time() + 25 * 3600
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
     for root in tmp_path.iterdir():
         store = Store(root)
         assert len(store.list()) == len(list(root.glob("manifests/*/*/*/*")))
@@ -197,6 +213,9 @@ def test_a_kill_before_any_change_on_disk_leaves_whole_models_and_no_lock(tmp_pa
             assert store.blobs.path(recipe.files[0].digest).read_text() == recipe.system
         store.tidy()
         assert list(root.rglob("*partial")) == []
+        manifests = [Manifest.parse(model.path.read_bytes()) for model in store.list()]
+        needed = {store.blobs.path(digest) for each in manifests for digest in each.digests}
+        assert set(root.glob("blobs/*")) == needed
         store.write(name("next"), Recipe([weights(store)]))
 
 

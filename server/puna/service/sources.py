@@ -9,7 +9,7 @@ from puna.service.attachments import adapters_of, find_adapter_fault
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.dialects import Dialect, find_dialect
 from puna.store.ggml_types import TENSOR_TYPES
-from puna.store.gguf_header import Header, read_header
+from puna.store.gguf_header import USUAL_ALIGNMENT, Header, read_header
 from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
@@ -21,7 +21,6 @@ from puna.worker.create_messages import Checkpoint, GgufParts
 _COMPANION_ENDINGS = (".json", ".jinja", "tokenizer.model")
 _PICKLE_ENDINGS = (".pth", ".pt")
 _PEFT_ENDINGS = (".safetensors", "adapter_model.bin")
-_USUAL_ALIGNMENT = 32
 _BLOCK_TYPES = {kind for kind, (_, block_values, _) in TENSOR_TYPES.items() if block_values > 1}
 
 
@@ -41,7 +40,7 @@ class Source:
         return GgufParts(
             [part.path for part in self.parts],
             sum(part.parameter_count for part in self.parts),
-            self.parts[0].integer("general.alignment", _USUAL_ALIGNMENT) != _USUAL_ALIGNMENT,
+            self.parts[0].integer("general.alignment", USUAL_ALIGNMENT) != USUAL_ALIGNMENT,
         )
 
     def dialect_to_translate(self) -> Dialect | None:

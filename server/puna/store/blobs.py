@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from puna.disk.drafts import Draft, draft_in, remove_abandoned_drafts
-from puna.disk.space import writing_in
+from puna.disk.space import require_free_space, writing_in
 from puna.errors import BadRequestError
 from puna.store.strays import Strays
 
@@ -34,6 +34,9 @@ class Blobs:
 
     def has(self, digest: str) -> bool:
         return self.path(digest).is_file()
+
+    def require_room(self, size: int, job: str) -> None:
+        require_free_space(self._folder, size, job)
 
     @contextmanager
     def draft(self) -> Iterator[Draft]:

@@ -14,6 +14,7 @@ from puna.errors import ModelFileError
 from puna.store.ggml_types import FILE_TYPES, TENSOR_TYPES
 
 STRING, ARRAY = 8, 9
+USUAL_ALIGNMENT = 32
 MEAN_POOLING, RANK_POOLING = 1, 4
 TEXT_POOLINGS = (1, 2, 3)  # the mean, the first token and the last
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
@@ -21,9 +22,12 @@ _SIZE = struct.Struct("<Q")
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 # Far above any real model's, and low enough that a false count is refused at once.
 _MOST_ENTRIES = 2**17
-_MOST_ARRAY_ITEMS = 2**23
+_MOST_ARRAY_ITEMS = 2**23  # in all arrays together
+_LARGEST_HEADER = 2**28
+_MOST_VALUES = 2**63 - 1  # in a tensor, as ggml counts them
 _LONGEST_STRING = 2**26
 _WINDOW = 2**18
+_LIKELY_STRING = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +149,9 @@ def read_header(path: Path) -> Header:
     with _opened(path) as reader:
         contents = Contents({}, [])
         spans = _fill(contents, reader)
-        alignment = max(1, contents.integer("general.alignment", 32))
+        alignment = contents.integer("general.alignment", USUAL_ALIGNMENT)
+        if alignment <= 0 or alignment.bit_count() != 1:
+            raise ModelFileError(f"is damaged: its alignment of {alignment} is not a power of two")
         start = -(-reader.position // alignment) * alignment
         end = max((start + tensor.offset + tensor.size for tensor in contents.tensors), default=0)
         if end > reader.size:
@@ -201,6 +207,7 @@ class _Reader:
         self._file = file
         self.size = file.seek(0, os.SEEK_END)
         self.position = 0
+        self._items_left = _MOST_ARRAY_ITEMS
 
     def take(self, size: int) -> bytes:
         self._file.seek(self.position)
@@ -224,7 +231,10 @@ class _Reader:
             return self.string()
         if kind != ARRAY:
             return self.scalar(_code(kind))
-        array = Array(self.scalar("I"), self.count("array items", _MOST_ARRAY_ITEMS), self.position)
+        array = Array(self.scalar("I"), self.count("array items", self._items_left), self.position)
+        if array.kind == ARRAY:
+            raise ModelFileError("has an array of arrays, which llama.cpp cannot read")
+        self._items_left -= array.length
         self.skip(array.kind, array.length)
         return array
 
@@ -234,7 +244,8 @@ class _Reader:
             return
         while count:
             self._file.seek(self.position)
-            window, offset, size_at = self._file.read(_WINDOW), 0, _SIZE.unpack_from
+            window = self._file.read(min(_WINDOW, count * _LIKELY_STRING))
+            offset, size_at = 0, _SIZE.unpack_from
             last = max(0, len(window) - _SIZE.size)
             while count and offset <= last:
                 offset += _SIZE.size + size_at(window, offset)[0]
@@ -246,12 +257,16 @@ class _Reader:
         if dimensions > 4:
             raise ModelFileError(f"is damaged: a tensor claims {dimensions} dimensions")
         shape = tuple(self.scalar("Q") for _ in range(dimensions))
+        if math.prod(filter(None, shape)) > _MOST_VALUES:
+            raise ModelFileError(f"is damaged: a tensor claims the shape {shape}")
         return Tensor(name, shape, self.scalar("I"), self.scalar("Q"))
 
     def _advance(self, size: int) -> None:
         self.position += size
         if self.position > self.size:
             raise struct.error
+        if self.position > _LARGEST_HEADER:
+            raise ModelFileError(f"is damaged: its header is over {_LARGEST_HEADER >> 20} MiB")
 
 
 def _code(kind: int) -> str:

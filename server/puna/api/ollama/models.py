@@ -12,9 +12,8 @@ from puna.api.responses import json_response, timestamp
 from puna.api.routing import new_router
 from puna.api.spooling import spooled_json_response
 from puna.durations import LONGEST_SECONDS
-from puna.errors import BadRequestError
 from puna.service.deletion import delete_model
-from puna.store.blobs import parse_digest
+from puna.service.uploading import receive_blob
 from puna.store.names import ModelName
 
 router = new_router()
@@ -63,18 +62,9 @@ async def has_blob(request: Request, digest: str) -> Response:
 
 @router.post("/api/blobs/{digest}")
 async def add_blob(request: Request, digest: str) -> Response:
-    store, digest = service_of(request).store, parse_digest(digest)
-    if await asyncio.to_thread(store.claim, digest):
-        async for _ in request.stream():  # a client that is still sending would see a reset
-            pass
-        return Response(status_code=200)
-    with store.blobs.draft() as draft:
-        async for chunk in request.stream():
-            await asyncio.to_thread(draft.write, chunk)
-        if draft.digest != digest:
-            raise BadRequestError(f"digest mismatch: expected {digest}, got {draft.digest}")
-        await asyncio.to_thread(store.publish, draft)
-    return Response(status_code=201)
+    size = int(request.headers.get("content-length", 0))
+    is_new = await receive_blob(service_of(request).store, digest, request.stream(), size)
+    return Response(status_code=201 if is_new else 200)
 
 
 @router.post("/api/copy")

@@ -12,9 +12,8 @@ from puna.disk.space import require_free_space
 from puna.errors import ModelFileError
 from puna.store.dialects.translations import BF16, EARLY_MXFP4, F16, Kept, Piece, Plan, Value
 from puna.store.ggml_types import TENSOR_TYPES
-from puna.store.gguf_header import ARRAY, STRING, Array, Header, Tensor
+from puna.store.gguf_header import ARRAY, STRING, USUAL_ALIGNMENT, Array, Header, Tensor
 
-_ALIGNMENT = 32
 _CHUNK_BYTES = 2**23
 _SPARE_DISK_BYTES = 2**26
 _NEW_SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}
@@ -120,4 +119,4 @@ def _text(text: str) -> bytes:
 
 
 def _padding(size: int) -> bytes:
-    return bytes(-size % _ALIGNMENT)
+    return bytes(-size % USUAL_ALIGNMENT)

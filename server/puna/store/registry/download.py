@@ -10,7 +10,6 @@ from http import HTTPStatus
 import httpx
 
 from puna.disk.digests import short_digest
-from puna.disk.space import require_free_space
 from puna.errors import ModelFileError, PunaError, UpstreamError
 from puna.store.blobs import Blobs
 from puna.store.dialects import START_BYTES
@@ -36,7 +35,7 @@ async def download_blobs(client: Client, sources: Mapping[Layer, httpx.URL], blo
     ]
     files.sort(key=lambda file: not file.is_gguf_model)
     needed = await asyncio.to_thread(missing_bytes, files)
-    await asyncio.to_thread(require_free_space, files[0].path.parent, needed, "the download")
+    await asyncio.to_thread(blobs.require_room, needed, "the download")
     for file in files:
         await download(client, file)
 
