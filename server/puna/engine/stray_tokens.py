@@ -38,7 +38,8 @@ def stray_tokens(vocabulary: Vocabulary) -> Strays:
 
 def spell_with_strays(vocabulary: Vocabulary, text: str) -> list[int]:
     """The last token may have space beyond the text."""
-    strays, tokens = stray_tokens(vocabulary), []
+    strays = stray_tokens(vocabulary)
+    tokens: list[int] = []
     while text:
         rest = text.encode()
         pieces = ((token, vocabulary.piece(token)) for token in strays.get(rest[:1], ()))
