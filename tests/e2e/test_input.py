@@ -143,6 +143,9 @@ def test_every_route_says_what_is_wrong_with_a_malformed_body(server, body, caus
 def test_a_small_body_that_would_take_gigabytes_is_refused(server):
     containers = b'{"a": [%b{}]}' % (b"{}," * limits.MOST_CONTAINERS)
     assert "lists and objects" in refusal(send(server, "/api/chat", containers), 413)
+    third = '{"a": [%s[]]}' % ("[]," * (limits.MOST_CONTAINERS // 3))
+    calls = [{"type": "function_call", "name": "f", "arguments": third}] * 3
+    assert "lists and objects" in refusal(ask(server, "/v1/responses", input=calls), 413)
 
 
 @pytest.mark.parametrize("path", READERS)

@@ -1,4 +1,4 @@
-"""What `make test-fuzz` runs. FUZZ_SECONDS is each campaign's time."""
+"""What `make test-fuzz` runs. FUZZ_SECONDS is the time of each campaign that is random."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from tests.e2e.harness import HELLO_TEXT, running
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "120"))
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.timeout(SECONDS + 600)
+pytestmark = pytest.mark.timeout(SECONDS + 1800)
 
 
 @pytest.fixture(autouse=True)
@@ -26,22 +26,30 @@ def _only_loopback():
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run it with `make test-fuzz`"
 
 
-def test_no_request_that_the_spec_suggests_breaks_the_server(tmp_path):
+def schemathesis(server, *flags):
+    command = [
+        *(Path(sys.executable).with_name("schemathesis"), "run"),
+        str(server.http.base_url.join("/openapi.json")),
+        *("--mode=all", "--no-shrink", "--request-timeout=120", "--suppress-health-check=all"),
+        "--checks=no_fault_of_the_servers,content_type_conformance,response_schema_conformance",
+        *flags,
+    ]
+    hooks = {"SCHEMATHESIS_HOOKS": str(ROOT / "tests/fuzz/hooks.py")}
+    return subprocess.run(command, cwd=server.folder, env=os.environ | hooks).returncode
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--phases=examples,coverage"], ["--phases=fuzzing", f"--max-time={SECONDS}"]],
+    ids=["every boundary", "at random"],
+)
+def test_no_request_that_the_spec_suggests_breaks_the_server(tmp_path, flags):
     with running(tmp_path) as server:
         create_example_models(server)
-        command = [
-            *(Path(sys.executable).with_name("schemathesis"), "run"),
-            str(server.http.base_url.join("/openapi.json")),
-            *(f"--max-time={SECONDS}", "--request-timeout=120", "--mode=all", "--no-shrink"),
-            f"--phases={os.environ.get('FUZZ_PHASES', 'examples,coverage,fuzzing')}",
-            "--checks=no_fault_of_the_servers,content_type_conformance,response_schema_conformance",
-            "--suppress-health-check=all",
-        ]
-        hooks = {"SCHEMATHESIS_HOOKS": str(ROOT / "tests/fuzz/hooks.py")}
-        result = subprocess.run(command, cwd=tmp_path, env=os.environ | hooks)
+        status = schemathesis(server, *flags)
         statuses = Counter(re.findall(r"INFO [A-Z]+ \S+ (\d+) duration_ms", server.log))
         print("Answers by status:", dict(sorted(statuses.items())))
-        assert result.returncode == 0
+        assert status == 0
         assert server.generate(GENERATOR)["response"] == HELLO_TEXT
         assert lost_workers(server) == 0
         assert not re.search(r'^ +File "', server.log, re.MULTILINE), "the log has a traceback"

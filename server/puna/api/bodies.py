@@ -10,7 +10,7 @@ from typing import TypeVar
 from fastapi import Request
 
 from puna.api.compression import CODINGS, decompress
-from puna.api.json_text import parse_json
+from puna.api.json_text import begin_tally, parse_json
 from puna.errors import BadRequestError, TooLargeError
 from puna.limits import LARGEST_BODY
 from puna.service import Service
@@ -40,6 +40,7 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         data += chunk
     is_packed = coding in CODINGS
     request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
+    begin_tally()
 
     def read() -> Body:
         text = decompress(data, coding, LARGEST_BODY + 1) if is_packed else data

@@ -10,6 +10,8 @@ import re
 import sys
 from array import array
 from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import accumulate
 
 from puna.errors import BadRequestError, TooLargeError
@@ -22,6 +24,20 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _HALF = re.compile(r"[\ud800-\udfff]")  # the parser has joined those that make a pair
 _DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # as signed bytes
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
+
+
+@dataclass(slots=True)
+class _Tally:
+    values: int = 0
+    containers: int = 0
+
+
+_requests_tally: ContextVar[_Tally] = ContextVar("tally")
+
+
+def begin_tally() -> None:
+    """From now on this request's texts share the limits, as a call's arguments are JSON in JSON."""
+    _requests_tally.set(_Tally())
 
 
 def parse_json(data: bytes | bytearray) -> object:
@@ -55,7 +71,8 @@ _decoder = json.JSONDecoder(
 
 def _check_shape(text: str) -> None:
     """Before anything is built."""
-    depth, values, containers = 0, 1, 0
+    depth, tally = 0, _requests_tally.get(_Tally())
+    tally.values += 1
     for part in _outside_strings(text):
         changes = array("b", part.encode().translate(_DEPTH_CHANGES, _NOT_STRUCTURE))
         opened, closed = changes.count(1), changes.count(-1)
@@ -64,11 +81,13 @@ def _check_shape(text: str) -> None:
                 f"the request body is nested more than {DEEPEST_NESTING} levels deep"
             )
         depth += opened - closed
-        if (containers := containers + opened) > MOST_CONTAINERS:
+        tally.containers += opened
+        tally.values += len(changes) - closed
+        if tally.containers > MOST_CONTAINERS:
             raise TooLargeError(
                 f"the request body is over the limit of {MOST_CONTAINERS} lists and objects"
             )
-        if (values := values + len(changes) - closed) > MOST_VALUES:
+        if tally.values > MOST_VALUES:
             raise TooLargeError(f"the request body is over the limit of {MOST_VALUES} values")
 
 
