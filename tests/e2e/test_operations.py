@@ -125,12 +125,6 @@ def test_only_three_routes_are_open(stranger):
             assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
 
 
-def test_health_names_no_model_to_a_stranger(server, stranger, hello):
-    server.generate(hello)
-    assert stranger.get("/health").json().keys() == {"status", "slots_idle", "slots_processing"}
-    assert hello in [each["model"] for each in server.get("/health")["models"]]
-
-
 def test_a_page_that_a_proxy_serves_under_the_apis_own_name_is_let_in(server):
     def status(origin, host):
         return server.http.get("/api/ps", headers={"Origin": origin, "Host": host}).status_code
@@ -189,6 +183,12 @@ def test_a_request_has_one_line_and_its_id_is_on_those_that_it_causes(server, he
     caused = "\n".join(line["message"] for line in logged(server, request_id=request_id))
     for part in (f"loaded {hello}", "llama_model_loader", "colour"):
         assert part in caused
+
+
+def test_health_names_no_model_to_a_stranger(server, stranger, hello):
+    server.generate(hello)
+    assert stranger.get("/health").json().keys() == {"status", "slots_idle", "slots_processing"}
+    assert hello in [each["model"] for each in server.get("/health")["models"]]
 
 
 def test_what_happens_after_a_request_is_not_put_down_to_it(server):
