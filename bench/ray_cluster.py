@@ -16,6 +16,7 @@ import psutil
 ADDRESS = "127.0.0.1:6379"  # the namespace has every port free
 NODE_CPUS = 2
 _STARTING_SECONDS = 180
+_TRIES = 4  # Ray gives a node's agent 15 s to start, which a busy machine can miss
 
 
 class RayCluster:
@@ -53,6 +54,14 @@ class RayCluster:
         self.nodes.pop(name).wait()
 
     def _start(self, name: str, wrapper: tuple[str, ...], *arguments: str) -> None:
+        for _ in range(_TRIES):
+            if self._has_started(name, wrapper, arguments):
+                return
+            self.kill(name)
+        log = (self.folder / name / "log").read_text()
+        raise RuntimeError(f"the node {name} did not start:\n{log}")
+
+    def _has_started(self, name: str, wrapper: tuple[str, ...], arguments: tuple[str, ...]) -> bool:
         own = self.folder / name
         own.mkdir(exist_ok=True)
         command = [*wrapper, sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
@@ -69,8 +78,9 @@ class RayCluster:
         deadline = time.monotonic() + _STARTING_SECONDS
         while "Ray runtime started" not in log.read_text():
             if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"the node {name} did not start:\n{log.read_text()}")
+                return False
             time.sleep(0.1)
+        return True
 
 
 @contextmanager
