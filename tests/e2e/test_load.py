@@ -26,7 +26,8 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(server):
     """It goes on with the alphabet from its prompt's last letter, round and round."""
-    name = server.create(ALPHABET, gguf={"then": "repeat", "context_length": 2**20})
+    gguf = {"then": "repeat", "context_length": 2**20}
+    name = server.create(ALPHABET, gguf=gguf, parameters={"num_thread": 1})
     server.generate(name, options={"num_predict": 1})
     return name
 

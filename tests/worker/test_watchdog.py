@@ -1,34 +1,25 @@
 import asyncio
 import math
-import os
 import time
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
 
 from puna.errors import WorkerDiedError
-from puna.worker.child import Child
 from puna.worker.watchdog import watch_for_hangs
-from tests.worker.odd_child import compute
+from tests.worker.odd_child import compute, odd_child
 
 TIMEOUT = 0.2
 
 
 @asynccontextmanager
 async def watched(patience=1, timeout=TIMEOUT):
-    paths = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    child = Child("tests.worker.odd_child", "the child", {"PYTHONPATH": os.pathsep.join(paths)})
-    try:
-        await child.call(partial(compute, 0))
+    async with odd_child() as child:
         child.patience = patience
         watch_for_hangs(child, int, timeout)
         yield child
-    finally:
-        child.stop("the test is over")
-        await child.life
 
 
 def test_a_step_of_many_timeouts_is_no_hang_but_a_wait_for_nothing_is():

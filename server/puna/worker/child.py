@@ -19,7 +19,7 @@ from puna.worker.channel import LENGTH, frame
 from puna.worker.child_log import ChildLog
 from puna.worker.effort import Effort
 from puna.worker.lifeline import Lifeline
-from puna.worker.link import Link
+from puna.worker.link import ANSWERS_PER_TURN, Link
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Child(Link, asyncio.Protocol):
             self._environment.pop(secret, None)
         self.exit_code: int | None = None
         self._received = bytearray()
+        self._is_behind = False  # with what it has received
         self._unsent: list[bytes] = []
         self._transport: asyncio.Transport | None = None
         self._process: asyncio.subprocess.Process | None = None
@@ -82,19 +83,33 @@ class Child(Link, asyncio.Protocol):
         self._send_off = asyncio.create_task(self._kill_if_late(seconds))
 
     def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= LENGTH.size:
-            end = LENGTH.size + LENGTH.unpack_from(received)[0]
-            if len(received) < end:
-                return
-            answers = pickle.loads(received[LENGTH.size : end])
-            del received[:end]
-            for request_id, answer, is_last in answers:
-                self._receive(request_id, answer, is_last)
+        self._received += data
+        if not self._is_behind:
+            self._deliver()
 
     def connection_lost(self, _error: Exception | None) -> None:
         self._disconnected.set()
+
+    def _deliver(self) -> None:
+        """Past a turn's worth, the rest waits, and so in the end does the child."""
+        received, count = self._received, 0
+        while len(received) >= LENGTH.size and count < ANSWERS_PER_TURN:
+            end = LENGTH.size + LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                break
+            answers = pickle.loads(received[LENGTH.size : end])
+            del received[:end]
+            count += len(answers)
+            for request_id, answer, is_last in answers:
+                self._receive(request_id, answer, is_last)
+        assert self._transport
+        if count >= ANSWERS_PER_TURN:
+            self._is_behind = True
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._deliver)
+        elif self._is_behind:
+            self._is_behind = False
+            self._transport.resume_reading()
 
     def _send(self, request_id: int, request: object) -> None:
         data = frame((request_id, request))

@@ -12,6 +12,10 @@ from puna.errors import PunaError, WorkerDiedError
 from puna.tracing import current_trace
 from puna.worker.channel import Cancel
 
+# Answers that are handled before the event loop gets a turn. A fast model would otherwise keep
+# every other request waiting.
+ANSWERS_PER_TURN = 128
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -35,6 +39,8 @@ class Inbox:
         self._arrival: asyncio.Future[None] | None = None
 
     async def next(self) -> Any:
+        if self._answers and not len(self._answers) % ANSWERS_PER_TURN:
+            await asyncio.sleep(0)
         while not self._answers:
             await self._next_arrival()
         answer = self._answers.popleft()
