@@ -138,6 +138,21 @@ def test_an_interrupted_comparison_resumes_with_the_same_figures(real, llama, st
     assert not list(real.folder.glob("home/perplexity/v1/*"))
 
 
+def test_a_run_ends_with_its_worker_and_resumes_in_the_next(real, llama):
+    body = {"model": llama, "text": letters(2000 * CTX), "ctx": CTX}
+    with real.http.stream("POST", "/api/perplexity", json=body) as response:
+        lines = map(json.loads, response.iter_lines())
+        next(each for each in lines if each["perplexity"])
+        for worker in real.children():
+            worker.kill()
+        *_, last = lines
+    assert "died (signal 9" in last["error"]
+    [result] = real.call("/api/perplexity", **body, chunks=4)["results"]
+    assert result["resumed_chunks"] == 4
+    [again] = real.call("/api/perplexity", **body, chunks=4, resume=False)["results"]
+    assert (again["perplexity"], again["resumed_chunks"]) == (result["perplexity"], 0)
+
+
 def test_a_run_is_counted_in_memory_and_ends_beside_a_reply_that_never_does(real, llama):
     def size():
         return next(each["size"] for each in real.get("/api/ps")["models"] if each["name"] == llama)

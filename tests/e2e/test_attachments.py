@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.attachments import image_file, saved, write_adapter, write_projector, write_seeing_model
 from tests.e2e.harness import BRACKETS, assistant, user
+from tests.importing.fake_hub import fake_hub
 from tests.store.ollama_ggufs import FOLDER
 
 CAT, DOG = (base64.b64encode(image_file(seed)).decode() for seed in (1, 2))
@@ -167,6 +168,17 @@ def test_ollamas_gemma3_sees_with_the_tensors_inside_it(server):
     cat, dog = (server.generate(model, images=[image], **SHORT) for image in (CAT, DOG))
     assert cat["prompt_eval_count"] > 256
     assert score(cat) != score(dog)
+
+
+def test_a_hub_repo_is_pulled_with_its_projector(new_server, tmp_path):
+    (repo := tmp_path / "repo").mkdir()
+    write_seeing_model(repo / "seer-F32.gguf")
+    write_projector(repo / "mmproj-seer-F32.gguf")
+    with fake_hub({"me/seer": repo}) as hub:
+        server = new_server(HF_ENDPOINT=hub.url)
+        server.call("/api/pull", model="hf.co/me/seer")
+    reply = server.generate("hf.co/me/seer", images=[CAT], **SHORT)
+    assert reply["prompt_eval_count"] > IMAGE_TOKENS
 
 
 def test_a_modelfile_adds_an_adapter_that_shares_the_worker_and_no_kv(server, seer, folder):

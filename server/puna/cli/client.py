@@ -95,8 +95,9 @@ def connect(settings: Settings | None = None) -> Iterator[Client]:
 
 def _as_json(body: dict[str, object]) -> dict[str, Any]:
     fields = {key: value for key, value in body.items() if value is not None}
-    # Escaped to ASCII, as an argument that is not valid UTF-8 has no other encoding.
-    return {"content": json.dumps(fields), "headers": {"Content-Type": "application/json"}}
+    # An argument that is not valid UTF-8 has surrogates, which this spells as JSON's escapes.
+    content = json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")
+    return {"content": content, "headers": {"Content-Type": "application/json"}}
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
