@@ -142,7 +142,7 @@ def _work(request: EmbedRequest, model: Model, options: Options, limit: int) -> 
         request.truncate,
         normalise=request.query is None and (request.normalise or is_own_last_step),
         dimensions=request.dimensions or None,
-        threads=options.num_thread if options.num_thread > 0 else None,
+        threads=options.threads,
         adapters=model.adapters,
     )
 

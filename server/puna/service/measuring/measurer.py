@@ -121,7 +121,7 @@ class Measurer:
             key, resident = next(self._keys), lease.resident
             resident.num_ctx = resident.num_ctx or assignment.length
             subject.warn(*resident.warnings_for(subject.booking))
-            threads = max(0, subject.options.num_thread)
+            threads = subject.options.threads or 0
             request = StartScoring(key, assignment, subject.model.adapters, threads)
             try:
                 await lease.worker.child.call(request)
