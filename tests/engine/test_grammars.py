@@ -58,6 +58,8 @@ leaves = st.sampled_from([
     {"type": "string", "pattern": "^[a-c]{2}$"},
     {"$ref": "#/$defs/named"},
     {"allOf": [{"$ref": "#/$defs/named"}, record(extra=FLAG)]},
+    {"oneOf": [{"const": 1, "title": "One"}, {"const": 2, "title": "Two"}]},
+    record(id=FLAG) | {"oneOf": [record(kind={"const": 1}), record(kind={"const": 2})]},
     {"oneOf": [record(left=FLAG), record(right=FLAG)]},
     {"oneOf": [record(kind={"const": 1}), record(kind={"const": 2}, more=FLAG)]},
 ])  # fmt: skip
@@ -157,6 +159,7 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf"),
         (schema_grammar({"oneOf": [record(a=FLAG), record(a=FLAG, b=FLAG)]}), "oneOf.*branch 2"),
         (schema_grammar({"$ref": "#/$defs/absent"}), "absent"),
+        (schema_grammar({"$ref": "other.json"}), r"\$ref.*other.json"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
         (schema_grammar({"type": "string", "pattern": "(?!x)"}), "pattern"),

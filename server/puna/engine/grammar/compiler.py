@@ -11,7 +11,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 from puna.engine.grammar.matcher import Matcher
-from puna.engine.grammar.schemas import OverlapError, tightened
+from puna.engine.grammar.one_of import ADVICE, OverlapError
+from puna.engine.grammar.schemas import tightened
 from puna.errors import BadRequestError
 from puna.limits import check_grammar_length
 from puna.llama.spelling import spell
@@ -79,6 +80,10 @@ class Compiler:
 def _cause(error: str, *, has_schema: bool) -> str:
     if error.startswith("NoExtension"):
         return "no text can match it"
+    if "coerce_one_of" in error:
+        return f"oneOf: a value may match two of its branches; {ADVICE}"
+    if has_schema and error.startswith("Resource "):
+        return f"$ref: {error.split()[1][:200]} is outside the schema, and nothing is fetched"
     keyword = "pattern: " if has_schema and error.startswith("regex parse error") else ""
     return keyword + " ".join(error.split())[:400]
 
