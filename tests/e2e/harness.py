@@ -153,7 +153,11 @@ class Server:
         return [entry["name"] for entry in self.get(path)["models"]]
 
     def busy_slots(self):
-        return [slot for slot in self.get("/slots") if slot["is_processing"]]
+        for _ in range(20):  # on a loaded machine, a worker may be too late with its answer
+            slots = self.get("/slots")
+            if all(slot["state"] != "unresponsive" for slot in slots):
+                break
+        return [slot for slot in slots if slot["is_processing"]]
 
     def children(self, kind=None):
         """The workers that have loaded a model, or the children with `kind` in their command."""

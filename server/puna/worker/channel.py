@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from puna.errors import PunaError
 
 LENGTH = struct.Struct("<I")
+_BACKLOG_BYTES = 32 * 1024
 Answer = tuple[int, Any, bool]
 Tell = Callable[[object], None]  # sends an answer that is not the last
 
@@ -58,6 +59,10 @@ class Parent:
                 self._socket.sendall(data)
         except OSError:
             _exit()
+
+    def limit_backlog(self) -> None:
+        """For a child that can outrun the front, as each answer waits behind all that is unread."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BACKLOG_BYTES)
 
     def answer(self, request_id: int, work: Callable[[], object]) -> None:
         """Send the result of `work`, or the fault that it raises, as the last answer."""

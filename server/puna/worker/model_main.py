@@ -79,6 +79,7 @@ class ModelWorker:
         self._parent.send([(self._load_id, loaded, False)])
         if self._embedder:
             self._embedder.run()
+        self._parent.limit_backlog()
         self._is_stepping, delay = bool(self._load.engine), None
         while True:
             if delay != 0:
