@@ -15,6 +15,17 @@ STREAMED_ERROR = re.compile(r'^(data: )?\{"(error"|type":"error")', re.MULTILINE
 
 
 @schemathesis.hook
+def before_load_schema(_context, spec):
+    """Without what only adds cases. tests/e2e/test_input.py tries the large limits."""
+    for schema in spec["components"]["schemas"].values():
+        schema.pop("allOf", None)  # the options again, beside a dialect's own fields
+        for field in schema["properties"].values():
+            for shape in (field, *field.get("anyOf", ())):
+                for limit in ("maxItems", "maxProperties"):
+                    shape.pop(limit, None)
+
+
+@schemathesis.hook
 def before_call(_context, case, _arguments):
     """A body that is random throughout stops at its first fault, or at an unknown model."""
     example = EXAMPLES[case.operation.label]
