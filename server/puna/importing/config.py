@@ -23,7 +23,7 @@ from puna.importing.architectures import (
     Size,
 )
 from puna.importing.encoders import EncoderConfig
-from puna.importing.files import WAY_OUT, damaged, read_json
+from puna.importing.files import LOST_SUBFOLDERS, WAY_OUT, damaged, read_json
 from puna.importing.rope import Rope
 
 CONFIG_FILE = "config.json"
@@ -168,11 +168,7 @@ def _read_decoder(path: Path) -> ModelConfig:
 
 def _check_identity(identity: Identity) -> None:
     if not identity.class_name:
-        # `ollama create` drops the names of subfolders, so another config.json can take its place.
-        raise ModelFileError(
-            f"{CONFIG_FILE} names no architecture; if a subfolder of the checkpoint has a "
-            f"{CONFIG_FILE} too, use `puna create`, or move that one away"
-        )
+        raise ModelFileError(f"{CONFIG_FILE} names no architecture; {LOST_SUBFOLDERS}")
     if identity.class_name not in ARCHITECTURES | ENCODERS:
         raise ModelFileError(
             f"the architecture {identity.class_name} cannot be converted from safetensors "

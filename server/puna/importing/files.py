@@ -14,6 +14,10 @@ WAY_OUT = (
     "get a GGUF of this model, or make one with llama.cpp's convert_hf_to_gguf.py, "
     "and add it with `puna create`"
 )
+LOST_SUBFOLDERS = (
+    "`ollama create` sends config.json and a subfolder's, such as 1_Pooling/config.json, under one "
+    "name, so use `puna create`"
+)
 
 _LARGEST_SMALL_FILE = 256 * 2**20
 _LFS_POINTER_START = b"version https://git-lfs"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from puna.errors import ModelFileError
 from puna.importing.config import CONFIG_FILE, ModelConfig
 from puna.importing.encoders import EncoderConfig
-from puna.importing.files import WAY_OUT, read_json
+from puna.importing.files import LOST_SUBFOLDERS, WAY_OUT, read_json
 
 MODULES_FILE = "modules.json"
 POOLING_FILE = f"1_Pooling/{CONFIG_FILE}"
@@ -74,8 +74,7 @@ def read_pooling(folder: Path, config: ModelConfig | EncoderConfig) -> Pooling |
         raise _unsupported(MODULES_FILE, f"pooling settings that are not in {POOLING_FILE}")
     if not (folder / POOLING_FILE).exists():
         raise ModelFileError(
-            f"the checkpoint has no {POOLING_FILE}, which {MODULES_FILE} lists; "
-            "`ollama create` may leave it out, so use `puna create`"
+            f"the checkpoint has no {POOLING_FILE}, which {MODULES_FILE} lists; {LOST_SUBFOLDERS}"
         )
     modes = read_json(folder / POOLING_FILE, _Settings).modes
     if len(modes) != 1 or modes[0] not in _MODES:

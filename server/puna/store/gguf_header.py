@@ -6,7 +6,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -62,6 +62,7 @@ class Contents:
 
     metadata: dict[str, Any]
     tensors: list[Tensor]
+    _by_name: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def architecture(self) -> str:
@@ -104,7 +105,9 @@ class Contents:
         return value if isinstance(value, str) else ""
 
     def tensor(self, name: str) -> Tensor | None:
-        return next((tensor for tensor in self.tensors if tensor.name == name), None)
+        if not self._by_name:
+            self._by_name.update({each.name: each for each in reversed(self.tensors)})
+        return self._by_name.get(name)
 
     def length(self, key: str) -> int:
         """Of an array, or 0."""

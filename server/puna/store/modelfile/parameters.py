@@ -27,7 +27,7 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _INTEGER_WITH_EXPONENT = re.compile(r"-?[1-9](\.[0-9]+)?e\+(0[6-9]|1[0-8])")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LARGEST_FLOAT32 = 3.4028235e38
-BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+_BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
 def _integer(text: str) -> int:
@@ -45,8 +45,8 @@ def _decimal(text: str) -> float:
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() in BOOLEANS:
-        return BOOLEANS[text.lower()]
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
     raise ValueError("true or false")
 
 
