@@ -192,10 +192,10 @@ def test_a_fault_is_named_before_the_run(measure, llama, arguments, words):
     assert words in result.err
 
 
-def test_a_plot_without_matplotlib_names_the_extra(measure, monkeypatch):
+def test_a_plot_without_matplotlib_says_what_to_install(measure, monkeypatch):
     monkeypatch.delitem(sys.modules, "puna.cli.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'puna[plot]'" in measure("any", "--plot", "curves.svg").err
+    assert "pip install matplotlib" in measure("any", "--plot", "curves.svg").err
 
 
 def test_a_scale_makes_room_for_a_prompt_beyond_the_trained_length(real, llama):

@@ -65,7 +65,7 @@ def _plotter(path: Path) -> Callable[[Sequence[Reply]], None]:
         from puna.cli.plot import check_destination, draw_curves
     except ImportError as error:
         raise PunaError(
-            f"--plot needs matplotlib ({error}); install it with: pip install 'puna[plot]'"
+            f"--plot needs matplotlib ({error}); install it with: pip install matplotlib"
         ) from None
     check_destination(path)
     return partial(draw_curves, path=path)
