@@ -26,3 +26,8 @@ def front(cluster):
             assert "Traceback" not in server.log, server.log
 
     return start
+
+
+def pytest_itemcollected(item):
+    """The usual limit would have to cover the cluster's start too."""
+    item.add_marker(pytest.mark.timeout(900))
