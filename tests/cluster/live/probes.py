@@ -1,6 +1,6 @@
 import re
 
-from tests.e2e.harness import has_ended
+import psutil
 
 PATIENCE = 180  # seconds
 
@@ -20,5 +20,11 @@ def all_workers(cluster):
 
 
 def workers_on(cluster, node):
-    alive = [each for each in cluster.processes_of(node) if not has_ended(each)]
-    return [each for each in alive if "puna.worker.model_main" in each.cmdline()]
+    return list(filter(_is_worker, cluster.processes_of(node)))
+
+
+def _is_worker(process):
+    try:
+        return "puna.worker.model_main" in process.cmdline()
+    except psutil.NoSuchProcess:  # or a zombie
+        return False

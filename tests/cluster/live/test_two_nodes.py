@@ -130,7 +130,7 @@ def test_requests_go_round_a_frozen_replica_until_it_answers_again(server, model
 
 
 def test_a_node_killed_under_load_leaves_no_request_hanging(server, model, cluster):
-    pairs, is_over = 2000, threading.Event()
+    pairs, is_over, begun = 2000, threading.Event(), threading.Semaphore(0)
     options = {"num_predict": 2 * pairs, "draft_num_predict": 0}
 
     def whole(prompt):
@@ -140,19 +140,24 @@ def test_a_node_killed_under_load_leaves_no_request_hanging(server, model, clust
         asked = {"model": model, "prompt": prompt, "options": options | FOR_EVER}
         with server.http.stream("POST", "/api/generate", json=asked) as response:
             lines = map(json.loads, response.iter_lines())
+            next(lines)
+            begun.release()
             return next(line for line in lines if "error" in line or is_over.is_set())
 
     def generating():
-        slots = server.get("/slots")
-        return Counter(slot["node"] for slot in slots if slot.get("generated_tokens", 0) > 20)
+        """Not by /slots, which may give up on replicas that leave the front no core."""
+        (state,) = server.get("/health")["models"]
+        return {each["node"]: each["slots_processing"] for each in state["replicas"]}
 
     server.call("/api/cache/clear")
     with ThreadPoolExecutor(4) as clients, ExitStack() as ending:
         ending.callback(is_over.set)
         streams = [clients.submit(last_line, prompt) for prompt in "12"]
-        assert eventually(lambda: generating() == {"a": 1, "b": 1})
+        assert all(begun.acquire(timeout=PATIENCE) for _ in streams)
+        assert generating() == {"a": 1, "b": 1}
         wholes = [clients.submit(whole, prompt) for prompt in "34"]
         assert eventually(lambda: generating() == {"a": 2, "b": 2})
+        server.get("/slots")  # which follows them to the replicas
         cluster.kill("b")
         assert [each.result(PATIENCE) for each in wholes] == ["".join(TICK_TOCK) * pairs] * 2
     running, cut = sorted((each.result() for each in streams), key=lambda line: "error" in line)
