@@ -167,6 +167,12 @@ def _shapes(conversation: Conversation, thinking_keys: tuple[str, ...]) -> Itera
             for call in entry.get("tool_calls", ()):  # as text, which is OpenAI's form
                 call["function"]["arguments"] = _to_json(call["function"]["arguments"])
         yield shape
+    if any(each.tool_calls and not each.content for each in conversation.messages):
+        shape = usual()
+        for entry in shape["messages"]:
+            if "tool_calls" in entry:  # looked into without asking whether there is any
+                entry["content"] = entry["content"] or " "
+        yield shape
 
 
 def _messages(

@@ -173,6 +173,11 @@ def test_a_template_that_refuses_not_to_think_still_shows_its_calls():
     assert split(expecting(source, think=None), '[RUN]book[WITH]{"code": "A"}')[2] == BOOKED
 
 
+def test_a_template_that_trips_on_empty_content_still_shows_its_calls():
+    source = jinja("[RUN]" + OBJECT, thought="{{ m.content[0].thought }}")
+    assert split(expecting(source), "[RUN]" + BOOK)[2] == BOOKED
+
+
 def test_a_sample_call_in_the_prompt_is_not_taken_for_the_end_of_a_real_one():
     sample = "Write calls so. " * 20 + '<do>[{"name": "f"}]</do><over><turn>assistant:'
     source = jinja(OBJECT, before="<do>[", after="]</do>").partition("{% if add_gen")[0]
