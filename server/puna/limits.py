@@ -17,6 +17,8 @@ MOST_BIASES = 2**19  # twice the largest vocabularies
 MOST_STOPS = 256
 LONGEST_STOP = 1024
 LONGEST_GRAMMAR = 2**20  # characters, with all its parts
+MOST_OPTIONAL_PROPERTIES = 2048  # of one object in a schema that is enforced
+COMPILING_SECONDS = 60  # of a grammar
 
 
 def over_limit(count: int, limit: int) -> str:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from puna.engine.thinking import ThinkingMeter
 from puna.errors import BadRequestError
-from puna.limits import LONGEST_GRAMMAR
+from puna.limits import LONGEST_GRAMMAR, MOST_OPTIONAL_PROPERTIES
 from puna.llama.spelling import spell
 from puna.types import Grammar, ThinkingBudget
 from tests.engine.conftest import grammars_of
@@ -21,6 +21,10 @@ FLAG = {"type": "boolean"}
 
 def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def optional_flags(count):
+    return {"properties": {f"k{number}": FLAG for number in range(count)}}
 
 
 def schema_grammar(schema):
@@ -162,6 +166,7 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"$ref": "other.json"}), r"\$ref.*other.json"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
+        (schema_grammar(optional_flags(MOST_OPTIONAL_PROPERTIES + 1)), "properties.*2049"),
         (schema_grammar({"type": "string", "pattern": "(?!x)"}), "pattern"),
         (schema_grammar({"$ref": "#"}), "no text can match"),
         (Grammar("regex", "(", "format"), "unclosed"),
@@ -172,6 +177,16 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
 def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, grammar, cause):
     with pytest.raises(BadRequestError, match=f"^format: .*{cause}"):
         grammars_of(vocabulary).matcher(grammar)
+
+
+def test_an_object_may_have_hundreds_of_optional_properties(allows):
+    assert allows(optional_flags(700), {"k0": True, "k699": False})
+
+
+def test_a_grammar_that_is_too_long_in_compiling_is_refused(vocabulary, monkeypatch):
+    monkeypatch.setattr("puna.engine.grammar.compiler.COMPILING_SECONDS", 0)
+    with pytest.raises(BadRequestError, match=r"^format: it is too complex"):
+        grammars_of(vocabulary).matcher(schema_grammar(optional_flags(701)))
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(allows):

@@ -10,11 +10,12 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
+from puna.engine.grammar import UnenforceableError
 from puna.engine.grammar.matcher import Matcher
-from puna.engine.grammar.one_of import ADVICE, OverlapError
+from puna.engine.grammar.one_of import ADVICE
 from puna.engine.grammar.schemas import tightened
 from puna.errors import BadRequestError
-from puna.limits import check_grammar_length
+from puna.limits import COMPILING_SECONDS, MOST_OPTIONAL_PROPERTIES, check_grammar_length
 from puna.llama.spelling import spell
 from puna.llama.vocabulary import Vocabulary
 from puna.marker_search import MarkerSearch
@@ -24,6 +25,7 @@ _REMEMBERED_GRAMMARS = 64
 # llguidance recurses along a chain of rules or references, and an overflow would end the process.
 # This holds the longest that a grammar has room for, and only what is touched takes memory.
 _STACK_BYTES = 2**29
+_MOST_ITEMS_IN_A_ROW = 10 * MOST_OPTIONAL_PROPERTIES  # each takes four of the parser's
 _SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 # Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -45,14 +47,20 @@ class Compiler:
             return Matcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
 
     def _compile_on_deep_stack(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
-        with ThreadPoolExecutor(1) as thread:
-            with self._lock:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiling = thread.submit(self._compile, grammar)
-                finally:
-                    threading.stack_size(usual)
-            return compiling.result()
+        thread = ThreadPoolExecutor(1)
+        with self._lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiling = thread.submit(self._compile, grammar)
+            finally:
+                threading.stack_size(usual)
+        thread.shutdown(wait=False)
+        try:
+            return compiling.result(COMPILING_SECONDS)
+        except TimeoutError:  # llguidance cannot be interrupted, but the request can end
+            raise BadRequestError(
+                f"{grammar.field}: it is too complex: it was not compiled in {COMPILING_SECONDS} s"
+            ) from None
 
     def _compile(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
         parts = list(_flattened("", grammar))
@@ -63,7 +71,7 @@ class Compiler:
             self._tokenizer,
             json.dumps({"grammars": definitions}),
             log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
+            limits=LLParserLimits(verbose_errors=False, max_items_in_row=_MOST_ITEMS_IN_A_ROW),
         )
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
@@ -101,7 +109,7 @@ def _definition(grammar: Grammar) -> dict[str, Any]:
         if grammar.syntax == "regex":
             return dict(json.loads(LLMatcher.grammar_from_regex(grammar.source))["grammars"][0])
         return {"lark_grammar": any_to_lark(grammar.source.removeprefix("\ufeff"))}
-    except OverlapError as error:
+    except UnenforceableError as error:
         raise BadRequestError(f"{grammar.field}: it cannot be enforced: {error}") from None
     except RecursionError:
         raise BadRequestError(f"{grammar.field}: it is nested too deeply") from None

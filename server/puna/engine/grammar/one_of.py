@@ -4,14 +4,11 @@ from dataclasses import dataclass
 from itertools import combinations, permutations
 from typing import Any
 
+from puna.engine.grammar import UnenforceableError
 from puna.engine.grammar.references import Schema, of_type, parts_of
 
 ADVICE = "use anyOf, or give the branches a required key that tells them apart"
 _MOST_BRANCHES = 256  # that are compared here, pair by pair
-
-
-class OverlapError(Exception):
-    pass
 
 
 def are_exclusive(root: Schema, schema: Schema) -> bool:
@@ -30,7 +27,7 @@ def refuse_overlap(root: Schema, schema: Schema) -> None:
     for (i, one), (j, other) in permutations(enumerate(_shapes(root, schema), 1), 2):
         has_keys = other.required <= one.required | one.keys.keys()
         if one.keys and other.is_open and has_keys and not one.differs_in_a_key(other):
-            raise OverlapError(
+            raise UnenforceableError(
                 f"oneOf: an object of branch {i} could also match branch {j}; {ADVICE}"
             )
 

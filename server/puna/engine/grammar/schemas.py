@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from puna.engine.grammar import UnenforceableError
 from puna.engine.grammar.one_of import are_exclusive, refuse_overlap
 from puna.engine.grammar.references import BRANCHES, Schema, of_type, parts_of, resolve
+from puna.limits import MOST_OPTIONAL_PROPERTIES
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
@@ -57,6 +59,7 @@ class _Rewriter:
                 refuse_overlap(self._root, schema)
         if not is_branch and (is_joined or "properties" in schema):
             _close(result, parts_of(self._root, schema))
+        _check_width(result)
         return result
 
     def _open_copy(self, reference: Any) -> Any:
@@ -66,6 +69,17 @@ class _Rewriter:
             name = self._copy_names[reference] = f"{_OPEN_COPY}{len(self._copy_names)}"
             self.open_copies[name] = self.rewrite(target, is_branch=True)
         return f"#/$defs/{self._copy_names[reference]}"
+
+
+def _check_width(schema: Schema) -> None:
+    """Compiling takes time by the square of their number."""
+    required = {name for name in of_type(schema, "required", list) if isinstance(name, str)}
+    count = len(of_type(schema, "properties", dict).keys() - required)
+    if count > MOST_OPTIONAL_PROPERTIES:
+        raise UnenforceableError(
+            f"properties: an object has {count} optional ones, which is over the limit of "
+            f"{MOST_OPTIONAL_PROPERTIES}"
+        )
 
 
 def _matters(schema: Schema, key: str) -> bool:
