@@ -7,7 +7,15 @@ from pathlib import Path
 
 from bench.chart import draw_chart
 from bench.report import Results, format_report
-from bench.servers import PUNA, Contestant, find_contestants, find_embedder, find_model, serving
+from bench.servers import (
+    PUNA,
+    Contestant,
+    Running,
+    find_contestants,
+    find_embedder,
+    find_model,
+    serving,
+)
 from bench.workloads import WORKLOADS, Workload
 
 
@@ -36,15 +44,22 @@ def run_round(
         for server in servers:
             server.settle()
         for workload in workloads:
-            print(f"round {number}, {workload.name}, ms:", end="")
-            for server in servers:
-                if server.contestant.only in (None, workload.name):
-                    name = server.contestant.name
-                    seconds = workload.run(server, random.Random(f"{workload.name} {number}"))
-                    server.settle()
-                    results.record(workload.name, name, seconds, server.resident_bytes())
-                    print(f"  {name} {seconds * 1000:.1f}", end="", flush=True)
-            print()
+            for turn in range(workload.turns):
+                take_turns(
+                    f"{number}.{turn + 1}" if turn else str(number), workload, servers, results
+                )
+
+
+def take_turns(label: str, workload: Workload, servers: list[Running], results: Results) -> None:
+    print(f"round {label}, {workload.name}, ms:", end="")
+    for server in servers:
+        if server.contestant.only in (None, workload.name):
+            name = server.contestant.name
+            seconds = workload.run(server, random.Random(f"{workload.name} {label}"))
+            server.settle()
+            results.record(workload.name, name, seconds, server.resident_bytes())
+            print(f"  {name} {seconds * 1000:.1f}", end="", flush=True)
+    print()
 
 
 def main() -> None:

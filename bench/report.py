@@ -48,7 +48,7 @@ def _ratios(
     rounds = [theirs / ours for theirs, ours in zip(times[best], times[PUNA], strict=True)]
     return [
         f"**{ratio:.2f}**",
-        f"{min(rounds):.2f} to {max(rounds):.2f}",
+        f"{min(rounds):.2f} to {max(rounds):.2f}" if len(rounds) > 1 else "one round",
         f"{workload.target:.2f}, {'met' if ratio >= workload.target else 'MISSED'}",
         f"{medians['ollama'] / medians[PUNA]:.2f}" if "ollama" in medians else "",
     ]

@@ -52,6 +52,7 @@ class Workload:
     run: Callable[[Running, random.Random], float]
     is_long: bool = False  # some peer takes many times as long as for the others
     embeds: bool = False  # it runs on the embedding model
+    turns: int = 1  # in each round; more where the servers differ by less than the noise
 
 
 def document(dice: random.Random, words: int) -> str:
@@ -178,5 +179,5 @@ WORKLOADS = (
     Workload("edit", 1.0, _edit),
     Workload("json", 2, _json),
     Workload("resume", 10, _resume, is_long=True),
-    Workload("embed", 0.95, _embed, embeds=True),
+    Workload("embed", 0.95, _embed, embeds=True, turns=3),
 )

@@ -38,7 +38,7 @@ from puna.types import Generation
 from puna.worker.channel import as_puna_error
 from puna.worker.link import Inbox
 
-_BATCHES_PER_SECOND = 400  # from all of a model's replicas, which one front can keep up with
+_BATCHES_PER_SECOND = 200  # from all of a model's replicas, which one front can keep up with
 
 
 class Replica:
