@@ -24,6 +24,12 @@ function(puna_add_kernels)
         puna_add_kernel(attention.cpp ggml_compute_forward_flash_attn_ext=puna_attention)
         if(GGML_LLAMAFILE)
             puna_add_kernel(matmul.cpp llamafile_sgemm=puna_matmul)
+            # Its F16 tiles fill the registers already, and are slower unrolled.
+            set_property(
+                SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ggml/src/ggml-cpu/llamafile/sgemm.cpp
+                TARGET_DIRECTORY ggml-cpu
+                APPEND PROPERTY COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fno-unroll-loops>"
+            )
         endif()
     endif()
 endfunction()
