@@ -32,6 +32,15 @@ def test_a_step_of_many_timeouts_is_no_hang_but_a_wait_for_nothing_is():
     asyncio.run(scenario())
 
 
+def test_a_child_that_spins_for_ever_hangs_too():
+    async def scenario():
+        async with watched(timeout=TIMEOUT / 2) as child:
+            with pytest.raises(WorkerDiedError, match=r"hung.*made no progress for 1 s"):
+                await child.call(partial(compute, 1000))
+
+    asyncio.run(scenario())
+
+
 def test_patience_excuses_a_child_that_waits_but_not_one_that_is_stopped():
     async def scenario():
         async with watched(patience=math.inf) as child:

@@ -7,6 +7,7 @@ from llama_cpp import llama_cpp as lib
 from puna.errors import PunaError
 from puna.llama.log import transcribed
 from puna.llama.model import Model
+from puna.llama.pulse import take_pulse_of
 from puna.types import Adapter
 
 _FLASH_ATTENTION = {
@@ -34,6 +35,7 @@ class BaseContext:
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.kv_unified = True
         params.no_perf = True
+        take_pulse_of(params)
 
     def use_threads(self, threads: int | None) -> None:
         # Compute threads spin while they wait, so more of them than cores is ruinous.

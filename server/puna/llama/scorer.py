@@ -16,6 +16,7 @@ from llama_cpp import llama_cpp as lib
 from puna.llama.base_context import ComputeError
 from puna.llama.context import Context, Logits
 from puna.llama.likelihood import Prediction, nothing_packed
+from puna.llama.pulse import beat
 from puna.scores import PACKED_BYTES, Assignment, Batch, Score
 
 
@@ -59,7 +60,7 @@ class Scorer:
         # Dense attention is slower for several sequences, and lets one's NaN reach them all.
         self._sequences = context.slots if context.isolates_sequences else 1
         self.interruption = threading.Event()
-        self._should_abort = lib.ggml_abort_callback(lambda _: self.interruption.is_set())
+        self._should_abort = lib.ggml_abort_callback(self._is_interrupted)
         if not context.model.is_recurrent:  # whose state could not be put back
             lib.llama_set_abort_callback(context.pointer, self._should_abort, None)
 
@@ -83,6 +84,10 @@ class Scorer:
 
     def close(self) -> None:
         self._pool.shutdown()
+
+    def _is_interrupted(self, _: object) -> bool:
+        beat()
+        return self.interruption.is_set()
 
     def _begin_chunks(self) -> None:
         assignment, vocabulary = self._assignment, self.context.model.vocabulary

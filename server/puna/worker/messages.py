@@ -180,7 +180,10 @@ class ClearCache:
 
 @dataclass(frozen=True, slots=True)
 class Ping:
-    """Answered by the loop that computes, between two steps. Without one, at once."""
+    """Answered by the loop that computes, between two steps.
+
+    It is answered at once if there is no such loop, or a batch has advanced since the last ping.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ from puna.engine.outputs import Events
 from puna.engine.reply import Reply
 from puna.errors import PunaError
 from puna.llama.measuring import footprint
+from puna.llama.pulse import has_beaten
 from puna.sizes import Footprint
 from puna.types import Delta, Demand, Generation
 from puna.worker.channel import Cancel, Parent, as_puna_error
@@ -160,7 +161,9 @@ class ModelWorker:
     def _read(self, requests: Iterator[tuple[int, Request]]) -> None:
         for request_id, request in requests:
             try:
-                if not (self._embedder and self._embedder.take(request_id, request)):
+                if isinstance(request, Ping) and has_beaten():
+                    self._parent.send([(request_id, None, True)])
+                elif not (self._embedder and self._embedder.take(request_id, request)):
                     self._dispatch(request_id, request)
             except Exception as error:
                 self._parent.send([(request_id, as_puna_error(error), True)])

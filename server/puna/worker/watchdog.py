@@ -1,7 +1,8 @@
 """Tells a child that hangs from one that is slow, and kills the first kind.
 
 A child hangs when its loop does not come round to a ping, and the process does no work meanwhile.
-Either alone is normal: one step can take minutes, and an idle child does nothing.
+Either alone is normal: one step can take minutes, and an idle child does nothing. But threads that
+wait for each other or for a GPU spin, so work without an answer is believed only for a time.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Looks are counted, and not seconds, so that a machine that was asleep costs no child.
 _LOOKS = 4
+_SPINNING_PATIENCE = 10  # timeouts, as one operation of a large model can take a minute
 
 
 def watch_for_hangs(child: Link, ping: object, seconds: float) -> None:
@@ -30,26 +32,27 @@ def watch_for_hangs(child: Link, ping: object, seconds: float) -> None:
 
 async def _watch(child: Link, ping: object, seconds: float) -> None:
     with suppress(WorkerDiedError, psutil.Error):
-        while not await _hangs(child, ping, seconds / _LOOKS):
+        while not (symptom := await _symptom(child, ping, seconds)):
             pass
-        reason = (
-            f"{child.label} hung, and was killed: it neither answered nor worked for "
-            f"{seconds:g} s (PUNA_HANG_TIMEOUT)"
-        )
+        reason = f"{child.label} hung, and was killed: {symptom} (PUNA_HANG_TIMEOUT)"
         log.error("%s", reason)
         child.stop(reason)
 
 
-async def _hangs(child: Link, ping: object, interval: float) -> bool:
-    """False at the first look that finds an answer."""
-    effort, idle_looks = Effort(child.pid) if child.pid else None, 0.0
-    with child.open(ping) as answers:
-        while idle_looks < _LOOKS:
+async def _symptom(child: Link, ping: object, seconds: float) -> str:
+    """Empty at the first look that finds an answer."""
+    effort, interval = Effort(child.pid) if child.pid else None, seconds / _LOOKS
+    idle_looks = silent_looks = 0.0
+    while idle_looks < _LOOKS:
+        with child.open(ping) as answers:
             await asyncio.sleep(interval)
             if answers.is_complete or not effort:
-                return False
-            if effort.has_gone_on(interval):
-                idle_looks = 0
-            else:
-                idle_looks += 1 if effort.is_stopped else 1 / child.patience
-    return True
+                return ""
+        silent_looks += math.isfinite(child.patience)
+        if not effort.has_gone_on(interval):
+            idle_looks += 1 if effort.is_stopped else 1 / child.patience
+        elif silent_looks < _SPINNING_PATIENCE * _LOOKS:
+            idle_looks = 0
+        else:
+            return f"it was busy, but made no progress for {_SPINNING_PATIENCE * seconds:g} s"
+    return f"it neither answered nor worked for {seconds:g} s"
