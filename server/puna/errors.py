@@ -6,6 +6,7 @@ PunaError             500  something broke that the caller cannot mend
 │   ├── PromptTooLongError   a prompt does not fit, and may not be cut
 │   └── ModelFileError       a weights file or a checkpoint cannot be used
 ├── WorkerDiedError   500  a child process ended while it had work
+├── PrivateError      500  its message may quote a prompt or a reply, so it is not logged
 ├── NotFoundError     404
 ├── TooLargeError     413
 ├── ClientLeftError   499  as in nginx; only the log and the metrics see it
@@ -44,6 +45,10 @@ class ModelFileError(BadRequestError):
 
 
 class WorkerDiedError(PunaError):
+    pass
+
+
+class PrivateError(PunaError):
     pass
 
 

@@ -1,9 +1,12 @@
 import asyncio
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 
+from puna.api.responses import error_response
+from puna.errors import PunaError
 from puna.worker.link import ANSWERS_PER_TURN
 from tests.worker.odd_child import odd_child
 
@@ -34,3 +37,15 @@ def test_a_flood_of_answers_comes_whole_and_leaves_turns_for_others(is_read_late
     turns = asyncio.run(scenario())
     assert list(turns) == list(FLOOD)
     assert max(Counter(turns.values()).values()) < 3 * ANSWERS_PER_TURN
+
+
+def test_the_message_of_an_unforeseen_fault_reaches_its_client_and_not_the_log(caplog):
+    async def scenario():
+        async with odd_child() as child:
+            with pytest.raises(PunaError) as raised:
+                await child.call(partial(int, "my-diagnosis"))
+        return error_response("/api/chat", raised.value)
+
+    assert b"my-diagnosis" in asyncio.run(scenario()).body
+    assert "the child: ValueError" in caplog.messages
+    assert not any("my-diagnosis" in repr(vars(record)) for record in caplog.records)

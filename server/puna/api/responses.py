@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from puna.api.faults import error_body
-from puna.errors import BusyError, ClientLeftError, PunaError
+from puna.errors import BusyError, ClientLeftError, PrivateError, PunaError
 from puna.types import Delta, Progress
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,9 @@ def _named(error: Exception) -> PunaError:
             frames = "".join(traceback.format_tb(error.__traceback__)).splitlines()
             log.error("a request failed: %s", type(error).__name__, extra={"traceback": frames})
         return PunaError(f"{type(error).__name__}: {error}")
-    if error.status >= 500:
+    if isinstance(error, PrivateError):
+        log.error("a request failed; the cause may quote it, so only its client is told")
+    elif error.status >= 500:
         log.error("%s", error)
     return error
 

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from puna.errors import PunaError
+from puna.errors import PrivateError
 from puna.llama.vocabulary import Vocabulary
 
 # SentencePiece puts a space before a text, so this goes first to take it. No token goes on from it.
@@ -24,7 +24,7 @@ def spell(vocabulary: Vocabulary, text: str) -> list[int]:
     try:
         return [_byte_tokens(vocabulary)[byte] for byte in wanted]
     except KeyError:
-        raise PunaError(f"this model's vocabulary cannot spell {text[:40]!r}") from None
+        raise PrivateError(f"this model's vocabulary cannot spell {text[:40]!r}") from None
 
 
 @cache

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
-from puna.errors import PunaError
+from puna.errors import PrivateError, PunaError
 
 LENGTH = struct.Struct("<I")
 _BACKLOG_BYTES = 32 * 1024
@@ -87,8 +87,16 @@ def as_puna_error(error: Exception) -> PunaError:
     """An error that the front can unpickle. One that nobody planned for leaves its traceback."""
     if isinstance(error, PunaError):
         return error
-    traceback.print_exception(error)
-    return PunaError(f"{type(error).__name__}: {error}")
+    print_fault(error)
+    return PrivateError(f"{type(error).__name__}: {error}")
+
+
+def print_fault(error: Exception) -> None:
+    """Its traceback, without a message that could quote a request."""
+    is_plain = isinstance(error, OSError) or type(error) is PunaError
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    ending = type(error).__name__ + (f": {error}" if is_plain else "")
+    print(f"Traceback (most recent call last):\n{frames}{ending}", file=sys.stderr, flush=True)
 
 
 def _exit() -> NoReturn:

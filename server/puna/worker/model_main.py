@@ -8,7 +8,6 @@ import gc
 import os
 import queue
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -23,7 +22,7 @@ from puna.llama.measuring import footprint
 from puna.llama.pulse import has_beaten
 from puna.sizes import Footprint
 from puna.types import Delta, Demand, Generation
-from puna.worker.channel import Cancel, Parent, as_puna_error
+from puna.worker.channel import Cancel, Parent, as_puna_error, print_fault
 from puna.worker.embedding_loop import EmbeddingLoop
 from puna.worker.grammars import Grammars
 from puna.worker.loading import (
@@ -224,8 +223,8 @@ def main() -> None:
     parent = Parent()
     try:
         ModelWorker(parent, parent.requests()).run()
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print_fault(error)
         os._exit(1)  # at once, so that the front can tell the waiting requests why
 
 

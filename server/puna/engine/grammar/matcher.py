@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from puna.engine.stray_tokens import stray_tokens
-from puna.errors import PunaError
+from puna.errors import PrivateError
 from puna.llama.context import Logits
 from puna.llama.vocabulary import Vocabulary
 
@@ -81,5 +81,5 @@ class Matcher:
         if self._matcher.is_error():
             raise self._fault(" ".join(self._matcher.get_error().split())[:200])
 
-    def _fault(self, cause: str) -> PunaError:
-        return PunaError(f"{self._field}: the reply could not be held to it: {cause}")
+    def _fault(self, cause: str) -> PrivateError:
+        return PrivateError(f"{self._field}: the reply could not be held to it: {cause}")
