@@ -80,6 +80,14 @@ def test_requests_take_turns_in_a_cache_too_small_for_all(
         assert_as_alone(outcome, tokens, architecture)
 
 
+def test_a_long_reply_that_was_put_aside_catches_up_in_wide_batches(new_engine):
+    engine = new_engine(cells=256)
+    outcomes = [engine.submit([first, 9], 130) for first in (7, 8)]
+    engine.drain()
+    assert [outcome.finish.eval_count for outcome in outcomes] == [130, 130]
+    assert engine.steps < 150
+
+
 def test_what_cannot_fit_even_alone_is_told_so(new_engine):
     engine = new_engine(cells=256)
     cut, refused = engine.run(prompt(0, 250), 99), engine.run(prompt(1, 300))

@@ -31,7 +31,7 @@ class Reply:
         self.job = Job(
             request_id,
             list(request.prompt),
-            request.chunk_limit or len(request.prompt),
+            request.chunk_limit or len(request.prompt) + request.max_tokens,
             request.cache_use,
             [end for end, token in enumerate(request.prompt, 1) if token in self._end_tokens],
             request.is_lasting,
