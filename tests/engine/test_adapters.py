@@ -69,6 +69,17 @@ def test_a_bad_adapter_fails_alone(new_engine, adapted, assert_as_alone, flash_a
     assert_as_alone(plain, TEXT)
 
 
+def test_a_bad_adapter_in_the_first_cell_of_the_cache_fails_alone(
+    new_engine, adapted, assert_as_alone
+):
+    engine = new_engine()
+    poisoned = engine.submit(prompt(1, 1200), request=adapted(10, scale=np.nan))
+    plain = engine.submit(TEXT)
+    engine.drain()
+    assert "NaN" in str(poisoned.error)
+    assert_as_alone(plain, TEXT)
+
+
 def test_adapters_that_nobody_uses_make_way(new_engine, adapted):
     engine, first = new_engine(), adapted(20)
     before = engine.run(TEXT[:9], request=first)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from puna.llama.pulse import has_beaten
 from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 
 NO_POISON = {"logit_bias": ((POISON, -1e9),)}
@@ -122,3 +123,12 @@ def test_a_cancelled_request_gives_its_slot_to_the_next_in_one_step(new_engine):
     engine.engine.cancel(0)
     engine.engine.step()
     assert waiting.finish.eval_count == 1
+
+
+def test_a_batch_shows_other_threads_that_it_advances(new_engine):
+    engine = new_engine(cells=256, ceiling=512)
+    for length in (5, 300):  # the second is in a new context
+        has_beaten()
+        assert not has_beaten()
+        engine.run(prompt(length, length), 1)
+        assert has_beaten()

@@ -323,6 +323,16 @@ def test_a_sequence_that_gave_nan_is_not_kept(new_engine, files):
     assert (files(), engine.snapshots.tree.nodes) == ([], {})
 
 
+def test_nan_that_a_cancelled_prompt_left_on_disk_fails_no_other(new_engine, once):
+    engine = new_engine(poisoned=True, disk=PLENTY)
+    engine.submit([*DOCUMENT[:300], POISON, *DOCUMENT])
+    engine.engine.step()  # in a wide batch, NaN reaches earlier tokens too
+    engine.engine.cancel(0)
+    engine.engine.cache.flush()
+    engine.close()
+    assert once([*DOCUMENT[:300], 9], poisoned=True).error is None
+
+
 def warm(engine, tokens, *, pin=True):
     engine.run(tokens, 1, request={"is_lasting": True})
     while not engine.engine.cache.keep(tokens, pin=pin):

@@ -39,6 +39,7 @@ class Engine:
         self._grant = grant
         self._replies: dict[int, Reply] = {}
         self._costs = Costs()
+        self._may_have_stale_nan = False  # left by a job that ended without finite logits
         self.scheduler = Scheduler(
             slots=context.slots,
             capacity=context.capacity,
@@ -187,7 +188,7 @@ class Engine:
         """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
         for job in broken:
             self.cache.distrust(job)
-        if self._context.isolates_sequences:
+        if self._context.isolates_sequences and not any(map(self._may_be_a_victim, broken)):
             self._fail({job: not_finite(job) for job in broken})
             return
         # Dense attention multiplies every cell by its mask, so one NaN reaches all sequences,
@@ -196,6 +197,18 @@ class Engine:
         self.scheduler.restart_one_by_one()
         self._sync()
         self._context.wipe()
+        self._may_have_stale_nan = False
+
+    def _may_be_a_victim(self, job: Job) -> bool:
+        """Flash attention pads a wide batch with the cache's first cell, whoever wrote that.
+
+        A snapshot may be of a prompt that was cancelled before its NaN could show.
+        """
+        if job.generated or job.alone:
+            return False
+        others = self.scheduler.running.keys() - {job}
+        is_anyone_reading = any(not each.generated for each in others)
+        return is_anyone_reading or self._may_have_stale_nan or job.source != "a slot"
 
     def _fail(self, errors: dict[Job, PunaError]) -> None:
         for job in errors:
@@ -207,6 +220,7 @@ class Engine:
 
     def _end(self, job: Job, *, keep: bool = True) -> None:
         del self._replies[job.id]
+        self._may_have_stale_nan |= not (keep and job.generated)
         self.scheduler.remove(job, keep=keep)
         self._encoder.remove(job)
 

@@ -13,7 +13,7 @@ _CLEAR = ctypes.cast(ctypes.CDLL(None).sigemptyset, lib.ggml_abort_callback)
 
 
 def take_pulse_of(params: lib.llama_context_params) -> None:
-    params.abort_callback, params.abort_callback_data = _CLEAR, ctypes.addressof(_still)
+    params.abort_callback, params.abort_callback_data = _CLEAR, ctypes.cast(_still, ctypes.c_void_p)
 
 
 def beat() -> None:
