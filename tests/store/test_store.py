@@ -1,5 +1,6 @@
 import errno
 import json
+import operator
 import os
 import random
 import subprocess
@@ -19,6 +20,7 @@ from puna.store.manifests import WEIGHTS, Layer, Manifest, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.types import Message
+from tests.registry.fake_registry import digest_of
 
 name = ModelName.parse
 
@@ -88,6 +90,28 @@ def test_an_unreadable_manifest_hides_only_itself_and_protects_every_blob(store)
     assert [str(model.name) for model in store.list()] == ["good:latest"]
     store.delete(name("good"))
     assert store.blobs.has(layer.digest)
+
+
+def test_a_list_reads_only_what_has_changed_and_sees_it_at_once(store, monkeypatch):
+    def systems():
+        return sorted(model.recipe.system for model in store.list())
+
+    for model in "abcd":
+        store.write(name(model), Recipe([weights(store)], system=model))
+    a, b, c, _ = (store.read(name(model)).path for model in "abcd")
+    assert systems() == ["a", "b", "c", "d"]
+    written = a.stat()
+    a.write_bytes(b.read_bytes())  # in place, as Ollama writes, and within the clock's tick
+    os.utime(a, ns=(written.st_atime_ns, written.st_mtime_ns))
+    later = time.time() + 10
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert systems() == ["b", "b", "c", "d"]
+    assert all(map(operator.is_, store.list(), store.list()))
+    b.write_bytes(c.read_bytes())
+    os.utime(b, (1, 1))
+    c.unlink()
+    store.blobs.path(digest_of(b"d")).unlink()
+    assert systems() == ["b", "c"]
 
 
 def test_a_model_is_never_written_without_its_weights(store):

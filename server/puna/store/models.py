@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,7 +29,7 @@ from puna.store.manifests import (
 from puna.store.names import ModelName
 from puna.store.shelf import Shelf
 from puna.store.splits import parts_of
-from puna.store.stamps import Stamp, fingerprint
+from puna.store.stamps import Stamp, Stamped, fingerprint
 
 __all__ = ["Store", "StoredModel"]
 
@@ -44,6 +45,7 @@ class Store:
         self._folders = folders
         self._root = root
         self._claims = Claims()
+        self._listed: dict[Path, Stamped[StoredModel]] = {}
 
     def read(self, name: ModelName) -> StoredModel:
         shelf = self._shelf.stamp()
@@ -55,14 +57,16 @@ class Store:
 
     def list(self) -> list[StoredModel]:
         """Newest first. An unreadable model hides only itself."""
-        models, names = [], self._shelf.names()
+        listed, names = {}, self._shelf.names()
         for path in names.values():
             try:
-                models.append(self._read(path))
+                listed[path] = self._read_unless_listed(path)
             except NotFoundError:
                 pass  # deleted a moment ago
             except PunaError as error:
                 log.warning("%s", error)
+        self._listed = listed
+        models = [each.value for each in listed.values()]
         if self._folders:
             models += self._folders.list(taken={name.folded for name in names})
         return sorted(models, key=lambda model: -model.modified_at)
@@ -146,6 +150,15 @@ class Store:
         if self.blobs.strays.overdue():
             with self._locked():
                 self._prune(self.blobs.strays.overdue())
+
+    def _read_unless_listed(self, path: Path) -> Stamped[StoredModel]:
+        if (known := self._listed.get(path)) and known.is_current():
+            return known
+        read_at = time.time()
+        model = self._read(path)
+        small_layers = _digests(path) - {layer.digest for layer in model.recipe.files}
+        stamps = (*model.stamps, *(Stamp.of(self.blobs.path(each)) for each in small_layers))
+        return Stamped(model, stamps, read_at)
 
     def _read(self, path: Path) -> StoredModel:
         name = ModelName(*path.parts[-4:])

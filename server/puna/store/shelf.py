@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,9 +32,11 @@ class Shelf:
             if not parts:
                 yield folder
                 return
-            found = [path for path in _entries(folder) if path.name.lower() == parts[0].lower()]
-            for path in sorted(found, key=lambda path: path.name != parts[0]):
-                yield from matches(path, parts[1:])
+            found = [
+                each.name for each in _entries(folder) if each.name.lower() == parts[0].lower()
+            ]
+            for spelling in sorted(found, key=lambda spelling: spelling != parts[0]):
+                yield from matches(folder / spelling, parts[1:])
 
         return next(filter(Path.is_file, matches(self._root, name.parts)), None)
 
@@ -80,21 +83,24 @@ class Shelf:
         remove_abandoned_drafts(self._root)
 
 
-def _entries(folder: Path) -> list[Path]:
+def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """Not pathlib's, which would take most of the time of a list of many models."""
     try:
-        # No name starts with a dot; file managers leave such files behind.
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        with os.scandir(folder) as entries:
+            # No name starts with a dot; file managers leave such files behind.
+            visible = [entry for entry in entries if not entry.name.startswith(".")]
     except (FileNotFoundError, NotADirectoryError):
         return []
+    return sorted(visible, key=lambda entry: entry.name)
 
 
-def _files(folder: Path, depth: int, *, skips_faults: bool) -> Iterator[Path]:
+def _files(folder: Path | str, depth: int, *, skips_faults: bool) -> Iterator[Path]:
     try:
-        for path in _entries(folder):
+        for entry in _entries(folder):
             if depth > 1:
-                yield from _files(path, depth - 1, skips_faults=skips_faults)
-            elif path.is_file():
-                yield path
+                yield from _files(entry.path, depth - 1, skips_faults=skips_faults)
+            elif entry.is_file():
+                yield Path(entry.path)
     except OSError as error:
         if not skips_faults:
             raise

@@ -5,7 +5,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Generic, Self, TypeVar
+
+Value = TypeVar("Value")
+
+_TICK_SECONDS = 2  # of the coarsest file system's clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,23 @@ class Stamp:
 
     def is_current(self) -> bool:
         return self == self.of(self.path)
+
+
+@dataclass(frozen=True, slots=True)
+class Stamped(Generic[Value]):
+    """What was read from some files."""
+
+    value: Value
+    stamps: tuple[Stamp, ...]
+    read_at: float
+
+    def is_current(self) -> bool:
+        """A file that was new then may have been written again within the tick, to one size."""
+        settled_ns = (self.read_at - _TICK_SECONDS) * 1e9
+        return all(
+            each.inode and each.modified_ns < settled_ns and each.is_current()
+            for each in self.stamps
+        )
 
 
 def fingerprint(stamps: Iterable[Stamp]) -> str:
