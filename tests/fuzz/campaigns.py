@@ -13,6 +13,7 @@ import pytest
 from puna.api.openapi.operations import GENERATOR
 from tests.e2e.examples import create_example_models, lost_workers
 from tests.e2e.harness import HELLO_TEXT, running
+from tests.registry.fake_registry import fake_registry
 
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "120"))
 ROOT = Path(__file__).parents[2]
@@ -34,8 +35,9 @@ def schemathesis(server, *flags):
         "--checks=no_fault_of_the_servers,content_type_conformance,response_schema_conformance",
         *flags,
     ]
-    hooks = {"SCHEMATHESIS_HOOKS": str(ROOT / "tests/fuzz/hooks.py")}
-    return subprocess.run(command, cwd=server.folder, env=os.environ | hooks).returncode
+    with fake_registry() as registry:
+        hooks = {"SCHEMATHESIS_HOOKS": f"{ROOT}/tests/fuzz/hooks.py", "FUZZ_REGISTRY": registry.url}
+        return subprocess.run(command, cwd=server.folder, env=os.environ | hooks).returncode
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def schemathesis(server, *flags):
     ids=["every boundary", "at random"],
 )
 def test_no_request_that_the_spec_suggests_breaks_the_server(tmp_path, flags):
-    with running(tmp_path) as server:
+    with running(tmp_path, HOME=str(tmp_path)) as server:
         create_example_models(server)
         status = schemathesis(server, *flags)
         statuses = Counter(re.findall(r"INFO [A-Z]+ \S+ (\d+) duration_ms", server.log))

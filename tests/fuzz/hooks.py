@@ -1,16 +1,18 @@
 """Loaded by schemathesis: steers its requests to a model, and says what counts as a failure."""
 
+import os
 import random
 import re
 
 import schemathesis
 
-from puna.api.openapi.operations import OPERATIONS
+from puna.api.openapi.operations import GENERATOR, OPERATIONS
 
 EXAMPLES = {operation.route: operation.example for operation in OPERATIONS}
 NAMES = ("model", "destination")  # which are always the example's where a model could be lost
 WRITERS = ("/api/create", "/api/copy", "/api/delete")
-FETCHERS = ("/api/pull", "/api/push", "/api/create")  # no registry is there, which is a 502
+REMOTE_NAMES = {"/api/pull": ("model", "name"), "/api/push": ("model", "name")}
+REMOTE_NAMES |= {"/api/create": ("from",)}
 STREAMED_ERROR = re.compile(r'^(data: )?\{"(error"|type":"error")', re.MULTILINE)
 
 
@@ -37,12 +39,16 @@ def before_call(_context, case, _arguments):
         case.body = example | dict(dice.sample(fields, min(len(fields), dice.randint(1, 3))))
     if case.path in WRITERS or dice.random() < 0.9:
         case.body = case.body | {key: example[key] for key in NAMES if key in example}
+    for key, value in case.body.items():
+        is_remote = key.lower() in REMOTE_NAMES.get(case.path, ()) and isinstance(value, str)
+        if is_remote and value and (key, value) != ("from", GENERATOR):
+            case.body = case.body | {key: f"{os.environ['FUZZ_REGISTRY']}/fuzz/{value}"}
 
 
 @schemathesis.check
 def no_fault_of_the_servers(_context, response, case):
-    if case.path in FETCHERS and response.status_code in (200, 502):
-        return
+    if case.path in REMOTE_NAMES and response.status_code in (200, 502):
+        return  # the registry has no models, and speaks no https
     assert response.status_code < 500, "A fault of the server's"
     if response.status_code == 200:
         text = response.content.decode(errors="replace")
