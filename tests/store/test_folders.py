@@ -104,6 +104,16 @@ def test_the_identity_of_weights_changes_with_any_part(store, folder, whole, tmp
     assert len(seen) == 1 + len(parts)
 
 
+def test_a_burst_of_requests_shares_one_reading_of_a_model(store, folder, whole, tmp_path):
+    shutil.copy(whole, folder / "m.gguf")
+    catalog = Catalog(store, Settings(PUNA_HOME=tmp_path))
+
+    async def burst():
+        return await asyncio.gather(*(catalog.describe("m") for _ in range(20)))
+
+    assert len(set(map(id, asyncio.run(burst())))) == 1
+
+
 def test_a_stored_model_takes_the_name_of_a_file_until_it_is_deleted(store, folder, whole):
     path = shutil.copy(whole, folder / "m.gguf")
     before = store.read(name("m"))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
@@ -52,6 +53,7 @@ class Catalog:
         self._store = store
         self._translator = Translator(settings.home / "translations")
         self._known: dict[str, Model] = {}
+        self._reading = WeakValueDictionary[str, asyncio.Lock]()
         self._housekeeping: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -70,12 +72,15 @@ class Catalog:
 
     async def describe(self, name: str) -> Model:
         """The model, whose `weights` may not exist until `prepare` has run."""
-        model = self._known.get(name)
-        if not (model and model.stored.is_current()):
-            model = await asyncio.to_thread(self._read, ModelName.parse(name))
-            self._known[name] = model
-            if len(self._known) > _REMEMBERED_MODELS:
-                del self._known[next(iter(self._known))]
+        if model := self._remembered(name):
+            return model
+        # A burst would read the header once for each request, on every thread that there is.
+        async with self._reading.setdefault(name, asyncio.Lock()):
+            if not (model := self._remembered(name)):
+                model = await asyncio.to_thread(self._read, ModelName.parse(name))
+                self._known[name] = model
+                if len(self._known) > _REMEMBERED_MODELS:
+                    del self._known[next(iter(self._known))]
         return model
 
     async def prepare(self, model: Model) -> None:
@@ -92,6 +97,10 @@ class Catalog:
     async def delete(self, name: str) -> None:
         await asyncio.to_thread(self._store.delete, ModelName.parse(name))
         await self._tidy()
+
+    def _remembered(self, name: str) -> Model | None:
+        model = self._known.get(name)
+        return model if model and model.stored.is_current() else None
 
     async def _tidy_now_and_then(self) -> None:
         """Ollama, too, may remove the blob of a translation."""
