@@ -83,6 +83,15 @@ def test_too_large_a_body_is_refused_before_any_of_it_is_sent(server):
             assert (response.status, b"64 MiB" in response.read()) == (413, True), path
 
 
+@pytest.mark.parametrize("sent", [0, limits.LARGEST_BODY + 1])
+def test_a_refusal_reaches_a_client_that_asks_for_a_close_as_urllib_does(server, sent):
+    with connected(server) as connection:
+        headers = {"Connection": "close", "Content-Length": limits.LARGEST_BODY + 1}
+        connection.request("POST", "/api/chat", bytes(sent), headers)
+        with connection.sock.makefile("rb") as answer:
+            assert answer.read().startswith(b"HTTP/1.1 413")
+
+
 def test_a_chunked_body_is_refused_at_the_limit_though_it_has_not_ended(server):
     with connected(server) as connection:
         connection.request("POST", "/v1/messages", headers={"Transfer-Encoding": "chunked"})

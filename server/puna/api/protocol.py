@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1.1, with a limit on a request's head, and with offers to upgrade ignored."""
+"""uvicorn's HTTP/1.1, with a limit on a request's head, no upgrades, and a lingering close."""
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -9,9 +9,13 @@ from puna.limits import LARGEST_HEAD
 class Protocol(HttpToolsProtocol):
     """Java's client and `curl --http2` offer HTTP/2 with every request. httptools then takes the
     body for the new protocol's first bytes, so such a request is read again without its offer.
+
+    To close while a body is still coming resets the connection, and a client such as urllib then
+    never reads why it was refused. So the rest is read first, and dropped.
     """
 
     _head_size: int | None = None  # while one is being read
+    _closes_after_body = False
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -35,10 +39,21 @@ class Protocol(HttpToolsProtocol):
         self._head_size = None
         if not self._offers_upgrade():
             super().on_headers_complete()
+            self._closes_after_body, self.cycle.keep_alive = not self.cycle.keep_alive, True
 
     def on_message_complete(self) -> None:
         if not self._offers_upgrade():
             super().on_message_complete()
+        if self._closes_after_body:
+            self._closes_after_body = self.cycle.keep_alive = False
+            if self.cycle.response_complete:
+                self.transport.close()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        is_early = self._closes_after_body and self.cycle.response_complete
+        if is_early and not self.transport.is_closing():
+            self.transport.write_eof()  # for a client that reads to the end, and sends no more
 
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
