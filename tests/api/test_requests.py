@@ -11,7 +11,6 @@ from puna.api.images import decode_image
 from puna.api.openai.chat import ChatBody
 from puna.api.openai.completions import CompletionBody
 from puna.api.openai.fanning import variations
-from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.wire import ResponseBody
 from puna.errors import BadRequestError
 from puna.service.requests import ToolChoice
@@ -36,7 +35,7 @@ def completion(**fields):
 
 def response(**fields):
     body = ResponseBody.read({"input": "Hi"} | fields)
-    return body.to_request(Toolbox(body.tools))
+    return body.to_request(body.toolbox())
 
 
 def message(**fields):
@@ -157,6 +156,13 @@ def test_a_request_like_codexs_becomes_turns_and_functions():
     patch, ls = (tool["function"] for tool in conversation.tools)
     assert "start: A" in patch["parameters"]["properties"]["input"]["description"]
     assert (ls, conversation.think) == (LS | {"name": "fs__ls"}, "low")
+
+
+def test_codexs_tools_may_come_as_an_item_and_its_past_searches_are_left_out():
+    offer = {"type": "additional_tools", "role": "developer", "tools": CODEX["tools"]}
+    items = [offer, *CODEX["input"], {"type": "web_search_call", "status": "completed"}]
+    moved = response(**CODEX | {"input": items, "tools": None})
+    assert moved.conversation == response(**CODEX).conversation
 
 
 def test_a_chat_has_its_parts_joined_and_its_schemas_whole():

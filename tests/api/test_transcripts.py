@@ -15,7 +15,6 @@ from puna.api import responses
 from puna.api.anthropic.transcript import MessageTranscript
 from puna.api.anthropic.wire import MessagesBody
 from puna.api.openai.chat import ChatBody, ChatTranscript
-from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.transcript import ResponseTranscript
 from puna.api.openai.responses.wire import ResponseBody
 from puna.service.requests import Done, Started, Usage
@@ -47,7 +46,7 @@ def transcript_for(path):
     if path == MESSAGES:
         return MessageTranscript(MessagesBody.read(HI))
     body = ResponseBody.read({"model": "m", "input": "Hi", "tools": TOOLS})
-    return ResponseTranscript(body, body.to_request(Toolbox(TOOLS)), Toolbox(TOOLS))
+    return ResponseTranscript(body, body.to_request(body.toolbox()), body.toolbox())
 
 
 def serve(path, events, *, stream=True):

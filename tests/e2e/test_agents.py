@@ -40,6 +40,7 @@ TEMPLATE = (
     '"arguments": {{ .Function.Arguments }}}</tool_call>{{ end }}{{ end }}<|im_end|>'
     "{{ end }}{{ end }}"
 )
+CLIENT = {"api_key": "-", "max_retries": 0, "_strict_response_validation": True}
 ROUTES = {
     "/v1/chat/completions": lambda text: {"messages": [user(text)]},
     "/v1/completions": lambda text: {"prompt": text},
@@ -54,13 +55,20 @@ def url_of(server):
 
 @pytest.fixture(scope="module")
 def gpt(server):
-    with openai.OpenAI(base_url=f"{url_of(server)}/v1", api_key="-", max_retries=0) as client:
+    with openai.OpenAI(base_url=f"{url_of(server)}/v1", **CLIENT) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
+def complete(server):
+    """Not strictly, as the client's types lack the nulls that OpenAI itself sends."""
+    with openai.OpenAI(base_url=f"{url_of(server)}/v1", api_key="-", max_retries=0) as client:
+        yield client.completions.create
+
+
+@pytest.fixture(scope="module")
 def claude(server):
-    with anthropic.Anthropic(base_url=url_of(server), api_key="-", max_retries=0) as client:
+    with anthropic.Anthropic(base_url=url_of(server), **CLIENT) as client:
         yield client
 
 
@@ -207,43 +215,39 @@ def test_budget_tokens_closes_the_thinking(claude, agent):
     assert reply.content[0].thinking == "Let me"
 
 
-def test_n_replies_differ_repeat_with_a_seed_and_read_their_prompt_once(server, gpt, dice):
+def test_n_replies_differ_repeat_with_a_seed_and_read_their_prompt_once(server, complete, dice):
     request = {"model": dice, "prompt": prompt(1, 300), "n": 6, "max_tokens": 8, "seed": 5}
     request |= {"temperature": 100, "logit_bias": {"2": -1000}}
     logged = len(server.log)
-    first = gpt.completions.create(**request)
+    first = complete(**request)
     assert server.log[logged:].count(": 299 of 300 tokens from") == 5
     texts = [choice.text for choice in first.choices]
     assert len(set(texts)) == 6
     assert (first.usage.prompt_tokens, first.usage.completion_tokens) == (300, 48)
     assert first.usage.prompt_tokens_details.cached_tokens == 0
-    *chunks, last = gpt.completions.create(
-        **request, stream=True, stream_options={"include_usage": True}
-    )
+    *chunks, last = complete(**request, stream=True, stream_options={"include_usage": True})
     parts = [chunk.choices[0] for chunk in chunks]
     assert ["".join(p.text for p in parts if p.index == index) for index in range(6)] == texts
     assert last.usage.prompt_tokens_details.cached_tokens == 299
 
 
-def test_echo_scores_each_token_of_a_batch_of_ids_as_generating_it_did(gpt, dice):
+def test_echo_scores_each_token_of_a_batch_of_ids_as_generating_it_did(complete, dice):
     prompts = [prompt(2, 20), prompt(3, 7)]
     request = {"model": dice, "temperature": 0, "logprobs": 1, "frequency_penalty": 0}
-    reply = gpt.completions.create(**request, prompt=prompts, max_tokens=1, echo=True)
+    reply = complete(**request, prompt=prompts, max_tokens=1, echo=True)
     assert reply.usage.prompt_tokens == 27
     for choice, ids in zip(reply.choices, prompts, strict=True):
         scores = choice.logprobs
         assert len(scores.tokens) == len(scores.top_logprobs) == len(ids) + 1
         assert scores.token_logprobs[0] is None
-        forced = gpt.completions.create(
-            **request, prompt=ids[:-1], max_tokens=1, logit_bias={str(ids[-1]): 1000}
-        )
+        forced = complete(**request, prompt=ids[:-1], max_tokens=1, logit_bias={str(ids[-1]): 1000})
         [expected] = forced.choices[0].logprobs.token_logprobs
         assert scores.token_logprobs[-2] == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_echo_with_no_reply_gives_the_prompt_and_where_its_tokens_are(gpt, hello, stream):
-    reply = gpt.completions.create(
+def test_echo_with_no_reply_gives_the_prompt_and_where_its_tokens_are(complete, hello, stream):
+    reply = complete(
         model=hello, prompt="a é", echo=True, logprobs=0, max_tokens=0, n=2, stream=stream
     )
     choices = [chunk.choices[0] for chunk in reply][-2:] if stream else reply.choices
@@ -253,12 +257,12 @@ def test_echo_with_no_reply_gives_the_prompt_and_where_its_tokens_are(gpt, hello
     assert choices[0].logprobs.text_offset == [0, 0, 1, 2, 2]
 
 
-def test_a_completion_is_not_templated_and_takes_ollamas_options(gpt, hello):
+def test_a_completion_is_not_templated_and_takes_ollamas_options(complete, hello):
     extra = {"options": {"num_predict": 2}}
-    reply = gpt.completions.create(model=hello, prompt="Hi", extra_body=extra)
+    reply = complete(model=hello, prompt="Hi", extra_body=extra)
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("Hello,", 3)
     with pytest.raises(openai.BadRequestError, match="prompt: token id 99999 is outside"):
-        gpt.completions.create(model=hello, prompt=[5, 99999])
+        complete(model=hello, prompt=[5, 99999])
 
 
 def test_anthropics_stop_reason_says_what_ended_the_reply(claude, hello):
@@ -335,6 +339,18 @@ def test_a_fault_in_mid_stream_becomes_each_clients_exception(server, gpt, claud
     for library, stream in streams:
         with stream, pytest.raises(library.APIError, match="worker"):
             list(stream)
+
+
+def test_a_response_with_thinking_ends_well_though_its_model_was_deleted(server, gpt):
+    script, tags = ("<think>", "Hm", "."), {"added_tokens": ("<think>", "</think>")}
+    model = server.create(script, gguf=tags | {"then": "repeat"}, template=TEMPLATE)
+    options = {"options": {"num_thread": 1, "draft_num_predict": 0}}
+    stream = gpt.responses.create(
+        model=model, input="Hi", max_output_tokens=600, stream=True, extra_body=options
+    )
+    server.delete(model).raise_for_status()
+    *_, last = stream
+    assert (last.type, last.response.usage.output_tokens) == ("response.incomplete", 600)
 
 
 def test_more_choices_than_slots_all_come_and_share_one_reading(server, gpt, hello):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from itertools import chain
 
@@ -14,11 +14,11 @@ from puna.api.events import Event, without_reply
 from puna.api.openai.chat import ChatBody, ChatTranscript
 from puna.api.openai.completions import CompletionBody, CompletionTranscript, Prompt
 from puna.api.openai.fanning import side_by_side, variations
-from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.transcript import ResponseTranscript, ThinkingCount
 from puna.api.openai.responses.wire import ResponseBody
 from puna.api.responses import Line, json_response, timestamp
 from puna.api.routing import new_router
+from puna.errors import PunaError
 from puna.service import Service
 from puna.service.counting import count_prompt, count_text
 from puna.service.generation import check_token_ids
@@ -74,7 +74,7 @@ async def _text_of(prompt: Prompt, name: str, service: Service) -> str:
 @router.post("/responses")
 async def respond(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
-    toolbox = await aside_if_large(http, lambda: Toolbox(body.tools))
+    toolbox = await aside_if_large(http, body.toolbox)
     request = await aside_if_large(http, lambda: body.to_request(toolbox))
     events = _with_thinking_count(request, service_of(http))
     return ResponseTranscript(body, request, toolbox).respond(events, stream=body.stream)
@@ -89,14 +89,16 @@ async def _with_thinking_count(
             if isinstance(event, Delta) and event.thinking:
                 thinking.append(event.thinking)
             elif isinstance(event, Done) and thinking:
-                yield ThinkingCount(await count_text("".join(thinking), request.model, service))
+                # A whole reply is not lost for a count, as when its model was deleted meanwhile.
+                with suppress(PunaError):
+                    yield ThinkingCount(await count_text("".join(thinking), request.model, service))
             yield event
 
 
 @router.post("/responses/input_tokens")
 async def count_input(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
-    request = await aside_if_large(http, lambda: body.to_request(Toolbox(body.tools)))
+    request = await aside_if_large(http, lambda: body.to_request(body.toolbox()))
     count = await count_prompt(request, service_of(http))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -118,7 +120,7 @@ async def show_model(http: HttpRequest, name: str) -> Response:
 
 def _entry(name: str, model: StoredModel, http: HttpRequest) -> Line:
     if "anthropic-version" in http.headers:  # whose API has the same paths
-        created = timestamp(model.modified_at)
-        return {"id": name, "type": "model", "display_name": name, "created_at": created}
+        entry = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
+        return entry | {"created_at": timestamp(model.modified_at)}
     created_at = int(model.modified_at)
     return {"id": name, "object": "model", "created": created_at, "owned_by": model.name.namespace}

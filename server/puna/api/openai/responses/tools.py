@@ -48,11 +48,16 @@ class _Offer:
 
 
 class Toolbox:
-    def __init__(self, declared: list[dict[str, Any]]) -> None:
+    def __init__(self, declared: dict[str, list[dict[str, Any]]]) -> None:
+        """`declared` has each list of tools, by the name of its field."""
         self._offers: dict[str, _Offer] = {}
         built_in = []
-        for index, entry in enumerate(declared):
-            field = f"tools[{index}]"
+        entries = (
+            (f"{name}[{index}]", entry)
+            for name, tools in declared.items()
+            for index, entry in enumerate(tools)
+        )
+        for field, entry in entries:
             outer = Tool.read(entry, within=field)
             is_group = outer.type == "namespace"
             for tool in outer.tools if is_group else [outer]:

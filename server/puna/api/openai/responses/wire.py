@@ -1,12 +1,14 @@
 """The body of a request, and the conversation that its items make."""
 
 from dataclasses import replace
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from puna.api.agents import Body, think_for
+from puna.api.notices import warn_once
 from puna.api.openai.responses.tools import INPUT, Toolbox
 from puna.api.openai.wire import (
     Arguments,
@@ -60,6 +62,10 @@ class _Result(Fields):
     output: Parts = Field(default_factory=list)
 
 
+class _MoreTools(Fields):
+    tools: list[dict[str, Any]] = Field(max_length=MOST_TOOLS)
+
+
 def _message(item: dict[str, Any], field: str) -> Message:
     match kind := item.get("type") or ("message" if item.keys() != {"id"} else "item_reference"):
         case "message":
@@ -76,6 +82,11 @@ def _message(item: dict[str, Any], field: str) -> Message:
             result = _Result.read(item, within=field)
             message = message_of("tool", result.output, f"{field}.output")
             return replace(message, tool_call_id=result.call_id)
+        case "additional_tools":  # the toolbox has them
+            return Message("assistant")
+        case "web_search_call":  # in a history that began at OpenAI
+            warn_once("Puna has no built-in tools, so 'web_search_call' items are left out")
+            return Message("assistant")
         case "item_reference":
             raise BadRequestError(f"{field}: {_NOT_STORED}")
     raise BadRequestError(f"{field}.type: Puna cannot read an item of type {str(kind)[:64]!r}")
@@ -84,22 +95,22 @@ def _message(item: dict[str, Any], field: str) -> Message:
 def _in_turns(messages: list[Message]) -> list[Message]:
     """A turn's thinking, text and calls are items of their own, and were written as one reply."""
     turns: list[Message] = []
-    for message in messages:
-        if message == Message("assistant"):
-            continue
-        if not (turns and turns[-1].role == message.role == "assistant"):
-            turns.append(message)
-            continue
-        turn = turns[-1]
-        calls = (replace(call, index=len(turn.tool_calls)) for call in message.tool_calls)
-        turns[-1] = replace(
-            turn,
-            content="\n\n".join(filter(None, (turn.content, message.content))),
-            thinking="\n\n".join(filter(None, (turn.thinking, message.thinking))),
-            tool_calls=(*turn.tool_calls, *calls),
-            images=turn.images + message.images,
-        )
+    said = (message for message in messages if message != Message("assistant"))
+    for role, run in groupby(said, attrgetter("role")):
+        items = list(run)
+        turns += [_as_one_turn(items)] if role == "assistant" else items
     return turns
+
+
+def _as_one_turn(items: list[Message]) -> Message:
+    calls = (call for item in items for call in item.tool_calls)
+    return Message(
+        "assistant",
+        "\n\n".join(item.content for item in items if item.content),
+        "\n\n".join(item.thinking for item in items if item.thinking),
+        tuple(replace(call, index=index) for index, call in enumerate(calls)),
+        images=tuple(image for item in items for image in item.images),
+    )
 
 
 def _with_one_system(messages: list[Message]) -> list[Message]:
@@ -133,6 +144,15 @@ class ResponseBody(Body):
     top_logprobs: Integer = Field(0, ge=0, le=20)
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, Any] = Field(default_factory=dict)
+
+    def toolbox(self) -> Toolbox:
+        """For some models, Codex sends its tools as an item of the input."""
+        declared = {"tools": self.tools}
+        for index, item in enumerate(self.input):
+            if item.get("type") == "additional_tools":
+                field = f"input[{index}]"
+                declared[f"{field}.tools"] = _MoreTools.read(item, within=field).tools
+        return Toolbox(declared)
 
     def to_request(self, toolbox: Toolbox) -> Request:
         self.refuse(
