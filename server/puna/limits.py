@@ -4,6 +4,8 @@ from puna.errors import BadRequestError
 
 LARGEST_HEAD = 2**20  # the path and the headers, as in Ollama
 LARGEST_BODY = 64 * 2**20
+ALL_BODIES = 512 * 2**20  # in memory at once; past it, only bodies of a usual size are taken
+LARGEST_USUAL_BODY = 2**20
 DEEPEST_NESTING = 100
 # Two or three bytes of JSON can take a hundred in memory, so a body's size is not limit enough.
 MOST_VALUES = 2**22

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -10,6 +9,7 @@ from typing import TypeVar
 from fastapi import Request
 
 from puna.api.compression import CODINGS, decompress
+from puna.api.intake import hold_memory
 from puna.api.json_text import begin_tally, parse_json
 from puna.errors import BadRequestError, TooLargeError
 from puna.limits import LARGEST_BODY
@@ -21,9 +21,7 @@ Result = TypeVar("Result")
 
 _LARGEST_ON_THE_LOOP = 2**16
 # Their own, so that large bodies cannot take all the threads that read the store.
-# While one computes, each system call of another thread costs it a wait for the interpreter's lock.
-# At Python's 5 ms, to list fifty models would take seconds.
-_readers = ThreadPoolExecutor(2, "body", initializer=sys.setswitchinterval, initargs=(1e-4,))
+_readers = ThreadPoolExecutor(2, "body")
 
 
 def service_of(request: Request) -> Service:
@@ -37,10 +35,11 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
     data = bytearray()
     async for chunk in request.stream():
         _check_size(len(data) + len(chunk))
+        hold_memory(request.scope, len(data) + len(chunk))
         data += chunk
     is_packed = coding in CODINGS
     request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
-    begin_tally()
+    request.state.tally = begin_tally()
 
     def read() -> Body:
         text = decompress(data, coding, LARGEST_BODY + 1) if is_packed else data
@@ -57,7 +56,9 @@ async def aside_if_large(request: Request, work: Callable[[], Result]) -> Result
     if not request.state.is_large:
         return work()
     context = contextvars.copy_context()  # the log takes the request's id from it
-    return await asyncio.get_running_loop().run_in_executor(_readers, context.run, work)
+    result = await asyncio.get_running_loop().run_in_executor(_readers, context.run, work)
+    hold_memory(request.scope, request.state.tally.memory_bytes)
+    return result
 
 
 def _check_size(size: int) -> None:

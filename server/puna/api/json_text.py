@@ -27,17 +27,24 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
 
 
 @dataclass(slots=True)
-class _Tally:
+class Tally:
+    characters: int = 0
     values: int = 0
     containers: int = 0
 
+    @property
+    def memory_bytes(self) -> int:
+        """Roughly, once parsed and read into fields."""
+        return self.characters + 32 * self.values + 256 * self.containers
 
-_requests_tally: ContextVar[_Tally] = ContextVar("tally")
+
+_requests_tally: ContextVar[Tally] = ContextVar("tally")
 
 
-def begin_tally() -> None:
+def begin_tally() -> Tally:
     """From now on this request's texts share the limits, as a call's arguments are JSON in JSON."""
-    _requests_tally.set(_Tally())
+    _requests_tally.set(tally := Tally())
+    return tally
 
 
 def parse_json(data: bytes | bytearray) -> object:
@@ -71,7 +78,8 @@ _decoder = json.JSONDecoder(
 
 def _check_shape(text: str) -> None:
     """Before anything is built."""
-    depth, tally = 0, _requests_tally.get(_Tally())
+    depth, tally = 0, _requests_tally.get(Tally())
+    tally.characters += len(text)
     tally.values += 1
     for part in _outside_strings(text):
         changes = array("b", part.encode().translate(_DEPTH_CHANGES, _NOT_STRUCTURE))

@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Coroutine
 
@@ -94,6 +95,9 @@ async def _serve(settings: Settings, listener: socket.socket, models_to_pull: li
             return
         server = _Server(service)
         gc.freeze()  # a full collection would otherwise walk every import between two tokens
+        # While one thread computes, another waits this long for the interpreter's lock after each
+        # system call. At Python's 5 ms, to list fifty models beside busy streams takes seconds.
+        sys.setswitchinterval(1e-4)
         address = Address(settings.address.host, listener.getsockname()[1])
         log.info("Puna is ready on %s, with the models in %s", address.url, settings.models)
         # uvicorn raises the signal again after its shutdown, which would read as a failure.
