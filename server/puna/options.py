@@ -127,15 +127,17 @@ class Options(Fields):
         return self.num_predict if self.num_predict > 0 else None
 
 
-def merge_options(parameters: Mapping[str, Any], overrides: Mapping[str, Any]) -> Options:
+def merge_options(
+    parameters: Mapping[str, Any], overrides: Mapping[str, Any], *, within: str = "options"
+) -> Options:
     """A request's options over the model's parameters over the defaults, key by key."""
     if len(overrides) > MOST_OPTIONS:
-        raise BadRequestError(f"options: {over_limit(len(overrides), MOST_OPTIONS)}")
+        raise BadRequestError(f"{within}: {over_limit(len(overrides), MOST_OPTIONS)}")
     given = {key.lower(): value for key, value in overrides.items() if value is not None}
     for key, unset in _UNSET.items():
         if key in parameters and given.get(key) == unset:
             del given[key]
-    return Options.read({**parameters, **given}, within="options")
+    return Options.read({**parameters, **given}, within=within)
 
 
 def unknown_options(options: Mapping[str, Any]) -> list[str]:

@@ -167,6 +167,23 @@ def test_json_files_beside_a_gguf_are_named_and_left_out(server, tmp_path):
     assert server.chat("beside")["message"]["content"] == HELLO_TEXT
 
 
+def test_files_beside_a_base_that_are_no_projector_are_named_and_left_out(server, hello):
+    files = {"a.gguf": server.upload(b"other weights"), "mmproj.gguf": f"sha256:{'0' * 64}"}
+    lines = server.stream("/api/create", model="based", files=files, **{"from": hello})
+    assert lines[0]["status"].endswith("are not used: 'a.gguf', 'mmproj.gguf'")
+
+
+def test_a_fault_in_a_create_names_the_creates_own_field(server, hello, tmp_path):
+    digest = server.upload(write_model(tmp_path / "hello.gguf", HELLO).read_bytes())
+    for fields, start in (
+        ({"from": hello, "parameters": {"top_k": "many"}}, "parameters.top_k: must be"),
+        ({"from": hello, "files": {"a.gguf": "none"}}, "files: invalid digest"),
+        ({"files": {"../a.gguf": digest}}, "files: '../a.gguf' is not a path inside"),
+        ({"files": {"/a.gguf": digest}}, "files: '/a.gguf' is not a path inside"),
+    ):
+        assert server.error(400, "/api/create", model="faulty", **fields).startswith(start)
+
+
 def test_pytorch_pickles_are_refused_with_the_way_out(server):
     files = {"config.json": server.upload(b"{}"), "pytorch_model.bin": server.upload(b"PK\3\4")}
     assert "as safetensors" in server.error(400, "/api/create", model="pickled", files=files)

@@ -85,7 +85,7 @@ def test_files_in_a_subfolder_do_not_replace_those_beside_the_weights(make, fold
 @pytest.mark.parametrize("name", ["../config.json", "/config.json", "a/../../b", "..\\b", "C:\\b"])
 def test_a_name_that_leaves_the_folder_is_refused(make, folder, name):
     files = {path.name: path for path in folder.iterdir()} | {name: folder / "config.json"}
-    with pytest.raises(ModelFileError, match="is not a path inside the checkpoint's folder"):
+    with pytest.raises(ModelFileError, match="is not a path inside the model's folder"):
         make(source=Checkpoint(files))
 
 

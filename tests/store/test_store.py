@@ -278,7 +278,9 @@ def test_a_stray_file_among_the_manifests_is_not_listed_but_keeps_its_blobs(stor
     store.write(name("m"), Recipe([layer]))
     path = store.read(name("m")).path
     path.with_name("latest (copy)").write_bytes(path.read_bytes())
+    path.with_name("circle").symlink_to("circle")
     path.with_name(".DS_Store").write_bytes(b"\0")
+    assert len(store.list()) == 1
     store.delete(name("m"))
     assert (store.list(), store.blobs.has(layer.digest)) == ([], True)
 

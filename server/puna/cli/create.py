@@ -95,10 +95,9 @@ def _fault(
 def _check_instructions(modelfile: Modelfile, path: Path) -> None:
     for key, value in modelfile.parameters.items():
         try:
-            merge_options({}, {key: value})
+            merge_options({}, {key: value}, within="")
         except BadRequestError as error:
-            message = str(error).removeprefix("options.")
-            raise _fault(modelfile, path, f"PARAMETER {key}", message) from None
+            raise _fault(modelfile, path, f"PARAMETER {key}", error) from None
 
 
 def _sources(modelfile: Modelfile, path: Path) -> tuple[str | None, dict[str, Path]]:

@@ -1,20 +1,19 @@
 """Lays uploaded files out as a checkpoint's folder. No name can lead outside it."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from puna.disk.file_names import relative_path
 from puna.errors import ModelFileError
 from puna.importing.description import DESCRIPTION_FILES
 from puna.importing.safetensors import INDEX_FILE, SHARD_NAME
 
 _KNOWN_NAMES = {name.lower(): name for name in (*DESCRIPTION_FILES, INDEX_FILE)}
-_ESCAPE = re.compile(r"^/|^[A-Za-z]:|(?:^|/)\.\.(?:/|$)|\x00")
 
 
 def link_checkpoint(files: Mapping[str, Path], folder: Path) -> None:
     """Links those of `files` that a conversion reads, by their paths from the weights' folder."""
-    paths = {_relative_path(key): blob for key, blob in files.items()}
+    paths = {relative_path(key): blob for key, blob in files.items()}
     shards = [path for path in paths if path.suffix.lower() == ".safetensors"]
     root = min(shards, key=lambda path: (len(path.parts), path)).parent
     folder.mkdir()
@@ -25,13 +24,6 @@ def link_checkpoint(files: Mapping[str, Path], folder: Path) -> None:
                 (folder / name).symlink_to(blob.absolute())
             except FileExistsError:
                 raise ModelFileError(f"two files are named {name}") from None
-
-
-def _relative_path(key: str) -> PurePosixPath:
-    text = key.replace("\\", "/")
-    if _ESCAPE.search(text):
-        raise ModelFileError(f"{key[:200]!r} is not a path inside the checkpoint's folder")
-    return PurePosixPath(text)
 
 
 def _name_in_folder(path: PurePosixPath) -> str | None:

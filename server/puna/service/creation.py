@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from puna.chat.templates import Template
 from puna.config import Settings
+from puna.disk.file_names import relative_path
 from puna.disk.scratch import sweep_scratch
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.options import merge_options, unknown_options
@@ -139,6 +140,10 @@ class Creator:
         with _blaming("adapters"):
             source = with_adapters(source, self._store.blobs, creation.adapters)
             check_adapters(source, self._store.blobs)
+        for field_name, files in (("files", creation.files), ("adapters", creation.adapters)):
+            with _blaming(field_name):
+                for name in files:
+                    relative_path(name)  # as in Ollama, even where it never becomes a path
         return source
 
     def _weights(self, creation: Creation) -> Source:
@@ -146,7 +151,8 @@ class Creator:
             with _blaming("from"):
                 base = ModelName.parse(creation.base)
                 source = stored_source(self._store, base, with_header=bool(creation.quantize))
-            return with_projector(source, self._store.blobs, creation.files)
+            with _blaming("files"):
+                return with_projector(source, self._store.blobs, creation.files)
         if not creation.files:
             raise BadRequestError("neither 'from' nor 'files' was given")
         with _blaming("files"):
@@ -198,7 +204,8 @@ def _blaming(field_name: str) -> Iterator[None]:
 
 def _checked(parameters: dict[str, Any]) -> dict[str, Any]:
     """The known parameters, in the types that Ollama also reads."""
-    return merge_options({}, parameters).model_dump(mode="json", exclude_unset=True)
+    options = merge_options({}, parameters, within="parameters")
+    return options.model_dump(mode="json", exclude_unset=True)
 
 
 def _with_bar(progress: Progress) -> Progress:

@@ -1,6 +1,6 @@
 """What a new model starts from: a stored model, uploaded GGUFs, or an uploaded checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -98,13 +98,17 @@ def uploaded_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
 
 def with_projector(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Source:
     """A stored model takes a projector from the files, in place of its own, and nothing else."""
-    for digest in filter(blobs.has, files.values()):
-        with suppress(ModelFileError):
+    unused = set(files)
+    for name, digest in files.items():
+        with suppress(ModelFileError, FileNotFoundError):
             if is_projector(header := read_header(blobs.path(digest))):
                 kept = [layer for layer in source.recipe.files if layer.media_type != PROJECTOR]
                 layers = [*kept, _layer(PROJECTOR, digest, header)]
-                return replace(source, recipe=replace(source.recipe, files=layers))
-    return source
+                source = replace(source, recipe=replace(source.recipe, files=layers))
+                unused.remove(name)
+                break
+    reason = "beside `from`, only one uploaded projector counts"
+    return replace(source, warnings=_not_used(unused, reason))
 
 
 def with_adapters(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Source:
@@ -175,9 +179,13 @@ def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
             parts.append(header)
         if is_whole:
             layers.append(_layer(media_type, digest, header))
-    names = ", ".join(map(repr, sorted(unused)))[:200]
-    warnings = [f"a GGUF describes itself, so these files are not used: {names}"] if unused else []
+    warnings = _not_used(unused, "a GGUF describes itself")
     return Source(Recipe(layers), _one_model(parts), warnings=warnings)
+
+
+def _not_used(names: Collection[str], reason: str) -> list[str]:
+    shown = ", ".join(map(repr, sorted(names)))[:200]
+    return [f"{reason}, so these files are not used: {shown}"] if names else []
 
 
 def _not_weights(name: str, error: ModelFileError) -> ModelFileError:

@@ -99,8 +99,8 @@ def _files(folder: Path | str, depth: int, *, skips_faults: bool) -> Iterator[Pa
         for entry in _entries(folder):
             if depth > 1:
                 yield from _files(entry.path, depth - 1, skips_faults=skips_faults)
-            elif entry.is_file():
-                yield Path(entry.path)
+            elif (path := Path(entry.path)).is_file():
+                yield path
     except OSError as error:
         if not skips_faults:
             raise
