@@ -316,6 +316,17 @@ def test_files_removed_behind_a_workers_back_are_written_again(new_engine, tmp_p
         assert len(files()) == 3
 
 
+def test_an_idle_worker_stops_saving_what_keeps_being_evicted(new_engine, monkeypatch):
+    monkeypatch.setattr("puna.engine.cache.saver._PAUSE_SECONDS", 0)
+    engine = new_engine(ram=PLENTY, disk=PLENTY)
+    engine.run(DOCUMENT, 1)
+    for _ in range(20):
+        delay = engine.engine.cache.tend()
+        engine.snapshots.finish_chores()
+        engine.snapshots.losses += 1  # to another worker, which is saving its own again too
+    assert delay is None
+
+
 def test_a_sequence_that_gave_nan_is_not_kept(new_engine, files):
     engine = new_engine("jamba", poisoned=True, ram=PLENTY, disk=PLENTY)
     assert engine.run(chat(DOCUMENT[:300], [POISON], DOCUMENT[:300])).error

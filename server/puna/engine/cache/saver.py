@@ -27,6 +27,7 @@ _PAUSE_SECONDS, _PATIENCE_SECONDS = 0.25, 4
 _SHARE_OF_BUSY_TIME = 0.1
 _LONGEST_STALL_SECONDS = 0.1  # of running replies, for a slot that is about to be lost
 _WORTH_SAVING = 32  # new tokens, in a sequence too short for the disk
+_MOST_RETRIES = 3  # or two idle workers could evict each other's blocks for ever
 
 
 @dataclass(slots=True)
@@ -36,6 +37,7 @@ class _Debt:
     holding: Holding
     since: float
     steps: Iterator[None] | None  # None once it is paid
+    retries: int = 0  # after blocks were found gone from the disk
 
 
 class Saver:
@@ -93,7 +95,7 @@ class Saver:
         self.save(Holding(slot, job, position, is_idle=True))
 
     def _review(self, holdings: list[Holding], now: float) -> None:
-        old = self._debts if self._losses == self._snapshots.losses else {}
+        old, has_lost = self._debts, self._losses != self._snapshots.losses
         self._debts, self._losses = {}, self._snapshots.losses
         for holding in holdings:
             if not holding.is_idle:  # its last block is still growing
@@ -104,6 +106,8 @@ class Saver:
             if not debt or debt.holding != holding:
                 since = debt.since if debt and debt.steps else now
                 debt = _Debt(holding, 0 if holding.job.is_lasting else since, self._steps(holding))
+            elif has_lost and debt.retries < _MOST_RETRIES:
+                debt = _Debt(holding, debt.since, self._steps(holding), debt.retries + 1)
             self._debts[holding.slot] = debt
 
     def _pay(self, debt: _Debt, is_busy: bool) -> bool:

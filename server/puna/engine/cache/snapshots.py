@@ -105,9 +105,10 @@ class Snapshots:
             if written:
                 written.is_being_written, written.is_on_disk = False, True
                 self._backlog_bytes -= written.block.size
-            gone = [self.tree.nodes.get(name) for name in chore.result() or ()]
-            self.losses += bool(gone and not written)
-            for node in filter(None, gone):
+            gone = list(filter(None, map(self.tree.nodes.get, chore.result() or ())))
+            # What our own writes evicted is no loss: saving it again would only evict the rest.
+            self.losses += not written and any(node.is_on_disk for node in gone)
+            for node in gone:
                 node.is_on_disk = node.is_pinned = False
                 if node.contents is None:
                     self.discard(node)
