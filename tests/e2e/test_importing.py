@@ -184,6 +184,13 @@ def test_a_fault_in_a_create_names_the_creates_own_field(server, hello, tmp_path
         assert server.error(400, "/api/create", model="faulty", **fields).startswith(start)
 
 
+def test_a_base_that_has_lost_its_weights_is_blamed(server):
+    server.create(["Lost"], name="lost")
+    weights_of(server, "lost").unlink()
+    error = server.error(404, "/api/create", model="orphan", **{"from": "lost"})
+    assert error.startswith("from: the files of 'lost' are gone")
+
+
 def test_pytorch_pickles_are_refused_with_the_way_out(server):
     files = {"config.json": server.upload(b"{}"), "pytorch_model.bin": server.upload(b"PK\3\4")}
     assert "as safetensors" in server.error(400, "/api/create", model="pickled", files=files)

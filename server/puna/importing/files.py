@@ -11,8 +11,8 @@ from puna.errors import ModelFileError
 Shape = TypeVar("Shape")
 
 WAY_OUT = (
-    "get a GGUF of this model, or make one with llama.cpp's convert_hf_to_gguf.py, "
-    "and add it with `puna create`"
+    "if llama.cpp runs this model, get a GGUF of it or make one with convert_hf_to_gguf.py, "
+    "and add that with `puna create`"
 )
 LOST_SUBFOLDERS = (
     "`ollama create` sends config.json and a subfolder's, such as 1_Pooling/config.json, under one "

@@ -54,7 +54,6 @@ class TokenizerModel(BaseModel):
     merges: list[str] | list[tuple[str, str]] = []
     unk_token: str | None = None
     continuing_subword_prefix: str | None = None
-    byte_fallback: bool = False
     ignore_merges: bool = False
 
 

@@ -89,6 +89,8 @@ class Creator:
         if any(message.images for message in creation.messages):
             warnings.append("a model stores only the text of its messages, and not their images")
         async with AsyncExitStack() as stack:
+            if creation.base:
+                stack.enter_context(self._blaming_loss_of(creation.base, recipe.files))
             made = None
             if quantize and (dialect := source.dialect_to_translate()):
                 path = await stack.enter_async_context(
@@ -171,6 +173,18 @@ class Creator:
             parameters=recipe.parameters | _checked(creation.parameters),
             messages=creation.messages or recipe.messages,
         )
+
+    @contextmanager
+    def _blaming_loss_of(self, base: str, layers: list[Layer]) -> Iterator[None]:
+        try:
+            yield
+        except (PunaError, OSError):
+            if all(self._store.blobs.has(layer.digest) for layer in layers):
+                raise
+            raise NotFoundError(
+                f"from: the files of '{base}' are gone, as when it is deleted or replaced "
+                "meanwhile; pull or create it again"
+            ) from None
 
     def _write(self, name: ModelName, recipe: Recipe, made: MadeWeights | None) -> None:
         # One step, so that a client that leaves now cannot leave a blob without its manifest.

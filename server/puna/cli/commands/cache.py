@@ -51,7 +51,7 @@ def warm(
         typer.Option(help="Where requests will have it: raw is the start of a raw prompt."),
     ] = "system",
 ) -> None:
-    """Read a long system prompt or document now, so that no request has to."""
+    """Read a long system prompt or document ahead of requests."""
     from puna.cli.client import connect
     from puna.cli.progress import Steps
     from puna.cli.texts import read_file

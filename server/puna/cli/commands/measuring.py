@@ -47,7 +47,7 @@ def perplexity(
     restart: Annotated[bool, typer.Option("--restart", help="Do not resume a run.")] = False,
     option: Options = None,
 ) -> None:
-    """Measure models on a text, as llama.cpp does, and compare each with the first."""
+    """Measure models on a text, as llama.cpp does. Each is compared with the first."""
     from puna.cli.client import connect
     from puna.cli.options import read_options
     from puna.cli.perplexity import Wishes, report_perplexity

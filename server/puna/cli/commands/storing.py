@@ -40,7 +40,7 @@ def create(
     ] = None,
     quantize: Annotated[str, typer.Option("--quantize", "-q", help="A type such as q4_K_M.")] = "",
 ) -> None:
-    """Create a model from a Modelfile, or with none from the weights in this folder."""
+    """Create a model from a Modelfile. With none, from the weights in this folder."""
     from puna.cli.client import connect
     from puna.cli.create import create_model, find_modelfile
 
