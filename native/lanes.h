@@ -1,16 +1,32 @@
-// Eight floats at a time, with AVX2. Arithmetic uses plain operators.
+// Vectors of floats, on x86 with AVX2. Arithmetic uses plain operators.
 #pragma once
 
 #include <immintrin.h>
 
-using Lanes = __m256;
+#include <cstdint>
+
+// `Lanes` is for work that waits on memory. `Broad` is the widest that the processor has.
 constexpr int LANES = 8;
+#ifdef __AVX512BW__
+constexpr int BROAD_LANES = 16;
+#else
+constexpr int BROAD_LANES = 8;
+#endif
 constexpr int CACHE_LINE = 64;
+
+using Lanes = __m256;
+typedef float Broad __attribute__((vector_size(4 * BROAD_LANES), may_alias));
+typedef int32_t BroadIntegers __attribute__((vector_size(4 * BROAD_LANES), may_alias));
 
 inline Lanes splat(float value) { return _mm256_set1_ps(value); }
 inline Lanes load(const float * from) { return _mm256_loadu_ps(from); }
 inline void store(float * to, Lanes lanes) { _mm256_storeu_ps(to, lanes); }
-inline Lanes larger(Lanes a, Lanes b) { return _mm256_max_ps(a, b); }
+
+// Where `a` is NaN, `b`.
+template <class Vector>
+Vector larger(Vector a, Vector b) {
+    return a > b ? a : b;
+}
 
 inline Lanes load_halves(const void * from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i *>(from)));
@@ -43,13 +59,15 @@ inline Lanes totals(const Lanes * v) {
 
 // e to the x, within 3e-6. NaN stays NaN. It is 0 below -40, so that no product becomes a slow
 // denormal, and stops growing at 40.
-inline Lanes exponential(Lanes x) {
-    const Lanes matters = _mm256_cmp_ps(x, splat(-40), _CMP_NLT_UQ);
-    x = _mm256_min_ps(splat(40), _mm256_and_ps(x, matters));
-    const __m256i power = _mm256_cvtps_epi32(x * 1.44269504f);
-    const Lanes r = x - _mm256_cvtepi32_ps(power) * 0.69314718f;
-    const Lanes high = r * (r * (r * (1 / 720.0f) + 1 / 120.0f) + 1 / 24.0f) + 1 / 6.0f;
-    const Lanes series = r * (r * (r * high + 0.5f) + 1.0f) + 1.0f;
-    const __m256i bits = _mm256_slli_epi32(_mm256_add_epi32(power, _mm256_set1_epi32(127)), 23);
-    return _mm256_and_ps(series * _mm256_castsi256_ps(bits), matters);
+template <class Vector>
+Vector exponential(Vector x) {
+    using Integers = decltype(x < x);
+    const Integers is_negligible = x < -40.0f;
+    x = is_negligible ? Vector{} : x > 40.0f ? Vector{} + 40.0f : x;
+    // Adding 1.5 * 2^23 rounds a float to a whole number, and leaves that in its lowest bits.
+    const Integers power = Integers(x * 1.44269504f + 0x1.8p23f) - 0x4b400000;
+    const Vector r = x - __builtin_convertvector(power, Vector) * 0.69314718f;
+    const Vector high = r * (r * (r * (1 / 720.0f) + 1 / 120.0f) + 1 / 24.0f) + 1 / 6.0f;
+    const Vector series = r * (r * (r * high + 0.5f) + 1.0f) + 1.0f;
+    return is_negligible ? Vector{} : series * Vector((power + 127) << 23);
 }

@@ -16,7 +16,8 @@ def flash_attention(q, k, v, mask, rows, sinks, scale, cap, threads):
     """Arrays are [slice, token, head, size], and the caches [1, row, head, size], as in a model."""
     graph = Graph()
     inputs = [graph.apply("permute", graph.tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
-    inputs += [graph.tensor(mask[:, None])] + ([] if rows is None else [graph.tensor(rows)])
+    inputs.append(None if mask is None else graph.tensor(mask[:, None]))
+    inputs += [] if rows is None else [graph.tensor(rows)]
     name = "flash_attn_ext" if rows is None else "flash_attn_ext_rows"
     result = graph.apply(name, *inputs, *map(c_float, (scale, 0, cap)))
     if sinks is not None:
@@ -33,15 +34,15 @@ def plain_attention(q, k, v, mask, rows, sinks, scale, cap):
     return np.einsum("sthr,srhd->sthd", weights, v) / np.maximum(total, 1e-300)[..., None]
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(
     seed=st.integers(0, 2**32),
     slices=st.integers(1, 3),
-    tokens=st.sampled_from([1, 1, 2, 9, 63]),
+    tokens=st.sampled_from([1, 1, 2, 7, 9, 17, 33, 64, 130]),
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 4),
     sizes=st.sampled_from(
-        [(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (24, 72), (20, 20)]
+        [(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (24, 72)]
     ),
     seen=st.sampled_from([0, 1, 31, 32, 33, 64, 150, ROWS]),
     has_rows=st.booleans(),
@@ -71,10 +72,29 @@ def test_it_agrees_with_numpy_and_reads_no_hidden_row(
     assert abs(error).max() < 0.01
 
 
+def random_operands(tokens, size):
+    dice = np.random.default_rng(tokens)
+    caches = dice.standard_normal((2, 1, ROWS, 2, size)).astype(np.float16)
+    return dice.standard_normal((1, tokens, 4, size), np.float32), *caches
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+@pytest.mark.parametrize("size", [20, 72])  # the first is left to ggml
+@pytest.mark.parametrize("kind", ["absent", "causal", "biased"])
+def test_it_agrees_with_numpy_under_each_kind_of_mask(tokens, size, kind):
+    ages = np.arange(ROWS - tokens, ROWS)[:, None] - np.arange(ROWS)
+    masks = {"absent": 0 * ages, "causal": np.where(ages < 0, -np.inf, 0), "biased": ages % 5 - 3}
+    mask = masks[kind][None].astype(np.float16)
+    operands, rest = random_operands(tokens, size), (None, None, size**-0.5, 0)
+    result = flash_attention(*operands, None if kind == "absent" else mask, *rest, 2)
+    assert abs(result - plain_attention(*operands, mask, *rest)).max() < 0.01
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("cache", [1, 2])
 @pytest.mark.parametrize("row", [0, 70, ROWS - 1])
-def test_nan_in_a_row_that_is_seen_is_not_hidden(cache, row):
-    arrays = [np.ones((1, 1, 1, 64), np.float32), *np.ones((2, 1, ROWS, 1, 64), np.float16)]
-    arrays[cache][0, row, 0, 0] = np.nan
-    mask = np.zeros((1, 1, ROWS), np.float16)
-    assert np.isnan(flash_attention(*arrays, mask, None, None, 1, 0, 2)).any()
+def test_nan_in_a_row_that_is_seen_is_not_hidden(tokens, cache, row):
+    operands = random_operands(tokens, 64)
+    operands[cache][0, row, 0, 0] = np.nan
+    mask = np.zeros((1, tokens, ROWS), np.float16)
+    assert np.isnan(flash_attention(*operands, mask, None, None, 1, 0, 2)[0, :, 0, 0]).all()

@@ -1,0 +1,219 @@
+// Flash attention for many tokens of a sequence: prompts, texts to embed, the patches of an image.
+//
+// Each token has a lane. So keys and values are used as the cache has them, where ggml transposes
+// the keys again for every head, and the softmax never sums across a vector.
+#pragma once
+
+#include <cfloat>
+#include <vector>
+
+#include "attention_operands.h"
+#include "ggml-cpu-impl.h"
+
+namespace {
+namespace prompt {
+
+constexpr int VECTORS = 2;
+constexpr int BAND = VECTORS * BROAD_LANES;  // tokens that are computed together
+constexpr int FEWEST_TOKENS = BAND / 2;  // below which too many lanes are idle
+constexpr int DEPTH = BROAD_LANES / 2;  // sums that are in registers together, for each vector
+constexpr int TASKS_PER_THREAD = 4;  // at least, where possible, as they differ in length
+
+// A number for each token of a band.
+union Band {
+    Broad vectors[VECTORS];
+    float lanes[BAND];
+};
+
+// What one head has found so far.
+struct Softmax {
+    Band peak;  // the highest score; finite, so that masked ones weigh 0 and not NaN
+    Band weight;  // of all scores, relative to the peak
+};
+
+// Some heads, which share their keys, of one band of tokens.
+struct Task {
+    int slice, first_token, first_head, heads;
+};
+
+// A thread's memory, which lasts from call to call.
+struct Scratch {
+    std::vector<ggml_fp16_t> bits_of_all, bits_of_any;  // of the band's mask, for each column
+    std::vector<int> columns;
+    std::vector<float> keys, values;
+    std::vector<Band> queries, sums;
+    std::vector<Softmax> softmaxes;
+};
+
+// to[i] = to[i] * fade + the sum over j of factors[i * i_step + j * j_step] * bands[j].
+// Without a fade, `to` is only written.
+inline void multiply(Band * to, int i_count, const Band * fade, const float * factors, int i_step,
+                     int j_step, const Band * bands, int j_count) {
+    for (const Band * end = to + i_count; to < end; to += DEPTH, factors += DEPTH * i_step) {
+        Broad sums[DEPTH][VECTORS];
+        for (int i = 0; i < DEPTH; ++i) {
+            for (int v = 0; v < VECTORS; ++v) {
+                sums[i][v] = fade ? to[i].vectors[v] * fade->vectors[v] : Broad{};
+            }
+        }
+#pragma GCC unroll 2
+        for (int j = 0; j < j_count; ++j) {
+            for (int i = 0; i < DEPTH; ++i) {
+                for (int v = 0; v < VECTORS; ++v) {
+                    sums[i][v] += bands[j].vectors[v] * factors[i * i_step + j * j_step];
+                }
+            }
+        }
+        for (int i = 0; i < DEPTH; ++i) {
+            for (int v = 0; v < VECTORS; ++v) {
+                to[i].vectors[v] = sums[i][v];
+            }
+        }
+    }
+}
+
+class Attention : Operands {
+  public:
+    using Operands::Operands;
+
+    void compute(const ggml_compute_params * params) const {
+        thread_local Scratch scratch;
+        const int bands = (tokens + BAND - 1) / BAND;
+        const bool are_groups_few = slices * bands * heads / group < TASKS_PER_THREAD * params->nth;
+        const int together = are_groups_few ? 1 : group, parts = heads / together;
+        if (params->ith == 0) {
+            ggml_threadpool_chunk_set(params->threadpool, params->nth);
+        }
+        ggml_barrier(params->threadpool);
+        for (int index = params->ith; index < slices * parts * bands;
+             index = ggml_threadpool_chunk_add(params->threadpool, 1)) {
+            const int band = bands - 1 - index % bands;  // the last tokens see the most
+            const int part = index / bands % parts, slice = index / bands / parts;
+            run(scratch, { slice, band * BAND, part * together, together });
+        }
+    }
+
+  private:
+    // Lanes past the last token repeat it.
+    int token_of(const Task & task, int lane) const {
+        return std::min(task.first_token + lane, tokens - 1);
+    }
+
+    void run(Scratch & scratch, const Task & task) const {
+        choose_columns(scratch, task);
+        start(scratch, task);
+        const int kv_head = task.first_head / group, count = scratch.columns.size();
+        for (int first = 0; first < count; first += TILE) {
+            const int * columns = scratch.columns.data() + first;
+            int rows[2 * TILE];
+            list_rows(rows, task.slice, columns, count - first);
+            widen(scratch.keys.data(), key_size, 1, k, rows, kv_head, task.slice);
+            widen(scratch.values.data(), value_size, 1, v, rows, kv_head, task.slice);
+            // The last tile is only as long as it must be: short texts have few others.
+            const int length = std::min(TILE, GGML_PAD(count - first, DEPTH));
+            Band biases[TILE];
+            read_biases(biases, length, scratch, task, columns, count - first);
+            for (int head = 0; head < task.heads; ++head) {
+                attend(scratch, head, biases, length);
+            }
+        }
+        finish(scratch, task);
+    }
+
+    // Those that any of the tokens sees. The rest are never read, and may hold NaN.
+    void choose_columns(Scratch & scratch, const Task & task) const {
+        const int count = column_count;
+        scratch.bits_of_all.assign(count, MASKED);
+        scratch.bits_of_any.assign(count, 0);
+        ggml_fp16_t *all = scratch.bits_of_all.data(), *any = scratch.bits_of_any.data();
+        for (int lane = 0; mask && lane < BAND; ++lane) {
+            const ggml_fp16_t * row = mask_row(task.slice, token_of(task, lane));
+            for (int column = 0; column < count; ++column) {
+                all[column] &= row[column];
+                any[column] |= row[column];
+            }
+        }
+        scratch.columns.clear();
+        for (int column = 0; column < count; ++column) {
+            if (all[column] != MASKED || any[column] != MASKED) {
+                scratch.columns.push_back(column);
+            }
+        }
+    }
+
+    void start(Scratch & scratch, const Task & task) const {
+        scratch.keys.resize(TILE * key_size);
+        scratch.values.resize(TILE * value_size);
+        scratch.queries.resize(task.heads * key_size);
+        scratch.sums.assign(task.heads * value_size, Band{});
+        scratch.softmaxes.resize(task.heads);
+        for (int head = 0; head < task.heads; ++head) {
+            Band * queries = &scratch.queries[head * key_size];
+            for (int lane = 0; lane < BAND; ++lane) {
+                const float * from = query(task.slice, token_of(task, lane), task.first_head + head);
+                for (int d = 0; d < key_size; ++d) {
+                    queries[d].lanes[lane] = from[d] * scale;
+                }
+            }
+            const float peak = std::max(sink(task.first_head + head), -FLT_MAX);
+            std::fill_n(scratch.softmaxes[head].peak.lanes, BAND, peak);
+            std::fill_n(scratch.softmaxes[head].weight.lanes, BAND, peak == -FLT_MAX ? 0 : 1);
+        }
+    }
+
+    void read_biases(Band * biases, int length, const Scratch & scratch, const Task & task,
+                     const int * columns, int left) const {
+        for (int i = 0; i < length; ++i) {
+            if (i >= left || scratch.bits_of_any[columns[i]] == 0) {
+                std::fill_n(biases[i].lanes, BAND, i < left ? 0 : -INFINITY);
+                continue;
+            }
+            const ggml_fp16_t * first = mask_row(task.slice, 0) + columns[i];
+            const size_t stride = mask->nb[1] / sizeof(ggml_fp16_t);
+            for (int lane = 0; lane < BAND; ++lane) {
+                biases[i].lanes[lane] = _cvtsh_ss(first[token_of(task, lane) * stride]);
+            }
+        }
+    }
+
+    void attend(Scratch & scratch, int head, const Band * biases, int length) const {
+        Softmax & softmax = scratch.softmaxes[head];
+        Band weights[TILE], fade;
+        const Band * queries = &scratch.queries[head * key_size];
+        multiply(weights, length, nullptr, scratch.keys.data(), key_size, 1, queries, key_size);
+        for (int v = 0; v < VECTORS; ++v) {
+            Broad peak = softmax.peak.vectors[v], weight = {};
+            for (int i = 0; i < length; ++i) {
+                Broad & score = weights[i].vectors[v];
+                score = capped(score) + biases[i].vectors[v];
+                peak = larger(score, peak);
+            }
+            for (int i = 0; i < length; ++i) {
+                weight += weights[i].vectors[v] = exponential(weights[i].vectors[v] - peak);
+            }
+            fade.vectors[v] = exponential(softmax.peak.vectors[v] - peak);
+            softmax.peak.vectors[v] = peak;
+            softmax.weight.vectors[v] = softmax.weight.vectors[v] * fade.vectors[v] + weight;
+        }
+        Band * sums = &scratch.sums[head * value_size];
+        multiply(sums, value_size, &fade, scratch.values.data(), 1, value_size, weights, length);
+    }
+
+    void finish(const Scratch & scratch, const Task & task) const {
+        for (int head = 0; head < task.heads; ++head) {
+            const Band * sums = &scratch.sums[head * value_size];
+            for (int lane = 0; lane < std::min(BAND, tokens - task.first_token); ++lane) {
+                const auto output = reinterpret_cast<float *>(
+                    at(result, task.first_head + head, task.first_token + lane, task.slice));
+                const float weight = scratch.softmaxes[head].weight.lanes[lane];
+                const float share = weight == 0 ? 0 : 1 / weight;
+                for (int d = 0; d < value_size; ++d) {
+                    output[d] = sums[d].lanes[lane] * share;
+                }
+            }
+        }
+    }
+};
+
+}  // namespace prompt
+}  // namespace
