@@ -5,7 +5,7 @@
 set(LLAMA_BUILD_COMMON OFF)
 
 # GCC leaves the short loops of ggml's attention rolled, which makes it take half as long again
-# on prompts. The arithmetic is the same. Clang unrolls by default.
+# where ours does not replace it. The arithmetic is the same. Clang unrolls by default.
 add_compile_options(
     "$<$<AND:$<OR:$<COMPILE_LANG_AND_ID:C,GNU>,$<COMPILE_LANG_AND_ID:CXX,GNU>>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>>:-funroll-loops>"
 )

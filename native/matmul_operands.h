@@ -1,27 +1,39 @@
-// One thread's share of a matrix product, as both of our kernels read it.
+// A matrix product, as our kernels read it.
 #pragma once
+
+#include <utility>
 
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
+#include "ggml-cpu-impl.h"
 #include "lanes.h"
 
 namespace {
 
-// The strides of weights and inputs are in blocks, of 32 values and a scale.
+// A block is 32 quantised values and their scale, or one float. Strides are in blocks.
+template <class Weight, class Input>
 struct Product {
-    const void * weights;
-    const block_q8_0 * inputs;
-    float * outputs;
-    int64_t first_row, end_row, tokens, blocks, weight_stride, input_stride, output_stride;
+    const void *weights, *inputs;
+    void * outputs;
+    int64_t rows, tokens, blocks, weight_stride, input_stride, output_stride;
 
-    template <class Block>
-    const Block * row(int64_t index) const {
-        return static_cast<const Block *>(weights) + index * weight_stride;
+    const Weight * row(int64_t index) const {
+        return static_cast<const Weight *>(weights) + index * weight_stride;
     }
 
-    const block_q8_0 * input(int64_t token) const { return inputs + token * input_stride; }
+    const Input * input(int64_t token) const {
+        return static_cast<const Input *>(inputs) + token * input_stride;
+    }
 
-    float * output(int64_t token) const { return outputs + token * output_stride; }
+    float * output(int64_t token) const {
+        return static_cast<float *>(outputs) + token * output_stride;
+    }
+
+    // This thread's first row and the one after its last, in steps that divide the rows.
+    std::pair<int64_t, int64_t> share(const ggml_compute_params * params, int step) const {
+        const auto start = [&](int thread) { return rows / step * thread / params->nth * step; };
+        return { start(params->ith), start(params->ith + 1) };
+    }
 };
 
 __m256i bytes_of(const block_q8_0 & block) {

@@ -8,22 +8,14 @@
 #include <vector>
 
 #include "attention_operands.h"
-#include "ggml-cpu-impl.h"
+#include "bands.h"
+#include "tasks.h"
 
 namespace {
 namespace prompt {
 
-constexpr int VECTORS = 2;
-constexpr int BAND = VECTORS * BROAD_LANES;  // tokens that are computed together
-constexpr int FEWEST_TOKENS = BAND / 2;  // below which too many lanes are idle
-constexpr int DEPTH = BROAD_LANES / 2;  // sums that are in registers together, for each vector
+constexpr int FEWEST_TOKENS = BAND * 3 / 4;  // below which too many lanes are idle
 constexpr int TASKS_PER_THREAD = 4;  // at least, where possible, as they differ in length
-
-// A number for each token of a band.
-union Band {
-    Broad vectors[VECTORS];
-    float lanes[BAND];
-};
 
 // What one head has found so far.
 struct Softmax {
@@ -45,33 +37,6 @@ struct Scratch {
     std::vector<Softmax> softmaxes;
 };
 
-// to[i] = to[i] * fade + the sum over j of factors[i * i_step + j * j_step] * bands[j].
-// Without a fade, `to` is only written.
-inline void multiply(Band * to, int i_count, const Band * fade, const float * factors, int i_step,
-                     int j_step, const Band * bands, int j_count) {
-    for (const Band * end = to + i_count; to < end; to += DEPTH, factors += DEPTH * i_step) {
-        Broad sums[DEPTH][VECTORS];
-        for (int i = 0; i < DEPTH; ++i) {
-            for (int v = 0; v < VECTORS; ++v) {
-                sums[i][v] = fade ? to[i].vectors[v] * fade->vectors[v] : Broad{};
-            }
-        }
-#pragma GCC unroll 2
-        for (int j = 0; j < j_count; ++j) {
-            for (int i = 0; i < DEPTH; ++i) {
-                for (int v = 0; v < VECTORS; ++v) {
-                    sums[i][v] += bands[j].vectors[v] * factors[i * i_step + j * j_step];
-                }
-            }
-        }
-        for (int i = 0; i < DEPTH; ++i) {
-            for (int v = 0; v < VECTORS; ++v) {
-                to[i].vectors[v] = sums[i][v];
-            }
-        }
-    }
-}
-
 class Attention : Operands {
   public:
     using Operands::Operands;
@@ -81,16 +46,11 @@ class Attention : Operands {
         const int bands = (tokens + BAND - 1) / BAND;
         const bool are_groups_few = slices * bands * heads / group < TASKS_PER_THREAD * params->nth;
         const int together = are_groups_few ? 1 : group, parts = heads / together;
-        if (params->ith == 0) {
-            ggml_threadpool_chunk_set(params->threadpool, params->nth);
-        }
-        ggml_barrier(params->threadpool);
-        for (int index = params->ith; index < slices * parts * bands;
-             index = ggml_threadpool_chunk_add(params->threadpool, 1)) {
+        share_tasks(params, slices * parts * bands, [&](int index) {
             const int band = bands - 1 - index % bands;  // the last tokens see the most
             const int part = index / bands % parts, slice = index / bands / parts;
             run(scratch, { slice, band * BAND, part * together, together });
-        }
+        });
     }
 
   private:
@@ -150,7 +110,8 @@ class Attention : Operands {
         for (int head = 0; head < task.heads; ++head) {
             Band * queries = &scratch.queries[head * key_size];
             for (int lane = 0; lane < BAND; ++lane) {
-                const float * from = query(task.slice, token_of(task, lane), task.first_head + head);
+                const int token = token_of(task, lane);
+                const float * from = query(task.slice, token, task.first_head + head);
                 for (int d = 0; d < key_size; ++d) {
                     queries[d].lanes[lane] = from[d] * scale;
                 }

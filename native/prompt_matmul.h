@@ -13,12 +13,13 @@
 namespace {
 namespace prompt {
 
+constexpr int FEWEST_TOKENS = 4;
 constexpr int GROUPS = 2;  // of rows, a vector each
 constexpr int ROWS = GROUPS * BROAD_LANES;
 constexpr int TILE = 4;  // tokens whose sums are in registers together
 constexpr int FOURS = QK8_0 / 4;
 constexpr int WORDS = FOURS * WORDS_OF_FOUR_BYTES;  // of a block
-constexpr int SPAN = 4096 / (WORDS * ROWS);  // blocks that are rearranged together, in the fastest cache
+constexpr int SPAN = 4096 / (WORDS * ROWS);  // blocks that the fastest cache holds, rearranged
 constexpr int STRIP = 1024 / WORDS;  // tokens that are prepared together, in the next cache
 
 // One block of each of ROWS rows.
@@ -84,7 +85,8 @@ void rearrange(Panel & to, int part, const Block * rows, int64_t stride) {
             __m256i words[WORDS_OF_FOUR_BYTES];
             weight_words(words, out[i]);
             for (int word = 0; word < WORDS_OF_FOUR_BYTES; ++word) {
-                reinterpret_cast<__m256i *>(to.words[word * FOURS + 4 * half + i])[part] = words[word];
+                BroadIntegers * place = to.words[word * FOURS + 4 * half + i];
+                reinterpret_cast<__m256i *>(place)[part] = words[word];
             }
         }
     }
@@ -128,15 +130,15 @@ void multiply(Broad (*sums)[GROUPS], const Panel * panels, const Input * inputs,
 }
 
 template <class Block>
-void compute_rows(const Product & product, int64_t row, const Input * inputs, int64_t first_token,
-                  int tokens) {
+void compute_rows(const Product<Block, block_q8_0> & product, int64_t row, const Input * inputs,
+                  int64_t first_token, int tokens) {
     static constexpr decltype(&multiply<1>) by_tokens[TILE] = {
         multiply<1>, multiply<2>, multiply<3>, multiply<4>};
     const int64_t blocks = product.blocks, stride = product.weight_stride;
     Panel panels[SPAN];
     Broad sums[STRIP][GROUPS];
     std::memset(sums, 0, tokens * sizeof(sums[0]));
-    const Block * rows = product.row<Block>(row);
+    const Block * rows = product.row(row);
     // The next rows are fetched evenly over the work on these.
     const int tiles = (tokens + TILE - 1) / TILE;
     const int lines = ROWS * sizeof(Block) / (tiles * CACHE_LINE) + 1;
@@ -161,7 +163,11 @@ void compute_rows(const Product & product, int64_t row, const Input * inputs, in
 }
 
 template <class Block>
-void compute(const Product & product) {
+bool compute(const ggml_compute_params * params, const Product<Block, block_q8_0> & product) {
+    if (product.tokens < FEWEST_TOKENS || product.rows % ROWS) {
+        return false;
+    }
+    const auto [first_row, end_row] = product.share(params, ROWS);
     thread_local std::vector<Input> inputs;
     const int64_t blocks = product.blocks;
     inputs.resize(std::max<size_t>(inputs.size(), STRIP * blocks));
@@ -173,10 +179,11 @@ void compute(const Product & product) {
                 prepare(to[block * TILE], product.input(first + token)[block]);
             }
         }
-        for (int64_t row = product.first_row; row < product.end_row; row += ROWS) {
-            compute_rows<Block>(product, row, inputs.data(), first, count);
+        for (int64_t row = first_row; row < end_row; row += ROWS) {
+            compute_rows(product, row, inputs.data(), first, count);
         }
     }
+    return true;
 }
 
 }  // namespace prompt

@@ -14,6 +14,7 @@ constexpr int FEWEST_TOKENS = 2;
 constexpr int FEWEST_TOKENS = 1;
 #endif
 constexpr int MOST_TOKENS = 3;
+constexpr int ROWS = CACHE_LINE / sizeof(float);  // so that no two threads write to one line
 constexpr int STREAMS = 4;  // rows, far apart, that are read at once
 constexpr int LEAD = 512;  // bytes by which each is fetched ahead
 
@@ -29,13 +30,13 @@ Lanes products(const block_q8_0 & weight, const block_q8_0 & input) {
 }
 
 template <int TOKENS>
-void stream(const Product product) {
-    const int64_t apart = (product.end_row - product.first_row) / STREAMS;
-    for (int64_t row = product.first_row; row < product.first_row + apart; ++row) {
+void stream(const Product<block_q8_0, block_q8_0> product, int64_t first_row, int64_t end_row) {
+    const int64_t apart = (end_row - first_row) / STREAMS;
+    for (int64_t row = first_row; row < first_row + apart; ++row) {
         Lanes sums[STREAMS][TOKENS] = {};
         for (int64_t block = 0; block < product.blocks; ++block) {
             for (int i = 0; i < STREAMS; ++i) {
-                const block_q8_0 & weight = product.row<block_q8_0>(row + i * apart)[block];
+                const block_q8_0 & weight = product.row(row + i * apart)[block];
                 _mm_prefetch(reinterpret_cast<const char *>(&weight) + LEAD, _MM_HINT_T0);
                 for (int token = 0; token < TOKENS; ++token) {
                     sums[i][token] += products(weight, product.input(token)[block]);
@@ -50,10 +51,15 @@ void stream(const Product product) {
     }
 }
 
-void compute(const Product & product) {
+bool compute(const ggml_compute_params * params, const Product<block_q8_0, block_q8_0> & product) {
     static constexpr decltype(&stream<1>) by_tokens[MOST_TOKENS] = {
         stream<1>, stream<2>, stream<3>};
-    by_tokens[product.tokens - 1](product);
+    if (product.tokens < FEWEST_TOKENS || product.tokens > MOST_TOKENS || product.rows % ROWS) {
+        return false;
+    }
+    const auto [first_row, end_row] = product.share(params, ROWS);
+    by_tokens[product.tokens - 1](product, first_row, end_row);
+    return true;
 }
 
 }  // namespace reply

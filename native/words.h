@@ -8,13 +8,7 @@
 
 namespace {
 
-#ifdef __AVX512BW__
-#define PUNA_BROAD(operation) _mm512_##operation
-using Register = __m512i;
-#else
-#define PUNA_BROAD(operation) _mm256_##operation
-using Register = __m256i;
-#endif
+typedef long long Register __attribute__((vector_size(sizeof(Broad))));  // as intrinsics want it
 
 #if defined(__AVX512BW__) ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
 
@@ -53,7 +47,11 @@ void input_words(__m256i (&to)[2], __m256i bytes) { weight_words(to, bytes); }
 int32_t first_sum(__m256i) { return 0; }
 
 BroadIntegers add_products(BroadIntegers sums, BroadIntegers weights, BroadIntegers inputs) {
-    return sums + BroadIntegers(PUNA_BROAD(madd_epi16)(Register(weights), Register(inputs)));
+#ifdef __AVX512BW__
+    return sums + BroadIntegers(_mm512_madd_epi16(Register(weights), Register(inputs)));
+#else
+    return sums + BroadIntegers(_mm256_madd_epi16(Register(weights), Register(inputs)));
+#endif
 }
 
 #endif

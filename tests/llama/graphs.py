@@ -8,7 +8,7 @@ from llama_cpp import llama_cpp
 
 from puna.llama.log import start_backend
 
-TYPES = {"float32": 0, "float16": 1, "q5_0": 6, "q8_0": 8, "int32": 26}
+TYPES = {"float32": 0, "float16": 1, "f16": 1, "q5_0": 6, "q8_0": 8, "int32": 26}
 
 
 class InitParams(ctypes.Structure):

@@ -48,6 +48,23 @@ def test_it_agrees_with_numpy_at_every_shape(seed, kind, rows, width, tokens, sl
     assert abs(error).max() < 1e-3
 
 
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 2**32),
+    rows=st.sampled_from([20, 32, 48, 96]),
+    width=st.sampled_from([8, 12, 128, 264, 520]),
+    tokens=st.sampled_from([1, 31, 32, 33, 39, 128, 129, 263]),
+    slices=st.integers(1, 3),
+    threads=st.integers(1, 3),
+)
+def test_f16_weights_agree_with_numpy_at_every_shape(seed, rows, width, tokens, slices, threads):
+    dice = np.random.default_rng(seed)
+    # Small whole numbers, so that no order or width of the sums can round them.
+    weights = dice.integers(-8, 9, (rows, width)).astype(np.float16)
+    inputs = dice.integers(-8, 9, (slices, tokens, width)).astype(np.float32)
+    assert (product(GGMLQuantizationType.F16, weights, inputs, threads) == inputs @ weights.T).all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_a_scale_that_is_nan_is_not_hidden(kind, tokens):
