@@ -5,6 +5,7 @@
 // softmaxes are then merged.
 #pragma once
 
+#include <atomic>
 #include <cfloat>
 #include <vector>
 
@@ -14,13 +15,13 @@
 namespace {
 namespace reply {
 
-// What one thread has found for one head of one token.
+// What one share holds for one head of one token.
 struct Partial {
     float peak = -FLT_MAX;  // the highest score; finite, so that masked ones weigh 0 and not NaN
     float weight = 0;  // of all scores so far, relative to the peak
 };
 
-// A thread's memory, which lasts from call to call.
+// The memory for one share, which lasts from call to call.
 struct Scratch {
     std::vector<Partial> partials;
     std::vector<int> columns;  // of the mask
@@ -48,27 +49,40 @@ void add_values(float * sum, float fade, const float * weights, const float * va
     }
 }
 
+// The rows are cut into this many shares, so that giving up a thread changes no sum's rounding.
+int most_threads_yet(int threads) {
+    static std::atomic<int> most;
+    if (threads > most) {
+        most = threads;
+    }
+    return most;
+}
+
 class Attention : Operands {
   public:
     using Operands::Operands;
 
     void compute(const ggml_compute_params * params) const {
-        thread_local Scratch scratch;
-        const int thread = params->ith, threads = params->nth;
-        clear(scratch);
-        for (int slice = 0; slice < slices; ++slice) {
-            // The shares go round, so that short sequences do not all fall to one thread.
-            choose_columns(scratch.columns, slice, (thread + slice) % threads, threads);
-            for (size_t first = 0; first < scratch.columns.size(); first += TILE) {
-                attend_to_tile(scratch, slice, first);
+        thread_local std::vector<Scratch> scratches;
+        const int thread = params->ith, threads = params->nth, shares = most_threads_yet(threads);
+        scratches.resize((shares + threads - 1) / threads);
+        const auto team = static_cast<const Scratch **>(params->wdata);
+        for (int share = thread; share < shares; share += threads) {
+            Scratch & scratch = scratches[share / threads];
+            team[share] = &scratch;
+            clear(scratch);
+            for (int slice = 0; slice < slices; ++slice) {
+                // The shares go round, so that short sequences do not all fall to one thread.
+                choose_columns(scratch.columns, slice, (share + slice) % shares, shares);
+                for (size_t first = 0; first < scratch.columns.size(); first += TILE) {
+                    attend_to_tile(scratch, slice, first);
+                }
             }
         }
-        const auto team = static_cast<const Scratch **>(params->wdata);
-        team[thread] = &scratch;
         ggml_barrier(params->threadpool);
         const int end = outputs * (thread + 1) / threads;
         for (int output = outputs * thread / threads; output < end; ++output) {
-            merge(team, threads, output);
+            merge(team, shares, output);
         }
     }
 
@@ -192,16 +206,16 @@ class Attention : Operands {
         }
     }
 
-    void merge(const Scratch * const * team, int threads, int index) const {
+    void merge(const Scratch * const * team, int shares, int index) const {
         float peak = sink(index % heads), weight = 0;
-        for (int thread = 0; thread < threads; ++thread) {
-            peak = std::max(peak, team[thread]->partials[index].peak);
+        for (int share = 0; share < shares; ++share) {
+            peak = std::max(peak, team[share]->partials[index].peak);
         }
         const auto output = reinterpret_cast<float *>(at(result, index, 0, 0));
         std::fill_n(output, value_size, 0.0f);
-        for (int thread = 0; thread < threads; ++thread) {
-            const Partial partial = team[thread]->partials[index];
-            const float * sum = team[thread]->sums + size_t(index) * value_size;
+        for (int share = 0; share < shares; ++share) {
+            const Partial partial = team[share]->partials[index];
+            const float * sum = team[share]->sums + size_t(index) * value_size;
             const float fade = exponential(splat(partial.peak - peak))[0];
             weight += partial.weight * fade;
             for (int d = 0; d < value_size; d += LANES) {

@@ -41,9 +41,7 @@ def plain_attention(q, k, v, mask, rows, sinks, scale, cap):
     tokens=st.sampled_from([1, 1, 2, 7, 9, 17, 33, 64, 130]),
     kv_heads=st.integers(1, 3),
     group=st.integers(1, 4),
-    sizes=st.sampled_from(
-        [(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (24, 72)]
-    ),
+    sizes=st.sampled_from([(64, 64), (128, 128), (80, 80), (96, 32), (16, 256), (24, 72)]),
     seen=st.sampled_from([0, 1, 31, 32, 33, 64, 150, ROWS]),
     has_rows=st.booleans(),
     has_sinks=st.booleans(),
@@ -98,3 +96,10 @@ def test_nan_in_a_row_that_is_seen_is_not_hidden(tokens, cache, row):
     operands[cache][0, row, 0, 0] = np.nan
     mask = np.zeros((1, tokens, ROWS), np.float16)
     assert np.isnan(flash_attention(*operands, mask, None, None, 1, 0, 2)[0, :, 0, 0]).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+def test_giving_up_a_thread_changes_no_bit(tokens):
+    mask = np.zeros((1, tokens, ROWS), np.float16)
+    arguments = (*random_operands(tokens, 64), mask, None, None, 0.1, 0)
+    assert (flash_attention(*arguments, 2) == flash_attention(*arguments, 1)).all()

@@ -1,10 +1,12 @@
 """What a llama.cpp context has, whether it generates or embeds: threads, adapters and a batch."""
 
 import ctypes
+import time
 
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
+from puna.llama.headroom import Headroom
 from puna.llama.log import transcribed
 from puna.llama.model import Model
 from puna.llama.pulse import take_pulse_of
@@ -29,7 +31,9 @@ class BaseContext:
 
     def __init__(self, model: Model, threads: int, flash_attention: bool | None) -> None:
         self.model = model
-        self._default_threads = threads
+        self._most_threads = threads
+        self._asked_threads: int | None = None
+        self._headroom = Headroom(threads)
         params = self._params = lib.llama_context_default_params()
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
@@ -38,10 +42,8 @@ class BaseContext:
         take_pulse_of(params)
 
     def use_threads(self, threads: int | None) -> None:
-        # Compute threads spin while they wait, so more of them than cores is ruinous.
-        count = min(threads or self._default_threads, self._default_threads)
-        self._params.n_threads = self._params.n_threads_batch = count
-        lib.llama_set_n_threads(self.pointer, count, count)
+        """None for as many as there is room for."""
+        self._asked_threads = threads
 
     def use_adapters(self, adapters: tuple[Adapter, ...]) -> None:
         """For the batches that follow. The model must have loaded them."""
@@ -66,9 +68,14 @@ class BaseContext:
         return any(text in line for line in self.transcript.lines)
 
     def _process(self) -> None:
+        # Compute threads spin while they wait, so more of them than cores is ruinous.
+        threads = self._asked_threads or self._headroom.threads_at(time.monotonic())
+        threads = min(threads, self._most_threads)
+        lib.llama_set_n_threads(self.pointer, threads, threads)
         with transcribed() as transcript:
             result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
             lib.llama_synchronize(self.pointer)  # on a GPU, so that the caller's timing is true
+        self._headroom.note_work_until(time.monotonic())
         if result != 0:
             raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
 
