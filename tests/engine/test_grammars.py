@@ -2,12 +2,14 @@
 
 import json
 import re
+import threading
 
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from puna.engine.grammar import compiler
 from puna.engine.thinking import ThinkingMeter
 from puna.errors import BadRequestError
 from puna.limits import LONGEST_GRAMMAR, MOST_OPTIONAL_PROPERTIES
@@ -64,6 +66,8 @@ leaves = st.sampled_from([
     {"allOf": [{"$ref": "#/$defs/named"}, record(extra=FLAG)]},
     {"oneOf": [{"const": 1, "title": "One"}, {"const": 2, "title": "Two"}]},
     record(id=FLAG) | {"oneOf": [record(kind={"const": 1}), record(kind={"const": 2})]},
+    record(id=FLAG) | {"oneOf": [{"required": ["left"]}, {"required": ["right"]}]},
+    {"oneOf": [{"properties": {"kind": {"const": kind}}} for kind in (1, 2)]},
     {"oneOf": [record(left=FLAG), record(right=FLAG)]},
     {"oneOf": [record(kind={"const": 1}), record(kind={"const": 2}, more=FLAG)]},
 ])  # fmt: skip
@@ -148,6 +152,59 @@ def test_keywords_that_rule_nothing_out_are_no_obstacle(allows):
     assert allows({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1})
 
 
+def nodes(*kinds):
+    """As pydantic writes a union of models that recur, whose discriminator has a default."""
+    union = {"oneOf": [{"$ref": f"#/$defs/{kind}"} for kind in kinds], "discriminator": {}}
+    models = {kind: {"properties": {"op": {"const": kind}, "of": union}} for kind in kinds}
+    return union | {"$defs": models}
+
+
+def keyed(names):
+    return {"type": "object", "propertyNames": names, "additionalProperties": FLAG}
+
+
+def string(**keywords):
+    return {"type": "string", **keywords}
+
+
+EITHER = optional_flags(2) | {"oneOf": [{"required": ["k0"]}, {"required": ["k1"]}]}
+PAIRS = [record(a={"const": a}, b={"const": b}) for a, b in ((1, 1), (1, 2), (2, 1))]
+NESTED = {"oneOf": [{"$ref": "#/$defs/a"}, PAIRS[2]], "$defs": {"a": {"oneOf": PAIRS[:2]}}}
+LINKED = {"type": "object", "properties": {"a": {"$ref": "#", "type": "object", "x-note": 1}}}
+EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (nodes("a", "b"), {"op": "a", "of": {"op": "b"}}, {"op": "a", "of": {}}),
+        (EITHER, {"k1": True}, {"k0": True, "k1": True}),
+        (NESTED, {"a": 1, "b": 2}, {"a": 2, "b": 2}),
+        (LINKED, {"a": {"a": {}}}, {"a": 1}),
+        (keyed({"enum": ["a", "b"]}), {"b": True}, {"c": True}),
+        (keyed({"$ref": "#/$defs/a"}) | {"$defs": {"a": {"const": "a"}}}, {"a": True}, {"a": 1}),
+        (keyed(string(pattern="^a+$")), {"aa": True}, {"ab": True}),
+        (keyed({"minLength": 1}), {"a": True}, {"": True}),
+        (optional_flags(2) | {"maxProperties": 2}, {"k1": True}, {"k2": True}),
+        ({"anyOf": [{"not": {}}, FLAG]}, True, 1),
+        (FLAG | {"enum": None}, True, 1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**62, 2**63),
+        ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, -0.5, 10**39),
+        (string(pattern=r"^[^[\]]\[[a&&b]$"), '"a[&"', '"[[a"'),
+        (string(pattern=EMAIL, format="email"), '"a.b@c.de"', '"a..b@c.de"'),
+        (string(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), '"-.5"', '"-."'),
+        (string(format="date"), '"2000-02-29"', '"1900-02-29"'),
+        (string(format="date-time"), '"2023-12-31T10:10:59.5+01:00"', '"2023-12-31T10:10:60Z"'),
+    ],
+)
+def test_what_generators_write_is_enforced(allows, schema, valid, invalid):
+    assert allows(schema, valid)
+    assert not allows(schema, invalid)
+
+
 def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
     for text in ('{"a":1}', '{"a": [1, 2]}', '{\n    "a": 1\n}'):
         assert allows({"type": "object"}, text)
@@ -162,12 +219,17 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"not": FLAG, "x-guidance": {"lenient": True}}), "not"),
         (schema_grammar({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf"),
         (schema_grammar({"oneOf": [record(a=FLAG), record(a=FLAG, b=FLAG)]}), "oneOf.*branch 2"),
+        (schema_grammar({"oneOf": [record(), record(a=FLAG)]}), "oneOf.*branch 2"),
+        (schema_grammar({"oneOf": [{"const": 3}, optional_flags(1)]}), "oneOf"),
         (schema_grammar({"$ref": "#/$defs/absent"}), "absent"),
         (schema_grammar({"$ref": "other.json"}), r"\$ref.*other.json"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
         (schema_grammar(optional_flags(MOST_OPTIONAL_PROPERTIES + 1)), "properties.*2049"),
         (schema_grammar({"type": "string", "pattern": "(?!x)"}), "pattern"),
+        (schema_grammar(string(pattern=r"a\b")), "pattern"),
+        (schema_grammar(keyed({"pattern": "a", "minLength": 2})), "propertyNames"),
+        (schema_grammar(optional_flags(3) | {"maxProperties": 2}), "maxProperties"),
         (schema_grammar({"$ref": "#"}), "no text can match"),
         (Grammar("regex", "(", "format"), "unclosed"),
         (Grammar("lark", "root ::= absent", "format"), "absent"),
@@ -183,10 +245,27 @@ def test_an_object_may_have_hundreds_of_optional_properties(allows):
     assert allows(optional_flags(700), {"k0": True, "k699": False})
 
 
-def test_a_grammar_that_is_too_long_in_compiling_is_refused(vocabulary, monkeypatch):
-    monkeypatch.setattr("puna.engine.grammar.compiler.COMPILING_SECONDS", 0)
-    with pytest.raises(BadRequestError, match=r"^format: it is too complex"):
-        grammars_of(vocabulary).matcher(schema_grammar(optional_flags(701)))
+def test_a_grammar_that_is_too_long_in_compiling_is_refused_and_not_begun_again(
+    vocabulary, monkeypatch
+):
+    release, begun, define = threading.Event(), [], compiler._definition
+
+    def slowly(grammar):
+        begun.append(grammar)
+        release.wait()
+        return define(grammar)
+
+    monkeypatch.setattr(compiler, "_definition", slowly)
+    grammars, grammar = compiler.Compiler(vocabulary), schema_grammar(FLAG)
+    with monkeypatch.context() as hurried:
+        hurried.setattr(compiler, "COMPILING_SECONDS", 0)
+        try:
+            with pytest.raises(BadRequestError, match=r"^format: it is too complex"):
+                grammars.matcher(grammar)
+        finally:
+            release.set()
+    assert not grammars.matcher(grammar).is_satisfied
+    assert begun == [grammar]
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(allows):

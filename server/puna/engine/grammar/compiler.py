@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -30,6 +30,11 @@ _SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
 # Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BOUNDED_SPACING = {"whitespace_pattern": r"\x20|\n{1,2}[\x20\t]{0,20}"}
+_KEYWORDS = {  # for llguidance's errors that name none, by their start
+    "regex parse error": "pattern: ",
+    "lookarounds": "pattern: ",
+    "Failed to generate regex for": "minimum or maximum: ",
+}
 
 
 class Compiler:
@@ -37,30 +42,33 @@ class Compiler:
         self._vocabulary = vocabulary
         self._markers = MarkerSearch(vocabulary.special.control)
         self._tokenizer = _tokenizer(vocabulary)
-        self._compiled = lru_cache(_REMEMBERED_GRAMMARS)(self._compile_on_deep_stack)
+        # Futures, so that a grammar that is slow to compile is not begun again by each retry.
+        self._compiling = lru_cache(_REMEMBERED_GRAMMARS)(self._start_on_deep_stack)
         self._lock = threading.Lock()
 
     def matcher(self, grammar: Grammar) -> Matcher:
         """At the grammar's start. Raises BadRequestError if it cannot be enforced."""
-        original, banned = self._compiled(grammar)
         with self._lock:
-            return Matcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
-
-    def _compile_on_deep_stack(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
-        thread = ThreadPoolExecutor(1)
-        with self._lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                compiling = thread.submit(self._compile, grammar)
-            finally:
-                threading.stack_size(usual)
-        thread.shutdown(wait=False)
+            compiling = self._compiling(grammar)
         try:
-            return compiling.result(COMPILING_SECONDS)
+            original, banned = compiling.result(COMPILING_SECONDS)
         except TimeoutError:  # llguidance cannot be interrupted, but the request can end
             raise BadRequestError(
                 f"{grammar.field}: it is too complex: it was not compiled in {COMPILING_SECONDS} s"
             ) from None
+        except BadRequestError as error:  # the one that is kept would collect every retry's frames
+            raise BadRequestError(str(error.with_traceback(None))) from None
+        with self._lock:
+            return Matcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
+
+    def _start_on_deep_stack(self, grammar: Grammar) -> Future[tuple[LLMatcher, list[int]]]:
+        thread = ThreadPoolExecutor(1)
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            return thread.submit(self._compile, grammar)
+        finally:
+            threading.stack_size(usual)
+            thread.shutdown(wait=False)
 
     def _compile(self, grammar: Grammar) -> tuple[LLMatcher, list[int]]:
         parts = list(_flattened("", grammar))
@@ -92,8 +100,8 @@ def _cause(error: str, *, has_schema: bool) -> str:
         return f"oneOf: a value may match two of its branches; {ADVICE}"
     if has_schema and error.startswith("Resource "):
         return f"$ref: {error.split()[1][:200]} is outside the schema, and nothing is fetched"
-    keyword = "pattern: " if has_schema and error.startswith("regex parse error") else ""
-    return keyword + " ".join(error.split())[:400]
+    keyword = next((name for start, name in _KEYWORDS.items() if error.startswith(start)), "")
+    return keyword * has_schema + " ".join(error.split())[:400]
 
 
 def _flattened(name: str, grammar: Grammar) -> Iterator[tuple[str, Grammar]]:

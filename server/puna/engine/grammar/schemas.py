@@ -1,39 +1,32 @@
 """Rewrites a JSON Schema to what its author expects of a reply. Whatever matches stays valid."""
 
+import json
 from typing import Any
 
 from puna.engine.grammar import UnenforceableError
-from puna.engine.grammar.one_of import are_exclusive, refuse_overlap
+from puna.engine.grammar.idioms import restated
+from puna.engine.grammar.one_of import partings
 from puna.engine.grammar.references import BRANCHES, Schema, of_type, parts_of, resolve
 from puna.limits import MOST_OPTIONAL_PROPERTIES
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-# Any other format is an annotation, as JSON Schema makes them all by default.
-_ENFORCED_FORMATS = (
-    "date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid",
-)  # fmt: skip
-# Generators write these, and they rule nothing out.
-_IDLE: dict[str, tuple[object, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": (True, {}, {"type": "string"}),
-    "unevaluatedProperties": (True, False),  # an object with properties is closed anyway
-}
-_OPEN_COPY = "puna-open-"
+_MOST_BRANCHES = 256  # of a `oneOf`, that are compared pair by pair; llguidance judges more
+_COPY = "puna-copy-"
 
 
 def tightened(schema: Schema) -> Schema:
     """An object with `properties` takes no other keys, unless its schema speaks of them."""
     rewriter = _Rewriter(schema)
     result: Schema = rewriter.rewrite(schema)
-    if rewriter.open_copies:
-        result["$defs"] = result.get("$defs", {}) | rewriter.open_copies
+    if rewriter.copies:
+        result["$defs"] = result.get("$defs", {}) | rewriter.copies
     return result
 
 
 class _Rewriter:
     def __init__(self, root: Schema) -> None:
-        self.open_copies: Schema = {}
+        self.copies: Schema = {}
         self._root = root
         self._copy_names: dict[str, str] = {}
 
@@ -44,31 +37,48 @@ class _Rewriter:
         if not isinstance(schema, dict):
             return schema
         is_joined = is_branch or _sources_of_keys(schema) > 1
-        result = {key: value for key, value in schema.items() if _matters(schema, key)}
+        result = restated(self._root, schema)
+        if 0 < len(of_type(result, "oneOf", list)) <= _MOST_BRANCHES and "anyOf" not in result:
+            result["anyOf"] = self._parted(result.pop("oneOf"), is_joined)
         for key, value in result.items():
             if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
                 result[key] = {name: self.rewrite(each) for name, each in value.items()}
-            elif key in _SCHEMAS or key in BRANCHES:
+            elif key in _SCHEMAS or (key in BRANCHES and key in schema):  # not made above
                 result[key] = self.rewrite(value, is_branch=is_joined and key in BRANCHES)
-            elif key == "$ref" and is_joined:
-                result[key] = self._open_copy(value)
-        if "oneOf" in result and "anyOf" not in result:
-            if are_exclusive(self._root, schema):  # which llguidance often cannot see
-                result["anyOf"] = result.pop("oneOf")
-            elif not is_joined:
-                refuse_overlap(self._root, schema)
+            elif key == "$ref" and is_joined and resolve(self._root, value) is not None:
+                result[key] = self._copy({"$ref": value}, {}, is_branch=True)
         if not is_branch and (is_joined or "properties" in schema):
             _close(result, parts_of(self._root, schema))
         _check_width(result)
         return result
 
-    def _open_copy(self, reference: Any) -> Any:
-        if (target := resolve(self._root, reference)) is None:
-            return reference
-        if reference not in self._copy_names:
-            name = self._copy_names[reference] = f"{_OPEN_COPY}{len(self._copy_names)}"
-            self.open_copies[name] = self.rewrite(target, is_branch=True)
-        return f"#/$defs/{self._copy_names[reference]}"
+    def _parted(self, branches: list[Any], is_joined: bool) -> list[Any]:
+        return [
+            {"$ref": self._copy(branch, demand, is_branch=is_joined)}
+            if demand
+            else self.rewrite(branch, is_branch=is_joined)
+            for branch, demand in zip(branches, partings(self._root, branches), strict=True)
+        ]
+
+    def _copy(self, schema: Schema, demand: Schema, *, is_branch: bool) -> str:
+        """A reference to the schema with a further demand. It is made once, as it may recur."""
+        key = json.dumps([schema, demand, is_branch])
+        if key not in self._copy_names:
+            name = self._copy_names[key] = f"{_COPY}{len(self._copy_names)}"
+            target = resolve(self._root, schema["$ref"]) if schema.keys() == {"$ref"} else None
+            own = self.rewrite(schema if target is None else target, is_branch=is_branch)
+            self.copies[name] = _with_demand(own, demand) if demand else own
+        return f"#/$defs/{self._copy_names[key]}"
+
+
+def _with_demand(schema: Schema, demand: Schema) -> Schema:
+    """Not by `allOf`, which llguidance cannot take of a schema that recurs."""
+    result = schema | demand
+    if "properties" in demand:
+        result["properties"] = of_type(schema, "properties", dict) | demand["properties"]
+    if "required" in demand:
+        result["required"] = [*of_type(schema, "required", list), *demand["required"]]
+    return result
 
 
 def _check_width(schema: Schema) -> None:
@@ -80,15 +90,6 @@ def _check_width(schema: Schema) -> None:
             f"properties: an object has {count} optional ones, which is over the limit of "
             f"{MOST_OPTIONAL_PROPERTIES}"
         )
-
-
-def _matters(schema: Schema, key: str) -> bool:
-    value = schema[key]
-    if key == "format":
-        return value in _ENFORCED_FORMATS
-    if key == "unevaluatedProperties" and value is False and "properties" not in schema:
-        return True
-    return key != "x-guidance" and value not in _IDLE.get(key, ())
 
 
 def _sources_of_keys(schema: Schema) -> int:
@@ -108,10 +109,11 @@ def _close(schema: Schema, parts: list[Schema]) -> None:
     keys = dict.fromkeys((name for name in names if isinstance(name, str)), True)
     if any(_wants_other_keys(part, len(keys)) for part in parts):
         return
-    if "additionalProperties" in schema:  # false, and then only about its own `properties`
-        return
-    schema["properties"] = keys | schema.get("properties", {})
-    schema["additionalProperties"] = False
+    if "additionalProperties" not in schema:  # else it is false, and about its own `properties`
+        schema["properties"] = keys | schema.get("properties", {})
+        schema["additionalProperties"] = False
+    if of_type(schema, "maxProperties", int) >= len(keys):
+        schema.pop("maxProperties", None)
 
 
 def _wants_other_keys(schema: Schema, named: int) -> bool:

@@ -1,0 +1,114 @@
+"""Says in llguidance's terms what pydantic, zod and their like say in others."""
+
+import re
+from typing import Any
+
+from puna.engine.grammar.references import BRANCHES, Schema, of_type, parts_of, resolve
+
+# Any other format is an annotation, as JSON Schema makes them all by default.
+_ENFORCED_FORMATS = (
+    "date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid",
+)  # fmt: skip
+# llguidance's own have a 60th second in every minute, and a 29th of February in every year.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_DATE = (
+    r"(([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])-"
+    r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    rf"|(\d\d{_FOURS}|{_FOURS}00)-02-29)"
+)
+_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?(Z|[+-]{_MINUTE})"
+_MOMENTS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+# Generators write these, and they rule nothing out.
+_IDLE: dict[str, tuple[object, ...]] = {
+    "uniqueItems": (False,),
+    "propertyNames": (True,),
+    "unevaluatedProperties": (True, False),  # an object with properties is closed anyway
+}
+_OPENAPI_NOTES = ("discriminator", "deprecated", "nullable", "x-")
+_FARTHEST_BOUND = 9 * 10**18  # llguidance works in 64 bits
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+_DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+# zod's email and pydantic's Decimal, and the same without look-around.
+_SAME_PATTERNS = {
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _DOMAIN: (
+        r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]" + _DOMAIN
+    ),
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?(\d+\.?\d*|\.\d+)$",
+}
+_ESCAPE_OR_CLASS = re.compile(r"(?s)\\.|\[(\^?(?:\\.|[^\\\]])*+)(\]?)")
+_ESCAPE_OR_OPERATOR = re.compile(r"(?s)\\.|(\[(?!:)|[&~])")
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+_IDLE_FOR_NAMES = frozenset({"type", "$ref", "title", "description"})
+
+
+def restated(root: Schema, schema: Schema) -> Schema:
+    """A copy that allows no value that `schema` rules out. Its subschemas are left as they are."""
+    if schema.get("not") in ({}, True):
+        return {"allOf": [False]}
+    result = {key: value for key, value in schema.items() if _matters(schema, key)}
+    if schema.keys() & {"$ref", *BRANCHES}:  # with more beside it, llguidance lets none recur
+        result = {key: value for key, value in result.items() if not key.startswith(_OPENAPI_NOTES)}
+        target = resolve(root, schema.get("$ref"))
+        if isinstance(target, dict) and target.get("type") == result.get("type"):
+            result.pop("type", None)
+    if "pattern" not in result and result.get("format") in _MOMENTS:
+        result["pattern"] = _MOMENTS[result.pop("format")]
+    for key, sign in _BOUNDS.items():
+        if isinstance(bound := result.get(key), int | float) and bound * sign > _FARTHEST_BOUND:
+            result[key] = _FARTHEST_BOUND * sign
+    if isinstance(pattern := result.get("pattern"), str):
+        result["pattern"] = _ESCAPE_OR_CLASS.sub(_rust_class, _SAME_PATTERNS.get(pattern, pattern))
+    if isinstance(result.get("propertyNames"), dict):
+        keys = _keys_by_name(parts_of(root, result["propertyNames"], ()), result)
+        if keys is not None:
+            del result["propertyNames"]
+            result |= keys
+    return result
+
+
+def _matters(schema: Schema, key: str) -> bool:
+    value = schema[key]
+    if value is None:  # how some clients write a keyword that they have not set
+        return key == "const"
+    if key == "format":
+        return value in _ENFORCED_FORMATS
+    if key == "unevaluatedProperties" and value is False and "properties" not in schema:
+        return True
+    return key != "x-guidance" and value not in _IDLE.get(key, ())
+
+
+def _rust_class(found: re.Match[str]) -> str:
+    """Rust has nested classes and operators on them, where JSON Schema has plain characters."""
+    if not found[2]:
+        return found[0]
+    members = _ESCAPE_OR_OPERATOR.sub(lambda each: "\\" * bool(each[1]) + each[0], found[1])
+    return f"[{members}]"
+
+
+def _keys_by_name(parts: list[Schema], schema: Schema) -> Schema | None:
+    """Keywords that do the work of a `propertyNames` with these parts, if any can."""
+    pairs = [pair for part in parts for pair in part.items() if pair[0] not in _IDLE_FOR_NAMES]
+    rules = dict(pairs)
+    if len(rules) < len(pairs) or any(part.get("type", "string") != "string" for part in parts):
+        return None
+    if not rules:
+        return {}
+    if "patternProperties" in schema:
+        return None
+    own, other = of_type(schema, "properties", dict), schema.get("additionalProperties", True)
+    if rules.keys() in ({"enum"}, {"const"}):
+        names = of_type(rules, "enum", list) if "enum" in rules else [rules["const"]]
+        named = {name: own.get(name, other) for name in names if isinstance(name, str)}
+        return {"properties": named, "additionalProperties": False}
+    if own or not (pattern := _name_pattern(rules)):
+        return None
+    return {"patternProperties": {pattern: other}, "additionalProperties": False}
+
+
+def _name_pattern(rules: dict[str, Any]) -> str:
+    if rules.keys() <= {"minLength", "maxLength"}:
+        return f"^.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
+    if rules.keys() <= {"pattern", "format"}:
+        return of_type(rules, "pattern", str) or _UUID * (rules.get("format") == "uuid")
+    return ""
