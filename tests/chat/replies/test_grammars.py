@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import jsonschema
 import numpy as np
@@ -13,7 +14,7 @@ from puna.errors import BadRequestError
 from puna.llama.log import start_backend
 from puna.llama.model import Model
 from puna.llama.spelling import spell
-from puna.types import Grammar
+from puna.types import Grammar, Message, ToolCall
 from tests.chat.replies.families import (
     ALL_QUOTED,
     HARMONY,
@@ -22,6 +23,7 @@ from tests.chat.replies.families import (
     expecting,
     split,
     tool,
+    written,
 )
 from tests.scripted_gguf import EOS, finish_gguf, start_gguf, vocabulary
 
@@ -142,6 +144,14 @@ def test_a_forced_call_may_be_written_as_the_model_is_used_to(allows):
     assert not allows(expecting(spaced, tools), start + '{"a": true}')
     assert not allows(expecting(spaced, tools, may_think=False), start)
     assert allows(expecting(SOURCES["tagged"], tools), "<use>\n<fn=f>\n<in=b>\nTrue\n</in>")
+
+
+@pytest.mark.parametrize("name", ["json", "headed", "tagged", "python"])
+def test_a_forced_number_that_no_float_holds_does_not_cost_the_call(name):
+    answer = Message("assistant", tool_calls=(ToolCall("book", {"price": 777}),))
+    text = written(SOURCES[name], answer).replace("777", "-1e999")
+    calls = split(expecting(SOURCES[name], is_bound=True), text)[2]
+    assert calls == [("book", {"price": -sys.float_info.max})]
 
 
 def test_a_keyword_that_tags_cannot_express_is_named():

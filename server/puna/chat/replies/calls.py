@@ -48,7 +48,7 @@ class CallReader:
             name, arguments = self._unwrap(layout, fields, name)
             call_id = str(fields.get("id", call_id))
         else:
-            arguments = yield from LiteralReader(self.tape).value()
+            arguments = yield from LiteralReader(self.tape, is_bound=self.is_bound).value()
         if isinstance(arguments, str):  # as on OpenAI's wire
             arguments = read_literal(arguments or "{}")
         if not isinstance(arguments, dict):
@@ -60,7 +60,7 @@ class CallReader:
 
     def _envelope(self, envelope: Envelope, is_marked: bool) -> Reading[dict[str, Any]]:
         """Gives up as early as it can, so that JSON which is no call is not held back."""
-        literals, fields = LiteralReader(self.tape), {}
+        literals, fields = LiteralReader(self.tape, is_bound=self.is_bound), {}
         self.tape.advance(1)
         while (key := (yield from literals.next_key())) is not None:
             if not (is_marked or key in _USUAL_KEYS or key in envelope.keys or key in self.tools):
@@ -124,7 +124,8 @@ class _PairReader:
         schema = self._schemas.get(key)
         if not form.after.strip() and (yield from self._is_literal()):
             quote = "" if self._string.quote else self._string.after.strip()
-            return self._tool.typed(schema, (yield from LiteralReader(self._tape, quote).value()))
+            literals = LiteralReader(self._tape, quote, self._is_bound)
+            return self._tool.typed(schema, (yield from literals.value()))
         if form.before.endswith("\n"):
             self._tape.advance(len((yield from self._tape.run(_LINE_END))))
         elif form.before.endswith(" "):
@@ -135,7 +136,7 @@ class _PairReader:
         if self._is_bound:
             is_json = not form.quote and self._tool.bare_strings(schema) is None
             if is_json:
-                return read_literal(text)
+                return read_literal(text, is_bound=True)
         elif self._pairs.escapes_html:
             text = html.unescape(text)
         if KEY in form.after and self._tool.kinds(schema) & {"array", "object"}:

@@ -1,6 +1,7 @@
 """One grammar for a whole reply: free thinking, and then calls or an answer in a given form."""
 
 import json
+import re
 from typing import Any
 
 from puna.chat.replies.formats import Calls, Envelope, Pairs, ValueForm
@@ -12,6 +13,7 @@ from puna.types import Grammar
 
 _SPACE = r"/[ \n]{1,4}/?"
 _FILLINGS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
+_POINTER = re.compile(r'"\$ref": "#(?=[/"])')
 _UNBOUND_KEYWORDS = (
     "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties",
     "dependentRequired", "dependentSchemas", "dependencies", "propertyNames", "patternProperties",
@@ -224,7 +226,7 @@ def _property_schema(tool: Tool, schema: object) -> object:
 def _moved(schema: Schema, name: str) -> Schema:
     """The schema with its references changed for a root that is now under `$defs`."""
     inner = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
-    moved: Schema = json.loads(json.dumps(inner).replace('"$ref": "#', f'"$ref": "#/$defs/{name}'))
+    moved: Schema = json.loads(_POINTER.sub(rf"\g<0>/$defs/{name}", json.dumps(inner)))
     return moved
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ _CLOSERS = {"[": "]", "(": ")"}
 class LiteralReader:
     tape: Tape
     quote: str = ""  # a marker that stands on both sides of a string, which then has no escapes
+    is_bound: bool = False  # a grammar wrote it, so even too large a number must be read
 
     def value(self, depth: int = 0) -> Reading[Any]:
         first = yield from self.tape.skip_space()
@@ -46,7 +48,7 @@ class LiteralReader:
         if (string := (yield from self._string(first))) is not None:
             return string
         word = yield from self.tape.run(_BARE)
-        scalar = _scalar(word)
+        scalar = _scalar(word, self.is_bound)
         self.tape.advance(len(word))
         return scalar
 
@@ -91,10 +93,10 @@ class LiteralReader:
             parts += [stop, tape.advance(len((yield from tape.run(_ONE_CHARACTER))))]
 
 
-def read_literal(text: str) -> Any:
+def read_literal(text: str, *, is_bound: bool = False) -> Any:
     """The value that is all of `text`. Raises MismatchError if there is none."""
     tape = Tape(text, is_closed=True)
-    value = at_once(LiteralReader(tape).value())
+    value = at_once(LiteralReader(tape, is_bound=is_bound).value())
     if at_once(tape.skip_space()):
         raise MismatchError
     return value
@@ -111,10 +113,12 @@ def unescape(text: str) -> str:
     return halves.decode("utf-16", "replace")
 
 
-def _scalar(word: str) -> bool | int | float | None:
+def _scalar(word: str, is_bound: bool) -> bool | int | float | None:
     if word.lower() in _CONSTANTS:
         return _CONSTANTS[word.lower()]
     number = _NUMBER.fullmatch(word)
+    if number and is_bound and math.isinf(float(word)):
+        return math.copysign(sys.float_info.max, float(word))
     if not number or not math.isfinite(float(word)):
         raise MismatchError
     return float(word) if number.lastindex else int(word)
