@@ -50,6 +50,17 @@ def test_a_special_token_in_a_tool_is_broken_however_the_template_prints_it(prin
     assert "<end>" not in prompt.text
 
 
+@pytest.mark.parametrize(
+    "pieces", [("a<en", "d>b"), ("a<", "", "end ", "\n>b"), ("a<e", "nd>b<end>")]
+)
+def test_a_special_token_split_over_neighbours_is_broken(pieces):
+    conversation = Conversation(tuple(Message("user", piece) for piece in pieces))
+    template = Template("{% for m in messages %}{{ m.content | trim }}{% endfor %}", "gguf")
+    prompt = render(template, conversation, Markers(guarded="<end>")).prompt
+    assert str(prompt).startswith("a<end>b")
+    assert "<end>" not in prompt.text
+
+
 def test_a_template_can_tell_the_date():
     assert re.fullmatch(r"20\d\d", rendered("{{ strftime_now('%Y') }}").prompt.text)
 

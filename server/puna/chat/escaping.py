@@ -4,10 +4,11 @@ Each is broken by a private-use character, which the tokeniser takes out again.
 """
 
 import json
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from puna.errors import BadRequestError
@@ -27,7 +28,9 @@ def escaped(conversation: Conversation, guarded: str) -> tuple[Conversation, str
     data = json.dumps([conversation.tools, calls], ensure_ascii=False).replace('\\"', '"')
     texts = [each.content for each in messages if each.role in _UNTRUSTED_ROLES]
     names = [each.tool_name for each in messages]
-    if not any(next(search.find(text), None) for text in (data, *texts, *names) if text):
+    seams = set(_seams(messages, search))
+    has_tokens = any(next(search.find(text), None) for text in (data, *texts, *names) if text)
+    if not (has_tokens or seams):
         return conversation, ""
     used = set(data).union(*(message.content for message in messages))
     escape = next((chr(code) for code in _ESCAPES if chr(code) not in used), None)
@@ -38,9 +41,13 @@ def escaped(conversation: Conversation, guarded: str) -> tuple[Conversation, str
         cuts = (start + 1 for start, _ in search.find(text))
         return escape.join(text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
 
-    safe = tuple(_message(message, broken) for message in messages)
+    safe = [_message(message, broken) for message in messages]
+    for index in seams:
+        content = safe[index].content
+        start = len(content) - len(content.lstrip())
+        safe[index] = replace(safe[index], content=content[:start] + escape + content[start:])
     tools = tuple(_data(tool, broken) for tool in conversation.tools)
-    return replace(conversation, messages=safe, tools=tools), escape
+    return replace(conversation, messages=tuple(safe), tools=tools), escape
 
 
 def prompt_text(rendered: str, escape: str) -> PromptText:
@@ -54,6 +61,22 @@ def prompt_text(rendered: str, escape: str) -> PromptText:
 @lru_cache(maxsize=8)
 def _search_for(guarded: str) -> MarkerSearch:
     return MarkerSearch(guarded.split("\0"))
+
+
+def _seams(messages: tuple[Message, ...], search: MarkerSearch) -> Iterator[int]:
+    """The messages that go on with a token that those before them began.
+
+    Some templates trim neighbours and put nothing between them.
+    """
+    texts = ((i, each) for i, each in enumerate(messages) if each.role != "system")
+    for is_untrusted, run in groupby(texts, lambda pair: pair[1].role in _UNTRUSTED_ROLES):
+        if is_untrusted and len(pairs := list(run)) > 1:
+            contents = [message.content.strip() for _, message in pairs]
+            ends = list(accumulate(map(len, contents)))
+            for start, token in search.find("".join(contents)):
+                last = bisect_right(ends, start + len(token) - 1)
+                if bisect_right(ends, start) != last:
+                    yield pairs[last][0]
 
 
 def _message(message: Message, broken: Callable[[str], str]) -> Message:
