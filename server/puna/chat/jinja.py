@@ -19,7 +19,7 @@ LONGEST_PROMPT = 2**26
 _ID_LENGTH = 9  # Mistral's templates refuse any other
 _PROBE = "Zq question"
 _THINKING_KEYS = ("reasoning_content", "thinking")
-_PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought")
+_PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought", "tool_plan")
 
 
 class _Generation(Extension):

@@ -264,3 +264,17 @@ def test_every_logprob_comes_out_once_and_in_order():
     fed = [Delta(each, (Logprob(each.encode(), -1),)) for each in text]
     parts = [part for delta in fed for part in splitter.feed(delta)] + splitter.close()
     assert b"".join(entry.piece for part in parts for entry in part.logprobs) == text.encode()
+
+
+def test_tags_that_a_template_puts_around_results_are_text_in_an_answer():
+    text, asking = "<response>Hi</response>", "{# Answer in <response></response> #}" + JSON
+    assert split(expecting(asking), text) == ("", "Hi", [])
+    result = "{% if m.role == 'tool' %}<response></response>{% endif %}"
+    wrapping = JSON.replace("{{ m.role }}:", "{{ m.role }}:" + result)
+    assert split(expecting(wrapping), text) == ("", text, [])
+
+
+def test_a_plan_that_the_template_writes_before_every_call_is_thinking():
+    plan = "{# thinking #}<plan>{{ m.tool_plan }}</plan>"
+    source = jinja(f"<use>{OBJECT}</use>", before=plan)
+    assert split(expecting(source), f"<plan>Hm</plan><use>{BOOK}</use>") == ("Hm", "", BOOKED)

@@ -77,8 +77,10 @@ def known_thinking(source: str) -> Thinking | None:
     return next((tags for tags in _THINKING if tags.opener in source), None)
 
 
-def with_known_framing(form: ReplyFormat, source: str) -> ReplyFormat:
+def with_known_framing(form: ReplyFormat, source: str, results: str) -> ReplyFormat:
+    """`results` is how the template writes those of tools, for which some have the same tags."""
     for opener, closer in _ANSWER_TAGS:
-        if form.thinking and not form.openers and opener in source and closer in source:
+        is_asked_for = opener in source and closer in source and opener not in results
+        if form.thinking and not form.openers and is_asked_for:
             return replace(form, other_openers=(opener,), text_closer=closer)
     return form

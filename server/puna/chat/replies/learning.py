@@ -49,7 +49,7 @@ def learn_format(
     if "thinking" in capabilities:
         thinking = _learn_thinking(on, off) or known.known_thinking(template.source)
     learner = _Learner(on, off, thinking)
-    found = known.with_known_framing(learner.text_format(), template.source)
+    found = known.with_known_framing(learner.text_format(), template.source, off.around_result())
     if not on.has_tools:
         return found
     if calls := learner.calls():

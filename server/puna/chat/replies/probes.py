@@ -51,6 +51,11 @@ class Prober:
         turn = self._render(answer, open_reply=False)
         return _CALL_ID.sub(ID, turn.replace(_ANSWER, TEXT).replace(_THOUGHT, THOUGHT))
 
+    def around_result(self) -> str:
+        """What follows a call when it has had its result."""
+        call = Message("assistant", tool_calls=(ToolCall(TOOL, STRINGS),))
+        return self._render(call, Message("tool", _ANSWER), open_reply=False).partition(TOOL)[2]
+
     def after_prompt(self, start: str) -> str:
         """The part of a turn's start that the model writes."""
         prompt = self.prompt
