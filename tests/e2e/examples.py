@@ -16,7 +16,7 @@ WITH_TOOLS = (
 
 def create_example_models(server):
     weights = write_model(server.folder / "example.gguf", HELLO, context_length=1024)
-    server.create_from(weights, GENERATOR, template=WITH_TOOLS)
+    server.create_from(weights, GENERATOR, template=WITH_TOOLS, parameters={"num_thread": 1})
     for name, pooling in ((EMBEDDER, {}), (RERANKER, {"pooling": "rank"})):
         write_bert(folder := server.folder / name, **pooling)
         paths = [path for path in folder.rglob("*") if path.is_file()]
