@@ -49,6 +49,18 @@ def test_a_model_in_constant_use_starves_no_other_and_is_cut_in_no_reply(new_ser
     assert re.findall(r"loaded (\S+) in", server.log) == [busy, other, busy]
 
 
+def test_a_model_that_is_deleted_while_it_waits_for_room_is_not_found(new_server):
+    server = new_server(OLLAMA_MAX_LOADED_MODELS="1")
+    busy, other = server.create_endless(), server.create()
+    with ThreadPoolExecutor(1) as clients:
+        with server.silent_client(model=busy, stream=False, options=FOR_EVER):
+            assert eventually(server.busy_slots)
+            waiting = clients.submit(server.error, 404, "/api/generate", model=other, prompt="Hi")
+            assert eventually(lambda: "will make room" in server.log)
+            server.delete(other)
+        assert "deleted or replaced" in waiting.result()
+
+
 def test_a_spare_worker_takes_the_next_load_and_one_that_stalls_is_given_up(new_server):
     server = new_server(OLLAMA_LOAD_TIMEOUT="1s", OLLAMA_KV_CACHE_TYPE="Q8_0")
     model = create_deep(server, 16)

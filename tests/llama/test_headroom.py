@@ -43,6 +43,13 @@ def test_work_after_a_pause_starts_with_all_threads():
     assert machine.compute(0.05, spare_cores=1) == 4
 
 
+def test_a_client_that_works_between_batches_costs_no_thread():
+    machine = Machine(2)
+    for _ in range(100):
+        assert machine.compute(0.02, spare_cores=2, step=0.02) == 2
+        machine.now += 0.01  # with no core spare
+
+
 def test_long_batches_are_not_taken_for_pauses():
     assert Machine(4).compute(90, spare_cores=3, step=30) == 3
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-_WINDOW_SECONDS = 0.4  # over which the load is averaged
+_WINDOW_SECONDS = 0.4  # of work, over which the load is averaged
 _PAUSE_SECONDS = 0.2  # after which what was seen says nothing
 _TOLERATED_CORES = 0.4  # the front and its clients take some of one
 _QUIET_SECONDS = 600  # between two lines in the log
@@ -33,25 +33,29 @@ class Headroom:
         self._most = self._threads = most
         self._spare_seconds = spare_seconds
         self._spare_at_look: float | None = None
-        self._looked = self._last_work = self._logged = -float("inf")
+        self._last_start = self._last_end = self._logged = -float("inf")
+        self._worked = 0.0  # seconds, since the last look
 
     def threads_at(self, now: float) -> int:
         """For a batch that is about to start."""
-        if now - self._last_work > _PAUSE_SECONDS:
-            self._threads, self._looked, self._spare_at_look = self._most, now, None
-        elif self._most > 1 and now - self._looked >= _WINDOW_SECONDS:
+        if now - self._last_end > _PAUSE_SECONDS:
+            self._threads, self._worked, self._spare_at_look = self._most, 0, None
+        elif self._most > 1 and self._worked >= _WINDOW_SECONDS:
             self._look(now)
+        self._last_start = now
         return self._threads
 
     def note_work_until(self, now: float) -> None:
-        self._last_work = now
+        self._worked += now - self._last_start
+        self._last_end = now
 
     def _look(self, now: float) -> None:
         spare = self._spare_seconds()
         if self._spare_at_look is not None:
-            cores = (spare - self._spare_at_look) / (now - self._looked)
+            # Over our own time alone: what a client does between two batches holds up no thread.
+            cores = (spare - self._spare_at_look) / self._worked
             self._threads = min(max(int(cores + _TOLERATED_CORES), 1), self._most)
-        self._looked, self._spare_at_look = now, spare
+        self._worked, self._spare_at_look = 0, spare
         if self._threads < self._most and now - self._logged > _QUIET_SECONDS:
             self._logged = now
             print(

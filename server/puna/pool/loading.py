@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from puna.config import Settings
-from puna.errors import BadRequestError, BusyError, PunaError, WorkerDiedError
+from puna.errors import BadRequestError, BusyError, NotFoundError, PunaError, WorkerDiedError
 from puna.fit.layers import Plan, Wish, after_failure
 from puna.metrics import count_exit, count_load
 from puna.pool.crashes import Crashes
@@ -61,6 +61,10 @@ class Loader(Generic[Model]):
         try:
             return await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
         except PunaError as error:
+            if not booking.weights.path.exists():
+                raise NotFoundError(
+                    f"{booking.name} could not be loaded: it was deleted or replaced meanwhile"
+                ) from None
             if isinstance(error, WorkerDiedError):
                 self._count_crash(booking, str(error))
             raise type(error)(f"{booking.name} could not be loaded: {error}") from None
