@@ -172,7 +172,7 @@ WORKLOADS = (
     Workload("prefill", 0.95, _prefill),
     Workload("deep", 0.95, _deep),
     Workload("crowd", 1.0, _crowd),
-    Workload("ping", 0.85, _ping, turns=5),
+    Workload("ping", 0.85, _ping, turns=3),
     Workload("shared", 1.4, _shared, is_long=True),
     Workload("rotate", 0.95, _rotate, is_long=True),
     Workload("switch", 0.9, _switch, is_long=True),
