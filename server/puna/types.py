@@ -178,7 +178,8 @@ class Generation:
 class Logprob:
     piece: bytes
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    # The same two of the likeliest tokens. Plain tuples, as a reply can have half a million.
+    top: tuple[tuple[bytes, float], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,14 +11,14 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from puna.api import responses
+from puna.api import encoding, responses
 from puna.api.anthropic.transcript import MessageTranscript
 from puna.api.anthropic.wire import MessagesBody
 from puna.api.openai.chat import ChatBody, ChatTranscript
 from puna.api.openai.responses.transcript import ResponseTranscript
 from puna.api.openai.responses.wire import ResponseBody
 from puna.service.requests import Done, Started, Usage
-from puna.types import Delta, ToolCall
+from puna.types import Delta, Logprob, ToolCall
 
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 TOOLS = [
@@ -165,6 +165,32 @@ def test_a_silent_stream_is_kept_alive_by_events_that_change_nothing(path, monke
         assert line == {"type": "ping"} or EVENT_TYPES[path].validate_python(line)
     if path == RESPONSES:
         assert [line["sequence_number"] for line in lines] == list(range(len(lines)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_others_get_turns_while_many_logprobs_are_written_and_no_event_is_overtaken(
+    stream, monkeypatch
+):
+    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(encoding, "TURN_SECONDS", 0)
+    entries = tuple(Logprob(b"a", -number, ((b"b", -1.5),)) for number in range(2000))
+    turns = []
+
+    def take_turns():
+        turns.append(asyncio.get_running_loop().call_soon(take_turns))
+
+    async def another_request(_replies, _sent):
+        take_turns()
+
+    events = [Started(30), Delta("a" * 2000, entries), another_request, DONE]
+    body = serve(RESPONSES, events, stream=stream)
+    lines = data_of(body)
+    whole = lines[-1]["response"] if stream else json.loads(body)
+    written = whole["output"][0]["content"][0]["logprobs"]
+    assert [entry["logprob"] for entry in written] == [entry.logprob for entry in entries]
+    assert written[-1]["top_logprobs"] == [{"token": "b", "logprob": -1.5, "bytes": [98]}]
+    assert [line["sequence_number"] for line in lines] == list(range(len(lines)))
+    assert len(turns) > 20
 
 
 @pytest.mark.parametrize("stream", [False, True])

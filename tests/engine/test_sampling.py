@@ -19,7 +19,7 @@ def sample(new_engine):
 
 def likelier(entry):
     """The probabilities of the rivals that were ahead of the pick."""
-    return [math.exp(rival.logprob) for rival in entry.top if rival.logprob > entry.logprob]
+    return [math.exp(logprob) for _, logprob in entry.top if logprob > entry.logprob]
 
 
 def worst_rank(outcome):
@@ -64,7 +64,7 @@ def test_top_p_keeps_the_likeliest_up_to_that_mass(sample):
 
 def test_min_p_keeps_those_near_the_likeliest(sample):
     entries = sample(**HOT, min_p=0.5).logprobs
-    assert 0.5 <= min(math.exp(entry.logprob - entry.top[0].logprob) for entry in entries) < 0.9
+    assert 0.5 <= min(math.exp(entry.logprob - entry.top[0][1]) for entry in entries) < 0.9
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ from fastapi import Request, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from puna.api.bodies import read_body, service_of
+from puna.api.encoding import Line
 from puna.api.ollama.wire import Named
-from puna.api.responses import Line, without_empty
+from puna.api.responses import without_empty
 from puna.api.routing import new_router
 from puna.api.vectors import as_base64, as_numbers, json_array, while_client_waits, with_member
 from puna.durations import parse_duration

@@ -3,14 +3,15 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 from fastapi import Response
 
-from puna.api.responses import Framing, Line, Lines, encode
+from puna.api.encoding import Line, pieces_of
+from puna.api.responses import Framing, Lines
 from puna.service.requests import Done, Started
 from puna.types import Delta, ToolCall
 
@@ -58,9 +59,11 @@ class Transcript(Framing, ABC, Generic[Input]):
     def whole(self) -> Line:
         """The reply that is not streamed, once every event has been read."""
 
-    def frame(self, line: Line) -> bytes:
+    def frame(self, line: Line) -> Iterator[bytes]:
         name = f"event: {line['type']}\n" if "type" in line else ""
-        return b"%bdata: %b\n\n" % (name.encode(), encode(line))
+        yield f"{name}data: ".encode()
+        yield from pieces_of(line)
+        yield b"\n\n"
 
     def respond(self, events: AsyncGenerator[Input], *, stream: bool) -> Response:
         async def lines() -> AsyncGenerator[Line]:

@@ -9,8 +9,9 @@ from fastapi import Request, Response
 from pydantic import BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
+from puna.api.encoding import Line
 from puna.api.ollama.wire import Named
-from puna.api.responses import Line, Lines, json_response
+from puna.api.responses import Lines, json_response
 from puna.api.routing import new_router
 from puna.durations import parse_duration
 from puna.errors import BadRequestError

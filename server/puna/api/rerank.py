@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
 from puna.api.embeddings import Job
-from puna.api.responses import Line, without_empty
+from puna.api.encoding import Line
+from puna.api.responses import without_empty
 from puna.api.routing import new_router
 from puna.api.vectors import while_client_waits
 from puna.service.embedding import EmbedRequest

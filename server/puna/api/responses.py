@@ -1,48 +1,26 @@
 """JSON replies, and streams of them that end when their client leaves."""
 
 import asyncio
-import json
 import logging
 import time
 import traceback
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import asdict
 from datetime import datetime
-from typing import Any
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from puna.api.encoding import Encoded, Line, encode, joined, pieces_of
 from puna.api.faults import error_body
 from puna.errors import BusyError, ClientLeftError, PrivateError, PunaError
 from puna.types import Delta, Progress
 
 log = logging.getLogger(__name__)
 
-Line = dict[str, Any]
-
 KEEP_ALIVE_SECONDS = 3.0
-
-_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-
-
-class Encoded(Line):
-    """A line whose JSON has been written already."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-
-
-def encode(value: object) -> bytes:
-    if isinstance(value, Encoded):
-        return value.data
-    text = _encoder.encode(value)
-    if not text.isascii():
-        for line_break in "\u2028\u2029\x85":  # some line readers split at these
-            text = text.replace(line_break, f"\\u{ord(line_break):04x}")
-    return text.encode(errors="replace")
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -123,8 +101,9 @@ class Framing:
     headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/x-ndjson"),)
     ending = b""  # of a stream that did not fail
 
-    def frame(self, line: Line) -> bytes:
-        return encode(line) + b"\n"
+    def frame(self, line: Line) -> Iterator[bytes]:
+        yield from pieces_of(line)
+        yield b"\n"
 
     def filler(self) -> Line | None:
         """A line that says nothing, if the format has one."""
@@ -150,6 +129,7 @@ class Lines(Response):
     ) -> None:
         self._lines = lines
         self._framing = framing
+        self._writing = asyncio.Lock()
         self._written_at = 0.0
         self._is_streamed = stream
         self._has_begun = False
@@ -189,9 +169,9 @@ class Lines(Response):
         try:
             async for line in self._lines:
                 last = line
+            return json_response(Encoded(await joined(pieces_of(last))))
         except Exception as error:
             return error_response(self._path, error)
-        return json_response(last)
 
     async def _stream(self, send: Send) -> Response | None:
         try:
@@ -214,15 +194,18 @@ class Lines(Response):
         return None
 
     async def _write(self, send: Send, line: Line) -> None:
-        self._written_at = time.monotonic()
-        body = self._framing.frame(line)
-        await send({"type": "http.response.body", "body": body, "more_body": True})
+        async with self._writing:  # or a filler could overtake a long line
+            body = await joined(self._framing.frame(line))
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            self._written_at = time.monotonic()
 
     async def _keep_alive(self, send: Send) -> None:
         """Clients and proxies give up on silence, as while a long prompt or a tool call is read."""
         while True:
             if (left := self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(left)
+            elif self._writing.locked():
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
             elif filler := self._framing.filler():
                 await self._write(send, filler)
             else:
@@ -231,4 +214,4 @@ class Lines(Response):
     def _failure(self, error: Exception) -> bytes:
         named = _named(error)
         lines = self._framing.failure(error_body(self._path, named.status, named))
-        return b"".join(map(self._framing.frame, lines))
+        return b"".join(piece for line in lines for piece in self._framing.frame(line))

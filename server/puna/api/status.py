@@ -7,9 +7,10 @@ from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
 from puna.api.bodies import service_of
+from puna.api.encoding import Line
 from puna.api.guards import lacks_key
 from puna.api.occupancy import occupancies
-from puna.api.responses import Line, json_response
+from puna.api.responses import json_response
 from puna.api.routing import new_router
 from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError

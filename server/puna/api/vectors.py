@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 
 from fastapi import Response
 
-from puna.api.responses import Encoded, Line, Lines, encode
+from puna.api.encoding import Encoded, Line, encode
+from puna.api.responses import Lines
 
 
 def as_numbers(vector: bytes) -> bytes:

@@ -11,11 +11,11 @@ def score(logits: Logits, token: int, rivals: int, vocabulary: Vocabulary) -> Lo
     peak = float(logits.max())
     total = peak + float(np.log(np.exp(logits - peak).sum()))
 
-    def entry(choice: int, top: tuple[Logprob, ...] = ()) -> Logprob:
+    def entry(choice: int) -> tuple[bytes, float]:
         logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
-        return Logprob(vocabulary.piece(choice), logprob, top)
+        return vocabulary.piece(choice), logprob
 
     count = min(rivals, len(logits))
     likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
     likeliest.sort(key=lambda rival: -logits[rival])
-    return entry(token, tuple(map(entry, likeliest)))
+    return Logprob(*entry(token), tuple(map(entry, likeliest)))

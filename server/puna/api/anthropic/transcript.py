@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from puna.api.anthropic.wire import MessagesBody
+from puna.api.encoding import Line
 from puna.api.events import Event, Transcript, arguments_text, new_id
-from puna.api.responses import Line
 from puna.service.requests import Done, Started
 from puna.types import ToolCall
 

@@ -4,7 +4,8 @@ import logging
 import math
 from typing import Any
 
-from puna.api.responses import Line, timestamp, without_empty
+from puna.api.encoding import Line
+from puna.api.responses import timestamp, without_empty
 from puna.chat.choice import Choices
 from puna.errors import ModelFileError
 from puna.service.catalog import Model

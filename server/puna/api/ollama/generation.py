@@ -8,10 +8,12 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.encoding import Line, Mapped
 from puna.api.images import decode_images
+from puna.api.logprobs import logprob_entry
 from puna.api.ollama.constraints import read_tool_choice, schema_grammar
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, to_messages
-from puna.api.responses import Line, Lines, folded, timestamp, without_empty
+from puna.api.responses import Lines, folded, timestamp, without_empty
 from puna.api.routing import new_router
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
@@ -93,8 +95,9 @@ def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line])
 
     def line(delta: Delta) -> Line:
         fields = {"model": request.model, "created_at": timestamp()} | wrap(delta)
-        logprobs = [_logprob(entry) for entry in delta.logprobs]
-        return fields | ({"logprobs": logprobs, "done": False} if logprobs else {"done": False})
+        if delta.logprobs:
+            fields["logprobs"] = Mapped(_logprob, delta.logprobs)
+        return fields | {"done": False}
 
     async def lines() -> AsyncGenerator[Line]:
         unsent: list[Delta] = []
@@ -124,9 +127,7 @@ def _final_fields(done: Done, request: Request) -> Line:
 
 
 def _logprob(entry: Logprob) -> Line:
-    fields = {
-        "token": entry.piece.decode(errors="replace"),
-        "logprob": entry.logprob,
-        "bytes": list(entry.piece),
-    }
-    return fields | without_empty({"top_logprobs": [_logprob(rival) for rival in entry.top]})
+    fields = logprob_entry(entry)
+    if not entry.top:
+        del fields["top_logprobs"]
+    return fields

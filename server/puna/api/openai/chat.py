@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from puna.api.agents import Effort, think_for
+from puna.api.encoding import Line, Mapped
 from puna.api.events import Event, arguments_text
+from puna.api.logprobs import logprob_entry
 from puna.api.notices import named, warn_once
-from puna.api.openai.choices import Choice, ChoicesTranscript, logprob_entry
+from puna.api.openai.choices import Choice, ChoicesTranscript
 from puna.api.openai.wire import (
     Arguments,
     ChoicesBody,
@@ -21,7 +23,7 @@ from puna.api.openai.wire import (
     message_of,
 )
 from puna.api.parts import with_tool_names
-from puna.api.responses import Line, folded, without_empty
+from puna.api.responses import folded, without_empty
 from puna.api.tools import leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS
@@ -220,4 +222,4 @@ def _call(call: ToolCall) -> Line:
 
 
 def _logprobs(delta: Delta) -> Line:
-    return {"content": [logprob_entry(entry) for entry in delta.logprobs], "refusal": None}
+    return {"content": Mapped(logprob_entry, delta.logprobs), "refusal": None}

@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from puna.api.encoding import Line
 from puna.api.events import Event, Transcript, new_id
 from puna.api.openai.fanning import Numbered
 from puna.api.openai.wire import ChoicesBody
-from puna.api.responses import Line
 from puna.service.requests import Done
-from puna.types import Delta, Logprob
+from puna.types import Delta
 
 
 @dataclass(slots=True)
@@ -90,11 +90,3 @@ class ChoicesTranscript(Transcript[Numbered]):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-
-
-def logprob_entry(entry: Logprob) -> Line:
-    def fields(each: Logprob) -> Line:
-        token = each.piece.decode(errors="replace")
-        return {"token": token, "logprob": each.logprob, "bytes": list(each.piece)}
-
-    return fields(entry) | {"top_logprobs": [fields(rival) for rival in entry.top]}

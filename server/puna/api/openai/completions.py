@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from pydantic import Field, field_validator
 
+from puna.api.encoding import Line, Mapped
 from puna.api.events import Event
 from puna.api.openai.choices import Choice, ChoicesTranscript
 from puna.api.openai.wire import ChoicesBody
-from puna.api.responses import Line, folded
+from puna.api.responses import folded
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
 from puna.types import Conversation, Logprob, Message
@@ -132,8 +133,8 @@ def _with_prompt_scores(echo: str, scores: Sequence[Logprob], reply: Sequence[Lo
     left = len(text) - sum(len(entry.piece) for entry in scores)
     # The pieces are longer than the text where SentencePiece has put a space before it.
     columns = _Columns(min(left, 0)).of([Logprob(text[: max(left, 0)], 0), *scores, *reply])
-    columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
-    return columns
+    columns["token_logprobs"][0] = None
+    return columns | {"top_logprobs": Mapped(_rivals, [None, *scores, *reply])}
 
 
 class _Columns:
@@ -149,18 +150,20 @@ class _Columns:
             offsets.append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(entry.piece))
         return {
-            "tokens": [_spelling(entry.piece) for entry in entries],
+            "tokens": Mapped(_spelling, [entry.piece for entry in entries]),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [_rivals(entry) for entry in entries],
+            "top_logprobs": Mapped(_rivals, entries),
             "text_offset": offsets,
         }
 
 
-def _rivals(entry: Logprob) -> dict[str, float]:
+def _rivals(entry: Logprob | None) -> dict[str, float] | None:
     """The likeliest tokens, and the chosen one. Of two with one spelling, the likelier stays."""
+    if entry is None:
+        return None
     rivals: dict[str, float] = {}
-    for each in (*entry.top, entry):
-        rivals.setdefault(_spelling(each.piece), each.logprob)
+    for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
+        rivals.setdefault(_spelling(piece), logprob)
     return rivals
 
 

@@ -10,13 +10,14 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.encoding import Line
 from puna.api.events import Event, without_reply
 from puna.api.openai.chat import ChatBody, ChatTranscript
 from puna.api.openai.completions import CompletionBody, CompletionTranscript, Prompt
 from puna.api.openai.fanning import side_by_side, variations
 from puna.api.openai.responses.transcript import ResponseTranscript, ThinkingCount
 from puna.api.openai.responses.wire import ResponseBody
-from puna.api.responses import Line, json_response, timestamp
+from puna.api.responses import json_response, timestamp
 from puna.api.routing import new_router
 from puna.errors import PunaError
 from puna.service import Service

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
+from puna.api.encoding import Line
 from puna.api.events import arguments_text
 from puna.api.openai.wire import Variant, qualified
-from puna.api.responses import Line, without_empty
+from puna.api.responses import without_empty
 from puna.api.tools import function_tool, leave_out_built_in_tools
 from puna.errors import BadRequestError
 from puna.limits import MOST_TOOLS, over_limit

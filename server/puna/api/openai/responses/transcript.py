@@ -2,16 +2,17 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from puna.api.encoding import Line, Mapped
 from puna.api.events import Event, Transcript, new_id
-from puna.api.openai.choices import logprob_entry
+from puna.api.logprobs import logprob_entry
 from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.wire import ResponseBody
-from puna.api.responses import Line, without_empty
+from puna.api.responses import without_empty
 from puna.service.requests import Done, Request, Started
-from puna.types import Delta, ToolCall
+from puna.types import Delta, Logprob, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +49,13 @@ class _Draft:
     kind: _Kind
     id: str
     texts: list[str] = field(default_factory=list)
-    logprobs: list[Line] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
     def part(self) -> Line:
         text = "".join(self.texts)
         if self.kind is _REASONING:
             return {"type": "summary_text", "text": text}
-        logprobs = list(self.logprobs)
+        logprobs = Mapped(logprob_entry, tuple(self.logprobs))
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
     def item(self, status: str) -> Line:
@@ -78,9 +79,9 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
     def read(self, event: Event | ThinkingCount) -> Iterator[Line]:
         if isinstance(event, Delta):
             if event.thinking:
-                yield from self._write(_REASONING, event.thinking, [])
+                yield from self._write(_REASONING, event.thinking, ())
             if event.text or (event.logprobs and self._draft and self._draft.kind is _MESSAGE):
-                yield from self._write(_MESSAGE, event.text, [*map(logprob_entry, event.logprobs)])
+                yield from self._write(_MESSAGE, event.text, event.logprobs)
             for call in event.tool_calls:
                 yield from self._call(call)
         elif isinstance(event, Started):
@@ -94,7 +95,7 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
     def whole(self) -> Line:
         return self._response | {"output": list(self._items)}
 
-    def frame(self, line: Line) -> bytes:
+    def frame(self, line: Line) -> Iterator[bytes]:
         return super().frame(line | {"sequence_number": next(self._numbers)})
 
     def filler(self) -> Line:
@@ -112,13 +113,13 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
             _event("failed", response=response),
         ]
 
-    def _write(self, kind: _Kind, text: str, logprobs: list[Line]) -> Iterator[Line]:
+    def _write(self, kind: _Kind, text: str, logprobs: Sequence[Logprob]) -> Iterator[Line]:
         if not (self._draft and self._draft.kind is kind):
             yield from self._open(kind)
         assert self._draft
         self._draft.texts.append(text)
         self._draft.logprobs += logprobs
-        extra = {"logprobs": logprobs} if kind is _MESSAGE else {}
+        extra = {"logprobs": Mapped(logprob_entry, logprobs)} if kind is _MESSAGE else {}
         yield self._about(self._draft, f"{kind.text_event}.delta", delta=text, **extra)
 
     def _open(self, kind: _Kind) -> Iterator[Line]:
@@ -131,7 +132,7 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
         if not (draft := self._draft):
             return
         self._draft, part = None, draft.part()
-        extra = {"logprobs": draft.logprobs} if draft.kind is _MESSAGE else {}
+        extra = {"logprobs": part["logprobs"]} if draft.kind is _MESSAGE else {}
         yield self._about(draft, f"{draft.kind.text_event}.done", text=part["text"], **extra)
         yield self._about(draft, f"{draft.kind.part_event}.done", part=part)
         yield self._done(draft.item(status))

@@ -1,0 +1,82 @@
+"""Writes the JSON of replies. Long lists go in pieces, as the encoder lets nothing else run."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+Line = dict[str, Any]
+Item = TypeVar("Item")
+
+TURN_SECONDS = 0.002
+_ITEMS_AT_ONCE = 64
+_GAP = secrets.token_hex(16)  # where a list is still to be written; no client ever sees it
+
+
+class Encoded(Line):
+    """A line whose JSON has been written already."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+
+@dataclass(frozen=True, slots=True)
+class Mapped(Generic[Item]):
+    """Like `map`, but it can be written more than once."""
+
+    convert: Callable[[Item], object]
+    items: Sequence[Item]
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self.convert, self.items)
+
+
+def encode(value: object) -> bytes:
+    return b"".join(pieces_of(value))
+
+
+def pieces_of(value: object) -> Iterator[bytes]:
+    """An iterator or a `Mapped` in the value is a list, whose items are made as they are needed."""
+    if isinstance(value, Encoded):
+        yield value.data
+        return
+    lists: list[Iterator[object]] = []
+
+    def leave_gap(items: object) -> str:
+        if not isinstance(items, Iterator | Mapped):
+            raise TypeError(f"a {type(items).__name__} cannot be written as JSON")
+        lists.append(iter(items))
+        return _GAP
+
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=leave_gap)
+    *parts, last = text.split(f'"{_GAP}"') if lists else (text,)
+    for part, items in zip(parts, lists, strict=True):
+        yield _as_bytes(part) + b"["
+        comma = b""
+        while some := list(islice(items, _ITEMS_AT_ONCE)):
+            yield comma + encode(some)[1:-1]
+            comma = b","
+        yield b"]"
+    yield _as_bytes(last)
+
+
+async def joined(pieces: Iterable[bytes]) -> bytes:
+    """Other requests get their turns while the pieces are made."""
+    made, turn_end = [], time.monotonic() + TURN_SECONDS
+    for piece in pieces:
+        made.append(piece)
+        if time.monotonic() >= turn_end:
+            await asyncio.sleep(0)
+            turn_end = time.monotonic() + TURN_SECONDS
+    return b"".join(made)
+
+
+def _as_bytes(text: str) -> bytes:
+    if not text.isascii():
+        for line_break in "\u2028\u2029\x85":  # some line readers split at these
+            text = text.replace(line_break, f"\\u{ord(line_break):04x}")
+    return text.encode(errors="replace")
