@@ -111,7 +111,11 @@ def test_a_text_of_any_length_is_cut_and_named_or_refused_and_named(server, bert
     assert cut.startswith("input[1], input[2] were truncated")
     refusal = server.error(400, EMBED, model=bert.name, input=texts, truncate=False)
     assert refusal.startswith("input[1]: the input length exceeds the context length")
-    assert "exceeds" in server.error(400, "/api/embeddings", model=bert.name, prompt=texts[1])
+    older = {"model": bert.name, "prompt": texts[1]}
+    refusal = server.error(400, "/api/embeddings", **older)
+    assert refusal.startswith("prompt: the input length exceeds the context length")
+    (cut,) = server.call("/api/embeddings", **older, truncate=True)["warnings"]
+    assert cut.startswith("prompt was truncated")
 
 
 @pytest.mark.parametrize(

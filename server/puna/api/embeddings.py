@@ -100,6 +100,7 @@ async def embed_one(http: Request) -> Response:
         normalise=False,
         options=body.options,
         keep_alive=body.keep_alive,
+        field_name="prompt",
     )
 
     async def reply() -> Line:

@@ -39,6 +39,7 @@ async def rerank(http: Request) -> Response:
         truncate=body.truncate,
         options=body.options,
         keep_alive=body.keep_alive,
+        field_name="documents",
     )
 
     def result(index: int, score: float) -> Line:

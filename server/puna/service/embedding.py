@@ -6,7 +6,7 @@ import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from puna.config import Settings
 from puna.errors import BadRequestError
@@ -38,10 +38,11 @@ class EmbedRequest:
     dimensions: int = 0
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
+    field_name: Literal["input", "documents", "prompt"] = "input"  # that held the inputs
 
     @property
-    def field_name(self) -> str:
-        return "input" if self.query is None else "documents"
+    def input_name(self) -> str:
+        return "prompt" if self.field_name == "prompt" else f"{self.field_name}[{{}}]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +141,7 @@ def _work(request: EmbedRequest, model: Model, options: Options, limit: int) -> 
         request.query,
         limit,
         request.truncate,
+        request.input_name,
         normalise=request.query is None and (request.normalise or is_own_last_step),
         dimensions=request.dimensions or None,
         threads=options.threads,
@@ -170,7 +172,7 @@ def _dimension_warnings(model: Model, request: EmbedRequest) -> list[str]:
 def _cut_warnings(cut: list[int], request: EmbedRequest, limit: int) -> list[str]:
     if not cut:
         return []
-    names = ", ".join(f"{request.field_name}[{index}]" for index in cut[:_INDICES_NAMED])
+    names = ", ".join(map(request.input_name.format, cut[:_INDICES_NAMED]))
     more = f" and {len(cut) - _INDICES_NAMED} more" if len(cut) > _INDICES_NAMED else ""
     verb = "was" if len(cut) == 1 else "were"
     with_query = "" if request.query is None else ", with the query,"

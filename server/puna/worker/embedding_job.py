@@ -17,7 +17,7 @@ class EmbeddingJob:
         self.inputs: list[Input] = []
         self.tokens = self.computed_tokens = 0
         if request.query is None:
-            self._unread = texts.read(request.inputs, request.most_tokens)
+            self._unread = texts.read(request.inputs, request.most_tokens, request.input_name)
         else:
             self._unread = pairs.read(request.query, map(str, request.inputs), request.most_tokens)
         self._answered = 0
@@ -32,9 +32,8 @@ class EmbeddingJob:
         return self._answered == len(self.request.inputs)
 
     def name_of(self, each: Input) -> str:
-        if self.request.query is None:
-            return f"input[{each.index}]"
-        return f"documents[{each.index}] with the query"
+        name = self.request.input_name.format(each.index)
+        return name if self.request.query is None else f"{name} with the query"
 
     def read_one(self) -> None:
         each = next(self._unread)

@@ -30,6 +30,7 @@ class Embed:
     query: str | None  # for a reranker, whose inputs are documents and whose vectors are scores
     most_tokens: int
     truncate: bool
+    input_name: str  # as the client knows an input, with {} for its index
     normalise: bool = False
     dimensions: int | None = None
     threads: int | None = None

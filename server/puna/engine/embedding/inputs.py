@@ -24,17 +24,20 @@ class Texts:
         self._vocabulary = vocabulary
         self._opening, self._closing = vocabulary.wrapping()
 
-    def read(self, texts: Iterable[str | list[int]], limit: int) -> Iterator[Input]:
+    def read(self, texts: Iterable[str | list[int]], limit: int, name: str) -> Iterator[Input]:
+        """`name` is what an error calls a text, with {} for its index."""
         room = _room(limit, len(self._opening) + len(self._closing))
         for index, text in enumerate(texts):
             if isinstance(text, str):
                 own = _first_tokens(self._vocabulary, text, room, parse_special=True)
             else:
-                self._vocabulary.check(text, f"input[{index}]")
+                self._vocabulary.check(text, name.format(index))
                 own = self._unwrapped(text)
             tokens = array("i", self._opening + own[:room] + self._closing)
             if not tokens:
-                raise BadRequestError(f"input[{index}]: this model cannot embed an empty text")
+                raise BadRequestError(
+                    f"{name.format(index)}: this model cannot embed an empty text"
+                )
             yield Input(index, tokens, is_cut=len(own) > room)
 
     def _unwrapped(self, tokens: list[int]) -> list[int]:
