@@ -175,6 +175,8 @@ class Settings(LogSettings):
     log_requests: Switch = Field(False, alias="OLLAMA_DEBUG_LOG_REQUESTS")
     cache_ram: Size | None = Field(None, alias="PUNA_CACHE_RAM", validate_default=False)
     cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")
+    cache_expiry: Seconds = Field(7 * 86400, alias="PUNA_CACHE_EXPIRY")
+    cache_by_address: Switch = Field(True, alias="PUNA_CACHE_BY_ADDRESS")
     transfer_streams: int = Field(4, alias="OLLAMA_MAX_TRANSFER_STREAMS", ge=0)
     stall_timeout: Seconds = Field(30, alias="PUNA_STALL_TIMEOUT", gt=0, le=86400)
     hub_endpoint: str = Field("https://huggingface.co", alias="HF_ENDPOINT")

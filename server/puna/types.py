@@ -31,6 +31,7 @@ class Message:
     tool_name: str = ""
     tool_call_id: str = ""
     images: tuple[bytes, ...] = ()  # whole files, as the client sent them
+    is_trusted: bool = False  # It is the Modelfile's own text, so its special tokens act.
 
     def __reduce__(self) -> tuple[object, ...]:
         """A long chat is pickled on the event loop, and a dataclass's own way is slow."""

@@ -104,9 +104,10 @@ def _check_tool_choice(request: Request) -> None:
 
 def _with_stored_messages(request: Request, model: Model) -> Messages:
     own, recipe = request.conversation.messages, model.recipe
-    stored = () if request.context else tuple(recipe.messages)
+    stored = [] if request.context else [replace(each, is_trusted=True) for each in recipe.messages]
     if own[0].role != "system":
-        return (*([Message("system", recipe.system)] if recipe.system else ()), *stored, *own)
+        system = [Message("system", recipe.system, is_trusted=True)] if recipe.system else []
+        return (*system, *stored, *own)
     return (own[0], *stored, *own[1:]) if not request.conversation.is_chat else (*stored, *own)
 
 

@@ -24,6 +24,8 @@ class Request:
     splits_raw: bool = False  # thinking is kept apart though the prompt is not templated
     context: list[int] = field(default_factory=list)
     truncate: bool = True
+    shift: bool = True  # Old turns may go when the reply fills the context, if `truncate` allows.
+    cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
     top_logprobs: int | None = None
     stream: bool = True
     render_only: bool = False
