@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 from puna.snapshots.blocks import Block
@@ -16,6 +16,8 @@ class Held(Protocol):
     def block(self) -> Block: ...
     @property
     def used_at(self) -> float: ...
+    @property
+    def is_pinned(self) -> bool: ...
 
 
 Item = TypeVar("Item", bound=Held)
@@ -42,3 +44,14 @@ def least_worth_first(items: Iterable[Item], kept: set[str], now: float) -> Iter
         yield item
         children[item.block.parent] -= 1
         offer(item.block.parent)
+
+
+def expired(items: Collection[Item], cutoff: float) -> list[Item]:
+    """The blocks that lead neither to a pin nor to a block that was used since `cutoff`."""
+    kept = {item.block.name for item in items if item.is_pinned or item.used_at >= cutoff}
+    return list(least_worth_first(items, kept, cutoff))
+
+
+def expiry_interval(expiry: float) -> float:
+    """The seconds between two searches for expired blocks."""
+    return min(max(expiry / 4, 0.5), 300)

@@ -1,14 +1,15 @@
 """The cache on disk, which the workers of all models share.
 
 The files are the only record, so there is no index to go stale: a file's time is its last use, and
-an empty `.pin` beside it keeps it. Any of them may vanish at any moment.
+an empty `<block>.<label>.pin` beside it keeps it for the pins that have that label. Any of them may
+vanish at any moment.
 """
 
 import errno
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,10 @@ from puna.snapshots.blocks import (
     read_contents,
     write_block,
 )
-from puna.snapshots.eviction import LOW_WATER, least_worth_first
+from puna.snapshots.eviction import LOW_WATER, expired, least_worth_first
+
+# This label keeps nothing. It marks a second spelling of a warmed text, which is listed only once.
+VARIANT = "variant"
 
 _FORMAT = "v1"
 _BLOCK, _PIN, _DRAFT = ".kv", ".pin", ".tmp"
@@ -37,7 +41,11 @@ class Shelved:
     path: Path
     block: Block
     used_at: float
-    is_pinned: bool = False
+    labels: frozenset[str] = frozenset()
+
+    @property
+    def is_pinned(self) -> bool:
+        return bool(self.labels - {VARIANT})
 
 
 class Shelf:
@@ -51,22 +59,25 @@ class Shelf:
         self._folder_times: dict[Path, int] = {}  # as of the last scan, or change of our own
 
     def folder(self, weights: str, key: str) -> Path:
-        return self._root / f"{_prefix(weights)}{key}"
+        return self._root / f"{weights_prefix(weights)}{key}"
 
     def scan(self) -> list[Shelved]:
         """Every block of every model. Removes what is damaged, or was left half written."""
         started = time.monotonic()
         self._folder_times = _folder_times(self._root)
         paths = set(_files(self._root))
+        labels = _labels(paths)
         known, self._entries = self._entries, {}
         for path in paths:
             with suppress(OSError):
                 if path.suffix == _BLOCK and (entry := known.get(path) or self._examine(path)):
                     entry.used_at = path.stat().st_mtime
-                    entry.is_pinned = path.with_suffix(_PIN) in paths
+                    entry.labels = frozenset(labels.get(path, ()))
                     self._entries[path] = entry
                 elif path.suffix == _DRAFT:
                     remove_if_abandoned(path)
+                elif path.suffix == _PIN and not _block_of(path).exists():
+                    path.unlink()
         now = time.monotonic()
         self._fresh_until = now + max(_FRESH_SECONDS, 20 * (now - started))
         return list(self._entries.values())
@@ -114,13 +125,30 @@ class Shelf:
                 entry.used_at = time.time()
         return missing
 
-    def pin(self, folder: Path, name: str) -> None:
-        (folder / f"{name}{_PIN}").touch(0o600)
+    def pin(self, folder: Path, name: str, label: str) -> None:
+        """The label leaves any block that had it, such as one under an earlier key."""
+        marker = folder / f"{name}.{label}{_PIN}"
+        marker.touch(0o600)
+        if label != VARIANT:
+            for other in set(self._root.glob(f"*/*.{label}{_PIN}")) - {marker}:
+                other.unlink(missing_ok=True)
         self._fresh_until = 0
 
+    def unpin(self, labels: Collection[str]) -> None:
+        for label in labels:
+            for marker in self._root.glob(f"*/*.{label}{_PIN}"):
+                marker.unlink(missing_ok=True)
+
+    def expire(self, expiry: float) -> list[Shelved]:
+        """Remove what is not pinned and has had no use for so many seconds. Gives the rest."""
+        for entry in expired(self.scan(), time.time() - expiry):
+            self.remove(entry.path.parent, entry.block.name)
+        return list(self._entries.values())
+
     def remove(self, folder: Path, name: str) -> None:
-        _unlink(folder / f"{name}{_BLOCK}")
-        self._entries.pop(folder / f"{name}{_BLOCK}", None)
+        path = folder / f"{name}{_BLOCK}"
+        entry = self._entries.pop(path, None)
+        _unlink(path, entry.labels if entry else ())
         self._note_change(folder)
 
     def make_room(self, size: int, limit: int, kept: str = "") -> tuple[bool, list[str]]:
@@ -150,7 +178,7 @@ class Shelf:
     def clear(self, weights: str | None = None) -> int:
         """Remove the files of these weights, or of all. Gives their size."""
         size, fault = 0, None
-        for folder in self._root.glob(f"{_prefix(weights) if weights else ''}*"):
+        for folder in self._root.glob(f"{weights_prefix(weights) if weights else ''}*"):
             for path in folder.glob("*"):
                 try:
                     size += path.stat().st_size
@@ -182,7 +210,7 @@ class Shelf:
         _unlink(path)
 
 
-def _prefix(weights: str) -> str:
+def weights_prefix(weights: str) -> str:
     return f"{digest(os.fsencode(weights))[:16]}-"
 
 
@@ -198,7 +226,20 @@ def _folder_times(root: Path) -> dict[Path, int]:
         return {}
 
 
-def _unlink(path: Path) -> None:
-    for each in (path, path.with_suffix(_PIN)):
+def _block_of(marker: Path) -> Path:
+    return marker.with_name(marker.name.partition(".")[0] + _BLOCK)
+
+
+def _labels(paths: Iterable[Path]) -> dict[Path, set[str]]:
+    """By the path of their block."""
+    labels: dict[Path, set[str]] = {}
+    for marker in paths:
+        if marker.suffix == _PIN:
+            labels.setdefault(_block_of(marker), set()).add(marker.stem.partition(".")[2])
+    return labels
+
+
+def _unlink(path: Path, labels: Iterable[str] = ()) -> None:
+    for each in (path, *(path.with_suffix(f".{label}{_PIN}") for label in labels)):
         with suppress(OSError):
             each.unlink()

@@ -43,8 +43,8 @@ class Disk:
     def remove(self, name: str) -> Future[None]:
         return self._writer.submit(self._shelf.remove, self._folder, name)
 
-    def pin(self, name: str) -> Future[None]:
-        return self._writer.submit(self._shelf.pin, self._folder, name)
+    def pin(self, name: str, label: str) -> Future[None]:
+        return self._writer.submit(self._shelf.pin, self._folder, name, label)
 
     def close(self) -> None:
         self._writer.shutdown()

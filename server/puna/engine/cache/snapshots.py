@@ -1,5 +1,6 @@
 """Where each saved block is, in RAM, on disk or both, within the limits. For the loop's thread."""
 
+import math
 import time
 from collections import deque
 from concurrent.futures import Future, wait
@@ -7,15 +8,21 @@ from typing import Any
 
 from puna.engine.cache.disk import Disk
 from puna.engine.cache.tree import Node, Tree
+from puna.errors import PunaError
 from puna.snapshots.blocks import Block, Contents
-from puna.snapshots.eviction import LOW_WATER, least_worth_first
+from puna.snapshots.eviction import LOW_WATER, expired, expiry_interval, least_worth_first
+from puna.snapshots.shelf import VARIANT
 
 # Blocks wait for the disk in RAM, however low the limit on that is.
 _LEAST_BACKLOG_BYTES = 128 * 2**20
 
 
 class Snapshots:
-    def __init__(self, key: str, ram_limit: int, disk: Disk | None) -> None:
+    def __init__(
+        self, key: str, ram_limit: int, disk: Disk | None, expiry: float = math.inf
+    ) -> None:
+        self.expiry = expiry  # An unpinned prompt goes after this many seconds without use.
+        self._next_expiry_at = 0.0
         self.tree = Tree(key)
         self.disk = disk
         self.is_on = bool(ram_limit or disk)  # it never changes, as running jobs rely on it
@@ -67,10 +74,36 @@ class Snapshots:
         for node in path:
             self._write(node)
 
-    def pin(self, node: Node) -> None:
+    def pin(self, node: Node, label: str = "pin") -> None:
+        """Raises if one of its files has vanished, which the index then knows too."""
         assert self.disk
-        self.disk.pin(node.block.name).result()
-        node.is_pinned = True
+        path = [node]
+        while parent := self.tree.nodes.get(path[-1].block.parent):
+            path.append(parent)
+        self.use(path)
+        self.finish_chores()
+        if not all(each.is_on_disk for each in path):
+            raise PunaError("it could not be saved: it was cleared or evicted meanwhile")
+        try:
+            self.disk.pin(node.block.name, label).result()
+        except OSError as error:
+            raise PunaError(f"it could not be saved: {error}") from None
+        node.is_pinned |= label != VARIANT
+
+    def expire(self) -> float | None:
+        """Drop the blocks that have expired. Gives the seconds after which to call again."""
+        if math.isinf(self.expiry):
+            return None
+        now = time.time()
+        if now >= self._next_expiry_at:
+            self._next_expiry_at = now + expiry_interval(self.expiry)
+            nodes = list(self.tree.nodes.values())
+            for node in expired(nodes, now - self.expiry):
+                self.discard(node)
+            for node in nodes:  # The front may have taken its pin away, and removed its file.
+                if node.is_on_disk and node.used_at < now - self.expiry:
+                    self._release(node)
+        return self._next_expiry_at - now
 
     def fetch(self, node: Node) -> Future[Contents | None]:
         if node.contents is None and self.disk:
