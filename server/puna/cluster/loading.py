@@ -51,7 +51,7 @@ class ClusterLoader(Loader[Model]):
         link = ReplicaSet(booking.name, deployment, self._settings)
         load = Load(booking.name, booking.weights, booking.engine)
         worker = Worker(link, load, self._memory.grant)
-        resident = Resident(worker, booking.model, booking.keep_alive)
+        resident = self._new_resident(worker, booking)
         link.on_change = partial(_describe, resident, link)
         link.members.on_crash = partial(self._after_crash, booking, resident)
         self._models.add(resident)

@@ -101,9 +101,8 @@ class Pool(Generic[Model]):
             is_model = bool(resident.worker.load.engine)
             # Counting tokens borrows a loaded model's worker, but does not keep it loaded.
             is_own = is_model == bool(booking.engine)
-            if is_own and asked_at >= resident.told_at:
-                resident.model, resident.keep_alive = booking.model, booking.keep_alive
-                resident.told_at = asked_at
+            if is_own:
+                resident.take_note_of(booking, asked_at)
 
             def on_release() -> None:
                 self._count(booking.weights, -counted)

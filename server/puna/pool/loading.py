@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _MODELS_PER_GPU = 3
 _MOST_VOCABULARIES = 2
+_VOCABULARY_KEEP_ALIVE_SECONDS = 300
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory", re.IGNORECASE)
 _ABANDONED = "its load has failed, or is no longer wanted"
 _NOT_OF_THE_GPU = (BadRequestError, BusyError, NoRoomError, StalledError)
@@ -51,6 +52,7 @@ class Loader(Generic[Model]):
         self._processes = processes
         self.crashes: Crashes[Model] = Crashes()
         self._limit = settings.max_loaded_models
+        self._keep_alive = settings.keep_alive
         self._memory = Memory(models, int(settings.gpu_overhead))
         self._placer = Placer(models, self._memory, processes)
         self._turn, self._vocabulary_turn = asyncio.Lock(), asyncio.Lock()  # which are fair
@@ -77,6 +79,10 @@ class Loader(Generic[Model]):
             attempt = _Attempt(after_failure(booking.wish, plan, 1), [fault])
         return await self._load_with_retries(booking, attempt)
 
+    def _new_resident(self, worker: Worker, booking: Booking[Model]) -> Resident[Model]:
+        keep_alive = self._keep_alive if booking.keep_alive is None else booking.keep_alive
+        return Resident(worker, booking.model, keep_alive)
+
     async def _load_vocabulary(self, booking: Booking[Model]) -> Lease[Model]:
         roster = self._vocabularies
         async with self._vocabulary_turn:
@@ -89,7 +95,7 @@ class Loader(Generic[Model]):
             except BaseException:
                 child.stop(_ABANDONED)
                 raise
-            roster.add(resident := Resident(worker, booking.model, booking.keep_alive))
+            roster.add(resident := Resident(worker, booking.model, _VOCABULARY_KEEP_ALIVE_SECONDS))
             return roster.hold(resident)
 
     async def _load_in_turn(self, booking: Booking[Model]) -> Lease[Model]:
@@ -157,7 +163,7 @@ class Loader(Generic[Model]):
         log.info("loading %s, with %d threads", booking.name, booking.engine.threads)
         load = Load(booking.name, booking.weights, replace(booking.engine, split=plan.split))
         worker = Worker(process.child, load, self._memory.grant)
-        resident = Resident(worker, booking.model, booking.keep_alive)
+        resident = self._new_resident(worker, booking)
         self._models.add(resident)
         lease = self._models.hold(resident)
         self._memory.promised_ram = plan.ram

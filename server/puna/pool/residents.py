@@ -15,7 +15,7 @@ from puna.worker.messages import EngineSetup, Weights
 
 Model = TypeVar("Model")
 
-_VOCABULARY_KEEP_ALIVE_SECONDS = 300
+_MOMENT_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Booking(Generic[Model]):
     model: Model
     weights: Weights
     engine: EngineSetup | None  # None if the vocabulary is enough
-    keep_alive: float = _VOCABULARY_KEEP_ALIVE_SECONDS
+    keep_alive: float | None = None  # None leaves a loaded model's duration alone.
     header: Header | None = None  # with an engine
     wish: Wish = field(default_factory=Wish)
 
@@ -38,12 +38,13 @@ class Booking(Generic[Model]):
 
 @dataclass(eq=False, slots=True)
 class Resident(Generic[Model]):
-    """A worker in the pool, with what its latest request said."""
+    """A worker in the pool, with what its requests last said."""
 
     worker: Worker
     model: Model
     keep_alive: float
-    told_at: float = 0  # when those two were given
+    told_at: float = 0  # when keep_alive was given
+    least_stay: float = 0  # It overrides a shorter keep_alive until the next lease.
     wish: Wish | None = None  # by which it was placed, if there are GPUs
     layers: int = 0  # of the whole model, if it was measured
     warnings: list[str] = field(default_factory=list)  # of its load, for every reply
@@ -56,11 +57,19 @@ class Resident(Generic[Model]):
 
     @property
     def expires_at(self) -> float:
-        return (time.time() if self.users else self.idle_since) + self.keep_alive
+        stay = max(self.keep_alive, self.least_stay)
+        return (time.time() if self.users else self.idle_since) + stay
+
+    def take_note_of(self, booking: Booking[Model], asked_at: float) -> None:
+        """A request that waited for its lease does not undo what a later one has said."""
+        if asked_at >= self.told_at:
+            self.model, self.least_stay = booking.model, 0
+            if booking.keep_alive is not None:
+                self.keep_alive, self.told_at = booking.keep_alive, asked_at
 
     def dismiss(self, *, for_good: bool = False) -> None:
-        """It leaves when it is next idle. Unless `for_good`, a later request can keep it on."""
-        self.keep_alive = 0
+        """It leaves when it is next idle. Unless `for_good`, a later keep_alive can keep it on."""
+        self.keep_alive = self.least_stay = 0
         self.told_at = math.inf if for_good else max(self.told_at, time.monotonic())
 
     def is_misplaced_for(self, booking: Booking[Model]) -> bool:
@@ -96,3 +105,9 @@ class Lease(Generic[Model]):
         on_release, self._on_release = self._on_release, None
         if on_release:
             on_release()
+
+    def release_for_a_moment(self) -> None:
+        """Between the steps of one job, so that a keep_alive of 0 does not load it for each."""
+        if not math.isinf(self.resident.told_at):
+            self.resident.least_stay = _MOMENT_SECONDS
+        self.release()

@@ -42,7 +42,6 @@ class Booker:
             spread=settings.spread,
             cells=min(asked or 0, longest or _UNTOLD_CONTEXT),
         )
-        keep_alive = settings.keep_alive if keep_alive is None else keep_alive
         return Booking(model.name, model, model.weights, setup, keep_alive, model.header, wish)
 
     def context_length(

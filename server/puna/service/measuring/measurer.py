@@ -19,8 +19,6 @@ from puna.service.measuring.priority import LowPriority
 from puna.service.vocabularies import with_vocabulary
 from puna.worker.scoring_messages import EndScoring, StartScoring, WriteTokens, Written
 
-_BETWEEN_TURNS_SECONDS = 10  # so that a keep_alive of 0 does not load the model for each
-
 
 @dataclass(slots=True)
 class Subject:
@@ -86,10 +84,8 @@ class Measurer:
             # The rest is for the engine's own cache, and for the logits.
             return Room(usable, lease.resident.roomiest_context * 3 // 4)
 
-        keep_alive = max(subject.booking.keep_alive, _BETWEEN_TURNS_SECONDS)
-        booking = replace(subject.booking, keep_alive=keep_alive)
-        lease, room = await self._pool.lease(booking, measure_room)
-        lease.release()
+        lease, room = await self._pool.lease(subject.booking, measure_room)
+        lease.release_for_a_moment()
         return room
 
     async def write_tokens(self, subject: Subject, request: WriteTokens) -> Written:
