@@ -26,6 +26,8 @@ services:
       OLLAMA_BASE_URL: http://puna:11434
       OLLAMA_API_CONFIGS: '{"0": {"key": "${PUNA_API_KEY:-}"}}'
       ENABLE_OPENAI_API: "false"
+      # Each user's id comes with their chats, so that Puna keeps their cached prompts apart.
+      ENABLE_FORWARD_USER_INFO_HEADERS: "true"
       # It would send its own tools with every chat, which a model without tools refuses.
       DEFAULT_MODEL_METADATA: '{"capabilities": {"builtin_tools": false}}'
     ports:

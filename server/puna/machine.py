@@ -1,14 +1,18 @@
-"""The cores and memory that this process may really use, and what its children do use."""
+"""The cores, memory and network that this process really has, and what its children use."""
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")
+Network = IPv4Network | IPv6Network
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -33,11 +37,11 @@ def free_memory(root: Path = ROOT) -> int:
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
         if limit.isdecimal() and used.isdecimal():
             stat = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
-            cache = sum(
+            file_cache = sum(
                 int(stat.get(f"total_{key}", stat.get(key, 0)))
                 for key in ("active_file", "inactive_file")
             )
-            free = min(free, int(limit) - int(used) + cache)
+            free = min(free, int(limit) - int(used) + file_cache)
     return max(0, free)
 
 
@@ -70,6 +74,32 @@ def progress_of(pid: int | None) -> object:
                 return resident, process.io_counters()
             return resident
     return None
+
+
+@cache
+def container_networks(root: Path = ROOT) -> tuple[Network, ...]:
+    """The networks of the container that this process runs in, or none outside of one.
+
+    A container that sees a network card has its host's network, where the neighbours are strangers.
+    Only its own addresses count then.
+    """
+    has_mark = any((root / mark).exists() for mark in (".dockerenv", "run/.containerenv"))
+    if not (has_mark or "KUBERNETES_SERVICE_HOST" in os.environ):
+        return ()
+    interfaces = {name: own for name, own in psutil.net_if_addrs().items() if name != "lo"}
+    has_card = any((root / "sys/class/net" / name / "device").exists() for name in interfaces)
+    return tuple(
+        _network(each.address, None if has_card else each.netmask)
+        for addresses in interfaces.values()
+        for each in addresses
+        if each.family in (socket.AF_INET, socket.AF_INET6)
+    )
+
+
+def _network(address: str, netmask: str | None) -> Network:
+    host = ip_address(address.partition("%")[0])
+    length = int(ip_address(netmask)).bit_count() if netmask else host.max_prefixlen
+    return ip_network(f"{host}/{length}", strict=False)
 
 
 def _physical_cores(root: Path) -> int:

@@ -30,7 +30,7 @@ def chat(**fields):
 
 
 def completion(**fields):
-    return CompletionBody.read({"prompt": "Hi"} | fields).to_requests()[0]
+    return CompletionBody.read({"prompt": "Hi"} | fields).to_requests("")[0]
 
 
 def response(**fields):

@@ -29,6 +29,8 @@ class Body(Limits):
     stream: bool = False
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    shift: bool = True
 
     def refuse(self, **reasons: str) -> None:
         """A field that would change the result is refused, never ignored."""
@@ -53,7 +55,8 @@ class Body(Limits):
             conversation,
             inside | given,
             self.keep_alive,
-            truncate=False,
+            truncate=self.truncation == "auto",
+            shift=self.shift,
             stream=self.stream,
             grammar=limits.to_grammar(shape),
             thinking_budget=limits.most_thinking,

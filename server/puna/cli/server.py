@@ -50,7 +50,7 @@ class _Server(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 server_header=False,
-                proxy_headers=False,
+                proxy_headers=False,  # or a client could name another's address, and use its cache
                 timeout_keep_alive=75,  # above the clients' own, so that they are the ones to close
                 timeout_graceful_shutdown=math.ceil(service.settings.drain_timeout) + 2,
             )

@@ -1,10 +1,13 @@
 """Anthropic's routes."""
 
+from functools import partial
+
 from fastapi import Request, Response
 
 from puna.api.anthropic.transcript import MessageTranscript
 from puna.api.anthropic.wire import CountBody, MessagesBody
 from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.cache_owners import owned_request
 from puna.api.events import without_reply
 from puna.api.responses import json_response
 from puna.api.routing import new_router
@@ -16,9 +19,8 @@ router = new_router("/v1/messages")
 @router.post("")
 async def create_message(http: Request) -> Response:
     body = await read_body(http, MessagesBody)
-    request = await aside_if_large(
-        http, lambda: body.to_request(num_predict=body.max_tokens or 1, stop=body.stop_sequences)
-    )
+    options = {"num_predict": body.max_tokens or 1, "stop": body.stop_sequences}
+    request = await owned_request(http, body, partial(MessagesBody.to_request, **options))
     events = service_of(http).generator.reply(request)
     if not body.max_tokens:
         events = without_reply(events)

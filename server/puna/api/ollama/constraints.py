@@ -1,4 +1,4 @@
-"""The fields of Ollama's requests that bind a reply: its format, its calls, its thinking."""
+"""The fields of Ollama's requests that bind a reply: its format, calls, thinking and cache."""
 
 import json
 from typing import Annotated, Any
@@ -28,6 +28,7 @@ class Limits(Fields):
     grammar: str = ""
     regex: str = ""
     thinking_budget: Integer | None = None
+    cache_salt: str = ""
 
     def over(self, options: dict[str, Any]) -> tuple["Limits", dict[str, Any]]:
         """With those from `options` where the body has none; and the other options."""

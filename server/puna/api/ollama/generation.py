@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.bodies import read_body, service_of
+from puna.api.cache_owners import owned_request
 from puna.api.encoding import Line, Mapped
 from puna.api.images import decode_images
 from puna.api.logprobs import logprob_entry
 from puna.api.ollama.constraints import read_tool_choice, schema_grammar
 from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, to_messages
-from puna.api.responses import Lines, folded, timestamp, without_empty
+from puna.api.responses import Framing, Lines, folded, timestamp, without_empty
 from puna.api.routing import new_router
 from puna.errors import BadRequestError
 from puna.service.requests import Done, Request, Started
@@ -25,13 +26,13 @@ router = new_router()
 @router.post("/api/generate")
 async def generate(http: HttpRequest) -> Response:
     body = await read_body(http, GenerateBody)
-    return _respond(http, await aside_if_large(http, lambda: _generate_request(body)), _response)
+    return _respond(http, await owned_request(http, body, _generate_request), _response)
 
 
 @router.post("/api/chat")
 async def chat(http: HttpRequest) -> Response:
     body = await read_body(http, ChatBody)
-    return _respond(http, await aside_if_large(http, lambda: _chat_request(body)), _message)
+    return _respond(http, await owned_request(http, body, _chat_request), _message)
 
 
 def _generate_request(body: GenerateBody) -> Request:
@@ -81,12 +82,23 @@ def _request(body: Completion, conversation: Conversation) -> Request:
         options=options,
         keep_alive=body.keep_alive,
         truncate=body.truncate,
+        shift=body.shift,
         top_logprobs=body.top_logprobs if body.logprobs else None,
         stream=body.stream,
         render_only=body.render_only,
         grammar=limits.to_grammar(shape),
         thinking_budget=limits.most_thinking,
     )
+
+
+class _ReplyFraming(Framing):
+    """Its filler is a line with no text, such as Ollama itself sends."""
+
+    def __init__(self, line: Callable[[Delta], Line]) -> None:
+        self._line = line
+
+    def filler(self) -> Line:
+        return self._line(Delta(""))
 
 
 def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line]) -> Response:
@@ -112,7 +124,7 @@ def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line])
                 else:
                     unsent.append(event)
 
-    return Lines(lines(), stream=stream)
+    return Lines(lines(), stream=stream, framing=_ReplyFraming(line))
 
 
 def _final_fields(done: Done, request: Request) -> Line:

@@ -79,6 +79,7 @@ class Completion(Named, Limits):
     format: Format = None
     think: Annotated[bool | ThinkLevel | None, BeforeValidator(_think)] = None
     truncate: bool = True
+    shift: bool = True
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=20)
     render_only: bool = Field(False, alias="_debug_render_only")

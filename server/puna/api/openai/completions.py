@@ -53,7 +53,7 @@ class CompletionBody(ChoicesBody):
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 
-    def to_requests(self) -> list[Request]:
+    def to_requests(self, cache_owner: str) -> list[Request]:
         """One for each prompt."""
         if self.best_of > self.n:
             raise BadRequestError("best_of: Puna does not rank replies; ask for n with logprobs")
@@ -69,6 +69,8 @@ class CompletionBody(ChoicesBody):
                 repeat_penalty=self.repetition_penalty,
             ),
             raw=not self.suffix,
+            truncate=False,  # A text has no turns to drop, and its echo must be whole.
+            cache_owner=cache_owner,
             top_logprobs=self.logprobs,
             scores_prompt=self.scores_prompt,
         )

@@ -10,6 +10,7 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.cache_owners import cache_owner, owned_request
 from puna.api.encoding import Line
 from puna.api.events import Event, without_reply
 from puna.api.openai.chat import ChatBody, ChatTranscript
@@ -36,7 +37,7 @@ router = new_router("/v1")
 @router.post("/chat/completions")
 async def chat(http: HttpRequest) -> Response:
     body, service = await read_body(http, ChatBody), service_of(http)
-    requests = variations(await aside_if_large(http, body.to_request), body.n)
+    requests = variations(await owned_request(http, body, ChatBody.to_request), body.n)
     events = side_by_side(service.generator.reply, requests, at_once=service.settings.slots)
     return ChatTranscript(body).respond(events, stream=body.stream)
 
@@ -44,7 +45,7 @@ async def chat(http: HttpRequest) -> Response:
 @router.post("/completions")
 async def complete(http: HttpRequest) -> Response:
     body, service = await read_body(http, CompletionBody), service_of(http)
-    prompted = await aside_if_large(http, body.to_requests)
+    prompted = await aside_if_large(http, lambda: body.to_requests(cache_owner(http, body)))
     requests = [each for request in prompted for each in variations(request, body.n)]
     if batch := [prompt for prompt in body.prompt if isinstance(prompt, list)]:
         model = await service.catalog.describe(body.model)
@@ -76,7 +77,7 @@ async def _text_of(prompt: Prompt, name: str, service: Service) -> str:
 async def respond(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
     toolbox = await aside_if_large(http, body.toolbox)
-    request = await aside_if_large(http, lambda: body.to_request(toolbox))
+    request = await owned_request(http, body, partial(ResponseBody.to_request, toolbox=toolbox))
     events = _with_thinking_count(request, service_of(http))
     return ResponseTranscript(body, request, toolbox).respond(events, stream=body.stream)
 

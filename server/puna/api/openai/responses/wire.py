@@ -142,7 +142,6 @@ class ResponseBody(Body):
     text: Text = Field(default_factory=Text)
     include: list[str] = Field(default_factory=list)
     top_logprobs: Integer = Field(0, ge=0, le=20)
-    truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, Any] = Field(default_factory=dict)
 
     def toolbox(self) -> Toolbox:
@@ -170,7 +169,6 @@ class ResponseBody(Body):
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return replace(
             self.request_for(conversation, shape, num_predict=self.max_output_tokens or None),
-            truncate=self.truncation == "auto",
             top_logprobs=self.top_logprobs if has_logprobs else None,
             tool_choice=choice,
             may_drop_thinking=True,  # Codex asks it of every model

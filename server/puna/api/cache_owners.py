@@ -1,0 +1,61 @@
+"""Whose cached prompts a request may reuse: those of clients with its address and its salt."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from ipaddress import IPv6Address, IPv6Network, ip_address
+from typing import TypeVar
+
+from fastapi import Request as HttpRequest
+
+from puna import machine
+from puna.api.agents import Body
+from puna.api.bodies import aside_if_large, service_of
+from puna.api.ollama.wire import Completion
+from puna.service.requests import Request
+
+Asking = TypeVar("Asking", bound=Body | Completion)
+
+_USER_HEADER = "x-openwebui-user-id"
+_LOCAL = ""
+
+
+async def owned_request(
+    http: HttpRequest, body: Asking, translate: Callable[[Asking], Request]
+) -> Request:
+    """The body as a request, with its `cache_owner`."""
+    return await aside_if_large(
+        http, lambda: replace(translate(body), cache_owner=cache_owner(http, body))
+    )
+
+
+def cache_owner(http: HttpRequest, body: Body | Completion) -> str:
+    """The address is the socket's. Any client can write X-Forwarded-For, so that is never read."""
+    address = _LOCAL
+    if http.client and service_of(http).settings.cache_by_address:
+        address = address_class(http.client.host, machine.container_networks())
+    limits, _ = body.over(body.options)
+    return owner_digest(address, [*http.headers.getlist(_USER_HEADER), limits.cache_salt])
+
+
+def owner_digest(address: str, salts: Sequence[str]) -> str:
+    """Saved prompts are filed under this, so a change here puts them out of reach."""
+    given = [salt for salt in salts if salt]
+    if address == _LOCAL and not given:
+        return ""
+    return hashlib.sha256(json.dumps([address, *given]).encode()).hexdigest()
+
+
+@lru_cache(maxsize=1024)
+def address_class(host: str, own_networks: tuple[machine.Network, ...]) -> str:
+    """One name for all the addresses that one client may have."""
+    address = ip_address(host)
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    if address.is_loopback or any(address in network for network in own_networks):
+        return _LOCAL
+    if isinstance(address, IPv6Address):  # A host picks new addresses within its /64 every day.
+        return str(IPv6Network((int(address), 64), strict=False))
+    return str(address)
