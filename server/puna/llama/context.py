@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.llama.base_context import BaseContext
+from puna.llama.kernels import describe_backends, kernels_version
 from puna.llama.kv_cache import KvCache
 from puna.llama.model import Model
 
@@ -113,7 +114,8 @@ class Context(BaseContext):
         params = self._params
         rope = [getattr(params, name) for name, *_ in params._fields_ if name.startswith(_ROPE)]
         attention = params.flash_attn_type, self.isolates_sequences
-        return repr((llama_cpp.__version__, params.type_k, params.type_v, attention, rope))
+        code = llama_cpp.__version__, kernels_version(), describe_backends(self.model.gpus)
+        return repr((*code, params.type_k, params.type_v, attention, rope))
 
     def grow(self, cells: int) -> None:
         """Move to a larger cache, with shared prefixes still shared. Stays put if it cannot."""
