@@ -153,6 +153,28 @@ class Adapter:
 
 
 @dataclass(frozen=True, slots=True)
+class ContextLimit:
+    """A reply that brings its sequence to `tokens` sends `ContextFull`, and waits for a `Shift`."""
+
+    tokens: int
+    key: str  # The `Shift` names the reply by this, as on a cluster it is sent to every replica.
+
+
+@dataclass(frozen=True, slots=True)
+class ContextFull:
+    generated: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shift:
+    """A shorter prompt for a reply that has filled the context. Without one, the reply ends."""
+
+    key: str
+    prompt: list[int] | None = None
+    images: tuple[PlacedImage, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Generation:
     """A request as the engine sees it."""
 
@@ -169,10 +191,12 @@ class Generation:
     threads: int | None = None
     draft_limit: int | None = 0  # most guessed tokens in one step; None for as many as pay
     cache_use: CacheUse = "all"
+    cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
     is_lasting: bool = False  # the prompt is there only to be saved
     stream: bool = True
     images: tuple[PlacedImage, ...] = ()
     adapters: tuple[Adapter, ...] = ()
+    context_limit: ContextLimit | None = None  # Without one, `max_tokens` is sure to fit.
 
 
 @dataclass(frozen=True, slots=True)

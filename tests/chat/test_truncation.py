@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.chat.truncation import fit_messages
+from puna.chat.truncation import drop_old_messages, fit_messages
 from puna.types import Message, ToolCall
 
 
@@ -18,6 +18,15 @@ def fit(messages, budget, limit=None, measured=None):
         return size(candidate)
 
     return asyncio.run(fit_messages(tuple(messages), count, budget=budget, limit=limit or budget))
+
+
+def drop(messages, budget, reply_length=0):
+    async def count(candidate):
+        return size(candidate)
+
+    return asyncio.run(
+        drop_old_messages(tuple(messages), count, budget=budget, reply_length=reply_length)
+    )
 
 
 def chat(turns):
@@ -66,6 +75,17 @@ def test_a_growing_chat_is_cut_in_few_places():
     assert len(starts) <= 12
 
 
+def test_a_reply_that_fills_the_context_is_mostly_cut_where_its_next_turn_is():
+    agreed = 0
+    for turns in range(100, 140):
+        asked = [*chat(turns), Message("user", "Go on")]
+        reply = Message("assistant", "x" * (4000 - size(asked)))
+        shifted = drop(asked, 3000, len(reply.content))
+        next_turn = fit([*asked, reply, Message("user", "More")], 3000, 4000)
+        agreed += shifted.messages[0] == next_turn.messages[0]
+    assert agreed >= 38
+
+
 roles = st.sampled_from(["system", "user", "user", "assistant", "assistant", "tool"])
 messages = st.lists(st.builds(Message, roles, st.text("ab", max_size=60)), min_size=1, max_size=30)
 
@@ -73,7 +93,7 @@ messages = st.lists(st.builds(Message, roles, st.text("ab", max_size=60)), min_s
 @given(messages, st.integers(10, 300))
 def test_system_messages_and_the_last_stay_in_order_and_the_books_add_up(messages, budget):
     fitted = fit(messages, budget, limit=budget + 20)
-    whole = fit(messages, budget, limit=10**6).messages
+    whole = tuple(messages) if size(messages) <= budget + 20 else drop(messages, budget).messages
     *kept, last = whole
     remaining = iter(messages[:-1])
     assert all(any(message is other for other in remaining) for message in kept)
@@ -90,7 +110,7 @@ def test_system_messages_and_the_last_stay_in_order_and_the_books_add_up(message
     if 5 * len(whole) + len(last.content) <= budget + 20:
         assert fitted.messages[-1] == last
     assert fitted.dropped_messages == len(messages) - len(fitted.messages)
-    if size(messages) <= budget:
+    if size(messages) <= budget + 20:
         assert list(fitted.messages) == messages
-    if size(fitted.messages) > budget:
+    elif size(fitted.messages) > budget:
         assert sum(message.role == "user" for message in fitted.messages) <= 1

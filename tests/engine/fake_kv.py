@@ -6,15 +6,16 @@ from puna.engine.batches import Batcher
 from puna.engine.costs import Costs
 from puna.engine.drafts import Draft
 from puna.engine.job import Job, Span
-from puna.engine.ledger import Holding, Share
+from puna.engine.ledger import Holding, Share, common_prefix
 from puna.engine.prefixes import Rewind
-from puna.engine.scheduler import Scheduler
+from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
     history: tuple[int, ...]  # every token that went into it
     adapters: tuple
+    owner: str
 
 
 def tile(image, length):
@@ -49,6 +50,7 @@ class FakeKv:
         self.oldest = [0] * slots
         self.capacity = capacity
         self.rewind = rewind
+        self.spilled = []
 
     @property
     def used(self):
@@ -58,6 +60,7 @@ class FakeKv:
         if isinstance(edit, Holding):
             assert not edit.job.is_private
             assert list(self.sequences[edit.slot][-1].history) == edit.job.tokens[: edit.length]
+            self.spilled.append(edit.job)
             return
         source = edit.source if isinstance(edit, Share) else edit.slot
         if isinstance(edit, Share):
@@ -74,13 +77,15 @@ class FakeKv:
 
     def compute(self, run):
         """Gives the tokens that each of the run's logits depend on."""
-        cells, window = self.sequences[run.slot], self.rewind.window
+        job, cells, window = run.job, self.sequences[run.slot], self.rewind.window
         assert run.position == len(cells), "positions must follow each other"
         if window:
             assert self.oldest[run.slot] <= max(0, run.position - window + 1), "the window is gone"
-        assert all(cell.adapters == run.job.adapters for cell in cells)
+        assert all((cell.adapters, cell.owner) == (job.adapters, job.owner) for cell in cells)
         for token in run.tokens:
-            cells.append(Cell((*(cells[-1].history if cells else ()), token), run.job.adapters))
+            cells.append(
+                Cell((*(cells[-1].history if cells else ()), token), job.adapters, job.owner)
+            )
         if window:
             settled = len(cells) - max(0, run.outputs - 1)
             self.oldest[run.slot] = max(self.oldest[run.slot], settled - window - 1)
@@ -91,16 +96,21 @@ class FakeKv:
 class Rig:
     """The engine's loop, around a scheduler and a fake cache that may grow up to `ceiling`."""
 
-    def __init__(self, *, slots=4, capacity=10_000, ceiling=0, batch_size=512, rewind=None):
+    def __init__(
+        self, *, slots=4, capacity=10_000, ceiling=0, batch_size=512, rewind=None, can_spill=True
+    ):
         rewind = rewind or Rewind()
         self.most_outputs = max(slots, min(batch_size, 32))
         batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, costs=Costs())
-        self.scheduler = Scheduler(slots=slots, capacity=capacity, batcher=batcher, rewind=rewind)
+        self.scheduler = Scheduler(
+            slots=slots, capacity=capacity, batcher=batcher, rewind=rewind, can_spill=can_spill
+        )
         self.kv = FakeKv(slots, capacity, rewind)
         self.ceiling, self.batch_size = ceiling, batch_size
         self.lengths, self.outcomes, self.foresight = {}, {}, {}
         self.forced, self.scored = {}, {}
         self.computed = 0
+        self.preempted = set()
 
     def submit(
         self,
@@ -112,12 +122,14 @@ class Rig:
         forced=0,
         scores_prompt=False,
         adapters=(),
+        owner="",
     ):
         """With `foresight`, it offers drafts of which that many tokens are right.
 
         Each token that it samples is followed by `forced` more, as under a grammar.
         """
         job = Job(len(self.lengths), list(prompt), chunk_limit, cache_use, adapters=adapters)
+        job.owner = owner
         job.spans = spans_of(prompt)
         scores_prompt = scores_prompt and not job.spans
         job.scores_prompt, self.forced[job], self.scored[job] = scores_prompt, forced, set()
@@ -134,7 +146,10 @@ class Rig:
     def step(self):
         self._sync()
         self.scheduler.admit(self.kv.oldest.__getitem__)
+        before = set(self.scheduler.running)
+        self._check_admission()
         plan = self.scheduler.schedule()
+        self._note_preemptions(before)
         for edit in plan.edits:
             self.kv.apply(edit)
         if plan.demand:
@@ -157,6 +172,19 @@ class Rig:
                 return
             self.step()
         raise AssertionError("the scheduler makes no progress")
+
+    def _note_preemptions(self, before):
+        self.preempted |= before - set(self.scheduler.running)
+
+    def _check_admission(self):
+        """The first job in the queue waits only for a slot, for room, or for a prefix."""
+        waiting, running = self.scheduler.waiting, self.scheduler.running
+        if not waiting or len(running) == len(self.kv.sequences) or self.preempted & set(waiting):
+            return
+        first = waiting[0]
+        if not any(job.alone for job in (first, *running)):
+            shared = [common_prefix(first.tokens, job.tokens) for job in running]
+            assert max(shared, default=0) >= WORTH_WAITING_FOR, "admission has stopped"
 
     def _encode_a_tile(self):
         for job in self.scheduler.running:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.engine.costs import Costs
-from puna.engine.drafts import LONGEST_DRAFT, Draft, Drafter, best_length
+from puna.engine.drafts import LONGEST_DRAFT, Drafter, best_length
 from tests.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}
@@ -86,8 +86,20 @@ def test_one_job_does_not_draft_at_the_cost_of_the_others():
     assert 0 < length_for(*(copying(40) for _ in range(4))) < length_for(copying(40))
 
 
-def test_a_job_that_wants_no_drafts_gets_none_in_company_either():
-    assert best_length([copying(40).propose(9), Draft()], 0.01, 9) == 0
+@pytest.mark.parametrize("cap", [0, 2])
+def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap):
+    monkeypatch.setattr(Costs, "record", lambda *_: None)
+    engine, loop = new_engine(), {"logit_bias": ((10, 99.0),)}
+    engine.engine._costs.token_cost = 0.02
+    free = engine.submit([10] * 40, 100, request=DRAFTING, **loop)
+    capped = engine.submit([10] * 41, 300, request={"draft_limit": cap}, **loop)
+    while not free.finish:
+        engine.engine.step()
+        engine.steps += 1
+    assert engine.steps < 20
+    engine.drain()
+    assert capped.tokens == [10] * 300
+    assert capped.finish.drafted_count == capped.finish.accepted_count <= 100 * cap
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

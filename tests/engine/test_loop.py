@@ -42,7 +42,7 @@ def test_reuse_of_a_prefix_never_changes_a_reply(new_engine, assert_as_alone, ar
         assert_as_alone(outcome, tokens, architecture)
         cached.append(outcome.finish.cached_count)
     assert cached[0] == len(document) + 11
-    assert cached[1:3] == ([0, 0] if "amba" in architecture else [len(document) - 1, 50])
+    assert cached[1:3] == ([0, 0] if "amba" in architecture else [len(document) - 1, 32])
 
 
 def test_a_window_that_has_been_recycled_is_not_resumed_from(new_engine, assert_as_alone):
@@ -123,6 +123,16 @@ def test_a_cancelled_request_gives_its_slot_to_the_next_in_one_step(new_engine):
     engine.engine.cancel(0)
     engine.engine.step()
     assert waiting.finish.eval_count == 1
+
+
+def test_num_thread_holds_only_while_every_running_request_sets_it(new_engine, monkeypatch):
+    engine, asked = new_engine(), []
+    monkeypatch.setattr(engine.context, "use_threads", asked.append)
+    engine.submit(prompt(0, 5), 2)
+    engine.submit(prompt(1, 5), 3, request={"threads": 4})
+    engine.submit(prompt(2, 5), 4, request={"threads": 1})
+    engine.drain()
+    assert asked == [None, None, 4, 1]
 
 
 def test_a_batch_shows_other_threads_that_it_advances(new_engine):

@@ -2,7 +2,7 @@ from puna.engine.batches import SHORT_CHUNK
 from puna.engine.prefixes import Rewind
 from tests.engine.fake_kv import Rig
 
-DOCUMENT = list(range(100, 400))
+DOCUMENT = list(range(100, 420))
 
 
 def shape(plan):
@@ -87,8 +87,15 @@ def test_asking_again_and_again_does_not_push_other_chats_out():
     assert answered(rig, [*DOCUMENT, 9]).cached == len(DOCUMENT)
 
 
-def test_a_full_cache_grows_before_it_drops_anything():
-    rig = Rig(capacity=400, ceiling=1000)
+def test_finished_prompts_move_out_before_the_cache_grows():
+    rig = Rig(slots=8, capacity=400, ceiling=10_000)
+    jobs = [answered(rig, [index] * 300) for index in range(8)]
+    assert rig.kv.capacity == 400
+    assert rig.kv.spilled == jobs[:-1]
+
+
+def test_with_nowhere_to_move_them_a_full_cache_grows_before_it_drops_anything():
+    rig = Rig(capacity=400, ceiling=1000, can_spill=False)
     answered(rig, DOCUMENT)
     answered(rig, [5] * 300)
     assert answered(rig, [*DOCUMENT, 9]).cached == len(DOCUMENT)

@@ -21,6 +21,7 @@ arrivals = st.tuples(
     st.sampled_from([0, 0, 1, 5]),  # forced tokens after each pick
     st.sampled_from([False, False, False, True]),  # whether it scores its prompt
     st.sampled_from([(), (), ("a",), ("b",)]),  # adapters
+    st.sampled_from(["", "", "", "other"]),  # owner
 )
 actions = st.one_of(
     arrivals,
@@ -28,6 +29,7 @@ actions = st.one_of(
     st.tuples(st.just("step"), st.integers(1, 12)),
     st.tuples(st.just("cancel"), st.integers(0, 20), st.booleans()),
     st.tuples(st.sampled_from(["restart", "step"]), st.just(1)),
+    st.tuples(st.just("cancel the preempted")),
 )
 
 
@@ -45,6 +47,9 @@ def play(rig, script):
                 rig.step()
         elif kind == "cancel" and jobs:
             rig.cancel(jobs[details[0] % len(jobs)], keep=details[1])
+        elif kind == "cancel the preempted":
+            for job in [job for job in rig.scheduler.waiting if job in rig.preempted]:
+                rig.cancel(job)
         elif kind == "restart":
             rig.scheduler.restart_one_by_one()
     rig.drain()
@@ -59,6 +64,7 @@ def play(rig, script):
     ceiling=st.sampled_from([0, 60, 120, 10_000]),
     batch_size=st.sampled_from([4, 32, 512]),
     rewind=st.sampled_from([Rewind(), Rewind(window=4), Rewind(recurrent=True)]),
+    can_spill=st.booleans(),
 )
 def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup):
     rig = Rig(**setup)
@@ -72,6 +78,14 @@ def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup
             assert not job.scores_prompt or rig.scored[job] >= set(range(1, job.prompt_length))
         if rig.outcomes[job] == "starved":
             assert len(job.tokens) > room, "it failed because of another"
+
+
+@given(length=st.integers(5, 20), steps=st.integers(0, 30), slots=st.integers(3, 5))
+def test_cancelling_a_preempted_job_lets_the_next_one_in(length, steps, slots):
+    rig = Rig(slots=slots, capacity=2 * length + 20)
+    script = [("arrive", 0, 0, [index] * length, 25) for index in range(2)]
+    script += [("step", steps), ("cancel the preempted",), ("arrive", 0, 0, [2], 1)]
+    assert rig.outcomes[play(rig, script)[-1]] == "done"
 
 
 @given(prompts=st.lists(st.integers(1, 60), min_size=2, max_size=12), slots=st.integers(1, 4))

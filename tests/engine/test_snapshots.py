@@ -62,14 +62,14 @@ def test_an_exact_match_is_right_on_every_rerun(once, assert_as_alone, architect
 
 
 @pytest.mark.parametrize("flash_attention", [True, False])
-@pytest.mark.parametrize("shared", [100, 255, 256, 257, 512, 650])
+@pytest.mark.parametrize("shared", [100, 255, 256, 257, 288, 512, 650])
 def test_nothing_of_the_old_continuation_leaks_into_a_partial_match(
     once, assert_as_alone, shared, flash_attention
 ):
     once(DOCUMENT, flash_attention=flash_attention)
     for tokens in ([*DOCUMENT[:shared], POISON + 1, 9], DOCUMENT[: shared + 1]):
         outcome = once(tokens, flash_attention=flash_attention)
-        assert outcome.finish.cached_count >= shared
+        assert outcome.finish.cached_count >= shared // 32 * 32
         assert_as_alone(outcome, tokens)
 
 
@@ -94,7 +94,7 @@ def test_a_chat_resumes_at_its_reply_its_last_message_and_its_system_prompt(
 def test_where_prompts_part_gets_a_checkpoint(once, assert_as_alone, architecture):
     prompts = [[*DOCUMENT, POISON + question, *prompt(question, 40)] for question in (1, 2, 3)]
     outcomes = [once(tokens, architecture) for tokens in prompts]
-    assert [outcome.finish.cached_count for outcome in outcomes] == [0, 0, 700]
+    assert [outcome.finish.cached_count for outcome in outcomes] == [0, 0, 672]
     assert_as_alone(outcomes[2], prompts[2], architecture)
 
 
@@ -106,7 +106,7 @@ def test_prompts_that_arrive_together_read_their_prefix_once(
     prompts = [[*DOCUMENT, POISON + question, 9] for question in range(1, 6)]
     outcomes = [engine.submit(tokens) for tokens in prompts]
     engine.drain()
-    assert [outcome.finish.cached_count for outcome in outcomes] == [0, 700, 700, 700, 700]
+    assert [outcome.finish.cached_count for outcome in outcomes] == [0, 672, 672, 672, 672]
     for outcome, tokens in zip(outcomes, prompts, strict=True):
         assert_as_alone(outcome, tokens, architecture)
 

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from puna.types import Message
 
 Messages = tuple[Message, ...]
+Count = Callable[[Messages], Awaitable[int]]  # Gives the tokens of a prompt with these messages.
 
 # A longer chat is measured from its end, so that what cannot fit is never rendered.
 _MESSAGES_AT_FIRST = 256
@@ -25,29 +26,54 @@ class Fitted:
     shortened_roles: tuple[str, ...] = ()
 
 
-async def fit_messages(
-    messages: Messages, count: Callable[[Messages], Awaitable[int]], *, budget: int, limit: int
-) -> Fitted:
-    """Drop old messages to get within `budget` tokens; cut texts only to get within `limit`.
+async def fit_messages(messages: Messages, count: Count, *, budget: int, limit: int) -> Fitted:
+    """A chat within `limit` tokens is left alone. Any other loses old messages, down to `budget`.
 
-    If no cut would be enough, the texts are left whole.
+    Texts are cut only to get within `limit`. If no cut would be enough, they are left whole.
     """
+    if await _fits_whole(messages, count, limit):
+        return Fitted(messages)
+    fitted = await drop_old_messages(messages, count, budget=budget)
+    is_too_long = await count(fitted.messages) > limit
+    return await _shorten(fitted, count, budget, limit) if is_too_long else fitted
+
+
+async def drop_old_messages(
+    messages: Messages, count: Count, *, budget: int, reply_length: int = 0
+) -> Fitted:
+    """Drop enough to get within `budget` tokens with the reply so far, or else all that can go."""
     cuts = _cut_points(messages)
 
     async def fits(kept: int) -> bool:
-        return await count(_from(messages, cuts[-kept])) <= budget
+        return await count(_from(messages, cuts[-kept])) + reply_length <= budget
 
-    first_guess = len(cuts) - bisect_left(cuts, len(messages) - _MESSAGES_AT_FIRST)
-    kept = await _largest(fits, len(cuts), first_guess)
-    if kept == len(cuts):
-        return Fitted(messages)
+    kept = await _largest(fits, len(cuts), _first_guess(messages, cuts))
     cut = cuts[-max(1, kept)]
-    tokens = await count(_from(messages, cut))
-    if kept:
+    if kept and cut:
+        tokens = await count(_from(messages, cut))
         cut = _round_up(messages, cuts, cut, tokens_kept=tokens, budget=budget)
     rest = _from(messages, cut)
-    fitted = Fitted(rest, len(messages) - len(rest))
-    return await _shorten(fitted, count, budget, limit) if tokens > limit else fitted
+    return Fitted(rest, len(messages) - len(rest))
+
+
+def has_old_turns(messages: Messages) -> bool:
+    """Whether any message could be dropped."""
+    return len(_from(messages, _cut_points(messages)[-1])) < len(messages)
+
+
+async def _fits_whole(messages: Messages, count: Count, limit: int) -> bool:
+    """Measures ever more of the chat's end, and stops at the first part that is too long."""
+    cuts = _cut_points(messages)
+    kept = _first_guess(messages, cuts)
+    while await count(_from(messages, cuts[-kept])) <= limit:
+        if kept == len(cuts):
+            return True
+        kept = min(2 * kept, len(cuts))
+    return False
+
+
+def _first_guess(messages: Messages, cuts: list[int]) -> int:
+    return max(1, len(cuts) - bisect_left(cuts, len(messages) - _MESSAGES_AT_FIRST))
 
 
 def _cut_points(messages: Messages) -> list[int]:
@@ -100,9 +126,7 @@ def _weight(message: Message) -> int:
     return _MESSAGE_OVERHEAD + len(message.content) + calls
 
 
-async def _shorten(
-    fitted: Fitted, count: Callable[[Messages], Awaitable[int]], budget: int, limit: int
-) -> Fitted:
+async def _shorten(fitted: Fitted, count: Count, budget: int, limit: int) -> Fitted:
     """Cut the longest messages to one length, sparing the system prompt and the last if it can."""
     messages = fitted.messages
     everything = set(range(len(messages)))

@@ -19,7 +19,7 @@ from puna.cluster.routing import Prefixes, blocks_of, choose
 from puna.config import Settings
 from puna.errors import PunaError, WorkerDiedError
 from puna.sizes import Footprint
-from puna.types import Finish, Generation, SlotState
+from puna.types import ContextFull, Finish, Generation, Shift, SlotState
 from puna.worker.channel import Cancel, as_puna_error
 from puna.worker.embedding_messages import Embed
 from puna.worker.link import Link, Share
@@ -87,6 +87,9 @@ class ReplicaSet(Link):
                 case ClearCache():
                     await self._clear(request)
                     self._receive(request_id, None, True)
+                case Shift():
+                    await self._shift(request)
+                    self._receive(request_id, None, True)
                 case Generation(is_lasting=True):
                     self._receive(request_id, await self._warm(request), True)
                 case Keep():
@@ -132,7 +135,7 @@ class ReplicaSet(Link):
         blocks: list[int],
         show: Callable[[Any, bool], None],
     ) -> None:
-        """Answers are held until the last, unless they are a stream."""
+        """Answers are held until the last, unless they are a stream or want an answer."""
         is_work = isinstance(request, Generation | Embed)
         is_stream = isinstance(request, Generation) and request.stream
         is_cached = isinstance(request, Generation) and request.cache_use == "all"
@@ -147,7 +150,7 @@ class ReplicaSet(Link):
                     held += batch.answers
                     if batch.is_last:
                         break
-                    while is_stream and held:
+                    while held and (is_stream or isinstance(held[-1], ContextFull)):
                         show(held.pop(0), False)
         finally:
             member.busy -= is_work
@@ -170,6 +173,11 @@ class ReplicaSet(Link):
         for member in members:
             member.prefixes = Prefixes()
         await self._ask_each(members, request)
+
+    async def _shift(self, request: Shift) -> None:
+        """The replica that has the reply acts on it. If that one is lost, the reply says so."""
+        asked = [self._last_answer(member, request) for member in self.members.ready]
+        await asyncio.gather(*asked, return_exceptions=True)
 
     async def _warm(self, request: Generation) -> object:
         members = await self.members.some()
@@ -258,4 +266,4 @@ def _blocks(request: object, reply: list[int]) -> list[int]:
     """Of the prompt that a replica's cache could spare this request, and then of its reply."""
     if not isinstance(request, Generation) or request.cache_use == "off":
         return []
-    return blocks_of(request.prompt + reply, request.adapters)
+    return blocks_of(request.prompt + reply, (request.adapters, request.cache_owner))

@@ -60,12 +60,14 @@ class Drafter:
         else:
             self._search()
 
-    def propose(self, room: int) -> Draft:
+    def propose(self, room: int, most: int = LONGEST_DRAFT) -> Draft:
+        """Past `most` guesses a draft is padded, so that one request's cap binds no other."""
         if not self._length:
             return Draft(room=room)
-        ahead = self._text[self._next : self._next + room]
-        ahead = (ahead * room)[:room]  # a match that runs into the present is a loop
-        steps = (self._chance(self._length + index) for index in range(room))
+        count = min(room, most)
+        ahead = self._text[self._next : self._next + count]
+        ahead = (ahead * count)[:count]  # a match that runs into the present is a loop
+        steps = (self._chance(self._length + index) for index in range(count))
         return Draft(list(map(ord, ahead)), list(accumulate(steps, lambda a, b: a * b)), room)
 
     def _chance(self, length: int) -> float:

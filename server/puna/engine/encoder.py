@@ -20,6 +20,9 @@ _AHEAD = 2  # tiles of each job, so that jobs take turns and one that leaves was
 _KEPT_BYTES = 64 * 2**20  # of embeddings, for an image that comes again after another prefix
 _WAIT_SECONDS = 0.02  # then requests and cancellations get a look
 
+# With the owner, or the time to encode an image would tell whether another client has sent it.
+_Key = tuple[str | None, tuple[bytes, int]]
+
 
 @dataclass(slots=True)
 class _Encoding:
@@ -33,7 +36,7 @@ class Encoder:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._patches: dict[Job, dict[Span, Patch]] = {}
-        self._encodings: dict[tuple[bytes, int], _Encoding] = {}  # least recently used first
+        self._encodings: dict[_Key, _Encoding] = {}  # least recently used first
         self._thread: ThreadPoolExecutor | None = None
 
     def add(self, job: Job, patches: Sequence[Patch]) -> None:
@@ -48,9 +51,9 @@ class Encoder:
     def patches(self, job: Job) -> dict[Span, Patch]:
         return self._patches.get(job, {})
 
-    def rows(self, patch: Patch) -> Rows:
+    def rows(self, job: Job, patch: Patch) -> Rows:
         """Of one whose span `is_encoded`. Raises PunaError if that failed."""
-        encoded = self._encodings[patch.key].rows
+        encoded = self._encodings[job.owner, patch.key].rows
         if error := encoded.exception():
             cause = str(error) or type(error).__name__
             raise PunaError(f"an image could not be encoded: {cause}")
@@ -65,8 +68,9 @@ class Encoder:
 
     def work(self, *, may_wait: bool) -> None:
         """Start on what is wanted next, and tell each span whether it can be computed."""
-        wanted = {patch: self._encoding(job, patch) for job, patch in self._wanted()}
-        self._drop_all_but({patch.key for patch in wanted})
+        ahead = list(self._wanted())
+        wanted = {patch: self._encoding(job, patch) for job, patch in ahead}
+        self._drop_all_but({(job.owner, patch.key) for job, patch in ahead})
         pending = [each.rows for each in wanted.values() if not each.rows.done()]
         if pending and may_wait:
             wait(pending, _WAIT_SECONDS, FIRST_COMPLETED)
@@ -87,15 +91,15 @@ class Encoder:
                 yield from ((job, patch) for patch in islice(ahead, _AHEAD))
 
     def _encoding(self, job: Job, patch: Patch) -> _Encoding:
-        encoding = self._encodings.pop(patch.key, None)
+        encoding = self._encodings.pop((job.owner, patch.key), None)
         if not encoding:
             self._thread = self._thread or ThreadPoolExecutor(1)
             rows = self._thread.submit(patch.picture.encode, patch.index)
             encoding = _Encoding(rows, may_be_kept=not job.is_private)
-        self._encodings[patch.key] = encoding
+        self._encodings[job.owner, patch.key] = encoding
         return encoding
 
-    def _drop_all_but(self, wanted: set[tuple[bytes, int]]) -> None:
+    def _drop_all_but(self, wanted: set[_Key]) -> None:
         """Those that are finished stay too, as far as there is room."""
         room = _KEPT_BYTES
         for key, encoding in reversed(list(self._encodings.items())):

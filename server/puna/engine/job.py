@@ -1,9 +1,14 @@
 """A request as the scheduler sees it."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from puna.engine.drafts import Draft
 from puna.types import Adapter, CacheSource, CacheUse
+
+# If reuse could end at any token, the cached count would give away another's prompt one guess at a
+# time. So it ends only at a multiple of this, or after a whole message, image or prompt.
+REUSE_STEP = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +32,13 @@ class Job:
     is_lasting: bool = False  # the prompt is there only to be saved
     scores_prompt: bool = False  # every token of the prompt needs logits
     adapters: tuple[Adapter, ...] = ()  # it shares cells and batches only with jobs of the same
+    owner: str | None = (
+        ""  # Only jobs of one owner reuse each other's tokens. Warmed text has none.
+    )
     spans: list[Span] = field(default_factory=list)
+    public_length: int = 0  # This many of its first tokens are warmed text, which all may reuse.
+    # Where its prompt ends, and the earlier prompts that it goes on from.
+    prompt_ends: set[int] = field(default_factory=set)
     prompt_length: int = field(init=False)
     cached: int = 0  # prompt tokens that it did not have to compute
     source: CacheSource = "a slot"  # the slowest that they came from
@@ -42,6 +53,9 @@ class Job:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.prompt_ends.add(self.prompt_length)
+        if self.is_lasting:
+            self.owner, self.public_length = None, self.prompt_length
 
     @property
     def generated(self) -> int:
@@ -68,6 +82,21 @@ class Job:
         """The latest position up to this one that is not inside an image's tile."""
         span = self.span_at(position)
         return span.start if span else position
+
+    def round_down(self, matched: int) -> int:
+        """How much of a match with another request's tokens may show in the cached count."""
+        turns = bisect_right(self.turn_ends, matched)
+        return max(
+            matched // REUSE_STEP * REUSE_STEP,
+            self.turn_ends[turns - 1] if turns else 0,
+            *(span.end for span in self.spans if span.end <= matched),
+        )
+
+    def inherit(self, source: "Job", length: int) -> None:
+        """Take over what is known about the prefix that it shares with another job."""
+        self.public_length = max(self.public_length, min(source.public_length, length))
+        if source.owner == self.owner:
+            self.prompt_ends |= {end for end in source.prompt_ends if end <= length}
 
     def resumed(self, position: int, source: CacheSource) -> None:
         if not self.generated:

@@ -18,7 +18,7 @@ from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context
 from puna.llama.positions import Grid
-from puna.types import Adapter, Demand, Spent
+from puna.types import Adapter, ContextFull, Demand, Shift, Spent
 
 
 class Engine:
@@ -38,6 +38,7 @@ class Engine:
         self._emit = emit
         self._grant = grant
         self._replies: dict[int, Reply] = {}
+        self._paused: dict[int, Reply] = {}  # These have filled the context, and await a `Shift`.
         self._costs = Costs()
         self._may_have_stale_nan = False  # left by a job that ended without finite logits
         self.scheduler = Scheduler(
@@ -49,6 +50,7 @@ class Engine:
                 costs=self._costs,
             ),
             rewind=Rewind(context.model.window, context.model.is_recurrent),
+            can_spill=snapshots.is_on,
         )
         self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
         self._encoder = Encoder(self.scheduler)
@@ -63,20 +65,33 @@ class Engine:
         self._replies[reply.job.id] = reply
         self._encoder.add(reply.job, patches)
         self.scheduler.add(reply.job)
-        self._context.use_threads(reply.request.threads)
+
+    def shift(self, shift: Shift, patches: Sequence[Patch] = ()) -> None:
+        """Does nothing if the reply was cancelled meanwhile, or is another replica's."""
+        for request_id, reply in list(self._paused.items()):
+            if (limit := reply.request.context_limit) and limit.key == shift.key:
+                del self._paused[request_id]
+                if shift.prompt:
+                    reply.shift(shift.prompt)
+                    self.submit(reply, patches)
+                else:
+                    self._emit([(request_id, event) for event in reply.finish("length")])
 
     def cancel(self, request_id: int) -> Spent | None:
-        if not (reply := self._replies.get(request_id)):
+        if not (reply := self._replies.get(request_id) or self._paused.pop(request_id, None)):
             return None
-        job = reply.job
+        job, first = reply.job, reply.first_job
         held = self.scheduler.computed(job) if job in self.scheduler.running else 0
-        read = max(0, (job.prompt_length if job.generated else held) - job.cached)
-        self._end(job)
-        self._sync()
-        return Spent(read, job.cached, job.source, job.generated, job.drafted, job.accepted)
+        read = max(0, (first.prompt_length if job.generated else held) - first.cached)
+        if request_id in self._replies:
+            self._end(job)
+            self._sync()
+        return Spent(read, first.cached, first.source, job.generated, job.drafted, job.accepted)
 
     def clear_cache(self) -> None:
-        """Forget every prompt but those of running jobs. The files are for the caller to remove."""
+        """Forget every prompt. The files are for the caller to remove."""
+        for reply in (self._replies | self._paused).values():
+            reply.job.cache_use = "off"  # It goes on, but leaves nothing behind.
         self.scheduler.clear_idle()
         self._sync()
         self.cache.snapshots.forget_all()
@@ -96,6 +111,7 @@ class Engine:
             return
         if plan.starved:
             self._emit(self._starve(plan.starved))
+        self._context.use_threads(self._threads())
         for batch in plan.batches:
             is_sound = self._run(batch)
             # Before the next batch, or a wrong guess could move a sliding window on for good.
@@ -113,6 +129,11 @@ class Engine:
         self.cache.welcome(job)
         if job.is_restoring or job.spans:
             self._replies[job.id].start()
+
+    def _threads(self) -> int | None:
+        """A step serves every running job, so `num_thread` holds only if all of them set it."""
+        asked = [self._replies[job.id].request.threads or 0 for job in self.scheduler.running]
+        return max(asked) if asked and all(asked) else None
 
     def _adapters_in_use(self) -> set[Adapter]:
         wanted = (reply.job.adapters for reply in self._replies.values())
@@ -164,7 +185,7 @@ class Engine:
         if not (span := run.job.span_at(run.position)):
             return self._context.compute(batch)
         patch = self._encoder.patches(run.job)[span]
-        rows = self._encoder.rows(patch)
+        rows = self._encoder.rows(run.job, patch)
         return self._context.compute_tile(run, patch.tile, rows, run.position - span.start)
 
     def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
@@ -179,6 +200,8 @@ class Engine:
             self._end(job, keep=False)
             return
         self.scheduler.drop_wrong_guesses(run)
+        if isinstance(ending, ContextFull):
+            self._paused[job.id] = reply
         if ending:
             self._end(job)
         elif not self._context.model.is_recurrent:  # which could not take a wrong guess back

@@ -8,9 +8,9 @@ from puna.engine.job import Job
 from puna.engine.reply import Reply
 from puna.errors import PunaError
 from puna.llama.context import Context, Logits
-from puna.types import Delta, Finish
+from puna.types import ContextFull, Delta, Finish
 
-Event = Delta | Finish | PunaError
+Event = Delta | Finish | ContextFull | PunaError
 Events = list[tuple[int, Event]]
 
 
@@ -31,13 +31,14 @@ class Outputs:
         for position in range(run.end - run.outputs, min(run.end, run.job.prompt_length - 1)):
             reply.score_prompt(position + 1, self._logits(position + self._to_entry))
 
-    def sample(self, reply: Reply, events: Events) -> Finish | PunaError | None:
+    def sample(self, reply: Reply, events: Events) -> Finish | ContextFull | PunaError | None:
         """Take tokens for as long as they agree with the guesses. Gives the reply's end, if any.
 
         Every token is the sampler's own pick, so a guess changes nothing but the time.
         """
         run, job = self._run, self._run.job
-        job.drafted += run.end - len(job.tokens)
+        guessed_end = min(run.end, len(job.tokens) + len(job.draft.tokens))  # The rest is padding.
+        job.drafted += guessed_end - len(job.tokens)
         while True:
             known = len(job.tokens)
             logits = self._logits(entry := known - 1 + self._to_entry)
@@ -47,7 +48,7 @@ class Outputs:
                 news = [error]
             events += [(job.id, event) for event in news]
             agreed_end = run.agreed_end
-            job.accepted += agreed_end - known
+            job.accepted += max(0, min(agreed_end, guessed_end) - known)
             if news and not isinstance(last := news[-1], Delta):
                 return last
             if agreed_end < len(job.tokens):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from puna.engine.job import Job
-from puna.engine.ledger import Ledger, common_prefix
+from puna.engine.ledger import Holding, common_prefix
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,18 +30,26 @@ class Resume:
     position: int
 
 
-def reusable(job: Job, held: list[int]) -> int:
+def reusable(job: Job, holding: Holding) -> int:
+    """The length of the prefix that a job may take from a slot."""
+    holder = holding.job
+    matched = common_prefix(job.tokens, holder.tokens)
+    position = min(matched, holder.public_length)
+    if holder.owner == job.owner:
+        ends = [*holder.prompt_ends, holding.length] if holding.is_idle else holder.prompt_ends
+        position = max(position, job.round_down(matched), *(end for end in ends if end <= matched))
     # Logits are not cached, so even a full match must compute its last token.
-    return job.boundary(min(common_prefix(job.tokens, held), len(job.tokens) - 1))
+    return job.boundary(min(position, holding.length, len(job.tokens) - 1))
 
 
 def resume_points(
-    job: Job, ledger: Ledger, rewind: Rewind, oldest: list[int], closed: set[int]
+    job: Job, sources: list[Holding], rewind: Rewind, oldest: list[int]
 ) -> list[Resume]:
     """The slots that offer the longest prefix of the prompt, which may be empty."""
-    positions = []
-    for slot, (held, first) in enumerate(zip(ledger.tokens, oldest, strict=True)):
-        position = 0 if slot in closed else reusable(job, held)
-        positions.append(position if rewind.allows(position, len(held), first) else 0)
+    positions = [0] * len(oldest)
+    for source in sources:
+        position = reusable(job, source)
+        if rewind.allows(position, source.length, oldest[source.slot]):
+            positions[source.slot] = position
     best = max(positions)
     return [Resume(slot, best) for slot, position in enumerate(positions) if position == best]

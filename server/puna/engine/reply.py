@@ -1,9 +1,10 @@
 """One request's way from logits to events."""
 
 import time
+from collections.abc import Sequence
 from typing import Literal
 
-from puna.engine.drafts import LONGEST_DRAFT, Drafter
+from puna.engine.drafts import LONGEST_DRAFT, Draft, Drafter
 from puna.engine.grammar.matcher import Matcher
 from puna.engine.guide import Guide
 from puna.engine.job import Job
@@ -12,7 +13,9 @@ from puna.engine.text import ReplyText
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
 from puna.llama.vocabulary import Vocabulary
-from puna.types import Delta, Finish, Generation, Logprob, text_tokens
+from puna.types import CacheUse, ContextFull, Delta, Finish, Generation, Logprob, text_tokens
+
+_Ending = Literal["stop", "length", "full"]
 
 
 class Reply:
@@ -28,16 +31,8 @@ class Reply:
         self.request = request
         self._vocabulary = vocabulary
         self._end_tokens = vocabulary.special.ending | request.end_tokens
-        self.job = Job(
-            request_id,
-            list(request.prompt),
-            request.chunk_limit or len(request.prompt) + request.max_tokens,
-            request.cache_use,
-            [end for end, token in enumerate(request.prompt, 1) if token in self._end_tokens],
-            request.is_lasting,
-            scores_prompt=request.scores_prompt,
-            adapters=request.adapters,
-        )
+        # A context shift gives it a new job, and the first one tells what the prompt cost.
+        self.job = self.first_job = self._new_job(request_id, request.prompt, request.cache_use)
         text = text_tokens(request.prompt) if request.images else request.prompt
         is_drafting = request.draft_limit != 0 and request.max_tokens > 2
         self._drafter = Drafter(text) if is_drafting else None
@@ -55,15 +50,24 @@ class Reply:
     def start(self) -> None:
         self._started_ns = self._started_ns or time.perf_counter_ns()
 
+    def shift(self, prompt: list[int]) -> None:
+        """Go on after a shorter prompt. The sampler, the grammar and the text keep their state."""
+        old = self.job
+        self.job = self._new_job(old.id, prompt, old.cache_use)
+        self.job.tokens += old.tokens[old.prompt_length :]
+        self.job.drafted, self.job.accepted = old.drafted, old.accepted
+
     def score_prompt(self, position: int, logits: Logits) -> None:
         """`logits` are those that foretell the prompt's token at `position`."""
         token, rivals = self.job.tokens[position], self.request.top_logprobs or 0
         self._prompt_logprobs[position] = score(logits, token, rivals, self._vocabulary)
 
-    def extend(self, context: Context, index: int, logits: Logits) -> list[Delta | Finish]:
+    def extend(
+        self, context: Context, index: int, logits: Logits
+    ) -> Sequence[Delta | Finish | ContextFull]:
         """Take the next token from a batch entry, and any that must follow it.
 
-        A `Finish` comes last, if the reply ended. Raises PunaError if its grammar failed.
+        A `Finish` or a `ContextFull` comes last. Raises PunaError if its grammar failed.
         """
         self._prompt_read_ns = self._prompt_read_ns or time.perf_counter_ns()
         rivals = self.request.top_logprobs
@@ -75,17 +79,19 @@ class Reply:
             own = logits.copy() if self._guide else logits
             token, is_forced = self._pick(context, index, logits)
             ending = self._append(token, is_forced, score(own, token, rivals, self._vocabulary))
-        if ending:
+        if ending and ending != "full":
             return self.finish(ending)
         delta = self._text.take() if self.request.stream else None
-        return [delta] if delta else []
+        return [each for each in (delta, ending and ContextFull(self.job.generated)) if each]
 
     def guess(self) -> None:
         """Offer a draft for the next step."""
-        if self._drafter:
-            left = self.request.max_tokens - self.job.generated
-            limit = min(self.request.draft_limit or LONGEST_DRAFT, LONGEST_DRAFT)
-            self.job.draft = self._drafter.propose(min(limit, left - 1))
+        left = self.request.max_tokens - self.job.generated
+        if limit := self.request.context_limit:
+            left = min(left, limit.tokens - len(self.job.tokens))
+        room = min(LONGEST_DRAFT, left - 1)
+        most = self.request.draft_limit or LONGEST_DRAFT
+        self.job.draft = self._drafter.propose(room, most) if self._drafter else Draft(room=room)
 
     def finish(self, reason: Literal["stop", "length", "memory"]) -> list[Delta | Finish]:
         self._text.close()
@@ -93,8 +99,8 @@ class Reply:
         finish = Finish(
             reason,
             self._text.tokens,
-            cached_count=self.job.cached,
-            cached_from=self.job.source,
+            cached_count=self.first_job.cached,
+            cached_from=self.first_job.source,
             eval_count=self.job.generated,
             # Clients divide by these two.
             prompt_eval_ns=max(1, self._prompt_read_ns - self._started_ns),
@@ -106,6 +112,20 @@ class Reply:
             prompt_logprobs=tuple(self._prompt_logprobs.values()),
         )
         return [delta, finish] if delta else [finish]
+
+    def _new_job(self, request_id: int, prompt: list[int], cache_use: CacheUse) -> Job:
+        request = self.request
+        return Job(
+            request_id,
+            list(prompt),
+            request.chunk_limit or len(prompt) + request.max_tokens,
+            cache_use,
+            [end for end, token in enumerate(prompt, 1) if token in self._end_tokens],
+            request.is_lasting,
+            scores_prompt=request.scores_prompt,
+            adapters=request.adapters,
+            owner=request.cache_owner,
+        )
 
     def _pick(self, context: Context, index: int, logits: Logits) -> tuple[int, bool]:
         """A token, and whether it was forced."""
@@ -123,7 +143,7 @@ class Reply:
 
     def _append(
         self, token: int, is_forced: bool, logprob: Logprob | None = None
-    ) -> Literal["stop", "length"] | None:
+    ) -> _Ending | None:
         """Gives the reason, if the reply ends here."""
         guide, piece = self._guide, self._vocabulary.piece(token)
         self.job.tokens.append(token)
@@ -138,4 +158,7 @@ class Reply:
             return "stop"
         if self._drafter:
             self._drafter.observe(token)
-        return "length" if self.job.generated >= self.request.max_tokens else None
+        if self.job.generated >= self.request.max_tokens:
+            return "length"
+        limit = self.request.context_limit
+        return "full" if limit and len(self.job.tokens) >= limit.tokens else None

@@ -30,7 +30,10 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, *, slots: int, capacity: int, batcher: Batcher, rewind: Rewind) -> None:
+    def __init__(
+        self, *, slots: int, capacity: int, batcher: Batcher, rewind: Rewind, can_spill: bool = True
+    ) -> None:
+        """`can_spill` says that a sequence which leaves its slot is kept as a snapshot."""
         self.capacity = capacity
         self.ledger = Ledger(slots)
         self.waiting: deque[Job] = deque()
@@ -40,7 +43,9 @@ class Scheduler:
         self._batcher = batcher
         self._rewind = rewind
         self._asked_for: tuple[int, int] | None = None  # by the previous plan
-        self._is_crowded = False  # a job was put aside: admit none until another has ended
+        self._can_spill = can_spill
+        # These would only be put aside again, so they and all behind them wait for a job to end.
+        self._crowded_out: set[Job] = set()
 
     @property
     def has_work(self) -> bool:
@@ -53,9 +58,10 @@ class Scheduler:
         """End a job. What it computed stays for later prompts, unless `keep` is false."""
         if job not in self.running:
             self.waiting.remove(job)
+            self._crowded_out.discard(job)
             return
         slot = self._release(job)
-        self._is_crowded = False
+        self._crowded_out.clear()
         if not keep:
             self.ledger.trim(slot, 0)
 
@@ -64,7 +70,7 @@ class Scheduler:
         for job in reversed(list(self.running)):
             job.alone = True
             self._put_aside(job)
-        self._is_crowded = False
+        self._crowded_out.clear()
         self.clear_idle()
 
     def clear_idle(self) -> None:
@@ -73,7 +79,7 @@ class Scheduler:
 
     def admit(self, oldest_position: Callable[[int], int]) -> list[Job]:
         """Give slots to waiting jobs. `oldest_position` is the first that a slot still has."""
-        if not self.waiting or not self._idle or self._is_crowded:
+        if not self.waiting or not self._idle or self._crowded_out:
             return []
         oldest = [oldest_position(slot) for slot in range(len(self._latest))]
         admitted = []
@@ -87,6 +93,8 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         starved = None
+        if self._can_spill:  # The cache never shrinks, so it grows only for running jobs.
+            self._spill_idle()
         if self._cells_wanted() > self.capacity:
             demand = self._demand()
             if self._asked_for != (demand.essential, demand.wanted):
@@ -131,6 +139,11 @@ class Scheduler:
         """What the slots have that may be kept."""
         return [each for slot in range(len(self._latest)) if (each := self._holding(slot))]
 
+    def longest_match(self, job: Job) -> int:
+        """How much of its prompt other slots could give a job, if the model could rewind."""
+        others = (source for source in self._sources(job) if source.job is not job)
+        return max((reusable(job, source) for source in others), default=0)
+
     def slot_states(self) -> list[SlotState]:
         held = self.ledger.tokens
         states = [SlotState(slot, "idle", len(tokens)) for slot, tokens in enumerate(held)]
@@ -157,12 +170,13 @@ class Scheduler:
     def _seat(self, job: Job, oldest: list[int]) -> bool:
         if job.alone:
             self.clear_idle()
-        closed = {slot for slot in range(len(oldest)) if not self._may_share(slot, job)}
-        points = resume_points(job, self.ledger, self._rewind, oldest, closed)
+        points = resume_points(job, self._sources(job), self._rewind, oldest)
         if job.may_reuse and self._awaits_reader(job, points[0].position + WORTH_WAITING_FOR):
             return False
         resume, slot = self._place(job, points)
         self.ledger.share(resume.source, slot, resume.position)
+        if source := self._latest[resume.source]:
+            job.inherit(source, resume.position)
         oldest[slot] = oldest[resume.source] if resume.position else 0
         self._latest[slot] = job
         self._idle.remove(slot)
@@ -171,17 +185,24 @@ class Scheduler:
         job.resumed(resume.position, "a slot")
         return True
 
-    def _may_share(self, slot: int, job: Job) -> bool:
-        owner = self._latest[slot]
-        if not (owner and job.may_reuse and owner.adapters == job.adapters):
-            return False
-        return not (owner.is_private and self.running.get(owner) == slot)
+    def _sources(self, job: Job) -> list[Holding]:
+        """The slots from which a job may take a prefix."""
+        sources = []
+        for slot, holder in enumerate(self._latest):
+            if holder and job.may_reuse and holder.adapters == job.adapters:
+                is_idle = self.running.get(holder) != slot
+                if is_idle or not holder.is_private:
+                    sources.append(Holding(slot, holder, len(self.ledger.tokens[slot]), is_idle))
+        return sources
 
     def _awaits_reader(self, job: Job, least: int) -> bool:
         """Whether a running job will soon have computed at least this much of the prompt."""
-        for reader, slot in self.running.items():
-            shared = reusable(job, reader.tokens) if self._may_share(slot, job) else 0
-            if shared >= least and shared > self.computed(reader):
+        for source in self._sources(job):
+            if source.is_idle:
+                continue
+            reader = source.job
+            shared = reusable(job, source._replace(length=len(reader.tokens)))
+            if shared >= least and shared > source.length:
                 if not self._rewind.is_free:
                     reader.checkpoints[shared] = True  # it can be joined only while it stands there
                 return True
@@ -191,7 +212,9 @@ class Scheduler:
         """Go on in the source itself if that loses an old reply at most; else share its cells."""
         for resume in () if job.is_private else points:
             old = self._latest[resume.source]
-            if resume.source in self._idle and old and resume.position >= old.prompt_length - 1:
+            if not (old and resume.source in self._idle and old.owner in (job.owner, None)):
+                continue
+            if resume.position >= old.prompt_length - 1:
                 if old.is_lasting:
                     self._spill(resume.source)
                 return resume, resume.source
@@ -213,20 +236,25 @@ class Scheduler:
         idle_cells = self.ledger.used - self.ledger.cells_of(list(self.running.values()))
         return Demand(self.capacity, wanted - idle_cells, wanted)
 
+    def _spill_idle(self) -> None:
+        """Move idle sequences out until the running jobs fit, the least recently used first."""
+        for slot in self._idle:
+            if self._cells_wanted() <= self.capacity:
+                return
+            self._spill(slot)
+            self.ledger.trim(slot, 0)
+
     def _make_room(self) -> Job | None:
         """Drop idle sequences, then the newest jobs. Returns a job that cannot fit even alone."""
+        self._spill_idle()
         while self._cells_wanted() > self.capacity:
-            held = next((slot for slot in self._idle if self.ledger.tokens[slot]), None)
             newest = next(reversed(self.running))
-            if held is not None:
-                self._spill(held)
-                self.ledger.trim(held, 0)
-            elif len(self.running) > 1:
-                self._put_aside(newest)
-                self._is_crowded = True
-            else:
+            if len(self.running) == 1:
                 self.remove(newest)
                 return newest
+            self._put_aside(newest)
+            self._crowded_out.add(newest)
+            self._spill_idle()
         return None
 
     def _put_aside(self, job: Job) -> None:
@@ -246,5 +274,6 @@ class Scheduler:
         slot = self.running.pop(job)
         self._idle.append(slot)
         if job.is_private:  # only what it found stays
-            self.ledger.trim(slot, job.cached if self._rewind.is_free else 0)
+            is_kept = job.cache_use == "read-only" and self._rewind.is_free
+            self.ledger.trim(slot, job.cached if is_kept else 0)
         return slot

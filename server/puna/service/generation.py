@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 from puna.config import Settings
@@ -19,6 +20,7 @@ from puna.service.pictures import check_pictures
 from puna.service.prompts import Prompt, PromptBuilder, write_script
 from puna.service.replies import ReplyPlan, plan_reply
 from puna.service.requests import Done, Request, Started, Usage
+from puna.service.shifting import ContextShifter
 from puna.service.templating import Templating
 from puna.types import Delta, Finish, Generation, text_tokens
 
@@ -38,6 +40,7 @@ class Prepared:
     warnings: list[str]
     load_duration: int
     prompt: Prompt | None = None
+    shifter: ContextShifter | None = None  # It is there if the chat has old turns that may go.
     fallback: str = ""  # of the template
     plan: ReplyPlan = field(default_factory=ReplyPlan)
 
@@ -68,21 +71,12 @@ class Generator:
                 text = await _text(request, prompt, lease)
                 yield Done("render", prepared.warnings, rendered=text)
             else:
-                generation = _generation(request, prepared, prompt)
-                if generation.grammar:
-                    await lease.worker.compile(generation.grammar)
-                splitter = prepared.plan.splitter
-                meter = metered(model.name, len(prompt.tokens), started)
-                with meter as count, lease.worker.generate(generation, lease.release) as events:
-                    yield Started(len(prompt.tokens))
-                    while isinstance(event := await events.next(), Delta):
-                        for part in splitter.feed(event) if splitter else (event,):
-                            yield part
-                    count(event)
-                for part in splitter.close(is_cut=event.reason != "stop") if splitter else ():
-                    yield part
-                yield _done(event, prepared, prompt, started)
+                async with aclosing(_generate(request, prepared, prompt, started)) as events:
+                    async for event in events:
+                        yield event
         finally:
+            if prepared.shifter:
+                prepared.shifter.close()
             lease.release()
 
     async def prepare(self, request: Request, model: Model, started: int) -> Prepared:
@@ -107,6 +101,8 @@ class Generator:
                 builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
                 prepared.prompt = await builder.build(script, model)
                 prepared.warnings += prepared.prompt.warnings
+                if prepared.prompt.chat:
+                    prepared.shifter = ContextShifter(builder, prepared.prompt)
                 prepared.fallback = script.choice.fallback
                 prepared.plan = plan_reply(request, script, prepared.prompt)
                 prepared.warnings += prepared.plan.warnings
@@ -142,9 +138,33 @@ def _require_generator(model: Model, job: str) -> None:
         raise BadRequestError(f"{model.name} does not support {job}: its GGUF has no tensors")
 
 
+async def _generate(
+    request: Request, prepared: Prepared, prompt: Prompt, started: int
+) -> AsyncGenerator[Started | Delta | Done]:
+    lease, splitter = prepared.lease, prepared.plan.splitter
+    generation = _generation(request, prepared, prompt)
+    if generation.grammar:
+        await lease.worker.compile(generation.grammar)
+    meter = metered(prepared.model.name, len(prompt.tokens), started)
+    with meter as count, lease.worker.generate(generation, lease.release) as events:
+        if prepared.shifter:
+            events.on_answer = prepared.shifter.notice
+        yield Started(len(prompt.tokens))
+        while not isinstance(event := await events.next(), Finish):
+            if isinstance(event, Delta):
+                for part in splitter.feed(event) if splitter else (event,):
+                    yield part
+        count(event)
+    for part in splitter.close(is_cut=event.reason != "stop") if splitter else ():
+        yield part
+    yield _done(event, prepared, prompt, started)
+
+
 def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generation:
     options, num_ctx = prepared.options, prepared.num_ctx
-    room = max(1, num_ctx - len(prompt.tokens))
+    room, limit = max(1, num_ctx - len(prompt.tokens)), None
+    if prepared.shifter:
+        room, limit = num_ctx, prepared.shifter.limit
     sampling = options.sampling(num_ctx)
     if bans := tuple((token, -math.inf) for token in prompt.banned_tokens):
         sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
@@ -162,15 +182,18 @@ def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generat
         threads=options.threads,
         draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
         cache_use=options.prompt_cache,
+        cache_owner=request.cache_owner,
         stream=request.stream,
         images=prompt.images,
         adapters=prepared.model.adapters,
+        context_limit=limit,
     )
 
 
 def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> Done:
-    model, length = prepared.model, len(prompt.tokens)
-    warnings = prepared.warnings + _ending_warnings(finish, prepared.options, prepared.num_ctx)
+    model, length, shifter = prepared.model, len(prompt.tokens), prepared.shifter
+    warnings = prepared.warnings + (shifter.warnings if shifter else [])
+    warnings += _ending_warnings(finish, prepared.options, prepared.num_ctx)
     warnings += prepared.plan.ending_warnings()
     logged_once = (prepared.fallback, *model.repairs, *prepared.lease.resident.warnings)
     for warning in warnings:
@@ -179,13 +202,13 @@ def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> D
     if length >= _WORTH_LOGGING or finish.cached_from != "a slot":
         source = finish.cached_from if finish.cached_count else "the cache"
         log.info("%s: %d of %d tokens from %s", model.name, finish.cached_count, length, source)
-    is_bos_added = prompt.tokens[0] == prepared.lease.worker.loaded.added_bos
+    last = shifter.prompt if shifter else prompt
+    is_bos_added = last.tokens[0] == prepared.lease.worker.loaded.added_bos
     return Done(
         "stop" if finish.reason == "stop" else "length",
         warnings,
         _usage(finish, prompt, prepared.load_duration, started),
-        (text_tokens(prompt.tokens) if prompt.images else prompt.tokens)[is_bos_added:]
-        + finish.tokens,
+        (text_tokens(last.tokens) if last.images else last.tokens)[is_bos_added:] + finish.tokens,
         stop_string=finish.stop_string,
         prompt_logprobs=finish.prompt_logprobs,
     )

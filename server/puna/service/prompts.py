@@ -13,7 +13,7 @@ from puna.chat.replies.formats import ReplyFormat
 from puna.chat.replies.leads import call_marker
 from puna.chat.replies.schemas import tools_by_name
 from puna.chat.templates import Template
-from puna.chat.truncation import Messages, fit_messages
+from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.options import Options
 from puna.service.catalog import Model
@@ -37,6 +37,31 @@ class Prompt:
     is_cut: bool = False  # the tokens are no longer those of the text
     images: tuple[PlacedImage, ...] = ()
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    chat: "RenderedChat | None" = None  # It is set if the reply may push old turns out.
+
+
+class RenderedChat:
+    """Makes prompts of a chat's messages. It remembers their lengths, and the latest prompt."""
+
+    def __init__(self, messages: Messages, make: Callable[[Messages], Awaitable[Prompt]]) -> None:
+        self.messages = messages
+        self._make = make
+        self._latest: tuple[Messages, Prompt] | None = None
+        self._counts: list[tuple[Messages, int]] = []
+
+    async def prompt(self, messages: Messages) -> Prompt:
+        if not self._latest or self._latest[0] != messages:
+            self._latest = (messages, await self._make(messages))
+            self._counts.append((messages, len(self._latest[1].tokens)))
+        return self._latest[1]
+
+    async def count(self, messages: Messages) -> int:
+        known = (count for candidate, count in self._counts if candidate == messages)
+        return next(known, None) or len((await self.prompt(messages)).tokens)
+
+    def describe_cut(self, fitted: Fitted) -> str:
+        total = len(self.messages)
+        return f"the oldest {fitted.dropped_messages} of its {total} messages were dropped."
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +169,25 @@ class PromptBuilder:
             self._cut_tokens(prompt)
         return prompt
 
+    async def shorten(self, prompt: Prompt, reply_length: int) -> Prompt | None:
+        """For a reply that has filled the context: the chat as its next turn would be cut.
+
+        Gives None if no more can be dropped. The new prompt's warnings tell of this cut alone.
+        """
+        chat = prompt.chat
+        assert chat
+        fitted = await drop_old_messages(
+            chat.messages, chat.count, budget=self._budget, reply_length=reply_length
+        )
+        shorter = await chat.prompt(fitted.messages)
+        if len(shorter.tokens) + reply_length >= self.num_ctx:
+            return None
+        warning = (
+            f"The chat was truncated after {reply_length} tokens of the reply, which had filled "
+            f"num_ctx {self.num_ctx}: {chat.describe_cut(fitted)}"
+        )
+        return replace(shorter, warnings=[warning], chat=chat)
+
     def _call_tokens(self, script: Script, binding: Binding) -> frozenset[int]:
         """The token without which idle tools cannot be called, if there is one."""
         if not script.idle_tools:
@@ -175,7 +219,7 @@ class PromptBuilder:
 
         # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
         if self.request.truncate and not self.request.context:
-            prompt = await self._fit(conversation.messages, make)
+            prompt = await self._fit(RenderedChat(conversation.messages, make))
         else:
             prompt = await make(conversation.messages)
         systems = [each.content for each in conversation.messages if each.role == "system"]
@@ -183,28 +227,16 @@ class PromptBuilder:
         prompt.warnings += script.choice.lost_systems(systems, prompt.text)
         return prompt
 
-    async def _fit(
-        self, messages: Messages, make: Callable[[Messages], Awaitable[Prompt]]
-    ) -> Prompt:
-        latest: tuple[Messages, Prompt] | None = None
-
-        async def made(candidate: Messages) -> Prompt:
-            nonlocal latest
-            if not latest or latest[0] != candidate:
-                latest = (candidate, await make(candidate))
-            return latest[1]
-
-        async def count(candidate: Messages) -> int:
-            return len((await made(candidate)).tokens)
-
-        fitted = await fit_messages(messages, count, budget=self._budget, limit=self.num_ctx)
-        prompt = await made(fitted.messages)
+    async def _fit(self, chat: RenderedChat) -> Prompt:
+        fitted = await fit_messages(
+            chat.messages, chat.count, budget=self._budget, limit=self.num_ctx
+        )
+        prompt = replace(await chat.prompt(fitted.messages))
+        if self.request.shift and has_old_turns(fitted.messages):
+            prompt.chat = chat
         reason = f"to fit num_ctx {self.num_ctx} with room for the reply"
-        if dropped := fitted.dropped_messages:
-            prompt.warnings.append(
-                f"The chat was truncated {reason}: "
-                f"the oldest {dropped} of its {len(messages)} messages were dropped."
-            )
+        if fitted.dropped_messages:
+            prompt.warnings.append(f"The chat was truncated {reason}: {chat.describe_cut(fitted)}")
         if dropped := fitted.dropped_characters:
             prompt.warnings.append(
                 f"The prompt was truncated {reason}: {dropped} characters were cut "

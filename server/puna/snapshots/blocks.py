@@ -1,7 +1,7 @@
 """The unit in which prompts are saved, and its file.
 
-A sequence is cut into blocks of `BLOCK_TOKENS`, each named after its tokens and the block before
-it. So a shared prefix is stored once, and a growing chat writes only what is new.
+A sequence is cut into blocks of `BLOCK_TOKENS`, each named after its tokens, its owner and the
+block before it. So a shared prefix is stored once, and a growing chat writes only what is new.
 
 A file is the magic, a checksum of the rest, `_FIELDS`, the model's name, the tokens, and the two
 parts of its `Contents`. Numbers are little-endian.
@@ -19,10 +19,11 @@ import xxhash
 BLOCK_TOKENS = 256
 TOKEN_BYTES = 4
 LASTING = 2**32 - 1  # as a stem: no later turn replaces the block
+PUBLIC = "0" * 32  # The owner of warmed text, which every client may reuse.
 
-_MAGIC = b"PUNAKV1\n"
+_MAGIC = b"PUNAKV2\n"
 _CHECKSUM_BYTES = 16
-_FIELDS = struct.Struct("<16sIIfQQHH")
+_FIELDS = struct.Struct(f"<16s16s{BLOCK_TOKENS // 8}sIIfQQHH")
 _LONGEST_MODEL_NAME = 1024
 
 
@@ -46,6 +47,8 @@ class Block:
     cells_size: int
     state_size: int
     model: str
+    owner: str = PUBLIC
+    prompt_ends: tuple[int, ...] = ()  # The positions in it at which a stored prompt ends.
 
     @property
     def end(self) -> int:
@@ -70,8 +73,8 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def block_name(parent: str, start: int, tokens: bytes, is_checkpoint: bool) -> str:
-    return digest(parent.encode() + struct.pack("<I?", start, is_checkpoint) + tokens)
+def block_name(parent: str, start: int, tokens: bytes, is_checkpoint: bool, owner: str) -> str:
+    return digest((parent + owner).encode() + struct.pack("<I?", start, is_checkpoint) + tokens)
 
 
 def write_block(file: BinaryIO, block: Block, contents: Contents) -> None:
@@ -86,15 +89,19 @@ def read_block(file: BinaryIO, name: str) -> Block:
     head = file.read(prefix_size + _FIELDS.size)
     if len(head) < prefix_size + _FIELDS.size or not head.startswith(_MAGIC):
         raise DamagedError("it is not a snapshot")
-    parent, start, stem, seconds, cells_size, state_size, model_size, tokens_size = (
+    parent, owner, end_bits, start, stem, seconds, cells, state, model_size, tokens_size = (
         _FIELDS.unpack_from(head, prefix_size)
     )
     model = file.read(min(model_size, _LONGEST_MODEL_NAME)).decode(errors="replace")
     tokens = file.read(tokens_size)
-    block = Block(name, parent.hex(), start, tokens, stem, seconds, cells_size, state_size, model)
+    bits = int.from_bytes(end_bits, "little")
+    ends = tuple(start + bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1)
+    block = Block(
+        name, parent.hex(), start, tokens, stem, seconds, cells, state, model, owner.hex(), ends
+    )
     if block.size != os.fstat(file.fileno()).st_size:
         raise DamagedError("it does not have the size that it states")
-    implied = block_name(block.parent, start, tokens, block.is_checkpoint)
+    implied = block_name(block.parent, start, tokens, block.is_checkpoint, block.owner)
     if implied != name or not math.isfinite(seconds):
         raise DamagedError("its head is wrong, or it belongs to another model")
     return block
@@ -113,8 +120,11 @@ def read_contents(file: BinaryIO, name: str) -> Contents:
 
 def _describe(block: Block) -> bytes:
     model = block.model.encode()
+    end_bits = sum(1 << (end - block.start - 1) for end in block.prompt_ends)
     fields = _FIELDS.pack(
         bytes.fromhex(block.parent),
+        bytes.fromhex(block.owner),
+        end_bits.to_bytes(BLOCK_TOKENS // 8, "little"),
         block.start,
         block.stem,
         block.seconds,

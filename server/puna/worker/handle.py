@@ -16,6 +16,7 @@ from puna.types import (
     Grammar,
     ImageLayout,
     PromptText,
+    Shift,
     SlotState,
     Spent,
 )
@@ -103,6 +104,10 @@ class Worker:
         inbox.on_complete = complete
         self.generating += 1
         return inbox
+
+    async def shift(self, shift: Shift) -> None:
+        """The answer to a `ContextFull`. The reply's events go on where they were coming."""
+        await self.child.call(shift)
 
     async def compile(self, grammar: Grammar) -> None:
         """Have it ready for a `generate`. Raises BadRequestError if it cannot be enforced."""

@@ -34,6 +34,7 @@ class Inbox:
         self.is_complete = False
         self.has_succeeded = False
         self.on_complete: Callable[[], None] = lambda: None
+        self.on_answer: Callable[[object], None] = lambda _: None  # It is called before any read.
         self._cancel = cancel
         self._answers: deque[Any] = deque()
         self._arrival: asyncio.Future[None] | None = None
@@ -57,6 +58,7 @@ class Inbox:
 
     def put(self, answer: object, is_last: bool) -> None:
         self._answers.append(answer)
+        self.on_answer(answer)
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
         if is_last:

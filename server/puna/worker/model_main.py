@@ -21,7 +21,7 @@ from puna.errors import PunaError
 from puna.llama.measuring import footprint
 from puna.llama.pulse import has_beaten
 from puna.sizes import Footprint
-from puna.types import Delta, Demand, Generation
+from puna.types import ContextFull, Delta, Demand, Generation, Shift
 from puna.worker.channel import Cancel, Parent, as_puna_error, print_fault
 from puna.worker.embedding_loop import EmbeddingLoop
 from puna.worker.grammars import Grammars
@@ -51,7 +51,7 @@ from puna.worker.texts import TextRequest, Texts
 from puna.worker.vision import Eyes
 
 MemoryRequest = Grant | MeasureGpus | LimitSnapshots | CountCells
-EngineRequest = Generation | Cancel | ListSlots | Keep | ClearCache | Ping | Retire
+EngineRequest = Generation | Shift | Cancel | ListSlots | Keep | ClearCache | Ping | Retire
 Request = EngineRequest | MemoryRequest | TextRequest | ScoringRequest
 
 
@@ -145,7 +145,8 @@ class ModelWorker:
         os._exit(0)
 
     def _emit(self, events: Events) -> None:
-        self._parent.send([(id_, event, not isinstance(event, Delta)) for id_, event in events])
+        answers = [(id_, each, not isinstance(each, Delta | ContextFull)) for id_, each in events]
+        self._parent.send(answers)
 
     def _ask_for_cells(self, demand: Demand) -> int:
         self._parent.send([(self._load_id, demand, False)])
@@ -174,6 +175,9 @@ class ModelWorker:
                 reply = Reply(request_id, request, self._vocabulary, matcher)
                 patches = self._eyes.patches(request.images)
                 self._for_the_loop.put(partial(self._submit, reply, patches))
+            case Shift():
+                shift = partial(self._engine.shift, request, self._eyes.patches(request.images))
+                self._for_the_loop.put(partial(self._parent.answer, request_id, shift))
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._cancel, request_id))

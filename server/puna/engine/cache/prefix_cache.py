@@ -6,7 +6,7 @@ from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.turns import checkpoints_for
 from puna.engine.costs import Costs
 from puna.engine.job import Job
-from puna.engine.ledger import Holding, common_prefix
+from puna.engine.ledger import Holding
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context
@@ -37,8 +37,11 @@ class PrefixCache:
         """Plan what a job that has just got its slot takes from the snapshots, and leaves there."""
         if not (self.snapshots.is_on and job.may_reuse):
             return
+        if self.snapshots.tree.nodes:
+            warmed = self.snapshots.tree.under(job.adapters).public_prefix(pack(job.tokens))
+            job.public_length = max(job.public_length, warmed.position)
         position = self._restorer.consider(job)
-        if self._needs_checkpoints and not (job.is_private or job.generated):
+        if self._needs_checkpoints and not job.is_private and position < job.prompt_length:
             job.checkpoints |= checkpoints_for(job, position, self._branch_point(job))
             if not job.is_restoring:
                 self.reached(job)
@@ -48,7 +51,7 @@ class PrefixCache:
 
     def reached(self, job: Job) -> None:
         position = self._scheduler.computed(job)
-        if position in job.checkpoints and self.snapshots.is_on:
+        if position in job.checkpoints and self.snapshots.is_on and not job.is_private:
             self._saver.checkpoint(self._scheduler.running[job], job, position)
 
     def note_work(self) -> None:
@@ -86,10 +89,11 @@ class PrefixCache:
         self.tend()
         if self._saver.is_saving(prompt, adapters):
             return False
-        # With its last token, or the match could be any chat that starts with the same text.
-        match = snapshots.tree.under(adapters).longest_prefix(pack(prompt))
+        tree = snapshots.tree.under(adapters)
+        # With its last token, or the match could be a longer warmed text that starts the same.
+        match = tree.public_prefix(pack(prompt))
         if self._needs_checkpoints:
-            match = self._restorer.best_match(prompt, adapters)
+            match = tree.latest_checkpoint(pack(prompt[:-1]))
         if any(node.is_being_written for node in match.path):
             return False
         if match.position < len(prompt) - 1 or not all(node.is_on_disk for node in match.path):
@@ -103,17 +107,17 @@ class PrefixCache:
         """Discard what may have led a job to logits that are not finite."""
         if job.cache_use == "off":
             return
-        tree = self.snapshots.tree.under(job.adapters)
+        tree = self.snapshots.tree.under(job.adapters, job.owner)
         suspects = tree.prefixes_of(pack(job.tokens))
         if job.source == "a slot" or job.generated:  # what it found was not the cause
             suspects = [node for node in suspects if node.block.end > job.cached]
         else:
-            suspects += tree.longest_prefix(pack(job.tokens[: job.cached])).path
+            suspects += tree.longest_prefix(pack(job.tokens), job.round_down).up_to(job.cached).path
         for node in suspects:
             if not tree.leads_to_pin(node):  # a text is pinned only after it gave finite logits
                 self.snapshots.discard(node)
 
     def _branch_point(self, job: Job) -> int:
-        live = max(common_prefix(job.tokens, held) for held in self._scheduler.ledger.tokens)
-        saved = self.snapshots.tree.under(job.adapters).longest_prefix(pack(job.tokens))
-        return max(live, saved.position)
+        tree = self.snapshots.tree.under(job.adapters, job.owner)
+        saved = tree.longest_prefix(pack(job.tokens), job.round_down)
+        return max(self._scheduler.longest_match(job), saved.position)

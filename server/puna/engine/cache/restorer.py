@@ -12,7 +12,7 @@ from puna.engine.job import Job
 from puna.engine.scheduler import Scheduler
 from puna.llama.context import Context
 from puna.snapshots.blocks import BLOCK_TOKENS, Contents, pack
-from puna.types import Adapter, CacheSource
+from puna.types import CacheSource
 
 _WORTH_RESTORING = 8  # tokens
 _COPIES_PER_COMPUTE = 50  # tokens that can be restored in the time that one is computed, at least
@@ -38,23 +38,29 @@ class Restorer:
         self._is_all_or_nothing = context.model.needs_checkpoints
         self._restores: dict[Job, _Restore] = {}
 
-    def best_match(self, prompt: list[int], adapters: tuple[Adapter, ...]) -> Match:
-        tree = self._snapshots.tree.under(adapters)
-        find = tree.latest_checkpoint if self._is_all_or_nothing else tree.longest_prefix
-        return find(pack(prompt[:-1]))  # logits are not saved, so the last token is computed
+    def _best_match(self, job: Job) -> Match:
+        tree = self._snapshots.tree.under(job.adapters, job.owner)
+        limit = len(job.tokens) - 1  # Logits are not saved, so the last token is computed.
+        if not self._is_all_or_nothing:
+            match = tree.longest_prefix(pack(job.tokens), job.round_down)
+            return match.up_to(job.boundary(min(match.position, limit)))
+        match = tree.latest_checkpoint(pack(job.tokens[:limit]))
+        while (boundary := job.boundary(match.position)) < match.position:
+            match = tree.latest_checkpoint(pack(job.tokens[:boundary]))
+        return match
 
     def consider(self, job: Job) -> int:
         """Start to restore a job if that beats what its slot has. Gives where it will resume."""
         held = self._scheduler.computed(job)
         if len(job.tokens) - held <= _WORTH_RESTORING:
             return held
-        match = self.best_match(job.tokens, job.adapters)
-        while (boundary := job.boundary(match.position)) < match.position:
-            match = self.best_match(job.tokens[: boundary + 1], job.adapters)
+        match = self._best_match(job)
         start = 0 if self._is_all_or_nothing else held
         if match.position - held < _WORTH_RESTORING + (held - start) // _COPIES_PER_COMPUTE:
             return held
         self._snapshots.use(match.path)
+        for node in match.path:
+            job.prompt_ends.update(end for end in node.block.prompt_ends if end <= match.position)
         if job.is_lasting and self._is_all_or_nothing:  # a short chat's checkpoint is only in RAM
             self._snapshots.shelve(match.path)
         self._scheduler.begin_restore(job, start)

@@ -126,9 +126,9 @@ class Saver:
     def _steps(self, holding: Holding) -> Iterator[None]:
         """Pauses after each block. Gives up if there is no room for one."""
         snapshots, job = self._snapshots, holding.job
-        tree = snapshots.tree.under(job.adapters)
+        tree = snapshots.tree.under(job.adapters, job.owner)
         sequence = pack(job.tokens[: holding.length])
-        known = tree.longest_prefix(sequence)
+        known = tree.longest_prefix(sequence, job.round_down)
         is_checkpoint = holding.is_idle and self._needs_checkpoints
         is_short = not is_for_disk(holding)
         if is_short and holding.length - (not is_checkpoint and known.position) < _WORTH_SAVING:
@@ -157,12 +157,13 @@ class Saver:
     def _block(
         self, holding: Holding, parent: str, start: int, tokens: bytes, with_state: bool
     ) -> Node:
-        name = block_name(parent, start, tokens, with_state)
+        job, end = holding.job, start + len(tokens) // TOKEN_BYTES
+        owner = self._snapshots.tree.under(job.adapters, job.owner).owner
+        name = block_name(parent, start, tokens, with_state, owner)
         if node := self._snapshots.tree.nodes.get(name):
             self._snapshots.use([node])
             self._snapshots.shelve([node] if is_for_disk(holding) else [])
             return node
-        job, end = holding.job, start + len(tokens) // TOKEN_BYTES
         stem = stem_of(job)
         if job.is_lasting or (with_state and job.checkpoints.get(end)):
             stem = LASTING
@@ -175,7 +176,10 @@ class Saver:
         # Without its checkpoint, the blocks before it are of no use either.
         seconds = self._costs.seconds_per_token * (end if with_state else end - start)
         sizes = len(contents.cells), len(contents.state)
-        block = Block(name, parent, start, tokens, stem, seconds, *sizes, self._model_name)
+        ends = tuple(sorted(each for each in job.prompt_ends if start < each <= end))
+        block = Block(
+            name, parent, start, tokens, stem, seconds, *sizes, self._model_name, owner, ends
+        )
         return self._snapshots.add(block, contents, for_disk=is_for_disk(holding))
 
 

@@ -1,12 +1,20 @@
 """Every saved block of one model, by prefix. Plain data: it does no I/O."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
 
 from puna.engine.ledger import common_prefix
-from puna.snapshots.blocks import BLOCK_TOKENS, TOKEN_BYTES, Block, Contents, block_name, digest
+from puna.snapshots.blocks import (
+    BLOCK_TOKENS,
+    PUBLIC,
+    TOKEN_BYTES,
+    Block,
+    Contents,
+    block_name,
+    digest,
+)
 from puna.types import Adapter
 
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
@@ -28,27 +36,37 @@ class Match:
     path: list[Node] = field(default_factory=list)  # the last may reach beyond `position`
     position: int = 0
 
+    def up_to(self, limit: int) -> "Match":
+        position = min(self.position, limit)
+        return Match([node for node in self.path if node.block.start < position], position)
+
 
 def _tokens_of(node: Node) -> bytes:
     return node.block.tokens
 
 
 class Tree:
-    """Sequences are packed tokens. Only a whole block that is not a checkpoint has children."""
+    """Sequences are packed tokens. Only a whole block that is not a checkpoint has children.
+
+    A search sees the public blocks, and those of one owner. These may build on public ones.
+    """
 
     def __init__(self, key: str) -> None:
         self.key = key
+        self.owner = PUBLIC
         self.nodes: dict[str, Node] = {}
-        # Sorted by tokens, so that the nearest to a prompt is next to where that would stand.
-        self._children: dict[str, list[Node]] = {}
+        # By parent and then by owner. Each list is sorted by tokens, so that the nearest to a
+        # prompt is next to where that would stand.
+        self._children: dict[str, dict[str, list[Node]]] = {}
 
-    def under(self, adapters: tuple[Adapter, ...]) -> "Tree":
-        """The same blocks, searched from the root of those that these adapters computed."""
-        if not adapters:
-            return self
+    def under(self, adapters: tuple[Adapter, ...], owner: str | None = None) -> "Tree":
+        """The same blocks, as a job with these adapters and this owner sees them."""
         view = copy(self)
-        own = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
-        view.key = self.key[:_FAMILY_DIGITS] + own[_FAMILY_DIGITS:]
+        if owner is not None:
+            view.owner = digest(owner.encode())
+        if adapters:
+            own = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
+            view.key = self.key[:_FAMILY_DIGITS] + own[_FAMILY_DIGITS:]
         return view
 
     def is_root(self, name: str) -> bool:
@@ -57,15 +75,16 @@ class Tree:
 
     def add(self, node: Node) -> None:
         self.nodes[node.block.name] = node
-        insort(self._children.setdefault(node.block.parent, []), node, key=_tokens_of)
+        by_owner = self._children.setdefault(node.block.parent, {})
+        insort(by_owner.setdefault(node.block.owner, []), node, key=_tokens_of)
 
     def remove(self, node: Node) -> list[Node]:
         """Take a node out, and all that build on it."""
         family = list(self._family(node))
-        siblings = self._children[node.block.parent]
-        siblings.remove(node)
-        if not siblings:
-            del self._children[node.block.parent]
+        by_owner = self._children[node.block.parent]
+        by_owner[node.block.owner].remove(node)
+        if not by_owner[node.block.owner]:
+            del by_owner[node.block.owner]
         for member in family:
             del self.nodes[member.block.name]
             self._children.pop(member.block.name, None)
@@ -79,51 +98,47 @@ class Tree:
         return path[-1].block.name if path else self.key
 
     def whole_blocks(self, sequence: bytes) -> list[Node]:
-        path: list[Node] = []
-        for start in range(0, len(sequence) - _BLOCK_BYTES + 1, _BLOCK_BYTES):
-            tokens = sequence[start : start + _BLOCK_BYTES]
-            name = block_name(self.parent_after(path), start // TOKEN_BYTES, tokens, False)
-            node = self.nodes.get(name)
-            if not node:
-                break
-            path.append(node)
-        return path
+        return max(self._chains(sequence), key=len)
 
-    def longest_prefix(self, sequence: bytes) -> Match:
-        path = self.whole_blocks(sequence)
-        start = len(path) * BLOCK_TOKENS
-        rest = sequence[start * TOKEN_BYTES :][:_BLOCK_BYTES]
-        children = self._children.get(self.parent_after(path), [])
-        place = bisect_left(children, rest, key=_tokens_of)
-        best = Match(path, start)
-        for node in children[max(0, place - 1) : place + 1]:
-            position = start + _common_tokens(rest, node)
-            if position > best.position:
-                best = Match([*path, node], position)
-        return best
+    def public_prefix(self, sequence: bytes) -> Match:
+        """The longest match with warmed text, to the token."""
+        return self._nearest(self._follow([], sequence, PUBLIC), sequence, PUBLIC)
+
+    def longest_prefix(self, sequence: bytes, round_down: Callable[[int], int]) -> Match:
+        """A match with the owner's blocks is rounded down, unless a stored prompt or reply ends."""
+        matches = [self.public_prefix(sequence)]
+        for path in self._chains(sequence):
+            nearest = self._nearest(path, sequence, self.owner)
+            matches.append(nearest.up_to(round_down(nearest.position)))
+            for node in self._children_of(path, self.owner):
+                block = node.block
+                for end in (*block.prompt_ends, block.end):
+                    tokens = block.tokens[: (end - block.start) * TOKEN_BYTES]
+                    if sequence.startswith(tokens, block.start * TOKEN_BYTES):
+                        matches.append(Match([*path, node], end))
+        return max(matches, key=lambda match: match.position)
 
     def latest_checkpoint(self, sequence: bytes) -> Match:
-        path = self.whole_blocks(sequence)
-        for depth in reversed(range(len(path) + 1)):
-            offset = depth * _BLOCK_BYTES
-            checkpoints = [
-                node
-                for node in self._children.get(self.parent_after(path[:depth]), [])
-                if node.block.is_checkpoint and sequence.startswith(node.block.tokens, offset)
-            ]
-            if checkpoints:  # each is a prefix of the next
-                return Match([*path[:depth], checkpoints[-1]], checkpoints[-1].block.end)
-        return Match()
+        checkpoints = (node for node in self.prefixes_of(sequence) if node.block.is_checkpoint)
+        if not (last := max(checkpoints, key=lambda node: node.block.end, default=None)):
+            return Match()
+        path = [last]
+        while path[-1].block.start:
+            path.append(self.nodes[path[-1].block.parent])
+        return Match(path[::-1], last.block.end)
 
     def prefixes_of(self, sequence: bytes) -> list[Node]:
         """Every block that lies wholly within a sequence."""
-        parents = [self.key, *(node.block.name for node in self.whole_blocks(sequence))]
-        return [
-            node
-            for depth, parent in enumerate(parents)
-            for node in self._children.get(parent, [])
-            if sequence.startswith(node.block.tokens, depth * _BLOCK_BYTES)
-        ]
+        found: list[Node] = []
+        parents = [self.key]
+        while parents:
+            by_owner = self._children.get(parents.pop(), {})
+            for owner in dict.fromkeys((PUBLIC, self.owner)):
+                for node in by_owner.get(owner, ()):
+                    if sequence.startswith(node.block.tokens, node.block.start * TOKEN_BYTES):
+                        found.append(node)
+                        parents.append(node.block.name)
+        return found
 
     def leads_to_pin(self, node: Node) -> bool:
         return any(member.is_pinned for member in self._family(node))
@@ -132,7 +147,7 @@ class Tree:
         """What a sequence that was just saved makes useless: its chat's turns before `horizon`."""
         replaced = []
         for own in path:
-            for other in self._children.get(own.block.parent, []):
+            for other in self._children.get(own.block.parent, {}).get(self.owner, ()):
                 if other is not own and self._is_replaced(other, own, horizon):
                     replaced.append(other)
         return replaced
@@ -141,7 +156,8 @@ class Tree:
         if other.is_pinned:
             return False
         if not other.block.is_checkpoint and own.block.tokens.startswith(other.block.tokens):
-            return not own.block.is_checkpoint
+            # A twin of a public block stays, as other chats may build on it.
+            return not own.block.is_checkpoint and other.block.end < own.block.end
         if other.block.stem >= min(horizon, own.block.end + 1):
             return False
         # All that is lost is replies to prompts which this one has gone beyond.
@@ -150,11 +166,47 @@ class Tree:
             node.block.stem <= reached and not node.is_pinned for node in self._family(other)
         )
 
+    def _chains(self, sequence: bytes) -> list[list[Node]]:
+        """Each way through whole blocks: some public ones, then the owner's. Most public first."""
+        public = self._follow([], sequence, PUBLIC)
+        stems = (public[:depth] for depth in reversed(range(len(public))))
+        branching = [public, *(stem for stem in stems if self._children_of(stem, self.owner))]
+        return [self._follow(stem, sequence, self.owner) for stem in branching]
+
+    def _follow(self, stem: list[Node], sequence: bytes, owner: str) -> list[Node]:
+        path = list(stem)
+        for start in range(
+            len(stem) * _BLOCK_BYTES, len(sequence) - _BLOCK_BYTES + 1, _BLOCK_BYTES
+        ):
+            tokens = sequence[start : start + _BLOCK_BYTES]
+            name = block_name(self.parent_after(path), start // TOKEN_BYTES, tokens, False, owner)
+            if not (node := self.nodes.get(name)):
+                break
+            path.append(node)
+        return path
+
+    def _nearest(self, path: list[Node], sequence: bytes, owner: str) -> Match:
+        """The whole blocks of `path`, and then as many tokens as any next block has in common."""
+        start = len(path) * BLOCK_TOKENS
+        rest = sequence[start * TOKEN_BYTES :][:_BLOCK_BYTES]
+        children = self._children_of(path, owner)
+        place = bisect_left(children, rest, key=_tokens_of)
+        best = Match(path, start)
+        for node in children[max(0, place - 1) : place + 1]:
+            position = start + _common_tokens(rest, node)
+            if position > best.position:
+                best = Match([*path, node], position)
+        return best
+
+    def _children_of(self, path: list[Node], owner: str) -> list[Node]:
+        return self._children.get(self.parent_after(path), {}).get(owner, [])
+
     def _family(self, node: Node) -> Iterator[Node]:
         waiting = [node]
         while waiting:
             member = waiting.pop()
-            waiting += self._children.get(member.block.name, [])
+            for children in self._children.get(member.block.name, {}).values():
+                waiting += children
             yield member
 
 
