@@ -1,13 +1,18 @@
-"""Sizes, times and word wrap."""
+"""Sizes, times, word wrap and control characters."""
 
+import io
+import logging
 import re
+from contextlib import redirect_stdout
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from puna.cli import formats
+from puna.cli import formats, server_log
+from puna.cli.replies import Display
+from puna.cli.terminal import printable
 from puna.cli.wrapping import Wrapper
 
 DAY = 86400
@@ -54,3 +59,38 @@ def test_wrapped_text_fits_loses_nothing_and_does_not_depend_on_its_pieces(piece
     assert all(cell_len(line.expandtabs()) <= columns for line in screen.split("\n"))
     assert "".join(screen.split()) == "".join(text.split())
     assert all(word in screen for word in re.findall("[abé]+", text) if len(word) < columns - 5)
+
+
+class Screen(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def displayed(pieces, stream, write=Display.say):
+    with redirect_stdout(stream):
+        display = Display(wraps_words=True)
+        for piece in pieces:
+            write(display, piece)
+        display.finish()
+    return stream.getvalue()
+
+
+def test_a_carriage_return_is_spelled_on_a_terminal_unless_it_ends_a_line():
+    text, shown = "rm -rf\rls\r\nnext\r\r\n", "rm -rf\\x0dls\nnext\\x0d\n"
+    assert printable(text, Screen()) == shown
+    assert displayed(list(text), Screen()) == shown + "\n\n"
+
+
+@given(st.lists(st.text("a\r\n\b\x1b\x85", max_size=4), max_size=4))
+def test_no_cut_of_a_reply_gets_a_control_character_to_a_terminal_or_changes_a_pipes_text(pieces):
+    text = "".join(pieces)
+    assert displayed(pieces, Screen()) == displayed([text], Screen())
+    assert not re.search("[\r\b\x1b\x85]", displayed(pieces, Screen()).replace("\x1b[", ""))
+    assert "\r" not in displayed(pieces, Screen(), Display.think)
+    assert displayed(pieces, io.StringIO()) == text + "\n\n"
+
+
+def test_an_exceptions_words_in_the_servers_log_cannot_steer_a_terminal():
+    error = ValueError("shown\rhidden\x1b[2J")
+    record = logging.makeLogRecord({"msg": "failed", "exc_info": (ValueError, error, None)})
+    assert server_log._Text().format(record) == "failed\nValueError: shown\\rhidden\\x1b[2J"

@@ -40,7 +40,7 @@ def remove_model(client: Client, model: str) -> None:
     except PunaError as error:  # a damaged model may not stop, and is the one most worth removing
         warn(f"could not stop '{model}': {error}")
     client.delete("/api/delete", model=model)
-    print(f"deleted '{model}'")
+    print(printable(f"deleted '{model}'"))
 
 
 def _models(client: Client, path: str, prefix: str) -> list[Reply]:

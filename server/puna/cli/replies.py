@@ -21,6 +21,7 @@ class Display:
         self._wrapper = Wrapper() if wraps_words and self._is_terminal else None
         self._is_thinking = False
         self._last_text = ""
+        self._held = ""  # A last carriage return waits, as a line feed may be next.
 
     def think(self, text: str) -> None:
         if text and not self._is_thinking:
@@ -45,7 +46,9 @@ class Display:
     def _write(self, text: str, style: str = "") -> None:
         if not text:
             return
-        self._last_text, text = text, printable(text)
+        self._last_text, text = text, self._held + text
+        self._held = "\r" if self._is_terminal and text.endswith("\r") else ""
+        text = printable(text.removesuffix(self._held))
         if self._wrapper:
             text = self._wrapper.feed(text, shutil.get_terminal_size().columns)
         print(style + text + _PLAIN if style and self._is_terminal else text, end="", flush=True)

@@ -50,6 +50,10 @@ class _Text(logging.Formatter):
             line += f" request_id={request_id}"
         return "\n".join([line, *map(_printable, getattr(record, "traceback", ()))])
 
+    def format(self, record: logging.LogRecord) -> str:
+        """An exception's own words come after the message, and may quote a request too."""
+        return "\n".join(map(_printable, super().format(record).split("\n")))
+
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:

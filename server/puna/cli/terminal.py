@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TextIO
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def use_utf8() -> None:
@@ -19,7 +19,7 @@ def printable(text: str, stream: TextIO | None = None) -> str:
     """Unchanged for a pipe. A terminal would obey control characters, so it gets them spelled."""
     if not (stream or sys.stdout).isatty():
         return text
-    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text.replace("\r\n", "\n"))
 
 
 def tell(text: str) -> None:

@@ -20,7 +20,7 @@ class Wrapper:
         return "".join(self._place(character, columns - _MARGIN) for character in text)
 
     def _place(self, character: str, limit: int) -> str:
-        if character in "\r\n":
+        if character == "\n":
             self._column, self._word = 0, ""
             return character
         width = _TAB - self._column % _TAB if character == "\t" else cell_len(character)

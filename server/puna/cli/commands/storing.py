@@ -102,7 +102,7 @@ def cp(source: str, destination: str) -> None:
 
     with connect() as client:
         client.call("/api/copy", source=source, destination=destination)
-    print(f"copied '{source}' to '{destination}'")
+    print(printable(f"copied '{source}' to '{destination}'"))
 
 
 @app.command()

@@ -35,7 +35,7 @@ def first_word(text: str) -> tuple[str, str]:
 
 
 def unknown(command: str) -> None:
-    print(f"Unknown command '{command}'. Type /? for help")
+    print(printable(f"Unknown command '{command}'. Type /? for help"))
 
 
 def print_stored_messages(session: Session) -> None:
@@ -68,11 +68,11 @@ class Commands:
         if len(model.split()) != 1:
             print("Usage:\n  /load <modelname>")
             return
-        print(f"Loading model '{model}'")
+        print(printable(f"Loading model '{model}'"))
         try:
             self._session.switch_to(model)
         except NotFoundError:
-            print(f"Couldn't find model '{model}'")
+            print(printable(f"Couldn't find model '{model}'"))
         else:
             print_stored_messages(self._session)
 
@@ -81,7 +81,7 @@ class Commands:
             print("Usage:\n  /save <modelname>")
             return
         self._session.save_as(model)
-        print(f"Created new model '{model}'")
+        print(printable(f"Created new model '{model}'"))
 
     def _clear(self, _: str) -> None:
         self._session.messages.clear()
@@ -118,7 +118,7 @@ class Commands:
 
     def _set_format(self, text: str) -> None:
         self._preferences.format = read_format(text)
-        print(f"Set format to '{text}' mode.")
+        print(printable(f"Set format to '{text}' mode."))
 
     def _set_think(self, level: str) -> None:
         self._preferences.think = read_think(level)
@@ -145,7 +145,7 @@ class Commands:
                 raise PunaError(f"{name} must be {wanted}, not {spelled!r}") from None
         merge_options({}, {name: value})  # refuses now what would fail every later message
         self._preferences.options[name] = value
-        print(f"Set parameter '{name}' to '{spelled}'")
+        print(printable(f"Set parameter '{name}' to '{spelled}'"))
 
     def _show(self, text: str) -> None:
         topic = text.lower()
