@@ -6,7 +6,14 @@ set -eu
 PUNA=/opt/puna/bin/puna
 PLAIN_USER=1000:1000
 
-unquoted() { printf %s "$1" | sed "s/^[\"' ]*//; s/[\"' ]*\$//"; }
+# A setting's path, as the server reads it.
+path_in() {
+    path=$(printf %s "$1" | sed "s/^[\"'[:space:]]*//; s/[\"'[:space:]]*\$//")
+    case $path in
+    \~ | \~/*) printf %s "$HOME${path#?}" ;;
+    *) printf %s "$path" ;;
+    esac
+}
 
 warn() {
     case ${PUNA_LOG_FORMAT:-} in
@@ -41,7 +48,7 @@ claim() {
 
 # A secret is often root's alone. The owner gets a copy, in memory.
 share_key_file() {
-    file=$(unquoted "${PUNA_API_KEY_FILE:-}")
+    file=$(path_in "${PUNA_API_KEY_FILE:-}")
     if [ -f "$file" ] && [ -r "$file" ] && ! $as_owner test -r "$file"; then
         PUNA_API_KEY_FILE=$(mktemp /dev/shm/puna-key.XXXXXX)
         cat "$file" >"$PUNA_API_KEY_FILE"
@@ -56,11 +63,11 @@ esac
 
 # Both are on the models' volume, so that they outlast the container.
 export PUNA_HOME="${PUNA_HOME:-$HOME/.ollama/puna}"
-home=$(unquoted "$PUNA_HOME")
+home=$(path_in "$PUNA_HOME")
 export CUDA_CACHE_PATH="${CUDA_CACHE_PATH:-$home/cuda}"
 [ "$(id -u)" = 0 ] || exec "$PUNA" "$@"
 
-store=$(unquoted "${OLLAMA_MODELS:-}")
+store=$(path_in "${OLLAMA_MODELS:-}")
 store=${store:-$HOME/.ollama/models}
 owner=$(store_owner)
 if [ "${owner%:*}" = 0 ]; then

@@ -2,12 +2,13 @@
 # Asks /health at OLLAMA_HOST. Python would take a core from the replies each time that it started.
 set -eu
 
-address=$(printf %s "${OLLAMA_HOST:-}" | tr -d "\"' ")
+address=$(printf %s "${OLLAMA_HOST:-}" | tr -d "\"'[:space:]")
 case $address in
-http://*) port=80 ;;
-https://*) port=443 ;;
-*) port=11434 ;;
+http://*) usual=80 ;;
+https://*) usual=443 ;;
+*) usual=11434 ;;
 esac
+port=$usual
 address=${address#*://}
 address=${address%%/*}
 case $address in
@@ -17,6 +18,11 @@ case $address in
 *:*) host=${address%:*} port=${address##*:} ;;
 *) host=$address ;;
 esac
+# The server takes the default for a port that it cannot read.
+case $port in
+"" | *[!0-9]*) port=$usual ;;
+esac
+[ "$port" -le 65535 ] 2>/dev/null || port=$usual
 case $host in
 "" | 0.0.0.0 | "[::]") host=127.0.0.1 ;;
 esac

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from puna.config import Address
+from puna.config import load_client_settings
 
 DOCKER = Path(__file__).parent.parent / "docker"
 REPORT = """
@@ -70,6 +70,13 @@ def test_the_server_runs_as_the_stores_owner(home, place):
 
 
 @as_root
+def test_the_stores_path_is_read_as_the_server_reads_it(home):
+    store_of(home / "store", 1234)
+    write_script(home / "puna", "id -u")
+    assert start(home, "serve", OLLAMA_MODELS='"~/store"\r').stdout == "1234\n"
+
+
+@as_root
 def test_a_volume_that_ollama_filled_as_root_is_left_as_it_is(home):
     store_of(home / ".ollama/models", 0)
     result = start(home, "serve")
@@ -92,10 +99,23 @@ def test_other_commands_change_neither_user_nor_files(home):
 
 @pytest.mark.parametrize(
     "host",
-    ["", "0.0.0.0", '"0.0.0.0:8080"', ":1", "http://0.0.0.0", "http://puna:9/", "::", "[::1]:2"],
+    [
+        *(
+            "",
+            "0.0.0.0",
+            '"0.0.0.0:8080"',
+            ":1",
+            "http://0.0.0.0",
+            "http://puna:9/",
+            "::",
+            "[::1]:2",
+        ),
+        *("0.0.0.0:", "0.0.0.0:99999", "http://[::1]:port", "0.0.0.0:8080\r"),
+    ],
 )
-def test_the_health_check_asks_where_the_server_listens(tmp_path, host):
+def test_the_health_check_asks_where_the_server_listens(tmp_path, monkeypatch, host):
+    monkeypatch.setenv("OLLAMA_HOST", host)
     write_script(tmp_path / "curl", 'for last; do :; done; echo "$last"')
     settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "OLLAMA_HOST": host}
     asked = subprocess.check_output(["sh", DOCKER / "healthcheck.sh"], env=settings, text=True)
-    assert asked == Address.parse(host.strip('"')).url + "/health\n"
+    assert asked == load_client_settings().address.url + "/health\n"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.config import Address, Settings, load_settings
+from puna.config import Address, Settings, load_client_settings, load_settings
 from puna.durations import parse_duration
 from puna.errors import PunaError
 
@@ -63,18 +63,73 @@ def test_the_host_is_read_as_ollama_reads_it(settings, text, address):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("OLLAMA_HOST", "host:99999"),
-        ("OLLAMA_NUM_PARALLEL", "many"),
-        ("OLLAMA_KEEP_ALIVE", "soon"),
-        ("OLLAMA_KV_CACHE_TYPE", "q3"),
-        ("OLLAMA_GPU_OVERHEAD", "-1"),
-        ("OLLAMA_LOAD_TIMEOUT", "long"),
         ("PUNA_CACHE_DISK", "10%"),
+        ("PUNA_CACHE_BY_ADDRESS", "flase"),
+        ("PUNA_CACHE_EXPIRY", "soon"),
+        ("PUNA_MIN_REPLICAS", "0"),
     ],
 )
-def test_a_bad_setting_is_named(settings, name, value):
+def test_a_bad_setting_of_punas_own_is_refused_by_name(settings, name, value):
     with pytest.raises(PunaError, match=f"{name}='{value}'"):
         settings(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OLLAMA_KV_CACHE_TYPE", "fp16"),
+        ("OLLAMA_KV_CACHE_TYPE", "q4_1"),
+        ("OLLAMA_MAX_LOADED_MODELS", "-1"),
+        ("OLLAMA_NUM_PARALLEL", "auto"),
+        ("OLLAMA_MAX_QUEUE", "-1"),
+        ("OLLAMA_CONTEXT_LENGTH", "32k"),
+        ("OLLAMA_KEEP_ALIVE", "1d"),
+        ("OLLAMA_GPU_OVERHEAD", "-1"),
+        ("OLLAMA_LOAD_TIMEOUT", "long"),
+        ("OLLAMA_FLASH_ATTENTION", "auto"),
+        ("OLLAMA_DEBUG_LOG_REQUESTS", "disabled"),
+        ("HF_HUB_OFFLINE", "never"),
+    ],
+)
+def test_a_bad_setting_of_another_programs_is_logged_and_has_the_default(
+    settings, caplog, name, value
+):
+    defaults = settings()
+    assert settings(**{name: value}) == defaults
+    (line,) = caplog.messages
+    assert f"{name}='{value}'" in line
+
+
+@pytest.mark.parametrize(
+    "value", ["-1", "1.5", "9" * 400 + "G", "~nobody-here/x", "[1", "a:b://c:d", "\udcff"], ids=len
+)
+def test_no_value_of_another_programs_setting_stops_the_server(settings, value):
+    names = [field.alias for field in Settings.model_fields.values()]
+    found = settings(**{name: value for name in names if not name.startswith("PUNA_")})
+    assert (found.slots, found.models) == (8, Path(value).absolute())
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("0.0.0.0:99999", Address("0.0.0.0", 11434)),
+        ("[::1]:${PORT}", Address("::1", 11434)),
+        ("https://example.com:-1/puna", Address("example.com", 443, "https", "/puna")),
+    ],
+)
+def test_a_bad_port_is_logged_and_keeps_its_host(settings, caplog, text, address):
+    assert (settings(OLLAMA_HOST=text).address, text in caplog.text) == (address, True)
+
+
+def test_ollamas_larger_values_are_taken_as_far_as_they_go(settings, caplog):
+    found = settings(OLLAMA_NUM_PARALLEL="512", OLLAMA_DEBUG="2")
+    assert (found.slots, found.debug, len(caplog.messages)) == (255, True, 1)
+
+
+def test_a_command_is_not_stopped_by_the_servers_settings(settings, monkeypatch, caplog):
+    monkeypatch.setenv("OLLAMA_NUM_PARALLEL", "auto")
+    monkeypatch.setenv("PUNA_CACHE_DISK", "10%")
+    assert (load_client_settings().address, caplog.messages) == (Address(), [])
 
 
 @pytest.mark.parametrize(

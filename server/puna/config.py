@@ -1,8 +1,10 @@
 """Every setting, read from the environment."""
 
 import ipaddress
+import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,20 +17,28 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from puna.api_key import read_api_key
 from puna.durations import parse_duration
 from puna.errors import PunaError
 
+log = logging.getLogger(__name__)
+
 # Clients and registries compare this with Ollama's numbers, so it is the version that Puna follows.
 OLLAMA_VERSION = "0.24.0"
 DEFAULT_PORT = 11434
 MAX_SLOTS = 255  # llama.cpp has 256 sequences, and snapshots need one
 _MOST_REPLICAS = 4
+
+
+def _refuse_port(port: str) -> None:
+    raise ValueError(f"{port!r} is not a port")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +49,7 @@ class Address:
     path: str = ""
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str, *, on_bad_port: Callable[[str], None] = _refuse_port) -> "Address":
         """Read `[scheme://]host[:port][/path]`. A scheme changes the default port, as in Ollama."""
         scheme, _, rest = text.rpartition("://")
         authority, slash, path = rest.partition("/")
@@ -47,7 +57,8 @@ class Address:
         if not colon or _is_address(authority.strip("[]")):
             host, port = authority or "127.0.0.1", ""
         if port and not (port.isdecimal() and int(port) <= 65535):
-            raise ValueError(f"{port!r} is not a port")
+            on_bad_port(port)
+            port = ""
         default_port = {"http": 80, "https": 443}.get(scheme.lower(), DEFAULT_PORT)
         return cls(
             host.strip("[]"),  # empty, as in ":11434", is every interface
@@ -78,6 +89,23 @@ def _is_address(text: str) -> bool:
     return True
 
 
+def _host_setting(text: str) -> Address:
+    """As in Ollama, a bad port does not take the host with it."""
+
+    def report(port: str) -> None:
+        log.warning("OLLAMA_HOST=%r gets the default port, as %r is not a port", text, port)
+
+    return Address.parse(text, on_bad_port=report)
+
+
+def _within_most_slots(slots: int) -> int:
+    if slots > MAX_SLOTS:
+        log.warning(
+            "OLLAMA_NUM_PARALLEL=%d is more than the %d slots that Puna has", slots, MAX_SLOTS
+        )
+    return min(slots, MAX_SLOTS)
+
+
 def _split_commas(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
@@ -105,32 +133,35 @@ def _whole_or_part(gpus: float) -> float:
     return gpus
 
 
-def _is_on(text: object) -> bool:
-    return str(text).lower() not in ("0", "false", "f", "no", "off")
+def is_off(text: str) -> bool:
+    return text.lower() in ("0", "false", "f", "no", "n", "off")
+
+
+def _debug_level(text: object) -> object:
+    """Ollama has levels above 1, which give still more."""
+    return int(text) > 0 if isinstance(text, str) and text.isdecimal() else text
+
+
+def _folder(path: str | Path) -> Path:
+    """Unlike `Path.expanduser`, this takes `~x` for a name if there is no such user."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 def _with_unit(text: object) -> str:
     """`2G` is 2 GiB, as in Docker."""
-    size = str(text) if _is_on(text) else "0"
-    if not re.fullmatch(r"[\d.]+\s*[A-Za-z]*", size):
+    size = "0" if is_off(str(text)) else str(text)
+    if not re.fullmatch(r"[\d.]{1,30}\s*[A-Za-z]*", size):
         raise ValueError("it must be a size, such as 512M or 20G")
     return f"{size}iB" if size.lower().endswith(tuple("kmgt")) else size
 
 
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Folder = Annotated[Path, BeforeValidator(_folder)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[ByteSize, BeforeValidator(_with_unit)]
-Switch = Annotated[bool, BeforeValidator(_is_on)]
 
 
-class LogSettings(BaseSettings):
-    """Read first, so that a fault in any other setting is reported in the log's format."""
-
+class _Environment(BaseSettings):
     model_config = SettingsConfigDict(frozen=True, case_sensitive=True)
-
-    log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(
-        "text", alias="PUNA_LOG_FORMAT"
-    )
 
     @model_validator(mode="before")
     @classmethod
@@ -144,11 +175,46 @@ class LogSettings(BaseSettings):
             if text and not (text == "0" and name in automatic)
         }
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_only_our_own(
+        cls, value: object, read: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> object:
+        """Ollama starts whatever its settings hold, so people's compose files have bad ones."""
+        try:
+            return read(value)
+        except ValidationError as error:
+            name = str(cls.model_fields[str(info.field_name)].alias)
+            if name.startswith("PUNA_"):
+                raise
+            log.warning("%s. Puna takes its default", _fault(name, error))
+            raise PydanticUseDefault from None
 
-class Settings(LogSettings):
-    address: Annotated[Address, NoDecode, BeforeValidator(Address.parse)] = Field(
+
+class LogSettings(_Environment):
+    """Read first, so that a fault in any other setting is reported in the log's format."""
+
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(
+        "text", alias="PUNA_LOG_FORMAT"
+    )
+
+
+class ClientSettings(_Environment):
+    """All that a command needs to reach the server, whose other settings do not concern it."""
+
+    address: Annotated[Address, NoDecode, BeforeValidator(_host_setting)] = Field(
         Address(), alias="OLLAMA_HOST", validate_default=False
     )
+    given_api_key: str = Field("", alias="PUNA_API_KEY", repr=False)
+    api_key_file: Folder | None = Field(None, alias="PUNA_API_KEY_FILE")
+
+    @cached_property
+    def api_key(self) -> str:
+        """Empty for none. Its file is read once, so it may be a pipe."""
+        return read_api_key(self.given_api_key, self.api_key_file)
+
+
+class Settings(LogSettings, ClientSettings):
     origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)] = Field(
         (), alias="OLLAMA_ORIGINS", validate_default=False
     )
@@ -157,39 +223,39 @@ class Settings(LogSettings):
         (), alias="PUNA_MODEL_DIRS", validate_default=False
     )
     home: Folder = Field(Path("~/.puna"), alias="PUNA_HOME")
-    slots: int = Field(8, alias="OLLAMA_NUM_PARALLEL", ge=1, le=MAX_SLOTS)
+    slots: Annotated[int, AfterValidator(_within_most_slots)] = Field(
+        8, alias="OLLAMA_NUM_PARALLEL", ge=1
+    )
     max_queue: int = Field(512, alias="OLLAMA_MAX_QUEUE", ge=0)
     max_loaded_models: int | None = Field(None, alias="OLLAMA_MAX_LOADED_MODELS", ge=1)
     context_length: int | None = Field(None, alias="OLLAMA_CONTEXT_LENGTH", ge=1)
     keep_alive: Seconds = Field(300, alias="OLLAMA_KEEP_ALIVE")
-    flash_attention: Switch | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
+    flash_attention: bool | None = Field(None, alias="OLLAMA_FLASH_ATTENTION")
     kv_cache_type: Annotated[Literal["f16", "q8_0", "q4_0"], BeforeValidator(str.lower)] = Field(
         "f16", alias="OLLAMA_KV_CACHE_TYPE"
     )
     gpu_overhead: Size = Field(ByteSize(0), alias="OLLAMA_GPU_OVERHEAD")
-    spread: Switch = Field(False, alias="OLLAMA_SCHED_SPREAD")
+    spread: bool = Field(False, alias="OLLAMA_SCHED_SPREAD")
     llm_library: str = Field("", alias="OLLAMA_LLM_LIBRARY")
     load_timeout: Seconds = Field(300, alias="OLLAMA_LOAD_TIMEOUT")
     hang_timeout: Seconds = Field(30, alias="PUNA_HANG_TIMEOUT")
     drain_timeout: Seconds = Field(5, alias="PUNA_DRAIN_TIMEOUT", ge=0, le=86400)
-    log_requests: Switch = Field(False, alias="OLLAMA_DEBUG_LOG_REQUESTS")
+    log_requests: bool = Field(False, alias="OLLAMA_DEBUG_LOG_REQUESTS")
     cache_ram: Size | None = Field(None, alias="PUNA_CACHE_RAM", validate_default=False)
     cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")
     cache_expiry: Seconds = Field(7 * 86400, alias="PUNA_CACHE_EXPIRY")
-    cache_by_address: Switch = Field(True, alias="PUNA_CACHE_BY_ADDRESS")
+    cache_by_address: bool = Field(True, alias="PUNA_CACHE_BY_ADDRESS")
     transfer_streams: int = Field(4, alias="OLLAMA_MAX_TRANSFER_STREAMS", ge=0)
     stall_timeout: Seconds = Field(30, alias="PUNA_STALL_TIMEOUT", gt=0, le=86400)
     hub_endpoint: str = Field("https://huggingface.co", alias="HF_ENDPOINT")
-    hub_offline: Switch = Field(False, alias="HF_HUB_OFFLINE")
+    hub_offline: bool = Field(False, alias="HF_HUB_OFFLINE")
     hub_token: str = Field("", alias="HF_TOKEN", repr=False)
     hub_token_path: Folder | None = Field(None, alias="HF_TOKEN_PATH")
     hub_home: Folder = Field(Path("~/.cache/huggingface"), alias="HF_HOME")
-    debug: Switch = Field(False, alias="OLLAMA_DEBUG")
+    debug: Annotated[bool, BeforeValidator(_debug_level)] = Field(False, alias="OLLAMA_DEBUG")
     pull: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_names)] = Field(
         (), alias="PUNA_PULL", validate_default=False
     )
-    given_api_key: str = Field("", alias="PUNA_API_KEY", repr=False)
-    api_key_file: Folder | None = Field(None, alias="PUNA_API_KEY_FILE")
     ray_address: Annotated[str, AfterValidator(_ray_address)] = Field(
         "", alias="PUNA_RAY_ADDRESS", validate_default=False
     )
@@ -215,13 +281,8 @@ class Settings(LogSettings):
             return 1
         return self.max_replicas or max(self.min_replicas, _MOST_REPLICAS)
 
-    @cached_property
-    def api_key(self) -> str:
-        """Empty for none. Its file is read once, so it may be a pipe."""
-        return read_api_key(self.given_api_key, self.api_key_file)
 
-
-Kind = TypeVar("Kind", bound=LogSettings)
+Kind = TypeVar("Kind", bound=_Environment)
 
 
 def load_settings() -> Settings:
@@ -232,10 +293,17 @@ def load_log_settings() -> LogSettings:
     return _load(LogSettings)
 
 
+def load_client_settings() -> ClientSettings:
+    return _load(ClientSettings)
+
+
 def _load(kind: type[Kind]) -> Kind:
     try:
         return kind()  # type: ignore[call-arg, unused-ignore]
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        raise PunaError(f"{fault['loc'][0]}={fault['input']!r} is not valid: {reason}") from None
+        raise PunaError(_fault(str(error.errors()[0]["loc"][0]), error)) from None
+
+
+def _fault(name: str, error: ValidationError) -> str:
+    reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+    return f"{name}={os.environ.get(name)!r} is not valid: {reason}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from puna.config import Settings, load_settings
+from puna.config import ClientSettings, load_client_settings
 from puna.errors import NotFoundError, PunaError
 
 Reply = dict[str, Any]
@@ -73,8 +73,8 @@ class Client:
 
 
 @contextmanager
-def connect(settings: Settings | None = None) -> Iterator[Client]:
-    settings = settings or load_settings()
+def connect(settings: ClientSettings | None = None) -> Iterator[Client]:
+    settings = settings or load_client_settings()
     address, key = settings.address, settings.api_key
     is_local = address.host in _LOCAL_HOSTS or address.host.startswith("127.")
     try:

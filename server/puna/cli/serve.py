@@ -66,8 +66,9 @@ def listen(address: Address) -> socket.socket:
             return socket.create_server(
                 ("::", address.port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=2048
             )
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        return socket.create_server((address.host, address.port), family=family, backlog=2048)
+        host = "" if address.host == "::" else address.host  # Without IPv6, IPv4 is all there is.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, address.port), family=family, backlog=2048)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise PunaError(f"cannot listen on {where} (OLLAMA_HOST): {error}") from None

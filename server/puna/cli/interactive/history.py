@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from prompt_toolkit.history import History
-from pydantic import TypeAdapter
 
 from puna.cli.terminal import warn
-from puna.config import Switch
+from puna.config import is_off
 
 _LINES_KEPT = 100
 
@@ -20,8 +19,8 @@ class SharedHistory(History):
     def __init__(self) -> None:
         super().__init__()
         self._path = Path("~/.ollama/history").expanduser()
-        switch = os.environ.get("OLLAMA_NOHISTORY", "").strip("\"' ")
-        self.is_saved = not (switch and TypeAdapter(Switch).validate_python(switch))
+        switch = os.environ.get("OLLAMA_NOHISTORY", "").strip().strip("\"' ")
+        self.is_saved = not switch or is_off(switch)  # As in Ollama, any other text is on.
         self._unsaved: list[str] = []
 
     def load_history_strings(self) -> Iterable[str]:
