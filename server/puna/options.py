@@ -8,7 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from puna.errors import BadRequestError
-from puna.limits import LONGEST_STOP, MOST_BIASES, MOST_OPTIONS, MOST_STOPS, over_limit
+from puna.limits import (
+    LONGEST_STOP,
+    MOST_BIASES,
+    MOST_BREAKERS,
+    MOST_OPTIONS,
+    MOST_STOPS,
+    over_limit,
+)
 from puna.types import CacheUse, Sampling
 from puna.validation import Fields, Integer, in_lower_case, listed
 
@@ -50,11 +57,9 @@ def _unset_or_within(least: float, most: float) -> AfterValidator:
 # The bounds keep every logit finite, and every value inside its C type.
 Number = Annotated[float, Field(ge=-1e6, le=1e6)]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
-Strings = Annotated[
-    list[Annotated[str, StringConstraints(max_length=LONGEST_STOP)]],
-    Field(max_length=MOST_STOPS),
-    BeforeValidator(listed),
-]
+_Texts = list[Annotated[str, StringConstraints(max_length=LONGEST_STOP)]]
+Stops = Annotated[_Texts, Field(max_length=MOST_STOPS), BeforeValidator(listed)]
+Breakers = Annotated[_Texts, Field(max_length=MOST_BREAKERS), BeforeValidator(listed)]
 
 
 class Options(Fields):
@@ -76,12 +81,12 @@ class Options(Fields):
     dry_base: Amount = 1.75
     dry_allowed_length: Integer = Field(2, ge=0, lt=2**31)
     dry_penalty_last_n: Integer = -1
-    dry_sequence_breakers: Strings = Field(default=["\n", ":", '"', "*"], max_length=64)
+    dry_sequence_breakers: Breakers = Field(default=["\n", ":", '"', "*"])
     xtc_probability: Amount = 0
     xtc_threshold: Amount = 0.1
 
     num_predict: Integer | None = None
-    stop: Strings = Field(default_factory=list)
+    stop: Stops = Field(default_factory=list)
     num_keep: Integer = 4
 
     prompt_cache: Annotated[CacheUse, BeforeValidator(in_lower_case)] = "all"

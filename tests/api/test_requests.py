@@ -364,3 +364,10 @@ def test_an_image_is_read_in_any_usual_base64(sent):
 def test_anything_else_is_not_an_image(sent):
     with pytest.raises(BadRequestError, match=r"^image: "):
         decode_image(sent, "image")
+
+
+@pytest.mark.parametrize("count", [65, 300])
+def test_dry_sequence_breakers_have_one_limit(count):
+    assert len(chat(dry_sequence_breakers=["a"] * 64).options["dry_sequence_breakers"]) == 64
+    with pytest.raises(BadRequestError, match=f"{count} items, which is over the limit of 64$"):
+        chat(dry_sequence_breakers=["a"] * count)

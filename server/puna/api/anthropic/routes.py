@@ -1,7 +1,5 @@
 """Anthropic's routes."""
 
-from functools import partial
-
 from fastapi import Request, Response
 
 from puna.api.anthropic.transcript import MessageTranscript
@@ -19,8 +17,9 @@ router = new_router("/v1/messages")
 @router.post("")
 async def create_message(http: Request) -> Response:
     body = await read_body(http, MessagesBody)
-    options = {"num_predict": body.max_tokens or 1, "stop": body.stop_sequences}
-    request = await owned_request(http, body, partial(MessagesBody.to_request, **options))
+    request = await owned_request(
+        http, body, lambda it: it.to_request(num_predict=it.max_tokens or 1, stop=it.stop_sequences)
+    )
     events = service_of(http).generator.reply(request)
     if not body.max_tokens:
         events = without_reply(events)

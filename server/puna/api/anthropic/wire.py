@@ -11,7 +11,7 @@ from puna.api.ollama.constraints import schema_grammar
 from puna.api.tools import function_tool, leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS
-from puna.options import Strings
+from puna.options import Stops
 from puna.service.requests import Request, ToolChoice
 from puna.types import Conversation
 from puna.validation import Fields, Integer
@@ -113,4 +113,4 @@ class CountBody(Body):
 
 class MessagesBody(CountBody):
     max_tokens: Integer = Field(ge=0)  # with 0, the prompt is only read into the cache
-    stop_sequences: Strings = Field(default_factory=list)
+    stop_sequences: Stops = Field(default_factory=list)

@@ -8,7 +8,7 @@ from puna.api.images import decode_images
 from puna.api.ollama.constraints import Format, Limits
 from puna.durations import parse_duration
 from puna.images import MOST_IMAGES
-from puna.limits import MOST_MESSAGES, MOST_TOOLS
+from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
 from puna.types import Message, ThinkLevel, ToolCall
 from puna.validation import Fields, Integer
 
@@ -81,7 +81,7 @@ class Completion(Named, Limits):
     truncate: bool = True
     shift: bool = True
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=20)
+    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     render_only: bool = Field(False, alias="_debug_render_only")
 
 

@@ -26,7 +26,7 @@ from puna.api.parts import with_tool_names
 from puna.api.responses import folded, without_empty
 from puna.api.tools import leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
-from puna.limits import MOST_MESSAGES, MOST_TOOLS
+from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
 from puna.service.requests import Request, Started, ToolChoice
 from puna.types import Conversation, Delta, Message, ThinkLevel, ToolCall
 from puna.validation import Fields, Integer, in_lower_case
@@ -104,7 +104,7 @@ class ChatBody(ChoicesBody):
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=20)
+    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     modalities: list[Literal["text"]] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)

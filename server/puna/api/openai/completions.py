@@ -12,6 +12,7 @@ from puna.api.openai.choices import Choice, ChoicesTranscript
 from puna.api.openai.wire import ChoicesBody
 from puna.api.responses import folded
 from puna.errors import BadRequestError
+from puna.limits import MOST_TOP_LOGPROBS
 from puna.service.requests import Done, Request, Started
 from puna.types import Conversation, Logprob, Message
 from puna.validation import Integer
@@ -29,7 +30,7 @@ class CompletionBody(ChoicesBody):
     prompt: list[Prompt]
     suffix: str = ""
     echo: bool = False
-    logprobs: Integer | None = Field(None, ge=0, le=20)
+    logprobs: Integer | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
     max_tokens: Integer | None = Field(None, ge=-1)
     best_of: Integer = 1
 

@@ -24,7 +24,7 @@ from puna.api.openai.wire import (
 from puna.api.parts import joined, with_tool_names
 from puna.api.tools import report_strictness
 from puna.errors import BadRequestError
-from puna.limits import MOST_MESSAGES, MOST_TOOLS
+from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
 from puna.service.requests import Request
 from puna.types import Conversation, Message, ToolCall
 from puna.validation import Fields, Integer
@@ -141,7 +141,7 @@ class ResponseBody(Body):
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: Text = Field(default_factory=Text)
     include: list[str] = Field(default_factory=list)
-    top_logprobs: Integer = Field(0, ge=0, le=20)
+    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     metadata: dict[str, Any] = Field(default_factory=dict)
 
     def toolbox(self) -> Toolbox:
