@@ -120,3 +120,11 @@ def test_a_reply_that_runs_during_a_clear_leaves_nothing(new_engine, tmp_path, a
     assert outcome.finish.eval_count == 20
     assert (list(tmp_path.glob("cache/**/*.kv")), engine.snapshots.ram_bytes) == ([], 0)
     assert cached(engine, tokens) == 0
+
+
+def test_an_expired_prompt_is_neither_reused_from_its_slot_nor_saved(new_engine, tmp_path):
+    engine = new_engine(ram=PLENTY, disk=PLENTY)
+    engine.snapshots.expiry = 0
+    assert [cached(engine, KNOWN), cached(engine, KNOWN)] == [0, 0]
+    engine.engine.cache.flush()
+    assert not list(tmp_path.glob("cache/**/*.kv"))

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it."""
 
+import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
@@ -48,6 +49,7 @@ class Job:
     # other chats share, which outlast this one's next turn.
     checkpoints: dict[int, bool] = field(default_factory=dict)
     draft: Draft = field(default_factory=Draft)
+    ended_at: float = math.inf  # By the wall clock, for the expiry of what it leaves in its slot.
     drafted: int = 0  # guesses that were computed
     accepted: int = 0  # those that were right
 

@@ -99,6 +99,7 @@ class Engine:
 
     def step(self) -> None:
         """Leaves the KV cache as the books say."""
+        self.cache.expire_slots()
         admitted = self.scheduler.admit(self._context.kv.oldest_position)
         self._sync()
         for job in admitted:
@@ -243,12 +244,14 @@ class Engine:
 
     def _end(self, job: Job, *, keep: bool = True) -> None:
         del self._replies[job.id]
+        job.ended_at = time.time()
         self._may_have_stale_nan |= not (keep and job.generated)
         self.scheduler.remove(job, keep=keep)
         self._encoder.remove(job)
 
     def _starve(self, job: Job) -> Events:
         reply = self._replies.pop(job.id)
+        job.ended_at = time.time()
         self._encoder.remove(job)
         if job.generated:
             return [(job.id, event) for event in reply.finish("memory")]

@@ -77,6 +77,11 @@ class Scheduler:
         for slot in self._idle:
             self.ledger.trim(slot, 0)
 
+    def expire_idle(self, ended_before: float) -> None:
+        for slot in self._idle:
+            if (job := self._latest[slot]) and job.ended_at < ended_before:
+                self.ledger.trim(slot, 0)
+
     def admit(self, oldest_position: Callable[[int], int]) -> list[Job]:
         """Give slots to waiting jobs. `oldest_position` is the first that a slot still has."""
         if not self.waiting or not self._idle or self._crowded_out:

@@ -1,5 +1,7 @@
 """The step loop's one way to the snapshots."""
 
+import time
+
 from puna.engine.cache.restorer import Restorer
 from puna.engine.cache.saver import Saver, is_for_disk
 from puna.engine.cache.snapshots import Snapshots
@@ -62,12 +64,17 @@ class PrefixCache:
             is_anyone_waiting = any(job.generated for job in self._scheduler.running)
             self._saver.save(holding, is_hurried=is_anyone_waiting and not holding.job.is_lasting)
 
+    def expire_slots(self) -> None:
+        """An expired prompt must not be reused from its slot, or saved from there again."""
+        self._scheduler.expire_idle(time.time() - self.snapshots.expiry)
+
     def tend(self) -> float | None:
         """Save a little. Gives the seconds after which to call again, or None."""
         snapshots = self.snapshots
         if not snapshots.is_on:
             return None
         snapshots.collect()
+        self.expire_slots()
         delay = self._saver.tend(self._scheduler.holdings(), self._scheduler.has_work)
         if snapshots.is_backed_up or (delay is None and snapshots.has_chores):
             return _DISK_POLL_SECONDS
@@ -75,6 +82,7 @@ class PrefixCache:
 
     def flush(self) -> None:
         """Put all that the slots hold on disk."""
+        self.expire_slots()
         if self.snapshots.disk:
             for holding in self._scheduler.holdings():
                 if is_for_disk(holding):
