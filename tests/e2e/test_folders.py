@@ -1,7 +1,10 @@
+import os
+
 import pytest
 
 from tests.e2e.harness import BRACKETS, HELLO, HELLO_TEXT, running
 from tests.scripted_gguf import write_model
+from tests.store.new_ollama import NewOllama
 from tests.store.splitting import write_split
 
 
@@ -44,3 +47,29 @@ def test_files_that_come_change_and_go_need_no_restart(server):
         assert server.generate("new")["response"] == reply
     path.unlink()
     assert "not found" in server.error(404, "/api/generate", model="new", prompt="Hi")
+
+
+def test_a_file_replaced_by_one_of_its_size_and_time_answers_with_the_new_weights(server):
+    path, draft = server.folder / "ggufs/twin.gguf", server.folder / "draft"
+    for reply, is_renamed in (("Apple", True), ("Lemon", False), ("Mango", True)):
+        write_model(draft, [reply])
+        assert not path.exists() or path.stat().st_size == draft.stat().st_size
+        draft.replace(path) if is_renamed else path.write_bytes(draft.read_bytes())
+        os.utime(path, (1000, 1000))
+        if reply == "Apple":
+            server.http.post("/api/copy", json={"source": "twin", "destination": "twin-copy"})
+        assert [server.generate(name)["response"] for name in ("twin", "twin-copy")] == [reply] * 2
+
+
+def test_a_split_gguf_in_ollamas_new_tree_runs_and_is_a_base_for_others(server):
+    parts = [path.read_bytes() for path in sorted(server.folder.glob("ggufs/Split*"))]
+    ollama = NewOllama(server.folder / "models")
+    ollama.create("parts/latest", ollama.listing(ollama.manifest(*reversed(parts))))
+    assert len(server.call("/api/show", model="parts")["tensors"]) == 12
+    server.call("/api/create", model="heir", **{"from": "parts"})
+    server.call("/api/create", model="joined", quantize="F32", **{"from": "parts"})
+    assert server.delete("parts").status_code == 200
+    assert [server.generate(name)["response"] for name in ("heir", "joined")] == [HELLO_TEXT] * 2
+    assert server.delete("heir").status_code == 200
+    assert not any(map(ollama.has, parts))
+    assert list(server.folder.rglob("model-0*.gguf")) == []

@@ -212,9 +212,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _manifest(self, repo, key):
         if self.command == "PUT":
             manifest = json.loads(self.body)
-            layers = [manifest["config"], *manifest["layers"]]
+            layers = manifest.get("manifests") or [manifest["config"], *manifest["layers"]]
             is_whole = all((repo, layer["digest"]) in self.registry.owned for layer in layers)
-            if not is_whole or self.headers["Content-Type"] != MANIFEST:
+            if not is_whole or self.headers["Content-Type"] != manifest["mediaType"]:
                 return Reply(400)
             self.registry.manifests[repo, key] = self.body
             return Reply(201)

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from puna.store.folders import Folders
 from puna.store.manifests import Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
+from puna.store.stamps import Stamp
 from tests.scripted_gguf import write_model
 from tests.store.ollama_ggufs import write_header
 from tests.store.splitting import write_split
@@ -102,6 +104,30 @@ def test_the_identity_of_weights_changes_with_any_part(store, folder, whole, tmp
         os.utime(part, ns=(0, part.stat().st_mtime_ns + 10**9))
         seen.add(identity())
     assert len(seen) == 1 + len(parts)
+
+
+@pytest.mark.parametrize("has_change_times", [True, False])
+def test_after_a_restart_other_weights_of_one_size_and_time_have_another_identity(
+    folder, whole, tmp_path, monkeypatch, has_change_times
+):
+    if not has_change_times:
+        stamp_of = Stamp.of
+        monkeypatch.setattr(Stamp, "of", lambda path: replace(stamp_of(path), changed_ns=0))
+
+    def identity():
+        catalog = Catalog(Store(tmp_path / "s", Folders([folder])), Settings(PUNA_HOME=tmp_path))
+        return asyncio.run(catalog.get("m")).weights.identity
+
+    def install(data):
+        (folder / "draft").write_bytes(data)
+        os.utime(folder / "draft", (1000, 1000))
+        (folder / "draft").replace(folder / "m.gguf")
+
+    install(whole.read_bytes())
+    before = identity()
+    assert identity() == before
+    install(whole.read_bytes()[:-1] + b"\x7f")
+    assert identity() != before
 
 
 def test_a_burst_of_requests_shares_one_reading_of_a_model(store, folder, whole, tmp_path):

@@ -10,14 +10,15 @@ from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
 from puna.service.attachments import Sight, adapters_of, find_adapter_fault, find_sight
 from puna.service.translating import Translator
+from puna.store.blobs import parse_digest
 from puna.store.dialects import Dialect, find_dialect
-from puna.store.gguf_header import Header, read_header
-from puna.store.manifests import PROJECTOR, WEIGHTS, Recipe
+from puna.store.gguf_header import Header
+from puna.store.manifests import PROJECTOR, Recipe
 from puna.store.models import Store, StoredModel
 from puna.store.names import ModelName
 from puna.store.repairs import find_repairs
-from puna.store.splits import parts_of, read_whole_header
-from puna.store.stamps import Stamp, fingerprint
+from puna.store.splits import as_one, parts_of, read_stored_parts, read_whole_header
+from puna.store.stamps import Stamp, fingerprint, revision
 from puna.types import Adapter
 from puna.worker.messages import Weights
 
@@ -38,6 +39,7 @@ class Model:
     sight: Sight
     adapters: tuple[Adapter, ...]
     adapter_fault: str
+    split_blobs: tuple[Path, ...] = ()  # of a split GGUF in the store, in order
 
     @property
     def name(self) -> str:
@@ -86,6 +88,8 @@ class Catalog:
     async def prepare(self, model: Model) -> None:
         if model.adapter_fault:
             raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_fault}")
+        if model.split_blobs:
+            await self._translator.link_parts(model.split_blobs, model.weights.path)
         if not model.dialect:
             return
         if not model.dialect.translation:
@@ -125,17 +129,31 @@ class Catalog:
                     raise
 
     def _examine(self, stored: StoredModel) -> Model:
-        in_place = stored.recipe.in_place
-        header, identity = _read_in_place(in_place) if in_place else self._read_blob(stored)
+        split_blobs, suffix = tuple[Path, ...](), ""
+        if in_place := stored.recipe.in_place:
+            stamps = list(map(Stamp.of, parts_of(in_place)))
+            header = read_whole_header(in_place)
+            identity, suffix = f"files:{fingerprint(stamps)}", f"#{revision(stamps)[:32]}"
+        else:
+            parts = self._read_blobs(stored)
+            header = as_one(parts)
+            identity = ",".join(parse_digest(part.path.name) for part in parts)
+            split_blobs = tuple(part.path for part in parts) if len(parts) > 1 else ()
         repairs = find_repairs(header)
         for repair in repairs:
             log.warning("%s: %s", stored.name, repair.warning)
-        weights = Weights(header.path, identity, tuple((each.key, each.value) for each in repairs))
-        dialect = find_dialect(header)
+        path, dialect = header.path, find_dialect(header)
         if dialect and dialect.translation:
+            if split_blobs:
+                raise ModelFileError(
+                    f"{stored.name} cannot run in Puna: it is a split GGUF in Ollama's own layout"
+                )
             identity += f"+{dialect.family}.v{dialect.translation.version}"
-            path = self._translator.place_for(header.path, identity)
-            weights = replace(weights, path=path, identity=identity)
+            path = self._translator.place_for(header.path, identity + suffix)
+        elif split_blobs:
+            path = self._translator.place_for_parts(split_blobs)
+        overrides = tuple((each.key, each.value) for each in repairs)
+        weights = Weights(path, identity + suffix, overrides)
         sight = find_sight(stored.recipe, header, weights, self._store.blobs)
         adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
@@ -149,24 +167,20 @@ class Catalog:
             sight,
             adapters,
             find_adapter_fault(adapters, header),
+            split_blobs,
         )
 
-    def _read_blob(self, stored: StoredModel) -> tuple[Header, str]:
-        layer = stored.recipe.file(WEIGHTS)
-        if not layer:
+    def _read_blobs(self, stored: StoredModel) -> list[Header]:
+        paths = [self._store.blobs.path(layer.digest) for layer in stored.recipe.weights]
+        if not paths:
             raise ModelFileError(
                 f"model '{stored.name}' has no GGUF weights, the only kind that Puna runs"
             )
         try:
-            return read_header(self._store.blobs.path(layer.digest)), layer.digest
+            return read_stored_parts(paths)
         except (ModelFileError, OSError) as error:
             fault = f"cannot be read ({error})" if isinstance(error, OSError) else error
             raise PunaError(
                 f"the weights file of '{stored.name}' {fault}; "
                 "remove the model, and pull or create it again"
             ) from None
-
-
-def _read_in_place(first: Path) -> tuple[Header, str]:
-    identity = f"files:{fingerprint(map(Stamp.of, parts_of(first)))}"
-    return read_whole_header(first), identity

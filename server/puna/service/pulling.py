@@ -14,12 +14,12 @@ from puna.service.hub_import import HubImporter
 from puna.service.reporting import reports_of
 from puna.store.descriptions import describe_weights
 from puna.store.gguf_header import read_header
+from puna.store.manifest_lists import Variant
 from puna.store.manifests import (
     UNREADABLE,
     WEIGHTS,
     WEIGHTS_PATH,
     Layer,
-    Manifest,
     Recipe,
     read_recipe,
 )
@@ -67,7 +67,7 @@ class Puller:
     async def _from_registry(self, client: Client, name: ModelName) -> None:
         repository = Repository(client, name)
         try:
-            manifest, data = await repository.get_manifest()
+            variant, data = await repository.get_manifest()
         except RefusalError as error:
             if error.code != HTTPStatus.NOT_FOUND:
                 raise RefusalError(f"pull model manifest: {error}", error.code) from None
@@ -75,21 +75,21 @@ class Puller:
                 f"pull model manifest: file does not exist: model '{name}' not found "
                 f"on {host_of(client.origin)}"
             ) from None
-        await self._pull_manifest(repository, name, manifest, data)
+        await self._pull_manifest(repository, name, variant, data)
 
     async def _from_hub(self, client: Client, name: ModelName) -> None:
         """The Hub's registry routes come first, as they give the very model that Ollama gets."""
         client.token = token = await asyncio.to_thread(hub_token, self._settings)
         repository = Repository(client, name)
         try:
-            manifest, data = await repository.get_manifest()
+            variant, data = await repository.get_manifest()
         except UnreachableError:
             raise
         except UpstreamError as error:
             client.token = token  # a challenge may have replaced it
             await self._from_hub_files(client, name, error)
         else:
-            await self._pull_manifest(repository, name, manifest, data)
+            await self._pull_manifest(repository, name, variant, data)
 
     async def _from_hub_files(self, client: Client, name: ModelName, cause: UpstreamError) -> None:
         listing = await Listing.fetch(client, name)
@@ -106,8 +106,9 @@ class Puller:
         await self._install(client, name, sources, partial(self._write_files, name, list(sources)))
 
     async def _pull_manifest(
-        self, repository: Repository, name: ModelName, manifest: Manifest, data: bytes
+        self, repository: Repository, name: ModelName, variant: Variant, data: bytes
     ) -> None:
+        manifest = variant.manifest
         kinds = {layer.media_type for layer in manifest.layers}
         if WEIGHTS not in kinds or WEIGHTS_PATH in kinds:
             raise ModelFileError(
@@ -116,7 +117,7 @@ class Puller:
             )
         layers = (*manifest.layers, manifest.config)
         sources = {layer: repository.blob_url(layer) for layer in layers}
-        write = partial(self._write_manifest, name, manifest, data)
+        write = partial(self._write_manifest, name, variant, data)
         await self._install(repository.client, name, sources, write)
 
     async def _install(
@@ -147,15 +148,21 @@ class Puller:
             raise ModelFileError(f"cannot pull {name}: {error}") from None
         raise PunaError(f"cannot pull {name}: something keeps deleting its blobs from the store")
 
-    def _write_manifest(self, name: ModelName, manifest: Manifest, data: bytes) -> None:
+    def _write_manifest(self, name: ModelName, variant: Variant, data: bytes) -> None:
         try:
-            read_recipe(manifest, self._store.blobs)  # before it replaces a model that works
+            read_recipe(
+                variant.manifest, self._store.blobs
+            )  # before it replaces a model that works
         except FileNotFoundError:
             raise
         except UNREADABLE as error:
             raise ModelFileError(
                 f"its config, parameters or messages cannot be read ({quoted(repr(error))})"
             ) from None
+        if variant.data and not self._store.takes_lists():
+            data = variant.data
+        elif variant.data and variant.data != data:
+            self._store.blobs.add(variant.data)
         self._store.write_manifest(name, data)
 
     def _write_files(self, name: ModelName, layers: list[Layer]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
 from puna.service.attachments import adapters_of, find_adapter_fault
@@ -14,7 +15,7 @@ from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.projectors import is_projector
-from puna.store.splits import as_one, read_parts, read_whole_header
+from puna.store.splits import as_one, read_parts, read_stored_parts, read_whole_header
 from puna.worker.create_messages import Checkpoint, GgufParts
 
 # `ollama create` sends these with whatever weights it finds in a folder.
@@ -75,10 +76,10 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source
         return Source(recipe)
     if recipe.in_place:
         return Source(recipe, read_parts(recipe.in_place))
-    if not (layer := recipe.file(WEIGHTS)):
+    if not (paths := [store.blobs.path(layer.digest) for layer in recipe.weights]):
         raise ModelFileError(f"model '{name}' has no GGUF weights to quantise")
     try:
-        return Source(recipe, [read_header(store.blobs.path(layer.digest))])
+        return Source(recipe, read_stored_parts(paths))
     except (ModelFileError, FileNotFoundError) as error:
         fault = "is missing" if isinstance(error, OSError) else error
         raise ModelFileError(
@@ -143,8 +144,8 @@ def _whole_header(source: Source, blobs: Blobs) -> Header | None:
         return as_one(source.parts)
     if source.recipe.in_place:
         return read_whole_header(source.recipe.in_place)
-    layer = source.recipe.file(WEIGHTS)
-    return read_header(blobs.path(layer.digest)) if layer and blobs.has(layer.digest) else None
+    paths = [blobs.path(layer.digest) for layer in source.recipe.weights]
+    return as_one(read_stored_parts(paths)) if paths and all(map(Path.is_file, paths)) else None
 
 
 def _require_uploaded(blobs: Blobs, files: Mapping[str, str]) -> None:

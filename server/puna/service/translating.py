@@ -3,6 +3,8 @@
 <folder>/<hash of the source's path>/source             a link, which dangles once that is gone
 <folder>/<hash of the source's path>/<hash of the identity>.gguf
 <folder>/<hash of the source's path>/<hash of the identity>.mmproj    its vision tensors, if any
+
+llama.cpp finds the parts of a split GGUF by their names, so split blobs get a folder of links here.
 """
 
 import asyncio
@@ -12,12 +14,14 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from puna.disk.drafts import remove_abandoned_drafts
 from puna.disk.scratch import large_scratch_in
+from puna.disk.space import writing_in
 from puna.errors import PunaError
+from puna.store.splits import first_part_in, parts_of
 from puna.worker.child import Child
 
 log = logging.getLogger(__name__)
@@ -33,6 +37,22 @@ class Translator:
 
     def place_for(self, source: Path, identity: str) -> Path:
         return self._folder / _hash(os.fsencode(source)) / f"{_hash(identity.encode())}.gguf"
+
+    def place_for_parts(self, blobs: Sequence[Path]) -> Path:
+        folder = self._folder / _hash(b"\0".join(map(os.fsencode, blobs)))
+        return first_part_in(folder, len(blobs))
+
+    async def link_parts(self, blobs: Sequence[Path], first: Path) -> None:
+        def link() -> None:
+            with writing_in(first.parent):
+                self._make_room(blobs[0], first.parent)
+                # The first part is linked last, as it shows that the others are there.
+                for path, blob in reversed(list(zip(parts_of(first), blobs, strict=True))):
+                    with contextlib.suppress(FileExistsError):
+                        path.symlink_to(blob.absolute())
+
+        if not first.exists():
+            await asyncio.to_thread(link)
 
     async def ensure(self, name: str, source: Path, destination: Path) -> None:
         """Requests share one translation, which goes on if they leave: they would ask again."""
@@ -83,7 +103,7 @@ class Translator:
         self.tidy()
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
-            (folder / _LINK).symlink_to(source)
+            (folder / _LINK).symlink_to(source.absolute())
 
 
 @contextlib.asynccontextmanager

@@ -47,7 +47,10 @@ class Blobs:
         remove_abandoned_drafts(self._folder)
 
     def publish(self, draft: Draft) -> None:
-        self.strays.note(draft.digest)
+        if self.has(draft.digest):
+            self.strays.postpone(draft.digest)
+        else:
+            self.strays.note(draft.digest)
         draft.publish(self.path(draft.digest))
 
     def add(self, data: bytes) -> str:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from puna.store.descriptions import describe_weights
 from puna.store.manifests import Recipe, StoredModel
 from puna.store.names import DEFAULT_TAG, ModelName
 from puna.store.splits import parts_of, read_whole_header, stem_of
-from puna.store.stamps import Stamp, fingerprint
+from puna.store.stamps import Stamp, digest_in_place
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ Config = dict[str, Any]
 class Folders:
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
-        # For each first part: its fingerprint, and its config or what is wrong with it.
+        # For each first part: its digest, and its config or what is wrong with it.
         self._known: dict[Path, tuple[str, Config | str]] = {}
         self._warnings: set[str] = set()
 
@@ -44,12 +44,17 @@ class Folders:
             except ModelFileError as error:
                 self._warn_once(f"{error}, so it is not served")
 
+    def can_be_listed(self) -> bool:
+        faults: set[OSError] = set()
+        self._files(faults.add)
+        return not faults
+
     def holds(self, path: Path) -> bool:
         return ".." not in path.parts and any(map(path.is_relative_to, self._roots))
 
     def _read(self, name: ModelName, path: Path) -> StoredModel:
         stamps = tuple(map(Stamp.of, parts_of(path)))
-        digest = fingerprint(stamps)
+        digest = digest_in_place(stamps)
         known = self._known.get(path)
         if not known or known[0] != digest:
             known = self._known[path] = (digest, self._config_or_fault(path))
@@ -68,12 +73,14 @@ class Folders:
             return f"{path} is a projector, an adapter or a vocabulary, and no whole model"
         return describe_weights(header)
 
-    def _files(self) -> dict[ModelName, tuple[ModelName, Path]]:
+    def _files(
+        self, on_fault: Callable[[OSError], None] | None = None
+    ) -> dict[ModelName, tuple[ModelName, Path]]:
         """By folded name. The first file of a name is its `latest`; others get a longer one."""
         files: dict[ModelName, tuple[ModelName, Path]] = {}
         visited: set[str] = set()
         for root in self._roots:
-            for path in self._walk(root, visited):
+            for path in self._walk(root, visited, on_fault or self._report):
                 mark = hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
                 model = _word(stem_of(path)) or mark
                 tags = filter(None, (DEFAULT_TAG, _word(path.parent.name), mark))
@@ -82,12 +89,10 @@ class Folders:
                     files[name.folded] = (name, path)
         return files
 
-    def _walk(self, root: Path, visited: set[str]) -> Iterator[Path]:
+    def _walk(
+        self, root: Path, visited: set[str], report: Callable[[OSError], None]
+    ) -> Iterator[Path]:
         """The first part of each model, in a fixed order."""
-
-        def report(error: OSError) -> None:
-            self._warn_once(f"PUNA_MODEL_DIRS: {error.filename} cannot be read ({error.strerror})")
-
         for folder, subfolders, names in os.walk(root, onerror=report, followlinks=True):
             if (real := os.path.realpath(folder)) in visited:
                 subfolders.clear()
@@ -96,6 +101,9 @@ class Folders:
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
             ggufs = (name for name in names if name.lower().endswith(".gguf") and name[0] != ".")
             yield from sorted({parts_of(Path(folder, name))[0] for name in ggufs})
+
+    def _report(self, error: OSError) -> None:
+        self._warn_once(f"PUNA_MODEL_DIRS: {error.filename} cannot be read ({error.strerror})")
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warnings:

@@ -3,7 +3,7 @@
 import json
 import os
 import platform
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from puna.store.stamps import Stamp
 from puna.types import Message
 
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
+LIST_TYPE = "application/vnd.ollama.manifest.list.v2+json"
+_KNOWN_KINDS = (MANIFEST_TYPE, "application/vnd.oci.image.manifest.v1+json")
 _CONFIG_TYPE = "application/vnd.docker.container.image.v1+json"
 _OLLAMA = "application/vnd.ollama.image."
 WEIGHTS, PROJECTOR, ADAPTER = _OLLAMA + "model", _OLLAMA + "projector", _OLLAMA + "adapter"
@@ -22,6 +24,9 @@ _OLD_TEMPLATE, _PARAMETERS, _MESSAGES = _OLLAMA + "prompt", _OLLAMA + "params", 
 # Ollama refuses a model whose template is not Go, but ignores a layer that it does not know.
 _JINJA_TEMPLATE = "application/vnd.puna.template.jinja.v1"
 WEIGHTS_PATH = "application/vnd.puna.weights.path.v1"
+KEPT = "application/vnd.puna.kept.v1"
+# These are no part of a model. They name blobs that Ollama 0.24 would otherwise prune.
+_KEEPING = (MANIFEST_TYPE, LIST_TYPE, KEPT)
 # This machine, as Go names it.
 GOARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 GOOS = platform.system().lower()
@@ -40,37 +45,52 @@ class Layer:
     digest: str
     size: int
     parent: str = ""  # the model that it was inherited from
+    name: str = ""  # of a tensor, in an MLX model
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Layer":
         digest = parse_digest(entry["digest"])
         if not 0 <= (size := int(entry["size"])) < 2**56:
             raise ValueError(f"{digest} has an impossible size")
-        return cls(str(entry["mediaType"]), digest, size, str(entry.get("from") or ""))
+        parent, name = (str(entry.get(key) or "") for key in ("from", "name"))
+        return cls(str(entry["mediaType"]), digest, size, parent, name)
 
     def to_json(self) -> dict[str, Any]:
         entry = {"mediaType": self.media_type, "digest": self.digest, "size": self.size}
-        return entry | ({"from": self.parent} if self.parent else {})
+        optional = {"from": self.parent, "name": self.name}
+        return entry | {key: text for key, text in optional.items() if text}
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
     config: Layer
     layers: list[Layer]
+    is_of_known_kind: bool = True  # else it may name blobs in some other way too
 
     @classmethod
     def parse(cls, data: bytes) -> "Manifest":
         document = json.loads(data)
         layers = [Layer.from_json(entry) for entry in document["layers"] or ()]
-        return cls(Layer.from_json(document["config"]), layers)
+        is_of_known_kind = (
+            document.get("schemaVersion", 2) == 2
+            and (document.get("mediaType") or MANIFEST_TYPE) in _KNOWN_KINDS
+            and not document.get("manifests")
+        )
+        return cls(Layer.from_json(document["config"]), layers, is_of_known_kind)
 
     def serialize(self) -> bytes:
-        return _json({
+        return compact_json({
             "schemaVersion": 2,
             "mediaType": MANIFEST_TYPE,
             "config": self.config.to_json(),
             "layers": [layer.to_json() for layer in self.layers],
         })  # fmt: skip
+
+    @property
+    def runnable(self) -> "Manifest":
+        """Without the layers that make it a stand-in."""
+        own = [layer for layer in self.layers if layer.media_type not in _KEEPING]
+        return replace(self, layers=own)
 
     @property
     def digests(self) -> set[str]:
@@ -97,13 +117,18 @@ class Recipe:
     def file(self, media_type: str) -> Layer | None:
         return next((layer for layer in self.files if layer.media_type == media_type), None)
 
+    @property
+    def weights(self) -> list[Layer]:
+        """Several, if they are the parts of a split GGUF."""
+        return [layer for layer in self.files if layer.media_type == WEIGHTS]
+
 
 @dataclass(frozen=True, slots=True)
 class StoredModel:
     name: ModelName  # as it is spelt on disk
     path: Path  # of the manifest, or of the GGUF if there is none
     stamps: tuple[Stamp, ...]  # of `path`, and then of all else that decides what the name means
-    digest: str  # in bare hex: of the manifest, unless the weights are in place
+    digest: str  # in bare hex: of the variant's manifest, unless the weights are in place
     size: int
     recipe: Recipe
 
@@ -127,7 +152,7 @@ def read_recipe(manifest: Manifest, blobs: Blobs) -> Recipe:
         return read_small(blobs.path(layer.digest)).decode(errors="replace")
 
     recipe = Recipe(config=dict(json.loads(text(manifest.config))))
-    for layer in manifest.layers:
+    for layer in manifest.runnable.layers:
         if layer.media_type in (_TEMPLATE, _OLD_TEMPLATE, _JINJA_TEMPLATE):
             recipe.template = text(layer)
         elif layer.media_type == _SYSTEM:
@@ -160,8 +185,8 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
         (_JINJA_TEMPLATE if "{%" in recipe.template else _TEMPLATE, recipe.template.encode()),
         (_SYSTEM, recipe.system.encode()),
         *((_LICENSE, text.encode()) for text in recipe.licenses),
-        (_PARAMETERS, _json(recipe.parameters) if recipe.parameters else b""),
-        (_MESSAGES, _json(messages) if messages else b""),
+        (_PARAMETERS, compact_json(recipe.parameters) if recipe.parameters else b""),
+        (_MESSAGES, compact_json(messages) if messages else b""),
     ]
     layers = recipe.files + [add(media_type, data) for media_type, data in contents if data]
     config = recipe.config | {
@@ -169,8 +194,8 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
         "os": GOOS,
         "rootfs": {"type": "layers", "diff_ids": [layer.digest for layer in layers]},
     }
-    return Manifest(add(_CONFIG_TYPE, _json(config)), layers)
+    return Manifest(add(_CONFIG_TYPE, compact_json(config)), layers)
 
 
-def _json(value: object) -> bytes:
+def compact_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()

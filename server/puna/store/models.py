@@ -1,10 +1,10 @@
 """The store: models by name. Every method may block on the disk."""
 
-import hashlib
 import logging
+import os
 import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.claims import Claims
 from puna.store.folders import Folders
+from puna.store.manifest_lists import choose, needed_by, parse_list, stand_in, variants_of
 from puna.store.manifests import (
     UNREADABLE,
     WEIGHTS_PATH,
@@ -27,13 +28,18 @@ from puna.store.manifests import (
     write_recipe,
 )
 from puna.store.names import ModelName
-from puna.store.shelf import Shelf
+from puna.store.pruning import Pruner
+from puna.store.shelf import remove_entry
 from puna.store.splits import parts_of
-from puna.store.stamps import Stamp, Stamped, fingerprint
+from puna.store.stamps import Stamp, Stamped, digest_in_place
+from puna.store.trees import Trees
 
 __all__ = ["Store", "StoredModel"]
 
 log = logging.getLogger(__name__)
+
+_LONGEST_FILE_NAME = 255
+_DELETE_SECONDS = 0.25  # from another program's finding a blob unused to its removing it
 
 
 class Store:
@@ -41,24 +47,28 @@ class Store:
 
     def __init__(self, root: Path, folders: Folders | None = None) -> None:
         self.blobs = Blobs(root / "blobs")
-        self._shelf = Shelf(root / "manifests")
+        self.on_change: list[Callable[[], None]] = []  # called on the thread that changed a name
+        self._trees = Trees(root)
         self._folders = folders
         self._root = root
         self._claims = Claims()
+        self._pruner = Pruner(self._trees, self.blobs, self._claims)
         self._listed: dict[Path, Stamped[StoredModel]] = {}
 
     def read(self, name: ModelName) -> StoredModel:
-        shelf = self._shelf.stamp()
-        if path := self._shelf.find(name):
-            return self._read(path)
+        # A manifest may take a file's name. Puna's own writes change the root, in any spelling.
+        rivals = tuple(map(Stamp.of, (self._trees.old.root, *self._trees.places(name))))
+        while path := self._find(name):
+            with suppress(NotFoundError):  # it has just been deleted, or moved to the other tree
+                return self._read(path)
         if self._folders and (model := self._folders.find(name)):
-            return replace(model, stamps=(*model.stamps, shelf))  # a manifest may take its name
+            return replace(model, stamps=model.stamps + rivals)
         raise _not_found(name)
 
     def list(self) -> list[StoredModel]:
         """Newest first. An unreadable model hides only itself."""
-        listed, names = {}, self._shelf.names()
-        for path in names.values():
+        listed, names = {}, self._trees.names()
+        for path in (path for name, path in names.items() if not name.is_hidden):
             try:
                 listed[path] = self._read_unless_listed(path)
             except NotFoundError:
@@ -71,15 +81,28 @@ class Store:
             models += self._folders.list(taken={name.folded for name in names})
         return sorted(models, key=lambda model: -model.modified_at)
 
+    def takes_lists(self) -> bool:
+        """A list needs the new tree, which would win over all that Ollama 0.24 later writes."""
+        return self._trees.has_new
+
+    def is_whole(self) -> bool:
+        """Whether every folder and manifest can be read, so that what is not listed is gone."""
+        try:
+            self._pruner.needs()
+        except PunaError:
+            return False
+        return not self._folders or self._folders.can_be_listed()
+
     def write(self, name: ModelName, recipe: Recipe) -> None:
-        with self._locked():
+        with self._changing():
             self._require((layer.digest for layer in recipe.files), "upload it again")
             manifest = write_recipe(recipe, self.blobs)
-            self._replace(name, manifest.serialize(), settles=manifest.digests)
+            self._replace(name, manifest.serialize(), "create the model again")
+            self._claims.settle(manifest.digests)
 
     def read_manifest(self, name: ModelName) -> bytes:
-        """Raises NotFoundError, too, for a model whose weights are not in the store."""
-        path = self._shelf.find(name)
+        """It may be a list. Raises NotFoundError, too, if the weights are not in the store."""
+        path = self._find(name)
         if path and WEIGHTS_PATH.encode() not in (data := read_small(path)):
             return data
         raise NotFoundError(
@@ -87,36 +110,40 @@ class Store:
             f"{self.read(name).recipe.in_place}. Create a model FROM that file to bring them in"
         )
 
-    def write_manifest(self, name: ModelName, manifest_bytes: bytes) -> None:
-        """Install a manifest byte for byte. Every blob that it names must be here."""
+    def write_manifest(self, name: ModelName, data: bytes) -> None:
+        """Install a pulled manifest byte for byte. Its blobs, or one variant's, must be here."""
         try:
-            manifest = Manifest.parse(manifest_bytes)
+            digests = choose(variants_of(data, self.blobs), self.blobs).manifest.digests
         except UNREADABLE as error:
             raise BadRequestError(f"the manifest of '{name}' is invalid ({error!r})") from error
-        with self._locked():
-            self._require(sorted(manifest.digests), "pull the model again")
-            self._replace(name, manifest_bytes, settles=manifest.digests)
+        with self._changing():
+            self._replace(name, data, "pull the model again", is_pulled=True)
+            self._claims.settle(digests)
 
     def copy(self, source: ModelName, destination: ModelName) -> None:
-        with self._locked():
+        with self._changing():
             model = self.read(source)
             if model.path == model.recipe.in_place:
-                manifest = write_recipe(model.recipe, self.blobs)
-                self._replace(destination, manifest.serialize(), settles=manifest.digests)
+                data = write_recipe(model.recipe, self.blobs).serialize()
             else:
-                self._replace(destination, read_small(model.path))
+                try:
+                    data = read_small(model.path)
+                except FileNotFoundError:
+                    raise _not_found(source) from None
+            self._replace(destination, data, f"pull or create '{source}' again")
 
     def delete(self, name: ModelName) -> None:
-        if not self._shelf.find(name):
+        if not self._find(name):
             raise BadRequestError(
                 f"'{name}' is the file {self.read(name).path} in PUNA_MODEL_DIRS, where Puna "
                 "deletes nothing; remove the file yourself"
             )
-        with self._locked():
-            if not (path := self._shelf.find(name)):
+        with self._changing():
+            if not (entries := self._trees.entries(name)):
                 raise _not_found(name)
-            with self._pruning_after(path):
-                self._shelf.remove(path)
+            with self._pruner.pruning_after(entries):
+                for path in reversed(entries):  # so that a kill cannot bring an older model back
+                    remove_entry(path)
 
     def claim(self, digest: str) -> bool:
         """Keep a blob from deletes until a model is written with it. False if it is not here."""
@@ -141,44 +168,61 @@ class Store:
     def retire(self, digests: Iterable[str]) -> None:
         """Remove uploads that have been converted, once a second create can no longer want them."""
         with self._locked():
-            self._prune(set(map(parse_digest, digests)))
+            self._pruner.prune(set(map(parse_digest, digests)))
 
     def tidy(self) -> None:
         """Remove what killed writers left, and the blobs that no model came for."""
         self.blobs.remove_abandoned_drafts()
-        self._shelf.remove_abandoned_drafts()
+        self._trees.old.remove_abandoned_drafts()
+        self._trees.new.remove_abandoned_drafts()
         if self.blobs.strays.overdue():
             with self._locked():
-                self._prune(self.blobs.strays.overdue())
+                self._pruner.prune(self.blobs.strays.overdue())
+
+    def _find(self, name: ModelName) -> Path | None:
+        try:
+            return self._trees.find(name)
+        except OSError as error:
+            raise PunaError(
+                f"model '{name}' cannot be looked up: {error.filename} cannot be read "
+                f"({error.strerror})"
+            ) from None
 
     def _read_unless_listed(self, path: Path) -> Stamped[StoredModel]:
         if (known := self._listed.get(path)) and known.is_current():
             return known
         read_at = time.time()
         model = self._read(path)
-        small_layers = _digests(path) - {layer.digest for layer in model.recipe.files}
-        stamps = (*model.stamps, *(Stamp.of(self.blobs.path(each)) for each in small_layers))
-        return Stamped(model, stamps, read_at)
+        small_layers = self._pruner.needs_of([path]) - {each.digest for each in model.recipe.files}
+        paths = filter(Path.exists, map(self.blobs.path, small_layers))
+        return Stamped(model, (*model.stamps, *map(Stamp.of, paths)), read_at)
 
     def _read(self, path: Path) -> StoredModel:
-        name = ModelName(*path.parts[-4:])
+        name = self._trees.name_of(path)
         while True:
-            stamp = Stamp.of(path)
+            stamp, rivals = Stamp.of(path), list(map(Stamp.of, self._trees.rivals(path)))
+            for rival in rivals:
+                if rival.exists and rival.path.is_file():  # it has come since the search
+                    return self._read(rival.path)
             try:
-                data = read_small(path)
-                manifest = Manifest.parse(data)
+                variants = variants_of(read_small(path), self.blobs)
+                variant = choose(variants, self.blobs)
+                manifest = variant.manifest.runnable
                 recipe = read_recipe(manifest, self.blobs)
                 break
             except UNREADABLE as error:
-                if isinstance(error, FileNotFoundError) and not path.exists():
+                if isinstance(error, FileNotFoundError) and not os.path.lexists(path):
                     raise _not_found(name) from None
                 if stamp.is_current():  # else it was replaced meanwhile, and its layers went
                     raise PunaError(
                         f"model '{name}' cannot be read ({type(error).__name__}: {error}); "
                         "pull or create it again"
                     ) from error
-        digest = hashlib.sha256(data).hexdigest()
-        model = StoredModel(name, path, (stamp,), digest, manifest.size, recipe)
+        # Ollama may fetch a better variant, or prune this one, and leave the list as it is.
+        for each in variants[: variants.index(variant) + 1] if len(variants) > 1 else ():
+            rivals.append(Stamp.of(self.blobs.path(each.digest)))
+        digest = variant.digest.removeprefix("sha256:")
+        model = StoredModel(name, path, (stamp, *rivals), digest, manifest.size, recipe)
         return self._with_files_in_place(model, recipe.in_place) if recipe.in_place else model
 
     def _with_files_in_place(self, model: StoredModel, first: Path) -> StoredModel:
@@ -189,53 +233,68 @@ class Store:
                 "add its folder there"
             )
         parts = tuple(map(Stamp.of, parts_of(first)))
-        stamps = model.stamps + parts
+        digest = digest_in_place((model.stamps[0], *parts))
         size = model.size + sum(part.size for part in parts)
-        return replace(model, stamps=stamps, digest=fingerprint(stamps), size=size)
+        return replace(model, stamps=model.stamps + parts, digest=digest, size=size)
 
     def _require(self, digests: Iterable[str], remedy: str) -> None:
         for digest in digests:
             if not self.blobs.has(digest):
                 raise NotFoundError(f"blob {digest} not found; {remedy}")
 
-    def _replace(self, name: ModelName, manifest: bytes, settles: Collection[str] = ()) -> None:
-        path = self._shelf.place_for(name)
-        with self._pruning_after(path):
-            self._shelf.put(path, manifest)
-            self._claims.settle(settles)
-            self.blobs.strays.forget(settles)
+    def _replace(
+        self, name: ModelName, data: bytes, remedy: str, *, is_pulled: bool = False
+    ) -> None:
+        """Only a list goes into the new tree, with a stand-in in the old."""
+        if len(name.host) > _LONGEST_FILE_NAME:
+            raise BadRequestError(
+                f"invalid model name: its host has over {_LONGEST_FILE_NAME} characters"
+            )
+        try:
+            digests = choose(variants_of(data, self.blobs), self.blobs).manifest.runnable.digests
+            self._require(sorted(digests), remedy)
+            list_blob = self.blobs.add(data) if parse_list(data) else None
+            plain = stand_in(data, self.blobs) if list_blob else data
+        except (ValueError, FileNotFoundError) as error:
+            raise NotFoundError(f"the manifest cannot be stored ({error}); {remedy}") from None
+        entries = self._trees.entries(name)
+        new, old = self._trees.places(self._trees.spelling_of(name))
+        kept = needed_by(data, self.blobs) if list_blob else Manifest.parse(data).digests
+        unguarded = set() if is_pulled else self._unguarded(digests)
+        with self._pruner.pruning_after(entries):
+            before = read_small(old) if old.is_file() else None
+            self._trees.old.put(old, plain)
+            try:
+                if unguarded:
+                    time.sleep(_DELETE_SECONDS)
+                self._require(sorted(digests), f"another program has just deleted it, so {remedy}")
+            except NotFoundError:
+                remove_entry(old) if before is None else self._trees.old.put(old, before)
+                raise
+            if list_blob:
+                self._trees.new.link(new, self.blobs.path(list_blob))
+            for path in entries:
+                if not _is_among(path, (old, new) if list_blob else (old,)):
+                    remove_entry(path)
+            self.blobs.strays.forget(kept)
+
+    def _unguarded(self, digests: set[str]) -> set[str]:
+        """Those that a delete may be about to remove. Ollama's takes no lock.
+
+        It removes a manifest, and then the blobs that no other names. So it can take only a blob
+        that was here before, and that has no manifest now.
+        """
+        found = {digest for digest in digests if not self.blobs.strays.has(digest)}
+        if not found:
+            return found
+        return found - self._pruner.needs_of([*self._trees.old.files(), *self._trees.new.files()])
 
     @contextmanager
-    def _pruning_after(self, manifest_path: Path) -> Iterator[None]:
-        """For a block that removes or replaces this manifest."""
-        digests = _digests(manifest_path)
-        for digest in digests:
-            self.blobs.strays.note(digest, 0)  # in case of a kill
-        try:
+    def _changing(self) -> Iterator[None]:
+        with self._locked():
             yield
-        finally:
-            self._prune(digests)
-
-    def _prune(self, digests: set[str]) -> None:
-        """Remove those of these blobs that are provably unused, or set the time if claimed."""
-        unused = set(digests)
-        if not unused:
-            return
-        path = None
-        try:
-            for path in self._shelf.every_file():
-                unused -= Manifest.parse(read_small(path)).digests
-        except UNREADABLE as error:
-            culprit = getattr(error, "filename", None) or path
-            log.warning("no blob was removed, as %s cannot be read and may need one", culprit)
-            return
-        claimed = self._claims.standing()
-        for digest in unused:
-            if digest in claimed:
-                self.blobs.strays.note(digest, claimed[digest])
-            else:
-                self.blobs.path(digest).unlink(missing_ok=True)
-        self.blobs.strays.forget(digests - (unused & claimed.keys()))
+        for callback in self.on_change:
+            callback()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -249,8 +308,8 @@ def _not_found(name: ModelName) -> NotFoundError:
     return NotFoundError(f"model '{name}' not found")
 
 
-def _digests(manifest_path: Path) -> set[str]:
-    try:
-        return Manifest.parse(read_small(manifest_path)).digests
-    except UNREADABLE:
-        return set()
+def _is_among(path: Path, others: Iterable[Path]) -> bool:
+    """On some file systems, two spellings are one file."""
+    with suppress(FileNotFoundError):
+        return any(os.path.samestat(path.lstat(), other.lstat()) for other in others)
+    return False

@@ -16,6 +16,7 @@ _NAME = re.compile(
     rf"(?P<model>{_WORD})(?::(?P<tag>{_WORD}))?",
     re.ASCII,
 )
+_HIDDEN = re.compile(r"llamacpp:[0-9a-f]{64}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,15 @@ class ModelName:
     def folded(self) -> "ModelName":
         """Equal for all spellings of one name."""
         return ModelName(*(part.lower() for part in self.parts))
+
+    @property
+    def is_valid(self) -> bool:
+        return bool(_NAME.fullmatch("{}/{}/{}:{}".format(*self.parts)))
+
+    @property
+    def is_hidden(self) -> bool:
+        """Ollama 0.40 keeps each model that it has converted under such a name."""
+        return self.model == "llamacpp" and bool(_HIDDEN.fullmatch(str(self)))
 
     def __str__(self) -> str:
         """The name as lists show it: without the default host and namespace, always with a tag."""

@@ -1,86 +1,81 @@
-"""Where manifests lie: `<host>/<namespace>/<model>/<tag>`, found in any letter case."""
+"""One tree of manifests: `<host>/<namespace>/<model>/<tag>`, found in any letter case."""
 
 import contextlib
+import errno
 import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from puna.disk.drafts import draft_in, remove_abandoned_drafts
-from puna.errors import BadRequestError
-from puna.store.names import ModelName
-from puna.store.stamps import Stamp
 
 log = logging.getLogger(__name__)
 
 _DEPTH = 4
-_LONGEST_FILE_NAME = 255
+_TRIES = 5
 
 
 class Shelf:
+    """A link that leads nowhere counts as a file: it is a name whose manifest cannot be read."""
+
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
 
-    def stamp(self) -> Stamp:
-        """Changes with every `put`, as drafts are made in the root."""
-        return Stamp.of(self._root)
-
-    def find(self, name: ModelName) -> Path | None:
+    def find(self, parts: tuple[str, ...]) -> Path | None:
         """The exact spelling wins."""
 
         def matches(folder: Path, parts: tuple[str, ...]) -> Iterator[Path]:
-            if not parts:
-                yield folder
-                return
-            found = [
-                each.name for each in _entries(folder) if each.name.lower() == parts[0].lower()
-            ]
-            for spelling in sorted(found, key=lambda spelling: spelling != parts[0]):
-                yield from matches(folder / spelling, parts[1:])
+            for entry in sorted(_entries(folder), key=lambda entry: entry.name != parts[0]):
+                if entry.name.lower() != parts[0].lower():
+                    continue
+                if parts[1:]:
+                    yield from matches(folder / entry.name, parts[1:])
+                elif _is_file(entry):
+                    yield folder / entry.name
 
-        return next(filter(Path.is_file, matches(self._root, name.parts)), None)
+        return next(matches(self.root, parts), None)
 
-    def names(self) -> dict[ModelName, Path]:
-        """Less what cannot be listed, and files that no name leads to, such as editors' backups."""
-        names = {}
-        for path in _files(self._root, _DEPTH, skips_faults=True):
-            with contextlib.suppress(BadRequestError):
-                name = ModelName.parse("{}/{}/{}:{}".format(*path.parts[-_DEPTH:]))
-                names[name] = path
-        return names
+    def files(self) -> Iterator[Path]:
+        """Less what cannot be listed."""
+        return _files(self.root, _DEPTH, skips_faults=True)
 
     def every_file(self) -> Iterator[Path]:
-        """Raises OSError if a folder cannot be listed."""
-        return _files(self._root, _DEPTH, skips_faults=False)
-
-    def place_for(self, name: ModelName) -> Path:
-        """Each part is spelt as any stored name spells it: Ollama cannot find a model otherwise."""
-        if path := self.find(name):
-            return path
-        if len(name.host) > _LONGEST_FILE_NAME:
-            raise BadRequestError(
-                f"invalid model name: its host has over {_LONGEST_FILE_NAME} characters"
-            )
-        stored = [other.parts for other in self.names()]
-        parts = (
-            next((other[index] for other in stored if other[index].lower() == part.lower()), part)
-            for index, part in enumerate(name.parts)
-        )
-        return self._root.joinpath(*parts)
+        """Raises OSError if a folder cannot be listed, or lies deeper than a name goes."""
+        return _files(self.root, _DEPTH, skips_faults=False)
 
     def put(self, path: Path, manifest: bytes) -> None:
-        with draft_in(self._root) as draft:
-            draft.write(manifest)
-            draft.publish(path)
+        # Each of Ollama's deletes removes all empty folders, even those just made for this name.
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                with draft_in(self.root) as draft:
+                    draft.write(manifest)
+                    draft.publish(path)
+                    return
+            except FileNotFoundError:
+                if not tries_left:
+                    raise
 
-    def remove(self, path: Path) -> None:
-        path.unlink()
-        with contextlib.suppress(OSError):  # stops at the first folder that is not empty
-            for folder in path.parents[: _DEPTH - 1]:
-                folder.rmdir()
+    def link(self, path: Path, blob: Path) -> None:
+        """As Ollama does, this makes a copy where the file system has no links."""
+        draft = self.root / ".puna-link"
+        draft.unlink(missing_ok=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.symlink_to(os.path.relpath(blob.resolve(), path.parent.resolve()))
+            draft.replace(path)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            self.put(path, blob.read_bytes())
 
     def remove_abandoned_drafts(self) -> None:
-        remove_abandoned_drafts(self._root)
+        remove_abandoned_drafts(self.root)
+
+
+def remove_entry(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # stops at the first folder that is not empty
+        for folder in path.parents[: _DEPTH - 1]:
+            folder.rmdir()
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -90,8 +85,18 @@ def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
             # No name starts with a dot; file managers leave such files behind.
             visible = [entry for entry in entries if not entry.name.startswith(".")]
     except (FileNotFoundError, NotADirectoryError):
+        if _leads_nowhere(Path(folder)):  # as to a disk that is unplugged
+            raise
         return []
     return sorted(visible, key=lambda entry: entry.name)
+
+
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    return (path := Path(entry.path)).is_file() or _leads_nowhere(path)
+
+
+def _leads_nowhere(path: Path) -> bool:
+    return path.is_symlink() and not path.exists()
 
 
 def _files(folder: Path | str, depth: int, *, skips_faults: bool) -> Iterator[Path]:
@@ -99,8 +104,10 @@ def _files(folder: Path | str, depth: int, *, skips_faults: bool) -> Iterator[Pa
         for entry in _entries(folder):
             if depth > 1:
                 yield from _files(entry.path, depth - 1, skips_faults=skips_faults)
-            elif (path := Path(entry.path)).is_file():
-                yield path
+            elif _is_file(entry):
+                yield Path(entry.path)
+            elif not skips_faults and _entries(entry.path):
+                raise OSError(errno.EISDIR, "it is a folder in the place of a tag", entry.path)
     except OSError as error:
         if not skips_faults:
             raise

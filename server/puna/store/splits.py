@@ -53,6 +53,23 @@ def read_parts(first: Path) -> list[Header]:
     return headers
 
 
+def read_stored_parts(blobs: list[Path]) -> list[Header]:
+    """In order. Of several GGUFs that are each whole, Ollama takes the first for the model."""
+    first = read_header(blobs[0])
+    if (count := first.integer("split.count", 1)) <= 1:
+        return [first]
+    headers = [first, *map(read_header, blobs[1:])]
+    headers.sort(key=lambda part: part.integer("split.no", 0))
+    places = [(part.integer("split.no", 0), part.integer("split.count", 1)) for part in headers]
+    if len(places) != count or places != [(number, count) for number in range(count)]:
+        raise ModelFileError(f"is split into {count} parts, and the model does not have each once")
+    return headers
+
+
+def first_part_in(folder: Path, count: int) -> Path:
+    return folder / f"model-00001-of-{count:05}.gguf"
+
+
 def _read_part(path: Path) -> Header:
     try:
         return read_header(path)

@@ -30,6 +30,9 @@ class Strays:
         with suppress(OSError):
             os.utime(self._path(digest), (time.time(), time.time() + seconds))
 
+    def has(self, digest: str) -> bool:
+        return self._path(digest).exists()
+
     def forget(self, digests: Iterable[str]) -> None:
         for digest in digests:
             with suppress(OSError):

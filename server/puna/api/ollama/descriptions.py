@@ -104,8 +104,9 @@ def _projector_info(model: Model, blobs: Blobs, verbose: bool) -> Line:
 def _modelfile(model: Model, blobs: Blobs) -> str:
     recipe = model.recipe
     projectors = (blobs.path(each.digest) for each in recipe.files if each.media_type == PROJECTOR)
+    weights = model.split_blobs or [model.header.path]
     modelfile = Modelfile(
-        sources=[str(path) for path in (model.header.path, *projectors)],
+        sources=[str(path) for path in (*weights, *projectors)],
         adapters=[str(adapter.path) for adapter in model.adapters],
         template=recipe.template or None,
         system=recipe.system or None,

@@ -1,11 +1,16 @@
 """One model's place in a registry, and its manifests."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from http import HTTPStatus
 
 import httpx
 
+from puna.disk.digests import digest_of
 from puna.errors import BadRequestError
-from puna.store.manifests import MANIFEST_TYPE, UNREADABLE, Layer, Manifest
+from puna.store.manifest_lists import Variant, parse_list
+from puna.store.manifests import LIST_TYPE, MANIFEST_TYPE, UNREADABLE, Layer, Manifest
 from puna.store.names import DEFAULT_HOST, ModelName
 from puna.store.registry.client import Ask, Client, parse_url
 from puna.store.registry.faults import RefusalError, host_of, quoted
@@ -33,23 +38,36 @@ class Repository:
     def blob_url(self, layer: Layer) -> httpx.URL:
         return httpx.URL(f"{self._root}/blobs/{layer.digest}")
 
-    async def get_manifest(self) -> tuple[Manifest, bytes]:
-        """The bytes are the model's id, so they are kept as they came."""
-        ask = Ask("GET", self._manifest_url, {"Accept": MANIFEST_TYPE})
-        where = host_of(self.client.origin)
+    async def get_manifest(self) -> tuple[Variant, bytes]:
+        """The best variant, and the manifest or list. Bytes are ids, so they stay as they came."""
+        ask = Ask("GET", self._manifest_url, {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"})
         _, data = await self.client.call(ask)
+        with self._reading_manifest():
+            listed = parse_list(data)
+            variant = Variant("", digest_of(data), data) if listed is None else listed[0]
+        if not variant.data:
+            url = httpx.URL(f"{self._root}/blobs/{variant.digest}")
+            variant = replace(variant, data=(await self.client.call(Ask("GET", url)))[1])
+        with self._reading_manifest():
+            Manifest.parse(variant.data or b"")
+            if digest_of(variant.data or b"") != variant.digest:
+                raise ValueError(f"it does not match {variant.digest}")
+        return variant, data
+
+    async def put_manifest(self, data: bytes) -> None:
+        headers = {"Content-Type": LIST_TYPE if parse_list(data) else MANIFEST_TYPE}
+        await self.client.call(Ask("PUT", self._manifest_url, headers, lambda: data))
+
+    @contextmanager
+    def _reading_manifest(self) -> Iterator[None]:
         try:
-            return Manifest.parse(data), data
+            yield
         except UNREADABLE as error:
             raise RefusalError(
-                f"{where} did not send a model's manifest "
+                f"{host_of(self.client.origin)} did not send a model's manifest "
                 f"({type(error).__name__}: {quoted(str(error))})",
                 HTTPStatus.OK,
             ) from None
-
-    async def put_manifest(self, data: bytes) -> None:
-        headers = {"Content-Type": MANIFEST_TYPE}
-        await self.client.call(Ask("PUT", self._manifest_url, headers, lambda: data))
 
     @property
     def _manifest_url(self) -> httpx.URL:

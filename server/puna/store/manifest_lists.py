@@ -1,0 +1,111 @@
+"""Lists of manifests, with which Ollama 0.40 gives one name a variant for each of its runners."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from puna.disk.digests import digest_of
+from puna.store.blobs import Blobs, parse_digest
+from puna.store.manifests import (
+    KEPT,
+    LIST_TYPE,
+    MANIFEST_TYPE,
+    Layer,
+    Manifest,
+    compact_json,
+    read_small,
+)
+
+_RUNNERS = ("llamacpp", "ggml", "mlx")  # in the order in which Puna prefers them
+_OLD_RUNNER = "ggml"
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    runner: str
+    digest: str  # of its manifest
+    data: bytes | None  # None if the manifest is a blob that has not been read, or is not here
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.parse(self.data or b"")
+
+
+def parse_list(data: bytes) -> list[Variant] | None:
+    """The best first. None if this is not a list."""
+    document = json.loads(data)
+    if document.get("mediaType") != LIST_TYPE:
+        return None
+    if document["schemaVersion"] != 2:
+        raise ValueError("it is a kind of manifest list that Puna does not know")
+    variants = map(_variant, document["manifests"])
+    return sorted(variants, key=lambda each: (*_RUNNERS, each.runner).index(each.runner))
+
+
+def variants_of(data: bytes, blobs: Blobs) -> list[Variant]:
+    """The best first. A plain manifest is its own only variant."""
+    if (listed := parse_list(data)) is None:
+        return [Variant("", digest_of(data), data)]
+    return [replace(each, data=each.data or _read(each.digest, blobs)) for each in listed]
+
+
+def choose(variants: list[Variant], blobs: Blobs) -> Variant:
+    """The best that is whole, or else the best that is known. A pull fetches only one."""
+    known = [each for each in variants if each.data]
+    if not known:
+        raise ValueError("none of the manifests in its list is in the store")
+    whole = (each for each in known if len(known) == 1 or is_whole(each, blobs))
+    return next(whole, known[0])
+
+
+def is_whole(variant: Variant, blobs: Blobs) -> bool:
+    return bool(variant.data) and all(map(blobs.has, variant.manifest.runnable.digests))
+
+
+def needed_by(data: bytes, blobs: Blobs) -> set[str]:
+    """Every blob that a manifest leads to, with its own. Raises unless that is certain."""
+    needed = {digest_of(data)}
+    for variant in variants_of(data, blobs):
+        needed.add(variant.digest)
+        if not variant.data:
+            continue
+        if not (manifest := variant.manifest).is_of_known_kind:
+            raise ValueError("it is a kind of manifest that Puna does not know")
+        needed |= manifest.digests
+        for layer in manifest.layers:
+            is_manifest = layer.media_type in (MANIFEST_TYPE, LIST_TYPE)
+            if is_manifest and (named := _read(layer.digest, blobs)):
+                needed |= needed_by(named, blobs)
+    return needed
+
+
+def stand_in(data: bytes, blobs: Blobs) -> bytes:
+    """What Ollama 0.24 is shown of a list: one variant, and layers that keep the other blobs."""
+    variants = variants_of(data, blobs)
+    oldest_first = sorted(variants, key=lambda each: each.runner != _OLD_RUNNER)
+    manifest = choose(oldest_first, blobs).manifest.runnable
+    kinds = {digest_of(data): LIST_TYPE} | {each.digest: MANIFEST_TYPE for each in variants}
+    kept = [
+        Layer(kinds.get(digest, KEPT), digest, blobs.path(digest).stat().st_size)
+        for digest in sorted(needed_by(data, blobs) - manifest.digests)
+        if blobs.has(digest)
+    ]
+    return replace(manifest, layers=manifest.layers + kept).serialize()
+
+
+def _variant(entry: dict[str, Any]) -> Variant:
+    runner = str(entry.get("runner") or "").strip().lower()
+    if entry.get("digest") and not entry.get("layers"):
+        return Variant(runner, parse_digest(entry["digest"]), None)
+    data = compact_json(entry)
+    return Variant(runner, digest_of(data), data)
+
+
+def _read(digest: str, blobs: Blobs) -> bytes | None:
+    try:
+        data = read_small(blobs.path(digest))
+    except FileNotFoundError:
+        return None
+    if digest_of(data) != digest:
+        raise ValueError(f"the manifest {digest} is damaged")
+    return data
