@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +47,6 @@ class Store:
 
     def __init__(self, root: Path, folders: Folders | None = None) -> None:
         self.blobs = Blobs(root / "blobs")
-        self.on_change: list[Callable[[], None]] = []  # called on the thread that changed a name
         self._trees = Trees(root)
         self._folders = folders
         self._root = root
@@ -86,7 +85,7 @@ class Store:
         return self._trees.has_new
 
     def is_whole(self) -> bool:
-        """Whether every folder and manifest can be read, so that what is not listed is gone."""
+        """Whether every folder and manifest can be read, so that a name not found is gone."""
         try:
             self._pruner.needs()
         except PunaError:
@@ -94,7 +93,7 @@ class Store:
         return not self._folders or self._folders.can_be_listed()
 
     def write(self, name: ModelName, recipe: Recipe) -> None:
-        with self._changing():
+        with self._locked():
             self._require((layer.digest for layer in recipe.files), "upload it again")
             manifest = write_recipe(recipe, self.blobs)
             self._replace(name, manifest.serialize(), "create the model again")
@@ -116,12 +115,12 @@ class Store:
             digests = choose(variants_of(data, self.blobs), self.blobs).manifest.digests
         except UNREADABLE as error:
             raise BadRequestError(f"the manifest of '{name}' is invalid ({error!r})") from error
-        with self._changing():
+        with self._locked():
             self._replace(name, data, "pull the model again", is_pulled=True)
             self._claims.settle(digests)
 
     def copy(self, source: ModelName, destination: ModelName) -> None:
-        with self._changing():
+        with self._locked():
             model = self.read(source)
             if model.path == model.recipe.in_place:
                 data = write_recipe(model.recipe, self.blobs).serialize()
@@ -138,7 +137,7 @@ class Store:
                 f"'{name}' is the file {self.read(name).path} in PUNA_MODEL_DIRS, where Puna "
                 "deletes nothing; remove the file yourself"
             )
-        with self._changing():
+        with self._locked():
             if not (entries := self._trees.entries(name)):
                 raise _not_found(name)
             with self._pruner.pruning_after(entries):
@@ -288,13 +287,6 @@ class Store:
         if not found:
             return found
         return found - self._pruner.needs_of([*self._trees.old.files(), *self._trees.new.files()])
-
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        with self._locked():
-            yield
-        for callback in self.on_change:
-            callback()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
