@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from puna.chat.go import GoTemplate
+from puna.chat.limits import RunawayError
 from puna.chat.rendering import Markers, compiled, render, render_as_is
 from puna.chat.templates import Template, Traits
 from puna.errors import TemplateError
@@ -41,15 +42,18 @@ def inspect(template: Template) -> Traits:
         try:
             return render(template, conversation, Markers()).prompt.text
         except TemplateError as error:
+            if isinstance(error, RunawayError) and messages == (_QUESTION,) and not tools:
+                raise  # The other samples would each take as long.
             faults.append(str(error))
             return ""
 
     faults: list[str] = []
     try:
         program = compiled(template)
+        plain = sample(_QUESTION)
     except TemplateError as error:
         return Traits(fault=str(error))
-    plain, with_tools = sample(_QUESTION), sample(_QUESTION, tools=True)
+    with_tools = sample(_QUESTION, tools=True)
     chat = sample(_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP)
     if isinstance(program, GoTemplate):
         capabilities = program.capabilities

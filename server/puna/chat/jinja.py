@@ -10,13 +10,17 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
+from puna.chat.jinja_loops import STEPS, counted, rewrite_loops, steps_left
+from puna.chat.limits import LEAST_STEPS, Limits, RunawayError
 from puna.errors import TemplateError
 from puna.types import Conversation, Message
 
 LONGEST_PROMPT = 2**26
 _ID_LENGTH = 9  # Mistral's templates refuse any other
+_MOST_BITS = 2**16  # A power that is larger takes too long, in a call that cannot be interrupted.
 _PROBE = "Zq question"
 _THINKING_KEYS = ("reasoning_content", "thinking")
 _PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought", "tool_plan")
@@ -34,6 +38,14 @@ class _Generation(Extension):
 
 class _Environment(SandboxedEnvironment):
     # Lists may be changed: every render gets data of its own.
+
+    intercepted_binops = frozenset(["**"])
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        are_whole = isinstance(left, int) and isinstance(right, int)
+        if are_whole and (left.bit_length() - 1) * right > _MOST_BITS:
+            raise RunawayError("the template was cut off, as it computes too large a number")
+        return super().call_binop(context, operator, left, right)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         """Jinja would print nothing for it, and so hide what the template tried."""
@@ -60,6 +72,7 @@ _ENVIRONMENT = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters[STEPS] = counted
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
@@ -68,7 +81,7 @@ class JinjaTemplate:
     def __init__(self, source: str) -> None:
         self._mentions_parts = "image" in source
         try:
-            self._template = _ENVIRONMENT.from_string(source)
+            self._template = _ENVIRONMENT.from_string(rewrite_loops(_ENVIRONMENT.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(
                 f"invalid template at line {error.lineno}: {error.message}"
@@ -95,10 +108,13 @@ class JinjaTemplate:
             variables["enable_thinking"] = bool(conversation.think)
         if isinstance(conversation.think, str):
             variables["reasoning_effort"] = conversation.think
-        faults = []
+        faults, steps = [], Limits.of(conversation).steps
         for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
             try:
-                return self._render(variables | (_in_parts(shape) if self._wants_parts else shape))
+                data = _in_parts(shape) if self._wants_parts else shape
+                return self._render(variables | data, steps)
+            except RunawayError:
+                raise
             except TemplateError as error:
                 faults.append(str(error))
         raise TemplateError(faults[0])
@@ -116,14 +132,14 @@ class JinjaTemplate:
         plain = {"messages": [{"role": "user", "content": _PROBE}]}
         return self._mentions_parts and not shows(plain) and shows(_in_parts(plain))
 
-    def _render(self, variables: dict[str, Any]) -> str:
+    def _render(self, variables: dict[str, Any], steps: int = LEAST_STEPS) -> str:
         parts, length = [], 0
         try:
-            for part in self._template.generate(variables):
+            for part in self._template.generate(variables | {STEPS: steps_left(steps)}):
                 parts.append(part)
                 length += len(part)
                 if length > LONGEST_PROMPT:
-                    raise TemplateError("the template was cut off, as its output has no end")
+                    raise RunawayError("the template was cut off, as its output has no end")
         except (TemplateError, MemoryError):
             raise
         except Exception as error:  # a template can reach any fault that Python has

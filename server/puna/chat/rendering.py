@@ -1,12 +1,13 @@
 """Renders a conversation through a template of either language."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
-from puna.chat.escaping import escaped, prompt_text
+from puna.chat.escaping import Escaped, Guard, escaped, prompt_text
 from puna.chat.go import GoTemplate
 from puna.chat.jinja import JinjaTemplate
+from puna.chat.limits import RunawayError
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, PromptText
@@ -17,6 +18,7 @@ _REPLY_GOES_HERE = "PUNA_CONTINUES_HERE"
 # A ballooned prompt must not leave the sandbox: the front would hold it, and a worker tokenise it.
 _AMPLE_CHARACTERS = 2**18
 _GROWTH = 8
+_NAMED_TOKENS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,7 @@ class Markers:
 
     bos: str = "<s>"
     eos: str = "</s>"
-    guarded: str = ""  # those that must stay text when a user writes them, joined by NUL
+    guard: Guard = field(default_factory=Guard)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,18 +52,31 @@ def prepare(
 
     `adapt` may move text between roles, as it comes after the escaping.
     """
-    safe, escape = escaped(conversation, markers.guarded)
-    return partial(_render_escaped, template, adapt(safe) if adapt else safe, escape, markers)
+    safe = escaped(conversation, markers.guard)
+    if adapt:
+        safe = replace(safe, conversation=adapt(safe.conversation))
+    return partial(_render_escaped, template, safe, markers)
 
 
-def _render_escaped(
+def _render_escaped(template: Template, safe: Escaped, markers: Markers) -> Rendered:
+    rendered = _render_or_fold(template, safe.conversation, safe.escape, markers)
+    if safe.conversation.is_chat or not safe.turn_tokens:
+        return rendered
+    warning = (
+        f"Tokens that open or end a turn ({', '.join(safe.turn_tokens[:_NAMED_TOKENS])}) were read "
+        "as plain text. To write the turns yourself, send the prompt with raw: true."
+    )
+    return replace(rendered, warning=f"{warning} {rendered.warning}".rstrip())
+
+
+def _render_or_fold(
     template: Template, conversation: Conversation, escape: str, markers: Markers
 ) -> Rendered:
     try:
         return Rendered(prompt_text(_render_open(template, conversation, markers), escape))
     except TemplateError as refusal:
         folded = _folded(conversation)
-        if folded == conversation or not template.is_jinja:
+        if folded == conversation or not template.is_jinja or isinstance(refusal, RunawayError):
             raise
         try:
             text = _render_open(template, folded, markers)

@@ -25,6 +25,7 @@ class Traits:
     drops_system: bool = False
     drops_some_systems: bool = False  # it takes one, but not several or a late one
     drops_history: bool = False
+    is_provisional: bool = False  # The samples ran out of time or memory, and may not next time.
 
 
 CHATML_END = "<|im_end|>"

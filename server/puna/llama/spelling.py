@@ -5,19 +5,12 @@ from functools import cache
 from puna.errors import PrivateError
 from puna.llama.vocabulary import Vocabulary
 
-# SentencePiece puts a space before a text, so this goes first to take it. No token goes on from it.
-_LEAD = "\x02"
-
 
 def spell(vocabulary: Vocabulary, text: str) -> list[int]:
     """As the model would write it, with markers as their own tokens unless they end a reply."""
     wanted = text.encode()
     for parse_special in (True, False):
-        lead, whole = (
-            vocabulary.tokenize(each, add_special=False, parse_special=parse_special)
-            for each in (_LEAD, _LEAD + text)
-        )
-        tokens = whole[len(lead) :]
+        tokens = vocabulary.tokenize_continuation(text, parse_special=parse_special)
         is_exact = b"".join(map(vocabulary.piece, tokens)) == wanted
         if is_exact and vocabulary.special.ending.isdisjoint(tokens):
             return tokens

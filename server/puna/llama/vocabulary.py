@@ -2,8 +2,10 @@
 
 import ctypes
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 
 from llama_cpp import llama_cpp as lib
 
@@ -16,6 +18,8 @@ from puna.types import PromptText, SpecialTokens
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 # llama.cpp demotes some markers (Harmony's among them) to user-defined tokens.
 _MARKER = re.compile(r"<\|.+\|>")
+# SentencePiece puts a space before a text, so this goes first to take it. No token goes on from it.
+_LEAD = "\x02"
 _C_WHITESPACE = " \t\n\r\v\f"
 
 
@@ -31,9 +35,6 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {}
         self.special = self._read_special_tokens()
         self._control_search = MarkerSearch(self.special.control)
-        self._user_defined_markers = [
-            text for text, token in self.special.control.items() if not self._has(token, _CONTROL)
-        ]
         is_wordpiece = lib.llama_vocab_type(pointer) == lib.LLAMA_VOCAB_TYPE_WPM
         self._wordpiece = self._read_wordpiece(model) if is_wordpiece else None
 
@@ -70,6 +71,16 @@ class Vocabulary:
             tokens = tokenize_in_windows(text, partial(at_once, add_special=False))
         before, after = self.wrapping() if add_special else ([], [])
         return before + tokens + after
+
+    def tokenize_continuation(self, text: str, *, parse_special: bool) -> list[int]:
+        """The tokens of a text that goes straight on from another."""
+        lead, whole = (
+            self.tokenize(each, add_special=False, parse_special=parse_special)
+            for each in (_LEAD, _LEAD + text)
+        )
+        if whole[: len(lead)] == lead:
+            return whole[len(lead) :]
+        return self.tokenize(text, add_special=False, parse_special=parse_special)
 
     def wrapping(self) -> tuple[list[int], list[int]]:
         """The model adds a token before a text, or one after it, or both."""
@@ -131,18 +142,29 @@ class Vocabulary:
             closer = markers[index : index + 1]
             if closer and self._has(closer[0], lib.LLAMA_TOKEN_ATTR_LSTRIP):
                 text = text.rstrip(_C_WHITESPACE)
-            for plain in self._unescape(text, prompt.escape):
-                tokens += self.tokenize(plain, add_special=False, parse_special=False)
+            first, *rest = self._unescape(text, prompt.escape)
+            tokens += self.tokenize(first, add_special=False, parse_special=False) if first else []
+            for plain in rest:
+                tokens += self.tokenize_continuation(plain, parse_special=False)
             tokens += closer
         return tokens
 
     def _unescape(self, text: str, escape: str) -> list[str]:
-        if not escape or escape not in text:
-            return [text] if text else []
-        whole = text.replace(escape, "")
-        # A user-defined token matches even without `parse_special`, unless it is cut in two.
-        is_cut_needed = any(marker in whole for marker in self._user_defined_markers)
-        return text.split(escape) if is_cut_needed else [whole]
+        """A user-defined token matches even without `parse_special`, unless it is cut in two."""
+        pieces = text.split(escape)
+        if len(pieces) == 1:
+            return pieces
+        whole, places = "".join(pieces), list(accumulate(map(len, pieces)))
+        cuts = {0, len(whole)}
+        for start, marker in self._user_defined_search.find(whole):
+            if (place := places[bisect_right(places, start)]) < start + len(marker):
+                cuts.add(place)
+        return [whole[start:end] for start, end in pairwise(sorted(cuts))] or [""]
+
+    @cached_property
+    def _user_defined_search(self) -> MarkerSearch:
+        tokens = self.special.control | self.special.added
+        return MarkerSearch(text for text in tokens if not self._has(tokens[text], _CONTROL))
 
     def _has(self, token: int, attribute: int) -> bool:
         return bool(lib.llama_vocab_get_attr(self.pointer, token) & attribute)

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from puna.chat import choice, inspection
 from puna.chat.choice import Choices
+from puna.chat.limits import OverrunError, RunawayError
 from puna.chat.rendering import Adapter, Markers, Rendered
 from puna.chat.replies.formats import ReplyFormat
 from puna.chat.replies.learning import learn_format
 from puna.chat.templates import CHATML_END, Template, Traits
+from puna.chat.turns import learn_guard
 from puna.errors import TemplateError
 from puna.service.catalog import Model
 from puna.types import Conversation, SpecialTokens
@@ -36,6 +38,8 @@ class Binding:
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
     reply_format: ReplyFormat
+    own_texts: frozenset[tuple[str, str]] = frozenset()  # The Modelfile's, each with its role.
+    fault: str = ""  # Why nothing can be rendered. A raw prompt still works.
 
 
 class Templating:
@@ -47,24 +51,32 @@ class Templating:
         await self._sandbox.close()
 
     async def check_syntax(self, template: Template) -> None:
-        await self._sandbox.run(partial(sandbox_jobs.compile_template, template))
+        await self._run(template, partial(sandbox_jobs.compile_template, template))
 
     async def inspect(self, template: Template) -> Traits:
         async def work() -> Traits:
             try:
                 return await self._sample(template, inspection.inspect)
             except TemplateError as error:
-                return Traits(fault=str(error))
+                return Traits(fault=str(error), is_provisional=isinstance(error, OverrunError))
 
+        if self._provisional_fault(template):
+            del self._results[template]
         return await self._once(template, work)
 
     async def choices(self, model: Model) -> Choices:
+        async def inspect(template: Template) -> Traits:
+            traits = await self.inspect(template)
+            if traits.is_provisional:
+                self._results.pop(model.stored.digest, None)
+            return traits
+
         async def work() -> Choices:
             choices = await choice.choose(
                 written=model.recipe.template,
                 built_in=model.header.chat_template,
                 renderer=model.recipe.config.get("renderer") or "",
-                inspect=self.inspect,
+                inspect=inspect,
             )
             if choices.usual.fallback and not model.header.is_embedder:
                 log.warning("%s: %s", model.name, choices.usual.fallback)
@@ -74,7 +86,12 @@ class Templating:
 
     async def bind(self, template: Template, model: Model, special: SpecialTokens) -> Binding:
         async def work() -> Binding:
+            if fault := self._provisional_fault(template):  # This request has just waited for it.
+                del self._results[template]
+                raise OverrunError(fault)
             closer, reply_format, traits = None, ReplyFormat(), await self.inspect(template)
+            if traits.is_provisional:
+                raise OverrunError(traits.fault)
             if not traits.fault:
                 find = partial(inspection.find_end_of_turn, special=special)
                 closer = await self._sample(template, find)
@@ -83,10 +100,17 @@ class Templating:
                     learn_format, capabilities=able, special=special, end_of_turn=closer
                 )
                 reply_format = await self._sample(template, learn)
+            learn_turns = partial(
+                learn_guard, special=special, end_of_turn=closer, form=reply_format
+            )
+            try:
+                guard = await self._sample(template, learn_turns)
+            except RunawayError as error:
+                return _unusable(template, error)
             tokens = special.control | special.added
             return Binding(
                 template,
-                Markers(special.bos, special.eos, "\0".join(special.control)),
+                Markers(special.bos, special.eos, guard),
                 closer,
                 frozenset([tokens[closer]] if closer else ()),
                 # A model that was not made for ChatML spells its marker out.
@@ -94,16 +118,39 @@ class Templating:
                 reply_format,
             )
 
-        return await self._once((template, model.weights), work)
+        try:
+            binding, recipe = await self._once((template, model.weights), work), model.recipe
+        except OverrunError as error:  # It is caught out here so as not to be remembered.
+            return _unusable(template, error)
+        own = {("system", recipe.system), *((each.role, each.content) for each in recipe.messages)}
+        return replace(binding, own_texts=frozenset(pair for pair in own if pair[1]))
 
     async def render(
         self, binding: Binding, conversation: Conversation, adapt: Adapter | None = None
     ) -> Rendered:
+        if binding.fault:
+            raise TemplateError(binding.fault)
+        if binding.own_texts:
+            conversation = _trusting(binding.own_texts, conversation)
         work = partial(sandbox_jobs.render, binding.template, conversation, binding.markers, adapt)
-        return await self._sandbox.run(work)
+        return await self._run(binding.template, work)
 
     async def _sample(self, template: Template, study: Callable[[Template], Result]) -> Result:
-        return await self._sandbox.run(partial(sandbox_jobs.sample, template, study))
+        return await self._run(template, partial(sandbox_jobs.sample, template, study))
+
+    async def _run(self, template: Template, work: Callable[[], Result]) -> Result:
+        # Requests can bring any number of templates, so all of those share one lane.
+        return await self._sandbox.run(
+            work, "request" if template.origin == "request" else template
+        )
+
+    def _provisional_fault(self, template: Template) -> str:
+        """Why its last inspection failed, if the next one may not."""
+        task = self._results.get(template)
+        traits: Traits = (
+            task.result() if task and task.done() and not task.exception() else Traits()
+        )
+        return traits.fault if traits.is_provisional else ""
 
     async def _once(self, key: Hashable, work: Callable[[], Awaitable[Result]]) -> Result:
         """The result of `work`, shared by all who ask with this key unless it failed."""
@@ -114,3 +161,19 @@ class Templating:
                 del self._results[next(iter(self._results))]
         result: Result = await asyncio.shield(task)
         return result
+
+
+def _unusable(template: Template, error: TemplateError) -> Binding:
+    return Binding(template, Markers(), None, frozenset(), (), ReplyFormat(), fault=str(error))
+
+
+def _trusting(own_texts: frozenset[tuple[str, str]], conversation: Conversation) -> Conversation:
+    """Some clients read a Modelfile's text from /api/show, and send it back as their own."""
+    messages = (
+        replace(each, is_trusted=True)
+        if (each.role, each.content) in own_texts
+        and not (each.thinking or each.tool_calls or each.tool_name or each.tool_call_id)
+        else each
+        for each in conversation.messages
+    )
+    return replace(conversation, messages=tuple(messages))

@@ -2,17 +2,22 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
-from puna.errors import TemplateError, WorkerDiedError
+from puna.chat.limits import OverrunError
+from puna.errors import WorkerDiedError
 from puna.worker.child import Child
+from puna.worker.link import Inbox
 from puna.worker.sandbox_jobs import TOO_SLOW
 from puna.worker.watchdog import watch_for_hangs
 
 Result = TypeVar("Result")
 
-_MOST_CHILDREN = 4
+_MOST_CHILDREN = 8
+_MOST_CHILDREN_PER_LANE = 2
+_ABANDONED_SECONDS = 1
 # Rendering takes well under a millisecond, so a burst of requests shares one child. Another is
 # started only for a request that has been held up this long.
 _PATIENCE_SECONDS = 0.25
@@ -24,13 +29,19 @@ class Sandbox:
         self._children: set[Child] = set()
         self._idle: asyncio.Queue[Child] = asyncio.Queue()
         self._idle.put_nowait(self._start())
+        self._lanes: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, work: Callable[[], Result]) -> Result:
-        """Call one of `sandbox_jobs` in a child. Raises TemplateError past a limit."""
-        try:
-            return await self._run_once(work)
-        except WorkerDiedError:  # it may have been killed before it saw this request
-            return await self._run_once(work)
+    async def run(self, work: Callable[[], Result], lane: Hashable) -> Result:
+        """Call one of `sandbox_jobs` in a child. Raises TemplateError past a limit.
+
+        The jobs of one lane get only some of the children, so slow ones hold up no other lane.
+        """
+        places = self._lanes.setdefault(lane, asyncio.Semaphore(_MOST_CHILDREN_PER_LANE))
+        async with places:
+            try:
+                return await self._run_once(work)
+            except WorkerDiedError:  # it may have been killed before it saw this request
+                return await self._run_once(work)
 
     async def close(self) -> None:
         for child in self._children:
@@ -44,10 +55,13 @@ class Sandbox:
         inbox.on_complete = lambda: self._idle.put_nowait(child)
         try:
             result: Result = await inbox.next()
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().call_later(_ABANDONED_SECONDS, _stop_if_busy, child, inbox)
+            raise
         except WorkerDiedError:
             if child.exit_code != -signal.SIGPROF:
                 raise
-            raise TemplateError(TOO_SLOW) from None
+            raise OverrunError(TOO_SLOW) from None
         return result
 
     async def _take(self) -> Child:
@@ -69,3 +83,8 @@ class Sandbox:
         self._children.add(child)
         watch_for_hangs(child, int, self._hang_timeout)  # it calls whatever it is sent
         return child
+
+
+def _stop_if_busy(child: Child, inbox: Inbox) -> None:
+    if not inbox.is_complete:
+        child.stop("the request that it worked for was cancelled")

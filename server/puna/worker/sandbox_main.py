@@ -12,6 +12,7 @@ from functools import partial
 import puna.chat.inspection
 import puna.chat.replies.described
 import puna.chat.replies.learning
+import puna.chat.turns
 import puna.worker.sandbox_jobs  # noqa: F401  # so that no request's time goes to imports
 from puna.errors import BadRequestError
 from puna.worker.channel import Cancel, Parent

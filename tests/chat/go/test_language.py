@@ -165,9 +165,8 @@ def test_a_failure_while_rendering_says_why(source, expected):
         render(source)
 
 
-def test_a_loop_that_prints_nothing_still_ends(monkeypatch):
-    monkeypatch.setattr(faults, "MAX_STEPS", 1000)
-    with pytest.raises(TemplateError, match="still running"):
+def test_a_loop_that_prints_nothing_still_ends():
+    with pytest.raises(TemplateError, match="cut off"):
         render("{{ range 99999999999 }}{{ end }}")
 
 

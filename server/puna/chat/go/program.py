@@ -28,6 +28,7 @@ from puna.chat.go.nodes import (
 from puna.chat.go.text import mend
 from puna.chat.go.values import Value, enumerate_value, is_integer
 from puna.chat.go.verbs import show
+from puna.chat.limits import RunawayError
 
 Step: TypeAlias = Callable[["Run"], "Step | None"]
 
@@ -50,14 +51,14 @@ def compile_program(definitions: Mapping[str, Definition]) -> Program:
 class Run:
     """The making of one prompt. Its passes share the output and the limits."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int) -> None:
         self.program: Program = {}
         self.slots: Slots = []
         self.loops: list[Iterator[tuple[Value, Value]]] = []
         self._callers: list[tuple[Slots, Step | None]] = []
         self._output: list[str] = []
         self._room = faults.MAX_TEXT_LENGTH
-        self._fuel = iter(range(faults.MAX_STEPS))
+        self._fuel = iter(range(steps))
 
     def execute(self, program: Program, dot: Value) -> None:
         self.program = program
@@ -67,7 +68,7 @@ class Run:
             if following is None:
                 return
             step = following
-        raise GoError(f"the template is still running after {faults.MAX_STEPS} steps")
+        raise RunawayError
 
     def text(self) -> str:
         return mend("".join(self._output))
@@ -81,7 +82,7 @@ class Run:
     def enter(self, routine: Routine, dot: Value, then: Step | None) -> Step:
         # Every caller's frame stays alive, so a routine with many variables may go less deep.
         depth = len(self._callers)
-        if depth > faults.MAX_CALL_DEPTH or depth * routine.slot_count > faults.MAX_STEPS:
+        if depth > faults.MAX_CALL_DEPTH or depth * routine.slot_count > faults.MAX_SLOTS:
             raise GoError("templates call each other too deeply")
         self._callers.append((self.slots, then))
         self.slots = new_slots(routine.slot_count)

@@ -12,6 +12,7 @@ from puna.chat.go.parser import parse
 from puna.chat.go.program import Program, Run, compile_program
 from puna.chat.go.text import without_surrogates
 from puna.chat.go.values import Map, Value
+from puna.chat.limits import Limits
 from puna.errors import TemplateError
 from puna.types import Conversation, Message
 
@@ -50,9 +51,9 @@ class GoTemplate:
 
     def render(self, conversation: Conversation) -> str:
         """Return the prompt. Without tools, `.Tools` prints as null in chat and [] in generate."""
-        run = Run()
         thinking = _thinking_values(conversation.think)
         with self._reporting("the template failed"):
+            run = Run(Limits.of(conversation).steps)
             for program, values in self._passes(conversation):
                 entries = {"Response": "", **thinking, **values}
                 run.execute(program, Map(data.OBJECT, _with_valid_text(entries)))

@@ -1,0 +1,47 @@
+"""How much work a template may do on a conversation before it counts as a runaway.
+
+Steps are the first limit, because their count is the same on any machine, however busy. Time is
+for what steps cannot see, such as one endless call of a filter. Both grow with the square of a
+chat's length, as real templates look back over the whole chat from each message.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Self
+
+from puna.errors import TemplateError
+from puna.types import Conversation
+
+LEAST_STEPS = 2_000_000
+LEAST_SECONDS = 1.5  # Real templates take milliseconds for a short chat.
+_MOST_QUADRATIC_SECONDS = 60
+
+
+class RunawayError(TemplateError):
+    """The template used up its steps, as it will whenever it gets this conversation."""
+
+    def __init__(self, message: str = "the template was cut off, as it may loop for ever") -> None:
+        super().__init__(message)
+
+
+class OverrunError(TemplateError):
+    """The template ran out of time or memory, which may be the machine's fault."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    steps: int  # A step is a turn of a Jinja loop, or a statement in Go.
+    seconds: float  # This is processor time.
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> Self:
+        messages, tools = conversation.messages, conversation.tools
+        calls = [call.arguments for message in messages for call in message.tool_calls]
+        items = len(messages) + len(calls) + len(tools)
+        data = len(json.dumps([tools, calls])) if tools or calls else 0
+        text = sum(len(message.content) + len(message.thinking) for message in messages)
+        quadratic_seconds = min(items**2 / 100_000, _MOST_QUADRATIC_SECONDS)
+        return cls(
+            LEAST_STEPS + 16 * (items**2 + data + text),
+            LEAST_SECONDS + quadratic_seconds + items / 500 + data / 50_000 + text / 1e6,
+        )
