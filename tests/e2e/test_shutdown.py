@@ -64,7 +64,8 @@ def test_after_the_drain_every_request_gets_an_error_and_the_cache_is_saved(new_
         queued = client.submit(server.error, 503, "/api/generate", **body)
         assert eventually(lambda: server.get("/health")["models"][0]["queued"])
         children = server.children("puna")
-        server.process.terminate()
+        for process in (*children, server.process):  # as systemd stops a service
+            process.terminate()
         assert json.loads(list(lines)[-1]) == {"error": "the server is shutting down"}
         assert queued.result() == "the server is shutting down"
         assert unfinished.recv(12) == b"HTTP/1.1 503"

@@ -6,6 +6,7 @@ can carry a step's news for every request. A payload that is an exception is rai
 
 import os
 import pickle
+import signal
 import socket
 import struct
 import sys
@@ -38,6 +39,9 @@ class Parent:
     """The child's end. The child exits as soon as a read or a write finds the front gone."""
 
     def __init__(self) -> None:
+        # systemd signals every process of a service. The front ends its children once it has
+        # let their replies finish and their prompts be saved.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._socket = socket.socket(fileno=int(sys.argv[1]))
         self._socket.setblocking(True)
         self._sending = threading.Lock()
