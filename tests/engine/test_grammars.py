@@ -192,6 +192,12 @@ EMAIL = (
         ({"anyOf": [{"not": {}}, FLAG]}, True, 1),
         (FLAG | {"enum": None}, True, 1),
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**62, 2**63),
+        ({"type": "integer", "minimum": 2**60 + 1, "maximum": 2**62}, 2**61, 2**60),
+        ({"type": "integer", "exclusiveMinimum": 2**60, "maximum": 2**62}, 2**61, 2**60),
+        ({"type": "integer", "maximum": 2**60 - 1}, 2**59, 2**60),
+        ({"type": "integer", "minimum": -(2**62), "maximum": -(2**60) - 1}, -(2**61), -(2**60)),
+        ({"type": "integer", "maximum": 2**53 - 1}, 2**53 - 1, 2**53),
+        ({"const": 10**18}, 10**18, 10**18 + 1),
         ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, -0.5, 10**39),
         (string(pattern=r"^[^[\]]\[[a&&b]$"), '"a[&"', '"[[a"'),
         (string(pattern=EMAIL, format="email"), '"a.b@c.de"', '"a..b@c.de"'),
@@ -239,6 +245,15 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
 def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, grammar, cause):
     with pytest.raises(BadRequestError, match=f"^format: .*{cause}"):
         grammars_of(vocabulary).matcher(grammar)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"const": 2**53 + 1}, {"enum": [1, 1234567890123456789]}, {"const": {"ids": [-(10**30) - 1]}}],
+)
+def test_a_long_id_is_never_written_with_other_digits(vocabulary, schema):
+    with pytest.raises(BadRequestError, match=r"(const|enum): -?\d+ has more digits"):
+        grammars_of(vocabulary).matcher(schema_grammar(record(id=schema)))
 
 
 def test_an_object_may_have_hundreds_of_optional_properties(allows):

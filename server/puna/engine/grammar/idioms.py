@@ -1,8 +1,11 @@
 """Says in llguidance's terms what pydantic, zod and their like say in others."""
 
+import math
 import re
+from decimal import Decimal
 from typing import Any
 
+from puna.engine.grammar import UnenforceableError
 from puna.engine.grammar.references import BRANCHES, Schema, of_type, parts_of, resolve
 
 # Any other format is an annotation, as JSON Schema makes them all by default.
@@ -27,6 +30,7 @@ _IDLE: dict[str, tuple[object, ...]] = {
 }
 _OPENAPI_NOTES = ("discriminator", "deprecated", "nullable", "x-")
 _FARTHEST_BOUND = 9 * 10**18  # llguidance works in 64 bits
+_LARGEST_EXACT = 2**53 - 1  # it reads numbers as doubles, which round integers beyond this
 _BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 _DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 # zod's email and pydantic's Decimal, and the same without look-around.
@@ -55,8 +59,10 @@ def restated(root: Schema, schema: Schema) -> Schema:
     if "pattern" not in result and result.get("format") in _MOMENTS:
         result["pattern"] = _MOMENTS[result.pop("format")]
     for key, sign in _BOUNDS.items():
-        if isinstance(bound := result.get(key), int | float) and bound * sign > _FARTHEST_BOUND:
-            result[key] = _FARTHEST_BOUND * sign
+        if isinstance(bound := result.get(key), int | float):
+            result[key] = _drawn_in(bound, sign)
+    for key in ("const", "enum"):
+        _require_exact(key, result.get(key))
     if isinstance(pattern := result.get("pattern"), str):
         result["pattern"] = _ESCAPE_OR_CLASS.sub(_rust_class, _SAME_PATTERNS.get(pattern, pattern))
     if isinstance(result.get("propertyNames"), dict):
@@ -65,6 +71,29 @@ def restated(root: Schema, schema: Schema) -> Schema:
             del result["propertyNames"]
             result |= keys
     return result
+
+
+def _drawn_in(bound: float, sign: int) -> float:
+    """A bound that no rounding can carry past `bound`, which is an upper one if `sign` is 1."""
+    if bound * sign > _FARTHEST_BOUND:
+        return _FARTHEST_BOUND * sign
+    if _LARGEST_EXACT < abs(bound) < 2**63:
+        return math.nextafter(bound, -sign * math.inf)
+    return bound
+
+
+def _require_exact(keyword: str, value: object) -> None:
+    """A 64-bit id would be written with other last digits."""
+    if isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            _require_exact(keyword, each)
+    elif isinstance(value, int) and abs(value) > _LARGEST_EXACT:
+        rounded = float(Decimal(value))
+        if not rounded == value == Decimal(repr(rounded)):
+            raise UnenforceableError(
+                f"{keyword}: {Decimal(value):.40g} has more digits than a grammar keeps; "
+                "give it as a string"
+            )
 
 
 def _matters(schema: Schema, key: str) -> bool:
