@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -9,8 +10,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gguf import GGUFWriter
 from llama_cpp import LLAMA_POOLING_TYPE_NONE, Llama
 
+from puna.importing.description import read_description
 from puna.sizes import GIB
 from tests.attachments import write_adapter
 from tests.e2e.harness import eventually
@@ -24,7 +27,9 @@ from tests.importing.embedders import (
     write_bert,
     write_causal_reranker,
 )
+from tests.importing.results import convert
 from tests.random_gguf import POISON, prompt, write_random_model
+from tests.scripted_gguf import finish_gguf
 
 EMBED, RERANK = "/api/embed", "/api/rerank"
 CONTEXT = 600  # more than a worker starts with
@@ -233,6 +238,19 @@ def test_the_longer_text_of_a_pair_is_cut_first(server, ranker, lengths, kept):
     assert_close(reply["results"][0]["relevance_score"], bert_score(ranker.weights, first, second))
     assert reply["warnings"][0].startswith("documents[0], with the query, was truncated")
     assert "documents[0]" in server.error(400, RERANK, **request, truncate=False)
+
+
+@pytest.mark.parametrize(("lost", "named"), [("cls.", "classifier"), ("cls.[wb]", "pooler")])
+def test_a_reranker_without_its_last_layers_gives_no_scores(server, tmp_path, lost, named):
+    write_bert(tmp_path, pooling="rank")
+    writer = GGUFWriter(tmp_path / "headless.gguf", "bert")
+    read_description(tmp_path).write(writer)
+    for name, tensor in convert(tmp_path).tensors.items():
+        if not re.match(lost, name):
+            writer.add_tensor(name, tensor)
+    model = server.create_from(finish_gguf(writer))
+    assert named in server.error(400, RERANK, model=model, query="a", documents=["b"])
+    assert named in server.call("/api/show", model=model)["warnings"][0]
 
 
 def test_a_causal_reranker_reads_its_template_and_keeps_its_end_when_cut(server):

@@ -15,7 +15,7 @@ from puna.options import Options, merge_options, unknown_options
 from puna.pool import Booking, Lease, Pool
 from puna.service.booking import Booker
 from puna.service.catalog import Catalog, Model
-from puna.service.pooling import find_pooling
+from puna.service.pooling import find_pooling, missing_head
 from puna.worker.embedding_messages import Embed, Embedded, EmbeddingSetup, Vectors
 
 log = logging.getLogger(__name__)
@@ -121,6 +121,8 @@ def _require_able(model: Model, request: EmbedRequest) -> None:
     refusal = f"{model.name} does not support {'reranking' if is_ranking else 'embeddings'}"
     if is_ranking and not header.is_reranker:
         raise BadRequestError(f"{refusal}: that takes a reranker, such as a cross-encoder")
+    if is_ranking and (lack := missing_head(header)):
+        raise BadRequestError(f"{refusal}: {lack}")
     if header.is_reranker and not is_ranking and request.inputs:
         raise BadRequestError(f"{refusal}: it is a reranker, so use /api/rerank")
     if not header.tensors:

@@ -11,7 +11,9 @@ def find_pooling(header: Header) -> tuple[EmbeddingSetup, list[str]]:
     """With a warning for each thing that the file lacks."""
     if header.is_reranker:
         template = header.text("tokenizer.chat_template.rerank")
-        return EmbeddingSetup(RANK_POOLING, template, _segments(header)), _head_warnings(header)
+        lack = missing_head(header)
+        warnings = [f"This model cannot rank: {lack}."] if lack else []
+        return EmbeddingSetup(RANK_POOLING, template, _segments(header)), warnings
     if header.pooling in TEXT_POOLINGS:
         return EmbeddingSetup(header.pooling), []
     if header.is_embedder:
@@ -42,12 +44,12 @@ def _matrix(header: Header, name: str) -> Matrix | None:
     return Matrix(header.data_start + tensor.offset, tensor.shape[1], tensor.size, tensor.kind)
 
 
-def _head_warnings(header: Header) -> list[str]:
+def missing_head(header: Header) -> str:
+    """Why a reranker's scores would not be the model's own. Empty if they would."""
     if not (header.tensor("cls.weight") or header.tensor("cls.output.weight")):
-        return ["This GGUF has no classifier (cls.*), so its scores mean nothing."]
-    if _is_plain_bert(header) and not header.tensor("cls.weight"):
-        return [
-            "This GGUF lacks BERT's pooler (cls.weight), so its scores are not the model's own. "
-            "Pull or create the model from its safetensors."
-        ]
-    return []
+        part = "its classifier (cls.*)"
+    elif _is_plain_bert(header) and not header.tensor("cls.weight"):
+        part = "BERT's pooler (cls.weight)"
+    else:
+        return ""
+    return f"its GGUF lacks {part}; pull or create it from its safetensors, or get another GGUF"
