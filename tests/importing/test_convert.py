@@ -103,6 +103,13 @@ def test_llama3_rope_scaling_slows_only_the_long_waves(tmp_path):
     assert model.logits(PROMPT) == pytest.approx(expected_logits(weights, 16, slowdown), abs=0.02)
 
 
+@pytest.mark.parametrize(("declared", "context"), [(160, 512), (1024, 1024)])
+def test_a_checkpoint_with_yarn_has_the_whole_stretched_context(tmp_path, declared, context):
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 128}
+    write_checkpoint(tmp_path, rope_scaling=yarn, max_position_embeddings=declared)
+    assert convert(tmp_path).metadata["llama.context_length"] == context
+
+
 def test_yarn_is_read_from_rope_parameters(tmp_path):
     yarn = {
         "rope_type": "yarn",

@@ -18,6 +18,7 @@ from puna.importing.uploads import link_checkpoint
 from puna.worker.create_main import make_weights
 from puna.worker.create_messages import Checkpoint, GgufParts, MakeWeights
 from tests.importing.checkpoints import (
+    CONFIG,
     MISTRAL,
     QWEN2,
     QWEN3,
@@ -131,11 +132,13 @@ def test_a_weight_too_large_for_f16_makes_the_model_bf16_and_says_so(make, folde
         (QWEN2 | {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 2}, False),
     ],
 )
-def test_a_sliding_window_that_llama_cpp_ignores_is_named(
+def test_a_sliding_window_that_llama_cpp_lacks_becomes_the_context_length(
     make, folder, statuses, config, is_warned
 ):
     write_checkpoint(folder, **config)
-    make()
+    metadata = read_gguf(make().path).metadata
+    context = metadata[f"{metadata['general.architecture']}.context_length"]
+    assert context == (64 if is_warned else CONFIG["max_position_embeddings"])
     assert any("sliding window of 64" in status for status in statuses) == is_warned
     assert len(warnings_in(statuses)) == is_warned
 

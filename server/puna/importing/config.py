@@ -84,6 +84,11 @@ class ModelConfig(Identity):
         return rope
 
     @property
+    def trained_length(self) -> int:
+        """Model cards say to add YaRN, and leave `max_position_embeddings` as it was."""
+        return max(self.max_position_embeddings, self.rope.yarn_length)
+
+    @property
     def effective_window(self) -> int | None:
         """How far back some layer looks, if that is less than the context."""
         if self.layer_types:
@@ -91,7 +96,7 @@ class ModelConfig(Identity):
         else:
             any_layer_slides = (self.max_window_layers or 0) < self.num_hidden_layers
         window = self.sliding_window if self.use_sliding_window and any_layer_slides else None
-        return window if window and window < self.max_position_embeddings else None
+        return window if window and window < self.trained_length else None
 
     @property
     def weight_count(self) -> int:
@@ -117,7 +122,8 @@ class ModelConfig(Identity):
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_vocab_size(self.vocab_size)
-        writer.add_context_length(self.max_position_embeddings)
+        # llama.cpp has no sliding window for these families, so it is right only within the first.
+        writer.add_context_length(self.effective_window or self.trained_length)
         writer.add_block_count(self.num_hidden_layers)
         writer.add_embedding_length(self.hidden_size)
         writer.add_feed_forward_length(self.intermediate_size)

@@ -70,8 +70,8 @@ class Description:
             )
         if isinstance(self.config, ModelConfig) and (window := self.config.effective_window):
             warnings.append(
-                f"this model attends to a sliding window of {window} tokens, but llama.cpp runs it "
-                f"without one, so replies may get worse past a context of {window}"
+                f"this model attends to a sliding window of {window} tokens, which llama.cpp lacks "
+                f"for its family, so its context length is {window}"
             )
         return warnings
 

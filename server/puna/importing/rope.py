@@ -10,6 +10,7 @@ from puna.importing.safetensors import Floats
 
 # "dynamic" only stretches positions past the trained length, which are never served.
 _SUPPORTED_KINDS = ("default", "dynamic", "linear", "yarn", "llama3")
+_LONGEST_CONTEXT = 2**31 - 1
 _YARN_RAMP = (32, 1, True)  # beta_fast, beta_slow, truncate
 
 
@@ -43,6 +44,12 @@ class Rope(BaseModel):
         if self.kind == "yarn" and (self.beta_fast, self.beta_slow, self.truncate) != _YARN_RAMP:
             return "YaRN with its own beta_fast, beta_slow or truncate"
         return None
+
+    @property
+    def yarn_length(self) -> int:
+        """The context that YaRN stretches the model to, or 0 if the settings do not say."""
+        original = self.original_max_position_embeddings if self.kind == "yarn" else None
+        return int(min(original * self.factor, _LONGEST_CONTEXT)) if original else 0
 
     def write(self, writer: GGUFWriter, context_length: int) -> None:
         writer.add_rope_freq_base(self.rope_theta)
