@@ -1,9 +1,11 @@
 import json
+from contextlib import closing
 
 import pytest
 from gguf import TokenType
 
 from puna.errors import ModelFileError
+from puna.llama.model import Model
 from tests.importing.checkpoints import (
     CHAT_TEMPLATE,
     SPACE,
@@ -79,6 +81,19 @@ def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(folder, change, c
     edit_tokenizer(folder, **change)
     with pytest.raises(ModelFileError, match=complaint):
         convert(folder)
+
+
+@pytest.mark.parametrize("composes", [True, False])
+def test_accents_are_composed_where_the_tokenizer_says_so(folder, composes):
+    edit_tokenizer(folder, normalizer={"type": "NFC"} if composes else None)
+    converted = convert(folder)
+    acute, stroke = "\N{COMBINING ACUTE ACCENT}", "\N{COMBINING LONG SOLIDUS OVERLAY}"
+    with closing(Model(converted.path, vocabulary_only=True)) as model:
+        text = f"cafe{acute}<|im_end|>{stroke}"  # the stroke would compose with the marker's ">"
+        tokens = model.vocabulary.tokenize(text, add_special=False, parse_special=True)
+    word = "café" if composes else f"cafe{acute}"
+    expected = converted.tokenize(f"{word}<|im_end|>{stroke}")
+    assert [converted.metadata["tokenizer.ggml.tokens"][token] for token in tokens] == expected
 
 
 def test_added_tokens_are_typed_and_spare_rows_are_padded(folder):

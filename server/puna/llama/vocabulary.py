@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -35,8 +36,12 @@ class Vocabulary:
         self._pieces: dict[int, bytes] = {}
         self.special = self._read_special_tokens()
         self._control_search = MarkerSearch(self.special.control)
-        is_wordpiece = lib.llama_vocab_type(pointer) == lib.LLAMA_VOCAB_TYPE_WPM
-        self._wordpiece = self._read_wordpiece(model) if is_wordpiece else None
+        kind = lib.llama_vocab_type(pointer)
+        self._wordpiece = self._read_wordpiece(model) if kind == lib.LLAMA_VOCAB_TYPE_WPM else None
+        # llama.cpp obeys this key only in a Unigram vocabulary.
+        self._composes = (
+            kind == lib.LLAMA_VOCAB_TYPE_BPE and _metadata(model, "normalizer.nfc") == "true"
+        )
 
     def suppressed(self) -> list[int]:
         """Tokens that the model file says must never be sampled."""
@@ -65,6 +70,8 @@ class Vocabulary:
         at_once = partial(self._tokenize_at_once, parse_special=parse_special)
         if self._wordpiece:
             tokens = self._wordpiece.tokenize(text, parse_special=parse_special)
+        elif self._composes and not unicodedata.is_normalized("NFC", text):
+            tokens = self._tokenize_composed(text, parse_special=parse_special)
         elif len(text) <= WINDOW_CHARACTERS:
             return at_once(text, add_special=add_special)
         else:
@@ -95,6 +102,18 @@ class Vocabulary:
         separator = lib.llama_vocab_sep(self.pointer)
         is_added = separator >= 0 and lib.llama_vocab_get_add_sep(self.pointer)
         return [*closing, separator] if is_added and not self._wordpiece else closing
+
+    def _tokenize_composed(self, text: str, *, parse_special: bool) -> list[int]:
+        """Special tokens are found first, as composing could make one or join an accent to it."""
+        special = self.special.added | (self.special.control if parse_special else {})
+        tokens: list[int] = []
+        for index, part in enumerate(MarkerSearch(special).split(text)):
+            if index % 2:
+                tokens.append(special[part])
+            else:
+                composed = unicodedata.normalize("NFC", part)
+                tokens += self.tokenize(composed, add_special=False, parse_special=False)
+        return tokens
 
     def _tokenize_at_once(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         data = text.encode()
@@ -191,11 +210,7 @@ class Vocabulary:
         )
 
     def _read_wordpiece(self, model: lib.llama_model_p) -> WordPiece:
-        def metadata(key: str) -> str:
-            text = ctypes.create_string_buffer(16)
-            lib.llama_model_meta_val_str(model, f"tokenizer.ggml.{key}".encode(), text, len(text))
-            return text.value.decode(errors="replace")
-
+        metadata = partial(_metadata, model)
         spell = partial(lib.llama_vocab_get_text, self.pointer)
         ids = {spell(token).decode(errors="replace"): token for token in range(self.size)}
         # The bindings have no call for this token. llama.cpp's default is BERT's.
@@ -205,3 +220,10 @@ class Vocabulary:
             metadata("normalizer.strip_accents"), lowercases
         )
         return WordPiece(ids, self.special, unknown, lowercases=lowercases, strips_accents=strips)
+
+
+def _metadata(model: lib.llama_model_p, key: str) -> str:
+    """A short setting of the tokenizer, or "" if the file has none."""
+    text = ctypes.create_string_buffer(16)
+    lib.llama_model_meta_val_str(model, f"tokenizer.ggml.{key}".encode(), text, len(text))
+    return text.value.decode(errors="replace")
