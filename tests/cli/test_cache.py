@@ -35,6 +35,13 @@ def test_a_text_warms_the_same_however_it_was_saved(real, puna, model):
     assert len(real.get("/api/cache")["prompts"]) == 1
 
 
+def test_a_windows_file_is_found_whichever_line_breaks_a_client_sends(real, puna, model):
+    windows = TEXT.replace("\n", "\r\n")
+    assert puna("cache", "warm", model, "-f", "-", piped=windows.encode()).code == 0
+    for text in (TEXT, windows):
+        assert real.chat(model, system(text), user("Hi"))["prompt_eval_cached_count"] > len(text)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"), [(" \n", "it is empty"), ("x" * 9000, "context length")]
 )

@@ -8,7 +8,8 @@ from pydantic import Field
 from puna.api.bodies import read_body, service_of
 from puna.api.responses import Lines, json_response, progress_lines, timestamp
 from puna.api.routing import new_router
-from puna.service.caching import Role, clear_cache, saved_prompts, warm
+from puna.service.caching import saved_prompts, warm
+from puna.service.warming import Role
 from puna.validation import Fields
 
 router = new_router()
@@ -47,8 +48,8 @@ async def list_prompts(request: Request) -> Response:
 @router.post("/api/cache/clear")
 async def clear(request: Request) -> Response:
     body, service = await read_body(request, ClearBody), service_of(request)
-    weights = (await service.catalog.describe(body.model)).weights.identity if body.model else None
-    return json_response({"freed": await clear_cache(service, weights)})
+    model = await service.catalog.describe(body.model) if body.model else None
+    return json_response({"freed": await service.retention.clear(model)})
 
 
 @router.post("/api/cache/warm")

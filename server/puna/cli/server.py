@@ -88,7 +88,7 @@ def _answering_if_cancelled(app: ASGIApp) -> ASGIApp:
 
 
 async def _serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
-    service = Service.start(settings)
+    service = await Service.start(settings)
     try:
         # The port is held meanwhile, so an early client waits and then finds its model.
         if not await _unless_terminated(_pull_all(service, models_to_pull)):

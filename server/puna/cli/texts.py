@@ -11,13 +11,17 @@ from puna.limits import LARGEST_BODY
 from puna.store.modelfile.contents import with_plain_newlines
 
 
-def read_file(path: Path) -> str:
+def read_file(path: Path, *, keeps_line_breaks: bool = False) -> str:
     """Standard input, for `-`."""
     with sys.stdin.buffer if path == Path("-") else path.open("rb") as stream:
-        return read_text(stream, str(path))
+        return (_decode if keeps_line_breaks else read_text)(stream, str(path))
 
 
 def read_text(stream: BinaryIO, name: str) -> str:
+    return with_plain_newlines(_decode(stream, name))
+
+
+def _decode(stream: BinaryIO, name: str) -> str:
     data = stream.read(LARGEST_BODY + 1)
     if len(data) > LARGEST_BODY:
         raise PunaError(f"{name} is over the limit of {LARGEST_BODY >> 20} MiB")
@@ -30,4 +34,4 @@ def read_text(stream: BinaryIO, name: str) -> str:
             f"{name} is not valid {encoding.removesuffix('-sig').upper()} (first at byte "
             f"{error.start}); what could not be read became U+FFFD"
         )
-    return with_plain_newlines(text)
+    return text

@@ -22,7 +22,7 @@ def cache_setup(settings: Settings) -> CacheSetup:
     """For the snapshots of each model on this machine."""
     ram = settings.cache_ram
     ram_bytes = snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
-    return CacheSetup(settings.home, ram_bytes, int(settings.cache_disk))
+    return CacheSetup(settings.home, ram_bytes, int(settings.cache_disk), settings.cache_expiry)
 
 
 class Memory(Generic[Model]):

@@ -8,10 +8,13 @@ from puna.pool import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.creation import Creator
 from puna.service.embedding import Embedder
-from puna.service.generation import Generator
 from puna.service.measuring.measurer import Measurer
 from puna.service.nodes import Nodes, open_pool
+from puna.service.old_pins import OldPins
+from puna.service.pinning import PinningGenerator
+from puna.service.pins import Pins
 from puna.service.pulling import Puller
+from puna.service.retention import Retention
 from puna.service.templating import Templating
 from puna.store.folders import Folders
 from puna.store.models import Store
@@ -25,21 +28,25 @@ class Service:
     templating: Templating
     pool: Pool[Model]
     nodes: Nodes
-    generator: Generator
+    generator: PinningGenerator
     creator: Creator
     puller: Puller
     measurer: Measurer
     embedder: Embedder
+    retention: Retention
 
     @classmethod
-    def start(cls, settings: Settings) -> Self:
-        """Needs a running event loop."""
+    async def start(cls, settings: Settings) -> Self:
         pool, nodes = open_pool(settings)
         store = Store(settings.models, Folders(settings.model_dirs))
         templating = Templating(settings.hang_timeout)
         catalog = Catalog(store, settings)
         catalog.start()
-        generator = Generator(settings, catalog, templating, pool)
+        pins = Pins(settings.home, nodes)
+        generator = PinningGenerator(settings, catalog, templating, pool, pins)
+        old_pins = OldPins(settings, store, catalog, templating, pool, nodes, pins)
+        retention = Retention(settings, store, catalog, pool, nodes, generator, pins, old_pins)
+        await retention.open()
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller.pull)
         measurer = Measurer(settings, catalog, pool)
@@ -56,9 +63,11 @@ class Service:
             puller,
             measurer,
             embedder,
+            retention,
         )
 
     async def close(self, saving_seconds: float) -> None:
+        await self.retention.close()
         await self.pool.close(saving_seconds)
         await self.templating.close()
         await self.catalog.close()

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from puna.errors import PunaError
 from puna.service import Service
-from puna.service.caching import clear_cache
 from puna.service.catalog import Model
 
 log = logging.getLogger(__name__)
@@ -16,8 +15,11 @@ async def delete_model(service: Service, name: str) -> None:
     with suppress(PunaError):  # one that cannot be read can still be deleted
         model = await service.catalog.describe(name)
     await service.catalog.delete(name)
+    try:
+        await service.retention.after_delete(name, model)  # first, or an idle worker would save
+    except (PunaError, OSError) as error:
+        log.warning("%s was deleted, but %s", name, error)
     if model and not model.header.path.exists():  # no other name has these weights
-        await _clear(service, model)  # first, or an idle worker would save what is then removed
         await service.pool.unload(model.weights)  # a worker that only counts tokens too
     for resident in service.pool.residents:
         if not resident.model.stored.path.exists():
@@ -33,10 +35,3 @@ async def _remove_copies(service: Service, model: Model) -> None:
         await service.nodes.remove_copies([file for file in files if not file.exists()])
     except PunaError as error:
         log.warning("%s was deleted, but not all copies of its files: %s", model.name, error)
-
-
-async def _clear(service: Service, model: Model) -> None:
-    try:
-        await clear_cache(service, model.weights.identity, for_good=True)
-    except PunaError as error:
-        log.warning("%s was deleted, but %s", model.name, error)

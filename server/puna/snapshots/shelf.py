@@ -30,7 +30,7 @@ from puna.snapshots.eviction import LOW_WATER, expired, least_worth_first
 # This label keeps nothing. It marks a second spelling of a warmed text, which is listed only once.
 VARIANT = "variant"
 
-_FORMAT = "v1"
+_FORMAT = "v2"
 _BLOCK, _PIN, _DRAFT = ".kv", ".pin", ".tmp"
 _LEFT_FREE_BYTES = 2**30  # of the disk, or a fiftieth of a small one
 _FRESH_SECONDS = 1
@@ -60,6 +60,10 @@ class Shelf:
 
     def folder(self, weights: str, key: str) -> Path:
         return self._root / f"{weights_prefix(weights)}{key}"
+
+    def prefixes(self) -> set[str]:
+        """Of the weights that have files here, as `weights_prefix` gives them."""
+        return {path.parent.name.partition("-")[0] + "-" for path in _files(self._root)}
 
     def scan(self) -> list[Shelved]:
         """Every block of every model. Removes what is damaged, or was left half written."""

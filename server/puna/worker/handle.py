@@ -141,7 +141,7 @@ class Worker:
         cells: int = await self.child.call(CountCells())
         return cells
 
-    async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: bool) -> None:
+    async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: str) -> None:
         """Wait until a lasting prompt is on disk."""
         while not await self.child.call(Keep(prompt, adapters, pin)):
             await asyncio.sleep(_KEEP_POLL_SECONDS)

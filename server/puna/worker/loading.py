@@ -115,9 +115,9 @@ def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Sna
     key = digest(ascii((weights.identity, weights.overrides, context.describe(), *sight)).encode())
     if not context.model.can_be_saved:
         report("this architecture's KV cache cannot be saved, so prompts last only in their slots")
-        return Snapshots(key, 0, None)
+        return Snapshots(key, 0, None, setup.expiry)
     disk = Disk(setup.home, weights.identity, key, setup.disk_bytes) if setup.disk_bytes else None
-    return Snapshots(key, setup.ram_bytes, disk)
+    return Snapshots(key, setup.ram_bytes, disk, setup.expiry)
 
 
 def _list_devices(request: ListDevices) -> Devices:

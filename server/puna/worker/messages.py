@@ -1,5 +1,6 @@
 """What the front asks of a model's worker, besides a `Generation`, and what it hears back."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,6 +43,7 @@ class CacheSetup:
     home: Path
     ram_bytes: int
     disk_bytes: int
+    expiry: float = math.inf  # seconds without use, after which an unpinned prompt goes
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +172,7 @@ class Keep:
 
     prompt: list[int]
     adapters: tuple[Adapter, ...]
-    pin: bool
+    pin: str  # the label of its marker on the shelf, or empty for none
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,6 +138,8 @@ class ModelWorker:
                 self._may_have_grown = False
                 self._report_footprint()
         delay = self._engine.cache.tend()
+        if delay is None:
+            delay = self._engine.cache.snapshots.expire()
         return 0 if self._engine.scheduler.has_work else delay
 
     def _retire(self) -> None:

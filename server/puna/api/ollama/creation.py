@@ -49,4 +49,6 @@ async def create(request: Request) -> Response:
         messages=messages,
         config={"renderer": body.renderer, "parser": body.parser, "requires": body.requires},
     )
-    return Lines(progress_lines(service_of(request).creator.create(creation)), stream=body.stream)
+    service = service_of(request)
+    progress = service.retention.reviewing_after(service.creator.create(creation))
+    return Lines(progress_lines(progress), stream=body.stream)

@@ -72,6 +72,7 @@ async def copy(request: Request) -> Response:
     body = await read_body(request, CopyBody)
     names = map(ModelName.parse, (body.source, body.destination))
     await asyncio.to_thread(service_of(request).store.copy, *names)
+    await service_of(request).retention.review()
     return Response()
 
 

@@ -18,9 +18,9 @@ class TransferBody(Named):
 
 @router.post("/api/pull")
 async def pull(request: Request) -> Response:
-    body = await read_body(request, TransferBody)
-    progress = service_of(request).puller.pull(body.model, insecure=body.insecure)
-    return Lines(progress_lines(progress), stream=body.stream)
+    body, service = await read_body(request, TransferBody), service_of(request)
+    progress = service.puller.pull(body.model, insecure=body.insecure)
+    return Lines(progress_lines(service.retention.reviewing_after(progress)), stream=body.stream)
 
 
 @router.post("/api/push")

@@ -56,7 +56,7 @@ def warm(
     from puna.cli.progress import Steps
     from puna.cli.texts import read_file
 
-    text = read_file(file)
+    text = read_file(file, keeps_line_breaks=True)  # Clients may send them either way.
     with connect() as client, Steps(is_logged=False, amount=str) as steps:
         lines = client.stream("/api/cache/warm", model=model, text=text, role=role, pin=pin)
         last = steps.follow(lines, shows_success=False)

@@ -89,7 +89,7 @@ class PrefixCache:
                     self._saver.save(holding._replace(is_idle=True))
             self.snapshots.finish_chores()
 
-    def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: bool) -> bool:
+    def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: str) -> bool:
         """Whether a lasting prompt has reached the disk yet. Raises if it will not."""
         snapshots = self.snapshots
         if not snapshots.disk:
@@ -108,7 +108,7 @@ class PrefixCache:
             cause = snapshots.disk.fault or "it was cleared or evicted meanwhile"
             raise PunaError(f"it could not be saved: {cause}")
         if pin:
-            snapshots.pin(match.path[-1])
+            snapshots.pin(match.path[-1], pin)
         return True
 
     def distrust(self, job: Job) -> None:

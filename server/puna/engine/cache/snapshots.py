@@ -74,7 +74,7 @@ class Snapshots:
         for node in path:
             self._write(node)
 
-    def pin(self, node: Node, label: str = "pin") -> None:
+    def pin(self, node: Node, label: str) -> None:
         """Raises if one of its files has vanished, which the index then knows too."""
         assert self.disk
         path = [node]
@@ -96,8 +96,10 @@ class Snapshots:
             return None
         now = time.time()
         if now >= self._next_expiry_at:
-            self._next_expiry_at = now + expiry_interval(self.expiry)
             nodes = list(self.tree.nodes.values())
+            ends = (node.used_at + self.expiry - now for node in nodes)
+            wait = min((each for each in ends if each > 0), default=self.expiry)
+            self._next_expiry_at = now + max(wait, expiry_interval(self.expiry) / 10)
             for node in expired(nodes, now - self.expiry):
                 self.discard(node)
             for node in nodes:  # The front may have taken its pin away, and removed its file.
