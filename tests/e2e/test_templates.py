@@ -206,7 +206,10 @@ def test_many_runaway_requests_hold_up_no_other_model(server, hello):
 def test_a_template_may_look_back_from_each_message_of_a_long_chat(server):
     source = (
         "{% for m in messages %}{% for other in messages[:loop.index0] %}"
-        "{% if other.role == 'tool' %}!{% endif %}{% endfor %}{{ m.content }}{% endfor %}"
+        "{% if other.role == 'tool' %}!{% endif %}{% endfor %}"
+        "{% set n = namespace(found=false) %}{% for i in range(messages | length) %}"
+        "{% if not n.found %}{% set n.found = true %}{% endif %}{% endfor %}"
+        "{{ m.content }}{% endfor %}"
     )
     model = server.create(gguf={"chat_template": source})
     messages = [user("x"), assistant("y")] * 700 + [user("z")]
@@ -265,7 +268,8 @@ def test_a_long_chat_loses_its_oldest_turns_and_says_so(server, narrow):
 
 def test_most_turns_of_a_chat_that_is_being_cut_come_from_the_cache(server, narrow):
     replies = [server.chat(narrow, *long_chat(turns)) for turns in range(40, 80)]
-    hits = [r["prompt_eval_cached_count"] > r["prompt_eval_count"] - 60 for r in replies]
+    # This template has no end token, so reuse ends at a multiple of 32 tokens.
+    hits = [r["prompt_eval_cached_count"] > r["prompt_eval_count"] - 60 - 32 for r in replies]
     assert sum(hits) >= 30
 
 
