@@ -208,3 +208,21 @@ def test_an_adapter_for_another_model_is_refused_at_create(server, seer, folder)
     error = server.error(400, "/api/create", model="bad", adapters=adapters, **{"from": seer})
     assert error == "adapters: the adapter is for gemma2 models, and this one is llama"
     assert "bad:latest" not in server.names()
+
+
+def test_a_saved_chat_keeps_its_images_thinking_and_calls(server, seer, folder):
+    call = {"id": "call_1", "function": {"index": 0, "name": "zoom", "arguments": {"by": 2}}}
+    chat = [
+        showing("What?") | {"images": [CAT]},
+        assistant("Wait") | {"thinking": "Hm", "tool_calls": [call]},
+        {"role": "tool", "content": "A cat", "tool_name": "zoom", "tool_call_id": "call_1"},
+    ]
+    server.call("/api/create", model="saved", messages=chat, **{"from": seer})
+    server.call("/api/create", model="saved-heir", **{"from": "saved"})
+    assert server.call("/api/show", model="saved-heir")["messages"] == chat
+    resumed = server.chat("saved-heir", user("Why?"), **SHORT)
+    whole = server.chat(seer, *chat, user("Why?"), **SHORT)
+    assert resumed["prompt_eval_count"] == whole["prompt_eval_count"] > IMAGE_TOKENS
+    files = uploaded(server, folder / "model.gguf")
+    server.call("/api/create", model="blind", files=files, template=BRACKETS, messages=chat)
+    assert "own messages are left out" in server.chat("blind", user("Why?"), **SHORT)["warnings"][0]

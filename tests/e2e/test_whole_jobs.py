@@ -64,7 +64,8 @@ def test_a_model_in_ollamas_dialect_is_quantised_and_answers_alike(server):
 
     lines = server.stream("/api/create", model="small", quantize="q8_0", **{"from": "gemma"})
     assert lines[-1] == {"status": "success"}
-    assert any("vision tower" in line["status"] for line in lines)
+    assert any("were translated" in line["status"] for line in lines)
+    assert "vision" in server.call("/api/show", model="small")["capabilities"]
     assert server.call("/api/show", model="small")["details"]["quantization_level"] == "Q8_0"
     assert top_logprobs("small") == pytest.approx(top_logprobs("gemma"), abs=0.2)
     assert list(server.folder.glob("models/.puna-scratch*")) == []

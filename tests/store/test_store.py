@@ -19,7 +19,7 @@ from puna.store import claims
 from puna.store.manifests import WEIGHTS, Layer, Manifest, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.types import Message
+from puna.types import Message, ToolCall
 from tests.registry.fake_registry import digest_of
 
 name = ModelName.parse
@@ -61,9 +61,12 @@ def test_any_text_is_refused_or_names_a_file_four_folders_into_the_store(text):
 @pytest.mark.parametrize("template", ["{{ .Prompt }}", "{% for m in messages %}{% endfor %}"])
 def test_a_recipe_comes_back_whole(store, template):
     files = [weights(store), Layer("application/x-unknown", store.blobs.add(b"?"), 1)]
-    written = Recipe(
-        files, {}, template, "Sé breve.\r\n", ["A", "B"], {"stop": ["x"]}, [Message("user", "Hi")]
-    )
+    messages = [
+        Message("user", "Hi", images=(b"\x89PNG",)),
+        Message("assistant", "", "Hm", (ToolCall("look", {"at": [1]}, "call_1", 1),)),
+        Message("tool", "A cat", tool_name="look", tool_call_id="call_1"),
+    ]
+    written = Recipe(files, {}, template, "Sé breve.\r\n", ["A", "B"], {"stop": ["x"]}, messages)
     store.write(name("m"), written)
     read = store.read(name("M:Latest"))
     read.recipe.config = {}

@@ -157,11 +157,18 @@ class Catalog:
         sight = find_sight(stored.recipe, header, weights, self._store.blobs)
         adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
+        warnings = [repair.warning for repair in repairs]
+        messages = stored.recipe.messages
+        if any(each.images for each in messages) and (not sight.projector or sight.takes_one_image):
+            reason = sight.lack or "its projector takes only one"
+            warnings.append(f"The images in the model's own messages are left out, as {reason}.")
+            texts = [replace(each, images=()) for each in messages]
+            stored = replace(stored, recipe=replace(stored.recipe, messages=texts))
         return Model(
             stored,
             header,
             replace(weights, projector=sight.projector),
-            [repair.warning for repair in repairs],
+            warnings,
             frozenset(token for token in listed if isinstance(token, int)),
             dialect,
             sight,

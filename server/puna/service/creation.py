@@ -5,13 +5,17 @@ import hashlib
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from puna.chat.templates import Template
 from puna.config import Settings
+from puna.disk.digests import digest_of_file
 from puna.disk.file_names import relative_path
 from puna.disk.scratch import sweep_scratch
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
+from puna.images import check_images
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import conversion_in
 from puna.service.sources import (
@@ -25,8 +29,9 @@ from puna.service.sources import (
 from puna.service.templating import Templating
 from puna.service.translating import passing_translation
 from puna.store.descriptions import describe_weights
+from puna.store.dialects import PROJECTOR_SUFFIX
 from puna.store.gguf_header import Header, read_header
-from puna.store.manifests import WEIGHTS, Layer, Recipe
+from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.registry.faults import RefusalError, UnreachableError
@@ -39,7 +44,7 @@ _NO_TEMPLATE = (
 )
 _TRANSLATED = (
     "these weights are in Ollama's layout for {}, so they were translated to llama.cpp's before "
-    "quantising, which leaves out any vision tower"
+    "quantising"
 )
 
 
@@ -86,16 +91,20 @@ class Creator:
         quantize = source.quantization_left(creation.quantize)
         recipe = await self._amended(source.recipe, creation)
         warnings = [*source.warnings, *unknown_options(creation.parameters)]
-        if any(message.images for message in creation.messages):
-            warnings.append("a model stores only the text of its messages, and not their images")
+        if images := [image for message in creation.messages for image in message.images]:
+            with _blaming("messages"):
+                await asyncio.to_thread(check_images, images)
         async with AsyncExitStack() as stack:
             if creation.base:
                 stack.enter_context(self._blaming_loss_of(creation.base, recipe.files))
-            made = None
+            made, projector = None, None
             if quantize and (dialect := source.dialect_to_translate()):
-                path = await stack.enter_async_context(
-                    passing_translation(str(name), source.parts[0].path, self._settings.models)
+                translation = partial(
+                    passing_translation, str(name), source.parts[0].path, self._settings.models
                 )
+                if source.has_tower_to_translate(dialect):
+                    projector = await stack.enter_async_context(translation(PROJECTOR_SUFFIX))
+                path = await stack.enter_async_context(translation())
                 source = replace(source, parts=[await asyncio.to_thread(read_header, path)])
                 warnings.append(_TRANSLATED.format(dialect.family))
             if weights := source.to_convert(quantize):
@@ -117,7 +126,7 @@ class Creator:
             for warning in warnings:
                 yield Progress(f"warning: {warning}")
             yield Progress("writing manifest")
-            await asyncio.to_thread(self._write, name, recipe, made)
+            await asyncio.to_thread(self._write, name, recipe, made, projector)
             if made:
                 await asyncio.to_thread(self._store.retire, creation.files.values())
         yield Progress("success")
@@ -186,10 +195,16 @@ class Creator:
                 "meanwhile; pull or create it again"
             ) from None
 
-    def _write(self, name: ModelName, recipe: Recipe, made: MadeWeights | None) -> None:
+    def _write(
+        self, name: ModelName, recipe: Recipe, made: MadeWeights | None, projector: Path | None
+    ) -> None:
         # One step, so that a client that leaves now cannot leave a blob without its manifest.
         if made:
             self._store.adopt(made.path, made.digest)
+        if projector:
+            layer = Layer(PROJECTOR, digest_of_file(projector), projector.stat().st_size)
+            self._store.adopt(projector, layer.digest)
+            recipe = replace(recipe, files=[*recipe.files, layer])
         self._store.write(name, recipe)
 
 

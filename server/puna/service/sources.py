@@ -51,6 +51,13 @@ class Source:
             raise ModelFileError(f"quantize: {dialect.refusal}")
         return dialect
 
+    def has_tower_to_translate(self, dialect: Dialect) -> bool:
+        """Whether its only projector is among its weights."""
+        header = self.parts[0]
+        has_tower = f"{header.architecture}.vision.block_count" in header.metadata
+        can_translate = bool(dialect.translation and dialect.translation.projector)
+        return has_tower and can_translate and not self.recipe.file(PROJECTOR)
+
     def quantization_left(self, asked: str) -> str:
         """Empty if the weights have that type already."""
         if not (asked and self.parts):

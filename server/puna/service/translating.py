@@ -107,10 +107,12 @@ class Translator:
 
 
 @contextlib.asynccontextmanager
-async def passing_translation(name: str, source: Path, store_root: Path) -> AsyncIterator[Path]:
-    """A translation to make other weights from, which goes when the block ends."""
+async def passing_translation(
+    name: str, source: Path, store_root: Path, suffix: str = ".gguf"
+) -> AsyncIterator[Path]:
+    """A translation to make a model from, which goes when the block ends."""
     async with large_scratch_in(store_root) as scratch:
-        destination = scratch / "translation.gguf"
+        destination = scratch / f"translation{suffix}"
         try:
             await _run_child(name, source, destination)
         except PunaError as error:

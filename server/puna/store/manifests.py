@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from puna.errors import PunaError
+from puna.errors import BadRequestError, PunaError
 from puna.store.blobs import Blobs, parse_digest
+from puna.store.messages import message_from_json, message_to_json
 from puna.store.names import ModelName
 from puna.store.stamps import Stamp
 from puna.types import Message
@@ -162,10 +163,7 @@ def read_recipe(manifest: Manifest, blobs: Blobs) -> Recipe:
         elif layer.media_type == _PARAMETERS:
             recipe.parameters |= json.loads(text(layer)) or {}
         elif layer.media_type == _MESSAGES:
-            recipe.messages += [
-                Message(entry["role"].lower(), entry.get("content") or "")
-                for entry in json.loads(text(layer)) or ()
-            ]
+            recipe.messages += map(message_from_json, json.loads(text(layer)) or ())
         elif layer.media_type == WEIGHTS_PATH:
             recipe.in_place = Path(os.fsdecode(read_small(blobs.path(layer.digest))))
         else:
@@ -179,7 +177,7 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
     def add(media_type: str, data: bytes) -> Layer:
         return Layer(media_type, blobs.add(data), len(data))
 
-    messages = [{"role": message.role, "content": message.content} for message in recipe.messages]
+    messages = list(map(message_to_json, recipe.messages))
     contents = [
         (WEIGHTS_PATH, os.fsencode(recipe.in_place or "")),
         (_JINJA_TEMPLATE if "{%" in recipe.template else _TEMPLATE, recipe.template.encode()),
@@ -188,6 +186,10 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
         (_PARAMETERS, compact_json(recipe.parameters) if recipe.parameters else b""),
         (_MESSAGES, compact_json(messages) if messages else b""),
     ]
+    if any(len(data) > _LARGEST_TEXT for _, data in contents):
+        raise BadRequestError(
+            f"a model's messages, or any of its texts, may take at most {_LARGEST_TEXT >> 20} MiB"
+        )
     layers = recipe.files + [add(media_type, data) for media_type, data in contents if data]
     config = recipe.config | {
         "architecture": GOARCH,

@@ -13,6 +13,7 @@ from puna.service.pooling import find_pooling
 from puna.store.blobs import Blobs
 from puna.store.gguf_header import Array, Header, read_header
 from puna.store.manifests import PROJECTOR, WEIGHTS
+from puna.store.messages import message_to_json
 from puna.store.modelfile import Modelfile, format_parameters, write_modelfile
 from puna.store.models import StoredModel
 
@@ -40,7 +41,7 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
     optional = {
         "system": recipe.system,
         "license": "\n".join(recipe.licenses),
-        "messages": [{"role": each.role, "content": each.content} for each in recipe.messages],
+        "messages": list(map(message_to_json, recipe.messages)),
         "parameters": format_parameters(recipe.parameters),
         **{key: recipe.config.get(key) for key in ("renderer", "parser", "requires")},
         "warnings": _file_warnings(model) + warnings,
