@@ -236,14 +236,14 @@ def test_two_long_templates_that_loop_are_cut_off_within_two_seconds_in_all(serv
     assert cpu_seconds(server) - before < 2
 
 
-def test_a_system_message_that_the_template_leaves_out_is_a_warning(server):
+def test_a_system_message_that_a_go_template_leaves_out_is_a_warning(server):
     source = (
-        "{% for m in messages if m.role != 'system' or m == messages[0] %}"
-        "{{ m.content }};{% endfor %}"
+        '{{ range $i, $m := .Messages }}{{ if or (ne .Role "system") (eq $i 0) }}'
+        "{{ .Content }};{{ end }}{{ end }}"
     )
-    model = server.create(gguf={"chat_template": source})
+    model = server.create(template=source)
     assert "warnings" not in server.chat(model, system("One"), user("Hi"))
-    (warning,) = server.chat(model, system("One"), system("Two"), user("Hi"))["warnings"]
+    (warning,) = server.chat(model, system("One"), user("Hi"), system("Two"))["warnings"]
     assert "left out a system message" in warning
 
 

@@ -25,13 +25,13 @@ class Choice:
 
     def warnings(self, *, has_system: bool) -> list[str]:
         warnings = [self.fallback] if self.fallback else []
-        if has_system and self.traits.drops_system:
+        if has_system and self.traits.drops_system and not self.template.is_jinja:
             warnings.append("The template has no place for a system prompt, so it is left out.")
         return warnings
 
     def lost_systems(self, systems: list[str], prompt: PromptText) -> list[str]:
-        """A warning if a template that keeps only some system messages left out one of these."""
-        if not self.traits.drops_some_systems:
+        """A warning if a Go template that keeps only some system messages left out one of these."""
+        if self.template.is_jinja or not self.traits.drops_some_systems:
             return []
         text = str(prompt)
         if all(system.strip() in text for system in dict.fromkeys(systems)):
@@ -81,6 +81,7 @@ async def choose(
         return Choices(usual, Choice(gguf, usable, reason) if usable else None)
     if usable:
         return Choices(Choice(gguf, usable, "the Modelfile has no TEMPLATE, and the GGUF's works"))
+    chatml = Traits(drops_calls=True)
     if traits:
-        return Choices(Choice(CHATML, Traits(), f"the GGUF's is broken ({traits.fault})"))
-    return Choices(Choice(CHATML, Traits(), "the model has no chat template", is_base_model=True))
+        return Choices(Choice(CHATML, chatml, f"the GGUF's is broken ({traits.fault})"))
+    return Choices(Choice(CHATML, chatml, "the model has no chat template", is_base_model=True))

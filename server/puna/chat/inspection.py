@@ -19,6 +19,8 @@ _ANSWER = Message("assistant", "Zq answer")
 _FOLLOW_UP = Message("user", "Zq second question")
 _THOUGHT = "Zq thought"
 _CALLS = (ToolCall("zq_lookup", {"key": "Zq one"}), ToolCall("zq_lookup", {"key": "Zq two"}))
+_CALLER = Message("assistant", tool_calls=_CALLS[:1])
+_RESULT = Message("tool", "Zq result", tool_name="zq_lookup")
 _TOOL = {
     "type": "function",
     "function": {
@@ -67,11 +69,15 @@ def inspect(template: Template) -> Traits:
         return Traits(faults[0] if faults else "the template drops the user's text", capabilities)
     crowded = sample(_SYSTEM, _SECOND_SYSTEM, _QUESTION, _ANSWER, _LATE_SYSTEM, _FOLLOW_UP)
     keeps_all = all(rule.content in crowded for rule in (_SYSTEM, _SECOND_SYSTEM, _LATE_SYSTEM))
+    tool_turn = sample(_QUESTION, _CALLER, _RESULT)
     return Traits(
         capabilities=capabilities,
         drops_system=bool(chat) and _SYSTEM.content not in chat,
         drops_some_systems=_SYSTEM.content in chat and not keeps_all,
         drops_history=bool(chat) and _ANSWER.content not in chat,
+        drops_calls=bool(tool_turn) and "Zq one" not in tool_turn,
+        drops_results=bool(tool_turn) and _RESULT.content not in tool_turn,
+        reads_go_messages=isinstance(program, GoTemplate) and "messages" in program.names,
     )
 
 

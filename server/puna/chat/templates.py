@@ -25,6 +25,9 @@ class Traits:
     drops_system: bool = False
     drops_some_systems: bool = False  # it takes one, but not several or a late one
     drops_history: bool = False
+    drops_calls: bool = False  # of earlier turns, in a chat that offers no tools
+    drops_results: bool = False  # likewise
+    reads_go_messages: bool = False  # It is a Go template that goes through `.Messages` itself.
     is_provisional: bool = False  # The samples ran out of time or memory, and may not next time.
 
 

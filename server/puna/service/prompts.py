@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from puna.chat.choice import Choice
+from puna.chat.placing import Placing
 from puna.chat.rendering import Rendered
-from puna.chat.replies.described import with_tools_described
 from puna.chat.replies.formats import ReplyFormat
 from puna.chat.replies.leads import call_marker
 from puna.chat.replies.schemas import tools_by_name
@@ -208,10 +207,8 @@ class PromptBuilder:
         return Prompt(made.text, made.tokens, warnings, images=made.images)
 
     async def _from_template(self, script: Script, binding: Binding) -> Prompt:
-        conversation, adapt = script.conversation, None
-        if script.describes_tools:
-            takes_system = not script.choice.traits.drops_system
-            adapt = partial(with_tools_described, takes_system=takes_system)
+        conversation, choice = script.conversation, script.choice
+        adapt = Placing.of(conversation, choice.template, choice.traits, script.describes_tools)
 
         async def make(messages: Messages) -> Prompt:
             candidate = self.pictures.mark(replace(conversation, messages=messages))
@@ -224,7 +221,7 @@ class PromptBuilder:
             prompt = await make(conversation.messages)
         systems = [each.content for each in conversation.messages if each.role == "system"]
         prompt.warnings[:0] = script.choice.warnings(has_system=bool(systems))
-        prompt.warnings += script.choice.lost_systems(systems, prompt.text)
+        prompt.warnings += script.choice.lost_systems(systems, prompt.text) + adapt.warnings
         return prompt
 
     async def _fit(self, chat: RenderedChat) -> Prompt:

@@ -23,13 +23,18 @@ def with_tools_described(conversation: Conversation, *, takes_system: bool) -> C
         messages[place] = replace(messages[place], content=content)
     else:
         messages.insert(0, Message(role, instruction))
-    return replace(conversation, messages=tuple(map(_as_text, messages)), tools=())
+    plain = (calls_as_text(result_as_text(message)) for message in messages)
+    return replace(conversation, messages=tuple(plain), tools=())
 
 
-def _as_text(message: Message) -> Message:
-    if message.role == "tool":
-        content = f"Result of {message.tool_name or 'the call'}:\n{message.content}"
-        return Message("user", content, images=message.images)
+def result_as_text(message: Message) -> Message:
+    if message.role != "tool":
+        return message
+    content = f"Result of {message.tool_name or 'the call'}:\n{message.content}"
+    return Message("user", content, images=message.images)
+
+
+def calls_as_text(message: Message) -> Message:
     calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls)
     content = "\n".join(filter(None, (message.content, *calls)))
     return replace(message, content=content, tool_calls=())
