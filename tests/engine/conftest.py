@@ -45,6 +45,7 @@ class Bench:
         cells=2048,
         ceiling=0,
         slots=8,
+        threads=1,
         flash_attention=None,
         cache_type="f16",
         ram=0,
@@ -56,7 +57,7 @@ class Bench:
             cells=cells,
             slots=slots,
             batch_size=512,
-            threads=1,
+            threads=threads,
             flash_attention=flash_attention,
             cache_type=cache_type,
         )

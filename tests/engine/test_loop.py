@@ -3,7 +3,9 @@
 import random
 
 import pytest
+from llama_cpp import llama_cpp
 
+from puna.llama.headroom import Headroom
 from puna.llama.pulse import has_beaten
 from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 
@@ -126,13 +128,14 @@ def test_a_cancelled_request_gives_its_slot_to_the_next_in_one_step(new_engine):
 
 
 def test_num_thread_holds_only_while_every_running_request_sets_it(new_engine, monkeypatch):
-    engine, asked = new_engine(), []
-    monkeypatch.setattr(engine.context, "use_threads", asked.append)
+    engine, used = new_engine(threads=4), []
+    monkeypatch.setattr(Headroom, "threads_at", lambda *_: 3)
+    monkeypatch.setattr(llama_cpp, "llama_set_n_threads", lambda _, count, __: used.append(count))
     engine.submit(prompt(0, 5), 2)
-    engine.submit(prompt(1, 5), 3, request={"threads": 4})
+    engine.submit(prompt(1, 5), 3, request={"threads": 2})
     engine.submit(prompt(2, 5), 4, request={"threads": 1})
     engine.drain()
-    assert asked == [None, None, 4, 1]
+    assert used == [3, 3, 2, 1]
 
 
 def test_a_batch_shows_other_threads_that_it_advances(new_engine):

@@ -112,7 +112,8 @@ class Engine:
             return
         if plan.starved:
             self._emit(self._starve(plan.starved))
-        self._context.use_threads(self._threads())
+        running = [self._replies[job.id].request for job in self.scheduler.running]
+        self._context.use_threads([request.threads for request in running])
         for batch in plan.batches:
             is_sound = self._run(batch)
             # Before the next batch, or a wrong guess could move a sliding window on for good.
@@ -130,11 +131,6 @@ class Engine:
         self.cache.welcome(job)
         if job.is_restoring or job.spans:
             self._replies[job.id].start()
-
-    def _threads(self) -> int | None:
-        """A step serves every running job, so `num_thread` holds only if all of them set it."""
-        asked = [self._replies[job.id].request.threads or 0 for job in self.scheduler.running]
-        return max(asked) if asked and all(asked) else None
 
     def _adapters_in_use(self) -> set[Adapter]:
         wanted = (reply.job.adapters for reply in self._replies.values())

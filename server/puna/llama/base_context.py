@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Sequence
 
 from llama_cpp import llama_cpp as lib
 
@@ -41,9 +42,10 @@ class BaseContext:
         params.no_perf = True
         take_pulse_of(params)
 
-    def use_threads(self, threads: int | None) -> None:
-        """None for as many as there is room for."""
-        self._asked_threads = threads
+    def use_threads(self, asked: Sequence[int | None]) -> None:
+        """Takes each running request's `num_thread`, which must slow no request that has none."""
+        counts = [count or 0 for count in asked]
+        self._asked_threads = max(counts) if counts and all(counts) else None
 
     def use_adapters(self, adapters: tuple[Adapter, ...]) -> None:
         """For the batches that follow. The model must have loaded them."""

@@ -50,7 +50,7 @@ class Scorer:
         self.context = context
         self._assignment = assignment
         self._threads = threads
-        context.use_threads(threads)
+        context.use_threads([threads])
         self._pool = ThreadPoolExecutor(threads)
         self._left = assignment.chunks
         self._position = 0

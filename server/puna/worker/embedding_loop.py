@@ -90,7 +90,7 @@ class EmbeddingLoop:
             self._read_for_a_while()
             if batch := self._packer.next_batch():
                 request = self._jobs[batch[0].job].request
-                self._context.use_threads(request.threads)
+                self._context.use_threads([job.request.threads for job in self._jobs.values()])
                 self._context.use_adapters(request.adapters)
                 self._compute(batch)
 
