@@ -54,12 +54,15 @@ def test_a_pin_is_computed_again_under_a_new_key_without_any_request(new_server)
     length = warm(server, create(server, "tiny"))
     stop(server)
     before = files(server, "*.pin")
+    (server.folder / "home/pins/v1/torn.json").write_text('{"text": "secret')
     server = new_server(OLLAMA_KV_CACHE_TYPE="q8_0")
     assert ("tiny", True) in listed(server)
+    assert "torn.json cannot be read" in server.log
     assert eventually(lambda: "unloading tiny" in server.log)
     assert len(files(server, "*.pin") - before) == len(files(server, "*.pin")) == 1
     assert cached(server, "tiny") == length
     assert server.log.count("computing a pinned prompt") == 1
+    assert server.log.count("saved with other settings or another version") == 1
 
 
 def test_a_pin_follows_its_name_to_other_weights_and_templates_and_goes_with_it(server):

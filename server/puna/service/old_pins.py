@@ -97,6 +97,7 @@ class OldPins:
             origin = await asyncio.to_thread(Origin.of, model, self.settings)
             pin = Pin(origin, role, text, old.used_at, len(old.tokens), is_inherited=index > 0)
             await self.pins.add(pin)
+            log.info("%s: a pin has left its old snapshots, and will be computed again", model.name)
 
     async def _require_gone(self, name: str) -> None:
         with suppress(NotFoundError):

@@ -37,6 +37,7 @@ from puna.worker.messages import Weights
 log = logging.getLogger(__name__)
 
 _Task = tuple[str, str]  # the id of a pin, and the digest of its model
+_BACKGROUND_CHUNK = 64  # tokens in a step, which is the longest that a new request waits
 
 
 class PinningGenerator(Generator):
@@ -99,10 +100,11 @@ class PinningGenerator(Generator):
     def tend(self, models: Mapping[str, StoredModel]) -> None:
         """Start on the next pin if the server is idle. `models` has the pins' models, by name."""
         residents = self._pool.residents
-        if any(resident.is_closed for resident in residents):  # Another model needs the place.
-            self.give_way()
+        in_use = [resident for resident in residents if resident.users]
+        if len(in_use) > 1 or any(resident.is_closed for resident in in_use):
+            self.give_way()  # Requests to embed or to measure do not pass through `prepare`.
         is_working = self._background and not self._background.done()
-        is_busy = is_working or self._arriving or any(resident.users for resident in residents)
+        is_busy = is_working or self._arriving or in_use
         if is_busy or not self._settings.cache_disk:
             return
         for pin_id, pin in self._pins.by_id.items():
@@ -189,12 +191,13 @@ class PinningGenerator(Generator):
         longest = longest_context(model.header, merge_options(model.recipe.parameters, {}))
         warmer = Warmer(model, worker, self._templating, longest or 2**31 - 1)
         prefixes = await warmer.plan(pin.text, pin.role)
+        chunk_limit = _BACKGROUND_CHUNK if asyncio.current_task() is self._background else None
         for prefix in prefixes:
             with suppress(PunaError):
                 await warmer.keep(prefix, pin=True)
                 continue
             log.info("%s: computing a pinned prompt of %d tokens again", model.name, prefix.length)
-            async with aclosing(warmer.compute(prefix)) as steps:
+            async with aclosing(warmer.compute(prefix, chunk_limit)) as steps:
                 async for _ in steps:
                     pass
             await warmer.keep(prefix, pin=True)

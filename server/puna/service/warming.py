@@ -78,9 +78,13 @@ class Warmer:
                 trimmed_length = min(trimmed_length, _common_length(tokens, trimmed))
         return Prefix(tokens[: length + 1], trimmed_length)
 
-    async def compute(self, prefix: Prefix) -> AsyncGenerator[Progress]:
+    async def compute(
+        self, prefix: Prefix, chunk_limit: int | None = None
+    ) -> AsyncGenerator[Progress]:
         for tokens in prefix.prompts:
-            generation = Generation(tokens, 1, is_lasting=True, adapters=self.model.adapters)
+            generation = Generation(
+                tokens, 1, chunk_limit=chunk_limit, is_lasting=True, adapters=self.model.adapters
+            )
             with self.worker.generate(generation, lambda: None) as events:
                 while True:
                     try:

@@ -62,7 +62,7 @@ def migrate(done: Collection[str], home: Path) -> list[OldPin]:
             log.warning("the saved prompts in %s stay for now: %s", folder, error)
     with suppress(OSError):
         root.rmdir()
-    if size:
+    if size and not done:
         log.info("removed %s of snapshots in an earlier format from %s", readable(size), root)
     return pins
 

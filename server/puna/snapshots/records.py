@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from pydantic import TypeAdapter
 
 from puna.disk.drafts import draft_in, remove_abandoned_drafts
+from puna.errors import PunaError
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Records(Generic[Record]):
             try:
                 record = TypeAdapter(self._kind).validate_python(json.loads(path.read_bytes()))
                 records[record.id] = record
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, PunaError) as error:
                 # The message of a ValueError could quote a user's text.
                 cause = error.strerror if isinstance(error, OSError) else "it is damaged"
                 log.warning("%s cannot be read, and is passed over: %s", path, cause)

@@ -28,7 +28,11 @@ class Disk:
         entries = self._shelf.scan()
         _, evicted = self._shelf.make_room(0, self._limit)  # the limit may have been lowered
         gone = set(evicted)
-        own = [e for e in entries if e.path.parent == self._folder and e.block.name not in gone]
+        entries = [entry for entry in entries if entry.block.name not in gone]
+        own = [entry for entry in entries if entry.path.parent == self._folder]
+        weights = self._folder.name.partition("-")[0]
+        if not own and any(e.path.parent.name.startswith(weights) for e in entries):
+            report("prompts saved with other settings or another version are left to expire")
         return sorted(own, key=lambda entry: entry.block.start)
 
     def read(self, name: str) -> Future[Contents | None]:
