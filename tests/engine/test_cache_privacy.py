@@ -128,3 +128,19 @@ def test_an_expired_prompt_is_neither_reused_from_its_slot_nor_saved(new_engine,
     assert [cached(engine, KNOWN), cached(engine, KNOWN)] == [0, 0]
     engine.engine.cache.flush()
     assert not list(tmp_path.glob("cache/**/*.kv"))
+
+
+@every_architecture
+@pytest.mark.parametrize("ending", [[], [7], [7, 8]])
+def test_a_guess_of_all_but_the_last_token_looks_like_a_wrong_one(stored, architecture, ending):
+    def counts(guess):
+        engine = stored(architecture, ([*KNOWN, 40, 41], {}))
+        return [cached(engine, [*KNOWN, guess, *ending]) for _ in range(2)]
+
+    assert counts(40) == counts(50)
+
+
+def test_a_whole_match_computes_one_token_though_a_slot_has_nearly_as_much(stored):
+    tokens = KNOWN[:292]
+    engine = stored("llama", (tokens, {}))
+    assert [cached(engine, each) for each in ([*tokens[:-1], 7], tokens)] == [288, 291]

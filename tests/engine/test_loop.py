@@ -7,6 +7,7 @@ from llama_cpp import llama_cpp
 
 from puna.llama.headroom import Headroom
 from puna.llama.pulse import has_beaten
+from puna.types import ContextLimit, Shift
 from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 
 NO_POISON = {"logit_bias": ((POISON, -1e9),)}
@@ -145,3 +146,22 @@ def test_a_batch_shows_other_threads_that_it_advances(new_engine):
         assert not has_beaten()
         engine.run(prompt(length, length), 1)
         assert has_beaten()
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_reply_keeps_its_turn_across_a_context_shift(new_engine, is_cancelled):
+    engine = new_engine(slots=1)
+    limit = ContextLimit(42, "key")
+    first = engine.submit(prompt(1, 40), 6, request={"context_limit": limit})
+    second = engine.submit(prompt(2, 10), 2)
+    engine.drain()
+    assert (first.finish, second.finish) == (None, None)
+    if is_cancelled:
+        engine.engine.cancel(0)
+    else:
+        engine.engine.shift(Shift("key", prompt(3, 10)))
+        while not first.finish:
+            engine.engine.step()
+        assert (first.finish.eval_count, second.finish) == (6, None)
+    engine.drain()
+    assert second.finish.eval_count == 2

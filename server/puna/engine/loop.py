@@ -70,7 +70,7 @@ class Engine:
         """Does nothing if the reply was cancelled meanwhile, or is another replica's."""
         for request_id, reply in list(self._paused.items()):
             if (limit := reply.request.context_limit) and limit.key == shift.key:
-                del self._paused[request_id]
+                self._unpause(request_id)
                 if shift.prompt:
                     reply.shift(shift.prompt)
                     self.submit(reply, patches)
@@ -78,7 +78,7 @@ class Engine:
                     self._emit([(request_id, event) for event in reply.finish("length")])
 
     def cancel(self, request_id: int) -> Spent | None:
-        if not (reply := self._replies.get(request_id) or self._paused.pop(request_id, None)):
+        if not (reply := self._replies.get(request_id) or self._unpause(request_id)):
             return None
         job, first = reply.job, reply.first_job
         held = self.scheduler.computed(job) if job in self.scheduler.running else 0
@@ -123,6 +123,11 @@ class Engine:
         self.cache.restore(may_wait=not plan.batches)
         self._sync()
         self._encoder.work(may_wait=not plan.batches)
+
+    def _unpause(self, request_id: int) -> Reply | None:
+        reply = self._paused.pop(request_id, None)
+        self.scheduler.reserved = len(self._paused)
+        return reply
 
     def _welcome(self, job: Job) -> None:
         patches = self._encoder.patches(job).items()
@@ -199,6 +204,7 @@ class Engine:
         self.scheduler.drop_wrong_guesses(run)
         if isinstance(ending, ContextFull):
             self._paused[job.id] = reply
+            self.scheduler.reserved = len(self._paused)
         if ending:
             self._end(job)
         elif not self._context.model.is_recurrent:  # which could not take a wrong guess back

@@ -46,13 +46,18 @@ class Scheduler:
         self._can_spill = can_spill
         # These would only be put aside again, so they and all behind them wait for a job to end.
         self._crowded_out: set[Job] = set()
+        self.reserved = 0  # This many idle slots are kept for replies that will go on in a moment.
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting)
+        return bool(self.running or (self.waiting and self._free_slots))
 
     def add(self, job: Job) -> None:
-        self.waiting.append(job)
+        """A reply that is under way goes before the jobs that have not started."""
+        if job.generated:
+            self.waiting.appendleft(job)
+        else:
+            self.waiting.append(job)
 
     def remove(self, job: Job, *, keep: bool = True) -> None:
         """End a job. What it computed stays for later prompts, unless `keep` is false."""
@@ -84,12 +89,12 @@ class Scheduler:
 
     def admit(self, oldest_position: Callable[[int], int]) -> list[Job]:
         """Give slots to waiting jobs. `oldest_position` is the first that a slot still has."""
-        if not self.waiting or not self._idle or self._crowded_out:
+        if not self.waiting or not self._free_slots or self._crowded_out:
             return []
         oldest = [oldest_position(slot) for slot in range(len(self._latest))]
         admitted = []
         # A job that waits for a prefix keeps its turn: no job behind it can use up its slot.
-        for job in list(islice(self.waiting, len(self._idle))):
+        for job in list(islice(self.waiting, self._free_slots)):
             if self.running and (job.alone or next(iter(self.running)).alone):
                 break
             if self._seat(job, oldest):
@@ -162,6 +167,10 @@ class Scheduler:
                 job.generated,
             )
         return states
+
+    @property
+    def _free_slots(self) -> int:
+        return len(self._idle) - self.reserved
 
     def _pending(self, job: Job) -> int:
         return len(job.tokens) - self.computed(job)

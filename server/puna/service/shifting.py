@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 from contextlib import suppress
-from dataclasses import replace
 
 from puna.errors import PunaError
 from puna.service.prompts import Prompt, PromptBuilder
@@ -29,14 +28,15 @@ class ContextShifter:
             self._task.cancel()
 
     async def _shift(self, reply_length: int) -> None:
-        shift = Shift(self.limit.key)
+        worker, key = self._builder.worker, self.limit.key
         try:
             if shorter := await self._builder.shorten(self.prompt, reply_length):
                 self.prompt = shorter
                 self.warnings += shorter.warnings
-                shift = replace(shift, prompt=shorter.tokens, images=shorter.images)
-        except PunaError as error:
+                await worker.shift(Shift(key, shorter.tokens, shorter.images))
+                return
+        except Exception as error:  # Whatever went wrong, the reply waits for an answer.
             # A warning is logged, and a template's error may quote the chat.
             self.warnings.append(f"Old turns could not be dropped ({type(error).__name__}).")
         with suppress(PunaError):  # If the worker has died, the reply ends with that.
-            await self._builder.worker.shift(shift)
+            await worker.shift(Shift(key))

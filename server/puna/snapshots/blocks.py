@@ -19,11 +19,12 @@ import xxhash
 BLOCK_TOKENS = 256
 TOKEN_BYTES = 4
 LASTING = 2**32 - 1  # as a stem: no later turn replaces the block
+ANY_TOKEN = 2**32 - 1
 PUBLIC = "0" * 32  # The owner of warmed text, which every client may reuse.
 
 _MAGIC = b"PUNAKV2\n"
 _CHECKSUM_BYTES = 16
-_FIELDS = struct.Struct(f"<16s16s{BLOCK_TOKENS // 8}sIIfQQHH")
+_FIELDS = struct.Struct(f"<16s16s{BLOCK_TOKENS // 8}sIIIfQQHH")
 _LONGEST_MODEL_NAME = 1024
 
 
@@ -49,6 +50,7 @@ class Block:
     model: str
     owner: str = PUBLIC
     prompt_ends: tuple[int, ...] = ()  # The positions in it at which a stored prompt ends.
+    next_token: int = ANY_TOKEN  # A checkpoint serves only the prompts that go on with this.
 
     @property
     def end(self) -> int:
@@ -73,8 +75,16 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def block_name(parent: str, start: int, tokens: bytes, is_checkpoint: bool, owner: str) -> str:
-    return digest((parent + owner).encode() + struct.pack("<I?", start, is_checkpoint) + tokens)
+def block_name(
+    parent: str,
+    start: int,
+    tokens: bytes,
+    is_checkpoint: bool,
+    owner: str,
+    next_token: int = ANY_TOKEN,
+) -> str:
+    numbers = struct.pack("<II?", start, next_token, is_checkpoint)
+    return digest((parent + owner).encode() + numbers + tokens)
 
 
 def write_block(file: BinaryIO, block: Block, contents: Contents) -> None:
@@ -89,19 +99,31 @@ def read_block(file: BinaryIO, name: str) -> Block:
     head = file.read(prefix_size + _FIELDS.size)
     if len(head) < prefix_size + _FIELDS.size or not head.startswith(_MAGIC):
         raise DamagedError("it is not a snapshot")
-    parent, owner, end_bits, start, stem, seconds, cells, state, model_size, tokens_size = (
-        _FIELDS.unpack_from(head, prefix_size)
+    parent, owner, end_bits, start, next_token, stem, seconds, *sizes = _FIELDS.unpack_from(
+        head, prefix_size
     )
+    cells, state, model_size, tokens_size = sizes
     model = file.read(min(model_size, _LONGEST_MODEL_NAME)).decode(errors="replace")
     tokens = file.read(tokens_size)
     bits = int.from_bytes(end_bits, "little")
     ends = tuple(start + bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1)
     block = Block(
-        name, parent.hex(), start, tokens, stem, seconds, cells, state, model, owner.hex(), ends
+        name,
+        parent.hex(),
+        start,
+        tokens,
+        stem,
+        seconds,
+        cells,
+        state,
+        model,
+        owner.hex(),
+        ends,
+        next_token,
     )
     if block.size != os.fstat(file.fileno()).st_size:
         raise DamagedError("it does not have the size that it states")
-    implied = block_name(block.parent, start, tokens, block.is_checkpoint, block.owner)
+    implied = block_name(block.parent, start, tokens, block.is_checkpoint, block.owner, next_token)
     if implied != name or not math.isfinite(seconds):
         raise DamagedError("its head is wrong, or it belongs to another model")
     return block
@@ -126,6 +148,7 @@ def _describe(block: Block) -> bytes:
         bytes.fromhex(block.owner),
         end_bits.to_bytes(BLOCK_TOKENS // 8, "little"),
         block.start,
+        block.next_token,
         block.stem,
         block.seconds,
         block.cells_size,

@@ -101,7 +101,7 @@ class PrefixCache:
         # With its last token, or the match could be a longer warmed text that starts the same.
         match = tree.public_prefix(pack(prompt))
         if self._needs_checkpoints:
-            match = tree.latest_checkpoint(pack(prompt[:-1]))
+            match = tree.latest_checkpoint(pack(prompt), len(prompt) - 1)
         if any(node.is_being_written for node in match.path):
             return False
         if match.position < len(prompt) - 1 or not all(node.is_on_disk for node in match.path):

@@ -44,19 +44,22 @@ class Restorer:
         if not self._is_all_or_nothing:
             match = tree.longest_prefix(pack(job.tokens), job.round_down)
             return match.up_to(job.boundary(min(match.position, limit)))
-        match = tree.latest_checkpoint(pack(job.tokens[:limit]))
+        match = tree.latest_checkpoint(pack(job.tokens), limit)
         while (boundary := job.boundary(match.position)) < match.position:
-            match = tree.latest_checkpoint(pack(job.tokens[:boundary]))
+            match = tree.latest_checkpoint(pack(job.tokens), boundary)
         return match
 
     def consider(self, job: Job) -> int:
         """Start to restore a job if that beats what its slot has. Gives where it will resume."""
         held = self._scheduler.computed(job)
-        if len(job.tokens) - held <= _WORTH_RESTORING:
+        last = len(job.tokens) - 1
+        if held >= last:
             return held
         match = self._best_match(job)
         start = 0 if self._is_all_or_nothing else held
-        if match.position - held < _WORTH_RESTORING + (held - start) // _COPIES_PER_COMPUTE:
+        # A whole match computes only its last token, however little that saves.
+        least = 1 if match.position == last else _WORTH_RESTORING
+        if match.position - held < least + (held - start) // _COPIES_PER_COMPUTE:
             return held
         self._snapshots.use(match.path)
         for node in match.path:

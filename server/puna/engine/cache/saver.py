@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.tree import Node
-from puna.engine.cache.turns import horizon_of, stem_of
+from puna.engine.cache.turns import horizon_of, next_token_of, stem_of
 from puna.engine.costs import Costs
 from puna.engine.job import Job
 from puna.engine.ledger import Holding
 from puna.llama.context import Context
 from puna.snapshots.blocks import (
+    ANY_TOKEN,
     BLOCK_TOKENS,
     LASTING,
     TOKEN_BYTES,
@@ -159,7 +160,8 @@ class Saver:
     ) -> Node:
         job, end = holding.job, start + len(tokens) // TOKEN_BYTES
         owner = self._snapshots.tree.under(job.adapters, job.owner).owner
-        name = block_name(parent, start, tokens, with_state, owner)
+        next_token = next_token_of(job, end) if with_state else ANY_TOKEN
+        name = block_name(parent, start, tokens, with_state, owner, next_token)
         if node := self._snapshots.tree.nodes.get(name):
             self._snapshots.use([node])
             self._snapshots.shelve([node] if is_for_disk(holding) else [])
@@ -178,7 +180,17 @@ class Saver:
         sizes = len(contents.cells), len(contents.state)
         ends = tuple(sorted(each for each in job.prompt_ends if start < each <= end))
         block = Block(
-            name, parent, start, tokens, stem, seconds, *sizes, self._model_name, owner, ends
+            name,
+            parent,
+            start,
+            tokens,
+            stem,
+            seconds,
+            *sizes,
+            self._model_name,
+            owner,
+            ends,
+            next_token,
         )
         return self._snapshots.add(block, contents, for_disk=is_for_disk(holding))
 

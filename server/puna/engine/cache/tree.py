@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from puna.engine.ledger import common_prefix
 from puna.snapshots.blocks import (
+    ANY_TOKEN,
     BLOCK_TOKENS,
     PUBLIC,
     TOKEN_BYTES,
@@ -14,6 +15,7 @@ from puna.snapshots.blocks import (
     Contents,
     block_name,
     digest,
+    pack,
 )
 from puna.types import Adapter
 
@@ -112,14 +114,17 @@ class Tree:
             matches.append(nearest.up_to(round_down(nearest.position)))
             for node in self._children_of(path, self.owner):
                 block = node.block
-                for end in (*block.prompt_ends, block.end):
+                is_open = block.next_token == ANY_TOKEN or _can_resume(block, sequence)
+                for end in (*block.prompt_ends, block.end) if is_open else block.prompt_ends:
                     tokens = block.tokens[: (end - block.start) * TOKEN_BYTES]
                     if sequence.startswith(tokens, block.start * TOKEN_BYTES):
                         matches.append(Match([*path, node], end))
         return max(matches, key=lambda match: match.position)
 
-    def latest_checkpoint(self, sequence: bytes) -> Match:
-        checkpoints = (node for node in self.prefixes_of(sequence) if node.block.is_checkpoint)
+    def latest_checkpoint(self, sequence: bytes, limit: int) -> Match:
+        """The last one, up to position `limit`, from which this sequence may go on."""
+        before = self.prefixes_of(sequence[: limit * TOKEN_BYTES])
+        checkpoints = (node for node in before if _can_resume(node.block, sequence))
         if not (last := max(checkpoints, key=lambda node: node.block.end, default=None)):
             return Match()
         path = [last]
@@ -208,6 +213,11 @@ class Tree:
             for children in self._children.get(member.block.name, {}).values():
                 waiting += children
             yield member
+
+
+def _can_resume(block: Block, sequence: bytes) -> bool:
+    needed = b"" if block.next_token == ANY_TOKEN else pack([block.next_token])
+    return block.is_checkpoint and sequence.startswith(needed, block.end * TOKEN_BYTES)
 
 
 def _common_tokens(tokens: bytes, node: Node) -> int:

@@ -1,6 +1,7 @@
 """The positions in a prompt from which a later one is likely to go on."""
 
 from puna.engine.job import Job
+from puna.snapshots.blocks import ANY_TOKEN
 
 SHORTEST_CHECKPOINT = 64  # tokens that it must save, to be worth a copy of the state
 _LONGEST_OPENER = 24  # tokens with which a template starts the reply
@@ -18,6 +19,17 @@ def horizon_of(job: Job) -> int:
     """The start of the last message, which an edit goes back to. Nothing earlier is needed."""
     stem = stem_of(job)
     return next((end for end in reversed(job.turn_ends) if end < stem), job.cached)
+
+
+def next_token_of(job: Job, position: int) -> int:
+    """A checkpoint before a prompt's last token serves only a match with the whole prompt.
+
+    Otherwise the cached count would confirm a guess that is one token short.
+    """
+    is_open = position in (*job.prompt_ends, job.round_down(position))
+    if is_open or position <= job.public_length or position + 1 not in job.prompt_ends:
+        return ANY_TOKEN
+    return job.tokens[position]
 
 
 def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
