@@ -223,6 +223,22 @@ def test_a_create_whose_weights_another_program_deletes_fails_and_changes_nothin
     assert ollama.runs("m/latest") == (b"before" if existed else None)
 
 
+def test_a_create_fails_if_its_base_is_deleted_just_as_it_is_written(store, ollama, monkeypatch):
+    ollama.create("base/latest", ollama.manifest(b"base"))
+    rename, delete = Path.replace, threading.Timer(0.05, ollama.blob(digest_of(b"base")).unlink)
+
+    def racing(source, destination):
+        if destination.name == "latest" and not delete.ident:
+            ollama.new_path("base/latest").unlink()
+            delete.start()
+        return rename(source, destination)
+
+    monkeypatch.setattr(Path, "replace", racing)
+    with pytest.raises(NotFoundError, match="another program has just deleted it"):
+        store.write(name("m"), Recipe([Layer(WEIGHTS, digest_of(b"base"), 4)]))
+    assert names(store) == []
+
+
 def test_a_create_outlasts_a_delete_that_removes_its_empty_folder(store, monkeypatch):
     rename, removed = Path.replace, []
 

@@ -259,12 +259,11 @@ class Store:
         entries = self._trees.entries(name)
         new, old = self._trees.places(self._trees.spelling_of(name))
         kept = needed_by(data, self.blobs) if list_blob else Manifest.parse(data).digests
-        unguarded = set() if is_pulled else self._unguarded(digests)
         with self._pruner.pruning_after(entries):
             before = read_small(old) if old.is_file() else None
             self._trees.old.put(old, plain)
             try:
-                if unguarded:
+                if not is_pulled and self._unguarded(digests, old):
                     time.sleep(_DELETE_SECONDS)
                 self._require(sorted(digests), f"another program has just deleted it, so {remedy}")
             except NotFoundError:
@@ -277,16 +276,19 @@ class Store:
                     remove_entry(path)
             self.blobs.strays.forget(kept)
 
-    def _unguarded(self, digests: set[str]) -> set[str]:
+    def _unguarded(self, digests: set[str], written: Path) -> set[str]:
         """Those that a delete may be about to remove. Ollama's takes no lock.
 
         It removes a manifest, and then the blobs that no other names. So it can take only a blob
-        that was here before, and that has no manifest now.
+        that was here before, and that no manifest names now but the one just `written`.
         """
         found = {digest for digest in digests if not self.blobs.strays.has(digest)}
         if not found:
             return found
-        return found - self._pruner.needs_of([*self._trees.old.files(), *self._trees.new.files()])
+        files = (*self._trees.old.files(), *self._trees.new.files())
+        return found - self._pruner.needs_of(
+            each for each in files if not _is_among(each, [written])
+        )
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
