@@ -1,10 +1,13 @@
 """A request without keep_alive leaves the loaded model's duration alone."""
 
+import json
+import shutil
 from datetime import UTC, datetime
 
 import pytest
 
 from tests.e2e.harness import eventually, user
+from tests.store.new_ollama import NewOllama
 
 YEAR = 365 * 86400
 TEXT = "Hello, world! " * 40
@@ -33,6 +36,19 @@ def test_a_model_that_was_loaded_for_ever_stays_so(server, hello, path):
     server.generate(hello, "", keep_alive=-1)
     server.call(path, model=hello, **REQUESTS[path])
     assert seconds_left(server, hello) > 100 * YEAR
+
+
+def test_a_delete_leaves_another_model_loaded_whose_name_has_moved_to_the_new_tree(server):
+    model, other = server.create(["Moved"]), server.create(["Other"])
+    server.generate(model, "", keep_alive=-1)
+    ollama, name = NewOllama(server.folder / "models"), model.replace(":", "/")
+    ollama.create(name, json.loads(ollama.old_path(name).read_bytes()))
+    ollama.old_path(name).unlink()
+    server.delete(other)
+    assert seconds_left(server, model) > 100 * YEAR
+    server.delete(model)
+    eventually(lambda: model not in server.names("/api/ps"))
+    shutil.rmtree(server.folder / "models/manifests-v2")
 
 
 def test_a_duration_holds_until_a_request_gives_another(server, hello):

@@ -22,10 +22,20 @@ async def delete_model(service: Service, name: str) -> None:
     if model and not model.header.path.exists():  # no other name has these weights
         await service.pool.unload(model.weights)  # a worker that only counts tokens too
     for resident in service.pool.residents:
-        if not resident.model.stored.path.exists():
+        if await _has_lost_its_name(service, resident.model):
             await service.pool.unload(resident.model.weights)
     if model:
         await _remove_copies(service, model)
+
+
+async def _has_lost_its_name(service: Service, model: Model) -> bool:
+    if model.stored.path.exists():
+        return False
+    try:  # Puna and Ollama both move names between the store's two trees.
+        named = await service.catalog.describe(model.name)
+    except PunaError:
+        return True
+    return named.weights.identity != model.weights.identity
 
 
 async def _remove_copies(service: Service, model: Model) -> None:
