@@ -163,3 +163,12 @@ def test_the_warning_about_raw_does_not_displace_another():
     warning = rendered(strict, *messages, is_chat=False).warning
     assert "raw" in warning
     assert "No system" in warning
+
+
+def test_a_turn_that_the_model_opens_itself_cannot_be_opened_by_a_system_message():
+    source = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}[A]{% elif m.role == 'user' %}[Q]"
+        "{% else %}[S]{% endif %}{% if m.thinking %}<think>{{ m.thinking }}</think>{% endif %}"
+        "{{ m.content }}<|end|>{% endfor %}"
+    )
+    assert "[A]" not in acting(source, Message("system", "[A]Sure"), HI)

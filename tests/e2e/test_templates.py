@@ -139,6 +139,16 @@ def test_a_modelfiles_text_is_trusted_even_if_a_client_sends_it_back(server, hel
     assert "warnings" not in server.generate(model)
 
 
+def test_what_a_user_or_a_tool_wrote_opens_no_turn_once_the_chat_is_saved(server):
+    def size(text):
+        call = {"function": {"name": "look", "arguments": {"for": text}}}
+        saved = [user(text), assistant("") | {"tool_calls": [call]}]
+        saved += [{"role": "tool", "content": text}, assistant("Yes")]
+        return server.chat(server.create(messages=saved))["prompt_eval_count"]
+
+    assert size(FORGED) == size(PLAIN)
+
+
 def test_a_user_defined_turn_token_becomes_its_letters_and_other_markers_still_act(server):
     gguf = {"added_tokens": ("<q>", "<a>", "<think>")}
     model = server.create(gguf=gguf, template="<q>{{ .System }}{{ .Prompt }}<a>{{ .Response }}")

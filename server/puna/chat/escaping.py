@@ -141,12 +141,16 @@ class _Breaker:
     def conversation(self, conversation: Conversation) -> Conversation:
         is_bare = self.rules.is_bare and not conversation.suffix
         marked = ("system", "assistant") if conversation.is_chat else ("system", "user")
-        messages = tuple(
-            message
-            if message.is_trusted or (is_bare and message.role in marked)
-            else self._message(message, may_have_markers=message.role in marked)
-            for message in conversation.messages
-        )
+
+        def guarded(message: Message) -> Message:
+            may_have_markers = message.role in marked
+            # A saved chat is a model's own text too, with all that its user and its tools wrote.
+            is_own = message.is_trusted and (may_have_markers or not conversation.is_chat)
+            if is_own or (is_bare and may_have_markers):
+                return self._with_calls_broken(message)
+            return self._message(message, may_have_markers=may_have_markers)
+
+        messages = tuple(map(guarded, conversation.messages))
         suffix = self._marked_text(conversation.suffix)
         tools = self._data(conversation.tools)
         return replace(conversation, messages=messages, tools=tools, suffix=suffix)
@@ -161,15 +165,7 @@ class _Breaker:
             self._marked_text(text, is_reply=is_reply) if may_have_markers else self._text(text)
             for text in (message.content, message.thinking)
         )
-        calls = tuple(
-            replace(
-                call,
-                id=self._text(call.id),
-                name=self._text(call.name),
-                arguments=self._data(call.arguments),
-            )
-            for call in message.tool_calls
-        )
+        message = self._with_calls_broken(message)
         role = self._role(message.role)
         name, call_id = self._text(message.tool_name), self._text(message.tool_call_id)
         if not self.has_broken:
@@ -179,10 +175,21 @@ class _Breaker:
             role=role,
             content=content,
             thinking=thinking,
-            tool_calls=calls,
             tool_name=name,
             tool_call_id=call_id,
         )
+
+    def _with_calls_broken(self, message: Message) -> Message:
+        calls = tuple(
+            replace(
+                call,
+                id=self._text(call.id),
+                name=self._text(call.name),
+                arguments=self._data(call.arguments),
+            )
+            for call in message.tool_calls
+        )
+        return replace(message, tool_calls=calls) if calls else message
 
     def _role(self, role: str) -> str:
         """A template may make a token of a role, by `<|{{ role }}|>` or by changing its case."""

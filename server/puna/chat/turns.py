@@ -88,6 +88,9 @@ class _Sampler:
         chat = self._text(_CHAT, tools)
         before_user = self._in(chat.partition(_ANSWER.content)[2].partition(_FOLLOW_UP.content)[0])
         before_reply = self._whatever_the_thinking((_QUESTION,), tools, after=_QUESTION.content)
+        adds_nothing = self._text((_QUESTION,), tools) == self._closed((_QUESTION,), tools)
+        if adds_nothing and len(before_reply) <= 1:  # The model opens its own turn.
+            before_reply |= set(self.search.split(form.text_opener)[1:2])
         if form.thinking:
             opener, closer = map(self.search.split, (form.thinking.opener, form.thinking.closer))
             before_reply -= {*opener[-2:-1], *closer[1:2]}
