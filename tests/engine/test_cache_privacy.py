@@ -2,6 +2,7 @@
 
 import pytest
 
+from puna.errors import PunaError
 from tests.random_gguf import ARCHITECTURES, POISON, prompt
 from tests.scripted_gguf import EOS
 
@@ -144,3 +145,11 @@ def test_a_whole_match_computes_one_token_though_a_slot_has_nearly_as_much(store
     tokens = KNOWN[:292]
     engine = stored("llama", (tokens, {}))
     assert [cached(engine, each) for each in ([*tokens[:-1], 7], tokens)] == [288, 291]
+
+
+def test_warming_for_a_model_that_is_deleted_meanwhile_names_that_cause(new_engine):
+    engine = new_engine(ram=PLENTY, disk=PLENTY)
+    engine.run(KNOWN, 1, request={"is_lasting": True})
+    engine.snapshots.leave_disk()
+    with pytest.raises(PunaError, match="deleted or replaced meanwhile"):
+        engine.engine.cache.keep(KNOWN, pin="")

@@ -92,6 +92,8 @@ class PrefixCache:
     def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: str) -> bool:
         """Whether a lasting prompt has reached the disk yet. Raises if it will not."""
         snapshots = self.snapshots
+        if snapshots.has_left_disk:
+            raise PunaError("it could not be saved: the model was deleted or replaced meanwhile")
         if not snapshots.disk:
             raise PunaError("the disk cache is off, or this model's KV cache cannot be saved")
         self.tend()

@@ -25,6 +25,7 @@ class Snapshots:
         self._next_expiry_at = 0.0
         self.tree = Tree(key)
         self.disk = disk
+        self.has_left_disk = False
         self.is_on = bool(ram_limit or disk)  # it never changes, as running jobs rely on it
         self._ram_limit = self._highest_ram_limit = ram_limit
         self.ram_bytes = 0
@@ -49,7 +50,7 @@ class Snapshots:
     def leave_disk(self) -> None:
         """Forget all, and keep to RAM from now on."""
         self.forget_all()
-        self.disk = None
+        self.disk, self.has_left_disk = None, True
 
     def add(self, block: Block, contents: Contents, *, for_disk: bool) -> Node:
         """The node is gone again at once if there is no room for it."""
