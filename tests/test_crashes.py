@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 from puna.errors import BusyError
-from puna.fit.layers import Wish
-from puna.pool import Booking
-from puna.pool.crashes import Crashes
+from puna.fit.layers import PlacementOptions
+from puna.pool.crashes import CrashBackoff
+from puna.pool.residents import LoadRequest
 from puna.worker.messages import Weights
 
-BOOKING = Booking("m:latest", "first version", Weights(Path("m.gguf"), "sha256:1"), None)
+BOOKING = LoadRequest("m:latest", "first version", Weights(Path("m.gguf"), "sha256:1"), None)
 
 
 @pytest.fixture
@@ -20,12 +20,12 @@ def clock():
 
 @pytest.fixture
 def crashes(clock):
-    return Crashes(lambda: clock.now)
+    return CrashBackoff(lambda: clock.now)
 
 
-def rest_of(crashes, booking=BOOKING):
+def rest_of(crashes, load_request=BOOKING):
     try:
-        crashes.require_rested(booking)
+        crashes.raise_if_backing_off(load_request)
     except BusyError as error:
         return error.retry_after
     return 0
@@ -53,7 +53,7 @@ def test_only_the_model_and_the_options_that_crashed_rest(crashes):
         crashes.note(BOOKING, "it died")
     assert rest_of(crashes, replace(BOOKING, keep_alive=0)) == 5
     assert rest_of(crashes, replace(BOOKING, model="second version")) == 0
-    assert rest_of(crashes, replace(BOOKING, wish=Wish(layers=0))) == 0
+    assert rest_of(crashes, replace(BOOKING, placement=PlacementOptions(layers=0))) == 0
     crashes.forget(Weights(Path("other.gguf"), "sha256:2"))
     assert rest_of(crashes) == 5
     crashes.forget(BOOKING.weights)

@@ -6,24 +6,24 @@ from pathlib import Path
 from puna.errors import PunaError
 
 _LONGEST_KEY = 4096
-_LARGEST_FILE = 2**16
+_LARGEST_KEY_FILE = 2**16
 
 
 def read_api_key(given: str, file: Path | None) -> str:
     """Empty only if neither PUNA_API_KEY nor PUNA_API_KEY_FILE is set."""
     if file is None:
-        return given and _checked(given, "PUNA_API_KEY")
+        return given and _checked_key(given, "PUNA_API_KEY")
     source = f"PUNA_API_KEY_FILE ({file})"
-    key = _checked(_text_of(file, source), source)
+    key = _checked_key(_read_key_file(file, source), source)
     if given and given != key:
         raise PunaError(f"PUNA_API_KEY and {source} have different keys; set only one of them")
     return key
 
 
-def _text_of(file: Path, source: str) -> str:
+def _read_key_file(file: Path, source: str) -> str:
     try:
         with file.open("rb") as stream:
-            data = stream.read(_LARGEST_FILE)
+            data = stream.read(_LARGEST_KEY_FILE)
     except OSError as error:
         raise PunaError(f"{source} cannot be read: {error.strerror}") from None
     # It tells UTF-8 from UTF-16 and UTF-32, marked or not, in any text that starts with ASCII.
@@ -31,7 +31,7 @@ def _text_of(file: Path, source: str) -> str:
     return text.strip().strip("\"'").strip()  # cmd.exe's echo keeps the quotes
 
 
-def _checked(key: str, source: str) -> str:
+def _checked_key(key: str, source: str) -> str:
     if not key:
         raise PunaError(f"{source} is empty; put a key in it, or unset it to serve without one")
     if len(key.splitlines()) > 1:

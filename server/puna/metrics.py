@@ -14,7 +14,7 @@ from prometheus_client import (
 )
 
 from puna.tracing import note, tally
-from puna.types import CacheSource, Finish, Spent
+from puna.types import CacheSource, Finish, TokenCounts
 
 MOST_MODELS = 100  # whose series are kept; a server that makes models all day would have no end
 
@@ -80,19 +80,19 @@ def count_exit(model: str, *, was_planned: bool) -> None:
         _restarts.labels(_tracked(model)).inc()
 
 
-def count_spent(model: str, spent: Spent) -> None:
+def count_token_use(model: str, token_counts: TokenCounts) -> None:
     model = _tracked(model)
-    _read.labels(model).inc(spent.read)
-    _cached.labels(model, _SOURCES[spent.cached_from]).inc(spent.cached)
-    _generated.labels(model).inc(spent.generated)
-    _drafted.labels(model).inc(spent.drafted)
-    _accepted.labels(model).inc(spent.accepted)
+    _read.labels(model).inc(token_counts.read)
+    _cached.labels(model, _SOURCES[token_counts.cached_from]).inc(token_counts.cached)
+    _generated.labels(model).inc(token_counts.generated)
+    _drafted.labels(model).inc(token_counts.drafted)
+    _accepted.labels(model).inc(token_counts.accepted)
 
 
 def count_embedded(model: str, tokens: int) -> None:
     note(model=model)
     tally(prompt_tokens=tokens)
-    count_spent(model, Spent(read=tokens))
+    count_token_use(model, TokenCounts(read=tokens))
 
 
 @contextmanager
@@ -125,7 +125,7 @@ def _count_finish(model: str, prompt_count: int, preparing_ns: int, finish: Fini
     _queue_wait.labels(model).observe(finish.queue_ns / 1e9)
     if finish.eval_count > 1:
         _per_token.labels(model).observe(finish.eval_ns / (finish.eval_count - 1) / 1e9)
-    spent = Spent(
+    token_counts = TokenCounts(
         prompt_count - finish.cached_count,
         finish.cached_count,
         finish.cached_from,
@@ -133,8 +133,8 @@ def _count_finish(model: str, prompt_count: int, preparing_ns: int, finish: Fini
         finish.drafted_count,
         finish.accepted_count,
     )
-    count_spent(model, spent)
-    tally(cached_tokens=spent.cached, generated_tokens=spent.generated)
+    count_token_use(model, token_counts)
+    tally(cached_tokens=token_counts.cached, generated_tokens=token_counts.generated)
 
 
 def _tracked(model: str) -> str:

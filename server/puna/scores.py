@@ -8,7 +8,7 @@ PACKED_BYTES = 2  # of each logit in a reference
 
 
 @dataclass(frozen=True, slots=True)
-class Reference:
+class ReferenceLogits:
     """A scratch file of one model's predictions, which others are compared with."""
 
     path: Path
@@ -17,12 +17,12 @@ class Reference:
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class ScoringTask:
     tokens: Path  # of 32-bit ids
     length: int  # of a chunk, which is read with nothing before it
     chunks: range
     edges: tuple[int, ...]  # each chunk gets a `Score` for the positions between two of these
-    reference: Reference | None = None
+    reference: ReferenceLogits | None = None
 
 
 @dataclass(slots=True)
@@ -42,6 +42,6 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ScoredBatch:
     scores: tuple[Score, ...]  # those that it completed
     tokens_read: int  # from the start of the text

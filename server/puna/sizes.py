@@ -18,16 +18,16 @@ class Gpu:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class LayerSize:
     fixed: int  # its weights and its recurrent state
     per_cell: int = 0  # of the KV cache
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class MemoryNeeds:
     """What a model would take, before it is loaded."""
 
-    layers: tuple[Layer, ...]  # the output layer is the last
+    layers: tuple[LayerSize, ...]  # the output layer is the last
     input_weights: int  # which always stay in RAM
     largest_tensor: int
     cells: int  # of the first KV cache

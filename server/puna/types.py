@@ -236,7 +236,7 @@ class Finish:
 
 
 @dataclass(frozen=True, slots=True)
-class Spent:
+class TokenCounts:
     """The tokens that a request cost. For one that was cancelled, this is all that is reported."""
 
     read: int = 0
@@ -259,7 +259,7 @@ class SlotState:
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class KvDemand:
     """KV cells that a step asks for: `wanted` keeps idle sequences too, `essential` does not."""
 
     capacity: int

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from puna.api.encoding import Mapped, encode
+from puna.api.encoding import LazyList, encode
 
 LEAVES = [None, True, -7, 0.25, "", '"]', "é\\", "a,b"]
 
@@ -18,7 +18,7 @@ def twins(dice, depth):
     plain, lazy = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if kind == "dict":
         return dict(enumerate(plain)), dict(enumerate(lazy))
-    forms = {"list": lazy, "iterator": iter(lazy), "mapped": Mapped(lambda pair: pair[1], pairs)}
+    forms = {"list": lazy, "iterator": iter(lazy), "mapped": LazyList(lambda pair: pair[1], pairs)}
     return plain, forms[kind]
 
 

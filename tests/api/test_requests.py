@@ -8,7 +8,7 @@ import pytest
 
 from puna.api.anthropic.wire import MessagesBody
 from puna.api.images import decode_image
-from puna.api.openai.chat import ChatBody
+from puna.api.openai.chat import ChatCompletionBody
 from puna.api.openai.completions import CompletionBody
 from puna.api.openai.fanning import variations
 from puna.api.openai.responses.wire import ResponseBody
@@ -26,7 +26,7 @@ LS_TOOL = {"type": "function", "function": LS}
 
 
 def chat(**fields):
-    return ChatBody.read({"messages": HI} | fields).to_request()
+    return ChatCompletionBody.read({"messages": HI} | fields).to_request()
 
 
 def completion(**fields):

@@ -12,10 +12,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from puna.api import encoding, responses
-from puna.api.anthropic.transcript import MessageTranscript
+from puna.api.anthropic.transcript import MessageEncoder
 from puna.api.anthropic.wire import MessagesBody
-from puna.api.openai.chat import ChatBody, ChatTranscript
-from puna.api.openai.responses.transcript import ResponseTranscript
+from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
+from puna.api.openai.responses.transcript import ResponseEncoder
 from puna.api.openai.responses.wire import ResponseBody
 from puna.service.requests import Done, Started, Usage
 from puna.types import Delta, Logprob, ToolCall
@@ -42,11 +42,11 @@ EVENT_TYPES = {
 
 def transcript_for(path):
     if path == CHAT:
-        return ChatTranscript(ChatBody.read(HI))
+        return ChatEncoder(ChatCompletionBody.read(HI))
     if path == MESSAGES:
-        return MessageTranscript(MessagesBody.read(HI))
+        return MessageEncoder(MessagesBody.read(HI))
     body = ResponseBody.read({"model": "m", "input": "Hi", "tools": TOOLS})
-    return ResponseTranscript(body, body.to_request(body.toolbox()), body.toolbox())
+    return ResponseEncoder(body, body.to_request(body.toolbox()), body.toolbox())
 
 
 def serve(path, events, *, stream=True):
@@ -132,7 +132,7 @@ def test_any_reply_is_valid_and_the_same_whole_or_streamed(path):
 
 
 def test_choices_are_opened_in_order_whichever_starts_first():
-    chunks = ChatTranscript(ChatBody.read(HI | {"n": 3})).read((2, Started(30)))
+    chunks = ChatEncoder(ChatCompletionBody.read(HI | {"n": 3})).read((2, Started(30)))
     assert [chunk["choices"][0]["index"] for chunk in chunks] == [0, 1, 2]
 
 

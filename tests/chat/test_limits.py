@@ -12,7 +12,7 @@ from puna.chat.templates import CHATML, Template
 from puna.errors import WorkerDiedError
 from puna.service.templating import Templating
 from puna.types import Conversation, Message
-from puna.worker.sandbox import Sandbox
+from puna.worker.sandbox import SandboxClient
 from puna.worker.sandbox_jobs import TOO_SLOW
 
 CHAT = Conversation((Message("user", "Hi"),))
@@ -84,6 +84,6 @@ def test_a_template_that_met_a_time_out_or_a_death_is_used_the_next_time(monkeyp
         await templating.close()
         return choices.usual
 
-    monkeypatch.setattr(Sandbox, "run", run)
+    monkeypatch.setattr(SandboxClient, "run", run)
     choice = asyncio.run(second_choice())
     assert (faults, choice.template.origin, choice.fallback) == ([], "gguf", "")

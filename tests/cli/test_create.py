@@ -2,7 +2,7 @@
 
 import pytest
 
-from puna.importing.description import DESCRIPTION_FILES
+from puna.importing.description import METADATA_FILES
 from tests.scripted_gguf import write_model
 
 
@@ -25,7 +25,7 @@ def uploaded(stand_in):
 
 def test_a_checkpoint_is_sent_with_all_that_describes_it_and_nothing_else(stand_in, puna, folder):
     shards = [f"model-0000{part}-of-00002.safetensors" for part in (1, 2)]
-    wanted = [*DESCRIPTION_FILES, *shards, "model.safetensors.index.json", "other/config.json"]
+    wanted = [*METADATA_FILES, *shards, "model.safetensors.index.json", "other/config.json"]
     others = [
         "consolidated.safetensors",
         "pytorch_model.bin",

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from puna.cli import formats, server_log
 from puna.cli.replies import Display
 from puna.cli.terminal import printable
-from puna.cli.wrapping import Wrapper
+from puna.cli.wrapping import WordWrapper
 
 DAY = 86400
 
@@ -52,9 +52,9 @@ def on_screen(output):
 
 @given(st.lists(st.text("aaabbé 世\t\n", max_size=40), max_size=8), st.integers(15, 40))
 def test_wrapped_text_fits_loses_nothing_and_does_not_depend_on_its_pieces(pieces, columns):
-    wrapper, text = Wrapper(), "".join(pieces)
+    wrapper, text = WordWrapper(), "".join(pieces)
     output = "".join(wrapper.feed(piece, columns) for piece in pieces)
-    assert output == Wrapper().feed(text, columns)
+    assert output == WordWrapper().feed(text, columns)
     screen = on_screen(output)
     assert all(cell_len(line.expandtabs()) <= columns for line in screen.split("\n"))
     assert "".join(screen.split()) == "".join(text.split())

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from puna.cluster.files import Copies, describe_file, remove_copies
+from puna.cluster.files import FileCopies, describe_file, remove_copies
 from puna.cluster.paths import with_paths
 from puna.errors import PunaError
 from puna.store.blobs import Blobs
@@ -30,7 +30,7 @@ def front(tmp_path):
 
 @pytest.fixture
 def fetch(tmp_path, front):
-    copies = Copies(tmp_path / "home", Blobs(tmp_path / "store"))
+    copies = FileCopies(tmp_path / "home", Blobs(tmp_path / "store"))
     return lambda path: copies.get(describe_file(path), front.read)
 
 

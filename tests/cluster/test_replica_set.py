@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from puna.cluster.messages import Batch, Describe, Description, LostError
+from puna.cluster.messages import AnswerBatch, Describe, LostError, ReplicaInfo
 from puna.cluster.replica_set import ReplicaSet
 from puna.config import load_settings
 from puna.errors import BadRequestError, WorkerDiedError
@@ -31,7 +31,9 @@ class Scripted:
         if replica in self.dead:
             raise LostError("it is dead")
         if isinstance(request, Describe):
-            yield Batch([Description(replica, None, [], 0, None, 0, ())], True, Footprint(), 0)
+            yield AnswerBatch(
+                [ReplicaInfo(replica, None, [], 0, None, 0, ())], True, Footprint(), 0
+            )
             return
         self.asked.append(replica)
         self.open += 1
@@ -41,7 +43,7 @@ class Scripted:
                     self.dead.add(replica)
                 if isinstance(answer, LostError):
                     raise answer
-                yield Batch([answer], not isinstance(answer, Delta), Footprint(), 0)
+                yield AnswerBatch([answer], not isinstance(answer, Delta), Footprint(), 0)
             await asyncio.Event().wait()
         finally:
             self.open -= 1

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from puna.cluster.placing import Node, Resources, gpus_for, reservation
+from puna.cluster.placing import ClusterNode, Resources, gpus_for, reservation
 from puna.config import load_settings
 from puna.errors import BusyError, PunaError
 from puna.pool.placing import NoRoomError
@@ -24,7 +24,7 @@ def settings(monkeypatch):
 
 
 def node(name, cpus, gpus=0, memory=8 * GIB):
-    return Node(name, name, Resources(cpus, gpus, memory), Resources(0, 0, 0))
+    return ClusterNode(name, name, Resources(cpus, gpus, memory), Resources(0, 0, 0))
 
 
 @pytest.mark.parametrize(("cpus", "share"), [(1, 0.33), (2, 0.66), (3, 1), (16, 5)])

@@ -2,7 +2,13 @@ import random
 
 import pytest
 
-from puna.cluster.routing import BLOCK_TOKENS, Candidate, Prefixes, blocks_of, choose
+from puna.cluster.routing import (
+    ROUTING_BLOCK_TOKENS,
+    Candidate,
+    Prefixes,
+    blocks_of,
+    choose_replica,
+)
 
 SLOTS = 8
 DOCUMENT = list(range(1000))
@@ -21,24 +27,24 @@ def holding(tokens, busy=0):
         (1000, 4, 8, True),
         (1000, 5, 8, False),
         (1000, 1, 1, False),
-        (BLOCK_TOKENS, 1, 8, True),
-        (BLOCK_TOKENS, 2, 8, False),
-        (BLOCK_TOKENS - 1, 1, 8, False),
+        (ROUTING_BLOCK_TOKENS, 1, 8, True),
+        (ROUTING_BLOCK_TOKENS, 2, 8, False),
+        (ROUTING_BLOCK_TOKENS - 1, 1, 8, False),
     ],
 )
 def test_a_prompt_goes_to_its_prefix_unless_that_is_much_busier(shared, busy, slots, stays):
     idle, holder = Candidate(), holding(DOCUMENT[:shared], busy)
-    assert (choose([idle, holder], blocks_of([*DOCUMENT, 7]), slots) is holder) == stays
+    assert (choose_replica([idle, holder], blocks_of([*DOCUMENT, 7]), slots) is holder) == stays
 
 
 def test_the_longest_prefix_wins_and_then_the_least_busy():
     short, busy, best = holding(DOCUMENT[:500]), holding(DOCUMENT, 3), holding(DOCUMENT, 2)
-    assert choose([short, busy, best], blocks_of(DOCUMENT), SLOTS) is best
+    assert choose_replica([short, busy, best], blocks_of(DOCUMENT), SLOTS) is best
 
 
 def test_new_prompts_take_the_replicas_in_turn():
     recent, rested = Candidate(chosen_at=2), Candidate(chosen_at=1)
-    assert choose([recent, rested], blocks_of(DOCUMENT), SLOTS) is rested
+    assert choose_replica([recent, rested], blocks_of(DOCUMENT), SLOTS) is rested
 
 
 def test_a_prefix_is_held_only_from_the_start_and_under_the_same_adapters():
@@ -48,7 +54,7 @@ def test_a_prefix_is_held_only_from_the_start_and_under_the_same_adapters():
 
 
 def test_the_oldest_prompt_is_forgotten_first_and_from_its_end():
-    old, new = blocks_of([1] * 6 * BLOCK_TOKENS), blocks_of([2] * 6 * BLOCK_TOKENS)
+    old, new = blocks_of([1] * 6 * ROUTING_BLOCK_TOKENS), blocks_of([2] * 6 * ROUTING_BLOCK_TOKENS)
     prefixes = Prefixes(limit=10)
     prefixes.add(old)
     prefixes.add(new)
@@ -60,7 +66,7 @@ def test_no_replica_gets_far_ahead_of_another():
     replicas = [Candidate() for _ in range(3)]
     for _ in range(300):
         blocks = blocks_of(DOCUMENT[: chance.randrange(1000)] + [chance.randrange(3)] * 64)
-        chosen = choose(replicas, blocks, SLOTS)
+        chosen = choose_replica(replicas, blocks, SLOTS)
         assert chosen.busy - min(each.busy for each in replicas) <= SLOTS / 2
         chosen.busy += 1
         chosen.prefixes.add(blocks)

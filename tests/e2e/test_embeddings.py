@@ -13,7 +13,7 @@ import pytest
 from gguf import GGUFWriter
 from llama_cpp import LLAMA_POOLING_TYPE_NONE, Llama
 
-from puna.importing.description import read_description
+from puna.importing.description import read_metadata
 from puna.sizes import GIB
 from tests.attachments import write_adapter
 from tests.e2e.harness import eventually
@@ -244,7 +244,7 @@ def test_the_longer_text_of_a_pair_is_cut_first(server, ranker, lengths, kept):
 def test_a_reranker_without_its_last_layers_gives_no_scores(server, tmp_path, lost, named):
     write_bert(tmp_path, pooling="rank")
     writer = GGUFWriter(tmp_path / "headless.gguf", "bert")
-    read_description(tmp_path).write(writer)
+    read_metadata(tmp_path).write(writer)
     for name, tensor in convert(tmp_path).tensors.items():
         if not re.match(lost, name):
             writer.add_tensor(name, tensor)

@@ -5,7 +5,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from puna.snapshots.shelf import Shelf
+from puna.snapshots.shelf import DiskStore
 from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually, has_ended
 
 
@@ -71,5 +71,5 @@ def test_after_the_drain_every_request_gets_an_error_and_the_cache_is_saved(new_
         assert unfinished.recv(12) == b"HTTP/1.1 503"
     assert server.process.wait() == 0
     assert all(map(has_ended, children))
-    assert max(each.block.end for each in Shelf(server.folder / "home", print).scan()) > 600
+    assert max(each.block.end for each in DiskStore(server.folder / "home", print).scan()) > 600
     assert "Traceback" not in server.log

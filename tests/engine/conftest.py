@@ -4,10 +4,10 @@ from functools import cache
 import pytest
 
 from puna.engine.loop import Engine
-from puna.engine.reply import Reply
+from puna.engine.reply import Sequence
 from puna.llama.context import Context
 from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.types import Delta, Finish, Generation, Sampling
 from puna.worker.grammars import Grammars
 from puna.worker.loading import open_snapshots
@@ -75,16 +75,16 @@ class Bench:
         self.steps = 0
         self.is_open = True
 
-    def submit(self, prompt, length=12, *, request=None, patches=(), **sampling):
+    def submit(self, prompt, length=12, *, request=None, placed_tiles=(), **sampling):
         sampling = Sampling(**sampling)
         endless = replace(sampling, logit_bias=((EOS, -1e9), *sampling.logit_bias))
         request = {"top_logprobs": 20, **(request or {})}
         generation = Generation(list(prompt), length, endless, **request)
         vocabulary = self.context.model.vocabulary
         matcher = generation.grammar and grammars_of(vocabulary).matcher(generation.grammar)
-        reply = Reply(len(self.outcomes), generation, vocabulary, matcher)
+        reply = Sequence(len(self.outcomes), generation, vocabulary, matcher)
         self.outcomes.append(Outcome())
-        self.engine.submit(reply, patches)
+        self.engine.submit(reply, placed_tiles)
         return self.outcomes[-1]
 
     def close(self):
@@ -124,7 +124,7 @@ def random_model(tmp_path_factory):
     @cache
     def load(architecture, poisoned):
         path = tmp_path_factory.mktemp("model") / "model.gguf"
-        return Model(write_random_model(path, architecture, poisoned=poisoned))
+        return LlamaModel(write_random_model(path, architecture, poisoned=poisoned))
 
     return load
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from puna.engine.batches import Batcher
-from puna.engine.costs import Costs
+from puna.engine.costs import StepCosts
 from puna.engine.drafts import Draft
 from puna.engine.job import Job, Span
-from puna.engine.ledger import Holding, Share, common_prefix
+from puna.engine.ledger import Share, SlotContents, common_prefix
 from puna.engine.prefixes import Rewind
 from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
 
@@ -57,7 +57,7 @@ class FakeKv:
         return len({cell for cells in self.sequences for cell in cells})
 
     def apply(self, edit):
-        if isinstance(edit, Holding):
+        if isinstance(edit, SlotContents):
             assert not edit.job.is_private
             assert list(self.sequences[edit.slot][-1].history) == edit.job.tokens[: edit.length]
             self.spilled.append(edit.job)
@@ -101,7 +101,7 @@ class Rig:
     ):
         rewind = rewind or Rewind()
         self.most_outputs = max(slots, min(batch_size, 32))
-        batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, costs=Costs())
+        batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, costs=StepCosts())
         self.scheduler = Scheduler(
             slots=slots, capacity=capacity, batcher=batcher, rewind=rewind, can_spill=can_spill
         )
@@ -224,7 +224,7 @@ class Rig:
             if list(history) == job.tokens:
                 count = min(1 + self.forced[job], self.lengths[job] - job.generated)
                 job.tokens[:] = expected_tokens(history, count)
-        self.scheduler.drop_wrong_guesses(run)
+        self.scheduler.drop_rejected_draft(run)
         left = self.lengths[job] - job.generated
         if not left:
             self.scheduler.remove(job)
@@ -234,11 +234,11 @@ class Rig:
             job.draft = Draft(guesses, [0.9] * len(guesses), min(8, left - 1))
 
     def _sync(self):
-        for edit in self.scheduler.ledger.take_edits():
+        for edit in self.scheduler.kv_slots.take_edits():
             self.kv.apply(edit)
 
     def _check_the_books(self):
-        ledger = self.scheduler.ledger
-        assert ledger.used == self.kv.used == ledger.cells_of(list(range(len(ledger.tokens))))
+        kv_slots = self.scheduler.kv_slots
+        assert kv_slots.used == self.kv.used == kv_slots.cells_of(list(range(len(kv_slots.tokens))))
         held = [list(cells[-1].history) if cells else [] for cells in self.kv.sequences]
-        assert ledger.tokens == held
+        assert kv_slots.tokens == held

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.costs import Costs
-from puna.engine.drafts import LONGEST_DRAFT, Drafter, best_length
+from puna.engine.costs import StepCosts
+from puna.engine.drafts import LONGEST_DRAFT, NgramProposer, best_draft_length
 from tests.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}
@@ -13,12 +13,12 @@ DRAFTING = {"draft_limit": None}
 
 def length_for(*drafters, token_cost=0.3):
     drafts = [drafter.propose(LONGEST_DRAFT) for drafter in drafters]
-    return best_length(drafts, token_cost, LONGEST_DRAFT)
+    return best_draft_length(drafts, token_cost, LONGEST_DRAFT)
 
 
 def copying(length):
     text = list(range(200))
-    return Drafter([*text, 999, *text[:length]])
+    return NgramProposer([*text, 999, *text[:length]])
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 262_143]), min_size=1, max_size=30))
@@ -31,11 +31,11 @@ def test_a_draft_goes_on_from_the_latest_of_the_longest_matches(tokens):
         if tokens[end - length : end] == tokens[size - length :]
     ]
     expected = [tokens[max(matches)[1]]] if matches else []
-    assert Drafter(tokens).propose(1).tokens == expected
+    assert NgramProposer(tokens).propose(1).tokens == expected
 
 
 def test_a_loop_is_drafted_past_the_present():
-    assert Drafter([1, 2, 3, 1, 2, 3, 1]).propose(7).tokens == [2, 3, 1, 2, 3, 1, 2]
+    assert NgramProposer([1, 2, 3, 1, 2, 3, 1]).propose(7).tokens == [2, 3, 1, 2, 3, 1, 2]
 
 
 def test_drafts_lengthen_while_they_are_right():
@@ -49,7 +49,7 @@ def test_drafts_lengthen_while_they_are_right():
 
 def test_drafts_stop_where_matches_do_not_go_on():
     dice = random.Random(0)
-    drafter, drafted = Drafter(dice.choices(range(6), k=3000)), []
+    drafter, drafted = NgramProposer(dice.choices(range(6), k=3000)), []
     for token in dice.choices(range(6), k=400):
         drafter.observe(token)
         drafted.append(length_for(drafter))
@@ -58,7 +58,7 @@ def test_drafts_stop_where_matches_do_not_go_on():
 
 
 def test_the_cost_of_a_token_is_learned_and_ignores_noise():
-    costs = Costs()
+    costs = StepCosts()
     for tokens, seconds in [(101, 2.0), (1, 0.03), (1, 0.9), (1, 0.03), (1, 0.03)]:
         costs.record(tokens, seconds)
     assert costs.token_cost == pytest.approx(0.66, abs=0.01)
@@ -68,7 +68,7 @@ def test_the_cost_of_a_token_is_learned_and_ignores_noise():
 
 
 def test_one_slow_prompt_does_not_end_drafts_for_good():
-    costs = Costs()
+    costs = StepCosts()
     for tokens, seconds in [(20, 9.0), (1, 0.03), (1, 0.03), (1, 0.03)]:
         costs.record(tokens, seconds)
     assert length_for(copying(40), token_cost=costs.token_cost) > 0
@@ -80,7 +80,7 @@ def test_drafts_are_shorter_where_a_token_costs_more():
 
 
 def test_one_job_does_not_draft_at_the_cost_of_the_others():
-    stories = [Drafter([seed]) for seed in range(3)]
+    stories = [NgramProposer([seed]) for seed in range(3)]
     assert length_for(copying(40)) > 3
     assert length_for(copying(40), *stories) == 0
     assert 0 < length_for(*(copying(40) for _ in range(4))) < length_for(copying(40))
@@ -88,7 +88,7 @@ def test_one_job_does_not_draft_at_the_cost_of_the_others():
 
 @pytest.mark.parametrize("cap", [0, 2])
 def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap):
-    monkeypatch.setattr(Costs, "record", lambda *_: None)
+    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
     engine, loop = new_engine(), {"logit_bias": ((10, 99.0),)}
     engine.engine._costs.token_cost = 0.02
     free = engine.submit([10] * 40, 100, request=DRAFTING, **loop)
@@ -107,7 +107,7 @@ def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap)
 def test_drafts_change_no_token_whether_they_are_right_or_wrong(
     new_engine, assert_as_alone, monkeypatch, architecture, sampling
 ):
-    monkeypatch.setattr(Costs, "record", lambda *_: None)  # so that no clock has a say
+    monkeypatch.setattr(StepCosts, "record", lambda *_: None)  # so that no clock has a say
     # With so few tokens to choose from, the reply keeps meeting its own past.
     sampling = {"logit_bias": ((10, 30.0), (11, 27.0)), **sampling}
     engine, tokens = new_engine(architecture, cells=256), prompt(0, 20)

@@ -271,7 +271,7 @@ def test_a_grammar_that_is_too_long_in_compiling_is_refused_and_not_begun_again(
         return define(grammar)
 
     monkeypatch.setattr(compiler, "_definition", slowly)
-    grammars, grammar = compiler.Compiler(vocabulary), schema_grammar(FLAG)
+    grammars, grammar = compiler.GrammarCompiler(vocabulary), schema_grammar(FLAG)
     with monkeypatch.context() as hurried:
         hurried.setattr(compiler, "COMPILING_SECONDS", 0)
         try:

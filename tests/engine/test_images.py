@@ -7,12 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 
-from puna.engine.images import Vision
+from puna.engine.images import ImagePreprocessor
 from puna.errors import BadRequestError
 from puna.images import read_pixels
 from puna.llama.context import Context
 from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.llama.projector import Projector, lib, mtmd
 from puna.types import PlacedImage
 from tests.attachments import PROJECTORS, image_file, write_projector, write_seeing_model
@@ -37,7 +37,7 @@ def load(tmp_path_factory):
     @cache
     def load(kind, architecture):
         folder = tmp_path_factory.mktemp("vision")
-        model = Model(write_seeing_model(folder / "model.gguf", architecture))
+        model = LlamaModel(write_seeing_model(folder / "model.gguf", architecture))
         path = write_projector(folder / "projector.gguf", kind)
         return model, Projector(path, model, threads=1, batch_size=512)
 
@@ -49,7 +49,7 @@ class Viewer(Bench):
 
     def __init__(self, model, projector, home, **setup):
         super().__init__(model, home, **setup)
-        self.vision = Vision(self, 512)
+        self.vision = ImagePreprocessor(self, 512)
         self.cut, self.projector = projector.cut, projector
         self.encoded, self.gate = 0, threading.Event()
         self.gate.set()
@@ -67,8 +67,8 @@ class Viewer(Bench):
             tokens += images[-1].layout.tokens if isinstance(part, bytes) else part
         self.length = len(tokens)
         request |= {"images": tuple(images), "draft_limit": 3}
-        patches = self.vision.patches(images)
-        return self.submit(tokens, 4, request=request, patches=patches, repeat_last_n=64)
+        placed_tiles = self.vision.placed_tiles(images)
+        return self.submit(tokens, 4, request=request, placed_tiles=placed_tiles, repeat_last_n=64)
 
     def ask(self, *parts, **request):
         outcome = self.show(*parts, **request)
@@ -185,7 +185,7 @@ def test_a_request_that_leaves_inside_an_image_leaves_a_sound_cache(new_viewer):
     viewer = new_viewer(KINDS[2], ram=PLENTY, disk=PLENTY)
     parts = [prompt(0, 20), CAT, [7]]
     viewer.show(*parts, chunk_limit=100)
-    while viewer.engine.scheduler.ledger.used < 300:
+    while viewer.engine.scheduler.kv_slots.used < 300:
         viewer.engine.step()
     viewer.engine.cache.flush()
     viewer.engine.cancel(0)
@@ -203,7 +203,7 @@ def test_a_private_request_leaves_no_embeddings(new_viewer):
 
 def test_an_image_that_needs_a_wider_batch_is_refused_by_name(load):
     with pytest.raises(BadRequestError, match=r"batch of 64 tokens.*num_batch"):
-        Vision(load(*KINDS[1])[1], 32).lay_out(DOG)
+        ImagePreprocessor(load(*KINDS[1])[1], 32).lay_out(DOG)
 
 
 @pytest.mark.parametrize("kind", KINDS[:3], ids="-".join)

@@ -5,7 +5,7 @@ import random
 import pytest
 from llama_cpp import llama_cpp
 
-from puna.llama.headroom import Headroom
+from puna.llama.headroom import ThreadBudget
 from puna.llama.pulse import has_beaten
 from puna.types import ContextLimit, Shift
 from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
@@ -130,7 +130,7 @@ def test_a_cancelled_request_gives_its_slot_to_the_next_in_one_step(new_engine):
 
 def test_num_thread_holds_only_while_every_running_request_sets_it(new_engine, monkeypatch):
     engine, used = new_engine(threads=4), []
-    monkeypatch.setattr(Headroom, "threads_at", lambda *_: 3)
+    monkeypatch.setattr(ThreadBudget, "threads_at", lambda *_: 3)
     monkeypatch.setattr(llama_cpp, "llama_set_n_threads", lambda _, count, __: used.append(count))
     engine.submit(prompt(0, 5), 2)
     engine.submit(prompt(1, 5), 3, request={"threads": 2})

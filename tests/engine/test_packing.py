@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from puna.engine.embedding.packing import LONG_SEQUENCE, Input, Packer
+from puna.engine.embedding.packing import LONG_SEQUENCE, EmbedInput, Packer
 
 
 def inputs(*lengths):
-    return [Input(index, range(length)) for index, length in enumerate(lengths)]
+    return [EmbedInput(index, range(length)) for index, length in enumerate(lengths)]
 
 
 def jobs_of(batch):

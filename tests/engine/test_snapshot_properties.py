@@ -54,12 +54,12 @@ class World:
             self.bench.submit(tokens, 1, request={"is_lasting": True})
             self.wait()
             while not self.bench.engine.cache.keep(tokens, pin=bool(chat % 2)):
-                self.bench.snapshots.finish_chores()
+                self.bench.snapshots.finish_disk_tasks()
 
     def step(self, count):
         for _ in range(count):
             self.bench.engine.step()
-            self.bench.engine.cache.tend()
+            self.bench.engine.cache.save_some()
 
     def wait(self):
         self.bench.drain()
@@ -96,7 +96,7 @@ class World:
 
     def check_the_books(self):
         snapshots = self.bench.snapshots
-        snapshots.finish_chores()
+        snapshots.finish_disk_tasks()
         nodes = snapshots.tree.nodes
         in_ram = sum(node.block.size for node in nodes.values() if node.contents)
         assert snapshots.ram_bytes == in_ram <= self.setup["ram"]
@@ -109,10 +109,14 @@ class World:
             assert node.block.start % BLOCK_TOKENS == 0
             assert node.block.start == 0 or nodes[node.block.parent].block.end == node.block.start
         scheduler = self.bench.engine.scheduler
-        ledger = scheduler.ledger
-        assert ledger.used == ledger.cells_of(list(range(len(ledger.tokens)))) <= scheduler.capacity
-        for slot, job, length, _ in scheduler.holdings():
-            assert pack(ledger.tokens[slot]) == pack(job.tokens[:length])
+        kv_slots = scheduler.kv_slots
+        assert (
+            kv_slots.used
+            == kv_slots.cells_of(list(range(len(kv_slots.tokens))))
+            <= scheduler.capacity
+        )
+        for slot, job, length, _ in scheduler.all_slot_contents():
+            assert pack(kv_slots.tokens[slot]) == pack(job.tokens[:length])
 
 
 @settings(max_examples=60)

@@ -311,7 +311,7 @@ def test_files_removed_behind_a_workers_back_are_written_again(new_engine, tmp_p
     for _ in range(2):
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)
         engine.run(DOCUMENT)
-        while engine.engine.cache.tend() is not None:
+        while engine.engine.cache.save_some() is not None:
             pass
         assert len(files()) == 3
 
@@ -321,8 +321,8 @@ def test_an_idle_worker_stops_saving_what_keeps_being_evicted(new_engine, monkey
     engine = new_engine(ram=PLENTY, disk=PLENTY)
     engine.run(DOCUMENT, 1)
     for _ in range(20):
-        delay = engine.engine.cache.tend()
-        engine.snapshots.finish_chores()
+        delay = engine.engine.cache.save_some()
+        engine.snapshots.finish_disk_tasks()
         engine.snapshots.losses += 1  # to another worker, which is saving its own again too
     assert delay is None
 
@@ -347,7 +347,7 @@ def test_nan_that_a_cancelled_prompt_left_on_disk_fails_no_other(new_engine, onc
 def warm(engine, tokens, *, pin=True):
     engine.run(tokens, 1, request={"is_lasting": True})
     while not engine.engine.cache.keep(tokens, pin=pin):
-        engine.snapshots.finish_chores()
+        engine.snapshots.finish_disk_tasks()
 
 
 @every_architecture

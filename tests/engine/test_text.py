@@ -1,12 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.text import ReplyText
+from puna.engine.text import Detokenizer
 from puna.types import Logprob
 
 
 def deltas(pieces, stops=()):
-    reply, found = ReplyText(tuple(stops)), []
+    reply, found = Detokenizer(tuple(stops)), []
     for token, piece in enumerate(pieces):
         reply.feed(token, piece, Logprob(piece, 0))
         found.append(reply.take())

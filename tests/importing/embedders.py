@@ -6,7 +6,7 @@ import string
 import numpy as np
 from gguf import GGUFWriter, PoolingType
 
-from puna.importing.description import read_description
+from puna.importing.description import read_metadata
 from tests.importing.checkpoints import QWEN3, write_checkpoint, write_json, write_safetensors
 from tests.importing.results import convert
 from tests.scripted_gguf import finish_gguf
@@ -142,7 +142,7 @@ def write_causal_reranker(folder):
     write_checkpoint(folder, **QWEN3, max_position_embeddings=2048)
     generator = convert(folder)
     writer = GGUFWriter(folder / "reranker.gguf", "qwen3")
-    read_description(folder).write(writer)
+    read_metadata(folder).write(writer)
     writer.add_pooling_type(PoolingType.RANK)
     writer.add_classifier_output_labels(["yes", "no"])
     writer.add_string("tokenizer.chat_template.rerank", RERANK_TEMPLATE)

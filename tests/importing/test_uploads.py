@@ -16,7 +16,7 @@ from puna.importing.file_types import FILE_TYPES
 from puna.importing.rewrite import rewrite_gguf
 from puna.importing.uploads import link_checkpoint
 from puna.worker.create_main import make_weights
-from puna.worker.create_messages import Checkpoint, GgufParts, MakeWeights
+from puna.worker.create_messages import GgufParts, MakeWeights, UploadedCheckpoint
 from tests.importing.checkpoints import (
     CONFIG,
     MISTRAL,
@@ -43,7 +43,9 @@ def statuses():
 @pytest.fixture
 def make(tmp_path, folder, statuses):
     def make(quantize="", rename=str, source=None):
-        source = source or Checkpoint({rename(path.name): path for path in folder.iterdir()})
+        source = source or UploadedCheckpoint(
+            {rename(path.name): path for path in folder.iterdir()}
+        )
         scratch = tmp_path / uuid.uuid4().hex
         scratch.mkdir()
         request = MakeWeights(source, quantize, scratch)
@@ -80,14 +82,14 @@ def test_files_that_a_windows_editor_saved_give_the_same_model(make, folder, enc
 def test_files_in_a_subfolder_do_not_replace_those_beside_the_weights(make, folder):
     files = {path.name: path for path in folder.iterdir()}
     nested = dict.fromkeys(("a/config.json", "a/model.safetensors"), folder / "README.md")
-    assert make(source=Checkpoint(nested | files)).digest == make().digest
+    assert make(source=UploadedCheckpoint(nested | files)).digest == make().digest
 
 
 @pytest.mark.parametrize("name", ["../config.json", "/config.json", "a/../../b", "..\\b", "C:\\b"])
 def test_a_name_that_leaves_the_folder_is_refused(make, folder, name):
     files = {path.name: path for path in folder.iterdir()} | {name: folder / "config.json"}
     with pytest.raises(ModelFileError, match="is not a path inside the model's folder"):
-        make(source=Checkpoint(files))
+        make(source=UploadedCheckpoint(files))
 
 
 def test_whatever_the_names_only_links_directly_in_the_folder_are_made(tmp_path):

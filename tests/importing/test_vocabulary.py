@@ -5,7 +5,7 @@ import pytest
 from gguf import TokenType
 
 from puna.errors import ModelFileError
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from tests.importing.checkpoints import (
     CHAT_TEMPLATE,
     SPACE,
@@ -88,7 +88,7 @@ def test_accents_are_composed_where_the_tokenizer_says_so(folder, composes):
     edit_tokenizer(folder, normalizer={"type": "NFC"} if composes else None)
     converted = convert(folder)
     acute, stroke = "\N{COMBINING ACUTE ACCENT}", "\N{COMBINING LONG SOLIDUS OVERLAY}"
-    with closing(Model(converted.path, vocabulary_only=True)) as model:
+    with closing(LlamaModel(converted.path, vocabulary_only=True)) as model:
         text = f"cafe{acute}<|im_end|>{stroke}"  # the stroke would compose with the marker's ">"
         tokens = model.vocabulary.tokenize(text, add_special=False, parse_special=True)
     word = "café" if composes else f"cafe{acute}"

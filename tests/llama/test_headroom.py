@@ -4,21 +4,21 @@ import time
 
 import pytest
 
-from puna.llama.headroom import Headroom, spare_seconds
+from puna.llama.headroom import ThreadBudget, spare_seconds
 
 
 class Machine:
     def __init__(self, threads):
         self.now = self._spare = 1000.0
-        self._headroom = Headroom(threads, lambda: self._spare)
+        self._thread_budget = ThreadBudget(threads, lambda: self._spare)
 
     def compute(self, seconds, *, spare_cores, step=0.05):
         """Gives the last batch's threads."""
         for _ in range(round(seconds / step)):
-            threads = self._headroom.threads_at(self.now)
+            threads = self._thread_budget.threads_at(self.now)
             self.now += step
             self._spare += step * spare_cores
-            self._headroom.note_work_until(self.now)
+            self._thread_budget.note_work_until(self.now)
         return threads
 
 

@@ -4,12 +4,12 @@ from contextlib import closing
 
 import pytest
 
-from puna.fit.layers import Wish, plan_layers
+from puna.fit.layers import PlacementOptions, plan_layers
 from puna.fit.needs import SLACK_BYTES, generous_bound, with_weights
 from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.measuring import dry_needs, footprint
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.store.gguf_header import read_header
 from tests.random_gguf import ARCHITECTURES, LAYERS, WIDTH, write_random_model
 
@@ -24,7 +24,7 @@ def test_a_dry_load_foretells_what_a_real_one_takes(tmp_path, architecture, flas
 
     def measured(measure, is_dry):
         with (
-            closing(Model(path, is_dry=is_dry)) as model,
+            closing(LlamaModel(path, is_dry=is_dry)) as model,
             closing(Context(model, threads=1, flash_attention=flash_attention, **SETUP)) as context,
         ):
             return measure(context)
@@ -32,7 +32,7 @@ def test_a_dry_load_foretells_what_a_real_one_takes(tmp_path, architecture, flas
     tensors = {tensor.name: tensor.size for tensor in read_header(path).tensors}
     needs = with_weights(measured(dry_needs, True), tensors)
     real = measured(footprint, False).total_bytes
-    assert plan_layers(needs, [], Wish()).ram == pytest.approx(real, rel=0.02)
+    assert plan_layers(needs, [], PlacementOptions()).ram == pytest.approx(real, rel=0.02)
     has_cache = {"mamba": [False] * 3, "jamba": [False, True, False]}
     assert [bool(layer.per_cell) for layer in needs.layers] == has_cache.get(
         architecture, [True, True, False]

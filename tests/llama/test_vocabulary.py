@@ -5,7 +5,7 @@ import gguf
 import pytest
 
 from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.llama.windows import WINDOW_CHARACTERS
 from puna.types import PromptText
 from tests.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
@@ -18,7 +18,7 @@ def load(path, *, space_prefix=False):
     start_backend()
     kinds = vocabulary(["ab", " ab", "aa"], ["<turn>"], ["<|marker|>", "<think>"])
     finish_gguf(start_gguf(path / "v.gguf", "llama", kinds, space_prefix=space_prefix))
-    return Model(path / "v.gguf", vocabulary_only=True).vocabulary
+    return LlamaModel(path / "v.gguf", vocabulary_only=True).vocabulary
 
 
 @pytest.mark.parametrize("text", ["a", "<s>a", "<s><s>a"])
@@ -76,7 +76,7 @@ def test_a_long_run_of_one_character_does_not_crash_a_regex_tokenizer(tmp_path, 
     writer.add_tokenizer_pre("deepseek-llm")  # one that llama.cpp leaves to std::regex
     writer.add_token_list([character, character * 2, *(f"<{number}>" for number in range(10))])
     writer.add_token_merges([f"{character} {character}"])
-    words = Model(finish_gguf(writer), vocabulary_only=True).vocabulary
+    words = LlamaModel(finish_gguf(writer), vocabulary_only=True).vocabulary
     assert (
         words.tokenize(character * 200_000, add_special=False, parse_special=True) == [1] * 100_000
     )

@@ -11,11 +11,11 @@ import pytest
 from puna.errors import PunaError
 from puna.llama.context import Context
 from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.llama.scorer import Scorer
-from puna.scores import Assignment, Reference
+from puna.scores import ReferenceLogits, ScoringTask
 from puna.worker.messages import EngineSetup
-from puna.worker.scoring import Host, Scoring, write_tokens
+from puna.worker.scoring import Host, ScoreRunner, write_tokens
 from puna.worker.scoring_messages import EndScoring, ScoreBatch, StartScoring, WriteTokens
 from tests.random_gguf import ARCHITECTURES, POISON, prompt, write_random_model
 from tests.scripted_gguf import BOS
@@ -32,7 +32,7 @@ def load(tmp_path_factory):
     @cache
     def load(architecture="llama", poisoned=False):
         path = tmp_path_factory.mktemp("model") / "model.gguf"
-        return Model(write_random_model(path, architecture, poisoned=poisoned))
+        return LlamaModel(write_random_model(path, architecture, poisoned=poisoned))
 
     return load
 
@@ -40,7 +40,7 @@ def load(tmp_path_factory):
 @pytest.fixture
 def assignment(tmp_path):
     np.array(TOKENS, np.int32).tofile(tmp_path / "tokens")
-    return Assignment(tmp_path / "tokens", LENGTH, range(CHUNKS), (SCORED.start, SCORED.stop))
+    return ScoringTask(tmp_path / "tokens", LENGTH, range(CHUNKS), (SCORED.start, SCORED.stop))
 
 
 def scores_of(model, assignment, *, is_interrupted=False, **setup):
@@ -91,7 +91,7 @@ def test_a_batch_that_gave_way_is_done_again_in_silence(load, assignment, archit
 
 def test_divergence_and_agreement_are_against_the_reference(load, assignment, tmp_path):
     (tmp_path / "reference").touch()
-    reference = Reference(tmp_path / "reference", first_chunk=1, is_own=True)
+    reference = ReferenceLogits(tmp_path / "reference", first_chunk=1, is_own=True)
     scores_of(load(), replace(assignment, chunks=range(1, 3), reference=reference))
     last = replace(assignment, chunks=range(2, 3), reference=replace(reference, is_own=False))
     [same], [other] = scores_of(load(), last), scores_of(load("gemma2"), last)
@@ -128,7 +128,9 @@ def test_short_of_memory_it_reads_one_chunk_at_a_time_or_says_why_not(load, assi
         parent = SimpleNamespace(answer=lambda _, work: answers.append(work()))
         setup = EngineSetup(1, 256, 32, 1, None, "f16", None, None)
         with closing(Context(load(), cells=256, slots=1, batch_size=32, threads=1)) as context:
-            scoring = Scoring(Host(parent, setup, context, lambda job: job(), grant, lambda: None))
+            scoring = ScoreRunner(
+                Host(parent, setup, context, lambda job: job(), grant, lambda: None)
+            )
             for request in (StartScoring(0, assignment, (), 0), ScoreBatch(0), EndScoring(0)):
                 scoring.dispatch(0, request)
         assert scoring.buffers == []

@@ -6,9 +6,9 @@ import pytest
 from puna.errors import BadRequestError
 from puna.options import PARAMETER_TYPES, merge_options
 from puna.service.catalog import Model
-from puna.service.stretching import idle_options, longest_context, stretched
+from puna.service.stretching import ineffective_rope_options, longest_context, with_rope_options
 from puna.store.gguf_header import Header
-from puna.store.modelfile import parse_modelfile
+from puna.store.modelfile.reader import parse_modelfile
 from puna.worker.messages import Weights
 
 PLAIN = {"context_length": 2048}
@@ -31,7 +31,7 @@ def model_with(keys, architecture="llama"):
 
 def effect(model, options, parameters=None):
     merged = merge_options(parameters or {}, options)
-    overrides = stretched(model, merged).weights.overrides
+    overrides = with_rope_options(model, merged).weights.overrides
     changes = {key.removeprefix("llama.rope."): value for key, value in overrides}
     return changes, longest_context(model.header, merged)
 
@@ -66,9 +66,9 @@ def test_options_change_the_header_and_move_the_ceiling(keys, options, changes, 
 @pytest.mark.parametrize("options", [{}, {SCALE: 0, BASE: 0, SCALING: ""}, {SCALE: 1, BASE: 1e4}])
 def test_what_clients_send_as_defaults_keeps_the_worker_and_the_snapshots(keys, options):
     model = model_with(keys)
-    assert stretched(model, merge_options({}, options)).weights == model.weights
+    assert with_rope_options(model, merge_options({}, options)).weights == model.weights
     assert effect(model, options)[1] == keys["context_length"]
-    assert idle_options(model.header, merge_options({}, options)) == []
+    assert ineffective_rope_options(model.header, merge_options({}, options)) == []
 
 
 def test_a_scale_of_zero_leaves_a_modelfiles_scale_and_one_undoes_it():
@@ -88,7 +88,7 @@ def test_a_scale_of_zero_leaves_a_modelfiles_scale_and_one_undoes_it():
 def test_options_that_can_do_nothing_are_named_and_raise_no_ceiling(architecture, options, words):
     model = model_with(PLAIN, architecture)
     assert effect(model, options) == ({}, 2048)
-    [warning] = idle_options(model.header, merge_options({}, options))
+    [warning] = ineffective_rope_options(model.header, merge_options({}, options))
     assert words in warning
 
 

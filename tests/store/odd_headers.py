@@ -6,9 +6,10 @@ from contextlib import suppress
 from puna.errors import ModelFileError
 from puna.store.adapters import check_adapter
 from puna.store.descriptions import describe_weights
-from puna.store.dialects import find_dialect, refusal_for_start
+from puna.store.dialects import refusal_for_start
+from puna.store.dialects.families import find_ollama_layout
 from puna.store.gguf_header import ARRAY, STRING, read_header
-from puna.store.projectors import blindness_of, is_projector
+from puna.store.projectors import is_projector, why_no_vision
 from puna.store.repairs import find_repairs
 
 UINT32, INT32, FLOAT32, UINT64 = 4, 5, 6, 10
@@ -61,11 +62,11 @@ def examine(path):
     for key in found.metadata:
         assert len(found.items(key)) == found.length(key)
     assert found.context_length >= 0
-    for reader in (describe_weights, find_repairs, is_projector, blindness_of):
+    for reader in (describe_weights, find_repairs, is_projector, why_no_vision):
         reader(found)
     with suppress(ModelFileError):
         check_adapter(found, found)
-    dialect = find_dialect(found)
+    dialect = find_ollama_layout(found)
     translation = dialect and dialect.translation
     for each in filter(None, (translation, translation and translation.projector)):
         with suppress(ModelFileError):

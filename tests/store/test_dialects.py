@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.errors import PunaError
-from puna.store.dialects import find_dialect, refusal_for_start, writing
-from puna.store.dialects.families import DIALECTS
+from puna.store.dialects import refusal_for_start, writing
+from puna.store.dialects.families import OLLAMA_LAYOUTS, find_ollama_layout
 from puna.store.gguf_header import read_header
 from tests.scripted_gguf import finish_gguf
 from tests.store.ollama_ggufs import FOLDER, write_early_gpt_oss, write_header
@@ -57,7 +57,9 @@ MADE_FOR_LLAMA_CPP = [
 
 def translate(source, destination):
     header = read_header(source)
-    writing.write_translation(header, find_dialect(header).translation.plan(header), destination)
+    writing.write_translation(
+        header, find_ollama_layout(header).translation.plan(header), destination
+    )
     return gguf.GGUFReader(destination)
 
 
@@ -82,7 +84,7 @@ def test_snowflakes_embedder_is_told_by_its_character_map(tmp_path):
 def test_no_start_of_a_file_for_llama_cpp_is_refused(tmp_path, architecture, keys, tensors):
     path = write_header(tmp_path / "m.gguf", architecture, keys, tensors)
     data = path.read_bytes()
-    assert find_dialect(read_header(path)) is None
+    assert find_ollama_layout(read_header(path)) is None
     assert not any(refusal_for(data[:length]) for length in range(len(data)))
 
 
@@ -94,7 +96,7 @@ def test_a_translated_family_is_not_refused_however_its_start_is_damaged(offset,
 
 def test_the_manual_lists_every_family():
     manual = (FOLDER.parents[2] / "docs/store.md").read_text()
-    assert [row.family for row in DIALECTS if f"| {row.family} |" not in manual] == []
+    assert [row.family for row in OLLAMA_LAYOUTS if f"| {row.family} |" not in manual] == []
 
 
 def test_gemma3_loses_its_vision_tower_and_the_token_without_a_row(tmp_path):
@@ -104,7 +106,7 @@ def test_gemma3_loses_its_vision_tower_and_the_token_without_a_row(tmp_path):
     assert {tensor.name: bytes(tensor.data) for tensor in result.tensors} == text
     for key in (f"tokenizer.ggml.{name}" for name in ("tokens", "scores", "token_type")):
         assert result.fields[key].contents() == source.fields[key].contents()[:-1]
-    assert find_dialect(read_header(tmp_path / "out")) is None
+    assert find_ollama_layout(read_header(tmp_path / "out")) is None
 
 
 def test_gemma3_loses_the_rows_without_a_token(tmp_path):
@@ -145,7 +147,7 @@ def test_any_damage_gives_a_translation_or_our_own_error(tmp_path):
         (tmp_path / "m.gguf").write_bytes(data[:offset] + dice.bytes(1) + data[offset + 1 :])
         with contextlib.suppress(PunaError):
             header = read_header(tmp_path / "m.gguf")
-            plan = find_dialect(header).translation.plan(header)
+            plan = find_ollama_layout(header).translation.plan(header)
             writing.write_translation(header, plan, tmp_path / "out")
             outcomes.append(read_header(tmp_path / "out").architecture)
     assert set(outcomes) == {"gpt-oss"}

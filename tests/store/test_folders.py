@@ -8,7 +8,7 @@ import pytest
 from puna.config import Settings
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError
 from puna.service.catalog import Catalog
-from puna.store.folders import Folders
+from puna.store.folders import ModelDirs
 from puna.store.manifests import Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
@@ -33,7 +33,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def store(tmp_path, folder):
-    return Store(tmp_path / "store", Folders([folder, tmp_path / "absent", folder]))
+    return Store(tmp_path / "store", ModelDirs([folder, tmp_path / "absent", folder]))
 
 
 def names(store):
@@ -115,7 +115,7 @@ def test_after_a_restart_other_weights_of_one_size_and_time_have_another_identit
         monkeypatch.setattr(Stamp, "of", lambda path: replace(stamp_of(path), changed_ns=0))
 
     def identity():
-        catalog = Catalog(Store(tmp_path / "s", Folders([folder])), Settings(PUNA_HOME=tmp_path))
+        catalog = Catalog(Store(tmp_path / "s", ModelDirs([folder])), Settings(PUNA_HOME=tmp_path))
         return asyncio.run(catalog.get("m")).weights.identity
 
     def install(data):

@@ -137,11 +137,11 @@ def test_a_manifest_is_installed_byte_for_byte_and_only_with_its_blobs(store):
 
 
 def upload(store, data):
-    with store.blobs.draft() as draft:
-        draft.write(data)
-        if not store.claim(draft.digest):
-            store.publish(draft)
-        return Layer(WEIGHTS, draft.digest, len(data))
+    with store.blobs.atomic_file() as atomic_file:
+        atomic_file.write(data)
+        if not store.claim(atomic_file.digest):
+            store.publish(atomic_file)
+        return Layer(WEIGHTS, atomic_file.digest, len(data))
 
 
 def test_a_delete_between_an_upload_and_its_create_leaves_the_blob(store):
@@ -247,11 +247,11 @@ def test_a_kill_before_any_change_on_disk_leaves_whole_models_and_no_lock(tmp_pa
 
 
 def test_tidying_leaves_an_upload_that_is_under_way(store):
-    with store.blobs.draft() as draft:
-        draft.write(b"slow")
+    with store.blobs.atomic_file() as atomic_file:
+        atomic_file.write(b"slow")
         store.tidy()
-        store.publish(draft)
-    assert store.blobs.path(draft.digest).read_bytes() == b"slow"
+        store.publish(atomic_file)
+    assert store.blobs.path(atomic_file.digest).read_bytes() == b"slow"
 
 
 def test_a_file_for_another_disk_also_appears_by_a_rename_there(store, tmp_path, monkeypatch):

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from puna.api.ollama.constraints import Limits
+from puna.api.ollama.constraints import ConstraintFields
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.options import PARAMETER_TYPES, Options
-from puna.service.requests import Request
+from puna.service.requests import GenerateRequest
 from puna.types import Conversation, Grammar
 
 Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -20,7 +20,7 @@ _LEVELS: dict[Effort | None, bool | str | None] = {
 }
 
 
-class Body(Limits):
+class CompatBody(ConstraintFields):
     """Any of Ollama's options may stand beside the dialect's own fields, or in `options`."""
 
     model_config = ConfigDict(extra="allow")
@@ -40,7 +40,7 @@ class Body(Limits):
 
     def request_for(
         self, conversation: Conversation, shape: Grammar | None, **renamed: object
-    ) -> Request:
+    ) -> GenerateRequest:
         """`renamed` has the options for which the dialect has a name of its own."""
         limits, options = self.over(self.options)
         extra = self.model_extra or {}
@@ -50,7 +50,7 @@ class Body(Limits):
         inside = {key.lower(): value for key, value in options.items()}
         given = {key: value for key, value in (beside | renamed).items() if value not in (None, [])}
         # These clients never see a warning, and they shorten their history when told to.
-        return Request(
+        return GenerateRequest(
             self.model,
             conversation,
             inside | given,

@@ -8,7 +8,7 @@ from puna.api import cache, embeddings, measuring, metrics, openapi, rerank, sta
 from puna.api.anthropic import routes as anthropic
 from puna.api.faults import error_body
 from puna.api.guards import Guards
-from puna.api.intake import Intake
+from puna.api.intake import Admission
 from puna.api.ollama import creation, generation, models, transfers
 from puna.api.openai import routes as openai
 from puna.api.responses import OpenReplies, error_response, json_response
@@ -29,7 +29,7 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
         app.router.routes += module.router.routes
     app.add_exception_handler(HTTPException, _routing_error)
     app.add_middleware(_Faults)
-    return Guards(Intake(app), service.settings)
+    return Guards(Admission(app), service.settings)
 
 
 async def _routing_error(request: Request, error: Exception) -> Response:

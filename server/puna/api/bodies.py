@@ -10,13 +10,13 @@ from fastapi import Request
 
 from puna.api.compression import CODINGS, decompress
 from puna.api.intake import hold_memory
-from puna.api.json_text import begin_tally, parse_json
+from puna.api.json_text import begin_json_size, parse_json
 from puna.errors import BadRequestError, TooLargeError
 from puna.limits import LARGEST_BODY
 from puna.service import Service
 from puna.validation import Fields
 
-Body = TypeVar("Body", bound=Fields)
+BodyT = TypeVar("BodyT", bound=Fields)
 Result = TypeVar("Result")
 
 _LARGEST_ON_THE_LOOP = 2**16
@@ -29,7 +29,7 @@ def service_of(request: Request) -> Service:
     return service
 
 
-async def read_body(request: Request, kind: type[Body]) -> Body:
+async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
     _check_size(int(request.headers.get("content-length", 0)))
     coding = request.headers.get("content-encoding", "").lower()
     data = bytearray()
@@ -39,25 +39,25 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         data += chunk
     is_packed = coding in CODINGS
     request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
-    request.state.tally = begin_tally()
+    request.state.json_size = begin_json_size()
 
-    def read() -> Body:
+    def read() -> BodyT:
         text = decompress(data, coding, LARGEST_BODY + 1) if is_packed else data
         _check_size(len(text))
         if not text or text.isspace():
             raise BadRequestError("missing request body")
         return kind.read(parse_json(text))
 
-    return await aside_if_large(request, read)
+    return await offload_if_large(request, read)
 
 
-async def aside_if_large(request: Request, work: Callable[[], Result]) -> Result:
+async def offload_if_large(request: Request, work: Callable[[], Result]) -> Result:
     """For work that grows with the body that was read, and must not hold up other requests."""
     if not request.state.is_large:
         return work()
     context = contextvars.copy_context()  # the log takes the request's id from it
     result = await asyncio.get_running_loop().run_in_executor(_readers, context.run, work)
-    hold_memory(request.scope, request.state.tally.memory_bytes)
+    hold_memory(request.scope, request.state.json_size.memory_bytes)
     return result
 
 

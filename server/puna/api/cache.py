@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from pydantic import Field
 
 from puna.api.bodies import read_body, service_of
-from puna.api.responses import Lines, json_response, progress_lines, timestamp
+from puna.api.responses import StreamResponse, json_response, progress_lines, timestamp
 from puna.api.routing import new_router
 from puna.service.caching import saved_prompts, warm
 from puna.service.warming import Role
@@ -56,4 +56,4 @@ async def clear(request: Request) -> Response:
 async def warm_prompt(request: Request) -> Response:
     body = await read_body(request, WarmBody)
     progress = warm(service_of(request), body.model, body.text, body.role, pin=body.pin)
-    return Lines(progress_lines(progress), stream=body.stream)
+    return StreamResponse(progress_lines(progress), stream=body.stream)

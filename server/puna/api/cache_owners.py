@@ -11,27 +11,27 @@ from typing import TypeVar
 from fastapi import Request as HttpRequest
 
 from puna import machine
-from puna.api.agents import Body
-from puna.api.bodies import aside_if_large, service_of
-from puna.api.ollama.wire import Completion
-from puna.service.requests import Request
+from puna.api.agents import CompatBody
+from puna.api.bodies import offload_if_large, service_of
+from puna.api.ollama.wire import OllamaBody
+from puna.service.requests import GenerateRequest
 
-Asking = TypeVar("Asking", bound=Body | Completion)
+BodyT = TypeVar("BodyT", bound=CompatBody | OllamaBody)
 
 _USER_HEADER = "x-openwebui-user-id"
 _LOCAL = ""
 
 
 async def owned_request(
-    http: HttpRequest, body: Asking, translate: Callable[[Asking], Request]
-) -> Request:
+    http: HttpRequest, body: BodyT, translate: Callable[[BodyT], GenerateRequest]
+) -> GenerateRequest:
     """The body as a request, with its `cache_owner`."""
-    return await aside_if_large(
+    return await offload_if_large(
         http, lambda: replace(translate(body), cache_owner=cache_owner(http, body))
     )
 
 
-def cache_owner(http: HttpRequest, body: Body | Completion) -> str:
+def cache_owner(http: HttpRequest, body: CompatBody | OllamaBody) -> str:
     """The address is the socket's. Any client can write X-Forwarded-For, so that is never read."""
     address = _LOCAL
     if http.client and service_of(http).settings.cache_by_address:

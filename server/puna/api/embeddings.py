@@ -6,8 +6,8 @@ from fastapi import Request, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from puna.api.bodies import read_body, service_of
-from puna.api.encoding import Line
-from puna.api.ollama.wire import Named
+from puna.api.encoding import JsonObject
+from puna.api.ollama.wire import NamedBody
 from puna.api.responses import without_empty
 from puna.api.routing import new_router
 from puna.api.vectors import as_base64, as_numbers, json_array, while_client_waits, with_member
@@ -32,7 +32,7 @@ def _inputs(value: object) -> list[str] | list[list[int]]:
     raise ValueError("must be a text, a list of texts, a list of token ids, or a list of those")
 
 
-class Job(Named):
+class EmbedFields(NamedBody):
     """What embedding and reranking have in common."""
 
     truncate: bool = True
@@ -40,7 +40,7 @@ class Job(Named):
     keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
 
 
-class EmbedBody(Job):
+class EmbedBody(EmbedFields):
     input: Annotated[list[str] | list[list[int]], PlainValidator(_inputs)] = Field(
         default_factory=list[str]
     )
@@ -57,7 +57,7 @@ class EmbedBody(Job):
         )
 
 
-class OpenAiBody(EmbedBody):
+class OpenAiEmbedBody(EmbedBody):
     # Here an empty text is one text.
     input: Annotated[
         list[str] | list[list[int]], PlainValidator(_inputs), BeforeValidator(listed)
@@ -67,7 +67,7 @@ class OpenAiBody(EmbedBody):
     ] = "float"
 
 
-class OlderBody(Job):
+class LegacyEmbedBody(EmbedFields):
     prompt: str = ""
     truncate: bool = False
 
@@ -76,7 +76,7 @@ class OlderBody(Job):
 async def embed(http: Request) -> Response:
     body = await read_body(http, EmbedBody)
 
-    async def reply() -> Line:
+    async def reply() -> JsonObject:
         outcome = await service_of(http).embedder.embed(body.to_request(), as_numbers)
         fields = {
             "model": body.model,
@@ -92,7 +92,7 @@ async def embed(http: Request) -> Response:
 
 @router.post("/api/embeddings")
 async def embed_one(http: Request) -> Response:
-    body = await read_body(http, OlderBody)
+    body = await read_body(http, LegacyEmbedBody)
     request = EmbedRequest(
         body.model,
         _inputs(body.prompt),
@@ -103,7 +103,7 @@ async def embed_one(http: Request) -> Response:
         field_name="prompt",
     )
 
-    async def reply() -> Line:
+    async def reply() -> JsonObject:
         outcome = await service_of(http).embedder.embed(request, as_numbers)
         vector = outcome.values[0] if outcome.values else b"[]"
         return with_member(without_empty({"warnings": outcome.warnings}), "embedding", vector)
@@ -113,12 +113,12 @@ async def embed_one(http: Request) -> Response:
 
 @router.post("/v1/embeddings")
 async def openai_embed(http: Request) -> Response:
-    body = await read_body(http, OpenAiBody)
+    body = await read_body(http, OpenAiEmbedBody)
     if not body.input:
         raise BadRequestError("input: must not be empty")
     convert = as_base64 if body.encoding_format == "base64" else as_numbers
 
-    async def reply() -> Line:
+    async def reply() -> JsonObject:
         outcome = await service_of(http).embedder.embed(body.to_request(), convert)
         data = json_array(
             b'{"object":"embedding","index":%d,"embedding":%b}' % item

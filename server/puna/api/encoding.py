@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-Line = dict[str, Any]
+JsonObject = dict[str, Any]
 Item = TypeVar("Item")
 
 TURN_SECONDS = 0.002
@@ -17,7 +17,7 @@ _ITEMS_AT_ONCE = 64
 _GAP = secrets.token_hex(16)  # where a list is still to be written; no client ever sees it
 
 
-class Encoded(Line):
+class EncodedJson(JsonObject):
     """A line whose JSON has been written already."""
 
     def __init__(self, data: bytes) -> None:
@@ -25,7 +25,7 @@ class Encoded(Line):
 
 
 @dataclass(frozen=True, slots=True)
-class Mapped(Generic[Item]):
+class LazyList(Generic[Item]):
     """Like `map`, but it can be written more than once."""
 
     convert: Callable[[Item], object]
@@ -40,14 +40,16 @@ def encode(value: object) -> bytes:
 
 
 def pieces_of(value: object) -> Iterator[bytes]:
-    """An iterator or a `Mapped` in the value is a list, whose items are made as they are needed."""
-    if isinstance(value, Encoded):
+    """An iterator or a `LazyList` in the value is a list, whose items are made as they are
+    needed.
+    """
+    if isinstance(value, EncodedJson):
         yield value.data
         return
     lists: list[Iterator[object]] = []
 
     def leave_gap(items: object) -> str:
-        if not isinstance(items, Iterator | Mapped):
+        if not isinstance(items, Iterator | LazyList):
             raise TypeError(f"a {type(items).__name__} cannot be written as JSON")
         lists.append(iter(items))
         return _GAP
@@ -64,7 +66,7 @@ def pieces_of(value: object) -> Iterator[bytes]:
     yield _as_bytes(last)
 
 
-async def joined(pieces: Iterable[bytes]) -> bytes:
+async def join_yielding(pieces: Iterable[bytes]) -> bytes:
     """Other requests get their turns while the pieces are made."""
     made, turn_end = [], time.monotonic() + TURN_SECONDS
     for piece in pieces:

@@ -10,13 +10,13 @@ from typing import Generic, TypeVar
 
 from fastapi import Response
 
-from puna.api.encoding import Line, pieces_of
-from puna.api.responses import Framing, Lines
+from puna.api.encoding import JsonObject, pieces_of
+from puna.api.responses import Framing, StreamResponse
 from puna.service.requests import Done, Started
 from puna.types import Delta, ToolCall
 
-Event = Started | Delta | Done
-Input = TypeVar("Input")
+ReplyEvent = Started | Delta | Done
+EventT = TypeVar("EventT")
 
 
 def new_id(prefix: str) -> str:
@@ -27,7 +27,7 @@ def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
 
 
-async def without_reply(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
+async def without_reply(events: AsyncGenerator[ReplyEvent]) -> AsyncGenerator[ReplyEvent]:
     """For a limit of no tokens. The engine has been asked for one, which is its least."""
     async with aclosing(events):
         async for event in events:
@@ -38,7 +38,7 @@ async def without_reply(events: AsyncGenerator[Event]) -> AsyncGenerator[Event]:
                 yield event
 
 
-class Transcript(Framing, ABC, Generic[Input]):
+class StreamEncoder(Framing, ABC, Generic[EventT]):
     """One reply in one dialect. It does no I/O, and what it streams it also keeps for `whole`.
 
     Its filler is an event and not a comment: openai-go has failed on comments, and Codex's idle
@@ -52,21 +52,21 @@ class Transcript(Framing, ABC, Generic[Input]):
     )
 
     @abstractmethod
-    def read(self, event: Input) -> Iterable[Line]:
+    def read(self, event: EventT) -> Iterable[JsonObject]:
         """What to stream for the next event."""
 
     @abstractmethod
-    def whole(self) -> Line:
+    def whole(self) -> JsonObject:
         """The reply that is not streamed, once every event has been read."""
 
-    def frame(self, line: Line) -> Iterator[bytes]:
+    def frame(self, line: JsonObject) -> Iterator[bytes]:
         name = f"event: {line['type']}\n" if "type" in line else ""
         yield f"{name}data: ".encode()
         yield from pieces_of(line)
         yield b"\n\n"
 
-    def respond(self, events: AsyncGenerator[Input], *, stream: bool) -> Response:
-        async def lines() -> AsyncGenerator[Line]:
+    def respond(self, events: AsyncGenerator[EventT], *, stream: bool) -> Response:
+        async def lines() -> AsyncGenerator[JsonObject]:
             async with aclosing(events):
                 async for event in events:
                     for line in self.read(event):
@@ -74,4 +74,4 @@ class Transcript(Framing, ABC, Generic[Input]):
             if not stream:
                 yield self.whole()
 
-        return Lines(lines(), stream=stream, framing=self)
+        return StreamResponse(lines(), stream=stream, framing=self)

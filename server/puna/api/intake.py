@@ -11,7 +11,7 @@ _STARTS_PER_TURN = 8  # of the event loop; each takes about half a millisecond
 _HOLDER = "puna.holder"
 
 
-class Intake:
+class Admission:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._starts = asyncio.Semaphore(_STARTS_PER_TURN)

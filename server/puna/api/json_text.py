@@ -27,7 +27,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
 
 
 @dataclass(slots=True)
-class Tally:
+class JsonSize:
     characters: int = 0
     values: int = 0
     containers: int = 0
@@ -38,13 +38,13 @@ class Tally:
         return self.characters + 32 * self.values + 256 * self.containers
 
 
-_requests_tally: ContextVar[Tally] = ContextVar("tally")
+_request_json_size: ContextVar[JsonSize] = ContextVar("tally")
 
 
-def begin_tally() -> Tally:
+def begin_json_size() -> JsonSize:
     """From now on this request's texts share the limits, as a call's arguments are JSON in JSON."""
-    _requests_tally.set(tally := Tally())
-    return tally
+    _request_json_size.set(json_size := JsonSize())
+    return json_size
 
 
 def parse_json(data: bytes | bytearray) -> object:
@@ -78,9 +78,9 @@ _decoder = json.JSONDecoder(
 
 def _check_shape(text: str) -> None:
     """Before anything is built."""
-    depth, tally = 0, _requests_tally.get(Tally())
-    tally.characters += len(text)
-    tally.values += 1
+    depth, json_size = 0, _request_json_size.get(JsonSize())
+    json_size.characters += len(text)
+    json_size.values += 1
     for part in _outside_strings(text):
         changes = array("b", part.encode().translate(_DEPTH_CHANGES, _NOT_STRUCTURE))
         opened, closed = changes.count(1), changes.count(-1)
@@ -89,13 +89,13 @@ def _check_shape(text: str) -> None:
                 f"the request body is nested more than {DEEPEST_NESTING} levels deep"
             )
         depth += opened - closed
-        tally.containers += opened
-        tally.values += len(changes) - closed
-        if tally.containers > MOST_CONTAINERS:
+        json_size.containers += opened
+        json_size.values += len(changes) - closed
+        if json_size.containers > MOST_CONTAINERS:
             raise TooLargeError(
                 f"the request body is over the limit of {MOST_CONTAINERS} lists and objects"
             )
-        if tally.values > MOST_VALUES:
+        if json_size.values > MOST_VALUES:
             raise TooLargeError(f"the request body is over the limit of {MOST_VALUES} values")
 
 

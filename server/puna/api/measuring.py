@@ -9,23 +9,23 @@ from fastapi import Request, Response
 from pydantic import BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
-from puna.api.encoding import Line
-from puna.api.ollama.wire import Named
-from puna.api.responses import Lines, json_response
+from puna.api.encoding import JsonObject
+from puna.api.ollama.wire import NamedBody
+from puna.api.responses import StreamResponse, json_response
 from puna.api.routing import new_router
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.service.checkup import check_model
 from puna.service.measuring.long_check import LongReport, check_long
-from puna.service.measuring.pace import Standing
-from puna.service.measuring.perplexity import Study, measure_perplexity
-from puna.service.measuring.results import Result
+from puna.service.measuring.pace import EvalProgress
+from puna.service.measuring.perplexity import PerplexityRequest, measure_perplexity
+from puna.service.measuring.results import PerplexityResult
 from puna.validation import Integer
 
 router = new_router()
 
 
-class MeasureBody(Named):
+class MeasureBody(NamedBody):
     options: dict[str, Any] = Field(default_factory=dict)
     stream: bool = True
 
@@ -44,7 +44,7 @@ async def perplexity(request: Request) -> Response:
     body = await read_body(request, PerplexityBody)
     if bool(body.model) == bool(body.models):
         raise BadRequestError("either model or models is required")
-    study = Study(
+    study = PerplexityRequest(
         body.models or [body.model],
         body.text,
         body.ctx,
@@ -53,8 +53,8 @@ async def perplexity(request: Request) -> Response:
         body.keep_alive,
         body.resume,
     )
-    events = measure_perplexity(service_of(request).measurer, study)
-    return Lines(_lines(events), stream=body.stream)
+    events = measure_perplexity(service_of(request).evaluator, study)
+    return StreamResponse(_lines(events), stream=body.stream)
 
 
 @router.post("/api/check")
@@ -66,13 +66,13 @@ async def check(request: Request) -> Response:
 @router.post("/api/check/long")
 async def long_check(request: Request) -> Response:
     body = await read_body(request, MeasureBody)
-    events = check_long(service_of(request).measurer, body.model, body.options)
-    return Lines(_lines(events), stream=body.stream)
+    events = check_long(service_of(request).evaluator, body.model, body.options)
+    return StreamResponse(_lines(events), stream=body.stream)
 
 
 async def _lines(
-    events: AsyncGenerator[Standing | list[Result] | LongReport],
-) -> AsyncGenerator[Line]:
+    events: AsyncGenerator[EvalProgress | list[PerplexityResult] | LongReport],
+) -> AsyncGenerator[JsonObject]:
     async with aclosing(events):
         async for event in events:
             if isinstance(event, list):

@@ -15,9 +15,9 @@ from puna.api.occupancy import occupancies
 from puna.api.routing import new_router
 from puna.errors import WorkerDiedError
 from puna.metrics import REGISTRY
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
-_PATIENCE_SECONDS = 1
+_SCRAPE_TIMEOUT_SECONDS = 1
 _GAUGES = {
     "puna_replicas": "Workers that have the model loaded: one, unless on a cluster.",
     "puna_requests_running": "Requests that have a slot.",
@@ -33,8 +33,10 @@ router = new_router()
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     service = service_of(request)
-    workers = [each.worker for each in service.pool.residents if each.worker.is_loaded]
-    readings = await asyncio.gather(*(_read(each, service.settings.slots) for each in workers))
+    workers = [each.worker for each in service.pool.loaded_models if each.worker.is_loaded]
+    readings = await asyncio.gather(
+        *(_read_gauges(each, service.settings.slots) for each in workers)
+    )
     by_model: dict[str, Counter[str]] = {}
     # A name has two workers for a while after it gets new weights.
     for worker, reading in zip(workers, readings, strict=True):
@@ -45,7 +47,7 @@ async def metrics(request: Request) -> Response:
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _read(worker: Worker, slots: int) -> dict[str, int]:
+async def _read_gauges(worker: WorkerClient, slots: int) -> dict[str, int]:
     running = sum(each.slots_processing for each in occupancies(worker, slots))
     reading = {
         "puna_replicas": len(worker.shares) if worker.is_ready else 0,
@@ -55,7 +57,7 @@ async def _read(worker: Worker, slots: int) -> dict[str, int]:
         "puna_model_memory_bytes": worker.footprint.total_bytes,
     }
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_SCRAPE_TIMEOUT_SECONDS):
             return reading | {"puna_kv_used_tokens": await worker.used_cells()}
     except (WorkerDiedError, TimeoutError):
         return reading

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +13,7 @@ class Occupancy:
     kv_capacity: int
 
 
-def occupancies(worker: Worker, slots: int) -> list[Occupancy]:
+def occupancies(worker: WorkerClient, slots: int) -> list[Occupancy]:
     """One for each of its `shares`, from the front's own counts."""
     slots = slots if worker.is_ready else 0
     takes_all_at_once = worker.load.engine and worker.load.engine.embedding

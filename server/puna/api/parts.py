@@ -14,7 +14,7 @@ def as_parts(value: object) -> object:
     return [value] if isinstance(value, dict) and "type" in value else value
 
 
-def joined(role: str, parts: Iterable[str | bytes]) -> Message:
+def message_from_parts(role: str, parts: Iterable[str | bytes]) -> Message:
     """One message from its texts and images, in order. A reply's parts are pieces of one text."""
     separator = "" if role == "assistant" else "\n\n"
     content, images = "", list[bytes]()

@@ -6,7 +6,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from puna.limits import LARGEST_HEAD
 
 
-class Protocol(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
     """Java's client and `curl --http2` offer HTTP/2 with every request. httptools then takes the
     body for the new protocol's first bytes, so such a request is read again without its offer.
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
 
-_ROUTES = ("/api/generate", "/api/chat", "/v1/")
+_SAVED_ROUTES = ("/api/generate", "/api/chat", "/v1/")
 
 
 class RequestLog:
@@ -21,7 +21,7 @@ class RequestLog:
         log.warning("requests are saved in %s, with all their text", self._folder)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_saved = scope["path"].startswith(_ROUTES)
+        is_saved = scope["path"].startswith(_SAVED_ROUTES)
         body = bytearray()
 
         async def receive_and_save() -> Message:

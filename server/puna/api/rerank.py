@@ -6,8 +6,8 @@ from fastapi import Request, Response
 from pydantic import BeforeValidator, Field
 
 from puna.api.bodies import read_body, service_of
-from puna.api.embeddings import Job
-from puna.api.encoding import Line
+from puna.api.embeddings import EmbedFields
+from puna.api.encoding import JsonObject
 from puna.api.responses import without_empty
 from puna.api.routing import new_router
 from puna.api.vectors import while_client_waits
@@ -21,7 +21,7 @@ def _text_of(document: object) -> object:
     return document.get("text", document) if isinstance(document, dict) else document
 
 
-class RerankBody(Job):
+class RerankBody(EmbedFields):
     query: str = Field(min_length=1)
     documents: list[Annotated[str, BeforeValidator(_text_of)]]
     top_n: Integer = Field(0, ge=0)  # 0 for all
@@ -42,11 +42,11 @@ async def rerank(http: Request) -> Response:
         field_name="documents",
     )
 
-    def result(index: int, score: float) -> Line:
+    def result(index: int, score: float) -> JsonObject:
         document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
         return {"index": index, "relevance_score": score, **document}
 
-    async def reply() -> Line:
+    async def reply() -> JsonObject:
         outcome = await service_of(http).embedder.rank(request)
         ranked = sorted(enumerate(outcome.values), key=lambda pair: -pair[1])
         optional = {

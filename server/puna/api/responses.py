@@ -13,7 +13,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from puna.api.encoding import Encoded, Line, encode, joined, pieces_of
+from puna.api.encoding import EncodedJson, JsonObject, encode, join_yielding, pieces_of
 from puna.api.faults import error_body
 from puna.errors import BusyError, ClientLeftError, PrivateError, PunaError
 from puna.types import Delta, Progress
@@ -28,11 +28,11 @@ def timestamp(seconds: float | None = None) -> str:
     return moment.astimezone().isoformat(timespec="microseconds")
 
 
-def without_empty(fields: Line) -> Line:
+def without_empty(fields: JsonObject) -> JsonObject:
     return {key: value for key, value in fields.items() if value}
 
 
-def folded(deltas: list[Delta]) -> Delta:
+def merge_deltas(deltas: list[Delta]) -> Delta:
     return Delta(
         "".join(delta.text for delta in deltas),
         tuple(entry for delta in deltas for entry in delta.logprobs),
@@ -48,12 +48,12 @@ def json_response(
 
 
 def error_response(path: str, error: Exception) -> Response:
-    named = _named(error)
+    named = _as_reported(error)
     headers = {"Retry-After": str(named.retry_after)} if isinstance(named, BusyError) else None
     return json_response(error_body(path, named.status, named), named.status, headers)
 
 
-def _named(error: Exception) -> PunaError:
+def _as_reported(error: Exception) -> PunaError:
     if isinstance(error, ClientDisconnect):
         return ClientLeftError("the client left")
     if not isinstance(error, PunaError):
@@ -71,14 +71,14 @@ def _named(error: Exception) -> PunaError:
     return error
 
 
-async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[Line]:
+async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[JsonObject]:
     async with aclosing(progress):
         async for line in progress:
             yield {key: value for key, value in asdict(line).items() if value is not None}
 
 
 class OpenReplies:
-    """The `Lines` that are being sent, so that a shutdown can end each with an error."""
+    """The `StreamResponse` that are being sent, so that a shutdown can end each with an error."""
 
     def __init__(self) -> None:
         self.deadlines: set[asyncio.Timeout] = set()
@@ -101,15 +101,15 @@ class Framing:
     headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/x-ndjson"),)
     ending = b""  # of a stream that did not fail
 
-    def frame(self, line: Line) -> Iterator[bytes]:
+    def frame(self, line: JsonObject) -> Iterator[bytes]:
         yield from pieces_of(line)
         yield b"\n"
 
-    def filler(self) -> Line | None:
+    def filler(self) -> JsonObject | None:
         """A line that says nothing, if the format has one."""
         return None
 
-    def failure(self, body: Line) -> list[Line]:
+    def failure(self, body: JsonObject) -> list[JsonObject]:
         """The last lines of a stream that failed with this error."""
         return [body]
 
@@ -117,7 +117,7 @@ class Framing:
 _NDJSON = Framing()
 
 
-class Lines(Response):
+class StreamResponse(Response):
     """Sends `lines` as a stream, or without `stream` only the last of them, as JSON.
 
     The status waits for the first line, so a fault before it gets its own code; a later one is the
@@ -125,7 +125,7 @@ class Lines(Response):
     """
 
     def __init__(
-        self, lines: AsyncGenerator[Line], *, stream: bool, framing: Framing = _NDJSON
+        self, lines: AsyncGenerator[JsonObject], *, stream: bool, framing: Framing = _NDJSON
     ) -> None:
         self._lines = lines
         self._framing = framing
@@ -169,7 +169,7 @@ class Lines(Response):
         try:
             async for line in self._lines:
                 last = line
-            return json_response(Encoded(await joined(pieces_of(last))))
+            return json_response(EncodedJson(await join_yielding(pieces_of(last))))
         except Exception as error:
             return error_response(self._path, error)
 
@@ -193,9 +193,9 @@ class Lines(Response):
         await send({"type": "http.response.body", "body": ending})
         return None
 
-    async def _write(self, send: Send, line: Line) -> None:
+    async def _write(self, send: Send, line: JsonObject) -> None:
         async with self._writing:  # or a filler could overtake a long line
-            body = await joined(self._framing.frame(line))
+            body = await join_yielding(self._framing.frame(line))
             await send({"type": "http.response.body", "body": body, "more_body": True})
             self._written_at = time.monotonic()
 
@@ -212,6 +212,6 @@ class Lines(Response):
                 return
 
     def _failure(self, error: Exception) -> bytes:
-        named = _named(error)
+        named = _as_reported(error)
         lines = self._framing.failure(error_body(self._path, named.status, named))
         return b"".join(piece for line in lines for piece in self._framing.frame(line))

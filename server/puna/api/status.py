@@ -7,18 +7,18 @@ from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
 from puna.api.bodies import service_of
-from puna.api.encoding import Line
+from puna.api.encoding import JsonObject
 from puna.api.guards import lacks_key
 from puna.api.occupancy import occupancies
 from puna.api.responses import json_response
 from puna.api.routing import new_router
 from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
-from puna.pool import Resident
+from puna.pool.residents import LoadedModel
 from puna.service.catalog import Model
 from puna.types import SlotState
 
-_SLOTS_PATIENCE_SECONDS = 1
+_SLOTS_TIMEOUT_SECONDS = 1
 
 router = new_router()
 
@@ -37,7 +37,7 @@ async def version(_: Request) -> Response:
 async def health(request: Request) -> Response:
     """From the front's own counts, so it never waits for a worker."""
     service = service_of(request)
-    models = [_health_of(each, service.settings.slots) for each in service.pool.residents]
+    models = [_health_of(each, service.settings.slots) for each in service.pool.loaded_models]
     totals = {
         key: sum(model[key] for model in models) for key in ("slots_idle", "slots_processing")
     }
@@ -45,8 +45,8 @@ async def health(request: Request) -> Response:
     return json_response({"status": "ok", **totals, **named})
 
 
-def _health_of(resident: Resident[Model], slots: int) -> Line:
-    worker = resident.worker
+def _health_of(loaded_model: LoadedModel[Model], slots: int) -> JsonObject:
+    worker = loaded_model.worker
     each = [asdict(occupancy) for occupancy in occupancies(worker, slots)]
     replicas = [
         {"node": share.node, **counts}
@@ -54,7 +54,7 @@ def _health_of(resident: Resident[Model], slots: int) -> Line:
         if share.node
     ]
     return {
-        "model": resident.model.name,
+        "model": loaded_model.model.name,
         "state": "ready" if worker.is_ready else "loading",
         **{key: sum(counts[key] for counts in each) for key in each[0]},
         **({"replicas": replicas} if replicas else {}),
@@ -63,16 +63,18 @@ def _health_of(resident: Resident[Model], slots: int) -> Line:
 
 @router.get("/slots")
 async def slots(request: Request) -> Response:
-    residents = [each for each in service_of(request).pool.residents if each.worker.is_loaded]
-    per_model = await asyncio.gather(*map(_slots_of, residents))
+    loaded_models = [
+        each for each in service_of(request).pool.loaded_models if each.worker.is_loaded
+    ]
+    per_model = await asyncio.gather(*map(_slots_of, loaded_models))
     return json_response([slot for model_slots in per_model for slot in model_slots])
 
 
-async def _slots_of(resident: Resident[Model]) -> list[Line]:
-    name = resident.model.name
+async def _slots_of(loaded_model: LoadedModel[Model]) -> list[JsonObject]:
+    name = loaded_model.model.name
     try:
-        async with asyncio.timeout(_SLOTS_PATIENCE_SECONDS):
-            states = await resident.worker.slots()
+        async with asyncio.timeout(_SLOTS_TIMEOUT_SECONDS):
+            states = await loaded_model.worker.slots()
     except WorkerDiedError:
         return []
     except TimeoutError:
@@ -80,7 +82,7 @@ async def _slots_of(resident: Resident[Model]) -> list[Line]:
     return [{"model": name, **_slot(state)} for state in states]
 
 
-def _slot(state: SlotState) -> Line:
+def _slot(state: SlotState) -> JsonObject:
     if state.state == "unresponsive":
         return {"state": state.state, "node": state.node}
     line = asdict(state) | {"is_processing": state.state != "idle"}

@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 
 from fastapi import Response
 
-from puna.api.encoding import Encoded, Line, encode
-from puna.api.responses import Lines
+from puna.api.encoding import EncodedJson, JsonObject, encode
+from puna.api.responses import StreamResponse
 
 
 def as_numbers(vector: bytes) -> bytes:
@@ -24,16 +24,16 @@ def json_array(items: Iterable[bytes]) -> bytes:
     return b"[%b]" % b",".join(items)
 
 
-def with_member(fields: Line, key: str, value: bytes) -> Encoded:
+def with_member(fields: JsonObject, key: str, value: bytes) -> EncodedJson:
     """`fields`, after a member that is JSON already."""
     rest = b"," + encode(fields)[1:] if fields else b"}"
-    return Encoded(b"".join((b"{", encode(key), b":", value, rest)))
+    return EncodedJson(b"".join((b"{", encode(key), b":", value, rest)))
 
 
-def while_client_waits(reply: Callable[[], Awaitable[Line]]) -> Response:
+def while_client_waits(reply: Callable[[], Awaitable[JsonObject]]) -> Response:
     """The work is cancelled if its client leaves."""
 
-    async def lines() -> AsyncGenerator[Line]:
+    async def lines() -> AsyncGenerator[JsonObject]:
         yield await reply()
 
-    return Lines(lines(), stream=False)
+    return StreamResponse(lines(), stream=False)

@@ -3,14 +3,14 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from puna.chat.templates import CHATML, Template, Traits
+from puna.chat.templates import CHATML, Template, TemplateTraits
 from puna.types import PromptText
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class TemplateChoice:
     template: Template
-    traits: Traits
+    traits: TemplateTraits
     reason: str  # why this one
     is_base_model: bool = False
 
@@ -42,29 +42,31 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
-    usual: Choice
-    abler: Choice | None = None  # the GGUF's, for what the Modelfile's cannot do
+class TemplateChoices:
+    usual: TemplateChoice
+    more_capable: TemplateChoice | None = None  # the GGUF's, for what the Modelfile's cannot do
 
     @property
     def capabilities(self) -> frozenset[str]:
-        abler = self.abler.traits.capabilities if self.abler else frozenset()
-        return self.usual.traits.capabilities | abler
+        more_capable = self.more_capable.traits.capabilities if self.more_capable else frozenset()
+        return self.usual.traits.capabilities | more_capable
 
-    def for_needs(self, *wishes: set[str]) -> Choice:
+    def for_needs(self, *preferred: set[str]) -> TemplateChoice:
         """The template for the first set of capabilities that either has."""
-        choices = [self.usual, self.abler] if self.abler else [self.usual]
-        able = (each for needs in wishes for each in choices if needs <= each.traits.capabilities)
+        choices = [self.usual, self.more_capable] if self.more_capable else [self.usual]
+        able = (
+            each for needs in preferred for each in choices if needs <= each.traits.capabilities
+        )
         return next(able, self.usual)
 
 
-async def choose(
+async def choose_template(
     *,
     written: str,
     built_in: str,
     renderer: str,
-    inspect: Callable[[Template], Awaitable[Traits]],
-) -> Choices:
+    inspect: Callable[[Template], Awaitable[TemplateTraits]],
+) -> TemplateChoices:
     """Choose between a Modelfile's `written` template, the GGUF's `built_in` one, and ChatML.
 
     `renderer` names code in Ollama that replaces the written template, which is then a stand-in.
@@ -73,15 +75,23 @@ async def choose(
     traits = await inspect(gguf) if built_in.strip() else None
     usable = traits if traits and not traits.fault else None
     if usable and renderer:
-        return Choices(Choice(gguf, usable, f"it stands in for Ollama's {renderer} renderer"))
+        return TemplateChoices(
+            TemplateChoice(gguf, usable, f"it stands in for Ollama's {renderer} renderer")
+        )
     if written:
         own = Template(written, "modelfile")
-        usual = Choice(own, await inspect(own), "the Modelfile has a TEMPLATE")
+        usual = TemplateChoice(own, await inspect(own), "the Modelfile has a TEMPLATE")
         reason = "the Modelfile's TEMPLATE cannot do what the request needs"
-        return Choices(usual, Choice(gguf, usable, reason) if usable else None)
+        return TemplateChoices(usual, TemplateChoice(gguf, usable, reason) if usable else None)
     if usable:
-        return Choices(Choice(gguf, usable, "the Modelfile has no TEMPLATE, and the GGUF's works"))
-    chatml = Traits(drops_calls=True)
+        return TemplateChoices(
+            TemplateChoice(gguf, usable, "the Modelfile has no TEMPLATE, and the GGUF's works")
+        )
+    chatml = TemplateTraits(drops_calls=True)
     if traits:
-        return Choices(Choice(CHATML, chatml, f"the GGUF's is broken ({traits.fault})"))
-    return Choices(Choice(CHATML, chatml, "the model has no chat template", is_base_model=True))
+        return TemplateChoices(
+            TemplateChoice(CHATML, chatml, f"the GGUF's is broken ({traits.fault})")
+        )
+    return TemplateChoices(
+        TemplateChoice(CHATML, chatml, "the model has no chat template", is_base_model=True)
+    )

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from puna.chat.go import GoTemplate
+from puna.chat.go.template import GoTemplate
 from puna.chat.limits import RunawayError
 from puna.chat.rendering import Markers, compiled, render, render_as_is
-from puna.chat.templates import Template, Traits
+from puna.chat.templates import Template, TemplateTraits
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, SpecialTokens, ToolCall
 
@@ -38,7 +38,7 @@ _THINKING_WORDS = re.compile(
 )
 
 
-def inspect(template: Template) -> Traits:
+def inspect(template: Template) -> TemplateTraits:
     def sample(*messages: Message, tools: bool = False) -> str:
         conversation = Conversation(messages, (_TOOL,) if tools else ())
         try:
@@ -54,7 +54,7 @@ def inspect(template: Template) -> Traits:
         program = compiled(template)
         plain = sample(_QUESTION)
     except TemplateError as error:
-        return Traits(fault=str(error))
+        return TemplateTraits(fault=str(error))
     with_tools = sample(_QUESTION, tools=True)
     chat = sample(_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP)
     if isinstance(program, GoTemplate):
@@ -66,11 +66,13 @@ def inspect(template: Template) -> Traits:
         }
         capabilities = frozenset(name for name, is_found in found.items() if is_found)
     if _QUESTION.content not in plain + with_tools + chat and _FOLLOW_UP.content not in chat:
-        return Traits(faults[0] if faults else "the template drops the user's text", capabilities)
+        return TemplateTraits(
+            faults[0] if faults else "the template drops the user's text", capabilities
+        )
     crowded = sample(_SYSTEM, _SECOND_SYSTEM, _QUESTION, _ANSWER, _LATE_SYSTEM, _FOLLOW_UP)
     keeps_all = all(rule.content in crowded for rule in (_SYSTEM, _SECOND_SYSTEM, _LATE_SYSTEM))
     tool_turn = sample(_QUESTION, _CALLER, _RESULT)
-    return Traits(
+    return TemplateTraits(
         capabilities=capabilities,
         drops_system=bool(chat) and _SYSTEM.content not in chat,
         drops_some_systems=_SYSTEM.content in chat and not keeps_all,

@@ -14,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
 from puna.chat.jinja_loops import STEPS, counted, rewrite_loops, steps_left
-from puna.chat.limits import LEAST_STEPS, Limits, RunawayError
+from puna.chat.limits import LEAST_STEPS, RenderLimits, RunawayError
 from puna.errors import TemplateError
 from puna.types import Conversation, Message
 
@@ -108,7 +108,7 @@ class JinjaTemplate:
             variables["enable_thinking"] = bool(conversation.think)
         if isinstance(conversation.think, str):
             variables["reasoning_effort"] = conversation.think
-        faults, steps = [], Limits.of(conversation).steps
+        faults, steps = [], RenderLimits.of(conversation).steps
         for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
             try:
                 data = _in_parts(shape) if self._wants_parts else shape

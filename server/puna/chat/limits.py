@@ -29,7 +29,7 @@ class OverrunError(TemplateError):
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class RenderLimits:
     steps: int  # A step is a turn of a Jinja loop, or a statement in Go.
     seconds: float  # This is processor time.
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from puna.chat.replies.described import calls_as_text, result_as_text, with_tools_described
-from puna.chat.templates import Template, Traits
+from puna.chat.templates import Template, TemplateTraits
 from puna.types import Conversation, Message
 
 
 @dataclass(frozen=True, slots=True)
-class Placing:
+class MessageRewrite:
     """What has to move in one conversation."""
 
     tools: bool
@@ -22,8 +22,12 @@ class Placing:
 
     @classmethod
     def of(
-        cls, conversation: Conversation, template: Template, traits: Traits, describes_tools: bool
-    ) -> "Placing":
+        cls,
+        conversation: Conversation,
+        template: Template,
+        traits: TemplateTraits,
+        describes_tools: bool,
+    ) -> "MessageRewrite":
         messages = conversation.messages
         homeless = messages if traits.drops_system else messages[1:]
         # What a Go template itself leaves out stays out, so that its prompt is Ollama's.

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
 from puna.chat.escaping import Escaped, Guard, escaped, prompt_text
-from puna.chat.go import GoTemplate
+from puna.chat.go.template import GoTemplate
 from puna.chat.jinja import JinjaTemplate
 from puna.chat.limits import RunawayError
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, PromptText
 
-Adapter = Callable[[Conversation], Conversation]
+ConversationEdit = Callable[[Conversation], Conversation]
 
 _REPLY_GOES_HERE = "PUNA_CONTINUES_HERE"
 # A ballooned prompt must not leave the sandbox: the front would hold it, and a worker tokenise it.
@@ -46,7 +46,10 @@ def render(template: Template, conversation: Conversation, markers: Markers) -> 
 
 
 def prepare(
-    template: Template, conversation: Conversation, markers: Markers, adapt: Adapter | None = None
+    template: Template,
+    conversation: Conversation,
+    markers: Markers,
+    adapt: ConversationEdit | None = None,
 ) -> Callable[[], Rendered]:
     """Do Puna's part of rendering, and return the template's, which has a limit of time.
 

@@ -17,7 +17,7 @@ class Template:
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class TemplateTraits:
     """What sample conversations showed."""
 
     fault: str = ""  # why no conversation can be trusted to it

@@ -19,13 +19,19 @@ from puna.types import Conversation, Message, SpecialTokens, ToolCall
 Tools = tuple[dict[str, Any], ...]
 
 _KEY = "Zq key"
-_SYSTEM = Message("system", "Zq rule")
+_SHORT_SYSTEM = Message("system", "Zq rule")
 _QUESTION = Message("user", "Zq first question")
-_ANSWER = Message("assistant", "Zq first answer")
+_FIRST_ANSWER = Message("assistant", "Zq first answer")
 _FOLLOW_UP = Message("user", "Zq second question")
-_CHAT = (_QUESTION, _ANSWER, _FOLLOW_UP, Message("assistant", "Zq more"), Message("user", "Zq end"))
+_CHAT = (
+    _QUESTION,
+    _FIRST_ANSWER,
+    _FOLLOW_UP,
+    Message("assistant", "Zq more"),
+    Message("user", "Zq end"),
+)
 _CALL = Message("assistant", tool_calls=(ToolCall("zq_lookup", {"key": _KEY}, "Zq0call00"),))
-_RESULT = Message("tool", "Zq result", tool_name="zq_lookup", tool_call_id="Zq0call00")
+_RESULT_WITH_ID = Message("tool", "Zq result", tool_name="zq_lookup", tool_call_id="Zq0call00")
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 _FUNCTION = {"name": "zq_lookup", "description": "Looks a key up", "parameters": _PARAMETERS}
 _TOOLS = ({"type": "function", "function": _FUNCTION},)
@@ -86,7 +92,9 @@ class _Sampler:
         # Some templates work only with tools. The others would add their prose about calls.
         tools = () if self._text(_CHAT) else _TOOLS
         chat = self._text(_CHAT, tools)
-        before_user = self._in(chat.partition(_ANSWER.content)[2].partition(_FOLLOW_UP.content)[0])
+        before_user = self._in(
+            chat.partition(_FIRST_ANSWER.content)[2].partition(_FOLLOW_UP.content)[0]
+        )
         before_reply = self._whatever_the_thinking((_QUESTION,), tools, after=_QUESTION.content)
         adds_nothing = self._text((_QUESTION,), tools) == self._closed((_QUESTION,), tools)
         if adds_nothing and len(before_reply) <= 1:  # The model opens its own turn.
@@ -94,17 +102,19 @@ class _Sampler:
         if form.thinking:
             opener, closer = map(self.search.split, (form.thinking.opener, form.thinking.closer))
             before_reply -= {*opener[-2:-1], *closer[1:2]}
-        others = self._whatever_the_thinking((_SYSTEM, *_CHAT), tools) | self._around_result()
+        others = self._whatever_the_thinking((_SHORT_SYSTEM, *_CHAT), tools) | self._around_result()
         for role in sorted(_roles(self.template) - {"tool"}):
-            messages = (_QUESTION, _ANSWER, Message(role, _RESULT.content))
-            others |= self._in(self._closed(messages, tools).partition(_ANSWER.content)[2])
+            messages = (_QUESTION, _FIRST_ANSWER, Message(role, _RESULT_WITH_ID.content))
+            others |= self._in(self._closed(messages, tools).partition(_FIRST_ANSWER.content)[2])
         others -= self._in(" ".join(_strings(astuple(form))))
         return before_user | {
             token for token in before_reply | others if not _THINKING_TAG.search(token)
         }
 
     def _around_result(self) -> set[str]:
-        texts = (self._closed((_QUESTION, _CALL, *rest), _TOOLS) for rest in ((), (_RESULT,)))
+        texts = (
+            self._closed((_QUESTION, _CALL, *rest), _TOOLS) for rest in ((), (_RESULT_WITH_ID,))
+        )
         # Some templates leave the call out, and still write its result.
         called, answered = (
             self._in(text.partition(_KEY if _KEY in text else _QUESTION.content)[2])

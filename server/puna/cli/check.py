@@ -8,20 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from puna.cli.client import Client, Reply
+from puna.cli.client import ApiClient, JsonReply
 from puna.cli.create import create_model, read_modelfile
-from puna.cli.meter import follow
+from puna.cli.meter import follow_measurement
 from puna.cli.terminal import printable, tell_warnings
 
 
-def check_target(client: Client, target: str, options: dict[str, Any], *, is_long: bool) -> bool:
+def check_target(client: ApiClient, target: str, options: dict[str, Any], *, is_long: bool) -> bool:
     """Print the report on a model or a Modelfile. False if it has a fault."""
     with _as_model(client, target) as (name, lines):
         report = client.call("/api/check", model=name, options=options)
         print(printable(_overview(target, report)), flush=True)
         findings = report["findings"]
         if is_long:
-            run = follow(client.stream("/api/check/long", model=name, options=options))
+            run = follow_measurement(client.stream("/api/check/long", model=name, options=options))
             print(_long_overview(run))
             tell_warnings(run)
             findings += run["findings"]
@@ -37,7 +37,7 @@ def check_target(client: Client, target: str, options: dict[str, Any], *, is_lon
 
 
 @contextmanager
-def _as_model(client: Client, target: str) -> Iterator[tuple[str, dict[str, list[int]]]]:
+def _as_model(client: ApiClient, target: str) -> Iterator[tuple[str, dict[str, list[int]]]]:
     """A model's name, and the lines of its instructions if the target is a Modelfile."""
     path = Path(target)
     if not path.is_file():
@@ -51,7 +51,7 @@ def _as_model(client: Client, target: str) -> Iterator[tuple[str, dict[str, list
         client.delete("/api/delete", model=name)
 
 
-def _long_overview(run: Reply) -> str:
+def _long_overview(run: JsonReply) -> str:
     verdict = f"sound to the end, at {run['context']} tokens"
     if run["breaks_at"] is not None:
         verdict = f"breaks down at position {run['breaks_at']} of {run['context']}"

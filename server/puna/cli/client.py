@@ -11,30 +11,30 @@ import httpx
 from puna.config import ClientSettings, load_client_settings
 from puna.errors import NotFoundError, PunaError
 
-Reply = dict[str, Any]
+JsonReply = dict[str, Any]
 
 _LOCAL_HOSTS = ("", "0.0.0.0", "::", "::1", "localhost")
 
 
-class Client:
+class ApiClient:
     """Every fault, the connection's too, is a PunaError. A field that is None is not sent."""
 
     def __init__(self, http: httpx.Client) -> None:
         self._http = http
 
-    def get(self, path: str, /, **query: str) -> Reply:
+    def get(self, path: str, /, **query: str) -> JsonReply:
         return self._exchange("GET", path, params=query)
 
-    def call(self, path: str, /, **body: object) -> Reply:
+    def call(self, path: str, /, **body: object) -> JsonReply:
         return self._exchange("POST", path, **_as_json(body))
 
-    def delete(self, path: str, /, **body: object) -> Reply:
+    def delete(self, path: str, /, **body: object) -> JsonReply:
         return self._exchange("DELETE", path, **_as_json(body))
 
-    def stream(self, path: str, /, **body: object) -> Generator[Reply]:
+    def stream(self, path: str, /, **body: object) -> Generator[JsonReply]:
         """The lines of a reply, as they come. Closing the generator cancels the request."""
         with self._response("POST", path, **_as_json(body)) as response:
-            last: Reply = {}
+            last: JsonReply = {}
             for line in _lines(response.iter_bytes()):
                 last = _parsed(line)
                 yield last
@@ -51,7 +51,7 @@ class Client:
     def add_blob(self, digest: str, chunks: Iterable[bytes]) -> None:
         self._exchange("POST", f"/api/blobs/{digest}", content=chunks)
 
-    def _exchange(self, method: str, path: str, **request: Any) -> Reply:
+    def _exchange(self, method: str, path: str, **request: Any) -> JsonReply:
         with self._response(method, path, **request) as response:
             return _parsed(response.read() or b"{}")
 
@@ -73,7 +73,7 @@ class Client:
 
 
 @contextmanager
-def connect(settings: ClientSettings | None = None) -> Iterator[Client]:
+def connect(settings: ClientSettings | None = None) -> Iterator[ApiClient]:
     settings = settings or load_client_settings()
     address, key = settings.address, settings.api_key
     is_local = address.host in _LOCAL_HOSTS or address.host.startswith("127.")
@@ -90,7 +90,7 @@ def connect(settings: ClientSettings | None = None) -> Iterator[Client]:
     except httpx.InvalidURL as error:
         raise PunaError(f"OLLAMA_HOST is not valid: {error}") from None
     with http:
-        yield Client(http)
+        yield ApiClient(http)
 
 
 def _as_json(body: dict[str, object]) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest
 
 
-def _parsed(data: bytes) -> Reply:
+def _parsed(data: bytes) -> JsonReply:
     try:
         reply = json.loads(data)
     except ValueError:

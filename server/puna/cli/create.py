@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from puna.cli.client import Client
+from puna.cli.client import ApiClient
 from puna.cli.progress import Steps
 from puna.cli.sources import adapter_file, has_weights, local_files, require_projector
 from puna.cli.terminal import warn
 from puna.disk.digests import digest_of_file
 from puna.errors import BadRequestError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options
-from puna.store.modelfile import Modelfile, parse_modelfile
+from puna.store.modelfile.contents import Modelfile
+from puna.store.modelfile.reader import parse_modelfile
 from puna.store.names import ModelName
 
 _LARGEST_MODELFILE = 16 * 2**20
@@ -47,7 +48,7 @@ def read_modelfile(path: Path) -> Modelfile:
 
 
 def create_model(
-    client: Client, name: str, modelfile: Modelfile, path: Path, *, quantize: str = ""
+    client: ApiClient, name: str, modelfile: Modelfile, path: Path, *, quantize: str = ""
 ) -> None:
     """All that can be refused here is refused before the first upload."""
     ModelName.parse(name)
@@ -127,7 +128,7 @@ def _adapters(modelfile: Modelfile, path: Path) -> dict[str, Path]:
     return files
 
 
-def _upload(client: Client, name: str, path: Path, steps: Steps) -> str:
+def _upload(client: ApiClient, name: str, path: Path, steps: Steps) -> str:
     digest, size = digest_of_file(path), path.stat().st_size
 
     def report(sent: int) -> None:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from puna.cli import formats
-from puna.cli.client import Reply
+from puna.cli.client import JsonReply
 from puna.cli.progress import stderr_console
 from puna.cli.terminal import printable, tell
 
@@ -24,7 +24,7 @@ class _Log:
         self._due_at = 0.0
         self._estimated: set[str] = set()
 
-    def show(self, line: Reply) -> None:
+    def show(self, line: JsonReply) -> None:
         is_new = line["perplexity"] is not None and line["model"] not in self._estimated
         if is_new:
             self._estimated.add(line["model"])
@@ -47,7 +47,7 @@ class _Bar(Progress):
         )
         self._task = self.add_task("loading", total=None, state="")
 
-    def show(self, line: Reply) -> None:
+    def show(self, line: JsonReply) -> None:
         self.update(
             self._task,
             description=printable(line["model"], sys.stderr),
@@ -57,7 +57,7 @@ class _Bar(Progress):
         )
 
 
-def follow(lines: Generator[Reply]) -> Reply:
+def follow_measurement(lines: Generator[JsonReply]) -> JsonReply:
     """Gives the last line."""
     console = stderr_console()
     meter = _Bar(console) if console.is_interactive else _Log()
@@ -77,11 +77,11 @@ def with_error(value: float | None, error: float | None) -> str:
     return f"{value:.4f} ± {error:.4f}" if value < 1e6 else f"{value:.4e} ± {error:.1e}"
 
 
-def _percent(line: Reply) -> str:
+def _percent(line: JsonReply) -> str:
     return f"{100 * line['completed'] // line['total']}%"
 
 
-def _state(line: Reply) -> str:
+def _state(line: JsonReply) -> str:
     parts = [_percent(line)]
     if line["perplexity"] is not None:
         parts.append(f"perplexity {with_error(line['perplexity'], line['standard_error'])}")

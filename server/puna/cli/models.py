@@ -4,12 +4,12 @@ import time
 from datetime import datetime
 
 from puna.cli import formats
-from puna.cli.client import Client, Reply
+from puna.cli.client import ApiClient, JsonReply
 from puna.cli.terminal import printable, tell_warnings, warn
 from puna.errors import NotFoundError, PunaError
 
 
-def print_stored(client: Client, prefix: str) -> None:
+def print_stored(client: ApiClient, prefix: str) -> None:
     rows = [
         [*_identity(model), formats.relative_time(_seconds_until(model["modified_at"]))]
         for model in _models(client, "/api/tags", prefix)
@@ -17,7 +17,7 @@ def print_stored(client: Client, prefix: str) -> None:
     _print_table(["NAME", "ID", "SIZE", "MODIFIED"], rows)
 
 
-def print_loaded(client: Client, prefix: str) -> None:
+def print_loaded(client: ApiClient, prefix: str) -> None:
     rows = [
         [*_identity(model), _processor(model), str(model.get("context_length", 0)), _until(model)]
         for model in _models(client, "/api/ps", prefix)
@@ -25,14 +25,14 @@ def print_loaded(client: Client, prefix: str) -> None:
     _print_table(["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"], rows)
 
 
-def stop_model(client: Client, model: str) -> None:
+def stop_model(client: ApiClient, model: str) -> None:
     try:
         client.call("/api/generate", model=model, keep_alive=0, stream=False)
     except NotFoundError:
         raise NotFoundError(f'couldn\'t find model "{model}" to stop') from None
 
 
-def remove_model(client: Client, model: str) -> None:
+def remove_model(client: ApiClient, model: str) -> None:
     try:
         stop_model(client, model)
     except NotFoundError:
@@ -43,7 +43,7 @@ def remove_model(client: Client, model: str) -> None:
     print(printable(f"deleted '{model}'"))
 
 
-def _models(client: Client, path: str, prefix: str) -> list[Reply]:
+def _models(client: ApiClient, path: str, prefix: str) -> list[JsonReply]:
     reply = client.get(path)
     tell_warnings(reply)
     models = reply.get("models") or []
@@ -55,7 +55,7 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
     print(printable(f"{first[:-3]}\n{rest}"), end="")  # Ollama's header ends in a single space
 
 
-def _identity(model: Reply) -> list[str]:
+def _identity(model: JsonReply) -> list[str]:
     return [model["name"], model["digest"][:12], formats.size(model["size"])]
 
 
@@ -63,12 +63,12 @@ def _seconds_until(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp() - time.time()
 
 
-def _until(model: Reply) -> str:
+def _until(model: JsonReply) -> str:
     seconds = _seconds_until(model["expires_at"])
     return formats.relative_time(seconds) if seconds > 0 else "Stopping..."
 
 
-def _processor(model: Reply) -> str:
+def _processor(model: JsonReply) -> str:
     total, on_gpu = model["size"], model.get("size_vram", 0)
     if on_gpu in (0, total):
         return "100% GPU" if on_gpu else "100% CPU"

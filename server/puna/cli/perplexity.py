@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from puna.cli import formats
-from puna.cli.client import Client, Reply
-from puna.cli.meter import follow, with_error
+from puna.cli.client import ApiClient, JsonReply
+from puna.cli.meter import follow_measurement, with_error
 from puna.cli.terminal import printable, tell, warn
 from puna.cli.texts import read_file
 from puna.errors import PunaError
@@ -19,7 +19,7 @@ _INTERRUPTED = 130
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class PerplexityOptions:
     ctx: int
     chunks: int | None
     options: dict[str, Any]
@@ -28,27 +28,29 @@ class Wishes:
     is_json: bool
 
 
-def report_perplexity(client: Client, models: list[str], file: Path, wishes: Wishes) -> bool:
+def report_perplexity(
+    client: ApiClient, models: list[str], file: Path, settings: PerplexityOptions
+) -> bool:
     """False if a model has no finite figure."""
-    draw = _plotter(wishes.plot) if wishes.plot else None
+    draw = _plotter(settings.plot) if settings.plot else None
     text = read_file(file)
     lines = client.stream(
         "/api/perplexity",
         models=models,
         text=text,
-        ctx=wishes.ctx,
-        chunks=wishes.chunks,
-        options=wishes.options,
-        resume=wishes.may_resume,
+        ctx=settings.ctx,
+        chunks=settings.chunks,
+        options=settings.options,
+        resume=settings.may_resume,
     )
     try:
-        results = follow(lines)["results"]
+        results = follow_measurement(lines)["results"]
     except KeyboardInterrupt:
         tell("Interrupted. The same command goes on from the last whole chunk.")
         sys.exit(_INTERRUPTED)
     # Under the names that were typed, by which a script will look for them.
     results = [result | {"model": name} for name, result in zip(models, results, strict=True)]
-    if wishes.is_json:
+    if settings.is_json:
         print("\n".join(map(_as_json, results)))
     else:
         print(printable(_table(results)), end="")
@@ -60,7 +62,7 @@ def report_perplexity(client: Client, models: list[str], file: Path, wishes: Wis
     return all(result["perplexity"] is not None for result in results)
 
 
-def _plotter(path: Path) -> Callable[[Sequence[Reply]], None]:
+def _plotter(path: Path) -> Callable[[Sequence[JsonReply]], None]:
     try:
         from puna.cli.plot import check_destination, draw_curves
     except ImportError as error:
@@ -71,13 +73,13 @@ def _plotter(path: Path) -> Callable[[Sequence[Reply]], None]:
     return partial(draw_curves, path=path)
 
 
-def _as_json(result: Reply) -> str:
+def _as_json(result: JsonReply) -> str:
     """In the API, a line with `error` is a fault, so only here does the figure have that name."""
     renamed = {"error" if key == "standard_error" else key: value for key, value in result.items()}
     return json.dumps(renamed)
 
 
-def _table(results: list[Reply]) -> str:
+def _table(results: list[JsonReply]) -> str:
     rows = [["MODEL", "SIZE", "TOKENS/S", "CHUNKS", "PERPLEXITY", "KL DIVERGENCE", "TOP AGREEMENT"]]
     for result in results:
         chunks, broken = result["chunks"], len(result["not_finite"])

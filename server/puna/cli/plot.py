@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from puna.cli.client import Reply
+from puna.cli.client import JsonReply
 from puna.errors import PunaError
 
 _FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "webp", "eps")
@@ -26,7 +26,7 @@ def check_destination(path: Path) -> None:
         raise PunaError(f"--plot: {path} cannot be written")
 
 
-def draw_curves(results: Sequence[Reply], path: Path) -> None:
+def draw_curves(results: Sequence[JsonReply], path: Path) -> None:
     """Models differ far less than chunks do, so a second panel has each against the first."""
     compared = [each for each in results[1:] if each["kl_divergence"] is not None]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "puna"}):
@@ -55,11 +55,11 @@ def _format(path: Path) -> str:
     return path.suffix.lower().removeprefix(".") or "png"
 
 
-def _curve(result: Reply) -> list[float]:
+def _curve(result: JsonReply) -> list[float]:
     return [value or math.nan for value in result["chunk_perplexities"]]
 
 
-def _draw(axes: Axes, result: Reply, values: list[float], colour: str) -> None:
+def _draw(axes: Axes, result: JsonReply, values: list[float], colour: str) -> None:
     marker = "." if len(values) <= _MOST_MARKED else ""
     chunks = range(1, len(values) + 1)
     axes.plot(chunks, values, color=colour, marker=marker, linewidth=1.2)
@@ -71,7 +71,7 @@ def _draw(axes: Axes, result: Reply, values: list[float], colour: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _use_log_scale_if_wide(axes: Axes, results: Sequence[Reply]) -> None:
+def _use_log_scale_if_wide(axes: Axes, results: Sequence[JsonReply]) -> None:
     values = [value for result in results for value in result["chunk_perplexities"] if value]
     if values and max(values) > 20 * min(values):
         axes.set_yscale("log")

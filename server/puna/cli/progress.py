@@ -12,7 +12,7 @@ from rich.table import Column
 from rich.text import Text
 
 from puna.cli import formats
-from puna.cli.client import Reply
+from puna.cli.client import JsonReply
 from puna.cli.terminal import printable, tell
 
 _WARNING = "warning: "
@@ -105,7 +105,7 @@ class Steps:
                 tell(f"{status}: {formats.size(total)}" if total else status)
         self._bars.update(self._tasks[status, digest], total=total or None, completed=completed)
 
-    def follow(self, lines: Generator[Reply], *, shows_success: bool = True) -> Reply:
+    def follow(self, lines: Generator[JsonReply], *, shows_success: bool = True) -> JsonReply:
         """Gives the last line."""
         with closing(lines):
             for line in lines:

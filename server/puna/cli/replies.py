@@ -7,10 +7,10 @@ from collections.abc import Generator
 from contextlib import closing
 
 from puna.cli import formats
-from puna.cli.client import Reply
+from puna.cli.client import JsonReply
 from puna.cli.progress import spinner
 from puna.cli.terminal import printable, tell, tell_warnings
-from puna.cli.wrapping import Wrapper
+from puna.cli.wrapping import WordWrapper
 
 _GREY, _BOLD, _PLAIN = "\x1b[38;5;245m", "\x1b[1m", "\x1b[0m"
 
@@ -18,7 +18,7 @@ _GREY, _BOLD, _PLAIN = "\x1b[38;5;245m", "\x1b[1m", "\x1b[0m"
 class Display:
     def __init__(self, *, wraps_words: bool) -> None:
         self._is_terminal = sys.stdout.isatty()
-        self._wrapper = Wrapper() if wraps_words and self._is_terminal else None
+        self._wrapper = WordWrapper() if wraps_words and self._is_terminal else None
         self._is_thinking = False
         self._last_text = ""
         self._held = ""  # A last carriage return waits, as a line feed may be next.
@@ -55,13 +55,13 @@ class Display:
 
 
 def show_reply(
-    lines: Generator[Reply], *, wraps_words: bool, hides_thinking: bool, is_verbose: bool
-) -> Reply:
+    lines: Generator[JsonReply], *, wraps_words: bool, hides_thinking: bool, is_verbose: bool
+) -> JsonReply:
     """Gives the reply as a message. `lines` come from /api/chat or /api/generate."""
     display = Display(wraps_words=wraps_words)
     thoughts, texts = [], []
 
-    def take(line: Reply) -> tuple[str, str]:
+    def take(line: JsonReply) -> tuple[str, str]:
         message = line.get("message") or line
         thoughts.append(message.get("thinking", ""))
         texts.append(message.get("content") or line.get("response", ""))
@@ -86,7 +86,7 @@ def show_reply(
     return {"role": "assistant", "content": "".join(texts), "thinking": "".join(thoughts) or None}
 
 
-def _timings(last: Reply) -> str:
+def _timings(last: JsonReply) -> str:
     rows = {}
     for stage in ("total", "load", "prompt_eval", "eval"):
         label = stage.replace("_", " ")

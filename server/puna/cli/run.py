@@ -5,7 +5,7 @@ import json
 import sys
 
 from puna.cli.attachments import named_files
-from puna.cli.client import Client, connect
+from puna.cli.client import ApiClient, connect
 from puna.cli.session import Preferences, Session
 from puna.cli.terminal import printable, tell_warnings, warn
 from puna.cli.texts import read_text
@@ -36,7 +36,7 @@ def run_model(model: str, words: list[str], preferences: Preferences, *, insecur
                 converse(session)
 
 
-def _open(client: Client, model: str, preferences: Preferences, *, insecure: bool) -> Session:
+def _open(client: ApiClient, model: str, preferences: Preferences, *, insecure: bool) -> Session:
     with contextlib.suppress(NotFoundError):
         return Session(client, model, preferences)
     pull_model(client, model, insecure=insecure)

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from puna.api.access_log import AccessLog
 from puna.api.app import create_app
-from puna.api.protocol import Protocol
+from puna.api.protocol import HttpProtocol
 from puna.api.request_log import RequestLog
 from puna.api.responses import OpenReplies, error_response
 from puna.config import Address, Settings
@@ -44,7 +44,7 @@ class _Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 AccessLog(RequestLog(app) if service.settings.log_requests else app),
-                http=Protocol,
+                http=HttpProtocol,
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from puna.cli.attachments import attach
-from puna.cli.client import Client, Reply
+from puna.cli.client import ApiClient, JsonReply
 from puna.cli.progress import spinner
 from puna.cli.replies import show_reply
 from puna.cli.terminal import tell_warnings
@@ -25,15 +25,15 @@ class Preferences:
 
 
 class Session:
-    def __init__(self, client: Client, model: str, preferences: Preferences) -> None:
+    def __init__(self, client: ApiClient, model: str, preferences: Preferences) -> None:
         self.client = client
         self.model = model
         self.preferences = preferences
         self.shown = client.call("/api/show", model=model)
-        self.messages: list[Reply] = []
+        self.messages: list[JsonReply] = []
 
     @property
-    def stored_messages(self) -> list[Reply]:
+    def stored_messages(self) -> list[JsonReply]:
         """The server puts these in front of every chat."""
         return self.shown.get("messages") or []
 
@@ -70,7 +70,7 @@ class Session:
         if len(self.stored_messages) == len(messages):  # saved over itself
             self.messages = []
 
-    def embed(self, text: str) -> Reply:
+    def embed(self, text: str) -> JsonReply:
         return self.client.call(
             "/api/embed",
             model=self.model,
@@ -89,7 +89,7 @@ class Session:
         content, images = self._with_files(text)
         question = {"role": "user", "content": content, "images": images}
         system = self.preferences.system
-        opening: list[Reply] = [{"role": "system", "content": system}] if system else []
+        opening: list[JsonReply] = [{"role": "system", "content": system}] if system else []
         try:
             answer = self._show("/api/chat", messages=[*opening, *self.messages, question])
         except KeyboardInterrupt:
@@ -109,7 +109,7 @@ class Session:
             "keep_alive": self.preferences.keep_alive,
         }
 
-    def _show(self, path: str, **body: object) -> Reply:
+    def _show(self, path: str, **body: object) -> JsonReply:
         return show_reply(
             self.client.stream(path, format=self.preferences.format, **self._request(), **body),
             wraps_words=self.preferences.wraps_words,

@@ -7,7 +7,7 @@ from typing import Any
 from puna.cli import formats
 from puna.cli.terminal import printable
 
-Rows = list[list[str]]
+TableRows = list[list[str]]
 
 _LINES_SHOWN = 2
 _ARRAY_WIDTH = 10
@@ -47,7 +47,7 @@ def summary(shown: dict[str, Any], *, is_verbose: bool = False) -> str:
     return "\n".join(parts)
 
 
-def _model(shown: dict[str, Any], info: dict[str, Any]) -> Rows:
+def _model(shown: dict[str, Any], info: dict[str, Any]) -> TableRows:
     details = shown.get("details") or {}
     family = info.get("general.architecture", details.get("family"))
     return _known(
@@ -63,7 +63,7 @@ def _model(shown: dict[str, Any], info: dict[str, Any]) -> Rows:
     )
 
 
-def _projector(info: dict[str, Any]) -> Rows:
+def _projector(info: dict[str, Any]) -> TableRows:
     family, count = info.get("general.architecture"), info.get("general.parameter_count")
     return _known(
         {
@@ -75,11 +75,11 @@ def _projector(info: dict[str, Any]) -> Rows:
     )
 
 
-def _known(facts: dict[str, object]) -> Rows:
+def _known(facts: dict[str, object]) -> TableRows:
     return [[name, str(value)] for name, value in facts.items() if value]
 
 
-def _opening(text: str) -> Rows:
+def _opening(text: str) -> TableRows:
     lines = [[line.strip()] for line in text.splitlines() if line.strip()]
     return lines if len(lines) <= _LINES_SHOWN else [*lines[:_LINES_SHOWN], ["..."]]
 

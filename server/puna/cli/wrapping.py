@@ -7,7 +7,7 @@ _NARROWEST = 10
 _TAB = 8
 
 
-class Wrapper:
+class WordWrapper:
     """A word that turns out not to fit is erased, and written again on the next line."""
 
     def __init__(self) -> None:

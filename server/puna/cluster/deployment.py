@@ -13,15 +13,15 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from puna.cluster.messages import Batch, LostError, News, Order
-from puna.cluster.nodes import Cluster, gist_of, start_serve
+from puna.cluster.messages import AnswerBatch, LostError, ReplicaReport, ReplicaSpec
+from puna.cluster.nodes import Cluster, error_summary, start_serve
 from puna.cluster.placing import Resources
 from puna.cluster.replica import Replica
 from puna.cluster.router import ChosenReplicaRouter
 from puna.cluster.watchers import WATCHERS
 from puna.config import Settings
 from puna.errors import PunaError
-from puna.pool import Booking
+from puna.pool.residents import LoadRequest
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +32,18 @@ _FAULTS = (RayError, RayServeException, TimeoutError)
 
 class Deployment:
     def __init__(
-        self, cluster: Cluster, settings: Settings, booking: Booking[Any], need: Resources
+        self, cluster: Cluster, settings: Settings, load_request: LoadRequest[Any], need: Resources
     ) -> None:
         self.need = need
         self._cluster = cluster
         self._settings = settings
-        model = re.sub(r"[^\w.-]+", "-", booking.name)[-48:]
+        model = re.sub(r"[^\w.-]+", "-", load_request.name)[-48:]
         self._name = f"{cluster.name}-{model}-{uuid.uuid4().hex[:4]}"
-        self._order = Order(
+        self._order = ReplicaSpec(
             self._name,
             cluster.name,
             cluster.own_node,
-            replace(booking, model=None),
+            replace(load_request, model=None),
             settings.replica_cpus,
             has_gpus=bool(need.gpus),
             hang_timeout=settings.hang_timeout,
@@ -57,31 +57,31 @@ class Deployment:
         try:
             self._handle = await asyncio.to_thread(self._deploy)
         except (*_FAULTS, RuntimeError, ValueError) as error:
-            raise PunaError(f"Ray Serve did not deploy it: {gist_of(error)}") from None
+            raise PunaError(f"Ray Serve did not deploy it: {error_summary(error)}") from None
 
-    async def ask(self, replica: str, request: object) -> AsyncGenerator[Batch]:
+    async def ask(self, replica: str, request: object) -> AsyncGenerator[AnswerBatch]:
         """Closing the generator early cancels the request. Raises LostError."""
         response, is_over = self._handle.remote(replica, request), False
         try:
             while not is_over:
                 async with asyncio.timeout(_SILENCE_SECONDS):
-                    batch: Batch = await anext(response)
+                    batch: AnswerBatch = await anext(response)
                 is_over = batch.is_last
                 yield batch
         except TimeoutError:
             raise LostError(f"it was silent for {_SILENCE_SECONDS} s") from None
         except _FAULTS as error:
-            raise LostError(gist_of(error)) from None
+            raise LostError(error_summary(error)) from None
         finally:
             if not is_over:
                 with suppress(*_FAULTS):
                     response.cancel()
 
-    async def news(self) -> list[News]:
+    async def news(self) -> list[ReplicaReport]:
         """Since the last call."""
         with suppress(*_FAULTS):
             taking = self._cluster.source.take_news.remote(self._name)
-            news: list[News] = await asyncio.wait_for(taking, _SILENCE_SECONDS)
+            news: list[ReplicaReport] = await asyncio.wait_for(taking, _SILENCE_SECONDS)
             return news
         return []
 
@@ -93,7 +93,7 @@ class Deployment:
                 return "its application was removed from Ray Serve"
             for deployment in own.deployments.values():
                 if deployment.status == "DEPLOY_FAILED":
-                    return gist_of(deployment.message)
+                    return error_summary(deployment.message)
         return ""
 
     async def remove(self) -> None:
@@ -104,7 +104,7 @@ class Deployment:
                 await self._handle.shutdown_async()
             await asyncio.to_thread(serve.delete, self._name)
         except _FAULTS as error:
-            log.warning("%s may still be in Ray Serve: %s", self._name, gist_of(error))
+            log.warning("%s may still be in Ray Serve: %s", self._name, error_summary(error))
 
     def _deploy(self) -> Any:
         settings, need = self._settings, self.need

@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from puna.disk.digests import digest_of_file
-from puna.disk.drafts import draft_in, remove_abandoned_drafts
+from puna.disk.drafts import atomic_file_in, remove_abandoned_files
 from puna.disk.space import require_free_space
 from puna.errors import BadRequestError, PunaError
 from puna.sizes import readable
@@ -27,15 +27,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class FilePart:
     path: Path  # on the front
     size: int
     digest: str
 
 
-def describe_file(path: Path) -> list[Part]:
+def describe_file(path: Path) -> list[FilePart]:
     """All the files that opening this one reads. Blocks while it hashes one that is no blob."""
-    return [Part(each, each.stat().st_size, _digest(Stamp.of(each))) for each in parts_of(path)]
+    return [FilePart(each, each.stat().st_size, _digest(Stamp.of(each))) for each in parts_of(path)]
 
 
 @lru_cache(maxsize=1024)
@@ -45,12 +45,12 @@ def _digest(stamp: Stamp) -> str:
     return digest_of_file(stamp.path)
 
 
-class Copies:
+class FileCopies:
     def __init__(self, home: Path, own_blobs: Blobs) -> None:
         self._folder = _folder_in(home)
         self._own_blobs = own_blobs
 
-    def get(self, parts: list[Part], read: Callable[[Part], Iterable[bytes]]) -> Path:
+    def get(self, parts: list[FilePart], read: Callable[[FilePart], Iterable[bytes]]) -> Path:
         """Where the first of these is on this node. Blocks while any is fetched."""
         if len(parts) == 1 and self._own_blobs.has(parts[0].digest):
             return self._own_blobs.path(parts[0].digest)
@@ -58,7 +58,7 @@ class Copies:
         folder = self._folder / hashlib.sha256(digests.encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # another replica on this node may want them too
-            remove_abandoned_drafts(folder)
+            remove_abandoned_files(folder)
             for part in parts:
                 if not (folder / part.path.name).exists():
                     _fetch(part, read, folder)
@@ -76,15 +76,16 @@ def _folder_in(home: Path) -> Path:
     return home / "copies" / "v1"
 
 
-def _fetch(part: Part, read: Callable[[Part], Iterable[bytes]], folder: Path) -> None:
+def _fetch(part: FilePart, read: Callable[[FilePart], Iterable[bytes]], folder: Path) -> None:
     require_free_space(folder, part.size, f"a copy of {part.path.name}", remedy="move PUNA_HOME")
     log.info("fetching %s (%s) from the front", part.path.name, readable(part.size))
-    with draft_in(folder) as draft:
+    with atomic_file_in(folder) as atomic_file:
         for chunk in read(part):
-            draft.write(chunk)
-        if draft.digest != part.digest:
+            atomic_file.write(chunk)
+        if atomic_file.digest != part.digest:
             raise PunaError(
-                f"the copy of {part.path} has the digest {draft.digest}, not {part.digest}, and "
+                f"the copy of {part.path} has the digest {atomic_file.digest}, not "
+                f"{part.digest}, and "
                 "was discarded. If the file is damaged on the front, pull or create the model again"
             )
-        draft.publish(folder / part.path.name)
+        atomic_file.publish(folder / part.path.name)

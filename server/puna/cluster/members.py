@@ -8,12 +8,12 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from puna.cluster.messages import AbsentError, Batch, Describe, Description, LostError
+from puna.cluster.messages import AbsentError, AnswerBatch, Describe, LostError, ReplicaInfo
 from puna.cluster.routing import Candidate
 from puna.errors import PunaError, WorkerDiedError
-from puna.metrics import count_exit, count_spent
+from puna.metrics import count_exit, count_token_use
 from puna.sizes import Footprint
-from puna.types import Spent
+from puna.types import TokenCounts
 
 if TYPE_CHECKING:  # which needs Ray
     from puna.cluster.deployment import Deployment
@@ -27,8 +27,8 @@ _REPLACING_SECONDS = 60  # that requests wait for Serve to find a node, once eve
 @dataclass(eq=False, kw_only=True)
 class Member(Candidate):
     id: str
-    description: Description
-    latest: Batch
+    description: ReplicaInfo
+    latest: AnswerBatch
     warmed: set[int] = field(default_factory=set)  # a hash of each lasting prompt that it computed
 
     @property
@@ -74,7 +74,7 @@ class Members:
         while self._greetings:
             self._greetings.popitem()[1].cancel()
 
-    async def ask(self, member: Member, request: object) -> AsyncGenerator[Batch]:
+    async def ask(self, member: Member, request: object) -> AsyncGenerator[AnswerBatch]:
         """A death is raised, as a WorkerDiedError. Other faults are answers."""
         try:
             async with aclosing(self._deployment.ask(member.id, request)) as batches:
@@ -100,8 +100,8 @@ class Members:
             await asyncio.sleep(_POLL_SECONDS)
             news = await self._deployment.news()
             for item in filter(None, news):
-                if isinstance(item, Spent):
-                    count_spent(self._name, item)
+                if isinstance(item, TokenCounts):
+                    count_token_use(self._name, item)
                 else:
                     log.warning("%s: a replica failed to load %s", self._name, item)
                     faults.append(item)
@@ -120,7 +120,7 @@ class Members:
                     f"it needs {self._deployment.need}"
                 )
 
-    def _note(self, member: Member, batch: Batch) -> None:
+    def _note(self, member: Member, batch: AnswerBatch) -> None:
         if batch.number > member.latest.number:
             before, member.latest = member.footprint, batch
             if member.footprint != before:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from puna.errors import PunaError, WorkerDiedError
-from puna.fit.layers import Wish
-from puna.pool import Booking
+from puna.fit.layers import PlacementOptions
+from puna.pool.residents import LoadRequest
 from puna.sizes import Footprint, Split
-from puna.types import Spent
+from puna.types import TokenCounts
 from puna.worker.messages import Loaded
 
 # A replica with nothing to say says so this often, which tells a long prompt from a lost node.
@@ -15,17 +15,17 @@ HEARTBEAT_SECONDS = 2
 
 # What a replica tells the front outside any answer: why its load failed, None while that goes on,
 # or what a cancelled request cost.
-News = PunaError | Spent | None
+ReplicaReport = PunaError | TokenCounts | None
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class ReplicaSpec:
     """What each replica of a deployment is to load. Its paths are the front's."""
 
     application: str
     source: str  # the name of the front's `Source`
     front_node: str
-    booking: Booking[None]
+    load_request: LoadRequest[None]
     threads: int | None  # None for all of the node's
     has_gpus: bool
     hang_timeout: float
@@ -33,22 +33,22 @@ class Order:
 
 @dataclass(frozen=True, slots=True)
 class Describe:
-    """Answered with a `Description`, by the replica itself."""
+    """Answered with a `ReplicaInfo`, by the replica itself."""
 
 
 @dataclass(frozen=True, slots=True)
-class Description:
+class ReplicaInfo:
     node: str
     loaded: Loaded
     warnings: list[str]
-    roomiest_context: int
-    wish: Wish | None
+    max_affordable_context: int
+    placement: PlacementOptions | None
     layers: int
     split: Split
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class AnswerBatch:
     """The answers to one request that were ready together. A fault is one, as on one machine."""
 
     answers: list[Any]

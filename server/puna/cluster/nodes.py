@@ -17,8 +17,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from puna.cluster.files import remove_copies
-from puna.cluster.placing import Node, Resources
-from puna.cluster.source import NAMESPACE, Source
+from puna.cluster.placing import ClusterNode, Resources
+from puna.cluster.source import NAMESPACE, FrontActor
 from puna.config import load_settings
 from puna.errors import PunaError
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _CONNECTING_SECONDS = 5
-_ERRAND_SECONDS = 60
+_TASK_SECONDS = 60
 
 
 class Cluster:
@@ -37,7 +37,7 @@ class Cluster:
         self.name = f"puna-{uuid.uuid4().hex[:8]}"  # of this front, as a cluster may have several
         self.own_node: str = ray.get_runtime_context().get_node_id()
         self.source: Any = (
-            ray.remote(Source)
+            ray.remote(FrontActor)
             .options(name=self.name, max_restarts=-1, max_task_retries=3, **_on(self.own_node))
             .remote()
         )
@@ -46,12 +46,12 @@ class Cluster:
         log.info("models run on the Ray cluster at %s, which has %s", address, nodes)
 
     async def at_each_home(self, work: Callable[[Path], Result]) -> list[Result]:
-        async def visit(node: Node) -> Result:
+        async def visit(node: ClusterNode) -> Result:
             task = ray.remote(_at_home).options(max_retries=0, **_on(node.id)).remote(work)
             try:
-                result: Result = await asyncio.wait_for(task, _ERRAND_SECONDS)
+                result: Result = await asyncio.wait_for(task, _TASK_SECONDS)
             except (RayError, TimeoutError) as error:
-                raise PunaError(f"the node {node.name} failed: {gist_of(error)}") from None
+                raise PunaError(f"the node {node.name} failed: {error_summary(error)}") from None
             return result
 
         return await asyncio.gather(*map(visit, await asyncio.to_thread(list_nodes)))
@@ -61,11 +61,11 @@ class Cluster:
             await self.at_each_home(partial(remove_copies, {file.name for file in files}))
 
 
-def list_nodes() -> list[Node]:
+def list_nodes() -> list[ClusterNode]:
     """Those that are alive. Blocks."""
     free = available_resources_per_node()
     return [
-        Node(
+        ClusterNode(
             node["NodeID"],
             node["NodeName"],
             _resources(node["Resources"]),
@@ -81,7 +81,7 @@ def start_serve() -> None:
     serve.start(proxy_location="Disabled")
 
 
-def gist_of(error: BaseException | str) -> str:
+def error_summary(error: BaseException | str) -> str:
     """Ray's messages run to pages. A traceback has its cause last, and the rest have it first."""
     lines = str(error).strip().splitlines() or ["it did not answer in time"]
     is_traceback = any(line.lstrip().startswith('File "') for line in lines)
@@ -90,7 +90,7 @@ def gist_of(error: BaseException | str) -> str:
 
 def _join(address: str) -> None:
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     for name in ("ray", "ray.serve"):  # their own handlers would write in another format
         logger = logging.getLogger(name)
         logger.handlers.clear()
@@ -101,14 +101,15 @@ def _join(address: str) -> None:
         ray.init(address, namespace=NAMESPACE, log_to_driver=False, configure_logging=False)
     except (RayError, OSError, RuntimeError, ValueError) as error:
         raise PunaError(
-            f"cannot join the Ray cluster at {address}: {gist_of(error)}. This machine must be "
+            f"cannot join the Ray cluster at {address}: {error_summary(error)}. This machine "
+            "must be "
             "one of its nodes (see `ray start`), with the same token and version of Ray"
         ) from None
     finally:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray's would exit in the middle of a reply
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Ray would try a wrong address for many minutes."""
     host, _, port = address.rpartition(":")
     try:

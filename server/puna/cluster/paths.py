@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-Message = TypeVar("Message")
+MessageT = TypeVar("MessageT")
 
 
-def with_paths(message: Message, move: Callable[[Path], Path]) -> Message:
+def with_paths(message: MessageT, move: Callable[[Path], Path]) -> MessageT:
     """With every path in its fields and tuples moved. Lists hold tokens, and are not searched."""
     value: Any = message
     if isinstance(value, Path):
@@ -22,5 +22,5 @@ def with_paths(message: Message, move: Callable[[Path], Path]) -> Message:
             name: new for name, old in own.items() if (new := with_paths(old, move)) is not old
         }
         value = dataclasses.replace(value, **changed) if changed else value
-    result: Message = value
+    result: MessageT = value
     return result

@@ -28,14 +28,14 @@ class Resources:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class ClusterNode:
     id: str
     name: str
     total: Resources
     free: Resources
 
 
-def gpus_for(nodes: Sequence[Node], settings: Settings, *, is_wanted: bool) -> float:
+def gpus_for(nodes: Sequence[ClusterNode], settings: Settings, *, is_wanted: bool) -> float:
     if not is_wanted or settings.llm_library.lower().startswith("cpu"):
         return 0
     if settings.replica_gpus is not None:
@@ -43,7 +43,9 @@ def gpus_for(nodes: Sequence[Node], settings: Settings, *, is_wanted: bool) -> f
     return 1 if any(node.total.gpus for node in nodes if node.total.cpus) else 0
 
 
-def reservation(nodes: Sequence[Node], settings: Settings, gpus: float, memory: int) -> Resources:
+def reservation(
+    nodes: Sequence[ClusterNode], settings: Settings, gpus: float, memory: int
+) -> Resources:
     """Raises if no node could hold it, even with nothing else loaded."""
     workers = [node for node in nodes if node.total.cpus]
     if not workers:

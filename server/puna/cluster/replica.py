@@ -14,25 +14,25 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
 from puna import machine
-from puna.cluster.files import Copies
+from puna.cluster.files import FileCopies
 from puna.cluster.messages import (
     HEARTBEAT_SECONDS,
     AbsentError,
-    Batch,
+    AnswerBatch,
     Describe,
-    Description,
-    Order,
+    ReplicaInfo,
+    ReplicaSpec,
 )
-from puna.cluster.nodes import gist_of, list_nodes
+from puna.cluster.nodes import error_summary, list_nodes
 from puna.cluster.paths import with_paths
 from puna.cluster.source import NAMESPACE, read_part
 from puna.config import load_settings
 from puna.errors import PunaError
-from puna.pool import Resident
 from puna.pool.loading import Loader
 from puna.pool.memory import cache_setup
 from puna.pool.processes import Processes
-from puna.pool.roster import Roster
+from puna.pool.residents import LoadedModel
+from puna.pool.roster import LoadedModels
 from puna.store.blobs import Blobs
 from puna.types import Generation
 from puna.worker.channel import as_puna_error
@@ -42,7 +42,7 @@ _BATCHES_PER_SECOND = 200  # from all of a model's replicas, which one front can
 
 
 class Replica:
-    async def __init__(self, order: Order) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, order: ReplicaSpec) -> None:  # type: ignore[misc]  # Serve awaits it
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("puna").setLevel(logging.INFO)
         self._order = order
@@ -70,9 +70,9 @@ class Replica:
             self._is_loading = False
         self._worker = self._resident.worker
         self._worker.child.label += f" on {self._node.name}"
-        self._worker.on_spent = partial(self._source.report.remote, order.application)
+        self._worker.on_token_counts = partial(self._source.report.remote, order.application)
 
-    async def __call__(self, replica: str, request: object) -> AsyncGenerator[Batch]:
+    async def __call__(self, replica: str, request: object) -> AsyncGenerator[AnswerBatch]:
         """Serve cancels this when the front does, which cancels the request in the worker."""
         if replica != self._id or not self._worker.child.is_alive:
             death = self._worker.child.death if replica == self._id else "Ray cannot reach it"
@@ -106,20 +106,22 @@ class Replica:
             worker.stop("its replica was removed")
             await worker.child.life
 
-    async def _load(self) -> Resident[None]:
+    async def _load(self) -> LoadedModel[None]:
         order, node = self._order, self._node
         settings = load_settings().model_copy(update={"hang_timeout": order.hang_timeout})
         if node.total.gpus and not order.has_gpus:  # Ray has promised them to others
             settings = settings.model_copy(update={"llm_library": "cpu"})
-        self._copies = Copies(settings.home, Blobs(settings.models / "blobs"))
-        booking = order.booking
-        assert booking.engine
+        self._copies = FileCopies(settings.home, Blobs(settings.models / "blobs"))
+        load_request = order.load_request
+        assert load_request.engine
         threads = min(order.threads or max(1, int(node.total.cpus)), machine.usable_cores())
-        engine = replace(booking.engine, threads=threads, cache=cache_setup(settings))
-        loader: Loader[None] = Loader(settings, Roster(), Roster(), Processes(settings))
-        weights = await asyncio.to_thread(with_paths, booking.weights, self._fetched)
+        engine = replace(load_request.engine, threads=threads, cache=cache_setup(settings))
+        loader: Loader[None] = Loader(settings, LoadedModels(), LoadedModels(), Processes(settings))
+        weights = await asyncio.to_thread(with_paths, load_request.weights, self._fetched)
         # The lease is never released: keep_alive is the front's affair.
-        return (await loader.load_model(replace(booking, weights=weights, engine=engine))).resident
+        return (
+            await loader.load_model(replace(load_request, weights=weights, engine=engine))
+        ).loaded_model
 
     async def _prepared(self, request: object) -> object:
         try:
@@ -130,7 +132,7 @@ class Replica:
             await self._worker.child.call(request.grammar)  # another replica may have compiled it
         return request
 
-    async def _next_batch(self, inbox: Inbox) -> Batch:
+    async def _next_batch(self, inbox: Inbox) -> AnswerBatch:
         answers = []
         with suppress(TimeoutError):
             async with asyncio.timeout(HEARTBEAT_SECONDS):
@@ -139,24 +141,24 @@ class Replica:
 
     def _gathering_seconds(self) -> float:
         """Serve never slows a stream's sender, and a batch costs far more than a token in it."""
-        assert self._order.booking.engine
-        streams = min(self._open_requests, self._order.booking.engine.slots)
+        assert self._order.load_request.engine
+        streams = min(self._open_requests, self._order.load_request.engine.slots)
         replicas: int = serve.get_replica_context().world_size
         return streams * replicas / _BATCHES_PER_SECOND
 
-    def _batch(self, answers: list[object], is_last: bool) -> Batch:
-        return Batch(answers, is_last, self._worker.footprint, next(self._numbers))
+    def _batch(self, answers: list[object], is_last: bool) -> AnswerBatch:
+        return AnswerBatch(answers, is_last, self._worker.footprint, next(self._numbers))
 
-    def _description(self) -> Description:
-        resident, setup = self._resident, self._worker.load.engine
+    def _description(self) -> ReplicaInfo:
+        loaded_model, setup = self._resident, self._worker.load.engine
         assert setup
-        return Description(
+        return ReplicaInfo(
             self._node.name,
             self._worker.loaded,
-            resident.warnings,
-            resident.roomiest_context,
-            resident.wish,
-            resident.layers,
+            loaded_model.warnings,
+            loaded_model.max_affordable_context,
+            loaded_model.placement,
+            loaded_model.layers,
             setup.split,
         )
 
@@ -175,7 +177,7 @@ class Replica:
                 parts = ray.get(self._source.describe.remote(path))
                 self._paths[path] = self._copies.get(parts, partial(read_part, self._source))
             except (RayError, OSError) as error:
-                raise PunaError(f"{path} could not be copied: {gist_of(error)}") from None
+                raise PunaError(f"{path} could not be copied: {error_summary(error)}") from None
         return self._paths[path]
 
     async def _attend_front(self) -> None:

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 from puna.cluster.members import Member, Members
 from puna.cluster.messages import AbsentError, LostError
-from puna.cluster.routing import Prefixes, blocks_of, choose
+from puna.cluster.routing import Prefixes, blocks_of, choose_replica
 from puna.config import Settings
 from puna.errors import PunaError, WorkerDiedError
 from puna.sizes import Footprint
 from puna.types import ContextFull, Finish, Generation, Shift, SlotState
 from puna.worker.channel import Cancel, as_puna_error
 from puna.worker.embedding_messages import Embed
-from puna.worker.link import Link, Share
+from puna.worker.link import Link, ReplicaLoad
 from puna.worker.messages import ClearCache, CountCells, Keep, ListSlots, Load
 
 if TYPE_CHECKING:  # which needs Ray
@@ -56,8 +56,10 @@ class ReplicaSet(Link):
         return f"on {', '.join(member.node for member in self.members.ready)}"
 
     @property
-    def shares(self) -> list[Share]:
-        return [Share(each.node, each.busy, each.footprint.cells) for each in self.members.ready]
+    def shares(self) -> list[ReplicaLoad]:
+        return [
+            ReplicaLoad(each.node, each.busy, each.footprint.cells) for each in self.members.ready
+        ]
 
     def stop(self, reason: str) -> None:
         self._end(WorkerDiedError(reason))
@@ -115,7 +117,7 @@ class ReplicaSet(Link):
             self._receive(request_id, answer, is_last)
 
         while True:
-            member = choose(await self.members.some(), blocks, self._settings.slots)
+            member = choose_replica(await self.members.some(), blocks, self._settings.slots)
             try:
                 await self._relay(member, request, blocks, show)
                 return

@@ -5,15 +5,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-BLOCK_TOKENS = 16
+ROUTING_BLOCK_TOKENS = 16
 _REMEMBERED_BLOCKS = 2**16  # for each replica: a million tokens, in about 8 MB
 
 
 def blocks_of(tokens: Sequence[int], seed: Hashable = ()) -> list[int]:
     """A name for each whole block, which stands for all before it too, and for `seed`."""
     name, names = hash(seed), []
-    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        names.append(name := hash((name, *tokens[end - BLOCK_TOKENS : end])))
+    for end in range(ROUTING_BLOCK_TOKENS, len(tokens) + 1, ROUTING_BLOCK_TOKENS):
+        names.append(name := hash((name, *tokens[end - ROUTING_BLOCK_TOKENS : end])))
     return names
 
 
@@ -46,7 +46,7 @@ class Candidate:
 Chosen = TypeVar("Chosen", bound=Candidate)
 
 
-def choose(candidates: Sequence[Chosen], blocks: list[int], slots: int) -> Chosen:
+def choose_replica(candidates: Sequence[Chosen], blocks: list[int], slots: int) -> Chosen:
     """Each block saved is worth one more request in the way, up to half of the slots.
 
     So the opening that a template gives to every prompt does not draw them all to one replica.

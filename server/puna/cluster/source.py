@@ -12,20 +12,20 @@ from typing import Any
 
 import ray
 
-from puna.cluster.files import Part, describe_file
-from puna.cluster.messages import News
+from puna.cluster.files import FilePart, describe_file
+from puna.cluster.messages import ReplicaReport
 
 NAMESPACE = "puna"
 _CHUNK_BYTES = 8 * 2**20
 _CHUNKS_AHEAD = 4
 
 
-class Source:
+class FrontActor:
     def __init__(self) -> None:
-        self._news: defaultdict[str, list[News]] = defaultdict(list)
+        self._news: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
         self._hashing = asyncio.Lock()  # so that replicas that start together share one hash
 
-    async def describe(self, path: Path) -> list[Part]:
+    async def describe(self, path: Path) -> list[FilePart]:
         async with self._hashing:
             return await asyncio.to_thread(describe_file, path)
 
@@ -37,17 +37,17 @@ class Source:
 
         return await asyncio.to_thread(chunk)
 
-    async def report(self, application: str, news: News) -> None:
+    async def report(self, application: str, news: ReplicaReport) -> None:
         self._news[application].append(news)
 
-    async def take_news(self, application: str) -> list[News]:
+    async def take_news(self, application: str) -> list[ReplicaReport]:
         return self._news.pop(application, [])
 
     async def ping(self) -> None:
         """Fails once the front has gone."""
 
 
-def read_part(source: Any, part: Part) -> Iterator[bytes]:
+def read_part(source: Any, part: FilePart) -> Iterator[bytes]:
     """Blocks. The next chunks are on their way while one is hashed and written."""
     asked: deque[Any] = deque()
     for offset in range(0, part.size, _CHUNK_BYTES):

@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-_NAME = "puna-{}-partial"
+_PARTIAL_NAME = "puna-{}-partial"
 
 
-class Draft:
+class AtomicFile:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
@@ -39,17 +39,17 @@ class Draft:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            with self._path.open("rb") as file, draft_in(destination.parent) as nearby:
+            with self._path.open("rb") as file, atomic_file_in(destination.parent) as nearby:
                 shutil.copyfileobj(file, nearby, 2**20)
                 nearby.publish(destination)
         _sync_folder(destination.parent)
 
 
 @contextmanager
-def draft_in(folder: Path) -> Iterator[Draft]:
+def atomic_file_in(folder: Path) -> Iterator[AtomicFile]:
     folder.mkdir(parents=True, exist_ok=True)
-    with locked_file(folder, _NAME) as (path, file):
-        yield Draft(path, file)
+    with locked_file(folder, _PARTIAL_NAME) as (path, file):
+        yield AtomicFile(path, file)
 
 
 @contextmanager
@@ -77,8 +77,8 @@ def remove_if_abandoned(path: Path) -> None:
         path.unlink()
 
 
-def remove_abandoned_drafts(folder: Path) -> None:
-    for path in folder.glob(_NAME.format("*")):
+def remove_abandoned_files(folder: Path) -> None:
+    for path in folder.glob(_PARTIAL_NAME.format("*")):
         remove_if_abandoned(path)
 
 

@@ -12,7 +12,7 @@ _SAMPLES = 15
 _WORTH_CHANGING = math.log(1.25)
 
 
-class Costs:
+class StepCosts:
     def __init__(self) -> None:
         # What one more token adds to a step of one, which mostly pays for reading the weights. It
         # is near 0 on a GPU and near 1 on a slow CPU.

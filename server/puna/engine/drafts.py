@@ -33,7 +33,7 @@ class Draft:
         return (self.tokens + [0] * length)[:length]
 
 
-class Drafter:
+class NgramProposer:
     """Follows the longest earlier match of the latest tokens.
 
     Its guess is scored against every token, whether it was drafted or not. So finding out that
@@ -88,7 +88,7 @@ def _class_of(length: int) -> int:
     return bisect_right(_CLASS_LENGTHS, length) - 1
 
 
-def best_length(drafts: list[Draft], token_cost: float, most: int) -> int:
+def best_draft_length(drafts: list[Draft], token_cost: float, most: int) -> int:
     """How many tokens to try for each of a batch's jobs, which must all have one width.
 
     It maximises the geometric mean of their speeds, so none gains at a larger cost to the others.

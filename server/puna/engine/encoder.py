@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from puna.engine.images import Patch
+from puna.engine.images import PlacedTile
 from puna.engine.job import Job, Span
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
@@ -16,7 +16,7 @@ from puna.errors import PunaError
 if TYPE_CHECKING:
     from puna.llama.projector import Rows
 
-_AHEAD = 2  # tiles of each job, so that jobs take turns and one that leaves wastes little
+_TILES_AHEAD = 2  # tiles of each job, so that jobs take turns and one that leaves wastes little
 _KEPT_BYTES = 64 * 2**20  # of embeddings, for an image that comes again after another prefix
 _WAIT_SECONDS = 0.02  # then requests and cancellations get a look
 
@@ -30,34 +30,36 @@ class _Encoding:
     may_be_kept: bool
 
 
-class Encoder:
+class TileEncoder:
     """For the step loop's thread."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._patches: dict[Job, dict[Span, Patch]] = {}
+        self._placed_tiles: dict[Job, dict[Span, PlacedTile]] = {}
         self._encodings: dict[_Key, _Encoding] = {}  # least recently used first
         self._thread: ThreadPoolExecutor | None = None
 
-    def add(self, job: Job, patches: Sequence[Patch]) -> None:
-        if patches:
-            job.spans = [patch.span for patch in patches]
-            self._patches[job] = {patch.span: patch for patch in patches}
+    def add(self, job: Job, placed_tiles: Sequence[PlacedTile]) -> None:
+        if placed_tiles:
+            job.spans = [placed_tile.span for placed_tile in placed_tiles]
+            self._placed_tiles[job] = {
+                placed_tile.span: placed_tile for placed_tile in placed_tiles
+            }
 
     def remove(self, job: Job) -> None:
-        if self._patches.pop(job, None):
+        if self._placed_tiles.pop(job, None):
             self.work(may_wait=False)
 
-    def patches(self, job: Job) -> dict[Span, Patch]:
-        return self._patches.get(job, {})
+    def placed_tiles(self, job: Job) -> dict[Span, PlacedTile]:
+        return self._placed_tiles.get(job, {})
 
-    def rows(self, job: Job, patch: Patch) -> Rows:
+    def rows(self, job: Job, placed_tile: PlacedTile) -> Rows:
         """Of one whose span `is_encoded`. Raises PunaError if that failed."""
-        encoded = self._encodings[job.owner, patch.key].rows
+        encoded = self._encodings[job.owner, placed_tile.key].rows
         if error := encoded.exception():
             cause = str(error) or type(error).__name__
             raise PunaError(f"an image could not be encoded: {cause}")
-        if len(encoded.result()) != patch.tile.length:
+        if len(encoded.result()) != placed_tile.tile.length:
             raise PunaError("the projector gave an image another number of tokens than it foretold")
         return encoded.result()
 
@@ -69,34 +71,36 @@ class Encoder:
     def work(self, *, may_wait: bool) -> None:
         """Start on what is wanted next, and tell each span whether it can be computed."""
         ahead = list(self._wanted())
-        wanted = {patch: self._encoding(job, patch) for job, patch in ahead}
-        self._drop_all_but({(job.owner, patch.key) for job, patch in ahead})
+        wanted = {placed_tile: self._encoding(job, placed_tile) for job, placed_tile in ahead}
+        self._drop_all_but({(job.owner, placed_tile.key) for job, placed_tile in ahead})
         pending = [each.rows for each in wanted.values() if not each.rows.done()]
         if pending and may_wait:
             wait(pending, _WAIT_SECONDS, FIRST_COMPLETED)
-        for patches in self._patches.values():
-            for span, patch in patches.items():
-                span.is_encoded = patch in wanted and wanted[patch].rows.done()
+        for placed_tiles in self._placed_tiles.values():
+            for span, placed_tile in placed_tiles.items():
+                span.is_encoded = placed_tile in wanted and wanted[placed_tile].rows.done()
         if self._thread and not pending:
             # Its compute threads end with it. While they exist, OpenMP counts more threads than
             # cores, and makes those of the step loop sleep where they would spin.
             self._thread.shutdown(wait=False)
             self._thread = None
 
-    def _wanted(self) -> Iterator[tuple[Job, Patch]]:
-        for job, patches in self._patches.items():
+    def _wanted(self) -> Iterator[tuple[Job, PlacedTile]]:
+        for job, placed_tiles in self._placed_tiles.items():
             if job in self._scheduler.running and not job.is_restoring:
                 computed = self._scheduler.computed(job)
-                ahead = (patch for span, patch in patches.items() if span.end > computed)
-                yield from ((job, patch) for patch in islice(ahead, _AHEAD))
+                ahead = (
+                    placed_tile for span, placed_tile in placed_tiles.items() if span.end > computed
+                )
+                yield from ((job, placed_tile) for placed_tile in islice(ahead, _TILES_AHEAD))
 
-    def _encoding(self, job: Job, patch: Patch) -> _Encoding:
-        encoding = self._encodings.pop((job.owner, patch.key), None)
+    def _encoding(self, job: Job, placed_tile: PlacedTile) -> _Encoding:
+        encoding = self._encodings.pop((job.owner, placed_tile.key), None)
         if not encoding:
             self._thread = self._thread or ThreadPoolExecutor(1)
-            rows = self._thread.submit(patch.picture.encode, patch.index)
+            rows = self._thread.submit(placed_tile.image.encode, placed_tile.index)
             encoding = _Encoding(rows, may_be_kept=not job.is_private)
-        self._encodings[job.owner, patch.key] = encoding
+        self._encodings[job.owner, placed_tile.key] = encoding
         return encoding
 
     def _drop_all_but(self, wanted: set[_Key]) -> None:

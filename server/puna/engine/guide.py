@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from puna.engine.grammar.matcher import Matcher
+from puna.engine.grammar.matcher import GrammarMatcher
 from puna.engine.stray_tokens import spell_with_strays
 from puna.engine.thinking import ThinkingMeter
 from puna.llama.context import Logits
@@ -12,12 +12,12 @@ from puna.llama.vocabulary import Vocabulary
 from puna.types import ThinkingBudget
 
 
-class Guide:
+class Constraints:
     def __init__(
         self,
         vocabulary: Vocabulary,
         end_tokens: frozenset[int],
-        matcher: Matcher | None,
+        matcher: GrammarMatcher | None,
         budget: ThinkingBudget | None,
     ) -> None:
         self._end_tokens = [token for token in end_tokens if 0 <= token < vocabulary.size]

@@ -24,7 +24,7 @@ _REMEMBERED_SIZES = 1024
 
 
 @dataclass(eq=False, slots=True)
-class Picture:
+class RequestImage:
     """One image of a request. Its pixels are read only if a tile of it is not cached."""
 
     placed: PlacedImage
@@ -43,20 +43,20 @@ class Picture:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Patch:
+class PlacedTile:
     """A tile at its place in a prompt."""
 
     span: Span
     tile: Tile
-    picture: Picture
+    image: RequestImage
     index: int  # among the picture's parts
 
     @property
     def key(self) -> tuple[bytes, int]:
-        return self.picture.placed.layout.digest, self.index
+        return self.image.placed.layout.digest, self.index
 
 
-class Vision:
+class ImagePreprocessor:
     """Safe on any thread."""
 
     def __init__(self, projector: Projector, batch_size: int) -> None:
@@ -76,7 +76,7 @@ class Vision:
             if isinstance(part, list):
                 tokens += part
             elif part.is_causal or part.length <= self._batch_size:
-                tokens += _stand_ins(digest, index, part.length)
+                tokens += _placeholder_tokens(digest, index, part.length)
             else:
                 raise BadRequestError(
                     f"needs a batch of {part.length} tokens, and the model was loaded with "
@@ -84,20 +84,20 @@ class Vision:
                 )
         return ImageLayout(digest, size, tokens)
 
-    def patches(self, images: Sequence[PlacedImage]) -> list[Patch]:
-        patches = []
+    def placed_tiles(self, images: Sequence[PlacedImage]) -> list[PlacedTile]:
+        placed_tiles = []
         for placed in images:
-            picture, start = Picture(placed, self.projector), placed.start
+            image, start = RequestImage(placed, self.projector), placed.start
             for index, part in enumerate(self.projector.cut(placed.layout.size)):
                 if isinstance(part, list):
                     start += len(part)
                     continue
                 span = Span(start, start + part.length, part.is_causal)
-                patches.append(Patch(span, part, picture, index))
+                placed_tiles.append(PlacedTile(span, part, image, index))
                 start = span.end
-        return patches
+        return placed_tiles
 
 
-def _stand_ins(digest: bytes, index: int, length: int) -> list[int]:
+def _placeholder_tokens(digest: bytes, index: int, length: int) -> list[int]:
     stream = hashlib.shake_256(digest + struct.pack("<II", index, length)).digest(4 * length)
     return [FIRST_IMAGE_TOKEN | bits for bits in struct.unpack(f"<{length}I", stream)]

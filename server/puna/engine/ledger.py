@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from puna.engine.job import Job
 
-Tokens = TypeVar("Tokens", list[int], bytes)
+TokensT = TypeVar("TokensT", list[int], bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Share:
     length: int
 
 
-class Holding(NamedTuple):
+class SlotContents(NamedTuple):
     """A slot has the first `length` tokens of a job. As an edit: save them, for they are to go."""
 
     slot: int
@@ -34,10 +34,10 @@ class Holding(NamedTuple):
     is_idle: bool
 
 
-Edit = Trim | Share | Holding
+Edit = Trim | Share | SlotContents
 
 
-def common_prefix(first: Tokens, second: Tokens) -> int:
+def common_prefix(first: TokensT, second: TokensT) -> int:
     # Bisection compares slices, which runs in C, and still reads each token about once.
     low, high = 0, min(len(first), len(second))
     while low < high:
@@ -49,7 +49,7 @@ def common_prefix(first: Tokens, second: Tokens) -> int:
     return low
 
 
-class Ledger:
+class KvSlots:
     """Which tokens each slot holds, and which cells are shared. Records the edits it assumes."""
 
     def __init__(self, slots: int) -> None:

@@ -7,7 +7,7 @@ from puna.llama.vocabulary import Vocabulary
 from puna.types import Logprob
 
 
-def score(logits: Logits, token: int, rivals: int, vocabulary: Vocabulary) -> Logprob:
+def logprob_of(logits: Logits, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
     peak = float(logits.max())
     total = peak + float(np.log(np.exp(logits - peak).sum()))
 
@@ -15,7 +15,7 @@ def score(logits: Logits, token: int, rivals: int, vocabulary: Vocabulary) -> Lo
         logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
         return vocabulary.piece(choice), logprob
 
-    count = min(rivals, len(logits))
+    count = min(alternatives, len(logits))
     likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
     likeliest.sort(key=lambda rival: -logits[rival])
     return Logprob(*entry(token), tuple(map(entry, likeliest)))

@@ -1,24 +1,25 @@
 """The step loop: plan, compute, record, report."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from collections.abc import Sequence as GenericSequence
 
 from puna.engine.batches import Batcher, Run
 from puna.engine.cache.prefix_cache import PrefixCache
 from puna.engine.cache.snapshots import Snapshots
-from puna.engine.costs import Costs
-from puna.engine.encoder import Encoder
-from puna.engine.images import Patch
+from puna.engine.costs import StepCosts
+from puna.engine.encoder import TileEncoder
+from puna.engine.images import PlacedTile
 from puna.engine.job import Job
 from puna.engine.ledger import Edit, Share, Trim
-from puna.engine.outputs import Events, NotFiniteError, Outputs, not_finite
+from puna.engine.outputs import Events, NotFiniteError, RunOutputs, not_finite
 from puna.engine.prefixes import Rewind
-from puna.engine.reply import Reply
+from puna.engine.reply import Sequence
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context
 from puna.llama.positions import Grid
-from puna.types import Adapter, ContextFull, Demand, Shift, Spent
+from puna.types import Adapter, ContextFull, KvDemand, Shift, TokenCounts
 
 
 class Engine:
@@ -31,15 +32,17 @@ class Engine:
         *,
         model_name: str,
         emit: Callable[[Events], None],
-        grant: Callable[[Demand], int],
+        grant: Callable[[KvDemand], int],
     ) -> None:
         """`emit` gets a batch's events by request; `grant` answers with the cells to hold."""
         self._context = context
         self._emit = emit
         self._grant = grant
-        self._replies: dict[int, Reply] = {}
-        self._paused: dict[int, Reply] = {}  # These have filled the context, and await a `Shift`.
-        self._costs = Costs()
+        self._sequences: dict[int, Sequence] = {}
+        self._paused: dict[
+            int, Sequence
+        ] = {}  # These have filled the context, and await a `Shift`.
+        self._costs = StepCosts()
         self._may_have_stale_nan = False  # left by a job that ended without finite logits
         self.scheduler = Scheduler(
             slots=context.slots,
@@ -53,45 +56,47 @@ class Engine:
             can_spill=snapshots.is_on,
         )
         self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
-        self._encoder = Encoder(self.scheduler)
+        self._encoder = TileEncoder(self.scheduler)
 
-    def submit(self, reply: Reply, patches: Sequence[Patch] = ()) -> None:
-        if adapters := reply.job.adapters:
+    def submit(self, sequence: Sequence, placed_tiles: GenericSequence[PlacedTile] = ()) -> None:
+        if adapters := sequence.job.adapters:
             try:
                 self._context.model.adapters.load(adapters, in_use=self._adapters_in_use())
             except PunaError as error:
-                self._emit([(reply.job.id, error)])
+                self._emit([(sequence.job.id, error)])
                 return
-        self._replies[reply.job.id] = reply
-        self._encoder.add(reply.job, patches)
-        self.scheduler.add(reply.job)
+        self._sequences[sequence.job.id] = sequence
+        self._encoder.add(sequence.job, placed_tiles)
+        self.scheduler.add(sequence.job)
 
-    def shift(self, shift: Shift, patches: Sequence[Patch] = ()) -> None:
+    def shift(self, shift: Shift, placed_tiles: GenericSequence[PlacedTile] = ()) -> None:
         """Does nothing if the reply was cancelled meanwhile, or is another replica's."""
-        for request_id, reply in list(self._paused.items()):
-            if (limit := reply.request.context_limit) and limit.key == shift.key:
+        for request_id, sequence in list(self._paused.items()):
+            if (limit := sequence.request.context_limit) and limit.key == shift.key:
                 self._unpause(request_id)
                 if shift.prompt:
-                    reply.shift(shift.prompt)
-                    self.submit(reply, patches)
+                    sequence.shift(shift.prompt)
+                    self.submit(sequence, placed_tiles)
                 else:
-                    self._emit([(request_id, event) for event in reply.finish("length")])
+                    self._emit([(request_id, event) for event in sequence.finish("length")])
 
-    def cancel(self, request_id: int) -> Spent | None:
-        if not (reply := self._replies.get(request_id) or self._unpause(request_id)):
+    def cancel(self, request_id: int) -> TokenCounts | None:
+        if not (sequence := self._sequences.get(request_id) or self._unpause(request_id)):
             return None
-        job, first = reply.job, reply.first_job
+        job, first = sequence.job, sequence.first_job
         held = self.scheduler.computed(job) if job in self.scheduler.running else 0
         read = max(0, (first.prompt_length if job.generated else held) - first.cached)
-        if request_id in self._replies:
+        if request_id in self._sequences:
             self._end(job)
             self._sync()
-        return Spent(read, first.cached, first.source, job.generated, job.drafted, job.accepted)
+        return TokenCounts(
+            read, first.cached, first.source, job.generated, job.drafted, job.accepted
+        )
 
     def clear_cache(self) -> None:
         """Forget every prompt. The files are for the caller to remove."""
-        for reply in (self._replies | self._paused).values():
-            reply.job.cache_use = "off"  # It goes on, but leaves nothing behind.
+        for sequence in (self._sequences | self._paused).values():
+            sequence.job.cache_use = "off"  # It goes on, but leaves nothing behind.
         self.scheduler.clear_idle()
         self._sync()
         self.cache.snapshots.forget_all()
@@ -103,7 +108,7 @@ class Engine:
         admitted = self.scheduler.admit(self._context.kv.oldest_position)
         self._sync()
         for job in admitted:
-            self._welcome(job)
+            self._on_admit(job)
         plan = self.scheduler.schedule()
         self._apply(plan.edits)
         if plan.demand:
@@ -112,7 +117,7 @@ class Engine:
             return
         if plan.starved:
             self._emit(self._starve(plan.starved))
-        running = [self._replies[job.id].request for job in self.scheduler.running]
+        running = [self._sequences[job.id].request for job in self.scheduler.running]
         self._context.use_threads([request.threads for request in running])
         for batch in plan.batches:
             is_sound = self._run(batch)
@@ -124,25 +129,28 @@ class Engine:
         self._sync()
         self._encoder.work(may_wait=not plan.batches)
 
-    def _unpause(self, request_id: int) -> Reply | None:
-        reply = self._paused.pop(request_id, None)
+    def _unpause(self, request_id: int) -> Sequence | None:
+        sequence = self._paused.pop(request_id, None)
         self.scheduler.reserved = len(self._paused)
-        return reply
+        return sequence
 
-    def _welcome(self, job: Job) -> None:
-        patches = self._encoder.patches(job).items()
-        grids = [Grid(span.start, span.end, patch.tile.positions) for span, patch in patches]
+    def _on_admit(self, job: Job) -> None:
+        placed_tiles = self._encoder.placed_tiles(job).items()
+        grids = [
+            Grid(span.start, span.end, placed_tile.tile.positions)
+            for span, placed_tile in placed_tiles
+        ]
         self._context.kv.lay_out(self.scheduler.running[job], grids)
-        self.cache.welcome(job)
+        self.cache.on_admit(job)
         if job.is_restoring or job.spans:
-            self._replies[job.id].start()
+            self._sequences[job.id].start()
 
     def _adapters_in_use(self) -> set[Adapter]:
-        wanted = (reply.job.adapters for reply in self._replies.values())
+        wanted = (sequence.job.adapters for sequence in self._sequences.values())
         return set(self._context.adapters).union(*wanted)
 
     def _sync(self) -> None:
-        self._apply(self.scheduler.ledger.take_edits())
+        self._apply(self.scheduler.kv_slots.take_edits())
 
     def _apply(self, edits: list[Edit]) -> None:
         for edit in edits:
@@ -156,7 +164,7 @@ class Engine:
     def _run(self, batch: list[Run]) -> bool:
         """Compute a batch and sample from it. False if it had a fault."""
         for run in batch:
-            self._replies[run.job.id].start()
+            self._sequences[run.job.id].start()
             if run.job.alone and run.position == 0:
                 self._context.wipe()
         started = time.perf_counter()
@@ -186,29 +194,29 @@ class Engine:
         self._context.use_adapters(run.job.adapters)
         if not (span := run.job.span_at(run.position)):
             return self._context.compute(batch)
-        patch = self._encoder.patches(run.job)[span]
-        rows = self._encoder.rows(run.job, patch)
-        return self._context.compute_tile(run, patch.tile, rows, run.position - span.start)
+        placed_tile = self._encoder.placed_tiles(run.job)[span]
+        rows = self._encoder.rows(run.job, placed_tile)
+        return self._context.compute_tile(run, placed_tile.tile, rows, run.position - span.start)
 
     def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
-        job, reply = run.job, self._replies[run.job.id]
-        outputs = Outputs(self._context, run, last_entry)
-        outputs.score_prompt(reply)
+        job, sequence = run.job, self._sequences[run.job.id]
+        outputs = RunOutputs(self._context, run, last_entry)
+        outputs.score_prompt(sequence)
         if run.end < len(job.tokens):
             self.cache.reached(job)
             return
-        ending = outputs.sample(reply, events)
+        ending = outputs.sample(sequence, events)
         if isinstance(ending, PunaError):
             self._end(job, keep=False)
             return
-        self.scheduler.drop_wrong_guesses(run)
+        self.scheduler.drop_rejected_draft(run)
         if isinstance(ending, ContextFull):
-            self._paused[job.id] = reply
+            self._paused[job.id] = sequence
             self.scheduler.reserved = len(self._paused)
         if ending:
             self._end(job)
         elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
-            reply.guess()
+            sequence.propose_draft()
 
     def _blame(self, broken: list[Job]) -> None:
         """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
@@ -233,8 +241,8 @@ class Engine:
         if job.generated or job.alone:
             return False
         others = self.scheduler.running.keys() - {job}
-        is_anyone_reading = any(not each.generated for each in others)
-        return is_anyone_reading or self._may_have_stale_nan or job.source != "a slot"
+        is_anyone_prefilling = any(not each.generated for each in others)
+        return is_anyone_prefilling or self._may_have_stale_nan or job.source != "a slot"
 
     def _fail(self, errors: dict[Job, PunaError]) -> None:
         for job in errors:
@@ -245,18 +253,18 @@ class Engine:
         self._emit([(job.id, error) for job, error in errors.items()])
 
     def _end(self, job: Job, *, keep: bool = True) -> None:
-        del self._replies[job.id]
+        del self._sequences[job.id]
         job.ended_at = time.time()
         self._may_have_stale_nan |= not (keep and job.generated)
         self.scheduler.remove(job, keep=keep)
         self._encoder.remove(job)
 
     def _starve(self, job: Job) -> Events:
-        reply = self._replies.pop(job.id)
+        sequence = self._sequences.pop(job.id)
         job.ended_at = time.time()
         self._encoder.remove(job)
         if job.generated:
-            return [(job.id, event) for event in reply.finish("memory")]
+            return [(job.id, event) for event in sequence.finish("memory")]
         message = (
             f"the prompt has {job.prompt_length} tokens, but there is memory for only "
             f"{self._context.capacity}; lower num_ctx, free some memory, or use a smaller model"

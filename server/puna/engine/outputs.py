@@ -1,11 +1,11 @@
 """From the logits of one run of a batch to its reply's scores and tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence as GenericSequence
 
 from puna.engine.batches import Run
 from puna.engine.job import Job
-from puna.engine.reply import Reply
+from puna.engine.reply import Sequence
 from puna.errors import PunaError
 from puna.llama.context import Context, Logits
 from puna.types import ContextFull, Delta, Finish
@@ -18,7 +18,7 @@ class NotFiniteError(Exception):
     """Not always the fault of the job that met it."""
 
 
-class Outputs:
+class RunOutputs:
     """Lasts until the context computes again."""
 
     def __init__(self, context: Context, run: Run, last_entry: int) -> None:
@@ -26,12 +26,12 @@ class Outputs:
         self._run = run
         self._to_entry = last_entry + 1 - run.end  # from a position
 
-    def score_prompt(self, reply: Reply) -> None:
+    def score_prompt(self, sequence: Sequence) -> None:
         run = self._run
         for position in range(run.end - run.outputs, min(run.end, run.job.prompt_length - 1)):
-            reply.score_prompt(position + 1, self._logits(position + self._to_entry))
+            sequence.score_prompt(position + 1, self._logits(position + self._to_entry))
 
-    def sample(self, reply: Reply, events: Events) -> Finish | ContextFull | PunaError | None:
+    def sample(self, sequence: Sequence, events: Events) -> Finish | ContextFull | PunaError | None:
         """Take tokens for as long as they agree with the guesses. Gives the reply's end, if any.
 
         Every token is the sampler's own pick, so a guess changes nothing but the time.
@@ -43,7 +43,7 @@ class Outputs:
             known = len(job.tokens)
             logits = self._logits(entry := known - 1 + self._to_entry)
             try:
-                news: Sequence[Event] = reply.extend(self._context, entry, logits)
+                news: GenericSequence[Event] = sequence.extend(self._context, entry, logits)
             except PunaError as error:
                 news = [error]
             events += [(job.id, event) for event in news]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from puna.engine.job import Job
-from puna.engine.ledger import Holding, common_prefix
+from puna.engine.ledger import SlotContents, common_prefix
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,20 +30,24 @@ class Resume:
     position: int
 
 
-def reusable(job: Job, holding: Holding) -> int:
+def reusable(job: Job, slot_contents: SlotContents) -> int:
     """The length of the prefix that a job may take from a slot."""
-    holder = holding.job
+    holder = slot_contents.job
     matched = common_prefix(job.tokens, holder.tokens)
     position = min(matched, holder.public_length)
     if holder.owner == job.owner:
-        ends = [*holder.prompt_ends, holding.length] if holding.is_idle else holder.prompt_ends
+        ends = (
+            [*holder.prompt_ends, slot_contents.length]
+            if slot_contents.is_idle
+            else holder.prompt_ends
+        )
         position = max(position, job.round_down(matched), *(end for end in ends if end <= matched))
     # Logits are not cached, so even a full match must compute its last token.
-    return job.boundary(min(position, holding.length, len(job.tokens) - 1))
+    return job.boundary(min(position, slot_contents.length, len(job.tokens) - 1))
 
 
 def resume_points(
-    job: Job, sources: list[Holding], rewind: Rewind, oldest: list[int]
+    job: Job, sources: list[SlotContents], rewind: Rewind, oldest: list[int]
 ) -> list[Resume]:
     """The slots that offer the longest prefix of the prompt, which may be empty."""
     positions = [0] * len(oldest)

@@ -11,11 +11,11 @@ from puna.llama.vocabulary import Vocabulary
 
 _SCANNED, _SAMPLED = 1024, 32
 
-Strays = dict[bytes, list[int]]
+StrayTokens = dict[bytes, list[int]]
 
 
 @cache
-def stray_tokens(vocabulary: Vocabulary) -> Strays:
+def stray_tokens(vocabulary: Vocabulary) -> StrayTokens:
     """By their first byte, longest first. Empty for a usual vocabulary, as a sample shows."""
     special = {*vocabulary.special.control.values(), *vocabulary.special.added.values()}
 
@@ -29,7 +29,7 @@ def stray_tokens(vocabulary: Vocabulary) -> Strays:
 
     scanned = words(vocabulary.size // _SCANNED + 1)
     sample = scanned[:: len(scanned) // _SAMPLED + 1]
-    strays: Strays = {}
+    strays: StrayTokens = {}
     if 2 * sum(map(is_stray, sample)) > len(sample):
         for token in sorted(filter(is_stray, words(1)), key=lambda t: -len(vocabulary.piece(t))):
             strays.setdefault(vocabulary.piece(token)[:1], []).append(token)

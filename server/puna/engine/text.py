@@ -6,7 +6,7 @@ from collections import deque
 from puna.types import Delta, Logprob
 
 
-class ReplyText:
+class Detokenizer:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.stop_string = ""  # that the text has come to
         self.tokens: list[int] = []  # of the text that has been taken

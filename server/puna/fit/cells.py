@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from puna.sizes import GIB, MIB, Footprint
-from puna.types import Demand
+from puna.types import KvDemand
 
 INITIAL_CELLS = 4096
 CELL_STEP = 256  # llama.cpp rounds a cache up to this
@@ -45,7 +45,7 @@ def affordable_cells(footprint: Footprint, spare_ram: int, spare_vram: Mapping[s
     return max(0, min(limits)) // CELL_STEP * CELL_STEP
 
 
-def grant_cells(demand: Demand, affordable: int) -> int:
+def grant_cells(demand: KvDemand, affordable: int) -> int:
     """The size that a full cache should have next, which may be the one it has."""
     # Doubling keeps the time spent moving in proportion to the final size.
     doubled = max(2 * demand.capacity, -(-demand.wanted // CELL_STEP) * CELL_STEP)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from puna.fit.cells import RESERVE_BYTES
-from puna.sizes import MIB, Gpu, Needs, Split, count_layers
+from puna.sizes import MIB, Gpu, MemoryNeeds, Split, count_layers
 
 # Backends allocate kernels and workspaces as they run, which no dry load sees.
 GPU_MARGIN_BYTES = 512 * MIB
@@ -13,7 +13,7 @@ _SHARE_STEPS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class PlacementOptions:
     """What the request and the settings say."""
 
     layers: int | None = None  # exactly this many on GPUs, fitting or not; None for those that fit
@@ -24,7 +24,7 @@ class Wish:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class LayerPlan:
     split: Split = ()
     ram: int = 0
     is_overfull: bool = False  # a GPU has more than is thought to fit
@@ -37,16 +37,16 @@ class Plan:
         return self.ram + RESERVE_BYTES <= spare_ram
 
 
-def plan_layers(needs: Needs, gpus: Sequence[Gpu], wish: Wish) -> Plan:
+def plan_layers(needs: MemoryNeeds, gpus: Sequence[Gpu], placement: PlacementOptions) -> LayerPlan:
     """As many layers as fit, on as few GPUs as hold them: each hop between two costs time."""
-    cells = max(wish.cells, needs.cells)
+    cells = max(placement.cells, needs.cells)
     costs = [layer.fixed + layer.per_cell * cells for layer in reversed(needs.layers)]
-    wanted = min(n for n in (len(costs), wish.layers, wish.most_layers) if n is not None)
+    wanted = min(n for n in (len(costs), placement.layers, placement.most_layers) if n is not None)
     # The compute buffer grows with the cache by an unknown part of itself: at most in proportion,
     # and in practice by no more than the cache does.
     growth = (cells - needs.cells) * sum(layer.per_cell for layer in needs.layers)
     compute = min(needs.compute * cells // needs.cells, needs.compute + growth)
-    main = next((gpu for index, gpu in enumerate(gpus) if index == wish.main_gpu), None)
+    main = next((gpu for index, gpu in enumerate(gpus) if index == placement.main_gpu), None)
     ranked = sorted(gpus, key=lambda gpu: (gpu is not main, -gpu.free))
 
     def rooms(group: Sequence[Gpu], layers: int) -> list[int]:
@@ -56,22 +56,24 @@ def plan_layers(needs: Needs, gpus: Sequence[Gpu], wish: Wish) -> Plan:
 
     if not (wanted and gpus):
         return _plan(needs, [], [])
-    for group in _groups(ranked, spread=wish.spread):
+    for group in _groups(ranked, spread=placement.spread):
         if sum(_fill(costs[:wanted], rooms(group, wanted))) == wanted:
             return _plan(needs, group, _balance(costs[:wanted], rooms(group, wanted)))
-    if wish.layers is None:
+    if placement.layers is None:
         return _plan(needs, ranked, _fill(costs[: min(wanted, len(costs) - 1)], rooms(ranked, 0)))
     shares = [max(1, gpu.free) for gpu in ranked]
     ample = [share * sum(costs) // max(shares) for share in shares]
     return replace(_plan(needs, ranked, _balance(costs[:wanted], ample)), is_overfull=True)
 
 
-def after_failure(wish: Wish, failed: Plan, failures: int) -> Wish:
+def after_failure(
+    placement: PlacementOptions, failed: LayerPlan, failures: int
+) -> PlacementOptions:
     """What to try when a plan's load has failed. The fourth failure leaves only the CPU."""
     layers = failed.gpu_layers
     steps = [layers - 1 if failed.is_overfull else layers * 3 // 4, layers * 2 // 3, layers // 2]
     most = steps[failures - 1] if failures <= len(steps) else 0
-    return replace(wish, layers=None, most_layers=most)
+    return replace(placement, layers=None, most_layers=most)
 
 
 def _groups(ranked: list[Gpu], *, spread: bool) -> Iterator[list[Gpu]]:
@@ -103,7 +105,7 @@ def _balance(costs: list[int], rooms: list[int]) -> list[int]:
     return counts(least)
 
 
-def _plan(needs: Needs, gpus: Sequence[Gpu], counts: list[int]) -> Plan:
+def _plan(needs: MemoryNeeds, gpus: Sequence[Gpu], counts: list[int]) -> LayerPlan:
     costs = [layer.fixed + layer.per_cell * needs.cells for layer in reversed(needs.layers)]
     used = [(gpu, count) for gpu, count in zip(gpus, counts, strict=True) if count]
     ram, taken = needs.input_weights + (needs.host_compute if used else 0), 0
@@ -113,4 +115,4 @@ def _plan(needs: Needs, gpus: Sequence[Gpu], counts: list[int]) -> Plan:
         taken += count
     if taken < len(costs):
         ram += sum(costs[taken:]) + needs.compute - (0 if taken else needs.tied_weights)
-    return Plan(tuple((gpu.name, count) for gpu, count in reversed(used)), ram)
+    return LayerPlan(tuple((gpu.name, count) for gpu, count in reversed(used)), ram)

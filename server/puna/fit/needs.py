@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from puna.sizes import MIB, Layer, Needs
+from puna.sizes import MIB, LayerSize, MemoryNeeds
 
 SLACK_BYTES = 512 * MIB
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.")
 
 
-def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
+def with_weights(dry: MemoryNeeds, tensors: Mapping[str, int]) -> MemoryNeeds:
     """A dry load gives only the sum of the weights, as `input_weights`. This shares it out."""
     output = len(dry.layers) - 1
     sizes: Counter[int] = Counter()
@@ -32,7 +32,7 @@ def with_weights(dry: Needs, tensors: Mapping[str, int]) -> Needs:
     if not any(lacking):
         lacking = [1] * len(lacking)
     layers = tuple(
-        Layer(layer.fixed + sizes[index] + unlisted * lack // sum(lacking), layer.per_cell)
+        LayerSize(layer.fixed + sizes[index] + unlisted * lack // sum(lacking), layer.per_cell)
         for index, (layer, lack) in enumerate(zip(dry.layers, lacking, strict=True))
     )
     largest = max((size for name, size in tensors.items() if _BLOCK.match(name)), default=0)

@@ -11,7 +11,7 @@ Size = Annotated[int, Field(gt=0, le=2**22)]
 Count = Annotated[int, Field(gt=0, le=2**12)]
 
 
-class Identity(BaseModel):
+class ConfigIdentity(BaseModel):
     """What every config.json has in common, whatever its architecture."""
 
     architectures: list[str] | None = None
@@ -48,7 +48,7 @@ class Architecture:
 
 
 @dataclass(frozen=True, slots=True)
-class Encoder:
+class EncoderArchitecture:
     head: tuple[str, str] | None = None  # a reranker's two last layers
     counts_from_padding: bool = False
     gguf_name: str = "bert"
@@ -114,12 +114,12 @@ ARCHITECTURES |= {
 }
 
 ENCODERS = {
-    "BertModel": Encoder(),
-    "BertForMaskedLM": Encoder(),
-    "BertForSequenceClassification": Encoder(("pooler.dense", "classifier")),
-    "XLMRobertaModel": Encoder(counts_from_padding=True),
-    "XLMRobertaForMaskedLM": Encoder(counts_from_padding=True),
-    "XLMRobertaForSequenceClassification": Encoder(
+    "BertModel": EncoderArchitecture(),
+    "BertForMaskedLM": EncoderArchitecture(),
+    "BertForSequenceClassification": EncoderArchitecture(("pooler.dense", "classifier")),
+    "XLMRobertaModel": EncoderArchitecture(counts_from_padding=True),
+    "XLMRobertaForMaskedLM": EncoderArchitecture(counts_from_padding=True),
+    "XLMRobertaForSequenceClassification": EncoderArchitecture(
         ("classifier.dense", "classifier.out_proj"), counts_from_padding=True
     ),
 }

@@ -17,19 +17,19 @@ from puna.importing.architectures import (
     FINAL_NORM,
     OUTPUT,
     Architecture,
+    ConfigIdentity,
     Count,
-    Identity,
     Module,
     Size,
 )
 from puna.importing.encoders import EncoderConfig
 from puna.importing.files import LOST_SUBFOLDERS, WAY_OUT, damaged, read_json
-from puna.importing.rope import Rope
+from puna.importing.rope import RopeConfig
 
 CONFIG_FILE = "config.json"
 
 
-class ModelConfig(Identity):
+class ModelConfig(ConfigIdentity):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -42,8 +42,8 @@ class ModelConfig(Identity):
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     rope_theta: PositiveFloat | None = None
-    rope_scaling: Rope | None = None
-    rope_parameters: Rope | None = None
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig | None = None
     sliding_window: int | None = None
     use_sliding_window: bool | None = None
     max_window_layers: int | None = None  # Qwen's layers slide only from this one on
@@ -53,7 +53,7 @@ class ModelConfig(Identity):
     @model_validator(mode="before")
     @classmethod
     def _with_family_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        family = ARCHITECTURES[Identity.model_validate(given).class_name]
+        family = ARCHITECTURES[ConfigIdentity.model_validate(given).class_name]
         return {**family.defaults, **given}
 
     @property
@@ -77,8 +77,8 @@ class ModelConfig(Identity):
         return self.kv_heads * self.head_size
 
     @property
-    def rope(self) -> Rope:
-        rope = self.rope_scaling or self.rope_parameters or Rope()
+    def rope(self) -> RopeConfig:
+        rope = self.rope_scaling or self.rope_parameters or RopeConfig()
         if self.rope_theta and "rope_theta" not in rope.model_fields_set:
             return rope.model_copy(update={"rope_theta": self.rope_theta})
         return rope
@@ -141,7 +141,7 @@ class ModelConfig(Identity):
 def read_config(folder: Path) -> ModelConfig | EncoderConfig:
     """Refuses a model that cannot be converted faithfully."""
     path = folder / CONFIG_FILE
-    identity = read_json(path, Identity)
+    identity = read_json(path, ConfigIdentity)
     _check_identity(identity)
     return _read_encoder(path) if identity.class_name in ENCODERS else _read_decoder(path)
 
@@ -172,7 +172,7 @@ def _read_decoder(path: Path) -> ModelConfig:
     return config
 
 
-def _check_identity(identity: Identity) -> None:
+def _check_identity(identity: ConfigIdentity) -> None:
     if not identity.class_name:
         raise ModelFileError(f"{CONFIG_FILE} names no architecture; {LOST_SUBFOLDERS}")
     if identity.class_name not in ARCHITECTURES | ENCODERS:

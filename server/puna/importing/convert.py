@@ -9,9 +9,9 @@ from gguf import GGML_QUANT_VERSION, GGUFType, GGUFWriter, size_label
 
 from puna.disk.space import require_free_space
 from puna.errors import PunaError
-from puna.importing.description import Description, read_description
+from puna.importing.description import Metadata, read_metadata
 from puna.importing.file_types import FILE_TYPES, FileType
-from puna.importing.progress import Report, throttled
+from puna.importing.progress import ProgressCallback, throttled
 from puna.importing.rewrite import fallback_warning, rewrite_gguf
 from puna.importing.safetensors import find_tensors
 from puna.importing.tensors import OutOfRangeError, PlannedTensor, plan_tensors
@@ -19,7 +19,7 @@ from puna.types import Progress
 
 
 def convert_upload(
-    folder: Path, destination: Path, file_type: FileType | None, report: Report
+    folder: Path, destination: Path, file_type: FileType | None, report: ProgressCallback
 ) -> None:
     """Without a `file_type`, gives F16 as Ollama does, or BF16 if a weight is too large for it."""
     try:
@@ -32,10 +32,15 @@ def convert_upload(
 
 
 def convert_checkpoint(
-    folder: Path, destination: Path, file_type: FileType, report: Report, *, name: str = ""
+    folder: Path,
+    destination: Path,
+    file_type: FileType,
+    report: ProgressCallback,
+    *,
+    name: str = "",
 ) -> None:
     """`destination` appears whole or not at all. All is checked before the first report."""
-    description = read_description(folder)
+    description = read_metadata(folder)
     plan = plan_tensors(description, find_tensors(folder), file_type.matrix_type)
     report = throttled(report)
     converted = destination.with_name(f"{destination.name}.converting")
@@ -79,7 +84,7 @@ def _count_fallbacks(plan: list[PlannedTensor], file_type: FileType) -> int:
 
 
 def _write_header(
-    path: Path, description: Description, plan: list[PlannedTensor], file_type: FileType, name: str
+    path: Path, description: Metadata, plan: list[PlannedTensor], file_type: FileType, name: str
 ) -> int:
     """Gives the alignment that the header promises for each tensor."""
     with closing(GGUFWriter(path, description.config.architecture.gguf_name)) as writer:
@@ -100,7 +105,9 @@ def _write_header(
         return writer.data_alignment
 
 
-def _append_tensors(path: Path, plan: list[PlannedTensor], alignment: int, report: Report) -> None:
+def _append_tensors(
+    path: Path, plan: list[PlannedTensor], alignment: int, report: ProgressCallback
+) -> None:
     # The library's writer takes only whole tensors, and an embedding can be gigabytes.
     total = sum(tensor.size_bytes for tensor in plan)
     completed = 0

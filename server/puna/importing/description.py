@@ -7,7 +7,11 @@ from pathlib import Path
 from gguf import GGUFWriter, Keys
 
 from puna.importing.config import CONFIG_FILE, ModelConfig, read_config
-from puna.importing.encoder_tokenizers import WORDPIECE_FILE, EncoderMarks, read_encoder_tokenizer
+from puna.importing.encoder_tokenizers import (
+    WORDPIECE_FILE,
+    EncoderTokenIds,
+    read_encoder_tokenizer,
+)
 from puna.importing.encoders import EncoderConfig
 from puna.importing.files import read_bytes, read_json, read_optional_json, read_text
 from puna.importing.pooling import MODULES_FILE, POOLING_FILE, Pooling, read_pooling
@@ -15,7 +19,7 @@ from puna.importing.sentencepiece import SENTENCEPIECE_FILE
 from puna.importing.special_tokens import (
     GENERATION_CONFIG_FILE,
     SPECIAL_TOKENS_FILE,
-    SpecialTokens,
+    SpecialTokenIds,
     read_special_tokens,
 )
 from puna.importing.tekken import TEKKEN_FILE, TEKKEN_SETTINGS, read_tekken
@@ -25,12 +29,12 @@ from puna.importing.tokenizer_files import (
     TokenizerConfig,
     TokenizerFile,
 )
-from puna.importing.vocabulary import ADDED_TOKENS_FILE, Vocabulary, read_vocabulary
+from puna.importing.vocabulary import ADDED_TOKENS_FILE, GgufVocabulary, read_vocabulary
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _CARD_FILE = "README.md"
 
-DESCRIPTION_FILES = (
+METADATA_FILES = (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
     TOKENIZER_FILE,
@@ -51,11 +55,11 @@ _LICENSE_LINE = re.compile(r"^(license(?:_name|_link)?):(?:\s+-)?[ \t]+[\"']?([^
 
 
 @dataclass(frozen=True, slots=True)
-class Description:
+class Metadata:
     config: ModelConfig | EncoderConfig
     pooling: Pooling | None  # of an embedding model or a reranker
-    vocabulary: Vocabulary
-    special_tokens: SpecialTokens | EncoderMarks
+    vocabulary: GgufVocabulary
+    special_tokens: SpecialTokenIds | EncoderTokenIds
     cleans_spaces: bool
     chat_templates: dict[str, str]  # by name; the usual one is "default"
     license: dict[str, str]  # by GGUF key
@@ -94,18 +98,18 @@ class Description:
             writer.add_string(key, self.chat_templates[name])
 
 
-def read_description(folder: Path) -> Description:
-    """Needs only `DESCRIPTION_FILES`, so a model can be refused before its weights are fetched."""
+def read_metadata(folder: Path) -> Metadata:
+    """Needs only `METADATA_FILES`, so a model can be refused before its weights are fetched."""
     config = read_config(folder)
     pooling = read_pooling(folder, config)
     tokenizer, settings = _read_tokenizer(folder)
-    special: SpecialTokens | EncoderMarks
+    special: SpecialTokenIds | EncoderTokenIds
     if isinstance(config, EncoderConfig):
         vocabulary, special = read_encoder_tokenizer(folder, tokenizer, settings, config.vocab_size)
     else:
         vocabulary = read_vocabulary(folder, tokenizer, settings, config.vocab_size)
         special = read_special_tokens(folder, tokenizer, settings, vocabulary)
-    return Description(
+    return Metadata(
         config=config,
         pooling=pooling,
         vocabulary=vocabulary,

@@ -12,7 +12,7 @@ from puna.errors import ModelFileError
 from puna.importing.files import damaged, read_text
 from puna.importing.sentencepiece import Token
 from puna.importing.tokenizer_files import TOKENIZER_FILE, TokenizerConfig, TokenizerFile, steps_of
-from puna.importing.vocabulary import Vocabulary, complete_vocabulary, unsupported_tokenizer
+from puna.importing.vocabulary import GgufVocabulary, complete_vocabulary, unsupported_tokenizer
 from puna.llama.wordpiece import WORD_START
 
 WORDPIECE_FILE = "vocab.txt"
@@ -22,7 +22,7 @@ _ScoredPieces = TypeAdapter(list[tuple[str, Annotated[float, Field(ge=-1e30, le=
 
 
 @dataclass(frozen=True, slots=True)
-class EncoderMarks:
+class EncoderTokenIds:
     """The special tokens around a text, or a pair of them."""
 
     first: int
@@ -46,7 +46,7 @@ class EncoderMarks:
 
 def read_encoder_tokenizer(
     folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig, size: int
-) -> tuple[Vocabulary, EncoderMarks]:
+) -> tuple[GgufVocabulary, EncoderTokenIds]:
     if tokenizer and isinstance(tokenizer.model.vocab, list):
         vocabulary = _from_unigram(tokenizer, tokenizer.model.vocab)
         usual = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>"}
@@ -64,14 +64,14 @@ def read_encoder_tokenizer(
             raise ModelFileError(f"the tokenizer has no {text}, which is its {role}_token")
     complete_vocabulary(vocabulary, folder, tokenizer, settings, size)
     separates_twice = vocabulary.algorithm == "t5"
-    return vocabulary, EncoderMarks(
+    return vocabulary, EncoderTokenIds(
         marks["cls"], marks["sep"], marks["unk"], marks.get("pad"), separates_twice
     )
 
 
 def _from_wordpiece(
     folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig
-) -> Vocabulary:
+) -> GgufVocabulary:
     lowercases, strips_accents = True, None
     splits_ideographs = settings.tokenize_chinese_chars
     if tokenizer:
@@ -96,7 +96,7 @@ def _from_wordpiece(
         is_continuation = text.startswith(_CONTINUATION) and text != _CONTINUATION
         return text.removeprefix(_CONTINUATION) if is_continuation else WORD_START + text
 
-    return Vocabulary(
+    return GgufVocabulary(
         "bert",
         {token_id: Token(spelled(text)) for text, token_id in ids.items()},
         settings={
@@ -118,7 +118,7 @@ def _wordpiece_ids(tokenizer: TokenizerFile) -> dict[str, int]:
     return model.vocab
 
 
-def _from_unigram(tokenizer: TokenizerFile, listed: list[object]) -> Vocabulary:
+def _from_unigram(tokenizer: TokenizerFile, listed: list[object]) -> GgufVocabulary:
     normalizers = [["Precompiled"], ["Precompiled", "Replace"], ["Precompiled", "Strip", "Replace"]]
     _require_steps(tokenizer, "normalizer", normalizers)
     _require_steps(tokenizer, "pre_tokenizer", [["Metaspace"], ["WhitespaceSplit", "Metaspace"]])
@@ -127,7 +127,7 @@ def _from_unigram(tokenizer: TokenizerFile, listed: list[object]) -> Vocabulary:
         character_map = base64.b64decode(next(steps_of(tokenizer.normalizer)).precompiled_charsmap)
     except (ValidationError, ValueError):
         raise damaged(Path(TOKENIZER_FILE), "its Unigram model cannot be read") from None
-    return Vocabulary(
+    return GgufVocabulary(
         "t5",
         {token_id: Token(text, score=score) for token_id, (text, score) in enumerate(pieces)},
         adds_space_prefix=True,

@@ -7,7 +7,14 @@ from dataclasses import replace
 from gguf import GGUFWriter
 from pydantic import NonNegativeInt, PositiveFloat
 
-from puna.importing.architectures import ENCODERS, Count, Encoder, Identity, Module, Size
+from puna.importing.architectures import (
+    ENCODERS,
+    ConfigIdentity,
+    Count,
+    EncoderArchitecture,
+    Module,
+    Size,
+)
 
 _WIDTH = ("hidden_size",)
 _SQUARE = ("hidden_size", "hidden_size")
@@ -54,7 +61,7 @@ def usual_name(name: str) -> str:
     return stem + _OLD_SUFFIXES.get(dot + last, dot + last)
 
 
-class EncoderConfig(Identity):
+class EncoderConfig(ConfigIdentity):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -71,7 +78,7 @@ class EncoderConfig(Identity):
     num_labels: Count = 2
 
     @property
-    def architecture(self) -> Encoder:
+    def architecture(self) -> EncoderArchitecture:
         return ENCODERS[self.class_name]
 
     @property

@@ -62,7 +62,7 @@ def read_text(path: Path) -> str:
         raise damaged(path, "it is not UTF-8 text") from error
 
 
-def parse_json(content: bytes | str, shape: type[Shape], source: Path) -> Shape:
+def validate_json(content: bytes | str, shape: type[Shape], source: Path) -> Shape:
     try:
         return TypeAdapter(shape).validate_json(content)
     except ValidationError as error:
@@ -72,7 +72,7 @@ def parse_json(content: bytes | str, shape: type[Shape], source: Path) -> Shape:
 
 
 def read_json(path: Path, shape: type[Shape]) -> Shape:
-    return parse_json(read_text(path), shape, path)
+    return validate_json(read_text(path), shape, path)
 
 
 def read_optional_json(path: Path, shape: type[Shape]) -> Shape:

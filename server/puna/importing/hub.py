@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from puna.errors import ModelFileError
 from puna.importing.config import CONFIG_FILE, read_config
-from puna.importing.description import DESCRIPTION_FILES
+from puna.importing.description import METADATA_FILES
 from puna.importing.encoders import EncoderConfig
 from puna.importing.file_types import FILE_TYPES, FileType, file_type_for
 from puna.importing.files import WAY_OUT
@@ -30,7 +30,7 @@ def next_small_files(repo: str, tag: str, names: Collection[str], folder: Path) 
     if config := lacking(CONFIG_FILE):
         return config
     read_config(folder)
-    return lacking(*DESCRIPTION_FILES, INDEX_FILE)
+    return lacking(*METADATA_FILES, INDEX_FILE)
 
 
 def file_type_of_pull(tag: str, folder: Path) -> FileType:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from puna.types import Progress
 
-Report = Callable[[Progress], None]
+ProgressCallback = Callable[[Progress], None]
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
-def throttled(report: Report) -> Report:
+def throttled(report: ProgressCallback) -> ProgressCallback:
     """Passes on ten reports a second, and every report that finishes an item."""
     last_sent = -math.inf
 

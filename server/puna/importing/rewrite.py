@@ -6,7 +6,7 @@ from pathlib import Path
 
 from puna.errors import PunaError
 from puna.importing.file_types import FileType
-from puna.importing.progress import Report
+from puna.importing.progress import ProgressCallback
 from puna.llama.quantize import quantize
 from puna.types import Progress
 
@@ -27,7 +27,7 @@ def rewrite_gguf(
     source_bytes: int,
     destination: Path,
     file_type: FileType | None,
-    report: Report,
+    report: ProgressCallback,
     *,
     realign: bool = False,
 ) -> None:

@@ -14,7 +14,7 @@ _LONGEST_CONTEXT = 2**31 - 1
 _YARN_RAMP = (32, 1, True)  # beta_fast, beta_slow, truncate
 
 
-class Rope(BaseModel):
+class RopeConfig(BaseModel):
     """`rope_parameters`, or the older `rope_scaling`, of config.json."""
 
     rope_type: str | None = None

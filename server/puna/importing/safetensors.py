@@ -16,10 +16,10 @@ from puna.errors import ModelFileError
 from puna.importing.files import (
     WAY_OUT,
     damaged,
-    parse_json,
     read_json,
     refuse_lfs_pointer,
     unreadable,
+    validate_json,
 )
 
 Floats = NDArray[np.float32]
@@ -140,7 +140,7 @@ def _read_header(path: Path) -> Iterator[StoredTensor]:
             data_start = _LENGTH_BYTES + header_bytes
             if header_bytes > _MAX_HEADER_BYTES or data_start > file_bytes:
                 raise damaged(path, "it does not start with a whole safetensors header")
-            header = parse_json(file.read(header_bytes), _Header, path)
+            header = validate_json(file.read(header_bytes), _Header, path)
     except OSError as error:
         raise unreadable(path, error) from error
 

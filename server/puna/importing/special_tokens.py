@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from puna.importing.config import CONFIG_FILE
 from puna.importing.files import read_optional_json
 from puna.importing.tokenizer_files import TokenizerConfig, TokenizerFile, steps_of
-from puna.importing.vocabulary import Vocabulary
+from puna.importing.vocabulary import GgufVocabulary
 
 GENERATION_CONFIG_FILE = "generation_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
@@ -27,7 +27,7 @@ class _TokenIds(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class SpecialTokens:
+class SpecialTokenIds:
     """Each list of ids has the most trusted first, and may be empty."""
 
     begin: list[int]
@@ -53,8 +53,11 @@ class SpecialTokens:
 
 
 def read_special_tokens(
-    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig, vocabulary: Vocabulary
-) -> SpecialTokens:
+    folder: Path,
+    tokenizer: TokenizerFile | None,
+    settings: TokenizerConfig,
+    vocabulary: GgufVocabulary,
+) -> SpecialTokenIds:
     ids_by_text = {token.text: token_id for token_id, token in vocabulary.tokens.items()}
     older_settings = read_optional_json(folder / SPECIAL_TOKENS_FILE, TokenizerConfig)
     generation = read_optional_json(folder / GENERATION_CONFIG_FILE, _TokenIds)
@@ -78,7 +81,7 @@ def read_special_tokens(
         adds_end = bool(settings.add_eos_token)
         said = settings.add_bos_token
         adds_begin = vocabulary.is_sentencepiece if said is None else said
-    return SpecialTokens(
+    return SpecialTokenIds(
         begin=ids_for("bos", first),
         end=ids_for("eos", last),
         unknown=ids_for("unk"),

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as TensorType
 from puna.errors import ModelFileError
 from puna.importing.architectures import EMBEDDING, OUTPUT, Module
 from puna.importing.config import CONFIG_FILE, ModelConfig
-from puna.importing.description import Description
+from puna.importing.description import Metadata
 from puna.importing.encoders import POSITIONS, UNUSED_PREFIXES, EncoderConfig, usual_name
 from puna.importing.files import damaged
 from puna.importing.safetensors import Floats, StoredTensor
@@ -50,7 +50,7 @@ class PlannedTensor:
 
 
 def plan_tensors(
-    description: Description, stored: dict[str, StoredTensor], matrix_type: TensorType | None
+    description: Metadata, stored: dict[str, StoredTensor], matrix_type: TensorType | None
 ) -> list[PlannedTensor]:
     """Without a `matrix_type`, each matrix keeps the type that it is stored in."""
     config = description.config

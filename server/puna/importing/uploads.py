@@ -5,10 +5,10 @@ from pathlib import Path, PurePosixPath
 
 from puna.disk.file_names import relative_path
 from puna.errors import ModelFileError
-from puna.importing.description import DESCRIPTION_FILES
+from puna.importing.description import METADATA_FILES
 from puna.importing.safetensors import INDEX_FILE, SHARD_NAME
 
-_KNOWN_NAMES = {name.lower(): name for name in (*DESCRIPTION_FILES, INDEX_FILE)}
+_KNOWN_NAMES = {name.lower(): name for name in (*METADATA_FILES, INDEX_FILE)}
 
 
 def link_checkpoint(files: Mapping[str, Path], folder: Path) -> None:

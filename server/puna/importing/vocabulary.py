@@ -31,7 +31,7 @@ _NEVER_MERGED = -1e9
 
 
 @dataclass(slots=True)
-class Vocabulary:
+class GgufVocabulary:
     # GGUF's words for byte-level BPE, SentencePiece's BPE, WordPiece and Unigram.
     algorithm: Literal["gpt2", "llama", "bert", "t5"]
     tokens: dict[int, Token]
@@ -63,7 +63,7 @@ class Vocabulary:
 
 def read_vocabulary(
     folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig, size: int
-) -> Vocabulary:
+) -> GgufVocabulary:
     """Gives exactly `size` tokens, one for each row of the embedding."""
     if tokenizer and tokenizer.is_byte_level:
         vocabulary = _from_byte_level(tokenizer)
@@ -78,7 +78,7 @@ def read_vocabulary(
 
 
 def complete_vocabulary(
-    vocabulary: Vocabulary,
+    vocabulary: GgufVocabulary,
     folder: Path,
     tokenizer: TokenizerFile | None,
     settings: TokenizerConfig,
@@ -102,12 +102,12 @@ def complete_vocabulary(
     _require_distinct_tokens(vocabulary)
 
 
-def _from_byte_level(tokenizer: TokenizerFile) -> Vocabulary:
+def _from_byte_level(tokenizer: TokenizerFile) -> GgufVocabulary:
     normalizers = _normalizers(tokenizer, supported={"NFC"})
     tokens = {token_id: Token(text) for text, token_id in _bpe_ids(tokenizer).items()}
     if not tokenizer.model.merges:
         raise damaged(Path(TOKENIZER_FILE), "it has no merges")
-    return Vocabulary(
+    return GgufVocabulary(
         "gpt2",
         tokens,
         pre_tokenizer=pre_tokenizer_name(tokenizer),
@@ -116,15 +116,15 @@ def _from_byte_level(tokenizer: TokenizerFile) -> Vocabulary:
     )
 
 
-def _from_sentencepiece(path: Path) -> Vocabulary:
+def _from_sentencepiece(path: Path) -> GgufVocabulary:
     model = read_sentencepiece(path)
     if model.algorithm != "BPE":
         raise unsupported_tokenizer(f"a {model.algorithm} model", path.name)
     tokens = dict(enumerate(model.tokens))
-    return Vocabulary("llama", tokens, adds_space_prefix=model.adds_space_prefix)
+    return GgufVocabulary("llama", tokens, adds_space_prefix=model.adds_space_prefix)
 
 
-def _from_sentencepiece_merges(tokenizer: TokenizerFile) -> Vocabulary:
+def _from_sentencepiece_merges(tokenizer: TokenizerFile) -> GgufVocabulary:
     ids = _bpe_ids(tokenizer)
     adds_space_prefix = "Prepend" in _normalizers(tokenizer, supported={"Prepend", "Replace"})
     for step in steps_of(tokenizer.pre_tokenizer):
@@ -145,7 +145,7 @@ def _from_sentencepiece_merges(tokenizer: TokenizerFile) -> Vocabulary:
         return Token(text, score=scores.get(text, _NEVER_MERGED))
 
     tokens = {token_id: token(text) for text, token_id in ids.items()}
-    return Vocabulary("llama", tokens, adds_space_prefix=adds_space_prefix)
+    return GgufVocabulary("llama", tokens, adds_space_prefix=adds_space_prefix)
 
 
 def _bpe_ids(tokenizer: TokenizerFile) -> dict[str, int]:
@@ -176,7 +176,7 @@ def _added_tokens(
     return added | settings.added_tokens_decoder
 
 
-def _add_token(vocabulary: Vocabulary, token_id: int, added: AddedToken) -> None:
+def _add_token(vocabulary: GgufVocabulary, token_id: int, added: AddedToken) -> None:
     known = vocabulary.tokens.get(token_id)
     if known and known.type in (TokenType.UNKNOWN, TokenType.BYTE) and known.text == added.content:
         return
@@ -190,13 +190,13 @@ def _add_token(vocabulary: Vocabulary, token_id: int, added: AddedToken) -> None
         vocabulary.tokens[token_id] = Token(text, TokenType.USER_DEFINED)
 
 
-def _require_byte_tokens(vocabulary: Vocabulary) -> None:
+def _require_byte_tokens(vocabulary: GgufVocabulary) -> None:
     # llama.cpp aborts on a character that it can neither find nor spell in bytes.
     if sum(token.type is TokenType.BYTE for token in vocabulary.tokens.values()) < 256:
         raise unsupported_tokenizer("a vocabulary without a token for every byte", "the tokenizer")
 
 
-def _require_distinct_tokens(vocabulary: Vocabulary) -> None:
+def _require_distinct_tokens(vocabulary: GgufVocabulary) -> None:
     # llama.cpp aborts while loading a vocabulary that repeats a token.
     seen: set[str] = set()
     for token in vocabulary.tokens.values():

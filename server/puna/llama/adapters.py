@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.llama.log import Buffer, transcribed
+from puna.llama.log import Buffer, capture_log
 from puna.types import Adapter
 
 _KEPT_UNUSED = 4
@@ -54,8 +54,10 @@ class Adapters:
                 self._held.remove(adapter)
 
     def _read(self, adapter: Adapter) -> tuple[lib.llama_adapter_lora_p, list[Buffer]]:
-        with transcribed() as transcript:
+        with capture_log() as captured_log:
             pointer = lib.llama_adapter_lora_init(self._model, os.fsencode(adapter.path))
         if not pointer:
-            raise PunaError(f"the adapter {adapter.digest} could not be loaded: {transcript.cause}")
-        return pointer, transcript.buffers()
+            raise PunaError(
+                f"the adapter {adapter.digest} could not be loaded: {captured_log.cause}"
+            )
+        return pointer, captured_log.buffers()

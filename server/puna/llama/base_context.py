@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.llama.headroom import Headroom
-from puna.llama.log import transcribed
-from puna.llama.model import Model
-from puna.llama.pulse import take_pulse_of
+from puna.llama.headroom import ThreadBudget
+from puna.llama.log import capture_log
+from puna.llama.model import LlamaModel
+from puna.llama.pulse import install_heartbeat
 from puna.types import Adapter
 
 _FLASH_ATTENTION = {
@@ -30,17 +30,17 @@ class BaseContext:
     capacity: int  # in tokens; `all_cells` has those that the subclass keeps for itself too
     adapters: tuple[Adapter, ...]
 
-    def __init__(self, model: Model, threads: int, flash_attention: bool | None) -> None:
+    def __init__(self, model: LlamaModel, threads: int, flash_attention: bool | None) -> None:
         self.model = model
         self._most_threads = threads
         self._asked_threads: int | None = None
-        self._headroom = Headroom(threads)
+        self._thread_budget = ThreadBudget(threads)
         params = self._params = lib.llama_context_default_params()
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = _FLASH_ATTENTION[flash_attention]
         params.kv_unified = True
         params.no_perf = True
-        take_pulse_of(params)
+        install_heartbeat(params)
 
     def use_threads(self, asked: Sequence[int | None]) -> None:
         """Takes each running request's `num_thread`, which must slow no request that has none."""
@@ -67,32 +67,32 @@ class BaseContext:
         lib.llama_free(self.pointer)
 
     def _has_logged(self, text: str) -> bool:
-        return any(text in line for line in self.transcript.lines)
+        return any(text in line for line in self.captured_log.lines)
 
     def _process(self) -> None:
         # Compute threads spin while they wait, so more of them than cores is ruinous.
-        threads = self._asked_threads or self._headroom.threads_at(time.monotonic())
+        threads = self._asked_threads or self._thread_budget.threads_at(time.monotonic())
         threads = min(threads, self._most_threads)
         lib.llama_set_n_threads(self.pointer, threads, threads)
-        with transcribed() as transcript:
+        with capture_log() as captured_log:
             result = lib.llama_process(self.pointer, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
             lib.llama_synchronize(self.pointer)  # on a GPU, so that the caller's timing is true
-        self._headroom.note_work_until(time.monotonic())
+        self._thread_budget.note_work_until(time.monotonic())
         if result != 0:
-            raise ComputeError(f"llama.cpp failed to compute (code {result}): {transcript.cause}")
+            raise ComputeError(f"llama.cpp failed to compute (code {result}): {captured_log.cause}")
 
     def _create(self, cells: int, spare_cells: int) -> None:
         self._params.n_ctx = cells + spare_cells
-        with transcribed() as transcript:
+        with capture_log() as captured_log:
             pointer = lib.llama_init_from_model(self.model.pointer, self._params)
         batch = lib.llama_batch_ext_init(pointer) if pointer else None
         if not pointer or not batch:
             raise PunaError(
-                f"llama.cpp could not make a cache of {cells} tokens: {transcript.cause}"
+                f"llama.cpp could not make a cache of {cells} tokens: {captured_log.cause}"
             )
         self.pointer, self._batch = pointer, batch
         self.memory = lib.llama_get_memory(pointer)  # an encoder has none
         self.all_cells: int = lib.llama_n_ctx(pointer)
         self.adapters = ()
-        self.transcript = transcript
-        self.buffers = transcript.buffers()
+        self.captured_log = captured_log
+        self.buffers = captured_log.buffers()

@@ -14,7 +14,7 @@ from puna.errors import PunaError
 from puna.llama.base_context import BaseContext
 from puna.llama.kernels import describe_backends, kernels_version
 from puna.llama.kv_cache import KvCache
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 
 if TYPE_CHECKING:  # only a worker with a projector loads its library
     from puna.llama.projector import Rows, Tile
@@ -29,7 +29,7 @@ _ROPE = ("rope_", "yarn_")
 _CACHE_TYPES = {"f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0, "q4_0": lib.GGML_TYPE_Q4_0}
 
 
-class Tokens(Protocol):
+class SlotTokens(Protocol):
     """Consecutive tokens of one slot."""
 
     @property
@@ -45,7 +45,7 @@ class Tokens(Protocol):
 class Context(BaseContext):
     def __init__(
         self,
-        model: Model,
+        model: LlamaModel,
         *,
         cells: int,
         slots: int,
@@ -68,7 +68,7 @@ class Context(BaseContext):
         self._open(cells)
         self.kv = KvCache(self, slots)
 
-    def compute(self, runs: Sequence[Tokens]) -> list[int]:
+    def compute(self, runs: Sequence[SlotTokens]) -> list[int]:
         """Compute one batch, and give the index of each run's last entry."""
         batch, position = self._batch, lib.llama_pos()
         position_pointer = ctypes.pointer(position)
@@ -85,7 +85,7 @@ class Context(BaseContext):
         self._process()
         return last_entries
 
-    def compute_tile(self, run: Tokens, tile: "Tile", rows: "Rows", offset: int) -> list[int]:
+    def compute_tile(self, run: SlotTokens, tile: "Tile", rows: "Rows", offset: int) -> list[int]:
         """As `compute`, for a run whose tokens stand for a tile's `rows` from `offset` on."""
         batch, first = self._batch, self.kv.position(run.slot, run.position - offset)
         lib.llama_batch_ext_clear(batch)

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from puna.errors import PunaError
 from puna.llama.base_context import BaseContext, ComputeError
 from puna.llama.measuring import footprint
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.sizes import Footprint
 
-Vectors = NDArray[np.float32]
+VectorRows = NDArray[np.float32]
 
 _CHUNK_TOKENS = 512
 _SEQUENCES, _RECURRENT_SEQUENCES = 64, 8  # each of the latter has a state of megabytes
@@ -23,7 +23,7 @@ _FLOATS = ctypes.POINTER(ctypes.c_float)
 _HAS_FLASH_ATTENTION = "Flash Attention enabled"
 
 
-class Tokens(Protocol):
+class SequenceTokens(Protocol):
     """Consecutive tokens of one sequence."""
 
     @property
@@ -41,13 +41,13 @@ class EmbeddingContext(BaseContext):
 
     def __init__(
         self,
-        model: Model,
+        model: LlamaModel,
         *,
         pooling: int,
         cells: int,
         threads: int,
         flash_attention: bool | None,
-        second_segment: Callable[[Sequence[int]], Vectors] | None = None,
+        second_segment: Callable[[Sequence[int]], VectorRows] | None = None,
     ) -> None:
         super().__init__(model, threads, flash_attention)
         self.sequences = _RECURRENT_SEQUENCES if model.is_recurrent else _SEQUENCES
@@ -65,7 +65,7 @@ class EmbeddingContext(BaseContext):
         if reads_last_token and self.memory and self._has_logged("causal_attn           = 1"):
             self.chunk_tokens = min(_CHUNK_TOKENS, self.capacity)
 
-    def compute(self, runs: Sequence[Tokens]) -> Vectors:
+    def compute(self, runs: Sequence[SequenceTokens]) -> VectorRows:
         """A row for each run. A run that starts a sequence replaces what the sequence held."""
         lib.llama_batch_ext_clear(self._batch)
         for run in runs:
@@ -114,7 +114,7 @@ class EmbeddingContext(BaseContext):
             gpus=tuple(replace(s, growth_per_cell=growth_per_cell(s.name)) for s in measured.gpus),
         )
 
-    def _add(self, run: Tokens) -> None:
+    def _add(self, run: SequenceTokens) -> None:
         batch, sequence, tokens = self._batch, run.sequence, run.tokens
         position = lib.llama_pos(run.start)
         position_pointer = ctypes.pointer(position)

@@ -28,7 +28,7 @@ def spare_seconds() -> float:
     return len(usable) * time.monotonic() - used + time.process_time()
 
 
-class Headroom:
+class ThreadBudget:
     def __init__(self, most: int, spare_seconds: Callable[[], float] = spare_seconds) -> None:
         self._most = self._threads = most
         self._spare_seconds = spare_seconds

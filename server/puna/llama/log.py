@@ -42,7 +42,7 @@ class Buffer:
 
 
 @dataclass(slots=True)
-class Transcript:
+class CapturedLog:
     lines: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -59,7 +59,7 @@ class Transcript:
 
 
 class _State(threading.local):
-    transcript: Transcript | None = None
+    captured_log: CapturedLog | None = None
     level = _DEBUG
 
 
@@ -78,19 +78,19 @@ def start_backend(*, verbose: bool = False) -> str:
         if level != _CONTINUED:
             _state.level = level
         text = data.decode(errors="replace")
-        if transcript := _state.transcript:
-            transcript.lines.append(text)
+        if captured_log := _state.captured_log:
+            captured_log.lines.append(text)
             if _state.level == _ERROR:
-                transcript.errors.append(text.strip())
+                captured_log.errors.append(text.strip())
         is_concern = _state.level >= _WARNING and not any(each in text for each in _NO_CONCERN)
         if verbose or is_concern:
             sys.stderr.write(text)
 
     _callbacks.append(callback := lib.llama_log_callback(on_log))
     lib.llama_log_set(callback, None)
-    with transcribed() as transcript:
+    with capture_log() as captured_log:
         lib.llama_backend_init()
-    return transcript.cause if transcript.errors else ""
+    return captured_log.cause if captured_log.errors else ""
 
 
 def log_callback() -> object:
@@ -99,10 +99,10 @@ def log_callback() -> object:
 
 
 @contextmanager
-def transcribed() -> Iterator[Transcript]:
+def capture_log() -> Iterator[CapturedLog]:
     """Collect what llama.cpp logs on this thread."""
-    _state.transcript = Transcript()
+    _state.captured_log = CapturedLog()
     try:
-        yield _state.transcript
+        yield _state.captured_log
     finally:
-        _state.transcript = None
+        _state.captured_log = None

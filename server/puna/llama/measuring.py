@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from puna.llama.base_context import BaseContext
 from puna.llama.devices import list_gpus
 from puna.llama.log import Buffer
-from puna.sizes import MIB, Footprint, GpuShare, Layer, Needs
+from puna.sizes import MIB, Footprint, GpuShare, LayerSize, MemoryNeeds
 
 # A cache logs each layer that it has, and then its size.
 _CACHE = re.compile(
@@ -50,11 +50,11 @@ def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
     )
 
 
-def dry_needs(context: BaseContext) -> Needs:
+def dry_needs(context: BaseContext) -> MemoryNeeds:
     """Of a dry load, with all layers on one device. The weights are all given as the input's."""
     fixed, per_cell = Counter[int](), Counter[int]()
     members: list[int] = []
-    for match in _CACHE.finditer("".join(context.transcript.lines)):
+    for match in _CACHE.finditer("".join(context.captured_log.lines)):
         if match["layer"]:
             members.append(int(match["layer"]))
             continue
@@ -69,8 +69,8 @@ def dry_needs(context: BaseContext) -> Needs:
     computing = [buffer for buffer in context.buffers if buffer.purpose == "compute"]
     in_ram = _size(computing, None)
     on_gpu = sum(buffer.size for buffer in computing) - in_ram
-    return Needs(
-        tuple(Layer(fixed[index], per_cell[index]) for index in range(context.model.layers)),
+    return MemoryNeeds(
+        tuple(LayerSize(fixed[index], per_cell[index]) for index in range(context.model.layers)),
         input_weights=context.model.size,
         largest_tensor=0,
         cells=context.all_cells,

@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as lib
 from puna.errors import PunaError
 from puna.llama.adapters import Adapters
 from puna.llama.devices import device_array
-from puna.llama.log import transcribed
+from puna.llama.log import capture_log
 from puna.llama.overrides import override_array
 from puna.llama.vocabulary import Vocabulary
 from puna.sizes import Split, count_layers
@@ -21,7 +21,7 @@ _GRID_ROPES = (lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE)
 _PLACED = " assigned to device "
 
 
-class Model:
+class LlamaModel:
     """Lives as long as its process, unless it is dry: only an exit gives all of its memory back."""
 
     def __init__(
@@ -50,14 +50,14 @@ class Model:
             params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if use_mmap else lib.LLAMA_LOAD_MODE_NONE
         if overrides:
             params.kv_overrides = override_array(overrides)
-        with transcribed() as transcript:
+        with capture_log() as captured_log:
             pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
-            raise PunaError(f"llama.cpp says: {transcript.cause}")
+            raise PunaError(f"llama.cpp says: {captured_log.cause}")
         self.pointer = pointer
         self.vocabulary = Vocabulary(pointer)
-        self.buffers = transcript.buffers()
-        self.layers = sum(_PLACED in line for line in transcript.lines)  # with the output
+        self.buffers = captured_log.buffers()
+        self.layers = sum(_PLACED in line for line in captured_log.lines)  # with the output
         self.size = lib.llama_model_size(pointer)
         self.adapters = Adapters(pointer)
         # With M-RoPE, an image is a grid that takes fewer positions than cells.

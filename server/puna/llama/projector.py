@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from puna.errors import BadRequestError, PunaError
 from puna.llama.devices import device_array
-from puna.llama.log import Buffer, log_callback, transcribed
-from puna.llama.model import Model
+from puna.llama.log import Buffer, capture_log, log_callback
+from puna.llama.model import LlamaModel
 
 Rows = NDArray[np.float32]
 
@@ -55,7 +55,7 @@ class Tile:
 class Projector:
     """Safe on any thread, and never touches a context."""
 
-    def __init__(self, path: Path, model: Model, *, threads: int, batch_size: int) -> None:
+    def __init__(self, path: Path, model: LlamaModel, *, threads: int, batch_size: int) -> None:
         mtmd.mtmd_helper_log_set(log_callback(), ctypes.c_void_p())
         self._model = model
         self._encoding = threading.Lock()  # there is one buffer for the result
@@ -82,20 +82,20 @@ class Projector:
         owner = _Owner()
         part = ctypes.pointer(mtmd.mtmd_input_part(None, bitmap))
         parts = (ctypes.POINTER(mtmd.mtmd_input_part) * 1)(part)
-        with transcribed() as transcript:
+        with capture_log() as captured_log:
             result = mtmd.mtmd_tokenize_from_parts(self.pointer, owner.pointer, parts, 1, False)
         mtmd.mtmd_bitmap_free(bitmap)
         if result != 0:
-            raise BadRequestError(f"was refused by the projector: {transcript.cause}")
+            raise BadRequestError(f"was refused by the projector: {captured_log.cause}")
         count = mtmd.mtmd_input_chunks_size(owner.pointer)
         return [self._part(owner, index) for index in range(count)]
 
     def encode(self, tile: Tile) -> Rows:
         """A row for each of its tokens."""
         shape = tile.length, lib.llama_model_n_embd_inp(self._model.pointer)
-        with self._encoding, transcribed() as transcript:
+        with self._encoding, capture_log() as captured_log:
             if mtmd.mtmd_encode_chunk(self.pointer, tile.pointer) != 0:
-                raise PunaError(f"llama.cpp says: {transcript.cause}")
+                raise PunaError(f"llama.cpp says: {captured_log.cause}")
             output = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.pointer), shape)
             rows = np.array(output, np.float32)
         if not np.isfinite(rows).all():
@@ -103,13 +103,13 @@ class Projector:
         return rows
 
     def _open(self, path: Path, params: mtmd.mtmd_context_params) -> None:
-        with transcribed() as transcript:
+        with capture_log() as captured_log:
             pointer = mtmd.mtmd_init_from_file(os.fsencode(path), self._model.pointer, params)
         if not pointer:
-            raise PunaError(f"llama.cpp says: {transcript.cause}")
+            raise PunaError(f"llama.cpp says: {captured_log.cause}")
         self.pointer = pointer
         weights = Buffer(next(iter(self._model.gpus), "CPU"), "model", path.stat().st_size)
-        self.buffers = [weights, *transcript.buffers()]
+        self.buffers = [weights, *captured_log.buffers()]
 
     def _part(self, owner: _Owner, index: int) -> Tile | list[int]:
         chunk = mtmd.mtmd_input_chunks_get(owner.pointer, index)

@@ -12,7 +12,7 @@ _still = (ctypes.c_uint8 * 128)()  # as large as any sigset_t
 _CLEAR = ctypes.cast(ctypes.CDLL(None).sigemptyset, lib.ggml_abort_callback)
 
 
-def take_pulse_of(params: lib.llama_context_params) -> None:
+def install_heartbeat(params: lib.llama_context_params) -> None:
     params.abort_callback, params.abort_callback_data = _CLEAR, ctypes.cast(_still, ctypes.c_void_p)
 
 

@@ -17,7 +17,7 @@ from puna.llama.base_context import ComputeError
 from puna.llama.context import Context, Logits
 from puna.llama.likelihood import Prediction, nothing_packed
 from puna.llama.pulse import beat
-from puna.scores import PACKED_BYTES, Assignment, Batch, Score
+from puna.scores import PACKED_BYTES, Score, ScoredBatch, ScoringTask
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Scorer:
     the figures of one that is not.
     """
 
-    def __init__(self, context: Context, assignment: Assignment, threads: int) -> None:
+    def __init__(self, context: Context, assignment: ScoringTask, threads: int) -> None:
         self.context = context
         self._assignment = assignment
         self._threads = threads
@@ -64,7 +64,7 @@ class Scorer:
         if not context.model.is_recurrent:  # whose state could not be put back
             lib.llama_set_abort_callback(context.pointer, self._should_abort, None)
 
-    def step(self) -> Batch | None:
+    def step(self) -> ScoredBatch | None:
         """None if `interruption` stopped it, and the batch is still to do."""
         if not self._position:
             self._begin_chunks()
@@ -80,7 +80,7 @@ class Scorer:
         self._position = end % length
         if not self._position:
             self._left = self._left[len(self._texts) :]
-        return Batch(completed, tokens_read)
+        return ScoredBatch(completed, tokens_read)
 
     def close(self) -> None:
         self._pool.shutdown()

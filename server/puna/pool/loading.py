@@ -9,16 +9,16 @@ from typing import Generic
 
 from puna.config import Settings
 from puna.errors import BadRequestError, BusyError, NotFoundError, PunaError, WorkerDiedError
-from puna.fit.layers import Plan, Wish, after_failure
+from puna.fit.layers import LayerPlan, PlacementOptions, after_failure
 from puna.metrics import count_exit, count_load
-from puna.pool.crashes import Crashes
+from puna.pool.crashes import CrashBackoff
 from puna.pool.memory import Memory
-from puna.pool.placing import NoRoomError, Place, Placer
+from puna.pool.placing import NoRoomError, PlacementResult, Placer
 from puna.pool.processes import Process, Processes, StalledError
-from puna.pool.residents import Booking, Lease, Model, Resident
-from puna.pool.roster import Roster
+from puna.pool.residents import Lease, LoadedModel, LoadRequest, ModelT
+from puna.pool.roster import LoadedModels
 from puna.sizes import readable
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 from puna.worker.messages import Load, Weights
 
 log = logging.getLogger(__name__)
@@ -33,85 +33,99 @@ _NOT_OF_THE_GPU = (BadRequestError, BusyError, NoRoomError, StalledError)
 
 @dataclass(slots=True)
 class _Attempt:
-    wish: Wish
+    placement: PlacementOptions
     faults: list[str] = field(default_factory=list)  # of those before it
     has_gpus: bool = False
-    place: Place | None = None
+    place: PlacementResult | None = None
 
 
-class Loader(Generic[Model]):
+class Loader(Generic[ModelT]):
     def __init__(
         self,
         settings: Settings,
-        models: Roster[Model],
-        vocabularies: Roster[Model],
+        models: LoadedModels[ModelT],
+        vocabularies: LoadedModels[ModelT],
         processes: Processes,
     ) -> None:
         self._models = models
         self._vocabularies = vocabularies
         self._processes = processes
-        self.crashes: Crashes[Model] = Crashes()
+        self.crashes: CrashBackoff[ModelT] = CrashBackoff()
         self._limit = settings.max_loaded_models
         self._keep_alive = settings.keep_alive
         self._memory = Memory(models, int(settings.gpu_overhead))
         self._placer = Placer(models, self._memory, processes)
         self._turn, self._vocabulary_turn = asyncio.Lock(), asyncio.Lock()  # which are fair
-        self._overran: dict[Weights, Plan] = {}  # of workers whose GPU ran out in a reply
+        self._overran: dict[Weights, LayerPlan] = {}  # of workers whose GPU ran out in a reply
 
-    async def load(self, booking: Booking[Model]) -> Lease[Model]:
-        self.crashes.require_rested(booking)
+    async def load(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+        self.crashes.raise_if_backing_off(load_request)
         try:
-            return await (self._load_in_turn if booking.engine else self._load_vocabulary)(booking)
+            return await (self._load_in_turn if load_request.engine else self._load_vocabulary)(
+                load_request
+            )
         except PunaError as error:
-            if not booking.weights.path.exists():
+            if not load_request.weights.path.exists():
                 raise NotFoundError(
-                    f"{booking.name} could not be loaded: it was deleted or replaced meanwhile"
+                    f"{load_request.name} could not be loaded: it was deleted or replaced meanwhile"
                 ) from None
             if isinstance(error, WorkerDiedError):
-                self._count_crash(booking, str(error))
-            raise type(error)(f"{booking.name} could not be loaded: {error}") from None
+                self._count_crash(load_request, str(error))
+            raise type(error)(f"{load_request.name} could not be loaded: {error}") from None
 
-    async def load_model(self, booking: Booking[Model]) -> Lease[Model]:
+    async def load_model(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
         """Find it a place and start its worker, which is the step that a cluster does otherwise."""
-        attempt = _Attempt(booking.wish)
-        if plan := self._overran.pop(booking.weights, None):
+        attempt = _Attempt(load_request.placement)
+        if plan := self._overran.pop(load_request.weights, None):
             fault = "it ran out of memory in an earlier reply"
-            attempt = _Attempt(after_failure(booking.wish, plan, 1), [fault])
-        return await self._load_with_retries(booking, attempt)
+            attempt = _Attempt(after_failure(load_request.placement, plan, 1), [fault])
+        return await self._load_with_retries(load_request, attempt)
 
-    def _new_resident(self, worker: Worker, booking: Booking[Model]) -> Resident[Model]:
-        keep_alive = self._keep_alive if booking.keep_alive is None else booking.keep_alive
-        return Resident(worker, booking.model, keep_alive)
+    def _new_resident(
+        self, worker: WorkerClient, load_request: LoadRequest[ModelT]
+    ) -> LoadedModel[ModelT]:
+        keep_alive = (
+            self._keep_alive if load_request.keep_alive is None else load_request.keep_alive
+        )
+        return LoadedModel(worker, load_request.model, keep_alive)
 
-    async def _load_vocabulary(self, booking: Booking[Model]) -> Lease[Model]:
-        roster = self._vocabularies
+    async def _load_vocabulary(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+        models = self._vocabularies
         async with self._vocabulary_turn:
-            while len(roster.residents) >= _MOST_VOCABULARIES:
-                await roster.vacate(roster.residents, booking.name)
+            while len(models.loaded_models) >= _MOST_VOCABULARIES:
+                await models.vacate(models.loaded_models, load_request.name)
             child = (await self._processes.take()).child
-            worker = Worker(child, Load(booking.name, booking.weights, None), self._memory.grant)
+            worker = WorkerClient(
+                child, Load(load_request.name, load_request.weights, None), self._memory.grant
+            )
             try:
                 await self._processes.watch(child, worker.wait_until_loaded())
             except BaseException:
                 child.stop(_ABANDONED)
                 raise
-            roster.add(resident := Resident(worker, booking.model, _VOCABULARY_KEEP_ALIVE_SECONDS))
-            return roster.hold(resident)
+            models.add(
+                loaded_model := LoadedModel(
+                    worker, load_request.model, _VOCABULARY_KEEP_ALIVE_SECONDS
+                )
+            )
+            return models.hold(loaded_model)
 
-    async def _load_in_turn(self, booking: Booking[Model]) -> Lease[Model]:
+    async def _load_in_turn(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
         async with self._turn:
             started = time.monotonic()
-            for other in self._models.stretches_of(booking.weights):
-                if other.worker.name == booking.name and not other.users:
+            for other in self._models.rope_variants_of(load_request.weights):
+                if other.worker.name == load_request.name and not other.users:
                     self._models.drop(other, "a request asked for other RoPE options")
-            lease = await self.load_model(booking)
-            _report(lease.resident, time.monotonic() - started)
+            lease = await self.load_model(load_request)
+            _report(lease.loaded_model, time.monotonic() - started)
             return lease
 
-    async def _load_with_retries(self, booking: Booking[Model], attempt: _Attempt) -> Lease[Model]:
+    async def _load_with_retries(
+        self, load_request: LoadRequest[ModelT], attempt: _Attempt
+    ) -> Lease[ModelT]:
         while True:
             try:
-                return await self._try(booking, attempt)
+                return await self._try(load_request, attempt)
             except PunaError as error:
                 has_used_gpus = attempt.place.plan.split if attempt.place else attempt.has_gpus
                 if isinstance(error, _NOT_OF_THE_GPU) or not has_used_gpus:
@@ -120,87 +134,99 @@ class Loader(Generic[Model]):
                             f"{error} (a GPU had failed: {attempt.faults[0]})"
                         ) from None
                     raise
-                log.warning("%s failed on the GPU, and gets fewer layers: %s", booking.name, error)
+                log.warning(
+                    "%s failed on the GPU, and gets fewer layers: %s", load_request.name, error
+                )
                 faults = [*attempt.faults, str(error)]
-                plan = attempt.place.plan if attempt.place else Plan()
-                attempt = _Attempt(after_failure(attempt.wish, plan, len(faults)), faults)
+                plan = attempt.place.plan if attempt.place else LayerPlan()
+                attempt = _Attempt(after_failure(attempt.placement, plan, len(faults)), faults)
 
-    async def _try(self, booking: Booking[Model], attempt: _Attempt) -> Lease[Model]:
+    async def _try(self, load_request: LoadRequest[ModelT], attempt: _Attempt) -> Lease[ModelT]:
         await self._models.settle()  # a worker that is leaving may be saving this model's prompts
-        process = await self._processes.take(use_gpus=attempt.wish.most_layers != 0)
+        process = await self._processes.take(use_gpus=attempt.placement.most_layers != 0)
         gpus, fault = process.devices.gpus, process.devices.fault
-        attempt.has_gpus = bool(gpus) and attempt.wish.layers != 0
+        attempt.has_gpus = bool(gpus) and attempt.placement.layers != 0
         try:
             limit = self._limit or _MODELS_PER_GPU * max(1, len(gpus))
-            place = await self._placer.place(booking, attempt.wish, process, limit)
+            place = await self._placer.place(load_request, attempt.placement, process, limit)
             attempt.place = place
             if attempt.has_gpus and len(place.plan.split) < len(gpus):
                 # Measuring left a context on each GPU, which only an exit frees.
                 process.child.stop("it has measured the GPUs")
                 await asyncio.shield(process.child.life)
                 process = await self._processes.take(use_gpus=bool(place.plan.split))
-            lease = await self._start(booking, place.plan, process)
+            lease = await self._start(load_request, place.plan, process)
         except BaseException:
             process.child.stop(_ABANDONED)
             await asyncio.shield(process.child.life)
             raise
-        resident = lease.resident
-        resident.wish = booking.wish if gpus or attempt.faults else None
-        resident.layers = place.layers
-        resident.warnings = [*place.warnings, *resident.worker.loaded.warnings]
+        loaded_model = lease.loaded_model
+        loaded_model.placement = load_request.placement if gpus or attempt.faults else None
+        loaded_model.layers = place.layers
+        loaded_model.warnings = [*place.warnings, *loaded_model.worker.loaded.warnings]
         if attempt.faults:
             layers = place.plan.gpu_layers
             where = f"has {layers} of {place.layers} layers on it" if layers else "runs on the CPU"
-            resident.warnings.append(f"The GPU failed, so this model {where}: {attempt.faults[0]}")
-        elif fault and not gpus and booking.wish.layers != 0:
-            resident.warnings.append(
+            loaded_model.warnings.append(
+                f"The GPU failed, so this model {where}: {attempt.faults[0]}"
+            )
+        elif fault and not gpus and load_request.placement.layers != 0:
+            loaded_model.warnings.append(
                 f"The GPU failed to start, so this model runs on the CPU: {fault}"
             )
         return lease
 
-    async def _start(self, booking: Booking[Model], plan: Plan, process: Process) -> Lease[Model]:
-        assert booking.engine
-        log.info("loading %s, with %d threads", booking.name, booking.engine.threads)
-        load = Load(booking.name, booking.weights, replace(booking.engine, split=plan.split))
-        worker = Worker(process.child, load, self._memory.grant)
-        resident = self._new_resident(worker, booking)
-        self._models.add(resident)
-        lease = self._models.hold(resident)
+    async def _start(
+        self, load_request: LoadRequest[ModelT], plan: LayerPlan, process: Process
+    ) -> Lease[ModelT]:
+        assert load_request.engine
+        log.info("loading %s, with %d threads", load_request.name, load_request.engine.threads)
+        load = Load(
+            load_request.name, load_request.weights, replace(load_request.engine, split=plan.split)
+        )
+        worker = WorkerClient(process.child, load, self._memory.grant)
+        loaded_model = self._new_resident(worker, load_request)
+        self._models.add(loaded_model)
+        lease = self._models.hold(loaded_model)
         self._memory.promised_ram = plan.ram
         try:
             await self._processes.watch(process.child, worker.wait_until_loaded())
         finally:
             self._memory.promised_ram = 0
         affordable = await self._memory.affordable_cells(worker)
-        resident.roomiest_context = max(worker.footprint.cells, affordable)
+        loaded_model.max_affordable_context = max(worker.footprint.cells, affordable)
         self._memory.share_out_snapshots()
-        worker.child.life.add_done_callback(lambda _: self._after_exit(booking, resident, plan))
+        worker.child.life.add_done_callback(
+            lambda _: self._after_exit(load_request, loaded_model, plan)
+        )
         return lease
 
-    def _after_exit(self, booking: Booking[Model], resident: Resident[Model], plan: Plan) -> None:
-        worker = resident.worker
-        if worker.has_served:
+    def _after_exit(
+        self, load_request: LoadRequest[ModelT], loaded_model: LoadedModel[ModelT], plan: LayerPlan
+    ) -> None:
+        worker = loaded_model.worker
+        if worker.has_finished_a_request:
             self.crashes.forget(worker.load.weights)
         if not worker.is_stopped:
             # Of the names that share the worker, the last to be asked for is the likeliest cause.
-            self._count_crash(replace(booking, model=resident.model), worker.child.death)
+            self._count_crash(replace(load_request, model=loaded_model.model), worker.child.death)
         if plan.split and _OUT_OF_MEMORY.search(worker.child.death):
             self._overran[worker.load.weights] = plan
         self._memory.share_out_snapshots()
 
-    def _count_crash(self, booking: Booking[Model], cause: str) -> None:
+    def _count_crash(self, load_request: LoadRequest[ModelT], cause: str) -> None:
         if not self._processes.is_closed:
-            count_exit(booking.name, was_planned=False)
-            self.crashes.note(booking, cause)
+            count_exit(load_request.name, was_planned=False)
+            self.crashes.note(load_request, cause)
 
 
-def _report(resident: Resident[Model], seconds: float) -> None:
-    worker, footprint = resident.worker, resident.worker.footprint
+def _report(loaded_model: LoadedModel[ModelT], seconds: float) -> None:
+    worker, footprint = loaded_model.worker, loaded_model.worker.footprint
     parts = [f"{readable(share.size)} on {share.name}" for share in footprint.gpus]
     if in_ram := footprint.total_bytes - footprint.gpu_bytes:
         parts.append(f"{readable(in_ram)} on the CPU")
     where = ", ".join(parts)
     count_load(worker.name, seconds)
     log.info("loaded %s in %.2f s, %s: %s", worker.name, seconds, worker.child.place, where)
-    for warning in resident.warnings:
+    for warning in loaded_model.warnings:
         log.warning("%s: %s", worker.name, warning)

@@ -8,11 +8,11 @@ from typing import Generic
 from puna import machine
 from puna.config import Settings
 from puna.fit.cells import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
-from puna.pool.residents import Model
-from puna.pool.roster import Roster
+from puna.pool.residents import ModelT
+from puna.pool.roster import LoadedModels
 from puna.sizes import Gpu, readable
-from puna.types import Demand
-from puna.worker.handle import Worker
+from puna.types import KvDemand
+from puna.worker.handle import WorkerClient
 from puna.worker.messages import CacheSetup
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ def cache_setup(settings: Settings) -> CacheSetup:
     return CacheSetup(settings.home, ram_bytes, int(settings.cache_disk), settings.cache_expiry)
 
 
-class Memory(Generic[Model]):
-    def __init__(self, models: Roster[Model], gpu_overhead: int) -> None:
+class Memory(Generic[ModelT]):
+    def __init__(self, models: LoadedModels[ModelT], gpu_overhead: int) -> None:
         self._models = models
         self._gpu_overhead = gpu_overhead
         self._are_snapshots_limited = False
@@ -54,11 +54,11 @@ class Memory(Generic[Model]):
             usable.append(replace(gpu, free=max(0, free - self._gpu_overhead)))
         return usable
 
-    async def affordable_cells(self, worker: Worker) -> int:
+    async def affordable_cells(self, worker: WorkerClient) -> int:
         vram = {gpu.name: gpu.free for gpu in self.usable(await worker.gpus())}
         return affordable_cells(worker.footprint, self.spare_ram(), vram)
 
-    async def grant(self, worker: Worker, demand: Demand) -> int:
+    async def grant(self, worker: WorkerClient, demand: KvDemand) -> int:
         """Running requests come before idle models, which come before idle sequences."""
         while (
             cells := grant_cells(demand, await self.affordable_cells(worker))
@@ -91,13 +91,15 @@ class Memory(Generic[Model]):
                 worker.limit_snapshots(headroom)
         self._are_snapshots_limited = is_limited
 
-    async def _evict_for(self, worker: Worker, cells: int) -> bool:
+    async def _evict_for(self, worker: WorkerClient, cells: int) -> bool:
         """Unload an idle model, if that is a step toward a cache of this size."""
         footprint, gpus = worker.footprint, await worker.gpus()
-        idle = [resident for resident in self._models.residents if not resident.users]
+        idle = [
+            loaded_model for loaded_model in self._models.loaded_models if not loaded_model.users
+        ]
         ram = spare_ram = self.spare_ram()
         vram = {gpu.name: gpu.free for gpu in self.usable(gpus)}
-        for other in (resident.worker for resident in idle):
+        for other in (loaded_model.worker for loaded_model in idle):
             ram += other.footprint.mapped_bytes + machine.private_memory(other.child.pid)
             vram = {name: free + other.footprint.size_on(name) for name, free in vram.items()}
         if affordable_cells(footprint, ram, vram) < cells:
@@ -108,9 +110,9 @@ class Memory(Generic[Model]):
         await self._models.settle()
         return has_dropped
 
-    def _workers(self) -> list[Worker]:
-        return [resident.worker for resident in self._models.residents]
+    def _workers(self) -> list[WorkerClient]:
+        return [loaded_model.worker for loaded_model in self._models.loaded_models]
 
 
-def _cells_on_the_way(worker: Worker) -> int:
+def _cells_on_the_way(worker: WorkerClient) -> int:
     return max(0, worker.granted_cells - worker.footprint.cells)

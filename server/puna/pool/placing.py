@@ -6,13 +6,13 @@ from typing import Generic
 from puna import machine
 from puna.errors import PunaError
 from puna.fit.cells import RESERVE_BYTES
-from puna.fit.layers import Plan, Wish, plan_layers
+from puna.fit.layers import LayerPlan, PlacementOptions, plan_layers
 from puna.fit.needs import generous_bound, with_weights
 from puna.pool.memory import Memory
 from puna.pool.processes import Process, Processes
-from puna.pool.residents import Booking, Model
-from puna.pool.roster import Roster
-from puna.sizes import Gpu, Needs, readable
+from puna.pool.residents import LoadRequest, ModelT
+from puna.pool.roster import LoadedModels
+from puna.sizes import Gpu, MemoryNeeds, readable
 from puna.store.gguf_header import Header
 from puna.worker.messages import DryLoad, EngineSetup, MeasureGpus
 
@@ -25,45 +25,53 @@ class NoRoomError(PunaError):
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    plan: Plan
+class PlacementResult:
+    plan: LayerPlan
     layers: int = 0  # of the whole model, if it was measured
     warnings: tuple[str, ...] = ()
 
 
-class Placer(Generic[Model]):
-    def __init__(self, models: Roster[Model], memory: Memory[Model], processes: Processes) -> None:
+class Placer(Generic[ModelT]):
+    def __init__(
+        self, models: LoadedModels[ModelT], memory: Memory[ModelT], processes: Processes
+    ) -> None:
         self._models = models
         self._memory = memory
         self._processes = processes
 
     async def place(
-        self, booking: Booking[Model], wish: Wish, process: Process, most_models: int
-    ) -> Place:
+        self,
+        load_request: LoadRequest[ModelT],
+        placement: PlacementOptions,
+        process: Process,
+        most_models: int,
+    ) -> PlacementResult:
         """Returns when there is room. Raises NoRoomError, before evicting, if there cannot be."""
-        header, setup = booking.header, booking.engine
+        header, setup = load_request.header, load_request.engine
         assert header
         assert setup
-        names = tuple(gpu.name for gpu in process.devices.gpus if wish.layers != 0)
-        sight = booking.weights.projector.likely_memory if booking.weights.projector else 0
-        if not names and _bound(header, setup) + sight <= self._memory.spare_ram():
-            while len(self._models.residents) >= most_models:
-                await self._models.vacate(self._models.residents, booking.name)
-            return Place(Plan(ram=_weight_bytes(header)))
+        names = tuple(gpu.name for gpu in process.devices.gpus if placement.layers != 0)
+        vision = (
+            load_request.weights.projector.likely_memory if load_request.weights.projector else 0
+        )
+        if not names and _bound(header, setup) + vision <= self._memory.spare_ram():
+            while len(self._models.loaded_models) >= most_models:
+                await self._models.vacate(self._models.loaded_models, load_request.name)
+            return PlacementResult(LayerPlan(ram=_weight_bytes(header)))
 
         child, watch = process.child, self._processes.watch
         whole = replace(setup, split=tuple((name, _ALL_LAYERS) for name in names[:1]))
-        dry = await watch(child, child.call(DryLoad(booking.weights, whole)))
+        dry = await watch(child, child.call(DryLoad(load_request.weights, whole)))
         needs = with_weights(dry, {tensor.name: tensor.size for tensor in header.tensors})
         while True:
             await self._models.settle()
             gpus = await watch(child, child.call(MeasureGpus(names)))
-            plan = plan_layers(needs, self._memory.usable(gpus), wish)
-            best = plan_layers(needs, self._memory.usable(gpus, if_alone=True), wish)
+            plan = plan_layers(needs, self._memory.usable(gpus), placement)
+            best = plan_layers(needs, self._memory.usable(gpus, if_alone=True), placement)
             most_ram = self._memory.spare_ram(if_alone=True)
             if not best.fits_in(most_ram + machine.free_swap()):
                 raise NoRoomError(_refusal(needs, best, most_ram))
-            in_the_way = self._models.residents
+            in_the_way = self._models.loaded_models
             has_ram = plan.fits_in(self._memory.spare_ram())
             if has_ram and len(in_the_way) < most_models:
                 is_worse = plan.gpu_layers < best.gpu_layers or plan.is_overfull > best.is_overfull
@@ -71,26 +79,28 @@ class Placer(Generic[Model]):
                     each for each in in_the_way if is_worse and each.worker.footprint.gpus
                 ]
             if not in_the_way:
-                warnings = self._shortfalls(needs, plan, gpus, wish)
+                warnings = self._shortfalls(needs, plan, gpus, placement)
                 if not has_ram:
                     warnings.append(
                         f"This model needs {readable(plan.ram)} of RAM and {readable(most_ram)} "
                         "is free, so it relies on swap, and may be very slow."
                     )
-                return Place(plan, len(needs.layers), tuple(warnings))
-            await self._models.vacate(in_the_way, booking.name)
+                return PlacementResult(plan, len(needs.layers), tuple(warnings))
+            await self._models.vacate(in_the_way, load_request.name)
 
-    def _shortfalls(self, needs: Needs, plan: Plan, gpus: list[Gpu], wish: Wish) -> list[str]:
+    def _shortfalls(
+        self, needs: MemoryNeeds, plan: LayerPlan, gpus: list[Gpu], placement: PlacementOptions
+    ) -> list[str]:
         warnings = [
             f"The GPU {gpu.name} reports no memory, so it may have failed to start."
             for gpu in gpus
             if not gpu.total
         ]
-        if gpus and (wish.main_gpu or 0) >= len(gpus):
+        if gpus and (placement.main_gpu or 0) >= len(gpus):
             warnings.append(
-                f"main_gpu {wish.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
+                f"main_gpu {placement.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
             )
-        is_automatic = wish.layers is None and wish.most_layers is None
+        is_automatic = placement.layers is None and placement.most_layers is None
         if gpus and is_automatic and plan.gpu_layers < len(needs.layers):
             free = ", ".join(f"{readable(g.free)} on {g.name}" for g in self._memory.usable(gpus))
             warnings.append(
@@ -117,7 +127,7 @@ def _bound(header: Header, setup: EngineSetup) -> int:
     )
 
 
-def _refusal(needs: Needs, plan: Plan, ram: int) -> str:
+def _refusal(needs: MemoryNeeds, plan: LayerPlan, ram: int) -> str:
     """It starts with Ollama's words, which some clients look for."""
     weights = needs.input_weights - needs.tied_weights + sum(layer.fixed for layer in needs.layers)
     cache = needs.cells * sum(layer.per_cell for layer in needs.layers)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic
 
-from puna.pool.residents import Lease, Model, Resident
+from puna.pool.residents import Lease, LoadedModel, ModelT
 from puna.worker.messages import Weights
 
 log = logging.getLogger(__name__)
@@ -18,60 +18,64 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 2
 
 
-class Roster(Generic[Model]):
+class LoadedModels(Generic[ModelT]):
     def __init__(self) -> None:
-        self._residents: dict[Weights, Resident[Model]] = {}
+        self._loaded_models: dict[Weights, LoadedModel[ModelT]] = {}
         self._leaving: set[asyncio.Task[None]] = set()  # of workers that still hold memory
         self._change = asyncio.Event()
 
     @property
-    def residents(self) -> list[Resident[Model]]:
-        return [each for each in self._residents.values() if each.worker.child.is_alive]
+    def loaded_models(self) -> list[LoadedModel[ModelT]]:
+        return [each for each in self._loaded_models.values() if each.worker.child.is_alive]
 
-    def get(self, weights: Weights) -> Resident[Model] | None:
-        resident = self._residents.get(weights)
-        return resident if resident and resident.worker.child.is_alive else None
+    def get(self, weights: Weights) -> LoadedModel[ModelT] | None:
+        loaded_model = self._loaded_models.get(weights)
+        return loaded_model if loaded_model and loaded_model.worker.child.is_alive else None
 
-    def stretches_of(self, weights: Weights) -> list[Resident[Model]]:
+    def rope_variants_of(self, weights: Weights) -> list[LoadedModel[ModelT]]:
         """The workers that have these weights, under whatever RoPE options."""
-        own = weights.unstretched
-        return [each for each in self.residents if each.worker.load.weights.unstretched == own]
+        own = weights.without_rope_overrides
+        return [
+            each
+            for each in self.loaded_models
+            if each.worker.load.weights.without_rope_overrides == own
+        ]
 
-    def add(self, resident: Resident[Model]) -> None:
-        self._residents[resident.worker.load.weights] = resident
-        resident.worker.child.life.add_done_callback(lambda _: self._forget(resident))
+    def add(self, loaded_model: LoadedModel[ModelT]) -> None:
+        self._loaded_models[loaded_model.worker.load.weights] = loaded_model
+        loaded_model.worker.child.life.add_done_callback(lambda _: self._forget(loaded_model))
 
     def hold(
-        self, resident: Resident[Model], on_release: Callable[[], None] = lambda: None
-    ) -> Lease[Model]:
+        self, loaded_model: LoadedModel[ModelT], on_release: Callable[[], None] = lambda: None
+    ) -> Lease[ModelT]:
         user = asyncio.current_task()
-        resident.users.append(user)
+        loaded_model.users.append(user)
 
         def release() -> None:
-            resident.users.remove(user)
+            loaded_model.users.remove(user)
             on_release()
-            self._expire_when_due(resident)
+            self._expire_when_due(loaded_model)
 
-        return Lease(resident, release)
+        return Lease(loaded_model, release)
 
-    def drop(self, resident: Resident[Model], reason: str) -> None:
-        worker = resident.worker
+    def drop(self, loaded_model: LoadedModel[ModelT], reason: str) -> None:
+        worker = loaded_model.worker
         if worker.load.engine and worker.is_loaded:
             log.info("unloading %s: %s", worker.name, reason)
         self._leaving.add(worker.child.life)
         worker.child.life.add_done_callback(self._leaving.discard)
         worker.stop(reason)
-        self._forget(resident)
+        self._forget(loaded_model)
 
-    def drop_idle(self, candidates: list[Resident[Model]], name: str) -> bool:
+    def drop_idle(self, candidates: list[LoadedModel[ModelT]], name: str) -> bool:
         """The one idle for longest, but last one that was asked to stay for ever. False if none."""
-        idle = [resident for resident in candidates if not resident.users]
+        idle = [loaded_model for loaded_model in candidates if not loaded_model.users]
         if idle:
             first = min(idle, key=lambda each: (math.isinf(each.keep_alive), each.idle_since))
             self.drop(first, f"it made room for {name}")
         return bool(idle)
 
-    async def vacate(self, candidates: list[Resident[Model]], name: str) -> None:
+    async def vacate(self, candidates: list[LoadedModel[ModelT]], name: str) -> None:
         """Wait until one of these has gone. None is stopped in a reply, and none stays for ever."""
         closing_at = time.monotonic() + _PATIENCE_SECONDS
         try:
@@ -93,8 +97,8 @@ class Roster(Generic[Model]):
                     ):
                         await self.changed()
         finally:
-            for resident in candidates:
-                resident.is_closed = False
+            for loaded_model in candidates:
+                loaded_model.is_closed = False
             self._announce()
         await self.settle()
 
@@ -106,24 +110,24 @@ class Roster(Generic[Model]):
         while self._leaving:
             await asyncio.wait(self._leaving)
 
-    def _expire_when_due(self, resident: Resident[Model]) -> None:
-        if resident.timer:
-            resident.timer.cancel()
-        if resident.users or not resident.worker.child.is_alive:
+    def _expire_when_due(self, loaded_model: LoadedModel[ModelT]) -> None:
+        if loaded_model.timer:
+            loaded_model.timer.cancel()
+        if loaded_model.users or not loaded_model.worker.child.is_alive:
             return
         self._announce()
-        delay = resident.expires_at - time.time()
+        delay = loaded_model.expires_at - time.time()
         if delay <= 0:
-            self.drop(resident, "its keep_alive ran out")
+            self.drop(loaded_model, "its keep_alive ran out")
         elif math.isfinite(delay):
             loop = asyncio.get_running_loop()
-            resident.timer = loop.call_later(delay, self._expire_when_due, resident)
+            loaded_model.timer = loop.call_later(delay, self._expire_when_due, loaded_model)
 
-    def _forget(self, resident: Resident[Model]) -> None:
-        if self._residents.get(resident.worker.load.weights) is resident:
-            del self._residents[resident.worker.load.weights]
-        if resident.timer:
-            resident.timer.cancel()
+    def _forget(self, loaded_model: LoadedModel[ModelT]) -> None:
+        if self._loaded_models.get(loaded_model.worker.load.weights) is loaded_model:
+            del self._loaded_models[loaded_model.worker.load.weights]
+        if loaded_model.timer:
+            loaded_model.timer.cancel()
         self._announce()
 
     def _announce(self) -> None:

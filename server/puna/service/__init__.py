@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from puna.config import Settings
-from puna.pool import Pool
+from puna.pool.leasing import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.creation import Creator
 from puna.service.embedding import Embedder
-from puna.service.measuring.measurer import Measurer
+from puna.service.measuring.measurer import Evaluator
 from puna.service.nodes import Nodes, open_pool
 from puna.service.old_pins import OldPins
 from puna.service.pinning import PinningGenerator
@@ -16,7 +16,7 @@ from puna.service.pins import Pins
 from puna.service.pulling import Puller
 from puna.service.retention import Retention
 from puna.service.templating import Templating
-from puna.store.folders import Folders
+from puna.store.folders import ModelDirs
 from puna.store.models import Store
 
 
@@ -31,14 +31,14 @@ class Service:
     generator: PinningGenerator
     creator: Creator
     puller: Puller
-    measurer: Measurer
+    evaluator: Evaluator
     embedder: Embedder
     retention: Retention
 
     @classmethod
     async def start(cls, settings: Settings) -> Self:
         pool, nodes = open_pool(settings)
-        store = Store(settings.models, Folders(settings.model_dirs))
+        store = Store(settings.models, ModelDirs(settings.model_dirs))
         templating = Templating(settings.hang_timeout)
         catalog = Catalog(store, settings)
         catalog.start()
@@ -49,7 +49,7 @@ class Service:
         await retention.open()
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller.pull)
-        measurer = Measurer(settings, catalog, pool)
+        evaluator = Evaluator(settings, catalog, pool)
         embedder = Embedder(settings, catalog, pool)
         return cls(
             settings,
@@ -61,7 +61,7 @@ class Service:
             generator,
             creator,
             puller,
-            measurer,
+            evaluator,
             embedder,
             retention,
         )

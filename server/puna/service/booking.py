@@ -3,12 +3,17 @@
 from puna import machine
 from puna.config import Settings
 from puna.fit.cells import INITIAL_CELLS
-from puna.fit.layers import Wish
+from puna.fit.layers import PlacementOptions
 from puna.options import Options
-from puna.pool import Booking, Resident
 from puna.pool.memory import cache_setup
+from puna.pool.residents import LoadedModel, LoadRequest
 from puna.service.catalog import Model
-from puna.service.stretching import cells_for_long_rope, idle_options, longest_context, stretched
+from puna.service.stretching import (
+    cells_for_long_rope,
+    ineffective_rope_options,
+    longest_context,
+    with_rope_options,
+)
 from puna.worker.messages import EngineSetup
 
 _BATCH_SIZE = 512
@@ -16,14 +21,16 @@ _LARGEST_BATCH = 8192
 _UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
 
 
-class Booker:
+class LoadPlanner:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._threads = machine.usable_cores()
         self._cache = cache_setup(settings)
 
-    def booking(self, model: Model, options: Options, keep_alive: float | None) -> Booking[Model]:
-        settings, model = self._settings, stretched(model, options)
+    def load_request(
+        self, model: Model, options: Options, keep_alive: float | None
+    ) -> LoadRequest[Model]:
+        settings, model = self._settings, with_rope_options(model, options)
         asked, longest = self._asked_length(options), longest_context(model.header, options)
         cells = min(filter(None, (INITIAL_CELLS, longest, asked)))
         setup = EngineSetup(
@@ -36,21 +43,23 @@ class Booker:
             use_mmap=options.use_mmap,
             cache=self._cache,
         )
-        wish = Wish(
+        placement = PlacementOptions(
             layers=options.num_gpu if options.num_gpu >= 0 else None,
             main_gpu=options.main_gpu if "main_gpu" in options.model_fields_set else None,
             spread=settings.spread,
             cells=min(asked or 0, longest or _UNTOLD_CONTEXT),
         )
-        return Booking(model.name, model, model.weights, setup, keep_alive, model.header, wish)
+        return LoadRequest(
+            model.name, model, model.weights, setup, keep_alive, model.header, placement
+        )
 
     def context_length(
-        self, model: Model, options: Options, resident: Resident[Model]
+        self, model: Model, options: Options, loaded_model: LoadedModel[Model]
     ) -> tuple[int, list[str]]:
         asked, longest = self._asked_length(options), longest_context(model.header, options)
-        warnings = idle_options(model.header, options)
+        warnings = ineffective_rope_options(model.header, options)
         if not asked:
-            return min(longest or _UNTOLD_CONTEXT, resident.roomiest_context), warnings
+            return min(longest or _UNTOLD_CONTEXT, loaded_model.max_affordable_context), warnings
         if longest and asked > longest:
             clamped = f"num_ctx {asked} is more than {ceiling_of(model, longest)}"
             return longest, [*warnings, f"{clamped}, so it was clamped to {longest}."]

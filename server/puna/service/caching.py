@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from puna.errors import BadRequestError
 from puna.service import Service
 from puna.service.warming import Role, Warmer, asking
-from puna.snapshots.shelf import VARIANT, Shelved
+from puna.snapshots.shelf import VARIANT, StoredBlock
 from puna.store.modelfile.contents import with_plain_newlines
 from puna.types import Progress
 
@@ -33,7 +33,7 @@ async def saved_prompts(service: Service) -> tuple[list[SavedPrompt], int]:
     for block in sorted((entry.block for entry in entries), key=lambda block: block.start):
         sizes[block.name] = block.size + sizes.get(block.parent, 0)
 
-    def described(entry: Shelved) -> SavedPrompt:
+    def described(entry: StoredBlock) -> SavedPrompt:
         block = entry.block
         return SavedPrompt(
             block.name[:12],

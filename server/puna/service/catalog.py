@@ -8,13 +8,18 @@ from weakref import WeakValueDictionary
 
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
-from puna.service.attachments import Sight, adapters_of, find_adapter_fault, find_sight
+from puna.service.attachments import (
+    VisionSupport,
+    adapters_of,
+    find_adapter_fault,
+    find_vision_support,
+)
 from puna.service.translating import Translator
 from puna.store.blobs import parse_digest
-from puna.store.dialects import Dialect, find_dialect
+from puna.store.dialects.families import OllamaLayout, find_ollama_layout
 from puna.store.gguf_header import Header
-from puna.store.manifests import PROJECTOR, Recipe
-from puna.store.models import Store, StoredModel
+from puna.store.manifests import PROJECTOR, Recipe, StoredModel
+from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.repairs import find_repairs
 from puna.store.splits import as_one, parts_of, read_stored_parts, read_whole_header
@@ -35,8 +40,8 @@ class Model:
     weights: Weights  # what llama.cpp is to load: in a dialect, the translation
     repairs: list[str]  # a warning for each
     end_tokens: frozenset[int]  # that the file lists, and llama.cpp does not read
-    dialect: Dialect | None
-    sight: Sight
+    ollama_layout: OllamaLayout | None
+    vision: VisionSupport
     adapters: tuple[Adapter, ...]
     adapter_fault: str
     split_blobs: tuple[Path, ...] = ()  # of a split GGUF in the store, in order
@@ -90,10 +95,10 @@ class Catalog:
             raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_fault}")
         if model.split_blobs:
             await self._translator.link_parts(model.split_blobs, model.weights.path)
-        if not model.dialect:
+        if not model.ollama_layout:
             return
-        if not model.dialect.translation:
-            raise ModelFileError(f"{model.name} cannot run in Puna. {model.dialect.refusal}")
+        if not model.ollama_layout.translation:
+            raise ModelFileError(f"{model.name} cannot run in Puna. {model.ollama_layout.refusal}")
         await self._translator.ensure(model.name, model.header.path, model.weights.path)
         if (projector := model.weights.projector) and not model.recipe.file(PROJECTOR):
             await self._translator.ensure(model.name, model.header.path, projector.path)
@@ -142,36 +147,38 @@ class Catalog:
         repairs = find_repairs(header)
         for repair in repairs:
             log.warning("%s: %s", stored.name, repair.warning)
-        path, dialect = header.path, find_dialect(header)
-        if dialect and dialect.translation:
+        path, ollama_layout = header.path, find_ollama_layout(header)
+        if ollama_layout and ollama_layout.translation:
             if split_blobs:
                 raise ModelFileError(
                     f"{stored.name} cannot run in Puna: it is a split GGUF in Ollama's own layout"
                 )
-            identity += f"+{dialect.family}.v{dialect.translation.version}"
+            identity += f"+{ollama_layout.family}.v{ollama_layout.translation.version}"
             path = self._translator.place_for(header.path, identity + suffix)
         elif split_blobs:
             path = self._translator.place_for_parts(split_blobs)
         overrides = tuple((each.key, each.value) for each in repairs)
         weights = Weights(path, identity + suffix, overrides)
-        sight = find_sight(stored.recipe, header, weights, self._store.blobs)
+        vision = find_vision_support(stored.recipe, header, weights, self._store.blobs)
         adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         warnings = [repair.warning for repair in repairs]
         messages = stored.recipe.messages
-        if any(each.images for each in messages) and (not sight.projector or sight.takes_one_image):
-            reason = sight.lack or "its projector takes only one"
+        if any(each.images for each in messages) and (
+            not vision.projector or vision.takes_one_image
+        ):
+            reason = vision.lack or "its projector takes only one"
             warnings.append(f"The images in the model's own messages are left out, as {reason}.")
             texts = [replace(each, images=()) for each in messages]
             stored = replace(stored, recipe=replace(stored.recipe, messages=texts))
         return Model(
             stored,
             header,
-            replace(weights, projector=sight.projector),
+            replace(weights, projector=vision.projector),
             warnings,
             frozenset(token for token in listed if isinstance(token, int)),
-            dialect,
-            sight,
+            ollama_layout,
+            vision,
             adapters,
             find_adapter_fault(adapters, header),
             split_blobs,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from puna.chat.choice import Choice
+from puna.chat.choice import TemplateChoice
 from puna.errors import TemplateError
 from puna.options import Options, merge_options
 from puna.service import Service
@@ -13,11 +13,11 @@ from puna.service.booking import ceiling_of
 from puna.service.catalog import Model
 from puna.service.findings import Finding
 from puna.service.pooling import POOLING_NAMES, find_pooling
-from puna.service.stretching import Rope, idle_options, longest_context
-from puna.service.templating import Binding
+from puna.service.stretching import Rope, ineffective_rope_options, longest_context
+from puna.service.templating import BoundTemplate
 from puna.service.vocabularies import with_vocabulary
 from puna.types import Conversation, Message, PromptText
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 from puna.worker.messages import Tokenize
 
 _SAMPLE = Conversation((
@@ -31,7 +31,7 @@ _MARKER = re.compile(r"<\|[^<>|\s]+\|>|<(?:start|end)_of_turn>")
 
 
 @dataclass(slots=True)
-class Report:
+class CheckReport:
     model: str
     template_source: str
     template_language: str
@@ -46,7 +46,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
 
 
-async def check_model(name: str, overrides: Mapping[str, Any], service: Service) -> Report:
+async def check_model(name: str, overrides: Mapping[str, Any], service: Service) -> CheckReport:
     model = await service.catalog.get(name)
     choice = (await service.templating.choices(model)).usual
     options = merge_options(model.recipe.parameters, overrides)
@@ -54,30 +54,30 @@ async def check_model(name: str, overrides: Mapping[str, Any], service: Service)
     asked = max(0, options.num_ctx) or service.settings.context_length or longest
     usable = min(asked, longest or asked)
 
-    async def examine(worker: Worker) -> Report:
+    async def examine(worker: WorkerClient) -> CheckReport:
         if model.header.is_embedder:
             return await _check_embedder(model, options, usable, worker)
         special = worker.loaded.special
-        binding = await service.templating.bind(choice.template, model, special)
-        ending = sorted(special.ending | model.end_tokens | binding.end_tokens)
-        report = Report(
+        bound_template = await service.templating.bind(choice.template, model, special)
+        ending = sorted(special.ending | model.end_tokens | bound_template.end_tokens)
+        report = CheckReport(
             model.name,
             choice.template.origin,
             "Jinja" if choice.template.is_jinja else "Go",
             choice.reason,
             model.header.context_length,
             usable,
-            [*options.stop, *binding.stops],
+            [*options.stop, *bound_template.stops],
             {await worker.detokenize([token]): token for token in ending},
         )
         try:
-            report.sample = str((await service.templating.render(binding, _SAMPLE)).prompt)
+            report.sample = str((await service.templating.render(bound_template, _SAMPLE)).prompt)
         except TemplateError as error:
             report.findings.append(
                 Finding(True, f"On a sample chat, {error}", "TEMPLATE", _REWRITE)
             )
         report.control_tokens = [text for text in special.control if text in report.sample]
-        report.findings += _template_findings(choice, binding, report, worker)
+        report.findings += _template_findings(choice, bound_template, report, worker)
         report.findings += await _tokenizer_findings(model, worker)
         report.findings += _parameter_findings(model, options)
         return report
@@ -89,10 +89,12 @@ _REWRITE = "write the TEMPLATE that this model was trained with"
 _RECONVERT = "use a GGUF that was converted with a current llama.cpp"
 
 
-async def _check_embedder(model: Model, options: Options, usable: int, worker: Worker) -> Report:
+async def _check_embedder(
+    model: Model, options: Options, usable: int, worker: WorkerClient
+) -> CheckReport:
     """It has no template and no replies, so its pooling stands in their place."""
     setup, warnings = find_pooling(model.header)
-    report = Report(model.name, "", "", "", model.header.context_length, usable, [])
+    report = CheckReport(model.name, "", "", "", model.header.context_length, usable, [])
     report.pooling = POOLING_NAMES[setup.pooling]
     tokens, _ = await worker.tokenize(Tokenize(_ROUND_TRIP, True, False, False))
     report.sample = setup.rerank_template or await worker.detokenize(tokens)
@@ -106,7 +108,7 @@ async def _check_embedder(model: Model, options: Options, usable: int, worker: W
 
 
 def _template_findings(
-    choice: Choice, binding: Binding, report: Report, worker: Worker
+    choice: TemplateChoice, bound_template: BoundTemplate, report: CheckReport, worker: WorkerClient
 ) -> list[Finding]:
     findings = [
         Finding(
@@ -124,14 +126,14 @@ def _template_findings(
     ]:
         text = f"The template writes {', '.join(foreign)}, which the model has no token for."
         findings.append(Finding(choice.template.origin != "chatml", text, "TEMPLATE", _REWRITE))
-    if report.sample and not (binding.end_of_turn or report.stop):
+    if report.sample and not (bound_template.end_of_turn or report.stop):
         text = "The template closes a turn with no special token, so replies may run on."
         fix = "add a PARAMETER stop with the text that follows a reply"
         findings.append(Finding(not report.end_tokens, text, "PARAMETER stop", fix))
     return findings
 
 
-async def _tokenizer_findings(model: Model, worker: Worker) -> list[Finding]:
+async def _tokenizer_findings(model: Model, worker: WorkerClient) -> list[Finding]:
     findings = [Finding(False, repair, "FROM", _RECONVERT) for repair in model.repairs]
     header = model.header
     has_pre = header.text("tokenizer.ggml.pre") or "tokenizer.ggml.pre" in dict(
@@ -151,7 +153,7 @@ def _parameter_findings(model: Model, options: Options) -> list[Finding]:
     longest = longest_context(model.header, options)
     findings = [
         Finding(False, text, "PARAMETER rope_scaling", "remove the option")
-        for text in idle_options(model.header, options)
+        for text in ineffective_rope_options(model.header, options)
     ]
     base, own = options.rope_frequency_base, Rope.of(model.header).base
     if 0 < base < own:

@@ -7,30 +7,30 @@ from dataclasses import replace
 from puna.errors import PromptTooLongError
 from puna.options import merge_options
 from puna.service import Service
-from puna.service.prompts import PromptBuilder, write_script
-from puna.service.requests import Request
+from puna.service.prompts import PromptBuilder, resolve_chat_input
+from puna.service.requests import GenerateRequest
 from puna.service.vocabularies import with_vocabulary
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 from puna.worker.messages import Tokenize
 
 
-async def count_prompt(request: Request, service: Service) -> int:
+async def count_prompt(request: GenerateRequest, service: Service) -> int:
     """The whole prompt's length, whether or not it fits. Only images make it load the model."""
     request = replace(request, truncate=False)
     if any(message.images for message in request.conversation.messages):
         return await _count_with_weights(request, service)
     model = await service.catalog.get(request.model)
     options = merge_options(model.recipe.parameters, request.options)
-    script = await write_script(request, model, service.templating)
+    chat_input = await resolve_chat_input(request, model, service.templating)
 
-    async def count(worker: Worker) -> int:
+    async def count(worker: WorkerClient) -> int:
         builder = PromptBuilder(request, options, sys.maxsize, worker, service.templating)
-        return len((await builder.build(script, model)).tokens)
+        return len((await builder.build(chat_input, model)).tokens)
 
     return await with_vocabulary(model, service.pool, count)
 
 
-async def _count_with_weights(request: Request, service: Service) -> int:
+async def _count_with_weights(request: GenerateRequest, service: Service) -> int:
     model = await service.catalog.describe(request.model)
     try:
         prepared = await service.generator.prepare(request, model, time.perf_counter_ns())

@@ -19,7 +19,7 @@ from puna.images import check_images
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import conversion_in
 from puna.service.sources import (
-    Source,
+    ModelSource,
     check_adapters,
     stored_source,
     uploaded_source,
@@ -27,7 +27,7 @@ from puna.service.sources import (
     with_projector,
 )
 from puna.service.templating import Templating
-from puna.service.translating import passing_translation
+from puna.service.translating import temporary_translation
 from puna.store.descriptions import describe_weights
 from puna.store.dialects import PROJECTOR_SUFFIX
 from puna.store.gguf_header import Header, read_header
@@ -53,7 +53,7 @@ class Pull(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Creation:
+class CreateRequest:
     name: str
     base: str = ""
     files: dict[str, str] = field(default_factory=dict)  # a digest for each file name
@@ -77,7 +77,7 @@ class Creator:
         self._templating = templating
         sweep_scratch(settings.models)
 
-    async def create(self, creation: Creation) -> AsyncGenerator[Progress]:
+    async def create(self, creation: CreateRequest) -> AsyncGenerator[Progress]:
         """Closing the generator stops the work.
 
         Unless the base must be pulled, all is checked before the first line, so that a fault gets
@@ -98,15 +98,15 @@ class Creator:
             if creation.base:
                 stack.enter_context(self._blaming_loss_of(creation.base, recipe.files))
             made, projector = None, None
-            if quantize and (dialect := source.dialect_to_translate()):
+            if quantize and (ollama_layout := source.layout_to_translate()):
                 translation = partial(
-                    passing_translation, str(name), source.parts[0].path, self._settings.models
+                    temporary_translation, str(name), source.parts[0].path, self._settings.models
                 )
-                if source.has_tower_to_translate(dialect):
+                if source.has_tower_to_translate(ollama_layout):
                     projector = await stack.enter_async_context(translation(PROJECTOR_SUFFIX))
                 path = await stack.enter_async_context(translation())
                 source = replace(source, parts=[await asyncio.to_thread(read_header, path)])
-                warnings.append(_TRANSLATED.format(dialect.family))
+                warnings.append(_TRANSLATED.format(ollama_layout.family))
             if weights := source.to_convert(quantize):
                 conversion = await stack.enter_async_context(
                     conversion_in(self._settings.models, f"the creation of {name}")
@@ -146,7 +146,7 @@ class Creator:
         except PunaError as error:
             raise _pull_fault(base, error) from None
 
-    def _source(self, creation: Creation) -> Source:
+    def _source(self, creation: CreateRequest) -> ModelSource:
         source = self._weights(creation)
         with _blaming("adapters"):
             source = with_adapters(source, self._store.blobs, creation.adapters)
@@ -157,7 +157,7 @@ class Creator:
                     relative_path(name)  # as in Ollama, even where it never becomes a path
         return source
 
-    def _weights(self, creation: Creation) -> Source:
+    def _weights(self, creation: CreateRequest) -> ModelSource:
         if creation.base:
             with _blaming("from"):
                 base = ModelName.parse(creation.base)
@@ -169,7 +169,7 @@ class Creator:
         with _blaming("files"):
             return uploaded_source(self._store.blobs, creation.files)
 
-    async def _amended(self, recipe: Recipe, creation: Creation) -> Recipe:
+    async def _amended(self, recipe: Recipe, creation: CreateRequest) -> Recipe:
         if creation.template:
             with _blaming("template"):
                 await self._templating.check_syntax(Template(creation.template, "modelfile"))

@@ -21,9 +21,9 @@ async def delete_model(service: Service, name: str) -> None:
         log.warning("%s was deleted, but %s", name, error)
     if model and not model.header.path.exists():  # no other name has these weights
         await service.pool.unload(model.weights)  # a worker that only counts tokens too
-    for resident in service.pool.residents:
-        if await _has_lost_its_name(service, resident.model):
-            await service.pool.unload(resident.model.weights)
+    for loaded_model in service.pool.loaded_models:
+        if await _has_lost_its_name(service, loaded_model.model):
+            await service.pool.unload(loaded_model.model.weights)
     if model:
         await _remove_copies(service, model)
 

@@ -12,8 +12,9 @@ from puna.config import Settings
 from puna.errors import BadRequestError
 from puna.metrics import count_embedded
 from puna.options import Options, merge_options, unknown_options
-from puna.pool import Booking, Lease, Pool
-from puna.service.booking import Booker
+from puna.pool.leasing import Pool
+from puna.pool.residents import Lease, LoadRequest
+from puna.service.booking import LoadPlanner
 from puna.service.catalog import Catalog, Model
 from puna.service.pooling import find_pooling, missing_head
 from puna.worker.embedding_messages import Embed, Embedded, EmbeddingSetup, Vectors
@@ -46,7 +47,7 @@ class EmbedRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome(Generic[Value]):
+class EmbedResult(Generic[Value]):
     values: list[Value]  # one for each input
     tokens: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -58,30 +59,30 @@ class Embedder:
     def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
         self._catalog = catalog
         self._pool = pool
-        self._booker = Booker(settings)
+        self._load_planner = LoadPlanner(settings)
 
-    async def rank(self, request: EmbedRequest) -> Outcome[float]:
+    async def rank(self, request: EmbedRequest) -> EmbedResult[float]:
         return await self.embed(request, lambda score: float(struct.unpack("<f", score)[0]))
 
     async def embed(
         self, request: EmbedRequest, convert: Callable[[bytes], Value]
-    ) -> Outcome[Value]:
+    ) -> EmbedResult[Value]:
         """`convert` gets each vector as it comes, as little-endian float32."""
         started = time.perf_counter_ns()
         model = await self._catalog.describe(request.model)
         if not request.inputs and request.keep_alive == 0:
             await self._pool.unload(model.weights)
-            return Outcome([])
+            return EmbedResult([])
         _require_able(model, request)
         options = merge_options(model.recipe.parameters, request.options)
         setup, pooling_warnings = find_pooling(model.header)
-        booking = self._booking(model, options, setup, request.keep_alive)
+        load_request = self._load_request(model, options, setup, request.keep_alive)
         await self._catalog.prepare(model)
 
-        async def with_worker(lease: Lease[Model]) -> Outcome[Value]:
+        async def with_worker(lease: Lease[Model]) -> EmbedResult[Value]:
             waited = time.perf_counter_ns() - started
-            limit, warnings = self._booker.context_length(model, options, lease.resident)
-            lease.resident.num_ctx = limit
+            limit, warnings = self._load_planner.context_length(model, options, lease.loaded_model)
+            lease.loaded_model.num_ctx = limit
             warnings += unknown_options(request.options) + _dimension_warnings(model, request)
             work = _work(request, model, options, limit)
             values, end = await _collect(lease, work, convert)
@@ -89,24 +90,26 @@ class Embedder:
             warnings += _cut_warnings(end.cut, request, limit)
             for warning in warnings:
                 log.warning("%s: %s", model.name, warning)
-            lasting = model.repairs + pooling_warnings + lease.resident.warnings_for(booking)
+            lasting = (
+                model.repairs + pooling_warnings + lease.loaded_model.warnings_for(load_request)
+            )
             elapsed = time.perf_counter_ns() - started
-            return Outcome(values, end.tokens, lasting + warnings, elapsed, waited)
+            return EmbedResult(values, end.tokens, lasting + warnings, elapsed, waited)
 
-        lease, outcome = await self._pool.lease(booking, with_worker)
+        lease, outcome = await self._pool.lease(load_request, with_worker)
         lease.release()
         return outcome
 
-    def _booking(
+    def _load_request(
         self, model: Model, options: Options, setup: EmbeddingSetup, keep_alive: float | None
-    ) -> Booking[Model]:
-        booking = self._booker.booking(model, options, keep_alive)
-        assert booking.engine
+    ) -> LoadRequest[Model]:
+        load_request = self._load_planner.load_request(model, options, keep_alive)
+        assert load_request.engine
         cells = min(_FIRST_CELLS, model.header.context_length or _FIRST_CELLS)
         return replace(
-            booking,
-            weights=replace(booking.weights, is_embedding_apart=not model.header.is_embedder),
-            engine=replace(booking.engine, cells=cells, batch_size=cells, embedding=setup),
+            load_request,
+            weights=replace(load_request.weights, is_embedding_apart=not model.header.is_embedder),
+            engine=replace(load_request.engine, cells=cells, batch_size=cells, embedding=setup),
         )
 
 

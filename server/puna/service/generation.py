@@ -13,13 +13,14 @@ from puna.errors import BadRequestError
 from puna.limits import check_grammar_length
 from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
-from puna.pool import Lease, Pool
-from puna.service.booking import Booker
+from puna.pool.leasing import Pool
+from puna.pool.residents import Lease
+from puna.service.booking import LoadPlanner
 from puna.service.catalog import Catalog, Model
-from puna.service.pictures import check_pictures
-from puna.service.prompts import Prompt, PromptBuilder, write_script
-from puna.service.replies import ReplyPlan, plan_reply
-from puna.service.requests import Done, Request, Started, Usage
+from puna.service.pictures import check_prompt_images
+from puna.service.prompts import Prompt, PromptBuilder, resolve_chat_input
+from puna.service.replies import OutputPlan, plan_output
+from puna.service.requests import Done, GenerateRequest, Started, Usage
 from puna.service.shifting import ContextShifter
 from puna.service.templating import Templating
 from puna.types import Delta, Finish, Generation, text_tokens
@@ -42,7 +43,7 @@ class Prepared:
     prompt: Prompt | None = None
     shifter: ContextShifter | None = None  # It is there if the chat has old turns that may go.
     fallback: str = ""  # of the template
-    plan: ReplyPlan = field(default_factory=ReplyPlan)
+    plan: OutputPlan = field(default_factory=OutputPlan)
 
 
 class Generator:
@@ -52,9 +53,9 @@ class Generator:
         self._catalog = catalog
         self._templating = templating
         self._pool = pool
-        self._booker = Booker(settings)
+        self._load_planner = LoadPlanner(settings)
 
-    async def reply(self, request: Request) -> AsyncGenerator[Started | Delta | Done]:
+    async def reply(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta | Done]:
         """`Started`, the reply's parts and one `Done`. Closing the generator frees its slot."""
         started = time.perf_counter_ns()
         model = await self._catalog.describe(request.model)
@@ -79,36 +80,42 @@ class Generator:
                 prepared.shifter.close()
             lease.release()
 
-    async def prepare(self, request: Request, model: Model, started: int) -> Prepared:
+    async def prepare(self, request: GenerateRequest, model: Model, started: int) -> Prepared:
         """Load the model, and build the prompt if there is one."""
         _require_generator(model, "chat" if request.conversation.is_chat else "generate")
         if request.grammar:
             check_grammar_length(request.grammar.field, len(request.grammar.source))
         options = await _options(request, model)
-        booking = self._booker.booking(model, options, request.keep_alive)
-        await check_pictures(request.conversation, model)
+        load_request = self._load_planner.load_request(model, options, request.keep_alive)
+        await check_prompt_images(request.conversation, model)
         has_prompt = bool(request.conversation.messages)
-        script = await write_script(request, model, self._templating) if has_prompt else None
+        chat_input = (
+            await resolve_chat_input(request, model, self._templating) if has_prompt else None
+        )
         await self._catalog.prepare(model)
 
         async def with_worker(lease: Lease[Model]) -> Prepared:
-            num_ctx, warnings = self._booker.context_length(model, options, lease.resident)
-            lease.resident.num_ctx = num_ctx
-            warnings += unknown_options(request.options) + lease.resident.warnings_for(booking)
+            num_ctx, warnings = self._load_planner.context_length(
+                model, options, lease.loaded_model
+            )
+            lease.loaded_model.num_ctx = num_ctx
+            warnings += unknown_options(request.options) + lease.loaded_model.warnings_for(
+                load_request
+            )
             waited = time.perf_counter_ns() - started
             prepared = Prepared(lease, model, options, num_ctx, model.repairs + warnings, waited)
-            if script:
+            if chat_input:
                 builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
-                prepared.prompt = await builder.build(script, model)
+                prepared.prompt = await builder.build(chat_input, model)
                 prepared.warnings += prepared.prompt.warnings
                 if prepared.prompt.chat:
                     prepared.shifter = ContextShifter(builder, prepared.prompt)
-                prepared.fallback = script.choice.fallback
-                prepared.plan = plan_reply(request, script, prepared.prompt)
+                prepared.fallback = chat_input.choice.fallback
+                prepared.plan = plan_output(request, chat_input, prepared.prompt)
                 prepared.warnings += prepared.plan.warnings
             return prepared
 
-        return (await self._pool.lease(booking, with_worker))[1]
+        return (await self._pool.lease(load_request, with_worker))[1]
 
 
 def check_token_ids(ids: Collection[int], model: Model, field: str) -> None:
@@ -121,7 +128,7 @@ def check_token_ids(ids: Collection[int], model: Model, field: str) -> None:
             )
 
 
-async def _options(request: Request, model: Model) -> Options:
+async def _options(request: GenerateRequest, model: Model) -> Options:
     def read() -> Options:
         options = merge_options(model.recipe.parameters, request.options)
         check_token_ids(options.logit_bias, model, "options.logit_bias")
@@ -139,9 +146,9 @@ def _require_generator(model: Model, job: str) -> None:
 
 
 async def _generate(
-    request: Request, prepared: Prepared, prompt: Prompt, started: int
+    request: GenerateRequest, prepared: Prepared, prompt: Prompt, started: int
 ) -> AsyncGenerator[Started | Delta | Done]:
-    lease, splitter = prepared.lease, prepared.plan.splitter
+    lease, output_parser = prepared.lease, prepared.plan.output_parser
     generation = _generation(request, prepared, prompt)
     if generation.grammar:
         await lease.worker.compile(generation.grammar)
@@ -152,15 +159,15 @@ async def _generate(
         yield Started(len(prompt.tokens))
         while not isinstance(event := await events.next(), Finish):
             if isinstance(event, Delta):
-                for part in splitter.feed(event) if splitter else (event,):
+                for part in output_parser.feed(event) if output_parser else (event,):
                     yield part
         count(event)
-    for part in splitter.close(is_cut=event.reason != "stop") if splitter else ():
+    for part in output_parser.close(is_cut=event.reason != "stop") if output_parser else ():
         yield part
     yield _done(event, prepared, prompt, started)
 
 
-def _generation(request: Request, prepared: Prepared, prompt: Prompt) -> Generation:
+def _generation(request: GenerateRequest, prepared: Prepared, prompt: Prompt) -> Generation:
     options, num_ctx = prepared.options, prepared.num_ctx
     room, limit = max(1, num_ctx - len(prompt.tokens)), None
     if prepared.shifter:
@@ -195,7 +202,7 @@ def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> D
     warnings = prepared.warnings + (shifter.warnings if shifter else [])
     warnings += _ending_warnings(finish, prepared.options, prepared.num_ctx)
     warnings += prepared.plan.ending_warnings()
-    logged_once = (prepared.fallback, *model.repairs, *prepared.lease.resident.warnings)
+    logged_once = (prepared.fallback, *model.repairs, *prepared.lease.loaded_model.warnings)
     for warning in warnings:
         if warning not in logged_once:
             log.warning("%s: %s", model.name, warning)
@@ -214,7 +221,7 @@ def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> D
     )
 
 
-async def _text(request: Request, prompt: Prompt, lease: Lease[Model]) -> str:
+async def _text(request: GenerateRequest, prompt: Prompt, lease: Lease[Model]) -> str:
     if prompt.is_cut:
         return await lease.worker.detokenize(prompt.tokens)
     before = await lease.worker.detokenize(request.context) if request.context else ""

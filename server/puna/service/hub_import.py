@@ -16,7 +16,7 @@ from puna.store.gguf_header import read_header
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.store.registry.client import Client
+from puna.store.registry.client import RegistryClient
 from puna.store.registry.download import download, missing_bytes
 from puna.store.registry.hub import Listing
 from puna.store.registry.remote_files import RemoteFile
@@ -33,7 +33,7 @@ class HubImporter:
         self._store_root = settings.models
         self._folder = settings.home / "pulls"
 
-    async def pull(self, client: Client, listing: Listing) -> None:
+    async def pull(self, client: RegistryClient, listing: Listing) -> None:
         """After a failure, the next pull of this name carries on."""
         work_dir = self._folder / _key(str(listing.name).lower())
         lock = AsyncFileLock(work_dir.with_suffix(".lock"), run_in_executor=False)
@@ -47,7 +47,7 @@ class HubImporter:
         finally:
             await lock.release()
 
-    async def _import(self, client: Client, listing: Listing, work_dir: Path) -> None:
+    async def _import(self, client: RegistryClient, listing: Listing, work_dir: Path) -> None:
         name = listing.name
         repo = f"{name.namespace}/{name.model}"
         # One for each revision, so that the files of two are never mixed.
@@ -63,7 +63,11 @@ class HubImporter:
             await asyncio.to_thread(self._install, listing, event)
 
     async def _download(
-        self, client: Client, listing: Listing, source: HubCheckpoint, conversion: Conversion
+        self,
+        client: RegistryClient,
+        listing: Listing,
+        source: HubCheckpoint,
+        conversion: Conversion,
     ) -> None:
         step = NextFiles([])
         while not step.are_weights:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from puna.config import Settings
 from puna.errors import PunaError
-from puna.pool import Pool
+from puna.pool.leasing import Pool
 from puna.service.catalog import Model
 
 Result = TypeVar("Result")

@@ -11,17 +11,17 @@ from typing import get_args
 
 from puna.config import Settings
 from puna.errors import BadRequestError, NotFoundError, PunaError
-from puna.pool import Pool
+from puna.pool.leasing import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.nodes import Nodes
-from puna.service.origins import Origin, is_all_in_sight
+from puna.service.origins import ModelOrigin, is_all_in_sight
 from puna.service.pins import Pin, Pins
 from puna.service.templating import Templating
 from puna.service.vocabularies import with_vocabulary
 from puna.service.warming import Role, Warmer
 from puna.snapshots.first_format import OldPin, migrate
 from puna.store.models import Store
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class OldPins:
             raise BadRequestError("its tokens are those of weights that have been replaced")
         owners[:0] = [(m, owners[0][1]) for m in heirs if same and m not in same]
         for index, (model, (role, text)) in enumerate(owners):
-            origin = await asyncio.to_thread(Origin.of, model, self.settings)
+            origin = await asyncio.to_thread(ModelOrigin.of, model, self.settings)
             pin = Pin(origin, role, text, old.used_at, len(old.tokens), is_inherited=index > 0)
             await self.pins.add(pin)
             log.info("%s: a pin has left its old snapshots, and will be computed again", model.name)
@@ -108,7 +108,7 @@ class OldPins:
     async def _read(self, old: OldPin, model: Model) -> _Reading | None:
         """The role and the text for which this model gives the pin's tokens."""
 
-        async def read(worker: Worker) -> _Reading | None:
+        async def read(worker: WorkerClient) -> _Reading | None:
             warmer, tokens = Warmer(model, worker, self.templating, sys.maxsize), list(old.tokens)
             for role, text in await _guesses(warmer, tokens):
                 with suppress(BadRequestError):

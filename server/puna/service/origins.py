@@ -13,7 +13,7 @@ from puna.store.names import ModelName
 
 
 @dataclass(frozen=True, slots=True)
-class Folder:
+class KnownFolder:
     path: str
     device: int
     inode: int
@@ -33,25 +33,27 @@ class Folder:
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class ModelOrigin:
     name: str
     weights: str  # their identity
     file: str  # of the weights
-    blobs: Folder | None  # of the store, if a manifest gives the name
-    folders: tuple[Folder, ...]  # from the file up to its root in PUNA_MODEL_DIRS, if it is in one
+    blobs: KnownFolder | None  # of the store, if a manifest gives the name
+    folders: tuple[
+        KnownFolder, ...
+    ]  # from the file up to its root in PUNA_MODEL_DIRS, if it is in one
 
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:
         """Blocks on the disk, and raises OSError."""
         in_place = model.recipe.in_place
-        blobs = None if model.stored.path == in_place else Folder.of(settings.models / "blobs")
+        blobs = None if model.stored.path == in_place else KnownFolder.of(settings.models / "blobs")
         above = in_place.parents if in_place else ()
-        folders = tuple(Folder.of(each) for each in above if _is_served(each, settings))
+        folders = tuple(KnownFolder.of(each) for each in above if _is_served(each, settings))
         return cls(model.name, model.weights.identity, str(model.header.path), blobs, folders)
 
     @property
     def id(self) -> str:
-        return digest(ascii((folded(self.name), self.weights)).encode())
+        return digest(ascii((folded_name(self.name), self.weights)).encode())
 
     def is_in_sight(self, settings: Settings) -> bool:
         """Whether the places that had the model are mounted and in use. Blocks on the disk."""
@@ -76,7 +78,7 @@ class Origin:
         return nearest is not None and _is_served(file, settings) and nearest.is_mounted()
 
 
-def folded(name: str) -> ModelName:
+def folded_name(name: str) -> ModelName:
     return ModelName.parse(name).folded
 
 

@@ -15,7 +15,7 @@ from puna.errors import BadRequestError, PromptTooLongError
 from puna.images import check_images
 from puna.service.catalog import Model
 from puna.types import IMAGE_PLACE, Conversation, ImageLayout, Message, PlacedImage, PromptText
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
 _PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
 
@@ -28,14 +28,14 @@ class Spliced:
     warning: str = ""
 
 
-async def check_pictures(conversation: Conversation, model: Model) -> None:
+async def check_prompt_images(conversation: Conversation, model: Model) -> None:
     """Refuse what can be refused before the model is loaded."""
     files = _files(conversation)
     if not files:
         return
-    if not model.sight.projector:
-        raise BadRequestError(f"images: {model.name} does not support vision: {model.sight.lack}")
-    if model.sight.takes_one_image and len(files) > 1:
+    if not model.vision.projector:
+        raise BadRequestError(f"images: {model.name} does not support vision: {model.vision.lack}")
+    if model.vision.takes_one_image and len(files) > 1:
         raise BadRequestError(
             f"images: the projector of {model.name} numbers its images, so Puna gives it only one"
         )
@@ -43,14 +43,14 @@ async def check_pictures(conversation: Conversation, model: Model) -> None:
 
 
 @dataclass(slots=True)
-class Pictures:
+class PromptImages:
     """The images of one request, and the tokens that each takes."""
 
     _layouts: dict[bytes, ImageLayout] = field(default_factory=dict)
     _marked: list[bytes] = field(default_factory=list)  # in the latest conversation
     _secret: str = ""
 
-    async def measure(self, conversation: Conversation, worker: Worker) -> None:
+    async def measure(self, conversation: Conversation, worker: WorkerClient) -> None:
         if files := _files(conversation):
             self._layouts = dict(zip(files, await worker.lay_out(files), strict=True))
             self._secret = str(secrets.randbits(128))  # digits, which no filter changes
@@ -66,7 +66,7 @@ class Pictures:
         )
         return replace(conversation, messages=tuple(messages))
 
-    async def encode(self, prompt: PromptText, context: list[int], worker: Worker) -> Spliced:
+    async def encode(self, prompt: PromptText, context: list[int], worker: WorkerClient) -> Spliced:
         """`prompt` is the text of the conversation that was marked last."""
         if not self._layouts:
             return Spliced(prompt, await worker.encode_prompt(prompt, context))

@@ -19,19 +19,20 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from puna.config import Settings
 from puna.errors import BadRequestError, PunaError
 from puna.options import merge_options
-from puna.pool import Booking, Lease, Pool
+from puna.pool.leasing import Pool
+from puna.pool.residents import Lease, LoadRequest
 from puna.service.catalog import Catalog, Model
 from puna.service.generation import Generator, Prepared
-from puna.service.origins import Origin
+from puna.service.origins import ModelOrigin
 from puna.service.pins import Pin, Pins
-from puna.service.requests import Request
-from puna.service.stretching import longest_context, stretched
+from puna.service.requests import GenerateRequest
+from puna.service.stretching import longest_context, with_rope_options
 from puna.service.templating import Templating
-from puna.service.warming import Prefix, Role, Warmer
+from puna.service.warming import PromptPrefix, Role, Warmer
+from puna.store.manifests import StoredModel
 from puna.store.modelfile.contents import with_plain_newlines
-from puna.store.models import StoredModel
 from puna.types import Conversation
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 from puna.worker.messages import Weights
 
 log = logging.getLogger(__name__)
@@ -57,12 +58,12 @@ class PinningGenerator(Generator):
         self._pins = pins
         self._missing: set[str] = set()  # ids of pins whose markers were not on the shelf
         self._failed: set[_Task] = set()
-        self._checked = WeakKeyDictionary[Worker, set[_Task]]()
+        self._checked = WeakKeyDictionary[WorkerClient, set[_Task]]()
         self._turns = WeakValueDictionary[_Task, asyncio.Lock]()
         self._background: asyncio.Task[None] | None = None
         self._arriving = 0  # requests that are being prepared
 
-    async def prepare(self, request: Request, model: Model, started: int) -> Prepared:
+    async def prepare(self, request: GenerateRequest, model: Model, started: int) -> Prepared:
         self.give_way()
         self._arriving += 1
         try:
@@ -78,11 +79,13 @@ class PinningGenerator(Generator):
             raise
         return prepared
 
-    async def pin(self, warmer: Warmer, text: str, role: Role, prefixes: list[Prefix]) -> None:
+    async def pin(
+        self, warmer: Warmer, text: str, role: Role, prefixes: list[PromptPrefix]
+    ) -> None:
         """Record a text whose snapshots have just been pinned."""
         model = warmer.model
         try:
-            origin = await asyncio.to_thread(Origin.of, model, self._settings)
+            origin = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
         except OSError as error:
             raise PunaError(f"it could not be pinned: {error}") from None
         labels, conditions = warmer.labels(prefixes), self._conditions(model.stored)
@@ -99,9 +102,9 @@ class PinningGenerator(Generator):
 
     def tend(self, models: Mapping[str, StoredModel]) -> None:
         """Start on the next pin if the server is idle. `models` has the pins' models, by name."""
-        residents = self._pool.residents
-        in_use = [resident for resident in residents if resident.users]
-        if len(in_use) > 1 or any(resident.is_closed for resident in in_use):
+        loaded_models = self._pool.loaded_models
+        in_use = [loaded_model for loaded_model in loaded_models if loaded_model.users]
+        if len(in_use) > 1 or any(loaded_model.is_closed for loaded_model in in_use):
             self.give_way()  # Requests to embed or to measure do not pass through `prepare`.
         is_working = self._background and not self._background.done()
         is_busy = is_working or self._arriving or in_use
@@ -111,10 +114,12 @@ class PinningGenerator(Generator):
             stored = models.get(pin.origin.name)
             if not stored or (task := (pin_id, stored.digest)) in self._failed:
                 continue
-            own = [each for each in residents if each.model.weights.identity == pin.origin.weights]
+            own = [
+                each for each in loaded_models if each.model.weights.identity == pin.origin.weights
+            ]
             is_stale = pin_id in self._missing or pin.conditions != self._conditions(stored)
             is_unchecked = any(task not in self._checked.get(each.worker, ()) for each in own)
-            if is_unchecked or (is_stale and not residents):
+            if is_unchecked or (is_stale and not loaded_models):
                 self._background = asyncio.create_task(self._restore_aside(pin, task))
                 return
 
@@ -144,35 +149,37 @@ class PinningGenerator(Generator):
 
         try:
             model = await self._catalog.describe(pin.origin.name)
-            weights, residents = _weights_of(model), self._pool.residents
+            weights, loaded_models = _weights_of(model), self._pool.loaded_models
             if any(
-                each.worker.load.weights == weights and not each.is_closed for each in residents
+                each.worker.load.weights == weights and not each.is_closed for each in loaded_models
             ):
                 # Such a booking borrows the worker, and leaves its keep_alive alone.
-                lease, _ = await self._pool.lease(Booking(model.name, model, weights, None), work)
+                lease, _ = await self._pool.lease(
+                    LoadRequest(model.name, model, weights, None), work
+                )
                 lease.release()
-            elif not residents:
+            elif not loaded_models:
                 await self._load_for_pins(model)
-            for resident in residents:  # One with other options for its load has no pins.
-                self._checked.setdefault(resident.worker, set()).add(task)
+            for loaded_model in loaded_models:  # One with other options for its load has no pins.
+                self._checked.setdefault(loaded_model.worker, set()).add(task)
         except PunaError as error:
             self._fail(pin, task, error)
 
     async def _load_for_pins(self, model: Model) -> None:
         _require_caching(model)
-        request = Request(model.name, Conversation(()))
+        request = GenerateRequest(model.name, Conversation(()))
         lease = (await super().prepare(request, model, time.perf_counter_ns())).lease
         self.used[model.name, model.weights.identity] = model
         try:
             for pin in list(self._pins.by_id.values()):
                 if pin.origin.name == model.name:
                     await self._restore(pin, model, lease.worker)
-            if len(lease.resident.users) == 1:
-                lease.resident.dismiss()
+            if len(lease.loaded_model.users) == 1:
+                lease.loaded_model.dismiss()
         finally:
             lease.release()
 
-    async def _restore(self, pin: Pin, model: Model, worker: Worker) -> None:
+    async def _restore(self, pin: Pin, model: Model, worker: WorkerClient) -> None:
         """A failure is logged, and costs only the snapshots."""
         task, checked = (pin.id, model.stored.digest), self._checked.setdefault(worker, set())
         async with self._turns.setdefault(task, asyncio.Lock()):
@@ -186,7 +193,7 @@ class PinningGenerator(Generator):
                 self._fail(pin, task, error)
             checked.add(task)
 
-    async def _compute_if_missing(self, pin: Pin, model: Model, worker: Worker) -> None:
+    async def _compute_if_missing(self, pin: Pin, model: Model, worker: WorkerClient) -> None:
         _require_caching(model)
         longest = longest_context(model.header, merge_options(model.recipe.parameters, {}))
         warmer = Warmer(model, worker, self._templating, longest or 2**31 - 1)
@@ -227,7 +234,7 @@ def _require_caching(model: Model) -> None:
 
 
 def _weights_of(model: Model) -> Weights:
-    return stretched(model, merge_options(model.recipe.parameters, {})).weights
+    return with_rope_options(model, merge_options(model.recipe.parameters, {})).weights
 
 
 @cache

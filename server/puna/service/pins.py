@@ -9,18 +9,18 @@ from pathlib import Path
 
 from puna.errors import PunaError
 from puna.service.nodes import Nodes
-from puna.service.origins import Origin, folded
+from puna.service.origins import ModelOrigin, folded_name
 from puna.service.warming import Role
 from puna.snapshots.blocks import digest
 from puna.snapshots.records import Records
-from puna.snapshots.shelf import Shelf
+from puna.snapshots.shelf import DiskStore
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Pin:
-    origin: Origin  # of its model
+    origin: ModelOrigin  # of its model
     role: Role
     text: str
     pinned_at: float
@@ -31,7 +31,7 @@ class Pin:
 
     @property
     def id(self) -> str:
-        return digest(ascii((folded(self.origin.name).parts, self.role, self.text)).encode())
+        return digest(ascii((folded_name(self.origin.name).parts, self.role, self.text)).encode())
 
 
 class Pins:
@@ -93,4 +93,4 @@ async def _on_disk(verb: str, work: Callable[[], None]) -> None:
 
 
 def _unpin(labels: Collection[str], home: Path) -> None:
-    Shelf(home, log.warning).unpin(labels)
+    DiskStore(home, log.warning).unpin(labels)

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from puna.chat.choice import Choice
-from puna.chat.placing import Placing
+from puna.chat.choice import TemplateChoice
+from puna.chat.placing import MessageRewrite
 from puna.chat.rendering import Rendered
 from puna.chat.replies.formats import ReplyFormat
 from puna.chat.replies.leads import call_marker
@@ -16,11 +16,11 @@ from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messag
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.options import Options
 from puna.service.catalog import Model
-from puna.service.pictures import Pictures, refuse_to_cut
-from puna.service.requests import Request
-from puna.service.templating import Binding, Templating
+from puna.service.pictures import PromptImages, refuse_to_cut
+from puna.service.requests import GenerateRequest
+from puna.service.templating import BoundTemplate, Templating
 from puna.types import Conversation, Message, PlacedImage, PromptText
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +64,19 @@ class RenderedChat:
 
 
 @dataclass(frozen=True, slots=True)
-class Script:
+class ChatInput:
     """A conversation and its template, settled before any weights are loaded."""
 
     conversation: Conversation
-    choice: Choice
+    choice: TemplateChoice
     is_verbatim: bool  # the one message is the prompt
     describes_tools: bool = False  # in its messages, as the template has no place for them
     idle_tools: tuple[dict[str, Any], ...] = ()  # not to be called, but in the earlier prompts
 
 
-async def write_script(request: Request, model: Model, templating: Templating) -> Script:
+async def resolve_chat_input(
+    request: GenerateRequest, model: Model, templating: Templating
+) -> ChatInput:
     _check_tool_choice(request)
     conversation, mode = request.conversation, request.tool_choice.mode
     has_called = any(message.tool_calls for message in conversation.messages)
@@ -92,12 +94,12 @@ async def write_script(request: Request, model: Model, templating: Templating) -
     if request.template:
         template = Template(request.template, "request")
         await templating.check_syntax(template)
-        choice = Choice(template, await templating.inspect(template), "the request has one")
+        choice = TemplateChoice(template, await templating.inspect(template), "the request has one")
     else:
         choices = await templating.choices(model)
-        wishes = [needs | {"tools"}] if idle_tools else []
+        preferred = [needs | {"tools"}] if idle_tools else []
         fallbacks = [needs - {"thinking"}] if request.may_drop_thinking else []
-        choice = choices.for_needs(*wishes, needs, *fallbacks)
+        choice = choices.for_needs(*preferred, needs, *fallbacks)
     missing = needs - choice.traits.capabilities
     if "thinking" in missing and request.may_drop_thinking:
         log.info("%s: thinking was asked for and dropped, as the model cannot think", model.name)
@@ -112,10 +114,10 @@ async def write_script(request: Request, model: Model, templating: Templating) -
         conversation = replace(conversation, think=None if choice.template.is_jinja else True)
     is_bare = not conversation.is_chat and len(conversation.messages) == 1
     is_verbatim = request.raw or (choice.is_base_model and is_bare)
-    return Script(conversation, choice, is_verbatim, describes_tools, idle_tools)
+    return ChatInput(conversation, choice, is_verbatim, describes_tools, idle_tools)
 
 
-def _check_tool_choice(request: Request) -> None:
+def _check_tool_choice(request: GenerateRequest) -> None:
     choice = request.tool_choice
     if choice.mode != "required":
         return
@@ -126,7 +128,7 @@ def _check_tool_choice(request: Request) -> None:
         raise BadRequestError(f"tool_choice: {choice.name[:128]!r} is not one of the tools")
 
 
-def _with_stored_messages(request: Request, model: Model) -> Messages:
+def _with_stored_messages(request: GenerateRequest, model: Model) -> Messages:
     own, recipe = request.conversation.messages, model.recipe
     stored = [] if request.context else [replace(each, is_trusted=True) for each in recipe.messages]
     if own[0].role != "system":
@@ -137,29 +139,31 @@ def _with_stored_messages(request: Request, model: Model) -> Messages:
 
 @dataclass(frozen=True, slots=True)
 class PromptBuilder:
-    request: Request
+    request: GenerateRequest
     options: Options
     num_ctx: int
-    worker: Worker
+    worker: WorkerClient
     templating: Templating
-    pictures: Pictures = field(default_factory=Pictures)
+    prompt_images: PromptImages = field(default_factory=PromptImages)
 
-    async def build(self, script: Script, model: Model) -> Prompt:
-        template = script.choice.template
-        binding = await self.templating.bind(template, model, self.worker.loaded.special)
-        await self.pictures.measure(script.conversation, self.worker)
-        if banned := self._call_tokens(script, binding):  # the prompt can then stay as it was
-            shown = replace(script.conversation, tools=script.idle_tools)
-            script = replace(script, conversation=shown)
-        if script.is_verbatim:
-            text = PromptText(self.pictures.mark(script.conversation).messages[-1].content)
+    async def build(self, chat_input: ChatInput, model: Model) -> Prompt:
+        template = chat_input.choice.template
+        bound_template = await self.templating.bind(template, model, self.worker.loaded.special)
+        await self.prompt_images.measure(chat_input.conversation, self.worker)
+        if banned := self._call_tokens(
+            chat_input, bound_template
+        ):  # the prompt can then stay as it was
+            shown = replace(chat_input.conversation, tools=chat_input.idle_tools)
+            chat_input = replace(chat_input, conversation=shown)
+        if chat_input.is_verbatim:
+            text = PromptText(self.prompt_images.mark(chat_input.conversation).messages[-1].content)
             prompt = await self._encode(Rendered(text))
         else:
-            prompt = await self._from_template(script, binding)
+            prompt = await self._from_template(chat_input, bound_template)
         # A model's own template knows how its turns end, even in a raw prompt. ChatML does not.
-        if not script.is_verbatim or template.origin != "chatml":
-            prompt.end_tokens, prompt.stops = binding.end_tokens, binding.stops
-        prompt.reply_format, prompt.banned_tokens = binding.reply_format, banned
+        if not chat_input.is_verbatim or template.origin != "chatml":
+            prompt.end_tokens, prompt.stops = bound_template.end_tokens, bound_template.stops
+        prompt.reply_format, prompt.banned_tokens = bound_template.reply_format, banned
         if not prompt.tokens:
             raise BadRequestError(
                 "the prompt has no tokens; the template may have dropped its text"
@@ -187,11 +191,11 @@ class PromptBuilder:
         )
         return replace(shorter, warnings=[warning], chat=chat)
 
-    def _call_tokens(self, script: Script, binding: Binding) -> frozenset[int]:
+    def _call_tokens(self, chat_input: ChatInput, bound_template: BoundTemplate) -> frozenset[int]:
         """The token without which idle tools cannot be called, if there is one."""
-        if not script.idle_tools:
+        if not chat_input.idle_tools:
             return frozenset()
-        special, marker = self.worker.loaded.special, call_marker(binding.reply_format)
+        special, marker = self.worker.loaded.special, call_marker(bound_template.reply_format)
         token = special.control.get(marker, special.added.get(marker))
         return frozenset(() if token is None else [token])
 
@@ -202,17 +206,21 @@ class PromptBuilder:
         return self.num_ctx - room
 
     async def _encode(self, rendered: Rendered) -> Prompt:
-        made = await self.pictures.encode(rendered.prompt, self.request.context, self.worker)
+        made = await self.prompt_images.encode(rendered.prompt, self.request.context, self.worker)
         warnings = [warning for warning in (rendered.warning, made.warning) if warning]
         return Prompt(made.text, made.tokens, warnings, images=made.images)
 
-    async def _from_template(self, script: Script, binding: Binding) -> Prompt:
-        conversation, choice = script.conversation, script.choice
-        adapt = Placing.of(conversation, choice.template, choice.traits, script.describes_tools)
+    async def _from_template(self, chat_input: ChatInput, bound_template: BoundTemplate) -> Prompt:
+        conversation, choice = chat_input.conversation, chat_input.choice
+        adapt = MessageRewrite.of(
+            conversation, choice.template, choice.traits, chat_input.describes_tools
+        )
 
         async def make(messages: Messages) -> Prompt:
-            candidate = self.pictures.mark(replace(conversation, messages=messages))
-            return await self._encode(await self.templating.render(binding, candidate, adapt))
+            candidate = self.prompt_images.mark(replace(conversation, messages=messages))
+            return await self._encode(
+                await self.templating.render(bound_template, candidate, adapt)
+            )
 
         # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
         if self.request.truncate and not self.request.context:
@@ -220,8 +228,8 @@ class PromptBuilder:
         else:
             prompt = await make(conversation.messages)
         systems = [each.content for each in conversation.messages if each.role == "system"]
-        prompt.warnings[:0] = script.choice.warnings(has_system=bool(systems))
-        prompt.warnings += script.choice.lost_systems(systems, prompt.text) + adapt.warnings
+        prompt.warnings[:0] = chat_input.choice.warnings(has_system=bool(systems))
+        prompt.warnings += chat_input.choice.lost_systems(systems, prompt.text) + adapt.warnings
         return prompt
 
     async def _fit(self, chat: RenderedChat) -> Prompt:

@@ -14,7 +14,7 @@ from puna.service.hub_import import HubImporter
 from puna.service.reporting import reports_of
 from puna.store.descriptions import describe_weights
 from puna.store.gguf_header import read_header
-from puna.store.manifest_lists import Variant
+from puna.store.manifest_lists import ManifestVariant
 from puna.store.manifests import (
     UNREADABLE,
     WEIGHTS,
@@ -25,7 +25,7 @@ from puna.store.manifests import (
 )
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.store.registry.client import Client, Report
+from puna.store.registry.client import RegistryClient, Report
 from puna.store.registry.download import download_blobs
 from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
 from puna.store.registry.hub import Listing, hub_origin, hub_token, is_on_hub
@@ -51,7 +51,7 @@ class Puller:
 
         async def job(report: Report) -> None:
             report(Progress("pulling manifest"))
-            async with aclosing(Client(origin, self._settings, report)) as client:
+            async with aclosing(RegistryClient(origin, self._settings, report)) as client:
                 await fetch(client, name)
             report(Progress("success"))
 
@@ -64,7 +64,7 @@ class Puller:
             return self._store.read(name).name
         return name
 
-    async def _from_registry(self, client: Client, name: ModelName) -> None:
+    async def _from_registry(self, client: RegistryClient, name: ModelName) -> None:
         repository = Repository(client, name)
         try:
             variant, data = await repository.get_manifest()
@@ -77,7 +77,7 @@ class Puller:
             ) from None
         await self._pull_manifest(repository, name, variant, data)
 
-    async def _from_hub(self, client: Client, name: ModelName) -> None:
+    async def _from_hub(self, client: RegistryClient, name: ModelName) -> None:
         """The Hub's registry routes come first, as they give the very model that Ollama gets."""
         client.token = token = await asyncio.to_thread(hub_token, self._settings)
         repository = Repository(client, name)
@@ -91,7 +91,9 @@ class Puller:
         else:
             await self._pull_manifest(repository, name, variant, data)
 
-    async def _from_hub_files(self, client: Client, name: ModelName, cause: UpstreamError) -> None:
+    async def _from_hub_files(
+        self, client: RegistryClient, name: ModelName, cause: UpstreamError
+    ) -> None:
         listing = await Listing.fetch(client, name)
         if not (files := listing.choose()):
             await self._importer.pull(client, listing)
@@ -106,7 +108,7 @@ class Puller:
         await self._install(client, name, sources, partial(self._write_files, name, list(sources)))
 
     async def _pull_manifest(
-        self, repository: Repository, name: ModelName, variant: Variant, data: bytes
+        self, repository: Repository, name: ModelName, variant: ManifestVariant, data: bytes
     ) -> None:
         manifest = variant.manifest
         kinds = {layer.media_type for layer in manifest.layers}
@@ -122,7 +124,7 @@ class Puller:
 
     async def _install(
         self,
-        client: Client,
+        client: RegistryClient,
         name: ModelName,
         sources: Mapping[Layer, httpx.URL],
         write: Callable[[], None],
@@ -148,7 +150,7 @@ class Puller:
             raise ModelFileError(f"cannot pull {name}: {error}") from None
         raise PunaError(f"cannot pull {name}: something keeps deleting its blobs from the store")
 
-    def _write_manifest(self, name: ModelName, variant: Variant, data: bytes) -> None:
+    def _write_manifest(self, name: ModelName, variant: ManifestVariant, data: bytes) -> None:
         try:
             read_recipe(
                 variant.manifest, self._store.blobs

@@ -8,11 +8,11 @@ from puna.config import Settings
 from puna.errors import BadRequestError
 from puna.service.reporting import reports_of
 from puna.store.blobs import Blobs
-from puna.store.manifest_lists import choose, is_whole, parse_list, variants_of
+from puna.store.manifest_lists import choose_variant, is_whole, parse_list, variants_of
 from puna.store.manifests import MANIFEST_TYPE, Layer
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.store.registry.client import Client, Report
+from puna.store.registry.client import RegistryClient, Report
 from puna.store.registry.hub import is_on_hub
 from puna.store.registry.repository import Repository, registry_origin
 from puna.store.registry.upload import Upload
@@ -34,7 +34,7 @@ async def push_model(
 
     async def job(report: Report) -> None:
         report(Progress("retrieving manifest"))
-        async with aclosing(Client(origin, settings, report)) as client:
+        async with aclosing(RegistryClient(origin, settings, report)) as client:
             repository = Repository(client, name)
             if warning:
                 client.warn(f"{name} {warning}")
@@ -61,7 +61,7 @@ def _to_send(data: bytes, blobs: Blobs) -> tuple[bytes, list[Layer], str]:
             if not each.data
         ]
         return data, list({layer.digest: layer for layer in layers}.values()), ""
-    variant = choose(variants, blobs)
+    variant = choose_variant(variants, blobs)
     manifest = variant.manifest.runnable
     is_stand_in = manifest != variant.manifest
     data = manifest.serialize() if is_stand_in else variant.data or data

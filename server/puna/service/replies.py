@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass, field, replace
 
-from puna.chat.replies.formats import ReplyFormat, Thinking
+from puna.chat.replies.formats import ReplyFormat, ThinkingTags
 from puna.chat.replies.grammars import reply_grammar
 from puna.chat.replies.known import BARE_JSON
-from puna.chat.replies.schemas import Tool, tools_by_name
-from puna.chat.replies.splitter import Expectation, Splitter
-from puna.service.prompts import Prompt, Script
-from puna.service.requests import Request
+from puna.chat.replies.schemas import ToolSchema, tools_by_name
+from puna.chat.replies.splitter import ExpectedOutput, OutputParser
+from puna.service.prompts import ChatInput, Prompt
+from puna.service.requests import GenerateRequest
 from puna.types import Grammar, ThinkingBudget
 
 
 @dataclass(slots=True)
-class ReplyPlan:
-    splitter: Splitter | None = None  # None if the reply can only be plain text
+class OutputPlan:
+    output_parser: OutputParser | None = None  # None if the reply can only be plain text
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     warnings: list[str] = field(default_factory=list)
 
     def ending_warnings(self) -> list[str]:
-        if not (self.splitter and (names := self.splitter.extra_calls)):
+        if not (self.output_parser and (names := self.output_parser.extra_calls)):
             return []
         return [
             f"Parallel tool calls are off, so the model's further calls were left out: "
@@ -28,16 +28,16 @@ class ReplyPlan:
         ]
 
 
-def plan_reply(request: Request, script: Script, prompt: Prompt) -> ReplyPlan:
-    choice, form = request.tool_choice, _format(request, script, prompt)
+def plan_output(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt) -> OutputPlan:
+    choice, form = request.tool_choice, _format(request, chat_input, prompt)
     is_required = choice.mode == "required"
     tools = _callable_tools(request) if form.calls else {}
-    messages = script.conversation.messages
-    expected = Expectation(
+    messages = chat_input.conversation.messages
+    expected = ExpectedOutput(
         form,
         tools,
-        is_thinking=_is_thinking(script, prompt, form.thinking),
-        may_think=script.conversation.think is not False,
+        is_thinking=_is_thinking(chat_input, prompt, form.thinking),
+        may_think=chat_input.conversation.think is not False,
         is_bound=is_required or bool(request.grammar),
         is_parallel=choice.is_parallel and not choice.name,
         used_ids=frozenset(call.id for message in messages for call in message.tool_calls),
@@ -46,10 +46,12 @@ def plan_reply(request: Request, script: Script, prompt: Prompt) -> ReplyPlan:
     if expected.is_bound:
         grammar = reply_grammar(expected, None if is_required else request.grammar)
     has_parts = tools or form.thinking or form.openers
-    plan = ReplyPlan(Splitter(expected) if has_parts else None, grammar, _budget(request, expected))
+    plan = OutputPlan(
+        OutputParser(expected) if has_parts else None, grammar, _budget(request, expected)
+    )
     if grammar and any(key.lower() == "stop" and stop for key, stop in request.options.items()):
         plan.warnings.append("The stop strings were ignored, because a grammar ends the reply.")
-    if request.thinking_budget is not None and script.conversation.think and not form.thinking:
+    if request.thinking_budget is not None and chat_input.conversation.think and not form.thinking:
         plan.warnings.append(
             "The thinking budget was ignored, because the template does not show how thinking ends."
         )
@@ -60,41 +62,41 @@ def plan_reply(request: Request, script: Script, prompt: Prompt) -> ReplyPlan:
     return plan
 
 
-def _format(request: Request, script: Script, prompt: Prompt) -> ReplyFormat:
-    form, think = prompt.reply_format, script.conversation.think
-    if script.conversation.suffix or (script.is_verbatim and not request.splits_raw):
+def _format(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt) -> ReplyFormat:
+    form, think = prompt.reply_format, chat_input.conversation.think
+    if chat_input.conversation.suffix or (chat_input.is_verbatim and not request.splits_raw):
         form = ReplyFormat()
     # As in Ollama, tags are only text to a client that has turned a Go template's thinking off.
-    is_off = think is False and not script.choice.template.is_jinja and not form.openers
-    if is_off and not _is_thinking(script, prompt, form.thinking):
+    is_off = think is False and not chat_input.choice.template.is_jinja and not form.openers
+    if is_off and not _is_thinking(chat_input, prompt, form.thinking):
         form = replace(form, thinking=None)
-    if _written_start(script):
+    if _written_start(chat_input):
         form = replace(form, text_opener="")
-    return replace(form, calls=BARE_JSON) if script.describes_tools else form
+    return replace(form, calls=BARE_JSON) if chat_input.describes_tools else form
 
 
-def _callable_tools(request: Request) -> dict[str, Tool]:
+def _callable_tools(request: GenerateRequest) -> dict[str, ToolSchema]:
     choice, tools = request.tool_choice, tools_by_name(request.conversation.tools)
     if choice.mode == "none":
         return {}
     return {choice.name: tools[choice.name]} if choice.name else tools
 
 
-def _written_start(script: Script) -> str:
+def _written_start(chat_input: ChatInput) -> str:
     """Of a reply that the client has begun."""
-    last = script.conversation.messages[-1]
+    last = chat_input.conversation.messages[-1]
     return last.content if last.role == "assistant" and not last.tool_calls else ""
 
 
-def _is_thinking(script: Script, prompt: Prompt, thinking: Thinking | None) -> bool:
+def _is_thinking(chat_input: ChatInput, prompt: Prompt, thinking: ThinkingTags | None) -> bool:
     if not thinking:
         return False
-    if start := _written_start(script).lstrip():
+    if start := _written_start(chat_input).lstrip():
         return start.startswith(thinking.opener) and thinking.closer.strip() not in start
     return prompt.text.text.rstrip().endswith(thinking.opener)
 
 
-def _budget(request: Request, expected: Expectation) -> ThinkingBudget | None:
+def _budget(request: GenerateRequest, expected: ExpectedOutput) -> ThinkingBudget | None:
     form, thinking = expected.format, expected.format.thinking
     if request.thinking_budget is None or not thinking:
         return None

@@ -14,7 +14,7 @@ class ToolChoice:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class GenerateRequest:
     model: str
     conversation: Conversation  # with no messages, it only loads or unloads the model
     options: dict[str, Any] = field(default_factory=dict)

@@ -15,18 +15,18 @@ from pathlib import Path
 
 from puna.config import Settings
 from puna.errors import NotFoundError, PunaError
-from puna.pool import Pool
+from puna.pool.leasing import Pool
 from puna.service.catalog import Catalog, Model
 from puna.service.nodes import Nodes
 from puna.service.old_pins import OldPins
-from puna.service.origins import Origin, folded
+from puna.service.origins import ModelOrigin, folded_name
 from puna.service.pinning import PinningGenerator
 from puna.service.pins import Pins
 from puna.snapshots.eviction import expiry_interval
 from puna.snapshots.records import Records
-from puna.snapshots.shelf import Shelf, Shelved, weights_prefix
-from puna.store.manifests import WEIGHTS
-from puna.store.models import Store, StoredModel
+from puna.snapshots.shelf import DiskStore, StoredBlock, weights_prefix
+from puna.store.manifests import WEIGHTS, StoredModel
+from puna.store.models import Store
 from puna.types import Progress
 
 log = logging.getLogger(__name__)
@@ -54,8 +54,8 @@ class Retention:
         self._generator = generator
         self.pins = pins
         self.old_pins = old_pins
-        self._records = Records(settings.home / "origins" / "v1", Origin)
-        self._origins: dict[str, Origin] = {}  # of snapshots, by id
+        self._records = Records(settings.home / "origins" / "v1", ModelOrigin)
+        self._origins: dict[str, ModelOrigin] = {}  # of snapshots, by id
         self._found: dict[str, StoredModel] = {}  # by name, as of the last review
         self._turn = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
@@ -80,7 +80,7 @@ class Retention:
         self._generator.give_way()
         await self._note_used()
 
-    async def sweep(self) -> list[Shelved]:
+    async def sweep(self) -> list[StoredBlock]:
         """Remove all that is due to go. Gives the blocks that stay, on all nodes."""
         async with self._turn:
             await self.old_pins.migrate()
@@ -107,8 +107,8 @@ class Retention:
     async def after_delete(self, name: str, model: Model | None) -> None:
         """`model` is what the name stood for, if that could be read."""
         async with self._turn:
-            await self.pins.remove(lambda pin: folded(pin.origin.name) == folded(name))
-            await self.old_pins.remove(lambda old: old.model.lower() == str(folded(name)))
+            await self.pins.remove(lambda pin: folded_name(pin.origin.name) == folded_name(name))
+            await self.old_pins.remove(lambda old: old.model.lower() == str(folded_name(name)))
             if model:
                 self._generator.used[model.name, model.weights.identity] = model
             await self._review()
@@ -164,12 +164,12 @@ class Retention:
             except (PunaError, OSError) as error:
                 log.warning("the saved prompts of %s stay for now: %s", origin.name, error)
 
-    async def _follow(self, origin: Origin) -> None:
+    async def _follow(self, origin: ModelOrigin) -> None:
         """Find what has become of a model, and remove what has outlived it."""
         model, is_named = None, True
         try:
             model = await self._catalog.describe(origin.name)
-            now = await asyncio.to_thread(Origin.of, model, self._settings)
+            now = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
         except (PunaError, OSError) as error:
             model, is_named = None, not isinstance(error, NotFoundError)
         if model:
@@ -193,7 +193,7 @@ class Retention:
         if is_overwritten or is_file_gone or (is_whole and (model or not is_named)):
             await self._leave_weights(origin)
 
-    async def _leave_weights(self, origin: Origin) -> None:
+    async def _leave_weights(self, origin: ModelOrigin) -> None:
         """The snapshots of weights go with the last name that has them."""
         for stored in await asyncio.to_thread(self._store.list):
             layer = stored.recipe.file(WEIGHTS)
@@ -203,7 +203,7 @@ class Retention:
             with suppress(PunaError, OSError):
                 twin = await self._catalog.describe(str(stored.name))
                 if twin.weights.identity == origin.weights:
-                    await self._note(await asyncio.to_thread(Origin.of, twin, self._settings))
+                    await self._note(await asyncio.to_thread(ModelOrigin.of, twin, self._settings))
                     self._found[twin.name] = twin.stored
         others = {each.weights for each in self._origins.values() if each.id != origin.id}
         if origin.weights not in others and await self._clear_snapshots(
@@ -214,15 +214,15 @@ class Retention:
 
     async def _clear_snapshots(self, weights: str | None, *, for_good: bool = False) -> int:
         """With `for_good`, their workers save no more, and leave after the replies they have."""
-        for resident in self._pool.residents:
-            if weights in (None, resident.model.weights.identity):
+        for loaded_model in self._pool.loaded_models:
+            if weights in (None, loaded_model.model.weights.identity):
                 if for_good:
-                    resident.dismiss(for_good=True)
+                    loaded_model.dismiss(for_good=True)
                 with suppress(PunaError):  # A worker that has failed holds nothing.
-                    await resident.worker.wait_until_loaded()
-                    await resident.worker.clear_cache(for_good=for_good)
+                    await loaded_model.worker.wait_until_loaded()
+                    await loaded_model.worker.clear_cache(for_good=for_good)
                 if for_good:
-                    await self._pool.unload(resident.worker.load.weights)
+                    await self._pool.unload(loaded_model.worker.load.weights)
         await self._pool.settle()
         return sum(await self._nodes.at_each_home(partial(_clear, weights)))
 
@@ -232,33 +232,33 @@ class Retention:
         while self._generator.used:
             _, model = self._generator.used.popitem()
             with suppress(OSError):
-                origin = await asyncio.to_thread(Origin.of, model, self._settings)
+                origin = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
                 if origin != self._origins.get(origin.id):
                     await self._note(origin)
                     self._found.pop(origin.name, None)
                     is_new = True
         return is_new
 
-    async def _note(self, origin: Origin) -> None:
+    async def _note(self, origin: ModelOrigin) -> None:
         if self._origins.get(origin.id) != origin:
             self._origins[origin.id] = origin
             if self._settings.cache_disk:
                 with suppress(OSError):  # The worker reports a home that cannot be written.
                     await asyncio.to_thread(self._records.write, origin)
 
-    async def _forget(self, origin: Origin) -> None:
+    async def _forget(self, origin: ModelOrigin) -> None:
         self._origins.pop(origin.id, None)
         with suppress(OSError):
             await asyncio.to_thread(self._records.remove, origin)
 
 
 def _prefixes(home: Path) -> set[str]:
-    return Shelf(home, log.warning).prefixes()
+    return DiskStore(home, log.warning).prefixes()
 
 
-def _expire(expiry: float, home: Path) -> list[Shelved]:
-    return Shelf(home, log.warning).expire(expiry)
+def _expire(expiry: float, home: Path) -> list[StoredBlock]:
+    return DiskStore(home, log.warning).expire(expiry)
 
 
 def _clear(weights: str | None, home: Path) -> int:
-    return Shelf(home, log.warning).clear(weights)
+    return DiskStore(home, log.warning).clear(weights)

@@ -8,7 +8,7 @@ from pathlib import Path
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
 from puna.service.attachments import adapters_of, find_adapter_fault
 from puna.store.blobs import Blobs, parse_digest
-from puna.store.dialects import Dialect, find_dialect
+from puna.store.dialects.families import OllamaLayout, find_ollama_layout
 from puna.store.ggml_types import TENSOR_TYPES
 from puna.store.gguf_header import USUAL_ALIGNMENT, Header, read_header
 from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
@@ -16,7 +16,7 @@ from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.projectors import is_projector
 from puna.store.splits import as_one, read_parts, read_stored_parts, read_whole_header
-from puna.worker.create_messages import Checkpoint, GgufParts
+from puna.worker.create_messages import GgufParts, UploadedCheckpoint
 
 # `ollama create` sends these with whatever weights it finds in a folder.
 _COMPANION_ENDINGS = (".json", ".jinja", "tokenizer.model")
@@ -26,13 +26,13 @@ _BLOCK_TYPES = {kind for kind, (_, block_values, _) in TENSOR_TYPES.items() if b
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class ModelSource:
     recipe: Recipe  # lacks its weights while there is a checkpoint, or there are several parts
     parts: list[Header] = field(default_factory=list)
-    checkpoint: Checkpoint | None = None
+    checkpoint: UploadedCheckpoint | None = None
     warnings: list[str] = field(default_factory=list)
 
-    def to_convert(self, quantize: str) -> Checkpoint | GgufParts | None:
+    def to_convert(self, quantize: str) -> UploadedCheckpoint | GgufParts | None:
         """None if the weights can be stored as they are."""
         if self.checkpoint or not self.parts:
             return self.checkpoint
@@ -44,18 +44,18 @@ class Source:
             self.parts[0].integer("general.alignment", USUAL_ALIGNMENT) != USUAL_ALIGNMENT,
         )
 
-    def dialect_to_translate(self) -> Dialect | None:
+    def layout_to_translate(self) -> OllamaLayout | None:
         """llama.cpp quantises only what it can load. Raises if there is no translation."""
-        dialect = find_dialect(self.parts[0]) if self.parts else None
-        if dialect and not dialect.translation:
-            raise ModelFileError(f"quantize: {dialect.refusal}")
-        return dialect
+        ollama_layout = find_ollama_layout(self.parts[0]) if self.parts else None
+        if ollama_layout and not ollama_layout.translation:
+            raise ModelFileError(f"quantize: {ollama_layout.refusal}")
+        return ollama_layout
 
-    def has_tower_to_translate(self, dialect: Dialect) -> bool:
+    def has_tower_to_translate(self, ollama_layout: OllamaLayout) -> bool:
         """Whether its only projector is among its weights."""
         header = self.parts[0]
         has_tower = f"{header.architecture}.vision.block_count" in header.metadata
-        can_translate = bool(dialect.translation and dialect.translation.projector)
+        can_translate = bool(ollama_layout.translation and ollama_layout.translation.projector)
         return has_tower and can_translate and not self.recipe.file(PROJECTOR)
 
     def quantization_left(self, asked: str) -> str:
@@ -75,18 +75,18 @@ class Source:
         return asked
 
 
-def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source:
+def stored_source(store: Store, name: ModelName, *, with_header: bool) -> ModelSource:
     base = store.read(name)
     files = [replace(layer, parent=str(base.name)) for layer in base.recipe.files]
     recipe = replace(base.recipe, files=files)
     if not with_header:
-        return Source(recipe)
+        return ModelSource(recipe)
     if recipe.in_place:
-        return Source(recipe, read_parts(recipe.in_place))
+        return ModelSource(recipe, read_parts(recipe.in_place))
     if not (paths := [store.blobs.path(layer.digest) for layer in recipe.weights]):
         raise ModelFileError(f"model '{name}' has no GGUF weights to quantise")
     try:
-        return Source(recipe, read_stored_parts(paths))
+        return ModelSource(recipe, read_stored_parts(paths))
     except (ModelFileError, FileNotFoundError) as error:
         fault = "is missing" if isinstance(error, OSError) else error
         raise ModelFileError(
@@ -94,17 +94,17 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> Source
         ) from None
 
 
-def uploaded_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
+def uploaded_source(blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
     _require_uploaded(blobs, files)
     if not any(name.lower().endswith(".safetensors") for name in files):
         return _gguf_source(blobs, files)
     if ggufs := [name for name in files if name.lower().endswith(".gguf")]:
         raise BadRequestError(f"{ggufs[0][:200]!r} cannot be combined with safetensors")
     paths = {name: blobs.path(digest) for name, digest in files.items()}
-    return Source(Recipe(), checkpoint=Checkpoint(paths))
+    return ModelSource(Recipe(), checkpoint=UploadedCheckpoint(paths))
 
 
-def with_projector(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Source:
+def with_projector(source: ModelSource, blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
     """A stored model takes a projector from the files, in place of its own, and nothing else."""
     unused = set(files)
     for name, digest in files.items():
@@ -119,7 +119,7 @@ def with_projector(source: Source, blobs: Blobs, files: Mapping[str, str]) -> So
     return replace(source, warnings=_not_used(unused, reason))
 
 
-def with_adapters(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Source:
+def with_adapters(source: ModelSource, blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
     """They are applied together with any that the source has."""
     _require_uploaded(blobs, files)
     if peft := next((name for name in files if name.lower().endswith(_PEFT_ENDINGS)), None):
@@ -138,7 +138,7 @@ def with_adapters(source: Source, blobs: Blobs, files: Mapping[str, str]) -> Sou
     return replace(source, recipe=replace(source.recipe, files=layers))
 
 
-def check_adapters(source: Source, blobs: Blobs, converted: Header | None = None) -> None:
+def check_adapters(source: ModelSource, blobs: Blobs, converted: Header | None = None) -> None:
     """Those of a checkpoint can be checked only once it is converted."""
     adapters = adapters_of(source.recipe, blobs)
     weights = (converted or _whole_header(source, blobs)) if adapters else None
@@ -146,7 +146,7 @@ def check_adapters(source: Source, blobs: Blobs, converted: Header | None = None
         raise ModelFileError(f"the adapter {fault}")
 
 
-def _whole_header(source: Source, blobs: Blobs) -> Header | None:
+def _whole_header(source: ModelSource, blobs: Blobs) -> Header | None:
     if source.parts:
         return as_one(source.parts)
     if source.recipe.in_place:
@@ -171,7 +171,7 @@ def _layer(media_type: str, digest: str, header: Header) -> Layer:
     return Layer(media_type, parse_digest(digest), header.path.stat().st_size)
 
 
-def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
+def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
     layers, parts, unused = [], [], []
     for name, digest in files.items():
         try:
@@ -188,7 +188,7 @@ def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> Source:
         if is_whole:
             layers.append(_layer(media_type, digest, header))
     warnings = _not_used(unused, "a GGUF describes itself")
-    return Source(Recipe(layers), _one_model(parts), warnings=warnings)
+    return ModelSource(Recipe(layers), _one_model(parts), warnings=warnings)
 
 
 def _not_used(names: Collection[str], reason: str) -> list[str]:

@@ -52,7 +52,7 @@ class Rope:
         return Rope(base, factor, options.rope_scaling or inherited)
 
 
-def stretched(model: Model, options: Options) -> Model:
+def with_rope_options(model: Model, options: Options) -> Model:
     """The same model if the options change nothing, so that it keeps its worker and snapshots."""
     if not (_is_asked(options) and _has_rope(model.header)):
         return model
@@ -93,7 +93,7 @@ def cells_for_long_rope(header: Header) -> int:
     return _original_context(header) or header.context_length
 
 
-def idle_options(header: Header, options: Options) -> list[str]:
+def ineffective_rope_options(header: Header, options: Options) -> list[str]:
     """A warning for RoPE options that cannot have an effect."""
     if not _is_asked(options):
         return []

@@ -8,18 +8,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 from puna.chat import choice, inspection
-from puna.chat.choice import Choices
+from puna.chat.choice import TemplateChoices
 from puna.chat.limits import OverrunError, RunawayError
-from puna.chat.rendering import Adapter, Markers, Rendered
+from puna.chat.rendering import ConversationEdit, Markers, Rendered
 from puna.chat.replies.formats import ReplyFormat
 from puna.chat.replies.learning import learn_format
-from puna.chat.templates import CHATML_END, Template, Traits
+from puna.chat.templates import CHATML_END, Template, TemplateTraits
 from puna.chat.turns import learn_guard
 from puna.errors import TemplateError
 from puna.service.catalog import Model
 from puna.types import Conversation, SpecialTokens
 from puna.worker import sandbox_jobs
-from puna.worker.sandbox import Sandbox
+from puna.worker.sandbox import SandboxClient
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _REMEMBERED_RESULTS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Binding:
+class BoundTemplate:
     """A template together with a vocabulary."""
 
     template: Template
@@ -44,7 +44,7 @@ class Binding:
 
 class Templating:
     def __init__(self, hang_timeout: float) -> None:
-        self._sandbox = Sandbox(hang_timeout)
+        self._sandbox = SandboxClient(hang_timeout)
         self._results: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def close(self) -> None:
@@ -53,26 +53,28 @@ class Templating:
     async def check_syntax(self, template: Template) -> None:
         await self._run(template, partial(sandbox_jobs.compile_template, template))
 
-    async def inspect(self, template: Template) -> Traits:
-        async def work() -> Traits:
+    async def inspect(self, template: Template) -> TemplateTraits:
+        async def work() -> TemplateTraits:
             try:
                 return await self._sample(template, inspection.inspect)
             except TemplateError as error:
-                return Traits(fault=str(error), is_provisional=isinstance(error, OverrunError))
+                return TemplateTraits(
+                    fault=str(error), is_provisional=isinstance(error, OverrunError)
+                )
 
         if self._provisional_fault(template):
             del self._results[template]
         return await self._once(template, work)
 
-    async def choices(self, model: Model) -> Choices:
-        async def inspect(template: Template) -> Traits:
+    async def choices(self, model: Model) -> TemplateChoices:
+        async def inspect(template: Template) -> TemplateTraits:
             traits = await self.inspect(template)
             if traits.is_provisional:
                 self._results.pop(model.stored.digest, None)
             return traits
 
-        async def work() -> Choices:
-            choices = await choice.choose(
+        async def work() -> TemplateChoices:
+            choices = await choice.choose_template(
                 written=model.recipe.template,
                 built_in=model.header.chat_template,
                 renderer=model.recipe.config.get("renderer") or "",
@@ -84,8 +86,8 @@ class Templating:
 
         return await self._once(model.stored.digest, work)
 
-    async def bind(self, template: Template, model: Model, special: SpecialTokens) -> Binding:
-        async def work() -> Binding:
+    async def bind(self, template: Template, model: Model, special: SpecialTokens) -> BoundTemplate:
+        async def work() -> BoundTemplate:
             if fault := self._provisional_fault(template):  # This request has just waited for it.
                 del self._results[template]
                 raise OverrunError(fault)
@@ -108,7 +110,7 @@ class Templating:
             except RunawayError as error:
                 return _unusable(template, error)
             tokens = special.control | special.added
-            return Binding(
+            return BoundTemplate(
                 template,
                 Markers(special.bos, special.eos, guard),
                 closer,
@@ -119,21 +121,30 @@ class Templating:
             )
 
         try:
-            binding, recipe = await self._once((template, model.weights), work), model.recipe
+            bound_template, recipe = await self._once((template, model.weights), work), model.recipe
         except OverrunError as error:  # It is caught out here so as not to be remembered.
             return _unusable(template, error)
         own = {("system", recipe.system), *((each.role, each.content) for each in recipe.messages)}
-        return replace(binding, own_texts=frozenset(pair for pair in own if pair[1]))
+        return replace(bound_template, own_texts=frozenset(pair for pair in own if pair[1]))
 
     async def render(
-        self, binding: Binding, conversation: Conversation, adapt: Adapter | None = None
+        self,
+        bound_template: BoundTemplate,
+        conversation: Conversation,
+        adapt: ConversationEdit | None = None,
     ) -> Rendered:
-        if binding.fault:
-            raise TemplateError(binding.fault)
-        if binding.own_texts:
-            conversation = _trusting(binding.own_texts, conversation)
-        work = partial(sandbox_jobs.render, binding.template, conversation, binding.markers, adapt)
-        return await self._run(binding.template, work)
+        if bound_template.fault:
+            raise TemplateError(bound_template.fault)
+        if bound_template.own_texts:
+            conversation = _trusting(bound_template.own_texts, conversation)
+        work = partial(
+            sandbox_jobs.render,
+            bound_template.template,
+            conversation,
+            bound_template.markers,
+            adapt,
+        )
+        return await self._run(bound_template.template, work)
 
     async def _sample(self, template: Template, study: Callable[[Template], Result]) -> Result:
         return await self._run(template, partial(sandbox_jobs.sample, template, study))
@@ -147,8 +158,8 @@ class Templating:
     def _provisional_fault(self, template: Template) -> str:
         """Why its last inspection failed, if the next one may not."""
         task = self._results.get(template)
-        traits: Traits = (
-            task.result() if task and task.done() and not task.exception() else Traits()
+        traits: TemplateTraits = (
+            task.result() if task and task.done() and not task.exception() else TemplateTraits()
         )
         return traits.fault if traits.is_provisional else ""
 
@@ -163,8 +174,10 @@ class Templating:
         return result
 
 
-def _unusable(template: Template, error: TemplateError) -> Binding:
-    return Binding(template, Markers(), None, frozenset(), (), ReplyFormat(), fault=str(error))
+def _unusable(template: Template, error: TemplateError) -> BoundTemplate:
+    return BoundTemplate(
+        template, Markers(), None, frozenset(), (), ReplyFormat(), fault=str(error)
+    )
 
 
 def _trusting(own_texts: frozenset[tuple[str, str]], conversation: Conversation) -> Conversation:

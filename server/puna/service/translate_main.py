@@ -4,10 +4,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from puna.disk.drafts import remove_abandoned_drafts
+from puna.disk.drafts import remove_abandoned_files
 from puna.disk.space import writing_in
 from puna.errors import ModelFileError
-from puna.store.dialects import PROJECTOR_SUFFIX, find_dialect
+from puna.store.dialects import PROJECTOR_SUFFIX
+from puna.store.dialects.families import find_ollama_layout
 from puna.store.dialects.writing import write_translation
 from puna.store.gguf_header import read_header
 from puna.store.stamps import Stamp
@@ -19,12 +20,12 @@ def _translate(source: Path, destination: Path) -> None:
     with writing_in(folder), FileLock(folder / "lock"):  # another server may share PUNA_HOME
         if destination.exists():
             return
-        remove_abandoned_drafts(folder)
+        remove_abandoned_files(folder)
         for outdated in folder.glob(f"*{destination.suffix}"):
             outdated.unlink()
         stamp, header = Stamp.of(source), read_header(source)
-        dialect = find_dialect(header)
-        translation = dialect.translation if dialect else None
+        ollama_layout = find_ollama_layout(header)
+        translation = ollama_layout.translation if ollama_layout else None
         if translation and destination.suffix == PROJECTOR_SUFFIX:
             translation = translation.projector
         if translation:

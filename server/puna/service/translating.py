@@ -17,7 +17,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from puna.disk.drafts import remove_abandoned_drafts
+from puna.disk.drafts import remove_abandoned_files
 from puna.disk.scratch import large_scratch_in
 from puna.disk.space import writing_in
 from puna.errors import PunaError
@@ -71,7 +71,7 @@ class Translator:
     def tidy(self) -> None:
         """Remove translations whose source is gone, and what a kill left. Blocks on the disk."""
         for folder in self._folder.glob("*"):
-            remove_abandoned_drafts(folder)
+            remove_abandoned_files(folder)
             link = folder / _LINK
             if link.is_symlink() and not link.exists():
                 log.info("removing the translation of %s, which is gone", link.readlink())
@@ -107,7 +107,7 @@ class Translator:
 
 
 @contextlib.asynccontextmanager
-async def passing_translation(
+async def temporary_translation(
     name: str, source: Path, store_root: Path, suffix: str = ".gguf"
 ) -> AsyncIterator[Path]:
     """A translation to make a model from, which goes when the block ends."""

@@ -23,12 +23,12 @@ async def receive_blob(store: Store, digest: str, chunks: AsyncIterator[bytes], 
 
 
 async def _write(store: Store, digest: str, chunks: AsyncIterator[bytes]) -> None:
-    with store.blobs.draft() as draft:
+    with store.blobs.atomic_file() as atomic_file:
         async for chunk in chunks:
-            await asyncio.to_thread(draft.write, chunk)
-        if draft.digest != digest:
-            raise BadRequestError(f"digest mismatch: expected {digest}, got {draft.digest}")
-        await asyncio.to_thread(store.publish, draft)
+            await asyncio.to_thread(atomic_file.write, chunk)
+        if atomic_file.digest != digest:
+            raise BadRequestError(f"digest mismatch: expected {digest}, got {atomic_file.digest}")
+        await asyncio.to_thread(store.publish, atomic_file)
 
 
 async def _drain(chunks: AsyncIterator[bytes]) -> None:

@@ -10,14 +10,14 @@ from typing import Literal
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.options import merge_options
 from puna.service.catalog import Model
-from puna.service.prompts import PromptBuilder, write_script
-from puna.service.requests import Request
+from puna.service.prompts import PromptBuilder, resolve_chat_input
+from puna.service.requests import GenerateRequest
 from puna.service.templating import Templating
 from puna.snapshots.blocks import digest
 from puna.snapshots.shelf import VARIANT
 from puna.store.modelfile.contents import with_plain_newlines
 from puna.types import Conversation, Delta, Generation, Message, Progress
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
 Role = Literal["system", "user", "raw"]
 
@@ -25,7 +25,7 @@ _PROGRESS_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Prefix:
+class PromptPrefix:
     """What is saved for one spelling of a text."""
 
     tokens: list[int]  # with one more than is reused, as a prompt's last token is always computed
@@ -47,11 +47,11 @@ class Warmer:
     """The caller holds a lease on the worker. A vocabulary alone is enough for planning."""
 
     model: Model
-    worker: Worker
+    worker: WorkerClient
     templating: Templating
     num_ctx: int
 
-    async def plan(self, text: str, role: Role) -> list[Prefix]:
+    async def plan(self, text: str, role: Role) -> list[PromptPrefix]:
         """The text with plain line breaks, then any other spelling that a client may send."""
         plain = with_plain_newlines(text)
         prefixes = [await self.prefix(plain, role)]
@@ -64,7 +64,7 @@ class Warmer:
                     prefixes.append(other)
         return prefixes
 
-    async def prefix(self, text: str, role: Role) -> Prefix:
+    async def prefix(self, text: str, role: Role) -> PromptPrefix:
         # What two questions have in common is the text, with all that the template puts before it.
         tokens = await self._encode(text, role)
         length = _common_length(tokens, await self._encode(text, role, "\n?"))
@@ -76,10 +76,10 @@ class Warmer:
             for ending in ("", "\r\n"):
                 trimmed = await self._encode(text.rstrip() + ending, role)
                 trimmed_length = min(trimmed_length, _common_length(tokens, trimmed))
-        return Prefix(tokens[: length + 1], trimmed_length)
+        return PromptPrefix(tokens[: length + 1], trimmed_length)
 
     async def compute(
-        self, prefix: Prefix, chunk_limit: int | None = None
+        self, prefix: PromptPrefix, chunk_limit: int | None = None
     ) -> AsyncGenerator[Progress]:
         for tokens in prefix.prompts:
             generation = Generation(
@@ -96,7 +96,7 @@ class Warmer:
                         yield Progress("reading", total=prefix.length, completed=done)
         yield Progress("reading", total=prefix.length, completed=prefix.length)
 
-    async def keep(self, prefix: Prefix, *, pin: bool, is_variant: bool = False) -> None:
+    async def keep(self, prefix: PromptPrefix, *, pin: bool, is_variant: bool = False) -> None:
         """Wait until it is on disk. Raises PunaError if it is neither there nor on its way."""
         for tokens in reversed(prefix.prompts):
             label = VARIANT if is_variant and tokens == prefix.tokens else ""
@@ -104,31 +104,33 @@ class Warmer:
                 tokens, self.model.adapters, pin=self._label(tokens) if pin else label
             )
 
-    def labels(self, prefixes: list[Prefix]) -> tuple[str, ...]:
+    def labels(self, prefixes: list[PromptPrefix]) -> tuple[str, ...]:
         """Those that `keep` gives to the markers of a pin. The first is that of the whole text."""
         return tuple(self._label(each) for prefix in prefixes for each in reversed(prefix.prompts))
 
     def _label(self, tokens: list[int]) -> str:
         weights, adapters = self.worker.load.weights, [each.digest for each in self.model.adapters]
-        sight = weights.projector and weights.projector.identity
+        vision = weights.projector and weights.projector.identity
         return digest(
-            ascii((weights.identity, weights.overrides, sight, adapters, tokens)).encode()
+            ascii((weights.identity, weights.overrides, vision, adapters, tokens)).encode()
         )
 
     async def _encode(self, text: str, role: Role, question: str = " A") -> list[int]:
         request = asking(self.model.name, text, role, question)
         options = merge_options(self.model.recipe.parameters, {})
-        script = await write_script(request, self.model, self.templating)
+        chat_input = await resolve_chat_input(request, self.model, self.templating)
         builder = PromptBuilder(request, options, self.num_ctx, self.worker, self.templating)
-        return (await builder.build(script, self.model)).tokens
+        return (await builder.build(chat_input, self.model)).tokens
 
     async def _count_computed(self, tokens: list[int]) -> int:
         own = (slot for slot in await self.worker.slots() if slot.prompt_tokens == len(tokens))
         return next((slot.kv_tokens for slot in own), 0)
 
 
-def asking(name: str, text: str, role: Role, question: str = " A") -> Request:
-    request = Request(name, Conversation(()), truncate=False, render_only=True, raw=role == "raw")
+def asking(name: str, text: str, role: Role, question: str = " A") -> GenerateRequest:
+    request = GenerateRequest(
+        name, Conversation(()), truncate=False, render_only=True, raw=role == "raw"
+    )
     messages = [Message("system", text), Message("user", question.strip())]
     if role != "system":
         messages = [Message("user", text.rstrip() + question)]

@@ -4,7 +4,7 @@ A sequence is cut into blocks of `BLOCK_TOKENS`, each named after its tokens, it
 block before it. So a shared prefix is stored once, and a growing chat writes only what is new.
 
 A file is the magic, a checksum of the rest, `_FIELDS`, the model's name, the tokens, and the two
-parts of its `Contents`. Numbers are little-endian.
+parts of its `BlockData`. Numbers are little-endian.
 """
 
 import hashlib
@@ -32,7 +32,7 @@ class DamagedError(Exception):
     pass
 
 
-class Contents(NamedTuple):
+class BlockData(NamedTuple):
     cells: bytearray
     state: bytearray  # the sliding window or recurrent state; empty but in a checkpoint
 
@@ -87,7 +87,7 @@ def block_name(
     return digest((parent + owner).encode() + numbers + tokens)
 
 
-def write_block(file: BinaryIO, block: Block, contents: Contents) -> None:
+def write_block(file: BinaryIO, block: Block, contents: BlockData) -> None:
     parts = (_describe(block), *contents)
     file.write(_MAGIC + _checksum(parts))
     file.writelines(parts)
@@ -129,9 +129,9 @@ def read_block(file: BinaryIO, name: str) -> Block:
     return block
 
 
-def read_contents(file: BinaryIO, name: str) -> Contents:
+def read_contents(file: BinaryIO, name: str) -> BlockData:
     block = read_block(file, name)
-    contents = Contents(bytearray(block.cells_size), bytearray(block.state_size))
+    contents = BlockData(bytearray(block.cells_size), bytearray(block.state_size))
     for part in contents:
         file.readinto(part)  # type: ignore[attr-defined]
     file.seek(len(_MAGIC))

@@ -23,7 +23,7 @@ class Held(Protocol):
 Item = TypeVar("Item", bound=Held)
 
 
-def least_worth_first(items: Iterable[Item], kept: set[str], now: float) -> Iterator[Item]:
+def eviction_order(items: Iterable[Item], kept: set[str], now: float) -> Iterator[Item]:
     """By the time that a byte saves, over the time since its last use.
 
     A block comes only after all that build on it, so those before a `kept` one never come.
@@ -49,7 +49,7 @@ def least_worth_first(items: Iterable[Item], kept: set[str], now: float) -> Iter
 def expired(items: Collection[Item], cutoff: float) -> list[Item]:
     """The blocks that lead neither to a pin nor to a block that was used since `cutoff`."""
     kept = {item.block.name for item in items if item.is_pinned or item.used_at >= cutoff}
-    return list(least_worth_first(items, kept, cutoff))
+    return list(eviction_order(items, kept, cutoff))
 
 
 def expiry_interval(expiry: float) -> float:

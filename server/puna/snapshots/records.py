@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from pydantic import TypeAdapter
 
-from puna.disk.drafts import draft_in, remove_abandoned_drafts
+from puna.disk.drafts import atomic_file_in, remove_abandoned_files
 from puna.errors import PunaError
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Records(Generic[Record]):
 
     def read(self) -> dict[str, Record]:
         """A file that cannot be read is left as it is, and hides only itself."""
-        remove_abandoned_drafts(self._folder)
+        remove_abandoned_files(self._folder)
         records = {}
         for path in self._folder.glob("*.json"):
             try:
@@ -49,9 +49,9 @@ class Records(Generic[Record]):
         for level in (self._folder.parent, self._folder):
             level.mkdir(0o700, parents=True, exist_ok=True)
         path = self._folder / f"{record.id}.json"
-        with draft_in(self._folder) as draft:
-            draft.write(json.dumps(asdict(record)).encode())
-            draft.publish(path)
+        with atomic_file_in(self._folder) as atomic_file:
+            atomic_file.write(json.dumps(asdict(record)).encode())
+            atomic_file.publish(path)
         path.chmod(0o600)
 
     def remove(self, record: Record) -> None:

@@ -18,26 +18,26 @@ from puna.disk.drafts import locked_file, remove_if_abandoned
 from puna.errors import PunaError
 from puna.snapshots.blocks import (
     Block,
-    Contents,
+    BlockData,
     DamagedError,
     digest,
     read_block,
     read_contents,
     write_block,
 )
-from puna.snapshots.eviction import LOW_WATER, expired, least_worth_first
+from puna.snapshots.eviction import LOW_WATER, eviction_order, expired
 
 # This label keeps nothing. It marks a second spelling of a warmed text, which is listed only once.
 VARIANT = "variant"
 
 _FORMAT = "v2"
-_BLOCK, _PIN, _DRAFT = ".kv", ".pin", ".tmp"
+_BLOCK, _PIN, _PARTIAL = ".kv", ".pin", ".tmp"
 _LEFT_FREE_BYTES = 2**30  # of the disk, or a fiftieth of a small one
 _FRESH_SECONDS = 1
 
 
 @dataclass(slots=True)
-class Shelved:
+class StoredBlock:
     path: Path
     block: Block
     used_at: float
@@ -48,13 +48,13 @@ class Shelved:
         return bool(self.labels - {VARIANT})
 
 
-class Shelf:
+class DiskStore:
     """For one thread, but for `read`."""
 
     def __init__(self, home: Path, report: Callable[[str], None]) -> None:
         self._root = home / "cache" / _FORMAT
         self._report = report
-        self._entries: dict[Path, Shelved] = {}
+        self._entries: dict[Path, StoredBlock] = {}
         self._fresh_until = 0.0
         self._folder_times: dict[Path, int] = {}  # as of the last scan, or change of our own
 
@@ -65,7 +65,7 @@ class Shelf:
         """Of the weights that have files here, as `weights_prefix` gives them."""
         return {path.parent.name.partition("-")[0] + "-" for path in _files(self._root)}
 
-    def scan(self) -> list[Shelved]:
+    def scan(self) -> list[StoredBlock]:
         """Every block of every model. Removes what is damaged, or was left half written."""
         started = time.monotonic()
         self._folder_times = _folder_times(self._root)
@@ -78,7 +78,7 @@ class Shelf:
                     entry.used_at = path.stat().st_mtime
                     entry.labels = frozenset(labels.get(path, ()))
                     self._entries[path] = entry
-                elif path.suffix == _DRAFT:
+                elif path.suffix == _PARTIAL:
                     remove_if_abandoned(path)
                 elif path.suffix == _PIN and not _block_of(path).exists():
                     path.unlink()
@@ -86,7 +86,7 @@ class Shelf:
         self._fresh_until = now + max(_FRESH_SECONDS, 20 * (now - started))
         return list(self._entries.values())
 
-    def read(self, folder: Path, name: str) -> Contents | None:
+    def read(self, folder: Path, name: str) -> BlockData | None:
         path = folder / f"{name}{_BLOCK}"
         try:
             with path.open("rb") as file:
@@ -99,18 +99,18 @@ class Shelf:
             self._report(f"a saved prompt cannot be read, so it is computed again: {error}")
         return None
 
-    def write(self, folder: Path, block: Block, contents: Contents) -> None:
+    def write(self, folder: Path, block: Block, contents: BlockData) -> None:
         for level in (self._root.parent, self._root, folder):
             level.mkdir(0o700, parents=True, exist_ok=True)
         disk = shutil.disk_usage(folder)
         if disk.free - block.size < min(_LEFT_FREE_BYTES, disk.total // 50):
             raise OSError(errno.ENOSPC, f"the disk of {self._root.parent} is nearly full")
         path = folder / f"{block.name}{_BLOCK}"
-        with locked_file(folder, "{}" + _DRAFT, 0o600) as (draft, file):
+        with locked_file(folder, "{}" + _PARTIAL, 0o600) as (atomic_file, file):
             write_block(file, block, contents)
             file.flush()  # and no fsync: what a power cut tears fails its checksum
-            draft.replace(path)
-        self._entries[path] = Shelved(path, block, time.time())
+            atomic_file.replace(path)
+        self._entries[path] = StoredBlock(path, block, time.time())
         self._note_change(folder)
 
     def touch(self, folder: Path, names: Iterable[str]) -> list[str]:
@@ -143,7 +143,7 @@ class Shelf:
             for marker in self._root.glob(f"*/*.{label}{_PIN}"):
                 marker.unlink(missing_ok=True)
 
-    def expire(self, expiry: float) -> list[Shelved]:
+    def expire(self, expiry: float) -> list[StoredBlock]:
         """Remove what is not pinned and has had no use for so many seconds. Gives the rest."""
         for entry in expired(self.scan(), time.time() - expiry):
             self.remove(entry.path.parent, entry.block.name)
@@ -168,7 +168,7 @@ class Shelf:
             return True, []
         pinned = {entry.block.name for entry in entries if entry.is_pinned}
         victims = []
-        for entry in least_worth_first(entries, pinned | {kept}, time.time()):
+        for entry in eviction_order(entries, pinned | {kept}, time.time()):
             victims.append(entry)
             total -= entry.block.size
             if total <= limit * LOW_WATER:
@@ -201,10 +201,10 @@ class Shelf:
         with suppress(OSError):
             self._folder_times[folder] = folder.stat().st_mtime_ns
 
-    def _examine(self, path: Path) -> Shelved | None:
+    def _examine(self, path: Path) -> StoredBlock | None:
         try:
             with path.open("rb") as file:
-                return Shelved(path, read_block(file, path.stem), 0)
+                return StoredBlock(path, read_block(file, path.stem), 0)
         except DamagedError as error:
             self._discard(path, error)
             return None

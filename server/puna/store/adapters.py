@@ -3,7 +3,7 @@
 import math
 
 from puna.errors import ModelFileError
-from puna.store.dialects import find_dialect
+from puna.store.dialects.families import find_ollama_layout
 from puna.store.gguf_header import Header, Tensor
 
 _HALVES = (".lora_a", ".lora_b")
@@ -79,10 +79,10 @@ def _padded(shape: Shape) -> Shape:
 
 def _as_loaded(model: Header) -> tuple[str, dict[str, Shape]]:
     """The architecture and the tensors that llama.cpp sees, which a translation may change."""
-    dialect = find_dialect(model)
-    if not (dialect and dialect.translation):
+    ollama_layout = find_ollama_layout(model)
+    if not (ollama_layout and ollama_layout.translation):
         return model.architecture, {tensor.name: tensor.shape for tensor in model.tensors}
-    plan = dialect.translation.plan(model)
+    plan = ollama_layout.translation.plan(model)
     renamed = plan.metadata["general.architecture"]
     architecture = renamed if isinstance(renamed, str) else model.architecture
     return architecture, {piece.name: piece.shape for piece in plan.tensors}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from puna.disk.drafts import Draft, draft_in, remove_abandoned_drafts
+from puna.disk.drafts import AtomicFile, atomic_file_in, remove_abandoned_files
 from puna.disk.space import require_free_space, writing_in
 from puna.errors import BadRequestError
 from puna.store.strays import Strays
@@ -39,25 +39,25 @@ class Blobs:
         require_free_space(self._folder, size, job)
 
     @contextmanager
-    def draft(self) -> Iterator[Draft]:
-        with writing_in(self._folder), draft_in(self._folder) as draft:
-            yield draft
+    def atomic_file(self) -> Iterator[AtomicFile]:
+        with writing_in(self._folder), atomic_file_in(self._folder) as atomic_file:
+            yield atomic_file
 
-    def remove_abandoned_drafts(self) -> None:
-        remove_abandoned_drafts(self._folder)
+    def remove_abandoned_files(self) -> None:
+        remove_abandoned_files(self._folder)
 
-    def publish(self, draft: Draft) -> None:
-        if self.has(draft.digest):
-            self.strays.postpone(draft.digest)
+    def publish(self, atomic_file: AtomicFile) -> None:
+        if self.has(atomic_file.digest):
+            self.strays.postpone(atomic_file.digest)
         else:
-            self.strays.note(draft.digest)
-        draft.publish(self.path(draft.digest))
+            self.strays.note(atomic_file.digest)
+        atomic_file.publish(self.path(atomic_file.digest))
 
     def add(self, data: bytes) -> str:
-        with self.draft() as draft:
-            draft.write(data)
-            self.publish(draft)
-            return draft.digest
+        with self.atomic_file() as atomic_file:
+            atomic_file.write(data)
+            self.publish(atomic_file)
+            return atomic_file.digest
 
     def adopt(self, source: Path, digest: str) -> None:
         """Moves in a file that is known to have this digest."""
@@ -69,6 +69,6 @@ class Blobs:
             except OSError as error:
                 if error.errno != errno.EXDEV:  # the folder is a link to another disk
                     raise
-                with source.open("rb") as file, self.draft() as draft:
-                    shutil.copyfileobj(file, draft, 2**20)
-                    self.publish(draft)
+                with source.open("rb") as file, self.atomic_file() as atomic_file:
+                    shutil.copyfileobj(file, atomic_file, 2**20)
+                    self.publish(atomic_file)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Config = dict[str, Any]
 
 
-class Folders:
+class ModelDirs:
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
         # For each first part: its digest, and its config or what is wrong with it.

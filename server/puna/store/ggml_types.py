@@ -42,7 +42,7 @@ TENSOR_TYPES = {
 }
 
 # The values of general.file_type.
-FILE_TYPES = {
+FILE_TYPE_NAMES = {
     0: "F32",
     1: "F16",
     2: "Q4_0",

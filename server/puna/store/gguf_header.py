@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from puna.errors import ModelFileError
-from puna.store.ggml_types import FILE_TYPES, TENSOR_TYPES
+from puna.store.ggml_types import FILE_TYPE_NAMES, TENSOR_TYPES
 
 STRING, ARRAY = 8, 9
 USUAL_ALIGNMENT = 32
@@ -57,7 +57,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class HeaderContents:
     """What a header lists."""
 
     metadata: dict[str, Any]
@@ -70,7 +70,7 @@ class Contents:
 
     @property
     def file_type(self) -> str:
-        return FILE_TYPES.get(self.integer("general.file_type", -1), "unknown")
+        return FILE_TYPE_NAMES.get(self.integer("general.file_type", -1), "unknown")
 
     @property
     def parameter_count(self) -> int:
@@ -120,7 +120,7 @@ class Contents:
 
 
 @dataclass(frozen=True, slots=True)
-class Header(Contents):
+class Header(HeaderContents):
     path: Path
     data_start: int  # in the file; tensors' offsets count from here
     spans: dict[str, range]  # where each key's type and value lie in the file
@@ -150,7 +150,7 @@ class Header(Contents):
 def read_header(path: Path) -> Header:
     """Raises ModelFileError, with a message that reads on from the file's name."""
     with _opened(path) as reader:
-        contents = Contents({}, [])
+        contents = HeaderContents({}, [])
         spans = _fill(contents, reader)
         alignment = contents.integer("general.alignment", USUAL_ALIGNMENT)
         if alignment <= 0 or alignment.bit_count() != 1:
@@ -162,16 +162,16 @@ def read_header(path: Path) -> Header:
         return Header(contents.metadata, contents.tensors, path, start, spans)
 
 
-def read_start(file: BinaryIO, size: int) -> Contents:
+def read_start(file: BinaryIO, size: int) -> HeaderContents:
     """As much of a header as the first `size` bytes of a file hold, which may be nothing."""
-    contents, reader = Contents({}, []), _Reader(file)
+    contents, reader = HeaderContents({}, []), _Reader(file)
     reader.size = min(reader.size, size)
     with suppress(ModelFileError, struct.error, OverflowError):
         _fill(contents, reader)
     return contents
 
 
-def _fill(contents: Contents, reader: "_Reader") -> dict[str, range]:
+def _fill(contents: HeaderContents, reader: "_Reader") -> dict[str, range]:
     magic = reader.take(4)
     if magic in _OLD_MAGICS:
         raise ModelFileError("is in the old GGML format; get a GGUF of this model")

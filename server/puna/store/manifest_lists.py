@@ -21,7 +21,7 @@ _OLD_RUNNER = "ggml"
 
 
 @dataclass(frozen=True, slots=True)
-class Variant:
+class ManifestVariant:
     runner: str
     digest: str  # of its manifest
     data: bytes | None  # None if the manifest is a blob that has not been read, or is not here
@@ -31,7 +31,7 @@ class Variant:
         return Manifest.parse(self.data or b"")
 
 
-def parse_list(data: bytes) -> list[Variant] | None:
+def parse_list(data: bytes) -> list[ManifestVariant] | None:
     """The best first. None if this is not a list."""
     document = json.loads(data)
     if document.get("mediaType") != LIST_TYPE:
@@ -42,14 +42,14 @@ def parse_list(data: bytes) -> list[Variant] | None:
     return sorted(variants, key=lambda each: (*_RUNNERS, each.runner).index(each.runner))
 
 
-def variants_of(data: bytes, blobs: Blobs) -> list[Variant]:
+def variants_of(data: bytes, blobs: Blobs) -> list[ManifestVariant]:
     """The best first. A plain manifest is its own only variant."""
     if (listed := parse_list(data)) is None:
-        return [Variant("", digest_of(data), data)]
+        return [ManifestVariant("", digest_of(data), data)]
     return [replace(each, data=each.data or _read(each.digest, blobs)) for each in listed]
 
 
-def choose(variants: list[Variant], blobs: Blobs) -> Variant:
+def choose_variant(variants: list[ManifestVariant], blobs: Blobs) -> ManifestVariant:
     """The best that is whole, or else the best that is known. A pull fetches only one."""
     known = [each for each in variants if each.data]
     if not known:
@@ -58,7 +58,7 @@ def choose(variants: list[Variant], blobs: Blobs) -> Variant:
     return next(whole, known[0])
 
 
-def is_whole(variant: Variant, blobs: Blobs) -> bool:
+def is_whole(variant: ManifestVariant, blobs: Blobs) -> bool:
     return bool(variant.data) and all(map(blobs.has, variant.manifest.runnable.digests))
 
 
@@ -83,7 +83,7 @@ def stand_in(data: bytes, blobs: Blobs) -> bytes:
     """What Ollama 0.24 is shown of a list: one variant, and layers that keep the other blobs."""
     variants = variants_of(data, blobs)
     oldest_first = sorted(variants, key=lambda each: each.runner != _OLD_RUNNER)
-    manifest = choose(oldest_first, blobs).manifest.runnable
+    manifest = choose_variant(oldest_first, blobs).manifest.runnable
     kinds = {digest_of(data): LIST_TYPE} | {each.digest: MANIFEST_TYPE for each in variants}
     kept = [
         Layer(kinds.get(digest, KEPT), digest, blobs.path(digest).stat().st_size)
@@ -93,12 +93,12 @@ def stand_in(data: bytes, blobs: Blobs) -> bytes:
     return replace(manifest, layers=manifest.layers + kept).serialize()
 
 
-def _variant(entry: dict[str, Any]) -> Variant:
+def _variant(entry: dict[str, Any]) -> ManifestVariant:
     runner = str(entry.get("runner") or "").strip().lower()
     if entry.get("digest") and not entry.get("layers"):
-        return Variant(runner, parse_digest(entry["digest"]), None)
+        return ManifestVariant(runner, parse_digest(entry["digest"]), None)
     data = compact_json(entry)
-    return Variant(runner, digest_of(data), data)
+    return ManifestVariant(runner, digest_of(data), data)
 
 
 def _read(digest: str, blobs: Blobs) -> bytes | None:

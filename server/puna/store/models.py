@@ -10,13 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from puna.disk.drafts import Draft
+from puna.disk.drafts import AtomicFile
 from puna.disk.space import writing_in
 from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.claims import Claims
-from puna.store.folders import Folders
-from puna.store.manifest_lists import choose, needed_by, parse_list, stand_in, variants_of
+from puna.store.folders import ModelDirs
+from puna.store.manifest_lists import choose_variant, needed_by, parse_list, stand_in, variants_of
 from puna.store.manifests import (
     UNREADABLE,
     WEIGHTS_PATH,
@@ -32,7 +32,7 @@ from puna.store.pruning import Pruner
 from puna.store.shelf import remove_entry
 from puna.store.splits import parts_of
 from puna.store.stamps import Stamp, Stamped, digest_in_place
-from puna.store.trees import Trees
+from puna.store.trees import ManifestDirs
 
 __all__ = ["Store", "StoredModel"]
 
@@ -43,12 +43,12 @@ _DELETE_SECONDS = 0.25  # from another program's finding a blob unused to its re
 
 
 class Store:
-    """A name that no manifest has may be that of a file in `folders`."""
+    """A name that no manifest has may be that of a file in `model_dirs`."""
 
-    def __init__(self, root: Path, folders: Folders | None = None) -> None:
+    def __init__(self, root: Path, model_dirs: ModelDirs | None = None) -> None:
         self.blobs = Blobs(root / "blobs")
-        self._trees = Trees(root)
-        self._folders = folders
+        self._trees = ManifestDirs(root)
+        self._model_dirs = model_dirs
         self._root = root
         self._claims = Claims()
         self._pruner = Pruner(self._trees, self.blobs, self._claims)
@@ -60,7 +60,7 @@ class Store:
         while path := self._find(name):
             with suppress(NotFoundError):  # it has just been deleted, or moved to the other tree
                 return self._read(path)
-        if self._folders and (model := self._folders.find(name)):
+        if self._model_dirs and (model := self._model_dirs.find(name)):
             return replace(model, stamps=model.stamps + rivals)
         raise _not_found(name)
 
@@ -76,8 +76,8 @@ class Store:
                 log.warning("%s", error)
         self._listed = listed
         models = [each.value for each in listed.values()]
-        if self._folders:
-            models += self._folders.list(taken={name.folded for name in names})
+        if self._model_dirs:
+            models += self._model_dirs.list(taken={name.folded for name in names})
         return sorted(models, key=lambda model: -model.modified_at)
 
     def takes_lists(self) -> bool:
@@ -90,7 +90,7 @@ class Store:
             self._pruner.needs()
         except PunaError:
             return False
-        return not self._folders or self._folders.can_be_listed()
+        return not self._model_dirs or self._model_dirs.can_be_listed()
 
     def write(self, name: ModelName, recipe: Recipe) -> None:
         with self._locked():
@@ -112,7 +112,7 @@ class Store:
     def write_manifest(self, name: ModelName, data: bytes) -> None:
         """Install a pulled manifest byte for byte. Its blobs, or one variant's, must be here."""
         try:
-            digests = choose(variants_of(data, self.blobs), self.blobs).manifest.digests
+            digests = choose_variant(variants_of(data, self.blobs), self.blobs).manifest.digests
         except UNREADABLE as error:
             raise BadRequestError(f"the manifest of '{name}' is invalid ({error!r})") from error
         with self._locked():
@@ -152,11 +152,11 @@ class Store:
                 self.blobs.strays.postpone(digest)
             return is_here
 
-    def publish(self, draft: Draft) -> None:
+    def publish(self, atomic_file: AtomicFile) -> None:
         """Make a blob of an upload, and claim it."""
         with self._locked():
-            self._claims.add(draft.digest)
-        self.blobs.publish(draft)
+            self._claims.add(atomic_file.digest)
+        self.blobs.publish(atomic_file)
 
     def adopt(self, path: Path, digest: str) -> None:
         """Make a blob of a file by moving it, and claim it."""
@@ -171,9 +171,9 @@ class Store:
 
     def tidy(self) -> None:
         """Remove what killed writers left, and the blobs that no model came for."""
-        self.blobs.remove_abandoned_drafts()
-        self._trees.old.remove_abandoned_drafts()
-        self._trees.new.remove_abandoned_drafts()
+        self.blobs.remove_abandoned_files()
+        self._trees.old.remove_abandoned_files()
+        self._trees.new.remove_abandoned_files()
         if self.blobs.strays.overdue():
             with self._locked():
                 self._pruner.prune(self.blobs.strays.overdue())
@@ -205,7 +205,7 @@ class Store:
                     return self._read(rival.path)
             try:
                 variants = variants_of(read_small(path), self.blobs)
-                variant = choose(variants, self.blobs)
+                variant = choose_variant(variants, self.blobs)
                 manifest = variant.manifest.runnable
                 recipe = read_recipe(manifest, self.blobs)
                 break
@@ -226,7 +226,7 @@ class Store:
 
     def _with_files_in_place(self, model: StoredModel, first: Path) -> StoredModel:
         # A manifest may come from a registry, and must not open just any file of this machine.
-        if not (self._folders and self._folders.holds(first)):
+        if not (self._model_dirs and self._model_dirs.holds(first)):
             raise PunaError(
                 f"model '{model.name}' is made of {first}, which is outside PUNA_MODEL_DIRS; "
                 "add its folder there"
@@ -250,7 +250,9 @@ class Store:
                 f"invalid model name: its host has over {_LONGEST_FILE_NAME} characters"
             )
         try:
-            digests = choose(variants_of(data, self.blobs), self.blobs).manifest.runnable.digests
+            digests = choose_variant(
+                variants_of(data, self.blobs), self.blobs
+            ).manifest.runnable.digests
             self._require(sorted(digests), remedy)
             list_blob = self.blobs.add(data) if parse_list(data) else None
             plain = stand_in(data, self.blobs) if list_blob else data

@@ -11,13 +11,13 @@ from puna.store.claims import Claims
 from puna.store.manifest_lists import needed_by
 from puna.store.manifests import UNREADABLE, read_small
 from puna.store.shelf import remove_entry
-from puna.store.trees import Trees
+from puna.store.trees import ManifestDirs
 
 log = logging.getLogger(__name__)
 
 
 class Pruner:
-    def __init__(self, trees: Trees, blobs: Blobs, claims: Claims) -> None:
+    def __init__(self, trees: ManifestDirs, blobs: Blobs, claims: Claims) -> None:
         self._trees = trees
         self._blobs = blobs
         self._claims = claims

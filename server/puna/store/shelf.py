@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from puna.disk.drafts import draft_in, remove_abandoned_drafts
+from puna.disk.drafts import atomic_file_in, remove_abandoned_files
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _DEPTH = 4
 _TRIES = 5
 
 
-class Shelf:
+class ManifestDir:
     """A link that leads nowhere counts as a file: it is a name whose manifest cannot be read."""
 
     def __init__(self, root: Path) -> None:
@@ -47,9 +47,9 @@ class Shelf:
         # Each of Ollama's deletes removes all empty folders, even those just made for this name.
         for tries_left in reversed(range(_TRIES)):
             try:
-                with draft_in(self.root) as draft:
-                    draft.write(manifest)
-                    draft.publish(path)
+                with atomic_file_in(self.root) as atomic_file:
+                    atomic_file.write(manifest)
+                    atomic_file.publish(path)
                     return
             except FileNotFoundError:
                 if not tries_left:
@@ -57,18 +57,18 @@ class Shelf:
 
     def link(self, path: Path, blob: Path) -> None:
         """As Ollama does, this makes a copy where the file system has no links."""
-        draft = self.root / ".puna-link"
-        draft.unlink(missing_ok=True)
+        atomic_file = self.root / ".puna-link"
+        atomic_file.unlink(missing_ok=True)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft.symlink_to(os.path.relpath(blob.resolve(), path.parent.resolve()))
-            draft.replace(path)
+            atomic_file.symlink_to(os.path.relpath(blob.resolve(), path.parent.resolve()))
+            atomic_file.replace(path)
         except OSError:
-            draft.unlink(missing_ok=True)
+            atomic_file.unlink(missing_ok=True)
             self.put(path, blob.read_bytes())
 
-    def remove_abandoned_drafts(self) -> None:
-        remove_abandoned_drafts(self.root)
+    def remove_abandoned_files(self) -> None:
+        remove_abandoned_files(self.root)
 
 
 def remove_entry(path: Path) -> None:

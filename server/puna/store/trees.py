@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from puna.store.names import DEFAULT_HOST, ModelName
-from puna.store.shelf import Shelf
+from puna.store.shelf import ManifestDir
 
 _OLD, _NEW = "manifests", "manifests-v2"
 _NEW_DEFAULT_HOST = "ollama.com"
@@ -19,10 +19,10 @@ _KNOWN_FOLDERS = (_OLD, _NEW, "blobs", "metadata")
 _DIGEST = re.compile(rb'"digest"\s*:\s*"sha256[:-]')
 
 
-class Trees:
+class ManifestDirs:
     def __init__(self, root: Path) -> None:
         self._root = root
-        self.old, self.new = Shelf(root / _OLD), Shelf(root / _NEW)
+        self.old, self.new = ManifestDir(root / _OLD), ManifestDir(root / _NEW)
 
     @property
     def has_new(self) -> bool:

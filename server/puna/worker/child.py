@@ -17,7 +17,7 @@ import psutil
 from puna.tracing import Trace
 from puna.worker.channel import LENGTH, frame
 from puna.worker.child_log import ChildLog
-from puna.worker.effort import Effort
+from puna.worker.effort import ProcessActivity
 from puna.worker.lifeline import Lifeline
 from puna.worker.link import ANSWERS_PER_TURN, Link
 
@@ -121,11 +121,11 @@ class Child(Link, asyncio.Protocol):
     async def _kill_if_late(self, seconds: float) -> None:
         """Sooner if it has stopped working."""
         with contextlib.suppress(psutil.Error):
-            effort = Effort(self.pid) if self.pid else None
+            activity = ProcessActivity(self.pid) if self.pid else None
             for _ in range(math.ceil(seconds / _FROZEN_SECONDS)):
                 if (await asyncio.wait([self.life], timeout=_FROZEN_SECONDS))[0]:
                     return
-                if not (effort and effort.has_gone_on(_FROZEN_SECONDS)):
+                if not (activity and activity.has_gone_on(_FROZEN_SECONDS)):
                     break
             log.warning("%s did not exit in time, and was killed", self.label)
             self.stop(self._stop_reason)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
+class UploadedCheckpoint:
     files: dict[str, Path]  # a blob for each name that the client gave
 
 
@@ -34,7 +34,7 @@ class NextFiles:
     needs_copy: bool = False  # of the weights, before they are quantised
 
 
-RawWeights = Checkpoint | HubCheckpoint | GgufParts
+RawWeights = UploadedCheckpoint | HubCheckpoint | GgufParts
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ _LEAST_SHARE_OF_A_CORE = 0.02  # more than its other threads take to answer for 
 _HELD_UP = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) if psutil.LINUX else ()
 
 
-class Effort:
+class ProcessActivity:
     """Raises psutil.Error once the process is gone."""
 
     def __init__(self, pid: int) -> None:

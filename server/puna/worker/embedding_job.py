@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from puna.engine.embedding.inputs import Pairs, Texts
-from puna.engine.embedding.packing import Input, Piece
+from puna.engine.embedding.inputs import PairInputs, TextInputs
+from puna.engine.embedding.packing import EmbedInput, InputChunk
 from puna.errors import BadRequestError
-from puna.llama.embedding_context import Vectors as Rows
+from puna.llama.embedding_context import VectorRows
 from puna.worker.embedding_messages import Embed, Embedded, Vectors
 
 _MESSAGE_BYTES = 2**16  # each wakes the front, which takes a core from the compute threads
 
 
 class EmbeddingJob:
-    def __init__(self, request: Embed, texts: Texts, pairs: Pairs) -> None:
+    def __init__(self, request: Embed, texts: TextInputs, pairs: PairInputs) -> None:
         self.request = request
-        self.inputs: list[Input] = []
+        self.inputs: list[EmbedInput] = []
         self.tokens = self.computed_tokens = 0
         if request.query is None:
             self._unread = texts.read(request.inputs, request.most_tokens, request.input_name)
@@ -31,7 +31,7 @@ class EmbeddingJob:
     def is_done(self) -> bool:
         return self._answered == len(self.request.inputs)
 
-    def name_of(self, each: Input) -> str:
+    def name_of(self, each: EmbedInput) -> str:
         name = self.request.input_name.format(each.index)
         return name if self.request.query is None else f"{name} with the query"
 
@@ -46,7 +46,7 @@ class EmbeddingJob:
         self.inputs.append(each)
         self.tokens += len(each.tokens)
 
-    def record(self, piece: Piece, row: Rows) -> Vectors | None:
+    def record(self, piece: InputChunk, row: VectorRows) -> Vectors | None:
         """Gives the vectors so far, when there are enough for a message or no more will come."""
         self.computed_tokens += piece.end - piece.start
         if not piece.is_last:
@@ -62,7 +62,7 @@ class EmbeddingJob:
     def summary(self) -> Embedded:
         return Embedded(self.tokens, [each.index for each in self.inputs if each.is_cut])
 
-    def _finished(self, row: Rows) -> bytes:
+    def _finished(self, row: VectorRows) -> bytes:
         vector = row[: self.request.dimensions].astype(np.float64)  # whose squares cannot overflow
         if self.request.normalise:
             vector /= np.linalg.norm(vector) or 1

@@ -13,14 +13,14 @@ from typing import NoReturn
 
 import numpy as np
 
-from puna.engine.embedding.inputs import Pairs, Texts
-from puna.engine.embedding.packing import LONG_SEQUENCE, Packer, Piece
+from puna.engine.embedding.inputs import PairInputs, TextInputs
+from puna.engine.embedding.packing import LONG_SEQUENCE, InputChunk, Packer
 from puna.errors import PunaError
 from puna.llama.base_context import ComputeError
-from puna.llama.embedding_context import Vectors
-from puna.llama.model import Model
+from puna.llama.embedding_context import VectorRows
+from puna.llama.model import LlamaModel
 from puna.sizes import Footprint
-from puna.types import Demand, SlotState
+from puna.types import KvDemand, SlotState
 from puna.worker.channel import Answer, Cancel, Parent, as_puna_error
 from puna.worker.embedding_job import EmbeddingJob
 from puna.worker.embedding_messages import Embed
@@ -41,9 +41,14 @@ _CPU_BATCH_TOKENS = 256
 _READING_SECONDS = 0.02  # between two batches
 
 
-class EmbeddingLoop:
+class EmbedRunner:
     def __init__(
-        self, parent: Parent, load_id: int, load: Load, model: Model, grant: Callable[[Demand], int]
+        self,
+        parent: Parent,
+        load_id: int,
+        load: Load,
+        model: LlamaModel,
+        grant: Callable[[KvDemand], int],
     ) -> None:
         setup = load.engine
         assert setup
@@ -51,8 +56,8 @@ class EmbeddingLoop:
         self._parent, self._load_id, self._grant = parent, load_id, grant
         self._context = context = open_embedding_context(model, load.weights, setup)
         self._slots = setup.slots
-        self._texts = Texts(context.model.vocabulary)
-        self._pairs = Pairs(context.model.vocabulary, setup.embedding.rerank_template)
+        self._texts = TextInputs(context.model.vocabulary)
+        self._pairs = PairInputs(context.model.vocabulary, setup.embedding.rerank_template)
         batch_tokens = context.capacity if setup.split else min(_CPU_BATCH_TOKENS, context.capacity)
         self._packer = Packer(batch_tokens, context.sequences, context.chunk_tokens)
         self._jobs: dict[int, EmbeddingJob] = {}
@@ -143,7 +148,7 @@ class EmbeddingLoop:
         if length <= context.capacity:
             return
         try:
-            cells = self._grant(Demand(context.capacity, length, length))
+            cells = self._grant(KvDemand(context.capacity, length, length))
             if cells < length:
                 raise PunaError(
                     f"{job.name_of(longest)} has {length} tokens, and there is memory for "
@@ -154,7 +159,7 @@ class EmbeddingLoop:
         finally:
             self._report_footprint()
 
-    def _compute(self, batch: list[Piece]) -> None:
+    def _compute(self, batch: list[InputChunk]) -> None:
         """A fault can reach every sequence of a batch, so after one each is tried alone."""
         try:
             rows = self._context.compute(batch)
@@ -172,7 +177,7 @@ class EmbeddingLoop:
             return
         self._answer(batch, rows)
 
-    def _answer(self, batch: list[Piece], rows: Vectors) -> None:
+    def _answer(self, batch: list[InputChunk], rows: VectorRows) -> None:
         answers: list[Answer] = []
         for piece, row in zip(batch, rows, strict=True):
             job = self._jobs[piece.job]

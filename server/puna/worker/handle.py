@@ -7,30 +7,30 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from puna.errors import PunaError
-from puna.metrics import count_spent
+from puna.metrics import count_token_use
 from puna.sizes import Footprint, Gpu
 from puna.types import (
     Adapter,
-    Demand,
     Generation,
     Grammar,
     ImageLayout,
+    KvDemand,
     PromptText,
     Shift,
     SlotState,
-    Spent,
+    TokenCounts,
 )
 from puna.worker.channel import as_puna_error
 from puna.worker.embedding_messages import Embed
-from puna.worker.link import Inbox, Link, Share
+from puna.worker.link import Inbox, Link, ReplicaLoad
 from puna.worker.messages import (
     ClearCache,
     CountCells,
     Detokenize,
     EncodePieces,
     EncodePrompt,
-    Grant,
     Keep,
+    KvGrant,
     LayOutImages,
     LimitSnapshots,
     ListSlots,
@@ -48,9 +48,9 @@ _KEEP_POLL_SECONDS = 0.05
 _GPU_PATIENCE = 10  # as what a GPU computes does not show as work of the process
 
 
-class Worker:
+class WorkerClient:
     def __init__(
-        self, child: Link, load: Load, grant: "Callable[[Worker, Demand], Awaitable[int]]"
+        self, child: Link, load: Load, grant: "Callable[[WorkerClient, KvDemand], Awaitable[int]]"
     ) -> None:
         """`child` has listed its devices, and has loaded nothing."""
         self.name = load.name
@@ -58,9 +58,9 @@ class Worker:
         self.footprint = Footprint()
         self.granted_cells = 0  # that the KV cache is moving to
         self.generating = 0  # requests that the engine has, running or queued
-        self.has_served = False  # a request, to its end
+        self.has_finished_a_request = False  # a request, to its end
         self.is_stopped = False  # on purpose, while it was alive
-        self.on_spent: Callable[[Spent], None] = partial(count_spent, load.name)
+        self.on_token_counts: Callable[[TokenCounts], None] = partial(count_token_use, load.name)
         self.child = child
         child.label = f"the worker of {load.name}"
         self._grant = grant
@@ -83,9 +83,9 @@ class Worker:
         return self._outcome
 
     @property
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[ReplicaLoad]:
         """One for each replica. On one machine there is one, whose node has no name."""
-        return self.child.shares or [Share("", self.generating, self.footprint.cells)]
+        return self.child.shares or [ReplicaLoad("", self.generating, self.footprint.cells)]
 
     async def wait_until_loaded(self) -> None:
         await self._has_outcome.wait()
@@ -97,7 +97,7 @@ class Worker:
 
         def complete() -> None:
             self.generating -= 1
-            self.has_served |= inbox.has_succeeded
+            self.has_finished_a_request |= inbox.has_succeeded
             on_complete()
 
         inbox = self.child.open(request)
@@ -184,14 +184,14 @@ class Worker:
             self._outcome = self._outcome or fault
             self._has_outcome.set()
 
-    async def _heed(self, message: Spent | Demand | Footprint) -> None:
+    async def _heed(self, message: TokenCounts | KvDemand | Footprint) -> None:
         match message:
-            case Spent():
-                self.on_spent(message)
-            case Demand():
+            case TokenCounts():
+                self.on_token_counts(message)
+            case KvDemand():
                 self.child.patience = math.inf  # it is the one that waits
                 self.granted_cells = await self._grant(self, message)
-                self.child.tell(Grant(self.granted_cells))
+                self.child.tell(KvGrant(self.granted_cells))
             case Footprint():
                 if message.cells != self.footprint.cells:
                     log.info("%s: the KV cache now holds %d tokens", self.name, message.cells)

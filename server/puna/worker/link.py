@@ -18,7 +18,7 @@ ANSWERS_PER_TURN = 128
 
 
 @dataclass(frozen=True, slots=True)
-class Share:
+class ReplicaLoad:
     """What one replica has of a model's work."""
 
     node: str
@@ -109,7 +109,7 @@ class Link(ABC):
         return None
 
     @property
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[ReplicaLoad]:
         """Empty unless it has replicas."""
         return []
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from puna.engine.cache.disk import Disk, report
+from puna.engine.cache.disk import DiskTier, report
 from puna.engine.cache.snapshots import Snapshots
 from puna.errors import BadRequestError, PunaError
 from puna.llama.context import Context
@@ -14,8 +14,8 @@ from puna.llama.devices import list_gpus, measure_gpu
 from puna.llama.embedding_context import EmbeddingContext
 from puna.llama.log import start_backend
 from puna.llama.measuring import dry_needs
-from puna.llama.model import Model
-from puna.sizes import Gpu, Needs
+from puna.llama.model import LlamaModel
+from puna.sizes import Gpu, MemoryNeeds
 from puna.snapshots.blocks import digest
 from puna.worker.channel import Parent
 from puna.worker.messages import (
@@ -52,8 +52,8 @@ def measure_gpus(request: MeasureGpus) -> list[Gpu]:
     return [measure_gpu(name) for name in request.names]
 
 
-def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = False) -> Model:
-    return Model(
+def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = False) -> LlamaModel:
+    return LlamaModel(
         weights.path,
         vocabulary_only=setup is None,
         overrides=dict(weights.overrides),
@@ -63,7 +63,7 @@ def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = Fa
     )
 
 
-def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, ...]]:
+def open_context(model: LlamaModel, setup: EngineSetup) -> tuple[Context, tuple[str, ...]]:
     """With a warning if its KV cache is not of the type that was asked for."""
     if not model.can_generate:
         raise BadRequestError("encoder and diffusion models cannot generate text in Puna")
@@ -89,7 +89,9 @@ def open_context(model: Model, setup: EngineSetup) -> tuple[Context, tuple[str, 
     return of_type(), (warning,)
 
 
-def open_embedding_context(model: Model, weights: Weights, setup: EngineSetup) -> EmbeddingContext:
+def open_embedding_context(
+    model: LlamaModel, weights: Weights, setup: EngineSetup
+) -> EmbeddingContext:
     assert setup.embedding
     if weights.is_embedding_apart and not model.can_generate:
         raise BadRequestError("T5 and diffusion models cannot embed in Puna")
@@ -111,12 +113,14 @@ def open_embedding_context(model: Model, weights: Weights, setup: EngineSetup) -
 
 def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
     # llama.cpp would load a snapshot of any model of the same shape, so the key tells them apart.
-    sight = (weights.projector.identity,) if weights.projector else ()
-    key = digest(ascii((weights.identity, weights.overrides, context.describe(), *sight)).encode())
+    vision = (weights.projector.identity,) if weights.projector else ()
+    key = digest(ascii((weights.identity, weights.overrides, context.describe(), *vision)).encode())
     if not context.model.can_be_saved:
         report("this architecture's KV cache cannot be saved, so prompts last only in their slots")
         return Snapshots(key, 0, None, setup.expiry)
-    disk = Disk(setup.home, weights.identity, key, setup.disk_bytes) if setup.disk_bytes else None
+    disk = (
+        DiskTier(setup.home, weights.identity, key, setup.disk_bytes) if setup.disk_bytes else None
+    )
     return Snapshots(key, setup.ram_bytes, disk, setup.expiry)
 
 
@@ -125,7 +129,7 @@ def _list_devices(request: ListDevices) -> Devices:
     return Devices(tuple(list_gpus()), fault)
 
 
-def _dry_load(request: DryLoad) -> Needs:
+def _dry_load(request: DryLoad) -> MemoryNeeds:
     with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
         if request.engine.embedding:
             with closing(open_embedding_context(model, request.weights, request.engine)) as pooling:

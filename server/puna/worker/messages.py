@@ -32,7 +32,7 @@ class Weights:
     is_embedding_apart: bool = False  # a model that generates embeds in a second worker
 
     @property
-    def unstretched(self) -> "Weights":
+    def without_rope_overrides(self) -> "Weights":
         """Without what the RoPE options changed."""
         kept = tuple(override for override in self.overrides if ".rope." not in override[0])
         return replace(self, overrides=kept)
@@ -83,7 +83,7 @@ class MeasureGpus:
 
 @dataclass(frozen=True, slots=True)
 class DryLoad:
-    """Answered with `Needs`. Only before a `Load`."""
+    """Answered with `MemoryNeeds`. Only before a `Load`."""
 
     weights: Weights
     engine: EngineSetup
@@ -91,7 +91,7 @@ class DryLoad:
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """It stays open: `Loaded`, then each `Demand`, and the `Footprint` that follows from it."""
+    """It stays open: `Loaded`, then each `KvDemand`, and the `Footprint` that follows from it."""
 
     name: str
     weights: Weights
@@ -107,8 +107,8 @@ class Loaded:
 
 
 @dataclass(frozen=True, slots=True)
-class Grant:
-    """The answer to a `Demand`: how many cells the cache may have."""
+class KvGrant:
+    """The answer to a `KvDemand`: how many cells the cache may have."""
 
     cells: int
 

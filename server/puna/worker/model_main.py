@@ -13,17 +13,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from puna.engine.images import Patch
+from puna.engine.images import PlacedTile
 from puna.engine.loop import Engine
 from puna.engine.outputs import Events
-from puna.engine.reply import Reply
+from puna.engine.reply import Sequence
 from puna.errors import PunaError
 from puna.llama.measuring import footprint
 from puna.llama.pulse import has_beaten
 from puna.sizes import Footprint
-from puna.types import ContextFull, Delta, Demand, Generation, Shift
+from puna.types import ContextFull, Delta, Generation, KvDemand, Shift
 from puna.worker.channel import Cancel, Parent, as_puna_error, print_fault
-from puna.worker.embedding_loop import EmbeddingLoop
+from puna.worker.embedding_loop import EmbedRunner
 from puna.worker.grammars import Grammars
 from puna.worker.loading import (
     measure_gpus,
@@ -35,8 +35,8 @@ from puna.worker.loading import (
 from puna.worker.messages import (
     ClearCache,
     CountCells,
-    Grant,
     Keep,
+    KvGrant,
     LimitSnapshots,
     ListSlots,
     Load,
@@ -45,12 +45,12 @@ from puna.worker.messages import (
     Ping,
     Retire,
 )
-from puna.worker.scoring import Host, Scoring
+from puna.worker.scoring import Host, ScoreRunner
 from puna.worker.scoring_messages import ScoringRequest
-from puna.worker.texts import TextRequest, Texts
-from puna.worker.vision import Eyes
+from puna.worker.texts import Preprocessor, TextRequest
+from puna.worker.vision import VisionEncoder
 
-MemoryRequest = Grant | MeasureGpus | LimitSnapshots | CountCells
+MemoryRequest = KvGrant | MeasureGpus | LimitSnapshots | CountCells
 EngineRequest = Generation | Shift | Cancel | ListSlots | Keep | ClearCache | Ping | Retire
 Request = EngineRequest | MemoryRequest | TextRequest | ScoringRequest
 
@@ -63,8 +63,8 @@ class ModelWorker:
         self._grants: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._may_have_grown = False
         self._is_stepping = False
-        self._eyes = Eyes()
-        self._embedder: EmbeddingLoop | None = None
+        self._vision_encoder = VisionEncoder()
+        self._embed_runner: EmbedRunner | None = None
         # Started before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
 
@@ -77,8 +77,8 @@ class ModelWorker:
             return
         gc.freeze()  # a full collection would otherwise walk every import between two tokens
         self._parent.send([(self._load_id, loaded, False)])
-        if self._embedder:
-            self._embedder.run()
+        if self._embed_runner:
+            self._embed_runner.run()
         self._parent.limit_backlog()
         self._is_stepping, delay = bool(self._load.engine), None
         while True:
@@ -91,16 +91,18 @@ class ModelWorker:
         model = open_model(load.weights, load.engine)
         vocabulary = self._vocabulary = model.vocabulary
         self._grammars = Grammars(vocabulary)
-        self._texts = Texts(self._parent, vocabulary, self._grammars, self._eyes)
+        self._preprocessor = Preprocessor(
+            self._parent, vocabulary, self._grammars, self._vision_encoder
+        )
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
         if not load.engine:
             return Loaded(vocabulary.special, added_bos, Footprint())
         if load.engine.embedding:
-            loop = EmbeddingLoop(self._parent, self._load_id, load, model, self._ask_for_cells)
-            self._embedder = loop
+            loop = EmbedRunner(self._parent, self._load_id, load, model, self._ask_for_cells)
+            self._embed_runner = loop
             return Loaded(vocabulary.special, added_bos, loop.footprint())
         self._context, warnings = open_context(model, load.engine)
-        warnings += self._eyes.open(load.weights.projector, model, load.engine)
+        warnings += self._vision_encoder.open(load.weights.projector, model, load.engine)
         self._engine = Engine(
             self._context,
             open_snapshots(self._context, load.weights, load.engine.cache),
@@ -109,24 +111,28 @@ class ModelWorker:
             grant=self._ask_for_cells,
         )
         later, grant, report = self._for_the_loop.put, self._ask_for_cells, self._report_footprint
-        self._scoring = Scoring(
+        self._score_runner = ScoreRunner(
             Host(self._parent, load.engine, self._context, later, grant, report)
         )
         return Loaded(vocabulary.special, added_bos, self._footprint(), warnings)
 
     def _footprint(self) -> Footprint:
-        return footprint(self._context, [*self._eyes.buffers, *self._scoring.buffers])
+        return footprint(
+            self._context, [*self._vision_encoder.buffers, *self._score_runner.buffers]
+        )
 
     def _report_footprint(self) -> None:
         self._parent.send([(self._load_id, self._footprint(), False)])
 
-    def _submit(self, reply: Reply, patches: list[Patch]) -> None:
-        self._engine.submit(reply, patches)
-        self._may_have_grown |= bool(reply.job.adapters)
+    def _submit(self, sequence: Sequence, placed_tiles: list[PlacedTile]) -> None:
+        self._engine.submit(sequence, placed_tiles)
+        self._may_have_grown |= bool(sequence.job.adapters)
 
     def _cancel(self, request_id: int) -> None:
-        if spent := self._engine.cancel(request_id):  # nobody listens under its own id any more
-            self._parent.send([(self._load_id, spent, False)])
+        if token_counts := self._engine.cancel(
+            request_id
+        ):  # nobody listens under its own id any more
+            self._parent.send([(self._load_id, token_counts, False)])
 
     def _work(self) -> float | None:
         """Take a step, if there is one. Gives the seconds that it may then wait for a request."""
@@ -137,7 +143,7 @@ class ModelWorker:
             if self._may_have_grown:
                 self._may_have_grown = False
                 self._report_footprint()
-        delay = self._engine.cache.tend()
+        delay = self._engine.cache.save_some()
         if delay is None:
             delay = self._engine.cache.snapshots.expire()
         return 0 if self._engine.scheduler.has_work else delay
@@ -150,7 +156,7 @@ class ModelWorker:
         answers = [(id_, each, not isinstance(each, Delta | ContextFull)) for id_, each in events]
         self._parent.send(answers)
 
-    def _ask_for_cells(self, demand: Demand) -> int:
+    def _ask_for_cells(self, demand: KvDemand) -> int:
         self._parent.send([(self._load_id, demand, False)])
         self._may_have_grown = True
         return self._grants.get()
@@ -165,7 +171,7 @@ class ModelWorker:
             try:
                 if isinstance(request, Ping) and has_beaten():
                     self._parent.send([(request_id, None, True)])
-                elif not (self._embedder and self._embedder.take(request_id, request)):
+                elif not (self._embed_runner and self._embed_runner.take(request_id, request)):
                     self._dispatch(request_id, request)
             except Exception as error:
                 self._parent.send([(request_id, as_puna_error(error), True)])
@@ -174,19 +180,21 @@ class ModelWorker:
         match request:
             case Generation():
                 matcher = self._grammars.matcher(request.grammar) if request.grammar else None
-                reply = Reply(request_id, request, self._vocabulary, matcher)
-                patches = self._eyes.patches(request.images)
-                self._for_the_loop.put(partial(self._submit, reply, patches))
+                sequence = Sequence(request_id, request, self._vocabulary, matcher)
+                placed_tiles = self._vision_encoder.placed_tiles(request.images)
+                self._for_the_loop.put(partial(self._submit, sequence, placed_tiles))
             case Shift():
-                shift = partial(self._engine.shift, request, self._eyes.patches(request.images))
+                shift = partial(
+                    self._engine.shift, request, self._vision_encoder.placed_tiles(request.images)
+                )
                 self._for_the_loop.put(partial(self._parent.answer, request_id, shift))
             case Cancel():
                 if self._load.engine and request_id != self._load_id:
                     self._for_the_loop.put(partial(self._cancel, request_id))
-            case Grant() | MeasureGpus() | LimitSnapshots() | CountCells():
+            case KvGrant() | MeasureGpus() | LimitSnapshots() | CountCells():
                 self._dispatch_memory(request_id, request)
             case ScoringRequest():
-                self._scoring.dispatch(request_id, request)
+                self._score_runner.dispatch(request_id, request)
             case ListSlots():
                 self._parent.answer(request_id, self._engine.scheduler.slot_states)
             case Keep():
@@ -203,7 +211,7 @@ class ModelWorker:
                 self._grants.put(0)  # the loop may be waiting for an answer that will not come
                 self._for_the_loop.put(self._retire)
             case _:
-                self._texts.dispatch(request_id, request)
+                self._preprocessor.dispatch(request_id, request)
 
     def _pong(self, request_id: int) -> None:
         answer = partial(self._parent.answer, request_id, lambda: None)
@@ -214,7 +222,7 @@ class ModelWorker:
 
     def _dispatch_memory(self, request_id: int, request: MemoryRequest) -> None:
         match request:
-            case Grant():
+            case KvGrant():
                 self._grants.put(request.cells)
             case MeasureGpus():  # here, as the loop is waiting for the grant that depends on it
                 self._parent.answer(request_id, partial(measure_gpus, request))
@@ -222,7 +230,7 @@ class ModelWorker:
                 limit = self._engine.cache.snapshots.limit_ram
                 self._for_the_loop.put(partial(limit, request.headroom))
             case CountCells():
-                self._parent.answer(request_id, lambda: self._engine.scheduler.ledger.used)
+                self._parent.answer(request_id, lambda: self._engine.scheduler.kv_slots.used)
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ _ABANDONED_SECONDS = 1
 _PATIENCE_SECONDS = 0.25
 
 
-class Sandbox:
+class SandboxClient:
     def __init__(self, hang_timeout: float) -> None:
         self._hang_timeout = hang_timeout
         self._children: set[Child] = set()

@@ -6,8 +6,8 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from puna.chat import rendering
-from puna.chat.limits import LEAST_SECONDS, Limits, OverrunError
-from puna.chat.rendering import Adapter, Markers, Rendered
+from puna.chat.limits import LEAST_SECONDS, OverrunError, RenderLimits
+from puna.chat.rendering import ConversationEdit, Markers, Rendered
 from puna.chat.templates import Template
 from puna.types import Conversation
 
@@ -30,11 +30,11 @@ def sample(template: Template, study: Callable[[Template], Result]) -> Result:
 
 
 def render(
-    template: Template, conversation: Conversation, markers: Markers, adapt: Adapter | None
+    template: Template, conversation: Conversation, markers: Markers, adapt: ConversationEdit | None
 ) -> Rendered:
     compile_template(template)
     work = rendering.prepare(template, conversation, markers, adapt)
-    return _within(Limits.of(conversation).seconds, work)
+    return _within(RenderLimits.of(conversation).seconds, work)
 
 
 class _OutOfTime(BaseException):

@@ -14,8 +14,8 @@ from puna.llama.measuring import footprint
 from puna.llama.scorer import Scorer
 from puna.llama.vocabulary import Vocabulary
 from puna.llama.windows import windows_of_tokens
-from puna.scores import SCORING_CELLS, Assignment
-from puna.types import Demand
+from puna.scores import SCORING_CELLS, ScoringTask
+from puna.types import KvDemand
 from puna.worker.channel import Parent
 from puna.worker.loading import open_context
 from puna.worker.messages import EngineSetup
@@ -68,11 +68,11 @@ class Host:
     setup: EngineSetup
     context: Context  # the engine's
     on_the_loop: Callable[[Callable[[], None]], None]
-    grant: Callable[[Demand], int]
+    grant: Callable[[KvDemand], int]
     report_footprint: Callable[[], None]
 
 
-class Scoring:
+class ScoreRunner:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._scorers: dict[int, Scorer] = {}
@@ -120,7 +120,7 @@ class Scoring:
         if self._scorers.pop(key, None):
             self._endings.pop(key).close()
 
-    def _affordable_setup(self, assignment: Assignment) -> EngineSetup:
+    def _affordable_setup(self, assignment: ScoringTask) -> EngineSetup:
         """The usual one, or where memory is short, one chunk at a time in narrow batches."""
         length = assignment.length
         usual = min(max(1, SCORING_CELLS // length), _BATCH_SIZE // _NARROWEST)
@@ -142,7 +142,7 @@ class Scoring:
         per_cell = own.ram_growth_per_cell + sum(share.growth_per_cell for share in own.gpus)
         logits = 2 * self._logit_bytes(setup.outputs)  # as computed, and as given out
         cells = own.cells + setup.cells + (logits // per_cell if per_cell else 0)
-        return self._host.grant(Demand(own.cells, cells, cells)) >= cells
+        return self._host.grant(KvDemand(own.cells, cells, cells)) >= cells
 
     def _logit_bytes(self, outputs: int) -> int:
         size: int = self._host.context.model.vocabulary.size

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from puna.scores import Assignment
+from puna.scores import ScoringTask
 from puna.types import Adapter
 
 
@@ -29,7 +29,7 @@ class ScoringRequest:
 
 @dataclass(frozen=True, slots=True)
 class StartScoring(ScoringRequest):
-    assignment: Assignment
+    assignment: ScoringTask
     adapters: tuple[Adapter, ...]
     threads: int  # 0 for the usual number
 

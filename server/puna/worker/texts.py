@@ -12,7 +12,7 @@ from puna.worker.grammars import Grammars
 from puna.worker.messages import Detokenize, EncodePieces, EncodePrompt, LayOutImages, Tokenize
 from puna.worker.scoring import write_tokens
 from puna.worker.scoring_messages import WriteTokens
-from puna.worker.vision import Eyes
+from puna.worker.vision import VisionEncoder
 
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
@@ -22,14 +22,18 @@ TextRequest = (
 )
 
 
-class Texts:
+class Preprocessor:
     def __init__(
-        self, parent: Parent, vocabulary: Vocabulary, grammars: Grammars, eyes: Eyes
+        self,
+        parent: Parent,
+        vocabulary: Vocabulary,
+        grammars: Grammars,
+        vision_encoder: VisionEncoder,
     ) -> None:
         self._parent = parent
         self._vocabulary = vocabulary
         self._grammars = grammars
-        self._eyes = eyes
+        self._vision_encoder = vision_encoder
         self._pool = ThreadPoolExecutor(2)
         self._compilers = ThreadPoolExecutor(2)  # apart, as a grammar can take seconds
 
@@ -43,8 +47,8 @@ class Texts:
             case EncodePieces():
                 self._pool.submit(self._parent.answer, request_id, partial(self._pieces, request))
             case LayOutImages():
-                lay_out = partial(self._eyes.lay_out, request.files)
-                self._eyes.thread.submit(self._parent.answer, request_id, lay_out)
+                lay_out = partial(self._vision_encoder.lay_out, request.files)
+                self._vision_encoder.thread.submit(self._parent.answer, request_id, lay_out)
             case Tokenize():
                 self._answer(request_id, len(request.text), partial(self._tokenize, request))
             case Detokenize():

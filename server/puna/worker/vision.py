@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from puna.engine.images import Patch, Vision
+from puna.engine.images import ImagePreprocessor, PlacedTile
 from puna.errors import BadRequestError, PunaError
 from puna.images import blaming_image
 from puna.llama.log import Buffer
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.types import ImageLayout, PlacedImage
 from puna.worker.messages import EngineSetup, ProjectorFile
 
 
-class Eyes:
+class VisionEncoder:
     """A model whose projector cannot be loaded still reads text."""
 
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1)  # one, as a decoded image may take 250 MB
         self.buffers: list[Buffer] = []
-        self._vision: Vision | None = None
+        self._vision: ImagePreprocessor | None = None
         self._lack = "the model has no vision projector"
 
-    def open(self, file: ProjectorFile | None, model: Model, setup: EngineSetup) -> tuple[str, ...]:
+    def open(
+        self, file: ProjectorFile | None, model: LlamaModel, setup: EngineSetup
+    ) -> tuple[str, ...]:
         """Gives warnings."""
         if not file:
             return ()
@@ -34,7 +36,10 @@ class Eyes:
         except PunaError as error:
             self._lack = f"the model's projector could not be loaded: {error}"
             return (f"Images are refused, because {self._lack}",)
-        self._vision, self.buffers = Vision(projector, setup.batch_size), projector.buffers
+        self._vision, self.buffers = (
+            ImagePreprocessor(projector, setup.batch_size),
+            projector.buffers,
+        )
         if not projector.token_limit:
             return ()
         return (
@@ -49,10 +54,10 @@ class Eyes:
                 layouts.append(vision.lay_out(data))
         return layouts
 
-    def patches(self, images: Sequence[PlacedImage]) -> list[Patch]:
-        return self._require_vision().patches(images) if images else []
+    def placed_tiles(self, images: Sequence[PlacedImage]) -> list[PlacedTile]:
+        return self._require_vision().placed_tiles(images) if images else []
 
-    def _require_vision(self) -> Vision:
+    def _require_vision(self) -> ImagePreprocessor:
         if not self._vision:
             raise BadRequestError(f"images: {self._lack}")
         return self._vision

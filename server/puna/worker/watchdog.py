@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 
 from puna.errors import WorkerDiedError
-from puna.worker.effort import Effort
+from puna.worker.effort import ProcessActivity
 from puna.worker.link import Link
 
 log = logging.getLogger(__name__)
@@ -41,16 +41,16 @@ async def _watch(child: Link, ping: object, seconds: float) -> None:
 
 async def _symptom(child: Link, ping: object, seconds: float) -> str:
     """Empty at the first look that finds an answer."""
-    effort, interval = Effort(child.pid) if child.pid else None, seconds / _LOOKS
+    activity, interval = ProcessActivity(child.pid) if child.pid else None, seconds / _LOOKS
     idle_looks = silent_looks = 0.0
     while idle_looks < _LOOKS:
         with child.open(ping) as answers:
             await asyncio.sleep(interval)
-            if answers.is_complete or not effort:
+            if answers.is_complete or not activity:
                 return ""
         silent_looks += math.isfinite(child.patience)
-        if not effort.has_gone_on(interval):
-            idle_looks += 1 if effort.is_stopped else 1 / child.patience
+        if not activity.has_gone_on(interval):
+            idle_looks += 1 if activity.is_stopped else 1 / child.patience
         elif silent_looks < _SPINNING_PATIENCE * _LOOKS:
             idle_looks = 0
         else:

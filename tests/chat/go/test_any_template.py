@@ -6,7 +6,7 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puna.chat.go import GoTemplate
+from puna.chat.go.template import GoTemplate
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, ToolCall
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from puna.chat.go import GoTemplate
+from puna.chat.go.template import GoTemplate
 from puna.errors import TemplateError
 from puna.types import Conversation, Message, ToolCall
 

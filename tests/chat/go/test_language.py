@@ -5,7 +5,8 @@ from datetime import date, timedelta
 
 import pytest
 
-from puna.chat.go import GoTemplate, faults
+from puna.chat.go import faults
+from puna.chat.go.template import GoTemplate
 from puna.errors import TemplateError
 from puna.types import Conversation, Message
 

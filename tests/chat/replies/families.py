@@ -6,7 +6,7 @@ from puna.chat.inspection import find_end_of_turn, inspect
 from puna.chat.rendering import Markers, render, render_as_is
 from puna.chat.replies.learning import learn_format
 from puna.chat.replies.schemas import tools_by_name
-from puna.chat.replies.splitter import Expectation, Splitter
+from puna.chat.replies.splitter import ExpectedOutput, OutputParser
 from puna.chat.templates import Template
 from puna.types import Conversation, Delta, Message, SpecialTokens
 
@@ -155,7 +155,7 @@ def prompt(source, tools=TOOLS, think=None):
 def expecting(source, tools=TOOLS, think=False, **more):
     form = learned(source)
     is_open = bool(form.thinking) and prompt(source, tools, think).endswith(form.thinking.opener)
-    return Expectation(form, tools_by_name(tools), is_open, **more)
+    return ExpectedOutput(form, tools_by_name(tools), is_open, **more)
 
 
 def written(source, answer):
@@ -169,7 +169,7 @@ def written(source, answer):
 
 
 def deltas(expected, pieces):
-    splitter = Splitter(expected)
+    splitter = OutputParser(expected)
     return [part for piece in pieces for part in splitter.feed(Delta(piece))] + splitter.close()
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from puna.chat.replies.grammars import reply_grammar
-from puna.engine.grammar.compiler import Compiler
+from puna.engine.grammar.compiler import GrammarCompiler
 from puna.errors import BadRequestError
 from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from puna.llama.spelling import spell
 from puna.types import Grammar, Message, ToolCall
 from tests.chat.replies.families import (
@@ -52,12 +52,12 @@ def words(tmp_path_factory):
     start_backend()
     path = tmp_path_factory.mktemp("words") / "v.gguf"
     finish_gguf(start_gguf(path, "llama", vocabulary(CLOSERS, ["<|return|>", "<|call|>"])))
-    return Model(path, vocabulary_only=True).vocabulary
+    return LlamaModel(path, vocabulary_only=True).vocabulary
 
 
 @pytest.fixture(scope="module")
 def compiler(words):
-    return Compiler(words)
+    return GrammarCompiler(words)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from puna.chat.replies.splitter import Splitter
+from puna.chat.replies.splitter import OutputParser
 from puna.types import Delta, Logprob, Message, ToolCall
 from tests.chat.replies.families import (
     ALL_QUOTED,
@@ -240,10 +240,10 @@ def test_harmony_has_its_recipient_on_either_side_of_the_channel(header):
 
 
 def test_text_is_held_only_while_it_may_be_a_marker():
-    splitter = Splitter(expecting(JSON))
+    splitter = OutputParser(expecting(JSON))
     texts = [[part.text for part in splitter.feed(Delta(each))] for each in ("a <", "u", "p", " b")]
     assert texts == [["a "], [], ["<up"], [" b"]]
-    [early] = Splitter(expecting(BARE)).feed(Delta('{"answer": '))
+    [early] = OutputParser(expecting(BARE)).feed(Delta('{"answer": '))
     assert early.text == '{"answer": '
 
 
@@ -260,7 +260,7 @@ def test_calls_are_numbered_and_keep_an_id_of_the_models_own_unless_it_is_taken(
 
 
 def test_every_logprob_comes_out_once_and_in_order():
-    splitter, text = Splitter(expecting(JSON)), f"<muse>a</muse>b<use>{BOOK}</use>"
+    splitter, text = OutputParser(expecting(JSON)), f"<muse>a</muse>b<use>{BOOK}</use>"
     fed = [Delta(each, (Logprob(each.encode(), -1),)) for each in text]
     parts = [part for delta in fed for part in splitter.feed(delta)] + splitter.close()
     assert b"".join(entry.piece for part in parts for entry in part.logprobs) == text.encode()

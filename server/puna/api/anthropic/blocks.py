@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from puna.api.images import decode_image
 from puna.api.notices import warn_once
-from puna.api.parts import as_parts, joined, with_tool_names
+from puna.api.parts import as_parts, message_from_parts, with_tool_names
 from puna.errors import BadRequestError
 from puna.types import Message, ToolCall
 from puna.validation import Fields, in_lower_case
@@ -27,18 +27,18 @@ def _as_source(value: object) -> object:
     return {"type": "url", "url": value} if isinstance(value, str) else value
 
 
-class Source(Fields):
+class BlockSource(Fields):
     type: str = ""
     data: str = ""
     url: str = ""
     content: "Blocks" = Field(default_factory=list)
 
 
-class Block(Fields):
+class ContentBlock(Fields):
     type: str
     text: str = ""
     thinking: str = ""
-    source: Annotated[Source, BeforeValidator(_as_source)] | None = None
+    source: Annotated[BlockSource, BeforeValidator(_as_source)] | None = None
     title: str = ""
     context: str = ""
     id: str = ""
@@ -50,17 +50,17 @@ class Block(Fields):
     content: "Blocks" = Field(default_factory=list)
 
 
-Blocks = Annotated[list[Block], BeforeValidator(as_parts)]
+Blocks = Annotated[list[ContentBlock], BeforeValidator(as_parts)]
 
 
-class Turn(Fields):
+class AnthropicMessage(Fields):
     role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(in_lower_case)]
     content: Blocks
 
 
-def messages_of(system: list[Block], turns: list[Turn]) -> tuple[Message, ...]:
+def messages_of(system: list[ContentBlock], turns: list[AnthropicMessage]) -> tuple[Message, ...]:
     parts = _contents(system, "system")
-    opening = joined(
+    opening = message_from_parts(
         "system", (_ATTRIBUTION.sub("", p) if isinstance(p, str) else p for p in parts)
     )
     messages = [opening] if opening.content else []
@@ -73,7 +73,7 @@ def messages_of(system: list[Block], turns: list[Turn]) -> tuple[Message, ...]:
     return with_tool_names(messages)
 
 
-def _messages(role: str, blocks: list[Block], field: str) -> Iterator[Message]:
+def _messages(role: str, blocks: list[ContentBlock], field: str) -> Iterator[Message]:
     """Each tool result is a message of its own, ahead of what else the turn says."""
     results, calls, parts = [], list[ToolCall](), list[str | bytes]()
     for index, block in enumerate(blocks):
@@ -90,30 +90,30 @@ def _messages(role: str, blocks: list[Block], field: str) -> Iterator[Message]:
     yield from results
     if parts or calls or not results:
         thinking = "\n\n".join(block.thinking for block in blocks if block.thinking)
-        yield replace(joined(role, parts), thinking=thinking, tool_calls=tuple(calls))
+        yield replace(message_from_parts(role, parts), thinking=thinking, tool_calls=tuple(calls))
 
 
-def _result(block: Block, field: str) -> Message:
-    message = joined("tool", _contents([*map(_readable, block.content)], field))
+def _result(block: ContentBlock, field: str) -> Message:
+    message = message_from_parts("tool", _contents([*map(_readable, block.content)], field))
     text = f"Error: {message.content}" if block.is_error else message.content
     return replace(message, content=text, tool_call_id=block.tool_use_id)
 
 
-def _readable(block: Block) -> Block:
+def _readable(block: ContentBlock) -> ContentBlock:
     """A result stays in an agent's history, so to refuse it would refuse every later turn."""
     if block.type != "document" or (block.source and block.source.type in _TEXT_SOURCES):
         return block
     warn_once("Puna reads no PDF, so the model is told that a tool's document was left out")
-    return Block(type="text", text="[A document that cannot be read here was left out.]")
+    return ContentBlock(type="text", text="[A document that cannot be read here was left out.]")
 
 
-def _contents(blocks: list[Block], field: str) -> list[str | bytes]:
+def _contents(blocks: list[ContentBlock], field: str) -> list[str | bytes]:
     numbered = enumerate(blocks)
     return [part for index, block in numbered for part in _content(block, f"{field}[{index}]")]
 
 
-def _content(block: Block, field: str) -> list[str | bytes]:
-    source = block.source or Source()
+def _content(block: ContentBlock, field: str) -> list[str | bytes]:
+    source = block.source or BlockSource()
     match block.type, source.type:
         case "text", _:
             return [block.text]

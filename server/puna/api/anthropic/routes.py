@@ -2,9 +2,9 @@
 
 from fastapi import Request, Response
 
-from puna.api.anthropic.transcript import MessageTranscript
+from puna.api.anthropic.transcript import MessageEncoder
 from puna.api.anthropic.wire import CountBody, MessagesBody
-from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.bodies import offload_if_large, read_body, service_of
 from puna.api.cache_owners import owned_request
 from puna.api.events import without_reply
 from puna.api.responses import json_response
@@ -23,11 +23,11 @@ async def create_message(http: Request) -> Response:
     events = service_of(http).generator.reply(request)
     if not body.max_tokens:
         events = without_reply(events)
-    return MessageTranscript(body).respond(events, stream=body.stream)
+    return MessageEncoder(body).respond(events, stream=body.stream)
 
 
 @router.post("/count_tokens")
 async def count_tokens(http: Request) -> Response:
     body = await read_body(http, CountBody)
-    request = await aside_if_large(http, body.to_request)
+    request = await offload_if_large(http, body.to_request)
     return json_response({"input_tokens": await count_prompt(request, service_of(http))})

@@ -3,26 +3,26 @@
 from collections.abc import Iterator
 
 from puna.api.anthropic.wire import MessagesBody
-from puna.api.encoding import Line
-from puna.api.events import Event, Transcript, arguments_text, new_id
+from puna.api.encoding import JsonObject
+from puna.api.events import ReplyEvent, StreamEncoder, arguments_text, new_id
 from puna.service.requests import Done, Started
 from puna.types import ToolCall
 
 # Clients drop thinking that has no signature from their history. Puna checks none.
 _SIGNATURE = "cHVuYQ=="
-_EMPTY_BLOCKS: dict[str, Line] = {
+_EMPTY_BLOCKS: dict[str, JsonObject] = {
     "text": {"type": "text", "text": ""},
     "thinking": {"type": "thinking", "thinking": "", "signature": ""},
 }
 
 
-class MessageTranscript(Transcript[Event]):
+class MessageEncoder(StreamEncoder[ReplyEvent]):
     def __init__(self, body: MessagesBody) -> None:
         self._body = body
-        self._blocks: list[Line] = []
+        self._blocks: list[JsonObject] = []
         self._open_kind = ""  # of the block that comes after those
         self._texts: list[str] = []
-        self._message: Line = {
+        self._message: JsonObject = {
             "id": new_id("msg_"),
             "type": "message",
             "role": "assistant",
@@ -31,7 +31,7 @@ class MessageTranscript(Transcript[Event]):
             "stop_sequence": None,
         }
 
-    def read(self, event: Event) -> Iterator[Line]:
+    def read(self, event: ReplyEvent) -> Iterator[JsonObject]:
         if isinstance(event, Started):
             # What the cache has is not known yet. The last event corrects both numbers.
             self._message["usage"] = _usage(event.prompt_tokens, cached=0, written=0)
@@ -44,13 +44,13 @@ class MessageTranscript(Transcript[Event]):
             for call in event.tool_calls:
                 yield from self._call(call)
 
-    def whole(self) -> Line:
+    def whole(self) -> JsonObject:
         return self._message | {"content": list(self._blocks)}
 
-    def filler(self) -> Line:
+    def filler(self) -> JsonObject:
         return {"type": "ping"}
 
-    def _write(self, kind: str, text: str) -> Iterator[Line]:
+    def _write(self, kind: str, text: str) -> Iterator[JsonObject]:
         if not text:
             return
         if kind != self._open_kind:
@@ -60,7 +60,7 @@ class MessageTranscript(Transcript[Event]):
         self._texts.append(text)
         yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
 
-    def _close(self) -> Iterator[Line]:
+    def _close(self) -> Iterator[JsonObject]:
         if not (kind := self._open_kind):
             return
         block = {"type": kind, kind: "".join(self._texts)}
@@ -71,16 +71,16 @@ class MessageTranscript(Transcript[Event]):
         yield self._event("stop")
         self._blocks.append(block)
 
-    def _call(self, call: ToolCall) -> Iterator[Line]:
+    def _call(self, call: ToolCall) -> Iterator[JsonObject]:
         yield from self._close()
-        block: Line = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+        block: JsonObject = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
         yield self._event("start", content_block=block)
         delta = {"type": "input_json_delta", "partial_json": arguments_text(call)}
         yield self._event("delta", delta=delta)
         yield self._event("stop")
         self._blocks.append(block | {"input": call.arguments})
 
-    def _finish(self, done: Done) -> Iterator[Line]:
+    def _finish(self, done: Done) -> Iterator[JsonObject]:
         assert done.usage
         yield from self._close()
         counts = done.usage
@@ -102,11 +102,11 @@ class MessageTranscript(Transcript[Event]):
         is_asked = done.stop_string and done.stop_string in self._body.stop_sequences
         return "stop_sequence" if is_asked else "end_turn"
 
-    def _event(self, name: str, **fields: object) -> Line:
+    def _event(self, name: str, **fields: object) -> JsonObject:
         return {"type": f"content_block_{name}", "index": len(self._blocks), **fields}
 
 
-def _usage(prompt: int, cached: int, written: int) -> Line:
+def _usage(prompt: int, cached: int, written: int) -> JsonObject:
     """Unlike OpenAI's, `input_tokens` leaves out what came from the cache."""
     return {
         "input_tokens": prompt - cached,

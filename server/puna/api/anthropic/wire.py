@@ -5,19 +5,19 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from puna.api.agents import Body, Effort, think_for
-from puna.api.anthropic.blocks import Blocks, Turn, messages_of
+from puna.api.agents import CompatBody, Effort, think_for
+from puna.api.anthropic.blocks import AnthropicMessage, Blocks, messages_of
 from puna.api.ollama.constraints import schema_grammar
 from puna.api.tools import function_tool, leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS
 from puna.options import Stops
-from puna.service.requests import Request, ToolChoice
+from puna.service.requests import GenerateRequest, ToolChoice
 from puna.types import Conversation
 from puna.validation import Fields, Integer
 
 
-class Tool(Fields):
+class AnthropicTool(Fields):
     type: str = "custom"
     name: str = ""
     description: str = ""
@@ -29,7 +29,7 @@ class Tool(Fields):
         return self.type != "custom" and self.input_schema is None
 
 
-class Choosing(Fields):
+class AnthropicToolChoice(Fields):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -47,33 +47,33 @@ class Choosing(Fields):
                 return ToolChoice(mode, is_parallel=is_parallel)
 
 
-class Thinking(Fields):
+class ThinkingConfig(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Integer | None = Field(None, ge=0)
 
 
-class Format(Fields):
+class OutputFormat(Fields):
     type: Literal["json_schema"]
     shape: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(Fields):
     effort: Effort | None = None
-    format: Format | None = None
+    format: OutputFormat | None = None
 
 
-class CountBody(Body):
+class CountBody(CompatBody):
     """All that makes the prompt."""
 
     system: Blocks = Field(default_factory=list)
-    messages: list[Turn] = Field(min_length=1, max_length=MOST_MESSAGES)
-    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS)
-    tool_choice: Choosing = Field(default_factory=Choosing)
-    thinking: Thinking | None = None
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    tools: list[AnthropicTool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: Format | None = None  # the older place of output_config.format
+    output_format: OutputFormat | None = None  # the older place of output_config.format
 
-    def to_request(self, **options: object) -> Request:
+    def to_request(self, **options: object) -> GenerateRequest:
         self.refuse(
             mcp_servers="Puna connects to no MCP server; offer its tools in tools",
             container="Puna runs no code",

@@ -19,10 +19,10 @@ def _schema(value: object) -> object:
     return None if value == "" else value
 
 
-Format = Annotated[dict[str, Any] | None, BeforeValidator(_schema)]
+OllamaFormat = Annotated[dict[str, Any] | None, BeforeValidator(_schema)]
 
 
-class Limits(Fields):
+class ConstraintFields(Fields):
     """These may also stand in `options`, as some clients let nothing else through."""
 
     grammar: str = ""
@@ -30,13 +30,13 @@ class Limits(Fields):
     thinking_budget: Integer | None = None
     cache_salt: str = ""
 
-    def over(self, options: dict[str, Any]) -> tuple["Limits", dict[str, Any]]:
+    def over(self, options: dict[str, Any]) -> tuple["ConstraintFields", dict[str, Any]]:
         """With those from `options` where the body has none; and the other options."""
-        if not any(key.lower() in _LIMITS for key in options):
+        if not any(key.lower() in _CONSTRAINTS for key in options):
             return self, options
-        own = {name: getattr(self, name) for name in _LIMITS & self.model_fields_set}
-        rest = {k: v for k, v in options.items() if k.lower() not in _LIMITS}
-        return Limits.read(options, within="options").model_copy(update=own), rest
+        own = {name: getattr(self, name) for name in _CONSTRAINTS & self.model_fields_set}
+        rest = {k: v for k, v in options.items() if k.lower() not in _CONSTRAINTS}
+        return ConstraintFields.read(options, within="options").model_copy(update=own), rest
 
     @property
     def most_thinking(self) -> int | None:
@@ -54,7 +54,7 @@ class Limits(Fields):
         return given[0] if given else None
 
 
-_LIMITS = frozenset(Limits.model_fields)
+_CONSTRAINTS = frozenset(ConstraintFields.model_fields)
 
 
 def schema_grammar(schema: dict[str, Any], field: str) -> Grammar:

@@ -4,36 +4,36 @@ import logging
 import math
 from typing import Any
 
-from puna.api.encoding import Line
+from puna.api.encoding import JsonObject
 from puna.api.responses import timestamp, without_empty
-from puna.chat.choice import Choices
+from puna.chat.choice import TemplateChoices
 from puna.errors import ModelFileError
 from puna.service.catalog import Model
 from puna.service.pooling import find_pooling
 from puna.store.blobs import Blobs
 from puna.store.gguf_header import Array, Header, read_header
-from puna.store.manifests import PROJECTOR, WEIGHTS
+from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel
 from puna.store.messages import message_to_json
-from puna.store.modelfile import Modelfile, format_parameters, write_modelfile
-from puna.store.models import StoredModel
+from puna.store.modelfile.contents import Modelfile
+from puna.store.modelfile.writer import format_parameters, write_modelfile
 
 log = logging.getLogger(__name__)
 
 _LEFT_OUT_KEYS = ("general.name", "tokenizer.chat_template")
 
 
-def describe(model: StoredModel) -> Line:
+def describe(model: StoredModel) -> JsonObject:
     name = str(model.name)
     return {"name": name, "model": name, "digest": model.digest, "details": _details(model)}
 
 
-def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> Line:
+def show_model(model: Model, choices: TemplateChoices, blobs: Blobs, verbose: bool) -> JsonObject:
     """With `verbose`, the GGUF's arrays are iterators."""
     recipe, header, choice = model.recipe, model.header, choices.usual
     warnings = choice.warnings(has_system=bool(recipe.system))
     template, origin = choice.template.source, str(choice.template.origin)
     capabilities = ["completion", *sorted(choices.capabilities)]
-    capabilities += ["vision"] if model.sight.projector else []
+    capabilities += ["vision"] if model.vision.projector else []
     if header.is_embedder:
         _, warnings = find_pooling(header)
         template, origin = "{{ .Prompt }}", "none"  # Ollama's words for a text that stays as it is
@@ -64,17 +64,17 @@ def show_model(model: Model, choices: Choices, blobs: Blobs, verbose: bool) -> L
 
 
 def _file_warnings(model: Model) -> list[str]:
-    if not model.dialect:
+    if not model.ollama_layout:
         return model.repairs
-    if not model.dialect.translation:
-        return [model.dialect.refusal]
+    if not model.ollama_layout.translation:
+        return [model.ollama_layout.refusal]
     return [
-        f"This GGUF is in Ollama's own layout for {model.dialect.family}, so Puna runs a "
+        f"This GGUF is in Ollama's own layout for {model.ollama_layout.family}, so Puna runs a "
         f"translated copy of its text model, which it keeps as {model.weights.path}."
     ]
 
 
-def _details(model: StoredModel) -> Line:
+def _details(model: StoredModel) -> JsonObject:
     """A value of another type would make a typed client refuse the whole list."""
     config = model.recipe.config
     families = config.get("model_families")
@@ -93,7 +93,7 @@ def _details(model: StoredModel) -> Line:
     }
 
 
-def _projector_info(model: Model, blobs: Blobs, verbose: bool) -> Line:
+def _projector_info(model: Model, blobs: Blobs, verbose: bool) -> JsonObject:
     layer = model.recipe.file(PROJECTOR)
     try:
         return _model_info(read_header(blobs.path(layer.digest)), verbose) if layer else {}
@@ -123,7 +123,7 @@ def _modelfile(model: Model, blobs: Blobs) -> str:
     )
 
 
-def _model_info(header: Header, verbose: bool) -> Line:
+def _model_info(header: Header, verbose: bool) -> JsonObject:
     def shown(key: str, value: Any) -> Any:
         if isinstance(value, Array):
             return map(shown_item, header.each_item(key)) if verbose else None

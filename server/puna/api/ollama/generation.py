@@ -9,15 +9,15 @@ from fastapi import Response
 
 from puna.api.bodies import read_body, service_of
 from puna.api.cache_owners import owned_request
-from puna.api.encoding import Line, Mapped
+from puna.api.encoding import JsonObject, LazyList
 from puna.api.images import decode_images
 from puna.api.logprobs import logprob_entry
 from puna.api.ollama.constraints import read_tool_choice, schema_grammar
-from puna.api.ollama.wire import ChatBody, Completion, GenerateBody, to_messages
-from puna.api.responses import Framing, Lines, folded, timestamp, without_empty
+from puna.api.ollama.wire import ChatBody, GenerateBody, OllamaBody, to_messages
+from puna.api.responses import Framing, StreamResponse, merge_deltas, timestamp, without_empty
 from puna.api.routing import new_router
 from puna.errors import BadRequestError
-from puna.service.requests import Done, Request, Started
+from puna.service.requests import Done, GenerateRequest, Started
 from puna.types import Conversation, Delta, Logprob, Message, ToolCall
 
 router = new_router()
@@ -35,7 +35,7 @@ async def chat(http: HttpRequest) -> Response:
     return _respond(http, await owned_request(http, body, _chat_request), _message)
 
 
-def _generate_request(body: GenerateBody) -> Request:
+def _generate_request(body: GenerateBody) -> GenerateRequest:
     images = decode_images(body.images, "images")
     if body.raw and (body.system or body.template or body.context or body.suffix):
         raise BadRequestError("raw mode does not support template, system, suffix or context")
@@ -52,31 +52,31 @@ def _generate_request(body: GenerateBody) -> Request:
     )
 
 
-def _chat_request(body: ChatBody) -> Request:
+def _chat_request(body: ChatBody) -> GenerateRequest:
     messages = to_messages(body.messages)
     request = _request(body, Conversation(messages, tuple(body.tools), body.think))
     choice = read_tool_choice(body.tool_choice, is_parallel=body.parallel_tool_calls)
     return replace(request, tool_choice=choice)
 
 
-def _response(delta: Delta) -> Line:
+def _response(delta: Delta) -> JsonObject:
     return {"response": delta.text} | without_empty({"thinking": delta.thinking})
 
 
-def _message(delta: Delta) -> Line:
+def _message(delta: Delta) -> JsonObject:
     parts = {"thinking": delta.thinking, "tool_calls": [_call(each) for each in delta.tool_calls]}
     return {"message": {"role": "assistant", "content": delta.text} | without_empty(parts)}
 
 
-def _call(call: ToolCall) -> Line:
+def _call(call: ToolCall) -> JsonObject:
     function = {"index": call.index, "name": call.name, "arguments": call.arguments}
     return {"id": call.id, "function": function}
 
 
-def _request(body: Completion, conversation: Conversation) -> Request:
+def _request(body: OllamaBody, conversation: Conversation) -> GenerateRequest:
     limits, options = body.over(body.options)
     shape = None if body.format is None else schema_grammar(body.format, "format")
-    return Request(
+    return GenerateRequest(
         body.model,
         conversation,
         options=options,
@@ -94,29 +94,31 @@ def _request(body: Completion, conversation: Conversation) -> Request:
 class _ReplyFraming(Framing):
     """Its filler is a line with no text, such as Ollama itself sends."""
 
-    def __init__(self, line: Callable[[Delta], Line]) -> None:
+    def __init__(self, line: Callable[[Delta], JsonObject]) -> None:
         self._line = line
 
-    def filler(self) -> Line:
+    def filler(self) -> JsonObject:
         return self._line(Delta(""))
 
 
-def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line]) -> Response:
+def _respond(
+    http: HttpRequest, request: GenerateRequest, wrap: Callable[[Delta], JsonObject]
+) -> Response:
     # As in Ollama, an answer that is not a reply is one JSON object even if a stream was asked for.
     stream = request.stream and bool(request.conversation.messages) and not request.render_only
 
-    def line(delta: Delta) -> Line:
+    def line(delta: Delta) -> JsonObject:
         fields = {"model": request.model, "created_at": timestamp()} | wrap(delta)
         if delta.logprobs:
-            fields["logprobs"] = Mapped(_logprob, delta.logprobs)
+            fields["logprobs"] = LazyList(_logprob, delta.logprobs)
         return fields | {"done": False}
 
-    async def lines() -> AsyncGenerator[Line]:
+    async def lines() -> AsyncGenerator[JsonObject]:
         unsent: list[Delta] = []
         async with aclosing(service_of(http).generator.reply(request)) as events:
             async for event in events:
                 if isinstance(event, Done):
-                    yield line(folded(unsent)) | _final_fields(event, request)
+                    yield line(merge_deltas(unsent)) | _final_fields(event, request)
                 elif isinstance(event, Started):
                     continue
                 elif stream:
@@ -124,11 +126,11 @@ def _respond(http: HttpRequest, request: Request, wrap: Callable[[Delta], Line])
                 else:
                     unsent.append(event)
 
-    return Lines(lines(), stream=stream, framing=_ReplyFraming(line))
+    return StreamResponse(lines(), stream=stream, framing=_ReplyFraming(line))
 
 
-def _final_fields(done: Done, request: Request) -> Line:
-    fields: Line = {"done": True}
+def _final_fields(done: Done, request: GenerateRequest) -> JsonObject:
+    fields: JsonObject = {"done": True}
     if done.reason == "render":
         fields["_debug_info"] = {"rendered_template": done.rendered}
     else:
@@ -138,7 +140,7 @@ def _final_fields(done: Done, request: Request) -> Line:
     return fields | (asdict(done.usage) if done.usage else {})
 
 
-def _logprob(entry: Logprob) -> Line:
+def _logprob(entry: Logprob) -> JsonObject:
     fields = logprob_entry(entry)
     if not entry.top:
         del fields["top_logprobs"]

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 
 from puna.api.bodies import read_body, service_of
 from puna.api.ollama.descriptions import describe, show_model
-from puna.api.ollama.wire import CopyBody, Named, ShowBody
+from puna.api.ollama.wire import CopyBody, NamedBody, ShowBody
 from puna.api.responses import json_response, timestamp
 from puna.api.routing import new_router
 from puna.api.spooling import spooled_json_response
@@ -30,16 +30,18 @@ async def tags(request: Request) -> Response:
 
 @router.get("/api/ps")
 async def running(request: Request) -> Response:
-    residents = [each for each in service_of(request).pool.residents if each.worker.is_loaded]
+    loaded_models = [
+        each for each in service_of(request).pool.loaded_models if each.worker.is_loaded
+    ]
     models = [
-        describe(resident.model.stored)
+        describe(loaded_model.model.stored)
         | {
-            "size": resident.worker.footprint.total_bytes,
-            "size_vram": resident.worker.footprint.gpu_bytes,
-            "context_length": resident.num_ctx,
-            "expires_at": timestamp(min(resident.expires_at, time.time() + LONGEST_SECONDS)),
+            "size": loaded_model.worker.footprint.total_bytes,
+            "size_vram": loaded_model.worker.footprint.gpu_bytes,
+            "context_length": loaded_model.num_ctx,
+            "expires_at": timestamp(min(loaded_model.expires_at, time.time() + LONGEST_SECONDS)),
         }
-        for resident in sorted(residents, key=lambda resident: -resident.expires_at)
+        for loaded_model in sorted(loaded_models, key=lambda loaded_model: -loaded_model.expires_at)
     ]
     return json_response({"models": models})
 
@@ -78,6 +80,6 @@ async def copy(request: Request) -> Response:
 
 @router.delete("/api/delete")
 async def delete(request: Request) -> Response:
-    body, service = await read_body(request, Named), service_of(request)
+    body, service = await read_body(request, NamedBody), service_of(request)
     await delete_model(service, body.model)
     return Response()

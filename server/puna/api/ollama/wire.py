@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import BeforeValidator, Field, model_validator
 
 from puna.api.images import decode_images
-from puna.api.ollama.constraints import Format, Limits
+from puna.api.ollama.constraints import ConstraintFields, OllamaFormat
 from puna.durations import parse_duration
 from puna.images import MOST_IMAGES
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
@@ -19,7 +19,7 @@ def _think(value: object) -> object:
     return value
 
 
-class Named(Fields):
+class NamedBody(Fields):
     model: str = ""
     name: str = ""
 
@@ -30,23 +30,23 @@ class Named(Fields):
         return self
 
 
-class Function(Fields):
+class OllamaFunction(Fields):
     name: str = ""
     arguments: dict[str, Any] = Field(default_factory=dict)
     index: Integer = 0
 
 
-class Call(Fields):
+class OllamaToolCall(Fields):
     id: str = ""
-    function: Function
+    function: OllamaFunction
 
 
-class WireMessage(Fields):
+class OllamaMessage(Fields):
     role: str = ""
     content: str = ""
     thinking: str = ""
     images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
-    tool_calls: list[Call] = Field(default_factory=list)
+    tool_calls: list[OllamaToolCall] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
 
@@ -66,17 +66,17 @@ class WireMessage(Fields):
         )
 
 
-def to_messages(messages: list[WireMessage]) -> tuple[Message, ...]:
+def to_messages(messages: list[OllamaMessage]) -> tuple[Message, ...]:
     return tuple(each.to_message(f"messages[{index}]") for index, each in enumerate(messages))
 
 
-class Completion(Named, Limits):
+class OllamaBody(NamedBody, ConstraintFields):
     """What generate and chat have in common."""
 
     stream: bool = True
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
-    format: Format = None
+    format: OllamaFormat = None
     think: Annotated[bool | ThinkLevel | None, BeforeValidator(_think)] = None
     truncate: bool = True
     shift: bool = True
@@ -85,7 +85,7 @@ class Completion(Named, Limits):
     render_only: bool = Field(False, alias="_debug_render_only")
 
 
-class GenerateBody(Completion):
+class GenerateBody(OllamaBody):
     prompt: str = ""
     suffix: str = ""
     system: str = ""
@@ -95,14 +95,14 @@ class GenerateBody(Completion):
     context: list[Integer] = Field(default_factory=list)
 
 
-class ChatBody(Completion):
-    messages: list[WireMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
+class ChatBody(OllamaBody):
+    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
 
-class ShowBody(Named):
+class ShowBody(NamedBody):
     verbose: bool = False
 
 

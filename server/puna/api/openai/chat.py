@@ -7,57 +7,61 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from puna.api.agents import Effort, think_for
-from puna.api.encoding import Line, Mapped
-from puna.api.events import Event, arguments_text
+from puna.api.encoding import JsonObject, LazyList
+from puna.api.events import ReplyEvent, arguments_text
 from puna.api.logprobs import logprob_entry
 from puna.api.notices import named, warn_once
-from puna.api.openai.choices import Choice, ChoicesTranscript
+from puna.api.openai.choices import ChoicesEncoder, ChoiceState
 from puna.api.openai.wire import (
     Arguments,
     ChoicesBody,
-    Choosing,
-    Limit,
-    Parts,
+    ContentParts,
+    OpenAiToolChoice,
     Reasoning,
+    TokenLimit,
     Tools,
     message_of,
 )
 from puna.api.parts import with_tool_names
-from puna.api.responses import folded, without_empty
+from puna.api.responses import merge_deltas, without_empty
 from puna.api.tools import leave_out_built_in_tools, report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
-from puna.service.requests import Request, Started, ToolChoice
+from puna.service.requests import GenerateRequest, Started, ToolChoice
 from puna.types import Conversation, Delta, Message, ThinkLevel, ToolCall
 from puna.validation import Fields, Integer, in_lower_case
 
 
-class Function(Fields):
+class FunctionCall(Fields):
     name: str
     arguments: Arguments = Field(default_factory=dict)
 
 
-class Call(Fields):
+class ChatToolCall(Fields):
     id: str = ""
-    function: Function
+    function: FunctionCall
 
 
 class ChatMessage(Fields):
     # Some templates know roles of their own, such as Granite's "control".
     role: Annotated[str, Field(pattern=r"^[a-z][\w-]{0,63}$"), BeforeValidator(in_lower_case)]
-    content: Parts = Field(default_factory=list)
+    content: ContentParts = Field(default_factory=list)
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
     name: str = ""
-    tool_calls: list[Call] = Field(default_factory=list)
-    function_call: Function | None = None  # the older form of one call
+    tool_calls: list[ChatToolCall] = Field(default_factory=list)
+    function_call: FunctionCall | None = None  # the older form of one call
     tool_call_id: str = ""
 
     def to_message(self, field: str) -> Message:
         role = "tool" if self.role == "function" else self.role
         message = message_of(role, self.content, f"{field}.content")
-        older = [Call.model_construct(function=self.function_call)] if self.function_call else []
+        older = (
+            [ChatToolCall.model_construct(function=self.function_call)]
+            if self.function_call
+            else []
+        )
         calls = tuple(
             ToolCall(call.function.name, call.function.arguments, call.id, index)
             for index, call in enumerate(self.tool_calls or older)
@@ -72,16 +76,16 @@ class ChatMessage(Fields):
         )
 
 
-class Declaration(Fields):
+class FunctionDefinition(Fields):
     name: str = Field(min_length=1)
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(Fields):
+class ChatTool(Fields):
     type: str = ""
-    function: Declaration | None = None
+    function: FunctionDefinition | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -95,14 +99,14 @@ class TemplateSwitches(Fields):
     reasoning_effort: Effort | None = None
 
 
-class ChatBody(ChoicesBody):
+class ChatCompletionBody(ChoicesBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
     # The model gets them as they came.
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
-    tool_choice: Choosing = Field(default_factory=Choosing)
+    tool_choice: OpenAiToolChoice = Field(default_factory=OpenAiToolChoice)
     parallel_tool_calls: bool = True
-    max_tokens: Limit | None = None
-    max_completion_tokens: Limit | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     modalities: list[Literal["text"]] = Field(default_factory=list)
@@ -111,7 +115,7 @@ class ChatBody(ChoicesBody):
     think: bool | ThinkLevel | None = None
     chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerateRequest:
         self.refuse(
             functions="this older form is not supported; send tools",
             audio="Puna writes only text",
@@ -138,7 +142,7 @@ class ChatBody(ChoicesBody):
     def _functions(self, choice: ToolChoice) -> Tools:
         functions, built_in = [], []
         for index, entry in enumerate(self.tools):
-            tool = Tool.read(entry, within=f"tools[{index}]")
+            tool = ChatTool.read(entry, within=f"tools[{index}]")
             if tool.is_built_in:
                 built_in.append(tool.type)
             elif tool.function and "name" in entry.get("function", ()):  # not in another case
@@ -158,18 +162,18 @@ class ChatBody(ChoicesBody):
         return next((each for each in said if each is not None), None)
 
 
-class ChatTranscript(ChoicesTranscript):
+class ChatEncoder(ChoicesEncoder):
     id_prefix = "chatcmpl-"
     chunk_kind = "chat.completion.chunk"
     whole_kind = "chat.completion"
 
-    def __init__(self, body: ChatBody) -> None:
+    def __init__(self, body: ChatCompletionBody) -> None:
         super().__init__(body)
         self._has_logprobs = body.logprobs or bool(body.top_logprobs)
         self._call_counts = [0] * body.n
         self._unopened = self._choices
 
-    def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
+    def _streamed(self, choice: ChoiceState, event: ReplyEvent) -> Iterator[JsonObject]:
         entry = self._empty(choice)
         if isinstance(event, Started):
             # All at once and in order, as the SDKs take a new choice to be the next in their list.
@@ -188,12 +192,12 @@ class ChatTranscript(ChoicesTranscript):
         else:
             yield entry | {"delta": {}, "finish_reason": self._reason(choice)}
 
-    def _empty(self, choice: Choice) -> Line:
+    def _empty(self, choice: ChoiceState) -> JsonObject:
         delta = {"content": ""}
         return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _whole(self, choice: Choice) -> Line:
-        reply = folded(choice.deltas)
+    def _whole(self, choice: ChoiceState) -> JsonObject:
+        reply = merge_deltas(choice.deltas)
         calls = [_call(call) for call in reply.tool_calls]
         message = {"role": "assistant", "content": reply.text or (None if calls else "")}
         return {
@@ -203,23 +207,23 @@ class ChatTranscript(ChoicesTranscript):
             "finish_reason": self._reason(choice),
         }
 
-    def _reason(self, choice: Choice) -> str:
+    def _reason(self, choice: ChoiceState) -> str:
         if choice.done and choice.done.reason == "length":
             return "length"
         return "tool_calls" if self._call_counts[choice.index] else "stop"
 
 
-def _thinking(delta: Delta) -> Line:
+def _thinking(delta: Delta) -> JsonObject:
     """Under Ollama's name and under DeepSeek's, as each has clients that know only it."""
     return dict.fromkeys(
         ("reasoning", "reasoning_content") if delta.thinking else (), delta.thinking
     )
 
 
-def _call(call: ToolCall) -> Line:
+def _call(call: ToolCall) -> JsonObject:
     function = {"name": call.name, "arguments": arguments_text(call)}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _logprobs(delta: Delta) -> Line:
-    return {"content": Mapped(logprob_entry, delta.logprobs), "refusal": None}
+def _logprobs(delta: Delta) -> JsonObject:
+    return {"content": LazyList(logprob_entry, delta.logprobs), "refusal": None}

@@ -5,22 +5,22 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from puna.api.encoding import Line
-from puna.api.events import Event, Transcript, new_id
-from puna.api.openai.fanning import Numbered
+from puna.api.encoding import JsonObject
+from puna.api.events import ReplyEvent, StreamEncoder, new_id
+from puna.api.openai.fanning import NumberedEvent
 from puna.api.openai.wire import ChoicesBody
 from puna.service.requests import Done
 from puna.types import Delta
 
 
 @dataclass(slots=True)
-class Choice:
+class ChoiceState:
     index: int
     deltas: list[Delta] = field(default_factory=list)
     done: Done | None = None
 
 
-class ChoicesTranscript(Transcript[Numbered]):
+class ChoicesEncoder(StreamEncoder[NumberedEvent]):
     """The envelope of chat and text completions."""
 
     ending = b"data: [DONE]\n\n"
@@ -30,7 +30,7 @@ class ChoicesTranscript(Transcript[Numbered]):
 
     def __init__(self, body: ChoicesBody, prompts: int = 1) -> None:
         self._n = body.n
-        self._choices = [Choice(index) for index in range(prompts * body.n)]
+        self._choices = [ChoiceState(index) for index in range(prompts * body.n)]
         self._unfinished = len(self._choices)
         self._streams_usage = body.stream_options.include_usage
         self._head = {
@@ -42,16 +42,16 @@ class ChoicesTranscript(Transcript[Numbered]):
         }
 
     @abstractmethod
-    def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
+    def _streamed(self, choice: ChoiceState, event: ReplyEvent) -> Iterator[JsonObject]:
         """Entries for `choices`, each for a chunk of its own. `choice` has the event already."""
 
     @abstractmethod
-    def _whole(self, choice: Choice) -> Line: ...
+    def _whole(self, choice: ChoiceState) -> JsonObject: ...
 
     @abstractmethod
-    def _empty(self, choice: Choice) -> Line: ...
+    def _empty(self, choice: ChoiceState) -> JsonObject: ...
 
-    def read(self, event: Numbered) -> Iterator[Line]:
+    def read(self, event: NumberedEvent) -> Iterator[JsonObject]:
         number, news = event
         choice = self._choices[number]
         if isinstance(news, Delta):
@@ -63,19 +63,19 @@ class ChoicesTranscript(Transcript[Numbered]):
         if self._streams_usage and not self._unfinished:
             yield self._head | {"choices": [], "usage": self._usage()}
 
-    def whole(self) -> Line:
+    def whole(self) -> JsonObject:
         choices = [self._whole(choice) for choice in self._choices]
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
-    def filler(self) -> Line:
+    def filler(self) -> JsonObject:
         unfinished = (choice for choice in self._choices if not choice.done)
         return self._chunk(self._empty(next(unfinished, self._choices[0])))
 
-    def _chunk(self, entry: Line) -> Line:
+    def _chunk(self, entry: JsonObject) -> JsonObject:
         chunk = self._head | {"choices": [entry]}
         return chunk | {"usage": None} if self._streams_usage else chunk
 
-    def _usage(self) -> Line:
+    def _usage(self) -> JsonObject:
         """A prompt counts once, and as cached only so far as none of its choices had to read it."""
         usages = [
             choice.done.usage for choice in self._choices if choice.done and choice.done.usage

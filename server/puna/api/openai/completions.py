@@ -6,18 +6,18 @@ from dataclasses import replace
 
 from pydantic import Field, field_validator
 
-from puna.api.encoding import Line, Mapped
-from puna.api.events import Event
-from puna.api.openai.choices import Choice, ChoicesTranscript
+from puna.api.encoding import JsonObject, LazyList
+from puna.api.events import ReplyEvent
+from puna.api.openai.choices import ChoicesEncoder, ChoiceState
 from puna.api.openai.wire import ChoicesBody
-from puna.api.responses import folded
+from puna.api.responses import merge_deltas
 from puna.errors import BadRequestError
 from puna.limits import MOST_TOP_LOGPROBS
-from puna.service.requests import Done, Request, Started
+from puna.service.requests import Done, GenerateRequest, Started
 from puna.types import Conversation, Logprob, Message
 from puna.validation import Integer
 
-Prompt = str | list[int]
+TextOrTokens = str | list[int]
 
 _MOST_CHOICES = 2048
 
@@ -27,7 +27,7 @@ def _is_tokens(value: object) -> bool:
 
 
 class CompletionBody(ChoicesBody):
-    prompt: list[Prompt]
+    prompt: list[TextOrTokens]
     suffix: str = ""
     echo: bool = False
     logprobs: Integer | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
@@ -54,7 +54,7 @@ class CompletionBody(ChoicesBody):
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 
-    def to_requests(self, cache_owner: str) -> list[Request]:
+    def to_requests(self, cache_owner: str) -> list[GenerateRequest]:
         """One for each prompt."""
         if self.best_of > self.n:
             raise BadRequestError("best_of: Puna does not rank replies; ask for n with logprobs")
@@ -77,13 +77,13 @@ class CompletionBody(ChoicesBody):
         )
         return [self._with_prompt(common, prompt) for prompt in self.prompt]
 
-    def _with_prompt(self, request: Request, prompt: Prompt) -> Request:
+    def _with_prompt(self, request: GenerateRequest, prompt: TextOrTokens) -> GenerateRequest:
         text, tokens = (prompt, []) if isinstance(prompt, str) else ("", prompt)
         conversation = Conversation((Message("user", text),), suffix=self.suffix, is_chat=False)
         return replace(request, conversation=conversation, context=tokens)
 
 
-class CompletionTranscript(ChoicesTranscript):
+class CompletionEncoder(ChoicesEncoder):
     id_prefix = "cmpl-"
     chunk_kind = whole_kind = "text_completion"
 
@@ -94,7 +94,7 @@ class CompletionTranscript(ChoicesTranscript):
         self._echoes = echoes
         self._columns = [_Columns() for _ in self._choices]
 
-    def _streamed(self, choice: Choice, event: Event) -> Iterator[Line]:
+    def _streamed(self, choice: ChoiceState, event: ReplyEvent) -> Iterator[JsonObject]:
         entry = self._empty(choice)
         if self._body.scores_prompt:  # its scores go first, and they come only with `Done`
             first = choice.index - choice.index % self._n
@@ -111,11 +111,11 @@ class CompletionTranscript(ChoicesTranscript):
             logprobs = self._columns[choice.index].of(event.logprobs) if event.logprobs else None
             yield entry | {"text": event.text, "logprobs": logprobs}
 
-    def _empty(self, choice: Choice) -> Line:
+    def _empty(self, choice: ChoiceState) -> JsonObject:
         return {"index": choice.index, "text": "", "logprobs": None, "finish_reason": None}
 
-    def _whole(self, choice: Choice) -> Line:
-        number, reply = choice.index // self._n, folded(choice.deltas)
+    def _whole(self, choice: ChoiceState) -> JsonObject:
+        number, reply = choice.index // self._n, merge_deltas(choice.deltas)
         echo, scored = self._echoes[number], self._choices[number * self._n].done
         logprobs = None
         if self._body.scores_prompt and scored:
@@ -130,14 +130,16 @@ class CompletionTranscript(ChoicesTranscript):
         }
 
 
-def _with_prompt_scores(echo: str, scores: Sequence[Logprob], reply: Sequence[Logprob]) -> Line:
+def _with_prompt_scores(
+    echo: str, scores: Sequence[Logprob], reply: Sequence[Logprob]
+) -> JsonObject:
     """The first token has no score. It is what the others leave of the text: for BOS, nothing."""
     text = echo.encode()
     left = len(text) - sum(len(entry.piece) for entry in scores)
     # The pieces are longer than the text where SentencePiece has put a space before it.
     columns = _Columns(min(left, 0)).of([Logprob(text[: max(left, 0)], 0), *scores, *reply])
     columns["token_logprobs"][0] = None
-    return columns | {"top_logprobs": Mapped(_rivals, [None, *scores, *reply])}
+    return columns | {"top_logprobs": LazyList(_top_logprobs, [None, *scores, *reply])}
 
 
 class _Columns:
@@ -147,27 +149,27 @@ class _Columns:
         self._offset = offset
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def of(self, entries: Sequence[Logprob]) -> Line:
+    def of(self, entries: Sequence[Logprob]) -> JsonObject:
         offsets = []
         for entry in entries:
             offsets.append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(entry.piece))
         return {
-            "tokens": Mapped(_spelling, [entry.piece for entry in entries]),
+            "tokens": LazyList(_spelling, [entry.piece for entry in entries]),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": Mapped(_rivals, entries),
+            "top_logprobs": LazyList(_top_logprobs, entries),
             "text_offset": offsets,
         }
 
 
-def _rivals(entry: Logprob | None) -> dict[str, float] | None:
+def _top_logprobs(entry: Logprob | None) -> dict[str, float] | None:
     """The likeliest tokens, and the chosen one. Of two with one spelling, the likelier stays."""
     if entry is None:
         return None
-    rivals: dict[str, float] = {}
+    alternatives: dict[str, float] = {}
     for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
-        rivals.setdefault(_spelling(piece), logprob)
-    return rivals
+        alternatives.setdefault(_spelling(piece), logprob)
+    return alternatives
 
 
 def _spelling(piece: bytes) -> str:

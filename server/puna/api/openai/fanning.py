@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from puna.api.events import Event
+from puna.api.events import ReplyEvent
 from puna.errors import BusyError
-from puna.service.requests import Done, Request
+from puna.service.requests import Done, GenerateRequest
 
-Numbered = tuple[int, Event]
+NumberedEvent = tuple[int, ReplyEvent]
 
 
-def variations(request: Request, count: int) -> list[Request]:
+def variations(request: GenerateRequest, count: int) -> list[GenerateRequest]:
     """The first is the request itself. The others must not share its seed, or the model's."""
     seed = request.options.get("seed")
     seeds: list[float] = [-1] * (count - 1)
@@ -24,9 +24,12 @@ def variations(request: Request, count: int) -> list[Request]:
     return [request, *(replace(other, scores_prompt=False) for other in others)]
 
 
-async def side_by_side(
-    reply: Callable[[Request], AsyncGenerator[Event]], requests: list[Request], *, at_once: int
-) -> AsyncGenerator[Numbered]:
+async def run_concurrently(
+    reply: Callable[[GenerateRequest], AsyncGenerator[ReplyEvent]],
+    requests: list[GenerateRequest],
+    *,
+    at_once: int,
+) -> AsyncGenerator[NumberedEvent]:
     """Every reply's events, with its number. One fault ends them all.
 
     The scheduler reads a prompt that they share once. More than it has slots for would only fill
@@ -38,7 +41,7 @@ async def side_by_side(
                 yield 0, event
         return
     waiting = deque(enumerate(requests))
-    arrivals: asyncio.Queue[Numbered | Exception] = asyncio.Queue()
+    arrivals: asyncio.Queue[NumberedEvent | Exception] = asyncio.Queue()
     working = min(at_once, len(requests))
 
     async def work() -> None:

@@ -9,14 +9,14 @@ from itertools import chain
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from puna.api.bodies import aside_if_large, read_body, service_of
+from puna.api.bodies import offload_if_large, read_body, service_of
 from puna.api.cache_owners import cache_owner, owned_request
-from puna.api.encoding import Line
-from puna.api.events import Event, without_reply
-from puna.api.openai.chat import ChatBody, ChatTranscript
-from puna.api.openai.completions import CompletionBody, CompletionTranscript, Prompt
-from puna.api.openai.fanning import side_by_side, variations
-from puna.api.openai.responses.transcript import ResponseTranscript, ThinkingCount
+from puna.api.encoding import JsonObject
+from puna.api.events import ReplyEvent, without_reply
+from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
+from puna.api.openai.completions import CompletionBody, CompletionEncoder, TextOrTokens
+from puna.api.openai.fanning import run_concurrently, variations
+from puna.api.openai.responses.transcript import ResponseEncoder, ThinkingCount
 from puna.api.openai.responses.wire import ResponseBody
 from puna.api.responses import json_response, timestamp
 from puna.api.routing import new_router
@@ -24,40 +24,40 @@ from puna.errors import PunaError
 from puna.service import Service
 from puna.service.counting import count_prompt, count_text
 from puna.service.generation import check_token_ids
-from puna.service.requests import Done, Request
+from puna.service.requests import Done, GenerateRequest
 from puna.service.vocabularies import with_vocabulary
-from puna.store.models import StoredModel
+from puna.store.manifests import StoredModel
 from puna.store.names import ModelName
 from puna.types import Delta
-from puna.worker.handle import Worker
+from puna.worker.handle import WorkerClient
 
 router = new_router("/v1")
 
 
 @router.post("/chat/completions")
 async def chat(http: HttpRequest) -> Response:
-    body, service = await read_body(http, ChatBody), service_of(http)
-    requests = variations(await owned_request(http, body, ChatBody.to_request), body.n)
-    events = side_by_side(service.generator.reply, requests, at_once=service.settings.slots)
-    return ChatTranscript(body).respond(events, stream=body.stream)
+    body, service = await read_body(http, ChatCompletionBody), service_of(http)
+    requests = variations(await owned_request(http, body, ChatCompletionBody.to_request), body.n)
+    events = run_concurrently(service.generator.reply, requests, at_once=service.settings.slots)
+    return ChatEncoder(body).respond(events, stream=body.stream)
 
 
 @router.post("/completions")
 async def complete(http: HttpRequest) -> Response:
     body, service = await read_body(http, CompletionBody), service_of(http)
-    prompted = await aside_if_large(http, lambda: body.to_requests(cache_owner(http, body)))
+    prompted = await offload_if_large(http, lambda: body.to_requests(cache_owner(http, body)))
     requests = [each for request in prompted for each in variations(request, body.n)]
     if batch := [prompt for prompt in body.prompt if isinstance(prompt, list)]:
         model = await service.catalog.describe(body.model)
-        await aside_if_large(http, lambda: check_token_ids([*chain(*batch)], model, "prompt"))
+        await offload_if_large(http, lambda: check_token_ids([*chain(*batch)], model, "prompt"))
     echoes = await _echoes(body, service)
 
-    def reply(request: Request) -> AsyncGenerator[Event]:
+    def reply(request: GenerateRequest) -> AsyncGenerator[ReplyEvent]:
         events = service.generator.reply(request)
         return without_reply(events) if body.max_tokens == 0 else events
 
-    events = side_by_side(reply, requests, at_once=service.settings.slots)
-    return CompletionTranscript(body, echoes).respond(events, stream=body.stream)
+    events = run_concurrently(reply, requests, at_once=service.settings.slots)
+    return CompletionEncoder(body, echoes).respond(events, stream=body.stream)
 
 
 async def _echoes(body: CompletionBody, service: Service) -> list[str]:
@@ -66,25 +66,27 @@ async def _echoes(body: CompletionBody, service: Service) -> list[str]:
     return [await _text_of(prompt, body.model, service) for prompt in body.prompt]
 
 
-async def _text_of(prompt: Prompt, name: str, service: Service) -> str:
+async def _text_of(prompt: TextOrTokens, name: str, service: Service) -> str:
     if isinstance(prompt, str):
         return prompt
     model = await service.catalog.get(name)
-    return await with_vocabulary(model, service.pool, partial(Worker.detokenize, tokens=prompt))
+    return await with_vocabulary(
+        model, service.pool, partial(WorkerClient.detokenize, tokens=prompt)
+    )
 
 
 @router.post("/responses")
 async def respond(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
-    toolbox = await aside_if_large(http, body.toolbox)
+    toolbox = await offload_if_large(http, body.toolbox)
     request = await owned_request(http, body, partial(ResponseBody.to_request, toolbox=toolbox))
     events = _with_thinking_count(request, service_of(http))
-    return ResponseTranscript(body, request, toolbox).respond(events, stream=body.stream)
+    return ResponseEncoder(body, request, toolbox).respond(events, stream=body.stream)
 
 
 async def _with_thinking_count(
-    request: Request, service: Service
-) -> AsyncGenerator[Event | ThinkingCount]:
+    request: GenerateRequest, service: Service
+) -> AsyncGenerator[ReplyEvent | ThinkingCount]:
     thinking = []
     async with aclosing(service.generator.reply(request)) as events:
         async for event in events:
@@ -100,7 +102,7 @@ async def _with_thinking_count(
 @router.post("/responses/input_tokens")
 async def count_input(http: HttpRequest) -> Response:
     body = await read_body(http, ResponseBody)
-    request = await aside_if_large(http, lambda: body.to_request(body.toolbox()))
+    request = await offload_if_large(http, lambda: body.to_request(body.toolbox()))
     count = await count_prompt(request, service_of(http))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -120,7 +122,7 @@ async def show_model(http: HttpRequest, name: str) -> Response:
     return json_response(_entry(name, model, http))
 
 
-def _entry(name: str, model: StoredModel, http: HttpRequest) -> Line:
+def _entry(name: str, model: StoredModel, http: HttpRequest) -> JsonObject:
     if "anthropic-version" in http.headers:  # whose API has the same paths
         entry = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
         return entry | {"created_at": timestamp(model.modified_at)}

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from puna.api.agents import Body, Effort
+from puna.api.agents import CompatBody, Effort
 from puna.api.images import decode_image
 from puna.api.json_text import parse_json
 from puna.api.ollama.constraints import schema_grammar
-from puna.api.parts import as_parts, joined
+from puna.api.parts import as_parts, message_from_parts
 from puna.errors import BadRequestError
 from puna.options import Amount
 from puna.service.requests import ToolChoice
@@ -29,7 +29,7 @@ def _url(value: object) -> object:
     return value.get("url") if isinstance(value, dict) else value
 
 
-class Part(Fields):
+class ContentPart(Fields):
     type: str = "text"
     text: str = ""
     refusal: str = ""
@@ -46,12 +46,12 @@ class Part(Fields):
         return decode_image(self.image_url, f"{field}.image_url")
 
 
-Parts = Annotated[list[Part], BeforeValidator(as_parts)]
+ContentParts = Annotated[list[ContentPart], BeforeValidator(as_parts)]
 
 
-def message_of(role: str, parts: list[Part], field: str) -> Message:
+def message_of(role: str, parts: list[ContentPart], field: str) -> Message:
     contents = (part.content(f"{field}[{index}]") for index, part in enumerate(parts))
-    return joined("system" if role == "developer" else role, contents)
+    return message_from_parts("system" if role == "developer" else role, contents)
 
 
 def _arguments(value: object) -> object:
@@ -90,7 +90,7 @@ class Variant(Fields):
         return {key: value for key, value in (fields | {"type": kind}).items() if value is not None}
 
 
-class Format(Variant):
+class ResponseFormat(Variant):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     shape: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -116,7 +116,7 @@ class ToolName(Variant):
     namespace: str = ""
 
 
-class Choosing(ToolName):
+class OpenAiToolChoice(ToolName):
     """`tool_choice`."""
 
     type: Literal["auto", "none", "required", "any", "function", "custom", "allowed_tools"] = "auto"
@@ -144,19 +144,19 @@ class Choosing(ToolName):
         return tuple(tool for tool in tools if tool["function"]["name"] in names)
 
 
-Limit = Annotated[Integer, Field(ge=-2)]  # as in Ollama, 0 is not set and less is no limit
+TokenLimit = Annotated[Integer, Field(ge=-2)]  # as in Ollama, 0 is not set and less is no limit
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class ChoicesBody(Body):
+class ChoicesBody(CompatBody):
     """What chat and text completions have in common."""
 
     n: Integer = Field(1, ge=1, le=128)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    response_format: Format = Field(default_factory=Format)
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     repetition_penalty: Amount | None = None  # vLLM's name
 
     def shape(self) -> Grammar | None:

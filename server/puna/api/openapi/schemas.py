@@ -7,11 +7,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
-from puna.api.agents import Body
-from puna.api.anthropic.blocks import Block
+from puna.api.agents import CompatBody
+from puna.api.anthropic.blocks import ContentBlock
 from puna.api.embeddings import EmbedBody
 from puna.api.ollama.creation import CreateBody
-from puna.api.ollama.wire import Completion
+from puna.api.ollama.wire import OllamaBody
 from puna.api.openai import chat, wire
 from puna.api.openai.completions import CompletionBody
 from puna.api.openai.responses.wire import ResponseBody
@@ -39,17 +39,17 @@ _TOKENS = _list_of({"type": "integer"})
 _MODE = {"enum": ["auto", "none", "required"]}
 _OPTIONS = {"$ref": _REFERENCE.format(model=Options.__name__)}
 _OTHER_SHAPES: dict[tuple[type[Fields], str], list[Schema]] = {
-    (Completion, "format"): [{"enum": ["json", ""]}],
+    (OllamaBody, "format"): [{"enum": ["json", ""]}],
     (Options, "logit_bias"): [_list_of({"type": "array", "minItems": 2, "maxItems": 2})],
     (RerankBody, "documents"): [_list_of({"anyOf": [_TEXT, _object_with("text")]})],
-    (chat.ChatBody, "tool_choice"): [_MODE],
-    (chat.Function, "arguments"): [_TEXT],
-    (wire.Part, "image_url"): [_object_with("url")],
+    (chat.ChatCompletionBody, "tool_choice"): [_MODE],
+    (chat.FunctionCall, "arguments"): [_TEXT],
+    (wire.ContentPart, "image_url"): [_object_with("url")],
     (CompletionBody, "prompt"): [_TEXT, _TOKENS],
     (CompletionBody, "logprobs"): [{"type": "boolean"}],
     (ResponseBody, "input"): [_TEXT],
     (ResponseBody, "tool_choice"): [_MODE],
-    (Block, "source"): [_TEXT],
+    (ContentBlock, "source"): [_TEXT],
 }
 # Those that the model's own type does not tell, as they are read later or by hand.
 _TRUE_SHAPES: dict[tuple[type[Fields], str], Schema] = {
@@ -88,6 +88,6 @@ class _AsSent(GenerateJsonSchema):
         for (owner, name), shape in _TRUE_SHAPES.items():
             if issubclass(kind, owner) and name in fields:
                 fields[name] = dict(shape)
-        if issubclass(kind, Body):  # any option may stand beside its own fields
+        if issubclass(kind, CompatBody):  # any option may stand beside its own fields
             result["allOf"] = [dict(_OPTIONS)]
         return result

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from puna.chat.go.nodes import Body, Branch, Include, Pipeline, Reference, Text
+from puna.chat.go.nodes import Body, Branch, Include, Pipeline, ReferenceNode, TextNode
 
 
 def mentioned_names(body: Body) -> set[str]:
@@ -21,8 +21,8 @@ def has_thinking_tags(body: Body) -> bool:
     opening = closing = ""
     for found in _thinking_bodies(body, over_messages=False):
         first, last = found[0], found[-1]
-        opening = first.text.strip() if isinstance(first, Text) else opening
-        closing = last.text.strip() if isinstance(last, Text) else closing
+        opening = first.text.strip() if isinstance(first, TextNode) else opening
+        closing = last.text.strip() if isinstance(last, TextNode) else closing
     return bool(opening and closing)
 
 
@@ -42,10 +42,10 @@ def _reads_field(node: object, name: str) -> bool:
     return any(found.name == "." and found.fields[:1] == (name,) for found in _references(node))
 
 
-def _references(node: object) -> Iterator[Reference]:
+def _references(node: object) -> Iterator[ReferenceNode]:
     """Those of a node's own pipeline. Like Ollama, this does not look inside `(...).Field`."""
     match node:
-        case Reference():
+        case ReferenceNode():
             yield node
         case Branch() | Include():
             yield from _references(node.pipeline)

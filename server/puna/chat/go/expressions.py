@@ -8,7 +8,15 @@ from operator import itemgetter
 
 from puna.chat.go.faults import MAX_TEXT_LENGTH, TOO_MUCH_TEXT, GoError
 from puna.chat.go.functions import BUILTINS, SHORT_CIRCUITS
-from puna.chat.go.nodes import Chain, Command, Constant, Function, Operand, Pipeline, Reference
+from puna.chat.go.nodes import (
+    Chain,
+    Command,
+    Constant,
+    FunctionNode,
+    Operand,
+    Pipeline,
+    ReferenceNode,
+)
 from puna.chat.go.values import Value, select
 
 Slots = list[Value]
@@ -54,7 +62,7 @@ def target_slots(pipeline: Pipeline) -> list[int]:
 
 def _command(command: Command, *, is_piped: bool) -> Expression:
     head, *rest = command.operands
-    if isinstance(head, Function):
+    if isinstance(head, FunctionNode):
         arguments = [_operand(operand) for operand in rest]
         return _call(head, [*arguments, itemgetter(_PIPED_SLOT)] if is_piped else arguments)
     if rest or is_piped:
@@ -68,13 +76,13 @@ def _operand(operand: Operand) -> Expression:
     match operand:
         case Constant(value):
             return lambda _: value
-        case Reference(_, slot, fields, offset):
+        case ReferenceNode(_, slot, fields, offset):
             if slot is None:
                 return _unbound(operand)
             return _fields(itemgetter(slot), fields, offset) if fields else itemgetter(slot)
         case Chain(base, fields, offset):
             return _fields(_operand(base), fields, offset)
-        case Function():
+        case FunctionNode():
             return _call(operand, [])
         case Pipeline():
             return compile_pipeline(operand)
@@ -96,7 +104,7 @@ def _fields(base: Expression, names: tuple[str, ...], offset: int) -> Expression
     return evaluate
 
 
-def _call(function: Function, arguments: list[Expression]) -> Expression:
+def _call(function: FunctionNode, arguments: list[Expression]) -> Expression:
     name, count = function.name, len(arguments)
     if name in SHORT_CIRCUITS:
         if not arguments:
@@ -131,7 +139,7 @@ def _short_circuit(arguments: list[Expression], *, stop_at: bool) -> Expression:
     return evaluate
 
 
-def _unbound(variable: Reference) -> Expression:
+def _unbound(variable: ReferenceNode) -> Expression:
     return _failure(f"variable {variable.name} was not declared with :=", variable.offset)
 
 

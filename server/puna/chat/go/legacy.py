@@ -11,30 +11,30 @@ from puna.chat.go.nodes import (
     Definition,
     Operand,
     Pipeline,
-    Reference,
+    ReferenceNode,
     Statement,
 )
 from puna.types import Message
 
 
 @dataclass(slots=True)
-class Turn:
+class LegacyTurn:
     system: str = ""
     prompt: str = ""
     response: str = ""
 
 
-def split_into_turns(messages: Iterable[Message]) -> list[Turn]:
+def split_into_turns(messages: Iterable[Message]) -> list[LegacyTurn]:
     """There is always a last turn, the one that the model is to finish."""
-    turns = [Turn()]
+    turns = [LegacyTurn()]
     for message in messages:
         if message.role == "system":
             if turns[-1].prompt or turns[-1].response:
-                turns.append(Turn())
+                turns.append(LegacyTurn())
             turns[-1].system = message.content
         elif message.role == "user":
             if turns[-1].response:
-                turns.append(Turn())
+                turns.append(LegacyTurn())
             turns[-1].prompt = message.content
         elif message.role == "assistant":
             turns[-1].response = message.content
@@ -42,7 +42,7 @@ def split_into_turns(messages: Iterable[Message]) -> list[Turn]:
 
 
 def with_response_appended(definition: Definition) -> Definition:
-    response = Command((Reference(".", DOT_SLOT, ("Response",), 0),), 0)
+    response = Command((ReferenceNode(".", DOT_SLOT, ("Response",), 0),), 0)
     return replace(definition, body=(*definition.body, Pipeline((response,), (), 0)))
 
 
@@ -84,6 +84,6 @@ class _Cutter:
             return None
         if isinstance(operand, Pipeline):
             return self._pipeline(operand)
-        if isinstance(operand, Reference) and operand.name == ".":
+        if isinstance(operand, ReferenceNode) and operand.name == ".":
             self._is_past_response = "Response" in operand.fields
         return operand

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from puna.chat.go.faults import GoError, excerpt
 
 
-class Token(NamedTuple):
+class Lexeme(NamedTuple):
     # text, space, field, variable, word, string, character, number, eof, or a mark such as "{{"
     kind: str
     text: str
@@ -37,21 +37,21 @@ _TOKEN = re.compile(
 _END_OF_NAME = re.compile(r"[ \t\r\n.,|:()]|\}\}|\Z")
 
 
-def tokenize(source: str) -> Iterator[Token]:
+def tokenize(source: str) -> Iterator[Lexeme]:
     position = 0
     while opening := _OPENING.search(source, position):
         text = source[position : opening.start()]
         if opening["trim"]:
             text = text.rstrip(_SPACE)
         if text:
-            yield Token("text", text, position)
+            yield Lexeme("text", text, position)
         if source.startswith("/*", opening.end()):
             position = _skip_comment(source, opening)
         else:
             position = yield from _action(source, opening)
     if position < len(source):
-        yield Token("text", source[position:], position)
-    yield Token("eof", "", len(source))
+        yield Lexeme("text", source[position:], position)
+    yield Lexeme("eof", "", len(source))
 
 
 def _skip_comment(source: str, opening: re.Match[str]) -> int:
@@ -64,9 +64,9 @@ def _skip_comment(source: str, opening: re.Match[str]) -> int:
     return closing.end()
 
 
-def _action(source: str, opening: re.Match[str]) -> Generator[Token, None, int]:
+def _action(source: str, opening: re.Match[str]) -> Generator[Lexeme, None, int]:
     """Yield the tokens from `{{` to `}}`, and return where the text resumes."""
-    yield Token("{{", "{{", opening.start())
+    yield Lexeme("{{", "{{", opening.start())
     position = opening.end()
     while not (closing := _CLOSING.match(source, position)):
         if position == len(source):
@@ -77,9 +77,9 @@ def _action(source: str, opening: re.Match[str]) -> Generator[Token, None, int]:
         kind = match[0] if match["mark"] else str(match.lastgroup)
         if kind in ("field", "variable", "word") and not _END_OF_NAME.match(source, match.end()):
             raise GoError(f"unexpected {source[match.end()]!r} after a name", match.end())
-        yield Token(kind, match[0], position)
+        yield Lexeme(kind, match[0], position)
         position = match.end()
-    yield Token("}}", "}}", position)
+    yield Lexeme("}}", "}}", position)
     return closing.end()
 
 

@@ -4,7 +4,7 @@ import math
 import re
 
 from puna.chat.go.faults import GoError, excerpt
-from puna.chat.go.lexer import Token
+from puna.chat.go.lexer import Lexeme
 from puna.chat.go.text import CONTROL_ESCAPES, from_bytes, to_bytes
 
 _ESCAPE = re.compile(
@@ -14,13 +14,13 @@ _CONTROLS = {letter: character for character, letter in CONTROL_ESCAPES.items()}
 _LEADING_ZERO = re.compile(r"^([+-]?)0(?=[0-9_])")
 
 
-def string_value(token: Token) -> str:
+def string_value(token: Lexeme) -> str:
     if token.text.startswith("`"):
         return token.text[1:-1].replace("\r", "")
     return from_bytes(to_bytes(_unescape(token)))
 
 
-def character_value(token: Token) -> int:
+def character_value(token: Lexeme) -> int:
     text = _unescape(token)
     if len(text) != 1:
         raise GoError(f"write the string {excerpt(token.text)} in double quotes", token.offset)
@@ -28,14 +28,14 @@ def character_value(token: Token) -> int:
     return data[0] if len(data) == 1 else ord(text)
 
 
-def number_value(token: Token) -> int | float | complex:
+def number_value(token: Lexeme) -> int | float | complex:
     try:
-        return _number(token.text)
+        return _parse_number(token.text)
     except (ValueError, OverflowError):
         raise GoError(f"{excerpt(token.text)} is not a valid number", token.offset) from None
 
 
-def _unescape(token: Token) -> str:
+def _unescape(token: Lexeme) -> str:
     def replace(match: re.Match[str]) -> str:
         if digits := match["byte"]:
             return from_bytes(bytes([int(digits[1:], 16) if digits[0] == "x" else int(digits, 8)]))
@@ -53,7 +53,7 @@ def _unescape(token: Token) -> str:
     return _ESCAPE.sub(replace, token.text[1:-1])
 
 
-def _number(text: str) -> int | float | complex:
+def _parse_number(text: str) -> int | float | complex:
     if not text.isascii() or "j" in text.lower():
         raise ValueError(text)
     if text.endswith("i") and text[-2] not in "+-":

@@ -19,33 +19,33 @@ def to_json(value: Value) -> str:
         return "null"
     match value:
         case str():
-            return _ALSO_ESCAPED.sub(_escape, json.dumps(value, ensure_ascii=False))
+            return _ALSO_ESCAPED.sub(_json_escape, json.dumps(value, ensure_ascii=False))
         case float():
-            return _float(value)
+            return _json_float(value)
         case complex():
             raise GoError("JSON has no complex numbers")
         case Slice():
             return "[" + join_bounded(",", map(to_json, value)) + "]"
         case Map():
-            return _object(value.items())
+            return _json_object(value.items())
         case Struct():
-            return _object(
+            return _json_object(
                 (value.fields if value.json_fields is None else value.json_fields).items()
             )
     return json.dumps(value)
 
 
-def _escape(match: re.Match[str]) -> str:
+def _json_escape(match: re.Match[str]) -> str:
     code = ord(match[0])
     return f"\\u{0xFFFD if code >= 0xD800 else code:04x}"
 
 
-def _float(value: float) -> str:
+def _json_float(value: float) -> str:
     if not math.isfinite(value):
         return "null"
     return shortest(value, plain_exponents=range(-6, 21)).replace("e-0", "e-")
 
 
-def _object(members: Iterable[tuple[str, Value]]) -> str:
+def _json_object(members: Iterable[tuple[str, Value]]) -> str:
     pairs = (f"{to_json(key)}:{to_json(value)}" for key, value in members)
     return "{" + join_bounded(",", pairs) + "}"

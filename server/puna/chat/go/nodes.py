@@ -19,7 +19,7 @@ class Constant:
 
 
 @dataclass(frozen=True, slots=True)
-class Reference:
+class ReferenceNode:
     """`.`, `.A.B`, `$x` or `$x.A.B`."""
 
     name: str  # "." or the variable's
@@ -29,7 +29,7 @@ class Reference:
 
 
 @dataclass(frozen=True, slots=True)
-class Function:
+class FunctionNode:
     name: str
     offset: int
 
@@ -54,12 +54,12 @@ class Pipeline:
     """Commands joined by `|`. With `targets`, as a statement, it prints nothing."""
 
     commands: tuple[Command, ...]
-    targets: tuple[Reference, ...]
+    targets: tuple[ReferenceNode, ...]
     offset: int
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class TextNode:
     text: str
 
 
@@ -90,6 +90,6 @@ class Definition:
     slot_count: int
 
 
-Operand = Constant | Reference | Function | Chain | Pipeline
-Statement = Text | Pipeline | Branch | Jump | Include
+Operand = Constant | ReferenceNode | FunctionNode | Chain | Pipeline
+Statement = TextNode | Pipeline | Branch | Jump | Include
 Body = tuple[Statement, ...]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from puna.chat.go import literals
 from puna.chat.go.faults import MAX_NESTING, GoError, excerpt
 from puna.chat.go.functions import FUNCTION_NAMES
-from puna.chat.go.lexer import Token, tokenize
+from puna.chat.go.lexer import Lexeme, tokenize
 from puna.chat.go.nodes import (
     DOT_SLOT,
     MAIN,
@@ -19,14 +19,14 @@ from puna.chat.go.nodes import (
     Command,
     Constant,
     Definition,
-    Function,
+    FunctionNode,
     Include,
     Jump,
     Operand,
     Pipeline,
-    Reference,
+    ReferenceNode,
     Statement,
-    Text,
+    TextNode,
 )
 
 _NAMED_CONSTANTS = {"true": True, "false": False, "nil": None}
@@ -67,14 +67,14 @@ class _Scope:
         self.slot_count += 1
         return self.slot_count - 1
 
-    def declare(self, token: Token) -> Reference:
+    def declare(self, token: Lexeme) -> ReferenceNode:
         self.slots[token.text] = self.new_slot()
         return self.find(token)
 
-    def find(self, token: Token) -> Reference:
+    def find(self, token: Lexeme) -> ReferenceNode:
         if token.text not in self.known:
             raise GoError(f"undefined variable {excerpt(token.text)}", token.offset)
-        return Reference(token.text, self.slots.get(token.text), (), token.offset)
+        return ReferenceNode(token.text, self.slots.get(token.text), (), token.offset)
 
 
 class _Parser:
@@ -98,7 +98,7 @@ class _Parser:
         while self._peek().kind != "eof":
             token = self._take()
             if token.kind == "text":
-                statements.append(Text(token.text))
+                statements.append(TextNode(token.text))
             elif self._peek().text in ("else", "end"):
                 break
             elif self._peek().text == "define" and self._depth == 0:
@@ -123,7 +123,7 @@ class _Parser:
                 return Jump(keyword.text)
         return self._pipeline("}}")
 
-    def _branch(self, keyword: Token) -> Branch:
+    def _branch(self, keyword: Lexeme) -> Branch:
         scope = self._scope
         outer_dot, in_range = scope.dot_slot, scope.in_range
         scope.known, scope.slots = scope.known.new_child(), scope.slots.new_child()
@@ -138,7 +138,7 @@ class _Parser:
         scope.known, scope.slots = scope.known.parents, scope.slots.parents
         return Branch(keyword.text, pipeline, body, otherwise, dot_slot)
 
-    def _otherwise(self, keyword: Token) -> Body:
+    def _otherwise(self, keyword: Lexeme) -> Body:
         body: Body = ()
         if self._peek().text == "else":
             self._take()
@@ -149,7 +149,7 @@ class _Parser:
         self._end(keyword)
         return body
 
-    def _end(self, keyword: Token) -> None:
+    def _end(self, keyword: Lexeme) -> None:
         token = self._take()
         if token.kind == "eof":
             raise GoError(f"this {{{{ {keyword.text} }}}} has no {{{{ end }}}}", keyword.offset)
@@ -157,7 +157,7 @@ class _Parser:
             raise _unexpected(token)
         self._expect("}}")
 
-    def _include(self, keyword: Token) -> Include:
+    def _include(self, keyword: Lexeme) -> Include:
         name = self._template_name()
         if self._peek().kind == "}}":
             raise GoError(f"{keyword.text} needs a value after its name, such as .", keyword.offset)
@@ -169,7 +169,7 @@ class _Parser:
     def _template_name(self) -> str:
         return literals.string_value(self._expect("string"))
 
-    def _definition(self, keyword: Token, name: str) -> None:
+    def _definition(self, keyword: Lexeme, name: str) -> None:
         outer_scope, self._scope = self._scope, _Scope()
         with self._nested(keyword):
             body = self._body()
@@ -201,7 +201,7 @@ class _Parser:
         bind = self._scope.declare if operator == ":=" else self._scope.find
         return Pipeline(tuple(commands), tuple(map(bind, variables)), offset)
 
-    def _targets(self, limit: int) -> tuple[list[Token], str]:
+    def _targets(self, limit: int) -> tuple[list[Lexeme], str]:
         """Read `$x :=`, `$x =` or `$i, $x :=`, if the pipeline opens with one."""
         start = self._position
         if self._peek().kind == "variable":
@@ -236,15 +236,15 @@ class _Parser:
             return term
         if _takes_no_input(term):
             raise GoError(f"unexpected . after {excerpt(token.text)}", token.offset)
-        if isinstance(term, Reference):
+        if isinstance(term, ReferenceNode):
             return replace(term, fields=(*term.fields, *fields))
         return Chain(term, tuple(fields), token.offset)
 
-    def _term(self, token: Token) -> Operand:
+    def _term(self, token: Lexeme) -> Operand:
         match token.kind:
             case "field":
                 fields = (token.text[1:],) if token.text != "." else ()
-                return Reference(".", self._scope.dot_slot, fields, token.offset)
+                return ReferenceNode(".", self._scope.dot_slot, fields, token.offset)
             case "variable":
                 return self._scope.find(token)
             case "string":
@@ -261,28 +261,28 @@ class _Parser:
         raise _unexpected(token)
 
     @contextmanager
-    def _nested(self, token: Token) -> Iterator[None]:
+    def _nested(self, token: Lexeme) -> Iterator[None]:
         if self._depth == MAX_NESTING:
             raise GoError(f"the template nests more than {MAX_NESTING} levels deep", token.offset)
         self._depth += 1
         yield
         self._depth -= 1
 
-    def _adjacent(self) -> Token:
+    def _adjacent(self) -> Lexeme:
         return self._tokens[self._position]
 
-    def _peek(self) -> Token:
+    def _peek(self) -> Lexeme:
         while self._adjacent().kind == "space":
             self._position += 1
         return self._adjacent()
 
-    def _take(self) -> Token:
+    def _take(self) -> Lexeme:
         token = self._peek()
         if token.kind != "eof":
             self._position += 1
         return token
 
-    def _expect(self, kind: str) -> Token:
+    def _expect(self, kind: str) -> Lexeme:
         token = self._take()
         if token.kind != kind:
             wanted = kind if kind == "}}" else f"a {kind}"
@@ -290,23 +290,23 @@ class _Parser:
         return token
 
 
-def _named(token: Token) -> Operand:
+def _named(token: Lexeme) -> Operand:
     if token.text in _NAMED_CONSTANTS:
         return Constant(_NAMED_CONSTANTS[token.text])
     if token.text not in FUNCTION_NAMES:
         raise GoError(f"function {excerpt(token.text)} is not defined", token.offset)
-    return Function(token.text, token.offset)
+    return FunctionNode(token.text, token.offset)
 
 
-def _unexpected(token: Token) -> GoError:
+def _unexpected(token: Lexeme) -> GoError:
     hints = {"=": '; compare with eq, as in eq .Role "user"', "}}": "; a ( is not closed"}
     return GoError(f"unexpected {excerpt(token.text)}{hints.get(token.kind, '')}", token.offset)
 
 
 def _takes_no_input(operand: Operand) -> bool:
-    is_dot = isinstance(operand, Reference) and operand.name == "." and not operand.fields
+    is_dot = isinstance(operand, ReferenceNode) and operand.name == "." and not operand.fields
     return is_dot or isinstance(operand, Constant)
 
 
 def _is_blank(definition: Definition) -> bool:
-    return all(isinstance(node, Text) and node.text.isspace() for node in definition.body)
+    return all(isinstance(node, TextNode) and node.text.isspace() for node in definition.body)

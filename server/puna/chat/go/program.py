@@ -23,14 +23,14 @@ from puna.chat.go.nodes import (
     Jump,
     Pipeline,
     Statement,
-    Text,
+    TextNode,
 )
 from puna.chat.go.text import mend
 from puna.chat.go.values import Value, enumerate_value, is_integer
 from puna.chat.go.verbs import show
 from puna.chat.limits import RunawayError
 
-Step: TypeAlias = Callable[["Run"], "Step | None"]
+Step: TypeAlias = Callable[["Execution"], "Step | None"]
 
 
 class Routine(NamedTuple):
@@ -43,12 +43,12 @@ Program = Mapping[str, Routine]
 
 def compile_program(definitions: Mapping[str, Definition]) -> Program:
     return {
-        name: Routine(_body(definition.body, Run.leave, {}), definition.slot_count)
+        name: Routine(_body(definition.body, Execution.leave, {}), definition.slot_count)
         for name, definition in definitions.items()
     }
 
 
-class Run:
+class Execution:
     """The making of one prompt. Its passes share the output and the limits."""
 
     def __init__(self, steps: int) -> None:
@@ -82,7 +82,7 @@ class Run:
     def enter(self, routine: Routine, dot: Value, then: Step | None) -> Step:
         # Every caller's frame stays alive, so a routine with many variables may go less deep.
         depth = len(self._callers)
-        if depth > faults.MAX_CALL_DEPTH or depth * routine.slot_count > faults.MAX_SLOTS:
+        if depth > faults.MAX_CALL_DEPTH or depth * routine.slot_count > faults.MAX_FRAME_SLOTS:
             raise GoError("templates call each other too deeply")
         self._callers.append((self.slots, then))
         self.slots = new_slots(routine.slot_count)
@@ -102,7 +102,7 @@ def _body(body: Body, then: Step, jumps: Mapping[str, Step]) -> Step:
 
 def _statement(statement: Statement, then: Step, jumps: Mapping[str, Step]) -> Step:
     match statement:
-        case Text(text):
+        case TextNode(text):
             return _text(text, then)
         case Pipeline():
             return _action(statement, then)
@@ -117,7 +117,7 @@ def _statement(statement: Statement, then: Step, jumps: Mapping[str, Step]) -> S
 
 
 def _text(text: str, then: Step) -> Step:
-    def write(run: Run) -> Step:
+    def write(run: Execution) -> Step:
         run.write(text)
         return then
 
@@ -127,11 +127,11 @@ def _text(text: str, then: Step) -> Step:
 def _action(pipeline: Pipeline, then: Step) -> Step:
     evaluate = compile_pipeline(pipeline)
 
-    def assign(run: Run) -> Step:
+    def assign(run: Execution) -> Step:
         evaluate(run.slots)
         return then
 
-    def write(run: Run) -> Step:
+    def write(run: Execution) -> Step:
         value = evaluate(run.slots)
         run.write(value if type(value) is str else show(value))
         return then
@@ -143,10 +143,10 @@ def _choice(branch: Branch, then: Step, jumps: Mapping[str, Step]) -> Step:
     evaluate = compile_pipeline(branch.pipeline)
     body, otherwise = _body(branch.body, then, jumps), _body(branch.otherwise, then, jumps)
 
-    def choose(run: Run) -> Step:
+    def choose(run: Execution) -> Step:
         return body if evaluate(run.slots) else otherwise
 
-    def choose_and_move_dot(run: Run) -> Step:
+    def choose_and_move_dot(run: Execution) -> Step:
         run.slots[branch.dot_slot] = value = evaluate(run.slots)
         return body if value else otherwise
 
@@ -158,7 +158,7 @@ def _range(branch: Branch, then: Step, jumps: Mapping[str, Step]) -> Step:
     targets = target_slots(branch.pipeline)
     key_slots, element_slots = targets[:-1], [*targets[-1:], branch.dot_slot]
 
-    def start(run: Run) -> Step:
+    def start(run: Execution) -> Step:
         value = evaluate(run.slots)
         try:
             if key_slots and is_integer(value):
@@ -169,7 +169,7 @@ def _range(branch: Branch, then: Step, jumps: Mapping[str, Step]) -> Step:
             raise
         return advance(run, when_done=otherwise)
 
-    def advance(run: Run, when_done: Step = then) -> Step:
+    def advance(run: Execution, when_done: Step = then) -> Step:
         item = next(run.loops[-1], None)
         if item is None:
             run.loops.pop()
@@ -180,7 +180,7 @@ def _range(branch: Branch, then: Step, jumps: Mapping[str, Step]) -> Step:
             run.slots[slot] = item[1]
         return body
 
-    def stop(run: Run) -> Step:
+    def stop(run: Execution) -> Step:
         run.loops.pop()
         return then
 
@@ -193,7 +193,7 @@ def _range(branch: Branch, then: Step, jumps: Mapping[str, Step]) -> Step:
 def _include(include: Include, then: Step) -> Step:
     evaluate = compile_pipeline(include.pipeline)
 
-    def call(run: Run) -> Step:
+    def call(run: Execution) -> Step:
         try:
             if include.name not in run.program:
                 raise GoError(f"template {excerpt(include.name)} is not defined")

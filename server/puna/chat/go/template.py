@@ -9,10 +9,10 @@ from puna.chat.go import analysis, data, legacy
 from puna.chat.go.faults import GoError
 from puna.chat.go.nodes import MAIN
 from puna.chat.go.parser import parse
-from puna.chat.go.program import Program, Run, compile_program
+from puna.chat.go.program import Execution, Program, compile_program
 from puna.chat.go.text import without_surrogates
 from puna.chat.go.values import Map, Value
-from puna.chat.limits import Limits
+from puna.chat.limits import RenderLimits
 from puna.errors import TemplateError
 from puna.types import Conversation, Message
 
@@ -53,7 +53,7 @@ class GoTemplate:
         """Return the prompt. Without tools, `.Tools` prints as null in chat and [] in generate."""
         thinking = _thinking_values(conversation.think)
         with self._reporting("the template failed"):
-            run = Run(Limits.of(conversation).steps)
+            run = Execution(RenderLimits.of(conversation).steps)
             for program, values in self._passes(conversation):
                 entries = {"Response": "", **thinking, **values}
                 run.execute(program, Map(data.OBJECT, _with_valid_text(entries)))

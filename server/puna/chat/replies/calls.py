@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from puna.chat.replies.elements import read_elements
-from puna.chat.replies.formats import Calls, Envelope, Pairs, ValueForm
+from puna.chat.replies.formats import CallSyntax, Envelope, KeyValuePairs, ValueForm
 from puna.chat.replies.literals import LiteralReader, read_literal, unescape
 from puna.chat.replies.patterns import (
     KEY,
@@ -19,8 +19,8 @@ from puna.chat.replies.patterns import (
     padding,
     through_first_marker,
 )
-from puna.chat.replies.schemas import Tool
-from puna.chat.replies.tape import MismatchError, Reading, Tape
+from puna.chat.replies.schemas import ToolSchema
+from puna.chat.replies.tape import Cursor, MismatchError, Parsing
 from puna.types import ToolCall
 
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args")
@@ -33,14 +33,14 @@ _LINE_END = re.compile(r"(?:[ \t]{0,8}\r?\n|[ \t]{0,8}\r?\Z)?")
 class CallReader:
     """Raises MismatchError where the text stops being a call to one of the tools."""
 
-    tape: Tape
-    syntax: Calls
-    tools: dict[str, Tool]
+    cursor: Cursor
+    syntax: CallSyntax
+    tools: dict[str, ToolSchema]
     is_bound: bool  # a grammar wrote the call
 
-    def read(self, name: str, call_id: str, *, is_marked: bool) -> Reading[ToolCall]:
+    def read(self, name: str, call_id: str, *, is_marked: bool) -> Parsing[ToolCall]:
         layout = self.syntax.layout
-        if isinstance(layout, Pairs):
+        if isinstance(layout, KeyValuePairs):
             reader = _PairReader(self, layout, self.tools[name])
             return ToolCall(name, (yield from reader.read()), call_id)
         if layout:
@@ -48,7 +48,7 @@ class CallReader:
             name, arguments = self._unwrap(layout, fields, name)
             call_id = str(fields.get("id", call_id))
         else:
-            arguments = yield from LiteralReader(self.tape, is_bound=self.is_bound).value()
+            arguments = yield from LiteralReader(self.cursor, is_bound=self.is_bound).value()
         if isinstance(arguments, str):  # as on OpenAI's wire
             arguments = read_literal(arguments or "{}")
         if not isinstance(arguments, dict):
@@ -58,10 +58,10 @@ class CallReader:
         typed = {key: tool.typed(schemas.get(key), value) for key, value in arguments.items()}
         return ToolCall(name, typed, call_id)
 
-    def _envelope(self, envelope: Envelope, is_marked: bool) -> Reading[dict[str, Any]]:
+    def _envelope(self, envelope: Envelope, is_marked: bool) -> Parsing[dict[str, Any]]:
         """Gives up as early as it can, so that JSON which is no call is not held back."""
-        literals, fields = LiteralReader(self.tape, is_bound=self.is_bound), {}
-        self.tape.advance(1)
+        literals, fields = LiteralReader(self.cursor, is_bound=self.is_bound), {}
+        self.cursor.advance(1)
         while (key := (yield from literals.next_key())) is not None:
             if not (is_marked or key in _USUAL_KEYS or key in envelope.keys or key in self.tools):
                 raise MismatchError
@@ -89,8 +89,8 @@ class CallReader:
 
 
 class _PairReader:
-    def __init__(self, call: CallReader, pairs: Pairs, tool: Tool) -> None:
-        self._tape, self._syntax, self._is_bound = call.tape, call.syntax, call.is_bound
+    def __init__(self, call: CallReader, pairs: KeyValuePairs, tool: ToolSchema) -> None:
+        self._cursor, self._syntax, self._is_bound = call.cursor, call.syntax, call.is_bound
         self._pairs, self._tool = pairs, tool
         self._schemas = tool.properties
         self._odd = odd_characters(list(self._schemas))
@@ -98,38 +98,38 @@ class _PairReader:
         self._string, self._number = pairs.form_of("string"), pairs.form_of("number")
         self._closer = through_first_marker(call.syntax.tail)
 
-    def read(self) -> Reading[dict[str, Any]]:
+    def read(self) -> Parsing[dict[str, Any]]:
         arguments = {}
-        while not (yield from self._tape.look(matcher(self._closer))):
+        while not (yield from self._cursor.look(matcher(self._closer))):
             key, form = yield from self._key()
             arguments[key] = yield from self._value(key, form)
             if self._pairs.separator.strip():
-                yield from self._tape.take(matcher(self._pairs.separator))
+                yield from self._cursor.take(matcher(self._pairs.separator))
         return arguments
 
-    def _key(self) -> Reading[tuple[str, ValueForm]]:
+    def _key(self) -> Parsing[tuple[str, ValueForm]]:
         found = []
         for form in self._forms:
             pattern = matcher(self._pairs.key + form.before, self._odd)
-            if match := (yield from self._tape.look(pattern)):
+            if match := (yield from self._cursor.look(pattern)):
                 found.append((match, form))
         if not found:
             raise MismatchError
         # With only a colon after it, a key could also run on to a later pair's colon.
         match, form = min(found, key=lambda each: len(each[0]["key"]))
-        self._tape.advance(len(match[0]))
+        self._cursor.advance(len(match[0]))
         return match["key"].strip(), form
 
-    def _value(self, key: str, form: ValueForm) -> Reading[Any]:
+    def _value(self, key: str, form: ValueForm) -> Parsing[Any]:
         schema = self._schemas.get(key)
         if not form.after.strip() and (yield from self._is_literal()):
             quote = "" if self._string.quote else self._string.after.strip()
-            literals = LiteralReader(self._tape, quote, self._is_bound)
+            literals = LiteralReader(self._cursor, quote, self._is_bound)
             return self._tool.typed(schema, (yield from literals.value()))
         if form.before.endswith("\n"):
-            self._tape.advance(len((yield from self._tape.run(_LINE_END))))
+            self._cursor.advance(len((yield from self._cursor.run(_LINE_END))))
         elif form.before.endswith(" "):
-            yield from self._tape.skip_space()
+            yield from self._cursor.skip_space()
         text = yield from self._text(form.after.replace(KEY, key), form.quote)
         if form.quote and _ONE_LINE_LITERAL[form.quote].fullmatch(text):
             text = unescape(text)
@@ -146,34 +146,34 @@ class _PairReader:
             return self._tool.typed(schema, text)
         return self._tool.from_text(schema, text)
 
-    def _is_literal(self) -> Reading[bool]:
+    def _is_literal(self) -> Parsing[bool]:
         """Of a value with no closer. A model quotes strings even where its template does not."""
         if self._is_bound or self._string.after.strip():
             return True
-        return (yield from self._tape.skip_space()) in ("'", '"')
+        return (yield from self._cursor.skip_space()) in ("'", '"')
 
-    def _text(self, after: str, quote: str) -> Reading[str]:
+    def _text(self, after: str, quote: str) -> Parsing[str]:
         """A value may hold its own closer, so that only counts if the call goes on after it."""
-        tape = self._tape
+        cursor = self._cursor
         parts: list[str] = []
         # Models forget to close the last value, and go straight to the end of their calls.
         last = padding(after) + (self._syntax.tail + self._syntax.ending).lstrip()
         stops = finder((after, "\\" if quote else last))
         while True:
-            yield from tape.pass_until(stops, parts.append)
-            if tape.is_over:
+            yield from cursor.pass_until(stops, parts.append)
+            if cursor.is_over:
                 raise MismatchError
             if (yield from self._is_end_of_value(after, quote)):
-                yield from tape.take(matcher(after))
+                yield from cursor.take(matcher(after))
                 return "".join(parts)
-            found = None if quote else (yield from tape.look(matcher(last, is_padded=True)))
-            if found and is_distinct(last) and (yield from tape.ends_after(len(found[0]))):
+            found = None if quote else (yield from cursor.look(matcher(last, is_padded=True)))
+            if found and is_distinct(last) and (yield from cursor.ends_after(len(found[0]))):
                 return "".join(parts)
-            parts.append(tape.advance(1))
+            parts.append(cursor.advance(1))
             if quote and parts[-1] == "\\":
-                parts.append(tape.advance(1))
+                parts.append(cursor.advance(1))
 
-    def _is_end_of_value(self, after: str, quote: str) -> Reading[bool]:
+    def _is_end_of_value(self, after: str, quote: str) -> Parsing[bool]:
         pairs, syntax = self._pairs, self._syntax
         follows = [pairs.separator + pairs.key + form.before for form in self._forms]
         if not quote and after.strip():
@@ -181,11 +181,11 @@ class _PairReader:
         else:  # code is full of `")`, and some templates do not escape it, or even quote it
             ending = "".join(atom[0] for atom in atoms(syntax.ending)[:1])
             follows += [syntax.tail + each for each in (syntax.next, ending) if each]
-            last = yield from self._tape.look(matcher(after + self._closer, is_padded=True))
-            if last and (yield from self._tape.ends_after(len(last[0]))):
+            last = yield from self._cursor.look(matcher(after + self._closer, is_padded=True))
+            if last and (yield from self._cursor.ends_after(len(last[0]))):
                 return True
         for following in follows:
             pattern = matcher(after + following, self._odd, is_padded=True)
-            if (yield from self._tape.look(pattern)):
+            if (yield from self._cursor.look(pattern)):
                 return True
         return False

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from puna.chat.replies.schemas import Tool
+from puna.chat.replies.schemas import ToolSchema
 from puna.chat.replies.tape import MismatchError
 
 _TAG = re.compile(r"<(/?)([\w.:$@-]{1,128})>")
@@ -19,7 +19,7 @@ class _Element:
     children: list["_Element"] = field(default_factory=list)
 
 
-def read_elements(text: str, tool: Tool, schema: object) -> Any:
+def read_elements(text: str, tool: ToolSchema, schema: object) -> Any:
     """Raises MismatchError unless `text` is a row of elements, which may be empty."""
     first = _TAG.search(text)
     # Some templates put a prefix before every tag.
@@ -42,7 +42,7 @@ def read_elements(text: str, tool: Tool, schema: object) -> Any:
     return _value(path[0], tool, schema)
 
 
-def _value(element: _Element, tool: Tool, schema: object) -> Any:
+def _value(element: _Element, tool: ToolSchema, schema: object) -> Any:
     kinds, children = tool.kinds(schema), element.children
     if not children and (element.text.strip() or not kinds & {"array", "object"}):
         return tool.from_text(schema, element.text)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ThinkingTags:
     opener: str
     closer: str
     padding: str = ""  # the space that the model writes before the opener
@@ -39,7 +39,7 @@ class ValueForm:
 
 
 @dataclass(frozen=True, slots=True)
-class Pairs:
+class KeyValuePairs:
     """Arguments written one by one: in tags, or as in a Python call."""
 
     key: str
@@ -53,7 +53,7 @@ class Pairs:
 
 
 @dataclass(frozen=True, slots=True)
-class Calls:
+class CallSyntax:
     """A lead runs up to a call's arguments, and so has the name, unless an envelope has that."""
 
     lead: str  # at the start of a reply
@@ -62,14 +62,14 @@ class Calls:
     next: str | None = None  # None if it writes only one call
     tail: str = ""
     ending: str = ""
-    layout: Envelope | Pairs | None = None  # None for a plain JSON object
+    layout: Envelope | KeyValuePairs | None = None  # None for a plain JSON object
     other_leads: tuple[str, ...] = ()  # that models write, and their template does not
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyFormat:
-    thinking: Thinking | None = None
-    calls: Calls | None = None
+    thinking: ThinkingTags | None = None
+    calls: CallSyntax | None = None
     text_opener: str = ""
     text_opener_after_thinking: str = ""
     text_closer: str = ""

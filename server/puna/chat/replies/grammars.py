@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from puna.chat.replies.formats import Calls, Envelope, Pairs, ValueForm
+from puna.chat.replies.formats import CallSyntax, Envelope, KeyValuePairs, ValueForm
 from puna.chat.replies.patterns import ARGUMENTS, HOLE, ID, INDEX, KEY, NAME, padding
-from puna.chat.replies.schemas import ANNOTATIONS, Schema, Tool
-from puna.chat.replies.splitter import Expectation
+from puna.chat.replies.schemas import ANNOTATIONS, Schema, ToolSchema
+from puna.chat.replies.splitter import ExpectedOutput
 from puna.errors import BadRequestError
 from puna.types import Grammar
 
@@ -20,7 +20,7 @@ _UNBOUND_KEYWORDS = (
 )  # fmt: skip
 
 
-def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
+def reply_grammar(expected: ExpectedOutput, answer: Grammar | None) -> Grammar:
     """Allows `answer` if there is one, and calls to the expected tools if there are any."""
     form = expected.format
     thinking = form.thinking if expected.may_think or expected.is_thinking else None
@@ -56,7 +56,9 @@ def reply_grammar(expected: Expectation, answer: Grammar | None) -> Grammar:
     )
 
 
-def _answer_or_bare_call(answer: Grammar, calls: Calls, tools: dict[str, Tool]) -> Grammar | None:
+def _answer_or_bare_call(
+    answer: Grammar, calls: CallSyntax, tools: dict[str, ToolSchema]
+) -> Grammar | None:
     """One schema for both, as llguidance's lexer cannot follow two that start with a brace."""
     envelope = calls.layout
     is_bare = calls.lead.strip() == ARGUMENTS and answer.syntax == "json"
@@ -77,7 +79,7 @@ def _answer_or_bare_call(answer: Grammar, calls: Calls, tools: dict[str, Tool]) 
 class _Writer:
     """Collects rules in llguidance's Lark. Each method gives an expression that uses them."""
 
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: ExpectedOutput) -> None:
         self.rules: dict[str, str] = {}
         self.parts: dict[Grammar, str] = {}
         self._names: dict[str, str] = {}
@@ -95,20 +97,20 @@ class _Writer:
     def text_through(self, closer: str) -> str:
         return self.rule(f"/(?s:.*)/ {_text(closer)}", attribute="[lazy]")
 
-    def calls(self, syntax: Calls, lead: str) -> str:
+    def calls(self, syntax: CallSyntax, lead: str) -> str:
         more = ""
         if syntax.next is not None and self._expected.is_parallel:
             more = self._call(syntax, syntax.next) + "*"
         return f"{self._call(syntax, lead.lstrip())} {more} {self._filled(syntax.ending)}"
 
-    def _call(self, syntax: Calls, lead: str) -> str:
+    def _call(self, syntax: CallSyntax, lead: str) -> str:
         layout = syntax.layout
         if isinstance(layout, Envelope):
             lead = lead.replace(ARGUMENTS, layout.pattern)
-        pattern = lead + (ARGUMENTS if isinstance(layout, Pairs) else "") + syntax.tail
+        pattern = lead + (ARGUMENTS if isinstance(layout, KeyValuePairs) else "") + syntax.tail
         choices = []
         for tool in self._expected.tools.values():
-            if isinstance(layout, Pairs):
+            if isinstance(layout, KeyValuePairs):
                 arguments = self._pairs(layout, tool)
             else:
                 arguments = self._json(_in_either_order(_object_schema(tool.parameters)))
@@ -125,7 +127,7 @@ class _Writer:
     def _json(self, schema: object) -> str:
         return self.part(Grammar("json", json.dumps(schema), "tools"))
 
-    def _pairs(self, pairs: Pairs, tool: Tool) -> str:
+    def _pairs(self, pairs: KeyValuePairs, tool: ToolSchema) -> str:
         """Properties in the schema's order, the required ones first, or sorted, as models like."""
         required: list[Any] = []
         for part in tool.parts(tool.parameters):
@@ -160,7 +162,9 @@ class _Writer:
         )
         return self.rule(*dict.fromkeys(map(in_order, orders)))
 
-    def _values(self, pairs: Pairs, tool: Tool, key: str, schema: object) -> list[str]:
+    def _values(
+        self, pairs: KeyValuePairs, tool: ToolSchema, key: str, schema: object
+    ) -> list[str]:
         """The ways to write one property."""
 
         def around(form: ValueForm) -> tuple[str, str]:
@@ -213,7 +217,7 @@ def _reference(name: str) -> Schema:
     return {"$ref": f"#/$defs/{name}"}
 
 
-def _property_schema(tool: Tool, schema: object) -> object:
+def _property_schema(tool: ToolSchema, schema: object) -> object:
     """A property's schema on its own. If it has references, the whole goes with it."""
     if not isinstance(schema, dict):
         return {}

@@ -3,18 +3,27 @@
 import re
 from dataclasses import replace
 
-from puna.chat.replies.formats import Calls, Envelope, Pairs, ReplyFormat, Thinking, ValueForm
+from puna.chat.replies.formats import (
+    CallSyntax,
+    Envelope,
+    KeyValuePairs,
+    ReplyFormat,
+    ThinkingTags,
+    ValueForm,
+)
 from puna.chat.replies.patterns import ARGUMENTS, ID, KEY, NAME
 
 _ENVELOPE = Envelope(f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}')
-_PYTHON = Pairs(KEY, ", ", (ValueForm("string", '="', '"'), ValueForm("number", "=", "")))
+_PYTHON = KeyValuePairs(KEY, ", ", (ValueForm("string", '="', '"'), ValueForm("number", "=", "")))
 
 
-def _calls(lead: str, following: str, tail: str, ending: str, layout: Envelope | Pairs) -> Calls:
-    return Calls(lead, lead, lead, following, tail, ending, layout)
+def _calls(
+    lead: str, following: str, tail: str, ending: str, layout: Envelope | KeyValuePairs
+) -> CallSyntax:
+    return CallSyntax(lead, lead, lead, following, tail, ending, layout)
 
 
-BARE_JSON = Calls(ARGUMENTS, ARGUMENTS, None, "\n" + ARGUMENTS, layout=_ENVELOPE)
+BARE_JSON = CallSyntax(ARGUMENTS, ARGUMENTS, None, "\n" + ARGUMENTS, layout=_ENVELOPE)
 
 # For templates that offer tools and do not write calls.
 _CALLS = {
@@ -32,7 +41,10 @@ _CALLS |= dict.fromkeys(("<|tool_list_start|>", "List of tools: ["), _CALLS["<|t
 
 # For templates that leave thinking out of earlier turns.
 _THINKING_TAG = re.compile(r"(?i)([<\[]\|?)/?([\w:]*(?:think|thought|reasoning)[\w:]*)(\|?[>\]])")
-_THINKING = (Thinking("<think>", "</think>"), Thinking("<|inner_prefix|>", "<|inner_suffix|>"))
+_THINKING = (
+    ThinkingTags("<think>", "</think>"),
+    ThinkingTags("<|inner_prefix|>", "<|inner_suffix|>"),
+)
 # For templates that ask for an answer in tags, and do not put earlier ones in them.
 _ANSWER_TAGS = (("<response>", "</response>"), ("<answer>", "</answer>"))
 
@@ -46,8 +58,8 @@ _HEADERS = tuple(
 )
 _HARMONY_CALL = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}"
 _HARMONY = ReplyFormat(
-    Thinking("<|channel|>analysis<|message|>", "<|end|>"),
-    Calls(_HARMONY_CALL, _START + _HARMONY_CALL, other_leads=_HEADERS),
+    ThinkingTags("<|channel|>analysis<|message|>", "<|end|>"),
+    CallSyntax(_HARMONY_CALL, _START + _HARMONY_CALL, other_leads=_HEADERS),
     text_opener="<|channel|>final<|message|>",
     text_opener_after_thinking=f"{_START}<|channel|>final<|message|>",
     text_closer="<|end|>",
@@ -65,15 +77,15 @@ def known_format(source: str) -> ReplyFormat | None:
     return _HARMONY if is_harmony else None
 
 
-def known_calls(source: str, vocabulary: frozenset[str]) -> Calls:
+def known_calls(source: str, vocabulary: frozenset[str]) -> CallSyntax:
     signs = [sign for sign in _CALLS if sign in source] or sorted(_CALLS.keys() & vocabulary)
     return _CALLS[signs[0]] if signs else BARE_JSON
 
 
-def known_thinking(source: str) -> Thinking | None:
+def known_thinking(source: str) -> ThinkingTags | None:
     for start, word, end in _THINKING_TAG.findall(source):
         if (closer := f"{start}/{word}{end}") in source:
-            return Thinking(f"{start}{word}{end}", closer)
+            return ThinkingTags(f"{start}{word}{end}", closer)
     return next((tags for tags in _THINKING if tags.opener in source), None)
 
 

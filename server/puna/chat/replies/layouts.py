@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from puna.chat.replies.formats import Envelope, Pairs, ValueForm
+from puna.chat.replies.formats import Envelope, KeyValuePairs, ValueForm
 from puna.chat.replies.literals import LiteralReader, read_literal
 from puna.chat.replies.patterns import (
     ARGUMENTS,
@@ -18,7 +18,7 @@ from puna.chat.replies.patterns import (
     shared_start,
 )
 from puna.chat.replies.probes import MIXED, STRINGS, TOOL
-from puna.chat.replies.tape import MismatchError, Tape, at_once
+from puna.chat.replies.tape import Cursor, MismatchError, parse_closed
 
 _FIRST_KEY, _SECOND_KEY = STRINGS
 _FIRST_VALUE, _SECOND_VALUE = STRINGS.values()
@@ -34,14 +34,14 @@ _SPELLINGS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    shape: Envelope | Pairs | None
+class ArgumentLayout:
+    shape: Envelope | KeyValuePairs | None
     opening: str = ""  # of pairs: before the first key, and after the last value
     closing: str = ""
 
     def with_holes(self, turn: str) -> str:
         """The turn with a hole for the arguments of each call, and for each name and number."""
-        if isinstance(self.shape, Pairs):
+        if isinstance(self.shape, KeyValuePairs):
             start = re.escape(self.opening.lstrip() + _FIRST_KEY)
             space = r"\s*" if self.opening[:1].isspace() else ""
             end = re.escape(_SECOND_VALUE + self.closing.replace(KEY, _SECOND_KEY))
@@ -52,13 +52,13 @@ class Layout:
         return _with_holes(turn)
 
 
-def learn_layout(turn: str, mixed_turn: str) -> Layout | None:
+def learn_layout(turn: str, mixed_turn: str) -> ArgumentLayout | None:
     """From a turn with one call of STRINGS, and another with one of MIXED."""
     if not (span := _outermost(turn)):
         return _learn_pairs(turn, mixed_turn)
     start, end, value = span
     if value == STRINGS:
-        return Layout(None)
+        return ArgumentLayout(None)
     text = turn[start:end]
     inner = next(_objects(text), None)
     if inner and inner[2] == STRINGS:
@@ -68,7 +68,7 @@ def learn_layout(turn: str, mixed_turn: str) -> Layout | None:
     members = dict(_members(value))
     name_key = next((key for key, each in members.items() if each == TOOL), "")
     arguments_key = next((key for key, each in members.items() if _is_arguments(each)), "")
-    return Layout(Envelope(_with_holes(text), name_key, arguments_key, frozenset(members)))
+    return ArgumentLayout(Envelope(_with_holes(text), name_key, arguments_key, frozenset(members)))
 
 
 def _with_holes(text: str) -> str:
@@ -85,13 +85,13 @@ def _objects(turn: str) -> Iterator[tuple[int, int, Any]]:
     for _ in range(_MOST_BRACES):
         if (start := turn.rfind("{", 0, max(0, start))) < 0:
             return
-        tape = Tape(turn[start:], is_closed=True)
-        tape.record()
+        cursor = Cursor(turn[start:], is_closed=True)
+        cursor.record()
         try:
-            value = at_once(LiteralReader(tape).value())
+            value = parse_closed(LiteralReader(cursor).value())
         except MismatchError:
             continue
-        if (end := start + len(tape.recording())) > position:
+        if (end := start + len(cursor.recording())) > position:
             yield start, end, value
 
 
@@ -123,7 +123,7 @@ def _is_arguments(value: object) -> bool:
         return False
 
 
-def _learn_pairs(turn: str, mixed_turn: str) -> Layout | None:
+def _learn_pairs(turn: str, mixed_turn: str) -> ArgumentLayout | None:
     sentinels = (TOOL, _FIRST_KEY, _FIRST_VALUE, _SECOND_KEY, _SECOND_VALUE)
     found = re.search("(?s).*" + "(.*?)".join(sentinels) + "(.*)", turn)
     if not found:
@@ -145,8 +145,10 @@ def _learn_pairs(turn: str, mixed_turn: str) -> Layout | None:
         number = ValueForm("number", number.before[:-1], "")
     usual = {(form.before, form.after) for form in (string, number)}
     rare = [form for form in others if (form.before, form.after) not in usual]
-    pairs = Pairs(opening + KEY, separator, (string, number, *rare), "&lt;&amp;" in mixed_turn)
-    return Layout(pairs, opening, after)
+    pairs = KeyValuePairs(
+        opening + KEY, separator, (string, number, *rare), "&lt;&amp;" in mixed_turn
+    )
+    return ArgumentLayout(pairs, opening, after)
 
 
 def _other_forms(turn: str, joint: str) -> Iterator[ValueForm]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from puna.chat.replies.formats import Calls, Envelope, ReplyFormat
+from puna.chat.replies.formats import CallSyntax, Envelope, ReplyFormat
 from puna.chat.replies.patterns import ARGUMENTS, atoms, is_distinct
 
 Leads = tuple[str, ...]
@@ -13,7 +13,7 @@ _LIST_START = re.compile(rf"\[\s*{ARGUMENTS}")
 
 
 @lru_cache(maxsize=64)
-def first_leads(syntax: Calls | None) -> Leads:
+def first_leads(syntax: CallSyntax | None) -> Leads:
     """Those that may start a part of the reply."""
     if not syntax:
         return ()
@@ -26,13 +26,13 @@ def first_leads(syntax: Calls | None) -> Leads:
 
 
 @lru_cache(maxsize=64)
-def leads_in_text(syntax: Calls | None) -> Leads:
+def leads_in_text(syntax: CallSyntax | None) -> Leads:
     own = syntax.lead_after_text if syntax else None
     return tuple(lead for lead in first_leads(syntax) if is_distinct(lead) or lead == own)
 
 
 @lru_cache(maxsize=64)
-def next_leads(syntax: Calls) -> Leads:
+def next_leads(syntax: CallSyntax) -> Leads:
     """Those that may follow a call. Many templates leave out the comma that their models write."""
     leads = [] if syntax.next is None else [syntax.next, "," + syntax.next]
     if not is_distinct(syntax.lead):

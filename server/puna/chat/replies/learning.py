@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from puna.chat.rendering import Markers
 from puna.chat.replies import known
-from puna.chat.replies.formats import Calls, Pairs, ReplyFormat, Thinking
-from puna.chat.replies.layouts import Layout, learn_layout
+from puna.chat.replies.formats import CallSyntax, KeyValuePairs, ReplyFormat, ThinkingTags
+from puna.chat.replies.layouts import ArgumentLayout, learn_layout
 from puna.chat.replies.patterns import (
     ARGUMENTS,
     ID,
@@ -58,7 +58,7 @@ def learn_format(
     return replace(found, calls=calls, loses_calls=TOOL not in off.turn(STRINGS))
 
 
-def _learn_thinking(on: Prober, off: Prober) -> Thinking | None:
+def _learn_thinking(on: Prober, off: Prober) -> ThinkingTags | None:
     # Some templates keep only the thinking that led to a call.
     for turn in (on.turn(text=True, thought=True), on.turn(STRINGS, thought=True)):
         start, thought, rest = turn.partition(THOUGHT)
@@ -75,7 +75,7 @@ def _learn_thinking(on: Prober, off: Prober) -> Thinking | None:
             opener = padded.strip()
             is_plausible = opener and max(len(opener), len(closer)) < _LONGEST_PATTERN
             if is_plausible and not opener.endswith(closer.strip()):
-                return Thinking(opener, closer, padding(padded))
+                return ThinkingTags(opener, closer, padding(padded))
     return None
 
 
@@ -83,7 +83,7 @@ def _learn_thinking(on: Prober, off: Prober) -> Thinking | None:
 class _Learner:
     on: Prober
     off: Prober
-    thinking: Thinking | None
+    thinking: ThinkingTags | None
 
     def text_format(self) -> ReplyFormat:
         start, text, ending = self.off.turn(text=True).partition(TEXT)
@@ -106,7 +106,7 @@ class _Learner:
         if text and TOOL not in start:
             yield self._after_thought(start) or ""
 
-    def calls(self) -> Calls | None:
+    def calls(self) -> CallSyntax | None:
         turn = self.off.turn(STRINGS)
         if not (layout := learn_layout(turn, self.off.turn(MIXED))):
             return None
@@ -119,7 +119,7 @@ class _Learner:
             ARGUMENTS
         )
         after_text = wordy.partition(TEXT)[2] if is_called and TEXT in wordy else None
-        is_pairs = isinstance(layout.shape, Pairs)
+        is_pairs = isinstance(layout.shape, KeyValuePairs)
         if not found or max(len(lead), len(tail + ending)) > _LONGEST_PATTERN:
             return None
         if is_pairs and not tail.strip():
@@ -134,7 +134,7 @@ class _Learner:
 
         if layout.shape is None and NAME not in finished(lead):
             return None
-        return Calls(
+        return CallSyntax(
             finished(lead),
             finished(lead if after_thinking is None else after_thinking),
             None if after_text is None else finished(after_text),
@@ -145,7 +145,7 @@ class _Learner:
             _without_id(finished(lead)),
         )
 
-    def _joints(self, layout: Layout, ending: str) -> tuple[str, str | None, str]:
+    def _joints(self, layout: ArgumentLayout, ending: str) -> tuple[str, str | None, str]:
         """What ends every call, what leads to a second, and what ends the last."""
         parts = layout.with_holes(self.off.turn(STRINGS, STRINGS)).split(ARGUMENTS)
         if len(parts) != 3 or any(ender in parts[1] for ender in self.off.enders):

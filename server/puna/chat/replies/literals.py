@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from puna.chat.replies.patterns import finder, matcher
-from puna.chat.replies.tape import MismatchError, Reading, Tape, at_once
+from puna.chat.replies.tape import Cursor, MismatchError, Parsing, parse_closed
 
 _DEEPEST = 64
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
@@ -22,82 +22,84 @@ _CLOSERS = {"[": "]", "(": ")"}
 
 @dataclass(frozen=True, slots=True)
 class LiteralReader:
-    tape: Tape
+    cursor: Cursor
     quote: str = ""  # a marker that stands on both sides of a string, which then has no escapes
     is_bound: bool = False  # a grammar wrote it, so even too large a number must be read
 
-    def value(self, depth: int = 0) -> Reading[Any]:
-        first = yield from self.tape.skip_space()
+    def value(self, depth: int = 0) -> Parsing[Any]:
+        first = yield from self.cursor.skip_space()
         if depth > _DEEPEST:
             raise MismatchError
         if first == "{":
             members = {}
-            self.tape.advance(1)
+            self.cursor.advance(1)
             while (key := (yield from self.next_key())) is not None:
                 members[key] = yield from self.value(depth + 1)
                 yield from self.pass_comma("}")
             return members
         if first in _CLOSERS:
             items = []
-            self.tape.advance(1)
-            while (yield from self.tape.skip_space()) != _CLOSERS[first]:
+            self.cursor.advance(1)
+            while (yield from self.cursor.skip_space()) != _CLOSERS[first]:
                 items.append((yield from self.value(depth + 1)))
                 yield from self.pass_comma(_CLOSERS[first])
-            self.tape.advance(1)
+            self.cursor.advance(1)
             return items
         if (string := (yield from self._string(first))) is not None:
             return string
-        word = yield from self.tape.run(_BARE)
+        word = yield from self.cursor.run(_BARE)
         scalar = _scalar(word, self.is_bound)
-        self.tape.advance(len(word))
+        self.cursor.advance(len(word))
         return scalar
 
-    def next_key(self) -> Reading[str | None]:
+    def next_key(self) -> Parsing[str | None]:
         """Inside an object, pass a key and its colon, or the brace that closes it."""
-        first = yield from self.tape.skip_space()
+        first = yield from self.cursor.skip_space()
         if first == "}":
-            self.tape.advance(1)
+            self.cursor.advance(1)
             return None
         key = yield from self._string(first)
-        if key is None and not (key := self.tape.advance(len((yield from self.tape.run(_BARE))))):
+        if key is None and not (
+            key := self.cursor.advance(len((yield from self.cursor.run(_BARE))))
+        ):
             raise MismatchError
-        if (yield from self.tape.skip_space()) != ":":
+        if (yield from self.cursor.skip_space()) != ":":
             raise MismatchError
-        self.tape.advance(1)
+        self.cursor.advance(1)
         return key
 
-    def pass_comma(self, closer: str) -> Reading[None]:
-        following = yield from self.tape.skip_space()
+    def pass_comma(self, closer: str) -> Parsing[None]:
+        following = yield from self.cursor.skip_space()
         if following == ",":
-            self.tape.advance(1)
+            self.cursor.advance(1)
         elif following != closer:
             raise MismatchError
 
-    def _string(self, first: str) -> Reading[str | None]:
-        tape = self.tape
+    def _string(self, first: str) -> Parsing[str | None]:
+        cursor = self.cursor
         parts: list[str] = []
-        if self.quote and (yield from tape.take(quote := matcher(self.quote))):
-            yield from tape.pass_until(finder((self.quote,)), parts.append)
-            if not (yield from tape.take(quote)):
+        if self.quote and (yield from cursor.take(quote := matcher(self.quote))):
+            yield from cursor.pass_until(finder((self.quote,)), parts.append)
+            if not (yield from cursor.take(quote)):
                 raise MismatchError
             return "".join(parts)
         if first not in _STRING_STOPS:
             return None
-        tape.advance(1)
+        cursor.advance(1)
         while True:
-            yield from tape.pass_until(_STRING_STOPS[first], parts.append)
-            if (stop := tape.advance(1)) == first:
+            yield from cursor.pass_until(_STRING_STOPS[first], parts.append)
+            if (stop := cursor.advance(1)) == first:
                 return unescape("".join(parts))
             if not stop:
                 raise MismatchError
-            parts += [stop, tape.advance(len((yield from tape.run(_ONE_CHARACTER))))]
+            parts += [stop, cursor.advance(len((yield from cursor.run(_ONE_CHARACTER))))]
 
 
 def read_literal(text: str, *, is_bound: bool = False) -> Any:
     """The value that is all of `text`. Raises MismatchError if there is none."""
-    tape = Tape(text, is_closed=True)
-    value = at_once(LiteralReader(tape, is_bound=is_bound).value())
-    if at_once(tape.skip_space()):
+    cursor = Cursor(text, is_closed=True)
+    value = parse_closed(LiteralReader(cursor, is_bound=is_bound).value())
+    if parse_closed(cursor.skip_space()):
         raise MismatchError
     return value
 

@@ -67,13 +67,13 @@ def shared_end(first: str, second: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True, slots=True)
-class Matcher:
+class PatternMatcher:
     whole: re.Pattern[str]  # its groups are `name`, `key` and `id`, where the pattern has them
     partial: re.Pattern[str]  # also matches a start of the pattern at the end of the text
 
 
 @lru_cache(maxsize=1024)
-def matcher(pattern: str, odd: str = "", *, is_padded: bool = False) -> Matcher:
+def matcher(pattern: str, odd: str = "", *, is_padded: bool = False) -> PatternMatcher:
     """`odd` has characters that a name or a key may have besides the usual ones.
 
     A padded matcher takes no more space at its start than the pattern has there.
@@ -84,7 +84,7 @@ def matcher(pattern: str, odd: str = "", *, is_padded: bool = False) -> Matcher:
         group = {NAME: "name", KEY: "key", ID: "id"}.get(hole)
         whole.append(f"(?P<{group}>{step})" if group and group not in named else step)
         named.add(group)
-    return Matcher(re.compile("".join(whole)), re.compile(_partial(steps)))
+    return PatternMatcher(re.compile("".join(whole)), re.compile(_partial(steps)))
 
 
 @lru_cache(maxsize=256)

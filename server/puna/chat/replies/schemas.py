@@ -27,7 +27,7 @@ _COMBINERS = ("anyOf", "oneOf", "allOf")
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
+class ToolSchema:
     name: str
     parameters: Schema
 
@@ -111,10 +111,10 @@ class Tool:
         return target
 
 
-def tools_by_name(tools: Iterable[dict[str, Any]]) -> dict[str, Tool]:
+def tools_by_name(tools: Iterable[dict[str, Any]]) -> dict[str, ToolSchema]:
     functions = (_mapping(tool.get("function")) or tool for tool in tools)
     return {
-        name: Tool(name, _mapping(function.get("parameters")))
+        name: ToolSchema(name, _mapping(function.get("parameters")))
         for function in functions
         if isinstance(name := function.get("name"), str) and name
     }

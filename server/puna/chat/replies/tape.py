@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from puna.chat.replies.patterns import Matcher, atoms, matcher
+from puna.chat.replies.patterns import PatternMatcher, atoms, matcher
 
 Result = TypeVar("Result")
-Reading = Generator[None, None, Result]
+Parsing = Generator[None, None, Result]
 
 _SPACE = re.compile(r"\s*")
 _SOME_SPACE = re.compile(r"\s{0,64}")
@@ -20,7 +20,7 @@ class MismatchError(Exception):
     """The text is not what it began as."""
 
 
-class Tape:
+class Cursor:
     def __init__(self, text: str = "", *, is_closed: bool = False) -> None:
         self.is_closed = is_closed
         self._text = text
@@ -50,23 +50,23 @@ class Tape:
             self._recorded.append(passed)
         return passed
 
-    def look(self, pattern: Matcher) -> Reading[re.Match[str] | None]:
+    def look(self, pattern: PatternMatcher) -> Parsing[re.Match[str] | None]:
         while not self.is_closed and pattern.partial.fullmatch(self._text, self._position):
             yield
         return pattern.whole.match(self._text, self._position)
 
-    def take(self, pattern: Matcher) -> Reading[bool]:
+    def take(self, pattern: PatternMatcher) -> Parsing[bool]:
         if found := (yield from self.look(pattern)):
             self.advance(len(found[0]))
         return bool(found)
 
-    def take_start_of(self, pattern: str) -> Reading[None]:
+    def take_start_of(self, pattern: str) -> Parsing[None]:
         """Pass as many of the pattern's atoms as are there."""
         for atom in atoms(pattern):
             if not (yield from self.take(matcher(atom[0]))):
                 return
 
-    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+    def run(self, characters: re.Pattern[str]) -> Parsing[str]:
         """What an expression of bounded length that always matches finds here. It is not passed."""
         while True:
             found = characters.match(self._text, self._position)
@@ -75,7 +75,7 @@ class Tape:
                 return found[0]
             yield
 
-    def ends_after(self, count: int = 0) -> Reading[bool]:
+    def ends_after(self, count: int = 0) -> Parsing[bool]:
         """Whether only space follows the next `count` characters, which have arrived."""
         while True:
             found = _SOME_SPACE.match(self._text, self._position + count)
@@ -85,7 +85,7 @@ class Tape:
                 return True
             yield
 
-    def skip_space(self) -> Reading[str]:
+    def skip_space(self) -> Parsing[str]:
         """Gives the character after the space without passing it, or nothing at the end."""
         while True:
             found = _SPACE.match(self._text, self._position)
@@ -94,7 +94,7 @@ class Tape:
                 return self._text[self._position : self._position + 1]
             yield
 
-    def pass_until(self, finder: re.Pattern[str], sink: Callable[[str], None]) -> Reading[None]:
+    def pass_until(self, finder: re.Pattern[str], sink: Callable[[str], None]) -> Parsing[None]:
         """Hand text over as it comes, up to a find. `finder` also matches at the end."""
         while True:
             found = finder.search(self._text, self._position)
@@ -106,7 +106,7 @@ class Tape:
             yield
 
 
-def at_once(reading: Reading[Result]) -> Result:
+def parse_closed(reading: Parsing[Result]) -> Result:
     """The result of reading a closed tape, which never has to wait."""
     try:
         next(reading)

@@ -7,18 +7,10 @@ from typing import Annotated
 
 import typer
 
-from puna.cli.commands import cache, measuring, running, storing
+from puna.cli.commands import cache, measuring, running, storing  # noqa: F401
+from puna.cli.commands.arguments import app
 
-app = typer.Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.add_typer(running.app)
-app.add_typer(storing.app)
-app.add_typer(measuring.app)
-app.add_typer(cache.app, name="cache")
+app.add_typer(cache.cache_app, name="cache")
 
 
 @app.callback(invoke_without_command=True)

@@ -9,12 +9,12 @@ import typer
 from puna.cli.commands.arguments import TextFile
 from puna.cli.terminal import printable
 
-app = typer.Typer(help="List, clear or fill the prompt cache.", no_args_is_help=True)
+cache_app = typer.Typer(help="List, clear or fill the prompt cache.", no_args_is_help=True)
 
 
-@app.command("ls", hidden=True)
-@app.command("list")
-def list_() -> None:
+@cache_app.command("ls", hidden=True)
+@cache_app.command("list")
+def list_prompts() -> None:
     """List the prompts on disk."""
     from puna.cli import formats
     from puna.cli.client import connect
@@ -31,7 +31,7 @@ def list_() -> None:
     print(f"{formats.size(cache['size'])} of {formats.size(cache['limit'])} in use")
 
 
-@app.command()
+@cache_app.command()
 def clear(model: Annotated[str | None, typer.Argument(help="Only this one's.")] = None) -> None:
     """Forget the saved prompts, pinned ones too."""
     from puna.cli import formats
@@ -41,7 +41,7 @@ def clear(model: Annotated[str | None, typer.Argument(help="Only this one's.")] 
         print(f"freed {formats.size(client.call('/api/cache/clear', model=model)['freed'])}")
 
 
-@app.command()
+@cache_app.command()
 def warm(
     model: str,
     file: TextFile,

@@ -5,11 +5,9 @@ from typing import Annotated
 
 import typer
 
-from puna.cli.commands.arguments import TextFile
+from puna.cli.commands.arguments import TextFile, app
 
-app = typer.Typer()
-
-Options = Annotated[
+OptionFlags = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="NAME=VALUE", help="Such as rope_frequency_scale=0.5."),
 ]
@@ -21,7 +19,7 @@ def check(
     long: Annotated[
         bool, typer.Option("--long", help="Also run it to its full context, which takes a while.")
     ] = False,
-    option: Options = None,
+    option: OptionFlags = None,
 ) -> None:
     """Explain how a model is prompted and why it may misbehave. Exits with 1 on a fault."""
     from puna.cli.check import check_target
@@ -45,14 +43,14 @@ def perplexity(
     ] = None,
     json_: Annotated[bool, typer.Option("--json", help="A line of JSON for each model.")] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Do not resume a run.")] = False,
-    option: Options = None,
+    option: OptionFlags = None,
 ) -> None:
     """Measure models on a text, as llama.cpp does. Each is compared with the first."""
     from puna.cli.client import connect
     from puna.cli.options import read_options
-    from puna.cli.perplexity import Wishes, report_perplexity
+    from puna.cli.perplexity import PerplexityOptions, report_perplexity
 
-    wishes = Wishes(ctx, chunks, read_options(option or []), not restart, plot, json_)
+    settings = PerplexityOptions(ctx, chunks, read_options(option or []), not restart, plot, json_)
     with connect() as client:
-        if not report_perplexity(client, models, file, wishes):
+        if not report_perplexity(client, models, file, settings):
             raise typer.Exit(1)

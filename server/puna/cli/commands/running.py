@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from puna.cli.commands.arguments import Insecure, Prefix
-
-app = typer.Typer()
+from puna.cli.commands.arguments import Insecure, Prefix, app
 
 
 @app.command("start", hidden=True)

@@ -5,11 +5,9 @@ from typing import Annotated
 
 import typer
 
-from puna.cli.commands.arguments import Insecure, Prefix
+from puna.cli.commands.arguments import Insecure, Prefix, app
 from puna.cli.terminal import printable
 from puna.errors import PunaError
-
-app = typer.Typer()
 
 
 @app.command()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from puna.cli.flags import read_format, read_think
 from puna.cli.interactive.help import TOPICS
-from puna.cli.interactive.reader import Reader
+from puna.cli.interactive.reader import LineEditor
 from puna.cli.models import print_stored
 from puna.cli.session import Session
 from puna.cli.show import summary
@@ -15,7 +15,7 @@ from puna.errors import NotFoundError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options, unknown_options
 from puna.store.modelfile.parameters import READERS
 
-Command = Callable[[str], None]
+SlashCommand = Callable[[str], None]
 
 # The word after /set: the preference that it sets, and to what.
 _MODES = {
@@ -46,12 +46,12 @@ def print_stored_messages(session: Session) -> None:
             print(printable(f"{message['content']}\n"))
 
 
-class Commands:
-    def __init__(self, session: Session, reader: Reader) -> None:
+class SlashCommands:
+    def __init__(self, session: Session, reader: LineEditor) -> None:
         self._session = session
         self._preferences = session.preferences
         self._reader = reader
-        self.by_name: dict[str, Command] = {
+        self.by_name: dict[str, SlashCommand] = {
             "/set": self._set,
             "/show": self._show,
             "/list": lambda prefix: print_stored(session.client, prefix),

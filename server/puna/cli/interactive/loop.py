@@ -1,16 +1,16 @@
 """Read a message, show the reply, and again. No fault ends the chat."""
 
 from puna.cli.attachments import named_files
-from puna.cli.interactive.commands import Commands, first_word, print_stored_messages, unknown
-from puna.cli.interactive.reader import Reader
+from puna.cli.interactive.commands import SlashCommands, first_word, print_stored_messages, unknown
+from puna.cli.interactive.reader import LineEditor
 from puna.cli.session import Session
 from puna.cli.terminal import tell
 from puna.errors import PunaError
 
 
 def converse(session: Session) -> None:
-    reader = Reader()
-    commands = Commands(session, reader)
+    reader = LineEditor()
+    commands = SlashCommands(session, reader)
     print_stored_messages(session)
     while True:
         line = None

@@ -16,7 +16,7 @@ class _EditorWanted(Exception):  # noqa: N818 (it is no error)
     pass
 
 
-class Reader:
+class LineEditor:
     """Raises EOFError at Ctrl-D, and KeyboardInterrupt at Ctrl-C."""
 
     def __init__(self) -> None:

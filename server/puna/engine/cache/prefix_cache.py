@@ -6,9 +6,9 @@ from puna.engine.cache.restorer import Restorer
 from puna.engine.cache.saver import Saver, is_for_disk
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.turns import checkpoints_for
-from puna.engine.costs import Costs
+from puna.engine.costs import StepCosts
 from puna.engine.job import Job
-from puna.engine.ledger import Holding
+from puna.engine.ledger import SlotContents
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
 from puna.llama.context import Context
@@ -26,7 +26,7 @@ class PrefixCache:
         context: Context,
         scheduler: Scheduler,
         snapshots: Snapshots,
-        costs: Costs,
+        costs: StepCosts,
         model_name: str,
     ) -> None:
         self.snapshots = snapshots
@@ -35,7 +35,7 @@ class PrefixCache:
         self._saver = Saver(context, snapshots, costs, model_name)
         self._restorer = Restorer(context, scheduler, snapshots)
 
-    def welcome(self, job: Job) -> None:
+    def on_admit(self, job: Job) -> None:
         """Plan what a job that has just got its slot takes from the snapshots, and leaves there."""
         if not (self.snapshots.is_on and job.may_reuse):
             return
@@ -59,24 +59,26 @@ class PrefixCache:
     def note_work(self) -> None:
         self._saver.note_work()
 
-    def spill(self, holding: Holding) -> None:
+    def spill(self, slot_contents: SlotContents) -> None:
         if self.snapshots.is_on:
             is_anyone_waiting = any(job.generated for job in self._scheduler.running)
-            self._saver.save(holding, is_hurried=is_anyone_waiting and not holding.job.is_lasting)
+            self._saver.save(
+                slot_contents, is_hurried=is_anyone_waiting and not slot_contents.job.is_lasting
+            )
 
     def expire_slots(self) -> None:
         """An expired prompt must not be reused from its slot, or saved from there again."""
         self._scheduler.expire_idle(time.time() - self.snapshots.expiry)
 
-    def tend(self) -> float | None:
+    def save_some(self) -> float | None:
         """Save a little. Gives the seconds after which to call again, or None."""
         snapshots = self.snapshots
         if not snapshots.is_on:
             return None
         snapshots.collect()
         self.expire_slots()
-        delay = self._saver.tend(self._scheduler.holdings(), self._scheduler.has_work)
-        if snapshots.is_backed_up or (delay is None and snapshots.has_chores):
+        delay = self._saver.save_some(self._scheduler.all_slot_contents(), self._scheduler.has_work)
+        if snapshots.is_backed_up or (delay is None and snapshots.has_disk_tasks):
             return _DISK_POLL_SECONDS
         return delay
 
@@ -84,10 +86,10 @@ class PrefixCache:
         """Put all that the slots hold on disk."""
         self.expire_slots()
         if self.snapshots.disk:
-            for holding in self._scheduler.holdings():
-                if is_for_disk(holding):
-                    self._saver.save(holding._replace(is_idle=True))
-            self.snapshots.finish_chores()
+            for slot_contents in self._scheduler.all_slot_contents():
+                if is_for_disk(slot_contents):
+                    self._saver.save(slot_contents._replace(is_idle=True))
+            self.snapshots.finish_disk_tasks()
 
     def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: str) -> bool:
         """Whether a lasting prompt has reached the disk yet. Raises if it will not."""
@@ -96,7 +98,7 @@ class PrefixCache:
             raise PunaError("it could not be saved: the model was deleted or replaced meanwhile")
         if not snapshots.disk:
             raise PunaError("the disk cache is off, or this model's KV cache cannot be saved")
-        self.tend()
+        self.save_some()
         if self._saver.is_saving(prompt, adapters):
             return False
         tree = snapshots.tree.under(adapters)

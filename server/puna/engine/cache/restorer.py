@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from puna.engine.cache.disk import report
 from puna.engine.cache.snapshots import Snapshots
-from puna.engine.cache.tree import Match, Node
+from puna.engine.cache.tree import BlockNode, PrefixMatch
 from puna.engine.job import Job
 from puna.engine.scheduler import Scheduler
 from puna.llama.context import Context
-from puna.snapshots.blocks import BLOCK_TOKENS, Contents, pack
+from puna.snapshots.blocks import BLOCK_TOKENS, BlockData, pack
 from puna.types import CacheSource
 
 _WORTH_RESTORING = 8  # tokens
@@ -24,8 +24,8 @@ _TURN_SECONDS = 0.02  # then other jobs get a step, and cancellations a look
 class _Restore:
     position: int
     goal: int
-    nodes: deque[Node]
-    reads: deque[Future[Contents | None]] = field(default_factory=deque)
+    nodes: deque[BlockNode]
+    reads: deque[Future[BlockData | None]] = field(default_factory=deque)
     source: CacheSource = "RAM"
 
 
@@ -38,7 +38,7 @@ class Restorer:
         self._is_all_or_nothing = context.model.needs_checkpoints
         self._restores: dict[Job, _Restore] = {}
 
-    def _best_match(self, job: Job) -> Match:
+    def _best_match(self, job: Job) -> PrefixMatch:
         tree = self._snapshots.tree.under(job.adapters, job.owner)
         limit = len(job.tokens) - 1  # Logits are not saved, so the last token is computed.
         if not self._is_all_or_nothing:
@@ -65,7 +65,7 @@ class Restorer:
         for node in match.path:
             job.prompt_ends.update(end for end in node.block.prompt_ends if end <= match.position)
         if job.is_lasting and self._is_all_or_nothing:  # a short chat's checkpoint is only in RAM
-            self._snapshots.shelve(match.path)
+            self._snapshots.write_to_disk(match.path)
         self._scheduler.begin_restore(job, start)
         nodes = deque(match.path[start // BLOCK_TOKENS :])
         self._restores[job] = _Restore(start, match.position, nodes)
@@ -107,7 +107,7 @@ class Restorer:
         if end == restore.goal:
             self._scheduler.end_restore(job)
 
-    def _load(self, job: Job, contents: Contents, start: int, end: int) -> bool:
+    def _load(self, job: Job, contents: BlockData, start: int, end: int) -> bool:
         slot = self._scheduler.running[job]
         if self._kv.load_cells(slot, contents.cells, start, end) and (
             not contents.state or self._kv.load_state(slot, contents.state)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from puna.engine.cache.snapshots import Snapshots
-from puna.engine.cache.tree import Node
-from puna.engine.cache.turns import horizon_of, next_token_of, stem_of
-from puna.engine.costs import Costs
+from puna.engine.cache.tree import BlockNode
+from puna.engine.cache.turns import last_message_end, last_message_start, next_token_of
+from puna.engine.costs import StepCosts
 from puna.engine.job import Job
-from puna.engine.ledger import Holding
+from puna.engine.ledger import SlotContents
 from puna.llama.context import Context
 from puna.snapshots.blocks import (
     ANY_TOKEN,
@@ -17,7 +17,7 @@ from puna.snapshots.blocks import (
     LASTING,
     TOKEN_BYTES,
     Block,
-    Contents,
+    BlockData,
     block_name,
     pack,
 )
@@ -32,10 +32,10 @@ _MOST_RETRIES = 3  # or two idle workers could evict each other's blocks for eve
 
 
 @dataclass(slots=True)
-class _Debt:
+class _PendingSave:
     """The saving that one holding needs."""
 
-    holding: Holding
+    slot_contents: SlotContents
     since: float
     steps: Iterator[None] | None  # None once it is paid
     retries: int = 0  # after blocks were found gone from the disk
@@ -43,34 +43,36 @@ class _Debt:
 
 class Saver:
     def __init__(
-        self, context: Context, snapshots: Snapshots, costs: Costs, model_name: str
+        self, context: Context, snapshots: Snapshots, costs: StepCosts, model_name: str
     ) -> None:
         self._costs = costs
         self._kv = context.kv
         self._snapshots = snapshots
         self._model_name = model_name
         self._needs_checkpoints = context.model.needs_checkpoints
-        self._debts: dict[int, _Debt] = {}
+        self._pending_saves: dict[int, _PendingSave] = {}
         self._losses = 0
         self._credit = 0.0
-        self._tended_at = self._busy_at = time.monotonic()
+        self._saved_at = self._busy_at = time.monotonic()
 
-    def tend(self, holdings: list[Holding], is_busy: bool) -> float | None:
+    def save_some(self, all_slot_contents: list[SlotContents], is_busy: bool) -> float | None:
         """Save a little, if any is due. Gives the seconds until more is, or None for never."""
         now = time.monotonic()
-        self._review(holdings, now)
+        self._review(all_slot_contents, now)
         if is_busy:
             self._busy_at = now
         # A debit is carried over, but no credit: that would be spent in one long stall.
-        self._credit = min(self._credit, 0) + _SHARE_OF_BUSY_TIME * (now - self._tended_at)
+        self._credit = min(self._credit, 0) + _SHARE_OF_BUSY_TIME * (now - self._saved_at)
         delay = None
-        for debt in sorted(self._debts.values(), key=lambda d: (not d.holding.is_idle, d.since)):
-            if debt.steps:
-                wait = min(debt.since + _PATIENCE_SECONDS, self._busy_at + _PAUSE_SECONDS) - now
+        for pending in sorted(
+            self._pending_saves.values(), key=lambda d: (not d.slot_contents.is_idle, d.since)
+        ):
+            if pending.steps:
+                wait = min(pending.since + _PATIENCE_SECONDS, self._busy_at + _PAUSE_SECONDS) - now
                 delay = max(0, wait if delay is None else min(delay, wait))
-                if wait <= 0 and not self._pay(debt, is_busy):
+                if wait <= 0 and not self._work_on(pending, is_busy):
                     break
-        self._tended_at = time.monotonic()
+        self._saved_at = time.monotonic()
         return delay
 
     def note_work(self) -> None:
@@ -78,102 +80,117 @@ class Saver:
 
     def is_saving(self, tokens: list[int], adapters: tuple[Adapter, ...]) -> bool:
         """Whether this lasting prompt has blocks yet to be copied."""
-        jobs = (debt.holding.job for debt in self._debts.values() if debt.steps)
+        jobs = (
+            pending.slot_contents.job for pending in self._pending_saves.values() if pending.steps
+        )
         own = (job for job in jobs if job.is_lasting and job.adapters == adapters)
         return any(job.tokens[: len(tokens)] == tokens for job in own)
 
-    def save(self, holding: Holding, *, is_hurried: bool = False) -> None:
+    def save(self, slot_contents: SlotContents, *, is_hurried: bool = False) -> None:
         """Save all of a holding now."""
         deadline = time.monotonic() + _LONGEST_STALL_SECONDS
-        for _ in self._steps(holding):
+        for _ in self._steps(slot_contents):
             if is_hurried and (time.monotonic() > deadline or self._snapshots.is_backed_up):
                 return
             if self._snapshots.is_backed_up:
-                self._snapshots.finish_chores()
+                self._snapshots.finish_disk_tasks()
 
     def checkpoint(self, slot: int, job: Job, position: int) -> None:
         """Save a running job's sequence, which must end at `position`, with its state."""
-        self.save(Holding(slot, job, position, is_idle=True))
+        self.save(SlotContents(slot, job, position, is_idle=True))
 
-    def _review(self, holdings: list[Holding], now: float) -> None:
-        old, has_lost = self._debts, self._losses != self._snapshots.losses
-        self._debts, self._losses = {}, self._snapshots.losses
-        for holding in holdings:
-            if not holding.is_idle:  # its last block is still growing
-                holding = holding._replace(length=holding.length // BLOCK_TOKENS * BLOCK_TOKENS)
-            if not is_for_disk(holding):
+    def _review(self, all_slot_contents: list[SlotContents], now: float) -> None:
+        old, has_lost = self._pending_saves, self._losses != self._snapshots.losses
+        self._pending_saves, self._losses = {}, self._snapshots.losses
+        for slot_contents in all_slot_contents:
+            if not slot_contents.is_idle:  # its last block is still growing
+                slot_contents = slot_contents._replace(
+                    length=slot_contents.length // BLOCK_TOKENS * BLOCK_TOKENS
+                )
+            if not is_for_disk(slot_contents):
                 continue
-            debt = old.get(holding.slot)
-            if not debt or debt.holding != holding:
-                since = debt.since if debt and debt.steps else now
-                debt = _Debt(holding, 0 if holding.job.is_lasting else since, self._steps(holding))
-            elif has_lost and debt.retries < _MOST_RETRIES:
-                debt = _Debt(holding, debt.since, self._steps(holding), debt.retries + 1)
-            self._debts[holding.slot] = debt
+            pending = old.get(slot_contents.slot)
+            if not pending or pending.slot_contents != slot_contents:
+                since = pending.since if pending and pending.steps else now
+                pending = _PendingSave(
+                    slot_contents,
+                    0 if slot_contents.job.is_lasting else since,
+                    self._steps(slot_contents),
+                )
+            elif has_lost and pending.retries < _MOST_RETRIES:
+                pending = _PendingSave(
+                    slot_contents, pending.since, self._steps(slot_contents), pending.retries + 1
+                )
+            self._pending_saves[slot_contents.slot] = pending
 
-    def _pay(self, debt: _Debt, is_busy: bool) -> bool:
+    def _work_on(self, pending: _PendingSave, is_busy: bool) -> bool:
         """Whether there is time left for another."""
-        while debt.steps and (self._credit > 0 or not is_busy):
+        while pending.steps and (self._credit > 0 or not is_busy):
             if self._snapshots.is_backed_up:
                 return False
             started = time.monotonic()
-            if next(debt.steps, False) is False:
-                debt.steps = None
+            if next(pending.steps, False) is False:
+                pending.steps = None
             if not is_busy:
                 return False  # a request may have come meanwhile
             self._credit -= time.monotonic() - started
         return self._credit > 0
 
-    def _steps(self, holding: Holding) -> Iterator[None]:
+    def _steps(self, slot_contents: SlotContents) -> Iterator[None]:
         """Pauses after each block. Gives up if there is no room for one."""
-        snapshots, job = self._snapshots, holding.job
+        snapshots, job = self._snapshots, slot_contents.job
         tree = snapshots.tree.under(job.adapters, job.owner)
-        sequence = pack(job.tokens[: holding.length])
+        sequence = pack(job.tokens[: slot_contents.length])
         known = tree.longest_prefix(sequence, job.round_down)
-        is_checkpoint = holding.is_idle and self._needs_checkpoints
-        is_short = not is_for_disk(holding)
-        if is_short and holding.length - (not is_checkpoint and known.position) < _WORTH_SAVING:
+        is_checkpoint = slot_contents.is_idle and self._needs_checkpoints
+        is_short = not is_for_disk(slot_contents)
+        if (
+            is_short
+            and slot_contents.length - (not is_checkpoint and known.position) < _WORTH_SAVING
+        ):
             return
-        if known.position == holding.length and not self._needs_checkpoints:
+        if known.position == slot_contents.length and not self._needs_checkpoints:
             snapshots.use(known.path)
-            snapshots.shelve([] if is_short else known.path)
+            snapshots.write_to_disk([] if is_short else known.path)
             return
         path = tree.whole_blocks(sequence[:-TOKEN_BYTES] if is_checkpoint else sequence)
         snapshots.use(path)
-        snapshots.shelve(path)
-        for start in range(len(path) * BLOCK_TOKENS, holding.length, BLOCK_TOKENS):
-            end = min(start + BLOCK_TOKENS, holding.length)
+        snapshots.write_to_disk(path)
+        for start in range(len(path) * BLOCK_TOKENS, slot_contents.length, BLOCK_TOKENS):
+            end = min(start + BLOCK_TOKENS, slot_contents.length)
             if path and not snapshots.holds(path[-1]):
                 return
             tokens = sequence[start * TOKEN_BYTES : end * TOKEN_BYTES]
-            with_state = is_checkpoint and end == holding.length
-            path.append(self._block(holding, tree.parent_after(path), start, tokens, with_state))
+            with_state = is_checkpoint and end == slot_contents.length
+            path.append(
+                self._block(slot_contents, tree.parent_after(path), start, tokens, with_state)
+            )
             yield
         if snapshots.holds(path[-1]):
-            horizon = horizon_of(job) if self._needs_checkpoints else stem_of(job)
+            horizon = last_message_start(job) if self._needs_checkpoints else last_message_end(job)
             for node in tree.replaced_by(path, horizon):
                 if not (is_short and node.is_on_disk):  # RAM is no replacement for the disk
                     snapshots.discard(node)
 
     def _block(
-        self, holding: Holding, parent: str, start: int, tokens: bytes, with_state: bool
-    ) -> Node:
-        job, end = holding.job, start + len(tokens) // TOKEN_BYTES
+        self, slot_contents: SlotContents, parent: str, start: int, tokens: bytes, with_state: bool
+    ) -> BlockNode:
+        job, end = slot_contents.job, start + len(tokens) // TOKEN_BYTES
         owner = self._snapshots.tree.under(job.adapters, job.owner).owner
         next_token = next_token_of(job, end) if with_state else ANY_TOKEN
         name = block_name(parent, start, tokens, with_state, owner, next_token)
         if node := self._snapshots.tree.nodes.get(name):
             self._snapshots.use([node])
-            self._snapshots.shelve([node] if is_for_disk(holding) else [])
+            self._snapshots.write_to_disk([node] if is_for_disk(slot_contents) else [])
             return node
-        stem = stem_of(job)
+        stem = last_message_end(job)
         if job.is_lasting or (with_state and job.checkpoints.get(end)):
             stem = LASTING
         elif with_state:
             stem = min(stem, end)
-        contents = Contents(
-            self._kv.copy_cells(holding.slot, start, end),
-            self._kv.copy_state(holding.slot) if with_state else bytearray(),
+        contents = BlockData(
+            self._kv.copy_cells(slot_contents.slot, start, end),
+            self._kv.copy_state(slot_contents.slot) if with_state else bytearray(),
         )
         # Without its checkpoint, the blocks before it are of no use either.
         seconds = self._costs.seconds_per_token * (end if with_state else end - start)
@@ -192,11 +209,11 @@ class Saver:
             ends,
             next_token,
         )
-        return self._snapshots.add(block, contents, for_disk=is_for_disk(holding))
+        return self._snapshots.add(block, contents, for_disk=is_for_disk(slot_contents))
 
 
-def is_for_disk(holding: Holding) -> bool:
+def is_for_disk(slot_contents: SlotContents) -> bool:
     """Less than a block is quick to compute again, unless it has an image."""
-    job = holding.job
+    job = slot_contents.job
     least = min(BLOCK_TOKENS, job.spans[0].end) if job.spans else BLOCK_TOKENS
-    return holding.length >= (1 if job.is_lasting else least)
+    return slot_contents.length >= (1 if job.is_lasting else least)

@@ -12,7 +12,7 @@ from puna.snapshots.blocks import (
     PUBLIC,
     TOKEN_BYTES,
     Block,
-    Contents,
+    BlockData,
     block_name,
     digest,
     pack,
@@ -24,30 +24,30 @@ _FAMILY_DIGITS = 8  # of a key, with which those of its adapters start too
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class BlockNode:
     block: Block
     used_at: float
-    contents: Contents | None = None  # while it is in RAM
+    contents: BlockData | None = None  # while it is in RAM
     is_on_disk: bool = False
     is_being_written: bool = False
     is_pinned: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
-    path: list[Node] = field(default_factory=list)  # the last may reach beyond `position`
+class PrefixMatch:
+    path: list[BlockNode] = field(default_factory=list)  # the last may reach beyond `position`
     position: int = 0
 
-    def up_to(self, limit: int) -> "Match":
+    def up_to(self, limit: int) -> "PrefixMatch":
         position = min(self.position, limit)
-        return Match([node for node in self.path if node.block.start < position], position)
+        return PrefixMatch([node for node in self.path if node.block.start < position], position)
 
 
-def _tokens_of(node: Node) -> bytes:
+def _tokens_of(node: BlockNode) -> bytes:
     return node.block.tokens
 
 
-class Tree:
+class BlockTree:
     """Sequences are packed tokens. Only a whole block that is not a checkpoint has children.
 
     A search sees the public blocks, and those of one owner. These may build on public ones.
@@ -56,12 +56,12 @@ class Tree:
     def __init__(self, key: str) -> None:
         self.key = key
         self.owner = PUBLIC
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, BlockNode] = {}
         # By parent and then by owner. Each list is sorted by tokens, so that the nearest to a
         # prompt is next to where that would stand.
-        self._children: dict[str, dict[str, list[Node]]] = {}
+        self._children: dict[str, dict[str, list[BlockNode]]] = {}
 
-    def under(self, adapters: tuple[Adapter, ...], owner: str | None = None) -> "Tree":
+    def under(self, adapters: tuple[Adapter, ...], owner: str | None = None) -> "BlockTree":
         """The same blocks, as a job with these adapters and this owner sees them."""
         view = copy(self)
         if owner is not None:
@@ -75,12 +75,12 @@ class Tree:
         """Of this model, with any adapters or none."""
         return name.startswith(self.key[:_FAMILY_DIGITS])
 
-    def add(self, node: Node) -> None:
+    def add(self, node: BlockNode) -> None:
         self.nodes[node.block.name] = node
         by_owner = self._children.setdefault(node.block.parent, {})
         insort(by_owner.setdefault(node.block.owner, []), node, key=_tokens_of)
 
-    def remove(self, node: Node) -> list[Node]:
+    def remove(self, node: BlockNode) -> list[BlockNode]:
         """Take a node out, and all that build on it."""
         family = list(self._family(node))
         by_owner = self._children[node.block.parent]
@@ -96,17 +96,17 @@ class Tree:
         self.nodes.clear()
         self._children.clear()
 
-    def parent_after(self, path: list[Node]) -> str:
+    def parent_after(self, path: list[BlockNode]) -> str:
         return path[-1].block.name if path else self.key
 
-    def whole_blocks(self, sequence: bytes) -> list[Node]:
+    def whole_blocks(self, sequence: bytes) -> list[BlockNode]:
         return max(self._chains(sequence), key=len)
 
-    def public_prefix(self, sequence: bytes) -> Match:
+    def public_prefix(self, sequence: bytes) -> PrefixMatch:
         """The longest match with warmed text, to the token."""
         return self._nearest(self._follow([], sequence, PUBLIC), sequence, PUBLIC)
 
-    def longest_prefix(self, sequence: bytes, round_down: Callable[[int], int]) -> Match:
+    def longest_prefix(self, sequence: bytes, round_down: Callable[[int], int]) -> PrefixMatch:
         """A match with the owner's blocks is rounded down, unless a stored prompt or reply ends."""
         matches = [self.public_prefix(sequence)]
         for path in self._chains(sequence):
@@ -118,23 +118,23 @@ class Tree:
                 for end in (*block.prompt_ends, block.end) if is_open else block.prompt_ends:
                     tokens = block.tokens[: (end - block.start) * TOKEN_BYTES]
                     if sequence.startswith(tokens, block.start * TOKEN_BYTES):
-                        matches.append(Match([*path, node], end))
+                        matches.append(PrefixMatch([*path, node], end))
         return max(matches, key=lambda match: match.position)
 
-    def latest_checkpoint(self, sequence: bytes, limit: int) -> Match:
+    def latest_checkpoint(self, sequence: bytes, limit: int) -> PrefixMatch:
         """The last one, up to position `limit`, from which this sequence may go on."""
         before = self.prefixes_of(sequence[: limit * TOKEN_BYTES])
         checkpoints = (node for node in before if _can_resume(node.block, sequence))
         if not (last := max(checkpoints, key=lambda node: node.block.end, default=None)):
-            return Match()
+            return PrefixMatch()
         path = [last]
         while path[-1].block.start:
             path.append(self.nodes[path[-1].block.parent])
-        return Match(path[::-1], last.block.end)
+        return PrefixMatch(path[::-1], last.block.end)
 
-    def prefixes_of(self, sequence: bytes) -> list[Node]:
+    def prefixes_of(self, sequence: bytes) -> list[BlockNode]:
         """Every block that lies wholly within a sequence."""
-        found: list[Node] = []
+        found: list[BlockNode] = []
         parents = [self.key]
         while parents:
             by_owner = self._children.get(parents.pop(), {})
@@ -145,10 +145,10 @@ class Tree:
                         parents.append(node.block.name)
         return found
 
-    def leads_to_pin(self, node: Node) -> bool:
+    def leads_to_pin(self, node: BlockNode) -> bool:
         return any(member.is_pinned for member in self._family(node))
 
-    def replaced_by(self, path: list[Node], horizon: int) -> list[Node]:
+    def replaced_by(self, path: list[BlockNode], horizon: int) -> list[BlockNode]:
         """What a sequence that was just saved makes useless: its chat's turns before `horizon`."""
         replaced = []
         for own in path:
@@ -157,7 +157,7 @@ class Tree:
                     replaced.append(other)
         return replaced
 
-    def _is_replaced(self, other: Node, own: Node, horizon: int) -> bool:
+    def _is_replaced(self, other: BlockNode, own: BlockNode, horizon: int) -> bool:
         if other.is_pinned:
             return False
         if not other.block.is_checkpoint and own.block.tokens.startswith(other.block.tokens):
@@ -171,14 +171,14 @@ class Tree:
             node.block.stem <= reached and not node.is_pinned for node in self._family(other)
         )
 
-    def _chains(self, sequence: bytes) -> list[list[Node]]:
+    def _chains(self, sequence: bytes) -> list[list[BlockNode]]:
         """Each way through whole blocks: some public ones, then the owner's. Most public first."""
         public = self._follow([], sequence, PUBLIC)
         stems = (public[:depth] for depth in reversed(range(len(public))))
         branching = [public, *(stem for stem in stems if self._children_of(stem, self.owner))]
         return [self._follow(stem, sequence, self.owner) for stem in branching]
 
-    def _follow(self, stem: list[Node], sequence: bytes, owner: str) -> list[Node]:
+    def _follow(self, stem: list[BlockNode], sequence: bytes, owner: str) -> list[BlockNode]:
         path = list(stem)
         for start in range(
             len(stem) * _BLOCK_BYTES, len(sequence) - _BLOCK_BYTES + 1, _BLOCK_BYTES
@@ -190,23 +190,23 @@ class Tree:
             path.append(node)
         return path
 
-    def _nearest(self, path: list[Node], sequence: bytes, owner: str) -> Match:
+    def _nearest(self, path: list[BlockNode], sequence: bytes, owner: str) -> PrefixMatch:
         """The whole blocks of `path`, and then as many tokens as any next block has in common."""
         start = len(path) * BLOCK_TOKENS
         rest = sequence[start * TOKEN_BYTES :][:_BLOCK_BYTES]
         children = self._children_of(path, owner)
         place = bisect_left(children, rest, key=_tokens_of)
-        best = Match(path, start)
+        best = PrefixMatch(path, start)
         for node in children[max(0, place - 1) : place + 1]:
             position = start + _common_tokens(rest, node)
             if position > best.position:
-                best = Match([*path, node], position)
+                best = PrefixMatch([*path, node], position)
         return best
 
-    def _children_of(self, path: list[Node], owner: str) -> list[Node]:
+    def _children_of(self, path: list[BlockNode], owner: str) -> list[BlockNode]:
         return self._children.get(self.parent_after(path), {}).get(owner, [])
 
-    def _family(self, node: Node) -> Iterator[Node]:
+    def _family(self, node: BlockNode) -> Iterator[BlockNode]:
         waiting = [node]
         while waiting:
             member = waiting.pop()
@@ -220,5 +220,5 @@ def _can_resume(block: Block, sequence: bytes) -> bool:
     return block.is_checkpoint and sequence.startswith(needed, block.end * TOKEN_BYTES)
 
 
-def _common_tokens(tokens: bytes, node: Node) -> int:
+def _common_tokens(tokens: bytes, node: BlockNode) -> int:
     return common_prefix(tokens, node.block.tokens) // TOKEN_BYTES

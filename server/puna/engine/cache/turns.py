@@ -7,7 +7,7 @@ SHORTEST_CHECKPOINT = 64  # tokens that it must save, to be worth a copy of the 
 _LONGEST_OPENER = 24  # tokens with which a template starts the reply
 
 
-def stem_of(job: Job) -> int:
+def last_message_end(job: Job) -> int:
     """The end of the last message. The next turn repeats all before it, but often not the rest."""
     last = job.prompt_length - 1
     if job.turn_ends and last - job.turn_ends[-1] <= _LONGEST_OPENER and not job.is_lasting:
@@ -15,9 +15,9 @@ def stem_of(job: Job) -> int:
     return last
 
 
-def horizon_of(job: Job) -> int:
+def last_message_start(job: Job) -> int:
     """The start of the last message, which an edit goes back to. Nothing earlier is needed."""
-    stem = stem_of(job)
+    stem = last_message_end(job)
     return next((end for end in reversed(job.turn_ends) if end < stem), job.cached)
 
 
@@ -34,8 +34,8 @@ def next_token_of(job: Job, position: int) -> int:
 
 def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
     """For a job that resumes at `position`, and parts from all known sequences at `branch`."""
-    stem = stem_of(job)
-    wanted = {horizon_of(job): False, stem: job.is_lasting}
+    stem = last_message_end(job)
+    wanted = {last_message_start(job): False, stem: job.is_lasting}
     if job.turn_ends and job.turn_ends[0] < stem:
         wanted[job.turn_ends[0]] = True  # the system prompt
     if position + SHORTEST_CHECKPOINT <= branch < stem:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
-from puna.engine.embedding.packing import Input
+from puna.engine.embedding.packing import EmbedInput
 from puna.errors import BadRequestError
 from puna.llama.vocabulary import Vocabulary
 from puna.marker_search import MarkerSearch
@@ -17,14 +17,14 @@ _PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 _QUERY, _DOCUMENT = "{query}", "{document}"
 
 
-class Texts:
+class TextInputs:
     """An embedding model's inputs. As in transformers, a special token in a text is that token."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._opening, self._closing = vocabulary.wrapping()
 
-    def read(self, texts: Iterable[str | list[int]], limit: int, name: str) -> Iterator[Input]:
+    def read(self, texts: Iterable[str | list[int]], limit: int, name: str) -> Iterator[EmbedInput]:
         """`name` is what an error calls a text, with {} for its index."""
         room = _room(limit, len(self._opening) + len(self._closing))
         for index, text in enumerate(texts):
@@ -38,14 +38,14 @@ class Texts:
                 raise BadRequestError(
                     f"{name.format(index)}: this model cannot embed an empty text"
                 )
-            yield Input(index, tokens, is_cut=len(own) > room)
+            yield EmbedInput(index, tokens, is_cut=len(own) > room)
 
     def _unwrapped(self, tokens: list[int]) -> list[int]:
         start = len(self._opening) if tokens[:1] == self._opening else 0
         return tokens[start : -1 if tokens[-1:] == self._closing else None]
 
 
-class Pairs:
+class PairInputs:
     """A reranker's inputs. A special token in a query or a document stays text."""
 
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
@@ -64,7 +64,7 @@ class Pairs:
             opening, closing = vocabulary.wrapping()
             self._frame = [opening, _QUERY, vocabulary.between_texts(), _DOCUMENT, closing]
 
-    def read(self, query: str, documents: Iterable[str], limit: int) -> Iterator[Input]:
+    def read(self, query: str, documents: Iterable[str], limit: int) -> Iterator[EmbedInput]:
         room = _room(limit, sum(len(part) for part in self._frame if isinstance(part, list)))
         room //= max(1, self._frame.count(_QUERY), self._frame.count(_DOCUMENT))
         first = _first_tokens(self._vocabulary, query, room, parse_special=False)
@@ -74,13 +74,13 @@ class Pairs:
             if self._template and not is_cut:
                 tokens = self._filled({_QUERY: query, _DOCUMENT: document})
                 if len(tokens) <= limit:
-                    yield Input(index, array("i", tokens))
+                    yield EmbedInput(index, array("i", tokens))
                     continue
             kept = dict(zip((_QUERY, _DOCUMENT), _cut_longest(first, second, room), strict=True))
             parts = [kept[part] if isinstance(part, str) else part for part in self._frame]
             if not any(parts):
                 raise BadRequestError(f"documents[{index}]: this model cannot rank an empty text")
-            yield Input(index, array("i", chain(*parts)), sum(map(len, parts[:3])), is_cut)
+            yield EmbedInput(index, array("i", chain(*parts)), sum(map(len, parts[:3])), is_cut)
 
     def _filled(self, texts: dict[str, str]) -> list[int]:
         """Tokenised as one text, since tokens may span the edges of a placeholder."""

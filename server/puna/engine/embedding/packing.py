@@ -8,7 +8,7 @@ LONG_SEQUENCE = 0  # for the one input that is being read in chunks
 
 
 @dataclass(frozen=True, slots=True)
-class Input:
+class EmbedInput:
     index: int  # in its request
     tokens: Sequence[int]
     second_text: int = 0  # where the document of a pair starts, or 0
@@ -16,11 +16,11 @@ class Input:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class InputChunk:
     """An input's part in one batch, which is all of it unless it is read in chunks."""
 
     job: int
-    input: Input
+    input: EmbedInput
     sequence: int
     start: int
     end: int
@@ -47,10 +47,10 @@ class Packer:
     chunk_tokens: int | None  # an input that has more is read in chunks, if the model allows it
     long_job: int | None = None
     _long_position: int = 0
-    _turns: dict[int, deque[Input]] = field(default_factory=dict)  # the first is next
+    _turns: dict[int, deque[EmbedInput]] = field(default_factory=dict)  # the first is next
     _groups: dict[int, Hashable] = field(default_factory=dict)
 
-    def add(self, job: int, inputs: Sequence[Input], group: Hashable = None) -> None:
+    def add(self, job: int, inputs: Sequence[EmbedInput], group: Hashable = None) -> None:
         """Only jobs of one `group` share a batch."""
         self._turns[job], self._groups[job] = deque(inputs), group
 
@@ -64,8 +64,8 @@ class Packer:
         """The cache has been emptied, so the long input starts again."""
         self._long_position = 0
 
-    def next_batch(self) -> list[Piece]:
-        batch: list[Piece] = []
+    def next_batch(self) -> list[InputChunk]:
+        batch: list[InputChunk] = []
         room, first = self.batch_tokens, self._next_job()
         if first is None:
             return batch
@@ -77,7 +77,9 @@ class Packer:
                 break
             if self._is_long(inputs[0]):
                 return [self._next_chunk(job, inputs)]
-            batch.append(Piece(job, inputs.popleft(), LONG_SEQUENCE + 1 + len(batch), 0, length))
+            batch.append(
+                InputChunk(job, inputs.popleft(), LONG_SEQUENCE + 1 + len(batch), 0, length)
+            )
             room -= length
             self._end_turn(job)
         return batch
@@ -90,13 +92,13 @@ class Packer:
                 return job
         return None
 
-    def _is_long(self, each: Input) -> bool:
+    def _is_long(self, each: EmbedInput) -> bool:
         return self.chunk_tokens is not None and len(each.tokens) > self.chunk_tokens
 
-    def _next_chunk(self, job: int, inputs: deque[Input]) -> Piece:
+    def _next_chunk(self, job: int, inputs: deque[EmbedInput]) -> InputChunk:
         assert self.chunk_tokens
         end = min(self._long_position + self.chunk_tokens, len(inputs[0].tokens))
-        piece = Piece(job, inputs[0], LONG_SEQUENCE, self._long_position, end)
+        piece = InputChunk(job, inputs[0], LONG_SEQUENCE, self._long_position, end)
         self.long_job, self._long_position = (None, 0) if piece.is_last else (job, end)
         if piece.is_last:
             inputs.popleft()

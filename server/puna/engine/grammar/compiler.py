@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 from puna.engine.grammar import UnenforceableError
-from puna.engine.grammar.matcher import Matcher
+from puna.engine.grammar.matcher import GrammarMatcher
 from puna.engine.grammar.one_of import ADVICE
 from puna.engine.grammar.schemas import tightened
 from puna.errors import BadRequestError
@@ -37,7 +37,7 @@ _KEYWORDS = {  # for llguidance's errors that name none, by their start
 }
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._markers = MarkerSearch(vocabulary.special.control)
@@ -46,7 +46,7 @@ class Compiler:
         self._compiling = lru_cache(_REMEMBERED_GRAMMARS)(self._start_on_deep_stack)
         self._lock = threading.Lock()
 
-    def matcher(self, grammar: Grammar) -> Matcher:
+    def matcher(self, grammar: Grammar) -> GrammarMatcher:
         """At the grammar's start. Raises BadRequestError if it cannot be enforced."""
         with self._lock:
             compiling = self._compiling(grammar)
@@ -59,7 +59,7 @@ class Compiler:
         except BadRequestError as error:  # the one that is kept would collect every retry's frames
             raise BadRequestError(str(error.with_traceback(None))) from None
         with self._lock:
-            return Matcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
+            return GrammarMatcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
 
     def _start_on_deep_stack(self, grammar: Grammar) -> Future[tuple[LLMatcher, list[int]]]:
         thread = ThreadPoolExecutor(1)
@@ -134,7 +134,9 @@ def _json_schema(source: str) -> dict[str, Any]:
 
 
 class _Pieces:
-    """A vocabulary as llguidance reads one. Its end token is made up: `Guide` decides on ends."""
+    """A vocabulary as llguidance reads one. Its end token is made up: `Constraints` decides on
+    ends.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from puna.engine.grammar import UnenforceableError
-from puna.engine.grammar.references import BRANCHES, Schema, of_type, parts_of, resolve
+from puna.engine.grammar.references import BRANCHES, Schema, of_type, resolve, subschemas_of
 
 # Any other format is an annotation, as JSON Schema makes them all by default.
 _ENFORCED_FORMATS = (
@@ -66,7 +66,7 @@ def restated(root: Schema, schema: Schema) -> Schema:
     if isinstance(pattern := result.get("pattern"), str):
         result["pattern"] = _ESCAPE_OR_CLASS.sub(_rust_class, _SAME_PATTERNS.get(pattern, pattern))
     if isinstance(result.get("propertyNames"), dict):
-        keys = _keys_by_name(parts_of(root, result["propertyNames"], ()), result)
+        keys = _keys_by_name(subschemas_of(root, result["propertyNames"], ()), result)
         if keys is not None:
             del result["propertyNames"]
             result |= keys

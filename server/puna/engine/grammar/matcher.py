@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # most workers never need it, and start sooner without
 _LONGEST_CHECKED_RUN = 64
 
 
-class Matcher:
+class GrammarMatcher:
     """Its methods raise PunaError if the grammar proves too complex on the way."""
 
     def __init__(

@@ -5,7 +5,7 @@ from itertools import permutations
 from typing import Any
 
 from puna.engine.grammar import UnenforceableError
-from puna.engine.grammar.references import Schema, of_type, parts_of
+from puna.engine.grammar.references import Schema, of_type, subschemas_of
 
 ADVICE = "use anyOf, or give the branches a required key that tells them apart"
 _UNIONS = ("oneOf", "anyOf")
@@ -71,7 +71,7 @@ class _Shape:
 
 
 def _shape(root: Schema, schema: Any, seen: set[int]) -> _Shape:
-    parts = parts_of(root, schema, ("allOf",))
+    parts = subschemas_of(root, schema, ("allOf",))
     unions = [union for part in parts for key in _UNIONS if (union := of_type(part, key, list))]
     if unions and id(unions[0]) not in seen and not any("properties" in part for part in parts):
         seen.add(id(unions[0]))
@@ -106,7 +106,7 @@ def _common_shape(shapes: list[_Shape]) -> _Shape:
 
 
 def _values(root: Schema, schema: Any) -> _Values:
-    parts = parts_of(root, schema, ("allOf",))
+    parts = subschemas_of(root, schema, ("allOf",))
     named = (of_type(part, "type", list) or [part["type"]] for part in parts if part.get("type"))
     types = {"number" if each == "integer" else str(each) for names in named for each in names}
     listed = [part["const"] for part in parts if "const" in part]

@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 BRANCHES = ("allOf", "anyOf", "oneOf")
 
 
-def parts_of(root: Schema, schema: Any, branches: tuple[str, ...] = BRANCHES) -> list[Schema]:
+def subschemas_of(root: Schema, schema: Any, branches: tuple[str, ...] = BRANCHES) -> list[Schema]:
     """All the schemas that may describe the same value as this one."""
     seen: set[int] = set()
 

@@ -6,7 +6,7 @@ from typing import Any
 from puna.engine.grammar import UnenforceableError
 from puna.engine.grammar.idioms import restated
 from puna.engine.grammar.one_of import partings
-from puna.engine.grammar.references import BRANCHES, Schema, of_type, parts_of, resolve
+from puna.engine.grammar.references import BRANCHES, Schema, of_type, resolve, subschemas_of
 from puna.limits import MOST_OPTIONAL_PROPERTIES
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -48,7 +48,7 @@ class _Rewriter:
             elif key == "$ref" and is_joined and resolve(self._root, value) is not None:
                 result[key] = self._copy({"$ref": value}, {}, is_branch=True)
         if not is_branch and (is_joined or "properties" in schema):
-            _close(result, parts_of(self._root, schema))
+            _close(result, subschemas_of(self._root, schema))
         _check_width(result)
         return result
 

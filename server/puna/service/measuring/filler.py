@@ -6,7 +6,7 @@ rise in perplexity is the model's doing.
 
 import random
 
-_PARTS = (
+_FILLER_PARTS = (
     ("On Monday", "At dawn", "That evening", "After lunch", "In the spring", "The next day"),
     ("the baker", "a young teacher", "the old captain", "my neighbour", "the doctor", "a farmer"),
     ("carried", "found", "sold", "painted", "repaired", "borrowed", "left", "opened"),
@@ -19,5 +19,7 @@ _PARTS = (
 def filler(words: int) -> str:
     """At least this many words, and the same ones every time."""
     dice = random.Random(0)
-    sentences = (" ".join(map(dice.choice, _PARTS)) for _ in range(words // len(_PARTS) + 1))
+    sentences = (
+        " ".join(map(dice.choice, _FILLER_PARTS)) for _ in range(words // len(_FILLER_PARTS) + 1)
+    )
     return " ".join(sentences)

@@ -9,12 +9,12 @@ from statistics import median
 from typing import Any
 
 from puna.errors import BadRequestError
-from puna.scores import Assignment, Score
+from puna.scores import Score, ScoringTask
 from puna.service.findings import Finding
 from puna.service.measuring.estimates import Estimate, is_sound
 from puna.service.measuring.filler import filler
-from puna.service.measuring.measurer import Measurer, Room, Subject
-from puna.service.measuring.pace import Pace, Standing
+from puna.service.measuring.measurer import ContextLimits, EvaluatedModel, Evaluator
+from puna.service.measuring.pace import Eta, EvalProgress
 from puna.worker.scoring_messages import WriteTokens
 
 _MOST_BANDS = 16
@@ -42,26 +42,28 @@ class LongReport:
 
 
 async def check_long(
-    measurer: Measurer, name: str, options: Mapping[str, Any]
-) -> AsyncGenerator[Standing | LongReport]:
+    evaluator: Evaluator, name: str, options: Mapping[str, Any]
+) -> AsyncGenerator[EvalProgress | LongReport]:
     """The report comes last."""
-    subject = await measurer.subject(name, options, None)
-    length = _length_to_run(subject, await measurer.load(subject))
+    subject = await evaluator.subject(name, options, None)
+    length = _length_to_run(subject, await evaluator.load(subject))
     edges = _edges(length)
     scores: list[Score] = []
-    with measurer.scratch() as scratch:
+    with evaluator.scratch() as scratch:
         text, tokens = await asyncio.to_thread(filler, length), scratch / "tokens"
-        await measurer.write_tokens(subject, WriteTokens(text, tokens, length))
-        assignment, pace = Assignment(tokens, length, range(1), edges), Pace(0, length)
-        yield Standing(subject.model.name, 0, length, None, None, None)
-        async with aclosing(measurer.score(subject, assignment)) as batches:
+        await evaluator.write_tokens(subject, WriteTokens(text, tokens, length))
+        assignment, pace = ScoringTask(tokens, length, range(1), edges), Eta(0, length)
+        yield EvalProgress(subject.model.name, 0, length, None, None, None)
+        async with aclosing(evaluator.score(subject, assignment)) as batches:
             async for batch in batches:
                 scores += batch.scores
                 if not all(map(is_sound, batch.scores)):
                     break  # a NaN in the KV cache spoils all that follows
                 latest, read = Estimate.of(scores[-1:]), batch.tokens_read
                 figures = latest.perplexity, latest.standard_error
-                yield Standing(subject.model.name, read, length, pace.seconds_left(read), *figures)
+                yield EvalProgress(
+                    subject.model.name, read, length, pace.seconds_left(read), *figures
+                )
     ends = (*edges[1:-1], length)
     bands = [
         Band(score.start, end, Estimate.of([score]).perplexity)
@@ -106,7 +108,7 @@ def _first_rise(scores: Sequence[Score]) -> tuple[Score, float] | None:
     return None
 
 
-def _length_to_run(subject: Subject, room: Room) -> int:
+def _length_to_run(subject: EvaluatedModel, room: ContextLimits) -> int:
     length = min(room)
     if length < room.usable:
         subject.warn(f"Memory allows a check of only {length} of {room.usable} tokens.")

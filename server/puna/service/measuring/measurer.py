@@ -11,9 +11,10 @@ from puna.config import Settings
 from puna.disk.scratch import scratch_in, sweep_scratch
 from puna.errors import BadRequestError
 from puna.options import Options, merge_options, unknown_options
-from puna.pool import Booking, Lease, Pool
-from puna.scores import SCORING_CELLS, Assignment, Batch
-from puna.service.booking import Booker
+from puna.pool.leasing import Pool
+from puna.pool.residents import Lease, LoadRequest
+from puna.scores import SCORING_CELLS, ScoredBatch, ScoringTask
+from puna.service.booking import LoadPlanner
 from puna.service.catalog import Catalog, Model
 from puna.service.measuring.priority import LowPriority
 from puna.service.vocabularies import with_vocabulary
@@ -21,40 +22,40 @@ from puna.worker.scoring_messages import EndScoring, StartScoring, WriteTokens, 
 
 
 @dataclass(slots=True)
-class Subject:
+class EvaluatedModel:
     """A model to be measured."""
 
     options: Options
-    booking: Booking[Model]
+    load_request: LoadRequest[Model]
     warnings: list[str]
 
     @property
     def model(self) -> Model:
-        return self.booking.model
+        return self.load_request.model
 
     def warn(self, *warnings: str) -> None:
         self.warnings += [warning for warning in warnings if warning not in self.warnings]
 
 
-class Room(NamedTuple):
+class ContextLimits(NamedTuple):
     usable: int  # the context that a request with the same options would have
     affordable: int  # the longest that there is memory to score
 
 
-class Measurer:
+class Evaluator:
     def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
         self.folder = settings.home / "perplexity"
         self._is_on_a_cluster = bool(settings.ray_address)
         self._catalog = catalog
         self._pool = pool
-        self._booker = Booker(settings)
+        self._load_planner = LoadPlanner(settings)
         self._priority = LowPriority(pool)
         self._keys = itertools.count()
         sweep_scratch(self.folder)
 
     async def subject(
         self, name: str, overrides: Mapping[str, Any], keep_alive: float | None
-    ) -> Subject:
+    ) -> EvaluatedModel:
         if self._is_on_a_cluster:  # a worker and the front share scratch files
             raise BadRequestError(
                 "perplexity and the long check do not run on a cluster; "
@@ -65,12 +66,12 @@ class Measurer:
             raise BadRequestError(f"{model.name} cannot be measured: it does not predict text")
         options = merge_options(model.recipe.parameters, overrides)
         await self._catalog.prepare(model)
-        booking = self._booker.booking(model, options, keep_alive)
-        assert booking.engine
+        load_request = self._load_planner.load_request(model, options, keep_alive)
+        assert load_request.engine
         # On a GPU, layers must leave room for a second cache.
-        cells = booking.engine.cells + max(booking.wish.cells, SCORING_CELLS)
-        booking = replace(booking, wish=replace(booking.wish, cells=cells))
-        return Subject(options, booking, [*model.repairs, *unknown_options(overrides)])
+        cells = load_request.engine.cells + max(load_request.placement.cells, SCORING_CELLS)
+        load_request = replace(load_request, placement=replace(load_request.placement, cells=cells))
+        return EvaluatedModel(options, load_request, [*model.repairs, *unknown_options(overrides)])
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -78,23 +79,27 @@ class Measurer:
         with scratch_in(self.folder) as folder:
             yield folder
 
-    async def load(self, subject: Subject) -> Room:
-        async def measure_room(lease: Lease[Model]) -> Room:
-            usable, _ = self._booker.context_length(subject.model, subject.options, lease.resident)
+    async def load(self, subject: EvaluatedModel) -> ContextLimits:
+        async def measure_room(lease: Lease[Model]) -> ContextLimits:
+            usable, _ = self._load_planner.context_length(
+                subject.model, subject.options, lease.loaded_model
+            )
             # The rest is for the engine's own cache, and for the logits.
-            return Room(usable, lease.resident.roomiest_context * 3 // 4)
+            return ContextLimits(usable, lease.loaded_model.max_affordable_context * 3 // 4)
 
-        lease, room = await self._pool.lease(subject.booking, measure_room)
+        lease, room = await self._pool.lease(subject.load_request, measure_room)
         lease.release_for_a_moment()
         return room
 
-    async def write_tokens(self, subject: Subject, request: WriteTokens) -> Written:
+    async def write_tokens(self, subject: EvaluatedModel, request: WriteTokens) -> Written:
         written: Written = await with_vocabulary(
             subject.model, self._pool, lambda worker: worker.child.call(request)
         )
         return written
 
-    async def score(self, subject: Subject, assignment: Assignment) -> AsyncGenerator[Batch]:
+    async def score(
+        self, subject: EvaluatedModel, assignment: ScoringTask
+    ) -> AsyncGenerator[ScoredBatch]:
         """Closing the generator stops the work."""
         with self._priority.joined():
             while assignment.chunks:
@@ -103,7 +108,7 @@ class Measurer:
                 try:
                     # Each turn ends at least one chunk, or two models could swap for ever.
                     while assignment.chunks and (
-                        assignment.chunks == at_first or not lease.resident.is_closed
+                        assignment.chunks == at_first or not lease.loaded_model.is_closed
                     ):
                         batch = await self._priority.next_batch(lease.worker.child, key)
                         assignment = _after(batch, assignment)
@@ -112,11 +117,13 @@ class Measurer:
                     lease.worker.child.tell(EndScoring(key))
                     lease.release()
 
-    async def _start(self, subject: Subject, assignment: Assignment) -> tuple[Lease[Model], int]:
+    async def _start(
+        self, subject: EvaluatedModel, assignment: ScoringTask
+    ) -> tuple[Lease[Model], int]:
         async def start(lease: Lease[Model]) -> int:
-            key, resident = next(self._keys), lease.resident
-            resident.num_ctx = resident.num_ctx or assignment.length
-            subject.warn(*resident.warnings_for(subject.booking))
+            key, loaded_model = next(self._keys), lease.loaded_model
+            loaded_model.num_ctx = loaded_model.num_ctx or assignment.length
+            subject.warn(*loaded_model.warnings_for(subject.load_request))
             threads = subject.options.threads or 0
             request = StartScoring(key, assignment, subject.model.adapters, threads)
             try:
@@ -126,9 +133,9 @@ class Measurer:
                 raise
             return key
 
-        return await self._pool.lease(subject.booking, start)
+        return await self._pool.lease(subject.load_request, start)
 
 
-def _after(batch: Batch, assignment: Assignment) -> Assignment:
+def _after(batch: ScoredBatch, assignment: ScoringTask) -> ScoringTask:
     ended = sum(score.start == assignment.edges[-2] for score in batch.scores)
     return replace(assignment, chunks=assignment.chunks[ended:])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class EvalProgress:
     """Counts are of tokens, over all the models. The estimate is that of `model` so far."""
 
     model: str
@@ -16,7 +16,7 @@ class Standing:
     standard_error: float | None
 
 
-class Pace:
+class Eta:
     """By the clock, so that it counts loads, and the time given to other requests."""
 
     def __init__(self, completed: int, total: int) -> None:

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from puna.errors import BadRequestError
-from puna.scores import Assignment, Score
+from puna.scores import Score, ScoringTask
 from puna.service.booking import ceiling_of
 from puna.service.measuring.estimates import Estimate
 from puna.service.measuring.journal import Journal, remove_stale_journals
-from puna.service.measuring.measurer import Measurer, Subject
-from puna.service.measuring.pace import Pace, Standing
-from puna.service.measuring.results import Result, summarize
+from puna.service.measuring.measurer import EvaluatedModel, Evaluator
+from puna.service.measuring.pace import Eta, EvalProgress
+from puna.service.measuring.results import PerplexityResult, summarize
 from puna.service.measuring.turns import Turn, plan_turns, round_length
-from puna.service.stretching import idle_options, longest_context
+from puna.service.stretching import ineffective_rope_options, longest_context
 from puna.store.gguf_header import Header
 from puna.store.modelfile.contents import with_plain_newlines
 from puna.worker.scoring_messages import WriteTokens, Written
@@ -32,7 +32,7 @@ _VOCABULARY = "tokenizer.ggml.tokens"
 
 
 @dataclass(frozen=True, slots=True)
-class Study:
+class PerplexityRequest:
     models: list[str]
     text: str
     length: int  # of a chunk
@@ -51,7 +51,7 @@ class Study:
 class _Run:
     """One model's part in a study."""
 
-    subject: Subject
+    subject: EvaluatedModel
     tokens: Path
     written: Written
     chunks: int
@@ -67,22 +67,26 @@ class _Run:
 
 
 async def measure_perplexity(
-    measurer: Measurer, study: Study
-) -> AsyncGenerator[Standing | list[Result]]:
-    """The results come last. Every fault of the request is raised before the first `Standing`."""
+    evaluator: Evaluator, study: PerplexityRequest
+) -> AsyncGenerator[EvalProgress | list[PerplexityResult]]:
+    """The results come last. Every fault of the request is raised before the first
+    `EvalProgress`.
+    """
     # llama-perplexity drops one newline from the end of a file.
     text = with_plain_newlines(study.text.removeprefix("\ufeff")).removesuffix("\n")
     study = replace(study, text=text)
-    subjects = [await _subject(measurer, study, name) for name in study.models]
-    await asyncio.to_thread(remove_stale_journals, measurer.folder)
-    await measurer.load(subjects[0])  # or its vocabulary would take a process of its own
-    with measurer.scratch() as scratch:
+    subjects = [await _subject(evaluator, study, name) for name in study.models]
+    await asyncio.to_thread(remove_stale_journals, evaluator.folder)
+    await evaluator.load(subjects[0])  # or its vocabulary would take a process of its own
+    with evaluator.scratch() as scratch:
         runs: list[_Run] = []
         for index, subject in enumerate(subjects):
             tokens = scratch / f"{index}.tokens"
-            runs.append(await _prepare(measurer, study, subject, tokens, runs[0] if runs else None))
+            runs.append(
+                await _prepare(evaluator, study, subject, tokens, runs[0] if runs else None)
+            )
         turns = await asyncio.to_thread(_plan, study, runs, scratch / "reference")
-        async with aclosing(_take_turns(measurer, study, runs, turns)) as standings:
+        async with aclosing(_take_turns(evaluator, study, runs, turns)) as standings:
             async for standing in standings:
                 yield standing
     results = []
@@ -95,11 +99,11 @@ async def measure_perplexity(
     yield results
 
 
-async def _subject(measurer: Measurer, study: Study, name: str) -> Subject:
+async def _subject(evaluator: Evaluator, study: PerplexityRequest, name: str) -> EvaluatedModel:
     options = study.options | {"num_ctx": study.length}
-    subject = await measurer.subject(name, options, study.keep_alive)
-    model, setup = subject.model, subject.booking.engine
-    subject.warn(*idle_options(model.header, subject.options))
+    subject = await evaluator.subject(name, options, study.keep_alive)
+    model, setup = subject.model, subject.load_request.engine
+    subject.warn(*ineffective_rope_options(model.header, subject.options))
     longest = longest_context(model.header, subject.options)
     if longest and study.length > longest:
         excess = f"A context of {study.length} is more than {ceiling_of(model, longest)}"
@@ -114,11 +118,15 @@ async def _subject(measurer: Measurer, study: Study, name: str) -> Subject:
 
 
 async def _prepare(
-    measurer: Measurer, study: Study, subject: Subject, tokens: Path, first: _Run | None
+    evaluator: Evaluator,
+    study: PerplexityRequest,
+    subject: EvaluatedModel,
+    tokens: Path,
+    first: _Run | None,
 ) -> _Run:
     length, model = study.length, subject.model
     most = study.most_chunks and max(study.most_chunks, _LEAST_CHUNKS) * length
-    written = await measurer.write_tokens(subject, WriteTokens(study.text, tokens, most))
+    written = await evaluator.write_tokens(subject, WriteTokens(study.text, tokens, most))
     if written.count < _LEAST_CHUNKS * length:
         raise BadRequestError(
             f"the text has {written.count} tokens for {model.name}, and needs at least "
@@ -131,14 +139,14 @@ async def _prepare(
         subject.warn(f"The text has only {chunks} of the {study.most_chunks} chunks asked for.")
     is_compared = first is not None and await _is_comparable(subject, written, first)
     identity = await asyncio.to_thread(_identity, study, subject)
-    journal = Journal(measurer.folder, (identity, first.identity if first and is_compared else ()))
+    journal = Journal(evaluator.folder, (identity, first.identity if first and is_compared else ()))
     if not study.may_resume:
         await asyncio.to_thread(journal.remove)
     scores = (await asyncio.to_thread(journal.read))[:chunks]
     return _Run(subject, tokens, written, chunks, identity, journal, scores, is_compared)
 
 
-async def _is_comparable(subject: Subject, written: Written, first: _Run) -> bool:
+async def _is_comparable(subject: EvaluatedModel, written: Written, first: _Run) -> bool:
     headers = subject.model.header, first.subject.model.header
     if written == first.written and await asyncio.to_thread(_share_a_vocabulary, *headers):
         return True
@@ -156,8 +164,8 @@ def _share_a_vocabulary(one: Header, other: Header) -> bool:
     return all(own == others for own, others in pairs)
 
 
-def _identity(study: Study, subject: Subject) -> object:
-    model, setup = subject.model, subject.booking.engine
+def _identity(study: PerplexityRequest, subject: EvaluatedModel) -> object:
+    model, setup = subject.model, subject.load_request.engine
     assert setup
     return (
         (model.weights.identity, model.weights.overrides),
@@ -167,7 +175,7 @@ def _identity(study: Study, subject: Subject) -> object:
     )
 
 
-def _plan(study: Study, runs: list[_Run], path: Path) -> list[Turn]:
+def _plan(study: PerplexityRequest, runs: list[_Run], path: Path) -> list[Turn]:
     path.touch()
     start, stop = study.edges
     logits = (stop - start) * runs[0].subject.model.header.length(_VOCABULARY)
@@ -178,22 +186,24 @@ def _plan(study: Study, runs: list[_Run], path: Path) -> list[Turn]:
 
 
 async def _take_turns(
-    measurer: Measurer, study: Study, runs: list[_Run], turns: list[Turn]
-) -> AsyncGenerator[Standing]:
+    evaluator: Evaluator, study: PerplexityRequest, runs: list[_Run], turns: list[Turn]
+) -> AsyncGenerator[EvalProgress]:
     length = study.length
     total = sum(run.chunks for run in runs) * length
     completed = total - sum(len(turn.chunks) for turn in turns) * length
-    pace = Pace(completed, total)
+    pace = Eta(completed, total)
 
-    def standing(run: _Run, tokens: int) -> Standing:
+    def standing(run: _Run, tokens: int) -> EvalProgress:
         figures = run.estimate.perplexity, run.estimate.standard_error
-        return Standing(run.subject.model.name, tokens, total, pace.seconds_left(tokens), *figures)
+        return EvalProgress(
+            run.subject.model.name, tokens, total, pace.seconds_left(tokens), *figures
+        )
 
     yield standing(runs[0], completed)
     for turn in turns:
         run = runs[turn.model]
-        assignment = Assignment(run.tokens, length, turn.chunks, study.edges, turn.reference)
-        async with aclosing(measurer.score(run.subject, assignment)) as batches:
+        assignment = ScoringTask(run.tokens, length, turn.chunks, study.edges, turn.reference)
+        async with aclosing(evaluator.score(run.subject, assignment)) as batches:
             async for batch in batches:
                 if news := [score for score in batch.scores if score.chunk >= len(run.scores)]:
                     await asyncio.to_thread(run.journal.append, news)

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from puna.pool import Pool
-from puna.scores import Batch
+from puna.pool.leasing import Pool
+from puna.scores import ScoredBatch
 from puna.service.catalog import Model
 from puna.worker.link import Link
 from puna.worker.scoring_messages import Interrupt, ScoreBatch
@@ -38,7 +38,7 @@ class LowPriority:
         finally:
             self._tasks.discard(task)
 
-    async def next_batch(self, child: Link, key: int) -> Batch:
+    async def next_batch(self, child: Link, key: int) -> ScoredBatch:
         async with self._turn:
             due = time.monotonic() + _PATIENCE * self._batch_seconds
             while True:
@@ -49,17 +49,19 @@ class LowPriority:
                     self._batch_seconds = time.monotonic() - started
                     return batch
 
-    async def _attempt(self, child: Link, key: int, *, may_give_way: bool) -> Batch | None:
+    async def _attempt(self, child: Link, key: int, *, may_give_way: bool) -> ScoredBatch | None:
         with child.open(ScoreBatch(key)) as inbox:
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS if may_give_way else None):
-                        batch: Batch | None = await inbox.next()
+                        batch: ScoredBatch | None = await inbox.next()
                         return batch
                 if self._is_anyone_served():
                     child.tell(Interrupt(key))
                     may_give_way = False
 
     def _is_anyone_served(self) -> bool:
-        residents = self._pool.residents
-        return any(user not in self._tasks for resident in residents for user in resident.users)
+        loaded_models = self._pool.loaded_models
+        return any(
+            user not in self._tasks for loaded_model in loaded_models for user in loaded_model.users
+        )

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from puna.scores import Score
 from puna.service.measuring.estimates import Estimate, find_jumps, is_sound, mean_losses
-from puna.service.measuring.measurer import Subject
+from puna.service.measuring.measurer import EvaluatedModel
 
 _MOST_NAMED = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class PerplexityResult:
     """Chunks are numbered from 1, as llama.cpp prints them."""
 
     model: str
@@ -31,8 +31,12 @@ class Result:
 
 
 def summarize(
-    subject: Subject, scores: Sequence[Score], first: Sequence[Score], length: int, resumed: int
-) -> Result:
+    subject: EvaluatedModel,
+    scores: Sequence[Score],
+    first: Sequence[Score],
+    length: int,
+    resumed: int,
+) -> PerplexityResult:
     """`first` has the first model's scores of the same tokens, or nothing."""
     estimate, losses = Estimate.of(scores), mean_losses(scores)
     broken = [score for score in scores if not is_sound(score)]
@@ -45,7 +49,7 @@ def summarize(
         )
     if jumps:
         warnings.append(f"The perplexity jumps in {_listed(list(jumps.values()))}.")
-    return Result(
+    return PerplexityResult(
         subject.model.name,
         subject.model.stored.size,
         estimate.perplexity,

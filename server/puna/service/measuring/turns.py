@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from puna.scores import PACKED_BYTES, Reference
+from puna.scores import PACKED_BYTES, ReferenceLogits
 
 _MOST_REFERENCE_BYTES = 2 * 2**30
 _ROUND_STEP = 4  # chunks of the usual length that share a batch
@@ -19,7 +19,7 @@ _ROUND_STEP = 4  # chunks of the usual length that share a batch
 class Turn:
     model: int  # its index
     chunks: range
-    reference: Reference | None = None
+    reference: ReferenceLogits | None = None
 
 
 def round_length(logits_per_chunk: int, free_disk: int) -> int:
@@ -39,8 +39,8 @@ def plan_turns(
         resume_at, end = min(left[model].start for model in in_rounds), left[0].stop
         for start in range(resume_at, end, round_chunks):
             stop = min(start + round_chunks, end)
-            yield Turn(0, range(start, stop), Reference(path, start, is_own=True))
+            yield Turn(0, range(start, stop), ReferenceLogits(path, start, is_own=True))
             for model in compared:
                 chunks = range(max(start, left[model].start), stop)
-                yield Turn(model, chunks, Reference(path, start, is_own=False))
+                yield Turn(model, chunks, ReferenceLogits(path, start, is_own=False))
     yield from (Turn(model, own) for model, own in enumerate(left) if model not in in_rounds)

@@ -2,7 +2,7 @@
 
 from typing import BinaryIO
 
-from puna.store.dialects.families import Dialect, find_dialect
+from puna.store.dialects.families import OllamaLayout, find_ollama_layout
 from puna.store.gguf_header import read_start
 
 __all__ = ["PROJECTOR_SUFFIX", "START_BYTES", "Dialect", "find_dialect", "refusal_for_start"]
@@ -17,5 +17,5 @@ def refusal_for_start(file: BinaryIO) -> str | None:
 
     None if it can, or if these bytes do not tell. The text is whole sentences, and names no model.
     """
-    dialect = find_dialect(read_start(file, START_BYTES))
-    return dialect.refusal if dialect and not dialect.translation else None
+    ollama_layout = find_ollama_layout(read_start(file, START_BYTES))
+    return ollama_layout.refusal if ollama_layout and not ollama_layout.translation else None

@@ -36,7 +36,7 @@ class Kept:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class OutputTensor:
     """A tensor of the new file. Along its last dimension it may stop short of its source."""
 
     source: Tensor
@@ -50,29 +50,32 @@ Value = Kept | bool | int | float | str | tuple[float, ...]
 
 
 @dataclass(slots=True)
-class Plan:
+class TranslationPlan:
     metadata: dict[str, Value]
-    tensors: list[Piece]
+    tensors: list[OutputTensor]
 
 
 @dataclass(frozen=True, slots=True)
 class Translation:
     version: int  # raise it with any change to the file that results
-    edit: Callable[[Header, Plan], None]
+    edit: Callable[[Header, TranslationPlan], None]
     projector: "Translation | None" = None  # makes one of the vision tensors, if the file has any
 
-    def plan(self, header: Header) -> Plan:
+    def plan(self, header: Header) -> TranslationPlan:
         if header.integer("split.count", 1) > 1:
             raise ModelFileError("it is split into parts")
-        plan = Plan(
+        plan = TranslationPlan(
             {key: Kept(key) for key in header.metadata if key != "general.alignment"},
-            [Piece(tensor, tensor.name, tensor.shape, tensor.kind) for tensor in header.tensors],
+            [
+                OutputTensor(tensor, tensor.name, tensor.shape, tensor.kind)
+                for tensor in header.tensors
+            ],
         )
         self.edit(header, plan)
         return plan
 
 
-def _edit_gemma3(header: Header, plan: Plan) -> None:
+def _edit_gemma3(header: Header, plan: TranslationPlan) -> None:
     keys = plan.metadata
     for old, new, default in (("global.", "", 1e6), ("local.", "_swa", 1e4)):
         keys.setdefault(
@@ -96,7 +99,7 @@ def _edit_gemma3(header: Header, plan: Plan) -> None:
     _match_vocabulary_to_embedding(header, plan)
 
 
-def _edit_gemma3_projector(header: Header, plan: Plan) -> None:
+def _edit_gemma3_projector(header: Header, plan: TranslationPlan) -> None:
     sizes = {name: header.integer(f"gemma3.vision.{name}", 0) for name in _GEMMA3_VISION_SIZES}
     tokens = header.integer("gemma3.mm.tokens_per_image", 256)
     width = header.integer("gemma3.embedding_length", 0)
@@ -122,7 +125,7 @@ def _edit_gemma3_projector(header: Header, plan: Plan) -> None:
     _matrix(plan, "v.patch_embd.weight")
 
 
-def _gemma3_vision_piece(piece: Piece) -> Piece:
+def _gemma3_vision_piece(piece: OutputTensor) -> OutputTensor:
     name = piece.name
     for old, new in _GEMMA3_VISION_NAMES.items():
         name = name.replace(old, new)
@@ -130,7 +133,7 @@ def _gemma3_vision_piece(piece: Piece) -> Piece:
     return replace(piece, name=name, kind=F32 if needs_f32 else piece.kind)
 
 
-def _match_vocabulary_to_embedding(header: Header, plan: Plan) -> None:
+def _match_vocabulary_to_embedding(header: Header, plan: TranslationPlan) -> None:
     rows = _matrix(plan, "token_embd.weight").shape[1]
     size = min(rows, header.length("tokenizer.ggml.tokens"))
     for key in (f"tokenizer.ggml.{name}" for name in ("tokens", "scores", "token_type")):
@@ -144,7 +147,7 @@ def _match_vocabulary_to_embedding(header: Header, plan: Plan) -> None:
     ]
 
 
-def _edit_gpt_oss(_header: Header, plan: Plan) -> None:
+def _edit_gpt_oss(_header: Header, plan: TranslationPlan) -> None:
     plan.tensors = [part for piece in plan.tensors for part in _gpt_oss_pieces(piece)]
     keys = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in plan.metadata.items()}
     width = _matrix(plan, "blk.0.ffn_gate_exps.weight").shape[1]
@@ -157,7 +160,7 @@ def _edit_gpt_oss(_header: Header, plan: Plan) -> None:
     }
 
 
-def _gpt_oss_pieces(piece: Piece) -> list[Piece]:
+def _gpt_oss_pieces(piece: OutputTensor) -> list[OutputTensor]:
     """The first files also fuse gate and up, and have types that llama.cpp cannot compute with."""
     name = piece.name.replace(".attn_out.", ".attn_output.")
     name = name.replace(".ffn_norm.", ".post_attention_norm.")
@@ -177,7 +180,7 @@ def _gpt_oss_pieces(piece: Piece) -> list[Piece]:
     ]
 
 
-def _matrix(plan: Plan, name: str) -> Piece:
+def _matrix(plan: TranslationPlan, name: str) -> OutputTensor:
     for piece in plan.tensors:
         if piece.name == name and len(piece.shape) > 1:
             return piece

@@ -7,10 +7,18 @@ from typing import BinaryIO
 
 import numpy as np
 
-from puna.disk.drafts import draft_in
+from puna.disk.drafts import atomic_file_in
 from puna.disk.space import require_free_space
 from puna.errors import ModelFileError
-from puna.store.dialects.translations import BF16, EARLY_MXFP4, F16, Kept, Piece, Plan, Value
+from puna.store.dialects.translations import (
+    BF16,
+    EARLY_MXFP4,
+    F16,
+    Kept,
+    OutputTensor,
+    TranslationPlan,
+    Value,
+)
 from puna.store.ggml_types import TENSOR_TYPES
 from puna.store.gguf_header import ARRAY, STRING, USUAL_ALIGNMENT, Array, Header, Tensor
 
@@ -19,7 +27,7 @@ _SPARE_DISK_BYTES = 2**26
 _NEW_SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}
 
 
-def write_translation(header: Header, plan: Plan, destination: Path) -> None:
+def write_translation(header: Header, plan: TranslationPlan, destination: Path) -> None:
     with header.path.open("rb") as source:
         entries = [_text(key) + _value(header, source, v) for key, v in plan.metadata.items()]
         size = 0
@@ -33,14 +41,14 @@ def write_translation(header: Header, plan: Plan, destination: Path) -> None:
         needed = len(head) + size + _SPARE_DISK_BYTES
         remedy = "make room, or set PUNA_HOME to a larger disk"
         require_free_space(destination.parent, needed, "the copy", remedy=remedy)
-        with draft_in(destination.parent) as draft:
-            draft.write(head + _padding(len(head)))
+        with atomic_file_in(destination.parent) as atomic_file:
+            atomic_file.write(head + _padding(len(head)))
             for piece in plan.tensors:
                 source.seek(header.data_start + piece.source.offset)
                 for chunk in _chunks(source, piece):
-                    draft.write(_recoded(chunk, piece))
-                draft.write(_padding(_size(piece)))
-            draft.publish(destination)
+                    atomic_file.write(_recoded(chunk, piece))
+                atomic_file.write(_padding(_size(piece)))
+            atomic_file.publish(destination)
 
 
 def _value(header: Header, source: BinaryIO, value: Value) -> bytes:
@@ -62,7 +70,7 @@ def _value(header: Header, source: BinaryIO, value: Value) -> bytes:
     return _read(source, len(span))
 
 
-def _chunks(source: BinaryIO, piece: Piece) -> Iterator[bytes]:
+def _chunks(source: BinaryIO, piece: OutputTensor) -> Iterator[bytes]:
     """The source's bytes that the piece keeps, in whole blocks."""
     kind = piece.source.kind
     if kind not in TENSOR_TYPES:
@@ -84,7 +92,7 @@ def _chunks(source: BinaryIO, piece: Piece) -> Iterator[bytes]:
         yield chunk
 
 
-def _recoded(chunk: bytes, piece: Piece) -> bytes:
+def _recoded(chunk: bytes, piece: OutputTensor) -> bytes:
     kind = piece.source.kind
     if kind == piece.kind:
         return chunk
@@ -109,7 +117,7 @@ def _read(source: BinaryIO, size: int) -> bytes:
     return data
 
 
-def _size(piece: Piece) -> int:
+def _size(piece: OutputTensor) -> int:
     return Tensor(piece.name, piece.shape, piece.kind, 0).size
 
 

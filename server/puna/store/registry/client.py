@@ -17,9 +17,9 @@ from puna.errors import UpstreamError
 from puna.store.manifests import GOARCH, GOOS, UNREADABLE
 from puna.store.registry.connections import Connections, proxy_for
 from puna.store.registry.faults import (
-    PassingError,
     RefusalError,
     Result,
+    TransientError,
     connection_faults,
     host_of,
     quoted,
@@ -45,7 +45,7 @@ _HEADERS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class HttpCall:
     """A request that can be sent more than once."""
 
     method: str
@@ -56,7 +56,7 @@ class Ask:
     is_final: Callable[[httpx.Response], bool] = lambda _: False  # for a redirect: not to follow
 
 
-class Client:
+class RegistryClient:
     def __init__(self, origin: httpx.URL, settings: Settings, report: Report) -> None:
         self.origin = origin
         self.streams = max(1, settings.transfer_streams)
@@ -86,7 +86,7 @@ class Client:
     ) -> Result:
         return await retrying(attempt, self.warn, position)
 
-    async def call(self, ask: Ask) -> tuple[httpx.Response, bytes]:
+    async def call(self, ask: HttpCall) -> tuple[httpx.Response, bytes]:
         """For a short answer. Tries again after a passing fault."""
 
         async def attempt() -> tuple[httpx.Response, bytes]:
@@ -96,7 +96,7 @@ class Client:
         return await self.retrying(attempt)
 
     @asynccontextmanager
-    async def open(self, ask: Ask) -> AsyncIterator[httpx.Response]:
+    async def open(self, ask: HttpCall) -> AsyncIterator[httpx.Response]:
         """One try. Raises unless the answer is a success, or a redirect that `ask` wants."""
         token = self.token
         response = await self._follow(ask, token and f"Bearer {token}")
@@ -122,7 +122,7 @@ class Client:
             )
         url = challenge.token_url()
         signature = await asyncio.to_thread(sign, url)
-        async with aclosing(await self._follow(Ask("GET", url), signature)) as response:
+        async with aclosing(await self._follow(HttpCall("GET", url), signature)) as response:
             await self._require_success(response)
             body = await self._read(response)
         with suppress(*UNREADABLE):
@@ -132,7 +132,7 @@ class Client:
                 return token
         raise RefusalError(f"{host_of(url)} gave no usable token", HTTPStatus.UNAUTHORIZED)
 
-    async def _follow(self, ask: Ask, authorization: str) -> httpx.Response:
+    async def _follow(self, ask: HttpCall, authorization: str) -> httpx.Response:
         for _ in range(_MOST_REDIRECTS + 1):
             response = await self._send(ask, authorization if self._owns(ask.url) else "")
             if not response.has_redirect_location or ask.is_final(response):
@@ -141,7 +141,7 @@ class Client:
             ask = replace(ask, url=location_of(response))
         raise UpstreamError(f"{host_of(self.origin)} redirects more than {_MOST_REDIRECTS} times")
 
-    async def _send(self, ask: Ask, authorization: str) -> httpx.Response:
+    async def _send(self, ask: HttpCall, authorization: str) -> httpx.Response:
         where = host_of(ask.url)
         if ask.url.scheme == "http" and self.origin.scheme != "http":
             raise UpstreamError(
@@ -176,7 +176,9 @@ class Client:
         if response.status_code not in _DENIED:
             raise fault
         if not self._owns(response.url):
-            raise PassingError(str(fault))  # a signed link has expired, and a new try gets another
+            raise TransientError(
+                str(fault)
+            )  # a signed link has expired, and a new try gets another
         raise RefusalError(
             f"unauthorized: {fault}; check the name, and that your account there has access "
             f"and knows the key {KEY_FILE}.pub",
@@ -195,7 +197,7 @@ class Client:
                                 f"{where} sent an answer of over {LARGEST_DOCUMENT >> 20} MiB"
                             )
         except TimeoutError:
-            raise PassingError(f"the connection to {where} stalled") from None
+            raise TransientError(f"the connection to {where} stalled") from None
         return bytes(body)
 
 

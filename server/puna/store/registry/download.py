@@ -14,10 +14,10 @@ from puna.errors import ModelFileError, PunaError, UpstreamError
 from puna.store.blobs import Blobs
 from puna.store.dialects import START_BYTES
 from puna.store.manifests import WEIGHTS, Layer
-from puna.store.registry.client import Ask, Client
-from puna.store.registry.faults import PassingError, RefusalError, Result, host_of
-from puna.store.registry.intake import Intake
-from puna.store.registry.partial import Part, Partial
+from puna.store.registry.client import HttpCall, RegistryClient
+from puna.store.registry.faults import RefusalError, Result, TransientError, host_of
+from puna.store.registry.intake import WriteBuffer
+from puna.store.registry.partial import BlobPart, PartialBlob
 from puna.store.registry.remote_files import RemoteFile
 from puna.types import Progress
 
@@ -25,7 +25,9 @@ _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-\d+/(\d{1,20}|\*)")
 _WATCH_SECONDS = 0.1
 
 
-async def download_blobs(client: Client, sources: Mapping[Layer, httpx.URL], blobs: Blobs) -> None:
+async def download_blobs(
+    client: RegistryClient, sources: Mapping[Layer, httpx.URL], blobs: Blobs
+) -> None:
     """The weights come first, as their start may show that nothing more is worth fetching."""
     files = [
         RemoteFile(
@@ -40,7 +42,7 @@ async def download_blobs(client: Client, sources: Mapping[Layer, httpx.URL], blo
         await download(client, file)
 
 
-async def download(client: Client, file: RemoteFile) -> None:
+async def download(client: RegistryClient, file: RemoteFile) -> None:
     """It gets its name only once it is whole and verified."""
     try:
         await _Download(client, file).run()
@@ -51,14 +53,14 @@ async def download(client: Client, file: RemoteFile) -> None:
 
 def missing_bytes(files: Iterable[RemoteFile]) -> int:
     sizes = {file.path: file.size for file in files}
-    return sum(size - Partial(path, size).saved_bytes() for path, size in sizes.items())
+    return sum(size - PartialBlob(path, size).saved_bytes() for path, size in sizes.items())
 
 
 class _Download:
-    def __init__(self, client: Client, file: RemoteFile) -> None:
+    def __init__(self, client: RegistryClient, file: RemoteFile) -> None:
         self._client = client
         self._file = file
-        self._partial = Partial(file.path, file.size)
+        self._partial = PartialBlob(file.path, file.size)
         self._is_accepted = not file.is_gguf_model
         # One thread, so that after a cancellation the file is closed behind the last write.
         self._disk = ThreadPoolExecutor(1, "download")
@@ -131,7 +133,7 @@ class _Download:
         except ExceptionGroup as faults:
             raise faults.exceptions[0] from None
 
-    async def _fetch_part(self, part: Part, all_may_go: asyncio.Event) -> None:
+    async def _fetch_part(self, part: BlobPart, all_may_go: asyncio.Event) -> None:
         try:
             while not part.is_whole:
                 await self._client.retrying(
@@ -140,28 +142,28 @@ class _Download:
         except RefusalError as error:
             raise UpstreamError(f"cannot get the blob {self._file.checksum}: {error}") from None
 
-    async def _fetch_range(self, part: Part, all_may_go: asyncio.Event) -> None:
+    async def _fetch_range(self, part: BlobPart, all_may_go: asyncio.Event) -> None:
         """Asks the registry each time, as the link that it gives may expire."""
         await self._judge_start()
         start, end = part.next, part.end if self._is_accepted else min(part.end, START_BYTES)
         if start >= end:
             return
         headers = {"Range": f"bytes={start}-{end - 1}"}
-        ask = Ask("GET", self._file.url, headers, patience=self._file.patience)
+        ask = HttpCall("GET", self._file.url, headers, patience=self._file.patience)
         async with self._client.open(ask) as response:
             offset = self._first_byte(response)
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 end = self._file.size  # no ranges here, so this answer must fill every part
             elif self._is_accepted:
                 all_may_go.set()
-            await self._receive(response, Intake(offset, self._write), end)
+            await self._receive(response, WriteBuffer(offset, self._write), end)
         if part.next == start:
-            raise PassingError(
+            raise TransientError(
                 f"{host_of(response.url)} sent none of the range that was asked for "
                 f"of the digest {self._file.checksum}"
             )
 
-    async def _receive(self, response: httpx.Response, intake: Intake, end: int) -> None:
+    async def _receive(self, response: httpx.Response, intake: WriteBuffer, end: int) -> None:
         try:
             async for chunk in response.aiter_raw():
                 await intake.add(chunk)

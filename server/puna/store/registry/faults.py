@@ -36,7 +36,7 @@ class UnreachableError(UpstreamError):
     """No usable connection, and no reason to expect one."""
 
 
-class PassingError(UpstreamError):
+class TransientError(UpstreamError):
     """A fault that another try may not meet."""
 
     def __init__(self, message: str, pause_seconds: float = 0) -> None:
@@ -54,7 +54,7 @@ async def retrying(
     while True:
         try:
             return await attempt()
-        except PassingError as error:
+        except TransientError as error:
             if position() > furthest:
                 furthest, failures = position(), 0
             if failures == len(RETRY_PAUSES_SECONDS):
@@ -80,7 +80,7 @@ def status_fault(response: httpx.Response, body: bytes) -> UpstreamError:
     message = f"{host_of(response.url)} answered with status {code}"
     message += f" ({reason})" if reason else ""
     if code in _PASSING or (response.is_server_error and code != HTTPStatus.NOT_IMPLEMENTED):
-        return PassingError(message, parse_retry_after(response.headers.get("retry-after", "")))
+        return TransientError(message, parse_retry_after(response.headers.get("retry-after", "")))
     return RefusalError(message, code)
 
 
@@ -124,14 +124,14 @@ def connection_faults(where: str, *, has_answered: bool) -> Iterator[None]:
         reason = "no answer" if isinstance(error, httpx.ConnectTimeout) else quoted(str(cause))
         message = f"cannot connect to {where}: {reason or type(cause).__name__}"
         if has_answered:
-            raise PassingError(message) from error
+            raise TransientError(message) from error
         if isinstance(cause, ssl.SSLError):
             message += "; if it speaks plain http, pass `insecure`, or write http:// in a FROM"
         raise UnreachableError(message) from error
     except httpx.TimeoutException as error:
-        raise PassingError(f"the connection to {where} stalled") from error
+        raise TransientError(f"the connection to {where} stalled") from error
     except (httpx.TransportError, ssl.SSLError) as error:
-        raise PassingError(f"the connection to {where} broke off") from error
+        raise TransientError(f"the connection to {where} broke off") from error
     except (httpx.InvalidURL, UnicodeError) as error:
         raise UnreachableError(f"cannot connect to {where}: {quoted(str(error))}") from error
 

@@ -15,7 +15,7 @@ from puna.config import Settings
 from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.store.manifests import PROJECTOR, UNREADABLE, WEIGHTS, Layer
 from puna.store.names import DEFAULT_TAG, ModelName
-from puna.store.registry.client import TOKEN, Ask, Client, parse_url
+from puna.store.registry.client import TOKEN, HttpCall, RegistryClient, parse_url
 from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
 from puna.store.registry.remote_files import RemoteFile
 
@@ -62,9 +62,9 @@ class Listing:
     files: list[str]
 
     @classmethod
-    async def fetch(cls, client: Client, name: ModelName) -> Self:
+    async def fetch(cls, client: RegistryClient, name: ModelName) -> Self:
         url = _url(client, "api/models", name.namespace, name.model)
-        _, body = await _call(client, name, Ask("GET", url))
+        _, body = await _call(client, name, HttpCall("GET", url))
         try:
             document = json.loads(body)
             files = sorted(str(file["rfilename"]) for file in document.get("siblings") or ())
@@ -101,22 +101,24 @@ class Listing:
             )
         return matches[0]
 
-    async def locate(self, client: Client, file: str, folder: Path) -> RemoteFile:
+    async def locate(self, client: RegistryClient, file: str, folder: Path) -> RemoteFile:
         url, tag, size = await self._look_up(client, file)
         patience = _patience(client, "HF_HUB_DOWNLOAD_TIMEOUT")
         return RemoteFile(url, folder / file, size, tag, patience=patience)
 
-    async def locate_layer(self, client: Client, kind: str, file: str) -> tuple[Layer, httpx.URL]:
+    async def locate_layer(
+        self, client: RegistryClient, kind: str, file: str
+    ) -> tuple[Layer, httpx.URL]:
         url, tag, size = await self._look_up(client, file)
         if not _SHA256.fullmatch(tag):
             raise UpstreamError(f"{host_of(url)} gives no SHA-256 for {quoted(file)}")
         return Layer(kind, f"sha256:{tag}", size), url
 
-    async def _look_up(self, client: Client, file: str) -> tuple[httpx.URL, str, int]:
+    async def _look_up(self, client: RegistryClient, file: str) -> tuple[httpx.URL, str, int]:
         """The redirect to a large file describes it. That to a small one lacks the size."""
         name = self.name
         url = _url(client, name.namespace, name.model, "resolve", self.revision, file)
-        ask = Ask("HEAD", url, is_final=lambda redirect: _LINKED_SIZE in redirect.headers)
+        ask = HttpCall("HEAD", url, is_final=lambda redirect: _LINKED_SIZE in redirect.headers)
         headers = (await _call(client, name, ask))[0].headers
         tag = headers.get(_LINKED_TAG) or headers.get("etag", "")
         size = headers.get(_LINKED_SIZE) or headers.get("content-length", "")
@@ -146,18 +148,20 @@ def _matching(files: list[str], tag: str) -> list[str]:
     return sorted(files if tag.lower() == DEFAULT_TAG else filter(is_named, files), key=rank)
 
 
-def _url(client: Client, *parts: str) -> httpx.URL:
+def _url(client: RegistryClient, *parts: str) -> httpx.URL:
     path = quote("/".join(parts), errors="replace")
     return httpx.URL(f"{str(client.origin).rstrip('/')}/{path}")
 
 
-def _patience(client: Client, variable: str) -> float:
+def _patience(client: RegistryClient, variable: str) -> float:
     """Mirrors that fetch a file when it is first asked for need huggingface_hub's timeouts."""
     text = os.environ.get(variable, "").strip()
     return client.patience_for(min(float(text), _LONGEST_WAIT_SECONDS) if text.isdecimal() else 0)
 
 
-async def _call(client: Client, name: ModelName, ask: Ask) -> tuple[httpx.Response, bytes]:
+async def _call(
+    client: RegistryClient, name: ModelName, ask: HttpCall
+) -> tuple[httpx.Response, bytes]:
     try:
         return await client.call(replace(ask, patience=_patience(client, "HF_HUB_ETAG_TIMEOUT")))
     except RefusalError as error:

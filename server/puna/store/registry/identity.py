@@ -89,11 +89,11 @@ def _save_key(key: "Ed25519PrivateKey", path: Path) -> None:
     from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent) as draft:  # only its owner can read it
-        draft.write(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
-        draft.flush()
+    with tempfile.NamedTemporaryFile(dir=path.parent) as atomic_file:  # only its owner can read it
+        atomic_file.write(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+        atomic_file.flush()
         try:
-            path.hardlink_to(draft.name)  # unlike a rename, this never replaces a key
+            path.hardlink_to(atomic_file.name)  # unlike a rename, this never replaces a key
         except FileExistsError:
             return
     path.with_suffix(".pub").write_text(f"{_public_line(key)}\n")

@@ -7,7 +7,7 @@ _BATCH_BYTES = 2**19
 _LONGEST_WAIT_SECONDS = 0.1
 
 
-class Intake:
+class WriteBuffer:
     """No byte waits long for the disk, so a kill loses little even on a stalled connection."""
 
     def __init__(

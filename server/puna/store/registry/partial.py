@@ -23,7 +23,7 @@ _HASH_STEP = 2**20
 
 
 @dataclass(slots=True)
-class Part:
+class BlobPart:
     number: int
     offset: int
     size: int
@@ -42,10 +42,10 @@ class Part:
         return self.completed == self.size
 
 
-class Partial:
+class PartialBlob:
     def __init__(self, blob: Path, size: int) -> None:
         self.size = size
-        self.parts: list[Part] = []
+        self.parts: list[BlobPart] = []
         self._blob = blob
         self.path = blob.with_name(f"{blob.name}-partial")
         self._descriptor = -1
@@ -98,7 +98,7 @@ class Partial:
         self._hash, self._hashed = hashlib.sha256(), 0
         step = min(max(-(-self.size // _PART_COUNT), SMALLEST_PART), _LARGEST_PART)
         self.parts = [
-            Part(number, offset, min(step, self.size - offset))
+            BlobPart(number, offset, min(step, self.size - offset))
             for number, offset in enumerate(range(0, self.size, step))
         ]
         os.ftruncate(self._descriptor, 0)
@@ -165,7 +165,7 @@ class Partial:
             os.close(self._descriptor)
             self._descriptor = -1
 
-    def _record(self, part: Part) -> None:
+    def _record(self, part: BlobPart) -> None:
         record = {
             "N": part.number,
             "Offset": part.offset,
@@ -186,14 +186,14 @@ class Partial:
         for path in self._record_paths():
             path.unlink(missing_ok=True)
 
-    def _saved_parts(self) -> list[Part] | None:
+    def _saved_parts(self) -> list[BlobPart] | None:
         """None unless the records cover the file exactly."""
         try:
             if self.path.stat().st_size != self.size:
                 return None
             records = [json.loads(path.read_bytes()) for path in self._record_paths()]
             parts = [
-                Part(*(int(record[key]) for key in ("N", "Offset", "Size", "Completed")))
+                BlobPart(*(int(record[key]) for key in ("N", "Offset", "Size", "Completed")))
                 for record in records
             ]
         except (OSError, ValueError, LookupError, TypeError, OverflowError):

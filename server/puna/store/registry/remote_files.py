@@ -20,7 +20,7 @@ class RemoteFile:
     # A blob's digest, or the Hub's ETag: the SHA-256 of a large file, and git's id of a small one.
     checksum: str
     is_gguf_model: bool = False
-    patience: float = 1  # as in an `Ask`
+    patience: float = 1  # as in an `HttpCall`
 
     @property
     def digest(self) -> str:

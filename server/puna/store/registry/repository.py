@@ -9,10 +9,10 @@ import httpx
 
 from puna.disk.digests import digest_of
 from puna.errors import BadRequestError
-from puna.store.manifest_lists import Variant, parse_list
+from puna.store.manifest_lists import ManifestVariant, parse_list
 from puna.store.manifests import LIST_TYPE, MANIFEST_TYPE, UNREADABLE, Layer, Manifest
 from puna.store.names import DEFAULT_HOST, ModelName
-from puna.store.registry.client import Ask, Client, parse_url
+from puna.store.registry.client import HttpCall, RegistryClient, parse_url
 from puna.store.registry.faults import RefusalError, host_of, quoted
 
 
@@ -26,7 +26,7 @@ def registry_origin(text: str, *, insecure: bool) -> httpx.URL:
 
 
 class Repository:
-    def __init__(self, client: Client, name: ModelName) -> None:
+    def __init__(self, client: RegistryClient, name: ModelName) -> None:
         self.client = client
         self._tag = name.tag
         self._root = f"{str(client.origin).rstrip('/')}/v2/{name.namespace}/{name.model}"
@@ -38,16 +38,16 @@ class Repository:
     def blob_url(self, layer: Layer) -> httpx.URL:
         return httpx.URL(f"{self._root}/blobs/{layer.digest}")
 
-    async def get_manifest(self) -> tuple[Variant, bytes]:
+    async def get_manifest(self) -> tuple[ManifestVariant, bytes]:
         """The best variant, and the manifest or list. Bytes are ids, so they stay as they came."""
-        ask = Ask("GET", self._manifest_url, {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"})
+        ask = HttpCall("GET", self._manifest_url, {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"})
         _, data = await self.client.call(ask)
         with self._reading_manifest():
             listed = parse_list(data)
-            variant = Variant("", digest_of(data), data) if listed is None else listed[0]
+            variant = ManifestVariant("", digest_of(data), data) if listed is None else listed[0]
         if not variant.data:
             url = httpx.URL(f"{self._root}/blobs/{variant.digest}")
-            variant = replace(variant, data=(await self.client.call(Ask("GET", url)))[1])
+            variant = replace(variant, data=(await self.client.call(HttpCall("GET", url)))[1])
         with self._reading_manifest():
             Manifest.parse(variant.data or b"")
             if digest_of(variant.data or b"") != variant.digest:
@@ -56,7 +56,7 @@ class Repository:
 
     async def put_manifest(self, data: bytes) -> None:
         headers = {"Content-Type": LIST_TYPE if parse_list(data) else MANIFEST_TYPE}
-        await self.client.call(Ask("PUT", self._manifest_url, headers, lambda: data))
+        await self.client.call(HttpCall("PUT", self._manifest_url, headers, lambda: data))
 
     @contextmanager
     def _reading_manifest(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from puna.disk.digests import digest_of_file, short_digest
 from puna.errors import BadRequestError, PunaError, UpstreamError
 from puna.store.manifests import Layer
 from puna.store.names import ModelName
-from puna.store.registry.client import Ask, location_of
+from puna.store.registry.client import HttpCall, location_of
 from puna.store.registry.faults import RefusalError
 from puna.store.registry.repository import Repository
 from puna.types import Progress
@@ -52,7 +52,7 @@ class Upload:
     async def _is_there(self) -> bool:
         # Only a registry that has the blob points to it on a storage host.
         url = self._repository.blob_url(self._layer)
-        ask = Ask("HEAD", url, is_final=lambda answer: location_of(answer).host != url.host)
+        ask = HttpCall("HEAD", url, is_final=lambda answer: location_of(answer).host != url.host)
         try:
             await self._client.call(ask)
         except RefusalError as error:
@@ -85,7 +85,7 @@ class Upload:
             parent = ModelName.parse(self._layer.parent)
             source = f"{parent.namespace}/{parent.model}"
             url = url.copy_merge_params({"from": source, "mount": self._layer.digest})
-        response, _ = await self._client.call(Ask("POST", url))
+        response, _ = await self._client.call(HttpCall("POST", url))
         return None if response.status_code == HTTPStatus.CREATED else _next_url(response)
 
     async def _fill_session(self, url: httpx.URL) -> None:
@@ -100,7 +100,7 @@ class Upload:
         # Appended, since the query is the registry's and may be signed as it stands.
         added = str(httpx.QueryParams(digest=self._layer.digest, etag=etag)).encode()
         url = url.copy_with(query=b"&".join(filter(None, (url.query, added))))
-        await self._client.call(Ask("PUT", url, _BINARY, patience=_PATIENCE))
+        await self._client.call(HttpCall("PUT", url, _BINARY, patience=_PATIENCE))
 
     async def _send_part(self, url: httpx.URL, start: int, end: int) -> httpx.URL:
         def content() -> AsyncIterator[bytes]:
@@ -108,10 +108,12 @@ class Upload:
 
         headers = _BINARY | {"Content-Length": str(end - start)}
         placed = headers | {"Content-Range": f"{start}-{end - 1}", "X-Redirect-Uploads": "1"}
-        patch = Ask("PATCH", url, placed, content, _PATIENCE, is_final=_is_to_storage)
+        patch = HttpCall("PATCH", url, placed, content, _PATIENCE, is_final=_is_to_storage)
         response, _ = await self._client.call(patch)
         if _is_to_storage(response):
-            await self._client.call(Ask("PUT", location_of(response), headers, content, _PATIENCE))
+            await self._client.call(
+                HttpCall("PUT", location_of(response), headers, content, _PATIENCE)
+            )
         return _next_url(response)
 
     async def _read(self, start: int, end: int) -> AsyncIterator[bytes]:

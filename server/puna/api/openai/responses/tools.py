@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from puna.api.encoding import Line
+from puna.api.encoding import JsonObject
 from puna.api.events import arguments_text
 from puna.api.openai.wire import Variant, qualified
 from puna.api.responses import without_empty
@@ -23,14 +23,14 @@ class InputFormat(Fields):
     definition: str = ""
 
 
-class Tool(Variant):
+class ResponseTool(Variant):
     type: str
     name: str = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
     strict: bool = False
     format: InputFormat = Field(default_factory=InputFormat)
-    tools: list["Tool"] = Field(default_factory=list)  # of a namespace
+    tools: list["ResponseTool"] = Field(default_factory=list)  # of a namespace
 
     def schema_of_arguments(self) -> dict[str, Any] | None:
         if self.type == "function":
@@ -45,7 +45,7 @@ class Tool(Variant):
 @dataclass(frozen=True, slots=True)
 class _Offer:
     namespace: str
-    tool: Tool
+    tool: ResponseTool
 
 
 class Toolbox:
@@ -59,7 +59,7 @@ class Toolbox:
             for index, entry in enumerate(tools)
         )
         for field, entry in entries:
-            outer = Tool.read(entry, within=field)
+            outer = ResponseTool.read(entry, within=field)
             is_group = outer.type == "namespace"
             for tool in outer.tools if is_group else [outer]:
                 if tool.type in ("function", "custom"):
@@ -80,7 +80,7 @@ class Toolbox:
             for name, offer in self._offers.items()
         )
 
-    def item(self, call: ToolCall) -> Line:
+    def item(self, call: ToolCall) -> JsonObject:
         """The fields of an output item that say what was called, and with what."""
         offer = self._offers[call.name]
         names = {"name": offer.tool.name} | without_empty({"namespace": offer.namespace})

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from puna.api.encoding import Line, Mapped
-from puna.api.events import Event, Transcript, new_id
+from puna.api.encoding import JsonObject, LazyList
+from puna.api.events import ReplyEvent, StreamEncoder, new_id
 from puna.api.logprobs import logprob_entry
 from puna.api.openai.responses.tools import Toolbox
 from puna.api.openai.responses.wire import ResponseBody
 from puna.api.responses import without_empty
-from puna.service.requests import Done, Request, Started
+from puna.service.requests import Done, GenerateRequest, Started
 from puna.types import Delta, Logprob, ToolCall
 
 
@@ -45,20 +45,20 @@ _CALLS = {
 
 
 @dataclass(slots=True)
-class _Draft:
+class _OpenItem:
     kind: _Kind
     id: str
     texts: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
 
-    def part(self) -> Line:
+    def part(self) -> JsonObject:
         text = "".join(self.texts)
         if self.kind is _REASONING:
             return {"type": "summary_text", "text": text}
-        logprobs = Mapped(logprob_entry, tuple(self.logprobs))
+        logprobs = LazyList(logprob_entry, tuple(self.logprobs))
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def item(self, status: str) -> Line:
+    def item(self, status: str) -> JsonObject:
         parts = [] if status == "in_progress" else [self.part()]
         item = {"id": self.id, "type": self.kind.type, self.kind.parts_key: parts}
         if self.kind is _MESSAGE:
@@ -67,20 +67,22 @@ class _Draft:
         return item | without_empty({"encrypted_content": "".join(self.texts)})
 
 
-class ResponseTranscript(Transcript[Event | ThinkingCount]):
-    def __init__(self, body: ResponseBody, request: Request, toolbox: Toolbox) -> None:
+class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
+    def __init__(self, body: ResponseBody, request: GenerateRequest, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
         self._numbers = itertools.count()
-        self._items: list[Line] = []
-        self._draft: _Draft | None = None
+        self._items: list[JsonObject] = []
+        self._open_item: _OpenItem | None = None
         self._thinking_tokens = 0
         self._response = _new_response(body, request)
 
-    def read(self, event: Event | ThinkingCount) -> Iterator[Line]:
+    def read(self, event: ReplyEvent | ThinkingCount) -> Iterator[JsonObject]:
         if isinstance(event, Delta):
             if event.thinking:
                 yield from self._write(_REASONING, event.thinking, ())
-            if event.text or (event.logprobs and self._draft and self._draft.kind is _MESSAGE):
+            if event.text or (
+                event.logprobs and self._open_item and self._open_item.kind is _MESSAGE
+            ):
                 yield from self._write(_MESSAGE, event.text, event.logprobs)
             for call in event.tool_calls:
                 yield from self._call(call)
@@ -92,16 +94,16 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
         else:
             yield from self._finish(event)
 
-    def whole(self) -> Line:
+    def whole(self) -> JsonObject:
         return self._response | {"output": list(self._items)}
 
-    def frame(self, line: Line) -> Iterator[bytes]:
+    def frame(self, line: JsonObject) -> Iterator[bytes]:
         return super().frame(line | {"sequence_number": next(self._numbers)})
 
-    def filler(self) -> Line:
+    def filler(self) -> JsonObject:
         return _event("in_progress", response=self.whole())
 
-    def failure(self, body: Line) -> list[Line]:
+    def failure(self, body: JsonObject) -> list[JsonObject]:
         """The SDKs raise at an `error`, and Codex reads the cause from the failed response."""
         error = {
             "code": body["error"]["code"] or "server_error",
@@ -113,31 +115,33 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
             _event("failed", response=response),
         ]
 
-    def _write(self, kind: _Kind, text: str, logprobs: Sequence[Logprob]) -> Iterator[Line]:
-        if not (self._draft and self._draft.kind is kind):
+    def _write(self, kind: _Kind, text: str, logprobs: Sequence[Logprob]) -> Iterator[JsonObject]:
+        if not (self._open_item and self._open_item.kind is kind):
             yield from self._open(kind)
-        assert self._draft
-        self._draft.texts.append(text)
-        self._draft.logprobs += logprobs
-        extra = {"logprobs": Mapped(logprob_entry, logprobs)} if kind is _MESSAGE else {}
-        yield self._about(self._draft, f"{kind.text_event}.delta", delta=text, **extra)
+        assert self._open_item
+        self._open_item.texts.append(text)
+        self._open_item.logprobs += logprobs
+        extra = {"logprobs": LazyList(logprob_entry, logprobs)} if kind is _MESSAGE else {}
+        yield self._about(self._open_item, f"{kind.text_event}.delta", delta=text, **extra)
 
-    def _open(self, kind: _Kind) -> Iterator[Line]:
+    def _open(self, kind: _Kind) -> Iterator[JsonObject]:
         yield from self._close()
-        draft = self._draft = _Draft(kind, new_id(kind.id_prefix))
-        yield self._added(draft.item("in_progress"))
-        yield self._about(draft, f"{kind.part_event}.added", part=draft.part())
+        open_item = self._open_item = _OpenItem(kind, new_id(kind.id_prefix))
+        yield self._added(open_item.item("in_progress"))
+        yield self._about(open_item, f"{kind.part_event}.added", part=open_item.part())
 
-    def _close(self, status: str = "completed") -> Iterator[Line]:
-        if not (draft := self._draft):
+    def _close(self, status: str = "completed") -> Iterator[JsonObject]:
+        if not (open_item := self._open_item):
             return
-        self._draft, part = None, draft.part()
-        extra = {"logprobs": part["logprobs"]} if draft.kind is _MESSAGE else {}
-        yield self._about(draft, f"{draft.kind.text_event}.done", text=part["text"], **extra)
-        yield self._about(draft, f"{draft.kind.part_event}.done", part=part)
-        yield self._done(draft.item(status))
+        self._open_item, part = None, open_item.part()
+        extra = {"logprobs": part["logprobs"]} if open_item.kind is _MESSAGE else {}
+        yield self._about(
+            open_item, f"{open_item.kind.text_event}.done", text=part["text"], **extra
+        )
+        yield self._about(open_item, f"{open_item.kind.part_event}.done", part=part)
+        yield self._done(open_item.item(status))
 
-    def _call(self, call: ToolCall) -> Iterator[Line]:
+    def _call(self, call: ToolCall) -> Iterator[JsonObject]:
         yield from self._close()
         item = self._toolbox.item(call)
         prefix, key, name = _CALLS[item["type"]]
@@ -148,9 +152,9 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
         yield _event(f"{name}.done", **place, **{key: item[key]}, name=item["name"])
         yield self._done(item)
 
-    def _finish(self, done: Done) -> Iterator[Line]:
+    def _finish(self, done: Done) -> Iterator[JsonObject]:
         status = "incomplete" if done.reason == "length" else "completed"
-        if not (self._items or self._draft):
+        if not (self._items or self._open_item):
             yield from self._open(_MESSAGE)
         yield from self._close(status)
         if status == "completed":
@@ -160,7 +164,7 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
         self._response |= {"status": status, "usage": self._usage(done)}
         yield _event(status, response=self.whole())
 
-    def _usage(self, done: Done) -> Line:
+    def _usage(self, done: Done) -> JsonObject:
         assert done.usage
         read, written = done.usage.prompt_eval_count, done.usage.eval_count
         cached = done.usage.prompt_eval_cached_count
@@ -172,23 +176,23 @@ class ResponseTranscript(Transcript[Event | ThinkingCount]):
             "total_tokens": read + written,
         }
 
-    def _about(self, draft: _Draft, name: str, **fields: object) -> Line:
-        place = {"item_id": draft.id, "output_index": len(self._items)}
-        return _event(name, **place, **{f"{draft.kind.parts_key}_index": 0}, **fields)
+    def _about(self, open_item: _OpenItem, name: str, **fields: object) -> JsonObject:
+        place = {"item_id": open_item.id, "output_index": len(self._items)}
+        return _event(name, **place, **{f"{open_item.kind.parts_key}_index": 0}, **fields)
 
-    def _added(self, item: Line) -> Line:
+    def _added(self, item: JsonObject) -> JsonObject:
         return _event("output_item.added", output_index=len(self._items), item=item)
 
-    def _done(self, item: Line) -> Line:
+    def _done(self, item: JsonObject) -> JsonObject:
         self._items.append(item)
         return _event("output_item.done", output_index=len(self._items) - 1, item=item)
 
 
-def _event(name: str, /, **fields: object) -> Line:
+def _event(name: str, /, **fields: object) -> JsonObject:
     return {"type": f"response.{name}", **fields}
 
 
-def _new_response(body: ResponseBody, request: Request) -> Line:
+def _new_response(body: ResponseBody, request: GenerateRequest) -> JsonObject:
     choice = body.tool_choice
     is_mode = not (choice.name or choice.tools)
     return {

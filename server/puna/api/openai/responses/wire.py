@@ -7,25 +7,25 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from puna.api.agents import Body, think_for
+from puna.api.agents import CompatBody, think_for
 from puna.api.notices import warn_once
 from puna.api.openai.responses.tools import INPUT, Toolbox
 from puna.api.openai.wire import (
     Arguments,
-    Choosing,
-    Format,
-    Limit,
-    Part,
-    Parts,
+    ContentPart,
+    ContentParts,
+    OpenAiToolChoice,
     Reasoning,
+    ResponseFormat,
+    TokenLimit,
     message_of,
     qualified,
 )
-from puna.api.parts import joined, with_tool_names
+from puna.api.parts import message_from_parts, with_tool_names
 from puna.api.tools import report_strictness
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
-from puna.service.requests import Request
+from puna.service.requests import GenerateRequest
 from puna.types import Conversation, Message, ToolCall
 from puna.validation import Fields, Integer
 
@@ -33,14 +33,14 @@ _NOT_STORED = "Puna stores no responses; send the whole conversation in input, w
 _OPENAI_CIPHER = "gAAAAA"  # how reasoning begins that only OpenAI can read
 
 
-class _Said(Fields):
+class _MessageItem(Fields):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts = Field(default_factory=list)
+    content: ContentParts = Field(default_factory=list)
 
 
-class _Thought(Fields):
-    summary: list[Part] = Field(default_factory=list)
-    content: Parts = Field(default_factory=list)
+class _ReasoningItem(Fields):
+    summary: list[ContentPart] = Field(default_factory=list)
+    content: ContentParts = Field(default_factory=list)
     encrypted_content: str = ""
 
     def text(self) -> str:
@@ -49,7 +49,7 @@ class _Thought(Fields):
         return shown or (self.encrypted_content if is_readable else "")
 
 
-class _Call(Fields):
+class _CallItem(Fields):
     call_id: str = ""
     name: str
     namespace: str = ""
@@ -57,9 +57,9 @@ class _Call(Fields):
     input: str = ""
 
 
-class _Result(Fields):
+class _OutputItem(Fields):
     call_id: str = ""
-    output: Parts = Field(default_factory=list)
+    output: ContentParts = Field(default_factory=list)
 
 
 class _MoreTools(Fields):
@@ -69,17 +69,17 @@ class _MoreTools(Fields):
 def _message(item: dict[str, Any], field: str) -> Message:
     match kind := item.get("type") or ("message" if item.keys() != {"id"} else "item_reference"):
         case "message":
-            said = _Said.read(item, within=field)
+            said = _MessageItem.read(item, within=field)
             return message_of(said.role, said.content, f"{field}.content")
         case "reasoning":
-            return Message("assistant", thinking=_Thought.read(item, within=field).text())
+            return Message("assistant", thinking=_ReasoningItem.read(item, within=field).text())
         case "function_call" | "custom_tool_call":
-            call = _Call.read(item, within=field)
+            call = _CallItem.read(item, within=field)
             name = qualified(call.namespace, call.name)
             arguments = call.arguments if kind == "function_call" else {INPUT: call.input}
             return Message("assistant", tool_calls=(ToolCall(name, arguments, call.call_id),))
         case "function_call_output" | "custom_tool_call_output":
-            result = _Result.read(item, within=field)
+            result = _OutputItem.read(item, within=field)
             message = message_of("tool", result.output, f"{field}.output")
             return replace(message, tool_call_id=result.call_id)
         case "additional_tools":  # the toolbox has them
@@ -118,28 +118,31 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
     opening = list(takewhile(lambda each: each.role == "system" and not each.images, messages))
     if len(opening) < 2:
         return messages
-    return [joined("system", (each.content for each in opening)), *messages[len(opening) :]]
+    return [
+        message_from_parts("system", (each.content for each in opening)),
+        *messages[len(opening) :],
+    ]
 
 
 def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class Text(Fields):
-    format: Format = Field(default_factory=Format)
+class TextConfig(Fields):
+    format: ResponseFormat = Field(default_factory=ResponseFormat)
 
 
-class ResponseBody(Body):
+class ResponseBody(CompatBody):
     input: Annotated[
         list[dict[str, Any]], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)
     ] = Field(default_factory=list)
     instructions: str = ""
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
-    tool_choice: Choosing = Field(default_factory=Choosing)
+    tool_choice: OpenAiToolChoice = Field(default_factory=OpenAiToolChoice)
     parallel_tool_calls: bool = True
-    max_output_tokens: Limit | None = None
+    max_output_tokens: TokenLimit | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    text: Text = Field(default_factory=Text)
+    text: TextConfig = Field(default_factory=TextConfig)
     include: list[str] = Field(default_factory=list)
     top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -153,7 +156,7 @@ class ResponseBody(Body):
                 declared[f"{field}.tools"] = _MoreTools.read(item, within=field).tools
         return Toolbox(declared)
 
-    def to_request(self, toolbox: Toolbox) -> Request:
+    def to_request(self, toolbox: Toolbox) -> GenerateRequest:
         self.refuse(
             previous_response_id=_NOT_STORED,
             conversation=_NOT_STORED,
