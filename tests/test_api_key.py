@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.api_key import read_api_key
 from puna.cli.serve import report_access
+from puna.config import read_api_key
 from puna.errors import PunaError
 
 

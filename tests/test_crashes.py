@@ -6,8 +6,8 @@ import pytest
 
 from puna.errors import BusyError
 from puna.fit.layers import PlacementOptions
-from puna.pool.crashes import CrashBackoff
-from puna.pool.residents import LoadRequest
+from puna.pool.loading import CrashBackoff
+from puna.pool.roster import LoadRequest
 from puna.worker.messages import Weights
 
 BOOKING = LoadRequest("m:latest", "first version", Weights(Path("m.gguf"), "sha256:1"), None)

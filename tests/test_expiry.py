@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from puna.snapshots.eviction import expired
+from puna.snapshots.blocks import expired
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,15 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.fit.cells import RESERVE_BYTES, affordable_cells, grant_cells, snapshot_headroom
 from puna.fit.layers import (
     GPU_MARGIN_BYTES,
+    RESERVE_BYTES,
     LayerPlan,
     PlacementOptions,
+    affordable_cells,
     after_failure,
+    grant_cells,
     plan_layers,
+    snapshot_headroom,
+    with_weights,
 )
-from puna.fit.needs import with_weights
 from puna.sizes import GIB, MIB, Footprint, Gpu, GpuShare, LayerSize, MemoryNeeds
 from puna.types import KvDemand
 

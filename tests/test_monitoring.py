@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from puna.metrics import MOST_MODELS, REGISTRY, count_load
-from puna.worker.child_log import ChildLog
+from puna.worker.child import ChildLog
 
 NOISE = """
 import logging, sys, threading, warnings

@@ -1,7 +1,11 @@
-"""How well a model predicts a text: what a worker is asked to score, and the sums that it gives."""
+"""What the front asks of a model's worker in order to score a text, and the sums that it hears
+back.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
+
+from puna.types import Adapter
 
 SCORING_CELLS = 2048  # short chunks lie side by side in this many, as in llama-perplexity
 PACKED_BYTES = 2  # of each logit in a reference
@@ -45,3 +49,45 @@ class Score:
 class ScoredBatch:
     scores: tuple[Score, ...]  # those that it completed
     tokens_read: int  # from the start of the text
+
+
+@dataclass(frozen=True, slots=True)
+class WriteTokens:
+    """Answered with `Written`. The vocabulary is enough for this one."""
+
+    text: str
+    path: Path
+    most: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    count: int
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class ScoringRequest:
+    key: int  # the same in all that is about one assignment
+
+
+@dataclass(frozen=True, slots=True)
+class StartScoring(ScoringRequest):
+    assignment: ScoringTask
+    adapters: tuple[Adapter, ...]
+    threads: int  # 0 for the usual number
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreBatch(ScoringRequest):
+    """Answered with a `Batch`, or with None if it was interrupted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupt(ScoringRequest):
+    """Give up the batch that is being computed, if that is possible. Not answered."""
+
+
+@dataclass(frozen=True, slots=True)
+class EndScoring(ScoringRequest):
+    """Not answered."""

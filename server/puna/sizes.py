@@ -1,4 +1,4 @@
-"""Devices and sizes, as a worker measures them and `fit` reckons with them. Sizes are bytes."""
+"""Devices and sizes, as a worker measures them and the pool reckons with them. Sizes are bytes."""
 
 from dataclasses import dataclass
 

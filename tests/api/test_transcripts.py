@@ -12,13 +12,14 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from puna.api import encoding, responses
+from puna.api.anthropic.blocks import MessagesBody
 from puna.api.anthropic.transcript import MessageEncoder
-from puna.api.anthropic.wire import MessagesBody
 from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
 from puna.api.openai.responses.transcript import ResponseEncoder
 from puna.api.openai.responses.wire import ResponseBody
+from puna.messages.conversation import ToolCall
 from puna.service.requests import Done, Started, Usage
-from puna.types import Delta, Logprob, ToolCall
+from puna.types import Delta, Logprob
 
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 TOOLS = [

@@ -4,13 +4,12 @@ import random
 
 import pytest
 
-from puna.chat.inspection import find_end_of_turn, inspect
+from puna.chat.choice import CHATML, Template
 from puna.chat.rendering import Markers, render
 from puna.chat.replies.learning import learn_format
-from puna.chat.templates import CHATML, Template
-from puna.chat.turns import learn_guard
+from puna.chat.turns import find_end_of_turn, inspect, learn_guard
 from puna.marker_search import MarkerSearch
-from puna.types import Conversation, Message, SpecialTokens, ToolCall
+from puna.messages.conversation import Conversation, Message, SpecialTokens, ToolCall
 
 ENDS = ["</s>", "<|stop|>", "<|file_sep|>"]
 CONTROL = [

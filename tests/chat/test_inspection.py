@@ -1,8 +1,8 @@
 import pytest
 
-from puna.chat.inspection import find_end_of_turn, inspect
-from puna.chat.templates import CHATML, Template
-from puna.types import SpecialTokens
+from puna.chat.choice import CHATML, Template
+from puna.chat.turns import find_end_of_turn, inspect
+from puna.messages.conversation import SpecialTokens
 
 CONTROL = [
     "<s>",

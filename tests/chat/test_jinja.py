@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from puna.chat.choice import Template
 from puna.chat.escaping import Guard
 from puna.chat.rendering import Markers, render
-from puna.chat.templates import Template
 from puna.errors import TemplateError
-from puna.types import Conversation, Message, ToolCall
+from puna.messages.conversation import Conversation, Message, ToolCall
 
 HI = Message("user", "Hi")
 STRICT = """

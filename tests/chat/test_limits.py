@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import jinja2
 import pytest
 
+from puna.chat.choice import CHATML, Template
 from puna.chat.limits import OverrunError, RunawayError
 from puna.chat.rendering import Markers, render
-from puna.chat.templates import CHATML, Template
 from puna.errors import WorkerDiedError
+from puna.messages.conversation import Conversation, Message
 from puna.service.templating import Templating
-from puna.types import Conversation, Message
 from puna.worker.sandbox import SandboxClient
 from puna.worker.sandbox_jobs import TOO_SLOW
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.chat.truncation import drop_old_messages, fit_messages
-from puna.types import Message, ToolCall
+from puna.messages.conversation import Message, ToolCall
 
 
 def size(messages):

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 
 from puna.cli import formats, server_log
-from puna.cli.replies import Display
+from puna.cli.replies import Display, WordWrapper
 from puna.cli.terminal import printable
-from puna.cli.wrapping import WordWrapper
 
 DAY = 86400
 

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from puna.cluster.files import FileCopies, describe_file, remove_copies
-from puna.cluster.paths import with_paths
+from puna.cluster.files import FileCopies, describe_file, remove_copies, with_paths
 from puna.errors import PunaError
 from puna.store.blobs import Blobs
 from puna.types import Adapter, Generation

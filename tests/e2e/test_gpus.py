@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from puna.fit.cells import RESERVE_BYTES
-from puna.fit.layers import GPU_MARGIN_BYTES
+from puna.fit.layers import GPU_MARGIN_BYTES, RESERVE_BYTES
 from puna.sizes import MIB
 from tests.e2e.harness import HELLO_TEXT
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded

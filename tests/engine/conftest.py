@@ -9,9 +9,9 @@ from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.types import Delta, Finish, Generation, Sampling
-from puna.worker.grammars import Grammars
 from puna.worker.loading import open_snapshots
 from puna.worker.messages import CacheSetup, Weights
+from puna.worker.texts import Grammars
 from tests.random_gguf import write_random_model
 from tests.scripted_gguf import EOS
 

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 from puna.engine.batches import Batcher
-from puna.engine.costs import StepCosts
-from puna.engine.drafts import Draft
+from puna.engine.drafts import Draft, StepCosts
 from puna.engine.job import Job, Span
-from puna.engine.ledger import Share, SlotContents, common_prefix
-from puna.engine.prefixes import Rewind
+from puna.engine.ledger import Rewind, Share, SlotContents, common_prefix
 from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
 
 

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from puna.engine.grammar import compiler
-from puna.engine.thinking import ThinkingMeter
+from puna.engine.guide import ThinkingMeter
+from puna.engine.stray_tokens import spell
 from puna.errors import BadRequestError
 from puna.limits import LONGEST_GRAMMAR, MOST_OPTIONAL_PROPERTIES
-from puna.llama.spelling import spell
 from puna.types import Grammar, ThinkingBudget
 from tests.engine.conftest import grammars_of
 

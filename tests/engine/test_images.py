@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from puna.engine.images import ImagePreprocessor
+from puna.engine.encoder import ImagePreprocessor
 from puna.errors import BadRequestError
 from puna.images import read_pixels
 from puna.llama.context import Context

@@ -5,8 +5,7 @@ import random
 import pytest
 from llama_cpp import llama_cpp
 
-from puna.llama.headroom import ThreadBudget
-from puna.llama.pulse import has_beaten
+from puna.llama.base_context import ThreadBudget, has_beaten
 from puna.types import ContextLimit, Shift
 from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 

@@ -1,5 +1,5 @@
 from puna.engine.batches import SHORT_CHUNK
-from puna.engine.prefixes import Rewind
+from puna.engine.ledger import Rewind
 from tests.engine.fake_kv import Rig
 
 DOCUMENT = list(range(100, 420))

@@ -12,10 +12,9 @@ import pytest
 
 from puna.disk.scratch import scratch_in, sweep_scratch
 from puna.errors import ModelFileError, PunaError
+from puna.importing.convert import rewrite_gguf
 from puna.importing.file_types import FILE_TYPES
-from puna.importing.rewrite import rewrite_gguf
-from puna.importing.uploads import link_checkpoint
-from puna.worker.create_main import make_weights
+from puna.worker.create_main import link_checkpoint, make_weights
 from puna.worker.create_messages import GgufParts, MakeWeights, UploadedCheckpoint
 from tests.importing.checkpoints import (
     CONFIG,

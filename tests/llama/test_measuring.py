@@ -4,8 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from puna.fit.layers import PlacementOptions, plan_layers
-from puna.fit.needs import SLACK_BYTES, generous_bound, with_weights
+from puna.fit.layers import SLACK_BYTES, PlacementOptions, generous_bound, plan_layers, with_weights
 from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.measuring import dry_needs, footprint

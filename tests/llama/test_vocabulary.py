@@ -6,8 +6,8 @@ import pytest
 
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
-from puna.llama.windows import WINDOW_CHARACTERS
-from puna.types import PromptText
+from puna.llama.vocabulary import WINDOW_CHARACTERS
+from puna.messages.conversation import PromptText
 from tests.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
 
 ESCAPE = "\U000f0000"

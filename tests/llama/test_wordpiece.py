@@ -4,7 +4,7 @@ import unicodedata
 import pytest
 
 from puna.llama.wordpiece import WORD_START, WordPiece
-from puna.types import SpecialTokens
+from puna.messages.conversation import SpecialTokens
 
 JAMO = unicodedata.normalize("NFD", "한")
 PIECES = [

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.scores import Score
-from puna.service.measuring.estimates import Estimate, find_jumps
-from puna.service.measuring.journal import Journal
 from puna.service.measuring.long_check import find_breakdown
-from puna.service.measuring.turns import plan_turns, round_length
+from puna.service.measuring.perplexity import Journal, plan_turns, round_length
+from puna.service.measuring.results import Estimate, find_jumps
 
 
 def score_of(losses, chunk=0, start=0, **fields):

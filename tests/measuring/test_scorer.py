@@ -13,10 +13,16 @@ from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.scorer import Scorer
-from puna.scores import ReferenceLogits, ScoringTask
+from puna.scores import (
+    EndScoring,
+    ReferenceLogits,
+    ScoreBatch,
+    ScoringTask,
+    StartScoring,
+    WriteTokens,
+)
 from puna.worker.messages import EngineSetup
 from puna.worker.scoring import Host, ScoreRunner, write_tokens
-from puna.worker.scoring_messages import EndScoring, ScoreBatch, StartScoring, WriteTokens
 from tests.random_gguf import ARCHITECTURES, POISON, prompt, write_random_model
 from tests.scripted_gguf import BOS
 

@@ -5,7 +5,7 @@ import pytest
 
 from puna.errors import BadRequestError
 from puna.options import PARAMETER_TYPES, merge_options
-from puna.service.catalog import Model
+from puna.service.attachments import Model
 from puna.service.stretching import ineffective_rope_options, longest_context, with_rope_options
 from puna.store.gguf_header import Header
 from puna.store.modelfile.reader import parse_modelfile

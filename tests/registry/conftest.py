@@ -5,8 +5,7 @@ import random
 import pytest
 
 from puna.config import load_settings
-from puna.service.pulling import Puller
-from puna.service.pushing import push_model
+from puna.service.pulling import Puller, push_model
 from puna.store.models import Store
 from puna.store.names import ModelName
 from tests.registry.fake_registry import fake_registry

@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.errors import PunaError, UpstreamError
-from puna.store.registry import connections
+from puna.store.registry import client
+from puna.store.registry.client import registry_origin
 from puna.store.registry.faults import parse_retry_after
 from puna.store.registry.identity import Challenge
-from puna.store.registry.repository import registry_origin
 from tests.e2e.harness import running
 from tests.registry.fake_registry import Reply, fake_registry
 
@@ -45,9 +45,9 @@ def secure(certificate):
 @pytest.fixture
 def _trusted(certificate, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    connections._trust.cache_clear()
+    client._trust.cache_clear()
     yield
-    connections._trust.cache_clear()
+    client._trust.cache_clear()
 
 
 def test_a_challenge_is_signed_with_a_key_that_is_made_once(puna, registry, name, tmp_path):
@@ -199,7 +199,7 @@ def test_no_proxy_is_read_as_go_reads_it(monkeypatch, host, exceptions, is_direc
     monkeypatch.setenv("HTTPS_PROXY", "proxy.test:3128")
     monkeypatch.setenv("NO_PROXY", exceptions)
     expected = None if is_direct else "http://proxy.test:3128"
-    assert connections.proxy_for(httpx.URL(f"https://{host}")) == expected
+    assert client.proxy_for(httpx.URL(f"https://{host}")) == expected
 
 
 @given(st.text(st.characters(min_codepoint=32, max_codepoint=126)), st.randoms())

@@ -11,9 +11,8 @@ import httpx
 import pytest
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
-from puna.importing.progress import throttled
+from puna.importing.progress import Progress, throttled
 from puna.store.names import ModelName
-from puna.types import Progress
 from puna.worker import create_main
 from puna.worker.link import Link
 from tests.importing.checkpoints import edit_json, write_checkpoint

@@ -4,13 +4,10 @@ import struct
 from contextlib import suppress
 
 from puna.errors import ModelFileError
-from puna.store.adapters import check_adapter
-from puna.store.descriptions import describe_weights
-from puna.store.dialects import refusal_for_start
-from puna.store.dialects.families import find_ollama_layout
+from puna.store.adapters import check_adapter, find_repairs, is_projector, why_no_vision
+from puna.store.dialects.families import find_ollama_layout, refusal_for_start
 from puna.store.gguf_header import ARRAY, STRING, read_header
-from puna.store.projectors import is_projector, why_no_vision
-from puna.store.repairs import find_repairs
+from puna.store.manifests import describe_weights
 
 UINT32, INT32, FLOAT32, UINT64 = 4, 5, 6, 10
 

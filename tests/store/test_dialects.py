@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.errors import PunaError
-from puna.store.dialects import refusal_for_start, writing
-from puna.store.dialects.families import OLLAMA_LAYOUTS, find_ollama_layout
+from puna.store.dialects import writing
+from puna.store.dialects.families import OLLAMA_LAYOUTS, find_ollama_layout, refusal_for_start
 from puna.store.gguf_header import read_header
 from tests.scripted_gguf import finish_gguf
 from tests.store.ollama_ggufs import FOLDER, write_early_gpt_oss, write_header

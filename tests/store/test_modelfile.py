@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from puna.errors import BadRequestError
-from puna.store.modelfile.contents import Modelfile
-from puna.store.modelfile.reader import parse_modelfile
+from puna.messages.conversation import Message
+from puna.store.modelfile.reader import Modelfile, parse_modelfile
 from puna.store.modelfile.writer import format_parameters, write_modelfile
-from puna.types import Message
 
 TYPES = {
     "temperature": float,

@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.errors import BadRequestError, NotFoundError, PunaError
-from puna.store import claims
+from puna.messages.conversation import Message, ToolCall
+from puna.store import blobs
 from puna.store.manifests import WEIGHTS, Layer, Manifest, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.types import Message, ToolCall
 from tests.registry.fake_registry import digest_of
 
 name = ModelName.parse
@@ -155,7 +155,7 @@ def test_a_delete_between_an_upload_and_its_create_leaves_the_blob(store):
 
 def test_a_blob_that_was_left_for_a_create_that_never_came_goes_later(store, monkeypatch):
     store.write(name("a"), Recipe([upload(store, b"shared")]))
-    monkeypatch.setattr(claims, "_CLAIM_SECONDS", 0.5)
+    monkeypatch.setattr(blobs, "_CLAIM_SECONDS", 0.5)
     layer = upload(store, b"shared")
     store.delete(name("a"))
     time.sleep(0.5)

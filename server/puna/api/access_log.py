@@ -1,10 +1,15 @@
-"""Gives each request an id, and when it ends one line in the log and a count."""
+"""What is recorded of each request: an id, a line in the log, a count and, with
+OLLAMA_DEBUG_LOG_REQUESTS, its body.
+"""
 
 import asyncio
+import itertools
 import logging
 import re
 import secrets
+import tempfile
 import time
+from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,6 +23,8 @@ log = logging.getLogger(__name__)
 ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's clients look, and Anthropic's
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _LONGEST_PATH = 200
+
+_SAVED_ROUTES = ("/api/generate", "/api/chat", "/v1/")
 
 
 class AccessLog:
@@ -58,3 +65,33 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     details = " ".join(f"{name}={value}" for name, value in fields.items())
     fields |= {"method": method, "path": path, "status": status}
     log.info("%s %s %d %s", method, path, status, details, extra={"fields": fields, "trace": trace})
+
+
+class RequestLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._folder = Path(tempfile.mkdtemp(prefix="puna-requests-"))  # for its owner alone
+        self._numbers = itertools.count(1)
+        log.warning("requests are saved in %s, with all their text", self._folder)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_saved = scope["path"].startswith(_SAVED_ROUTES)
+        body = bytearray()
+
+        async def receive_and_save() -> Message:
+            message = await receive()
+            body.extend(message.get("body", b""))
+            if body and message["type"] == "http.request" and not message.get("more_body"):
+                await self._save(scope["path"], body)
+            return message
+
+        await self._app(scope, receive_and_save if is_saved else receive, send)
+
+    async def _save(self, route: str, body: bytearray) -> None:
+        path = self._folder / f"{next(self._numbers):06}.json"
+        try:
+            await asyncio.to_thread(path.write_bytes, body)
+        except OSError as error:
+            log.warning("a request could not be saved: %s", error)
+        else:
+            log.info("the body of a request to %r is in %s", route, path)

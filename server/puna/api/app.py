@@ -4,19 +4,19 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from puna.api import cache, embeddings, measuring, metrics, openapi, rerank, status, tokens
-from puna.api.anthropic import routes as anthropic
-from puna.api.faults import error_body
+from puna.api import cache, embeddings, measuring, status, tokens
+from puna.api.anthropic import transcript as anthropic
 from puna.api.guards import Guards
 from puna.api.intake import Admission
-from puna.api.ollama import creation, generation, models, transfers
+from puna.api.ollama import descriptions, generation
 from puna.api.openai import routes as openai
-from puna.api.responses import OpenReplies, error_response, json_response
+from puna.api.openapi import operations
+from puna.api.responses import OpenReplies, error_body, error_response, json_response
 from puna.service import Service
 
 ROUTES = (
-    *(generation, openai, anthropic, embeddings, rerank),
-    *(models, creation, transfers, tokens, cache, measuring, status, metrics, openapi),
+    *(generation, openai, anthropic, embeddings),
+    *(descriptions, tokens, cache, measuring, status, operations),
 )
 
 

@@ -1,14 +1,19 @@
-"""Reads a request's body as JSON, whatever its Content-Type says."""
+"""Routes whose handlers read their own bodies: as JSON, whatever the Content-Type says, and
+compressed or not.
+"""
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fastapi import Request
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 
-from puna.api.compression import CODINGS, decompress
 from puna.api.intake import hold_memory
 from puna.api.json_text import begin_json_size, parse_json
 from puna.errors import BadRequestError, TooLargeError
@@ -16,12 +21,43 @@ from puna.limits import LARGEST_BODY
 from puna.service import Service
 from puna.validation import Fields
 
+CODINGS = ("zstd", "gzip")
+
 BodyT = TypeVar("BodyT", bound=Fields)
 Result = TypeVar("Result")
 
 _LARGEST_ON_THE_LOOP = 2**16
 # Their own, so that large bodies cannot take all the threads that read the store.
 _readers = ThreadPoolExecutor(2, "body")
+
+
+class _Direct(APIRoute):
+    """A handler gets the request and its path's parameters, without the cost of injection."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            response: Response = await self.endpoint(request, **request.path_params)
+            return response
+
+        return handle
+
+
+def new_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=_Direct)
+
+
+def decompress(data: bytes | bytearray, coding: str, most: int) -> bytes:
+    """The first `most` bytes of what `data` holds. No more than that is ever made."""
+    import zstandard  # few servers ever need it
+
+    try:
+        if coding == "gzip":
+            with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+                return file.read(most)
+        with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as reader:
+            return reader.read(most)
+    except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise BadRequestError(f"the request body is not valid {coding}: {error}") from None
 
 
 def service_of(request: Request) -> Service:

@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import Request, Response
 from pydantic import Field
 
-from puna.api.bodies import read_body, service_of
-from puna.api.responses import StreamResponse, json_response, progress_lines, timestamp
-from puna.api.routing import new_router
+from puna.api.bodies import new_router, read_body, service_of
+from puna.api.logprobs import progress_lines, timestamp
+from puna.api.responses import StreamResponse, json_response
 from puna.service.caching import saved_prompts, warm
 from puna.service.warming import Role
 from puna.validation import Fields

@@ -11,8 +11,8 @@ from typing import TypeVar
 from fastapi import Request as HttpRequest
 
 from puna import machine
-from puna.api.agents import CompatBody
 from puna.api.bodies import offload_if_large, service_of
+from puna.api.ollama.constraints import CompatBody
 from puna.api.ollama.wire import OllamaBody
 from puna.service.requests import GenerateRequest
 

@@ -1,22 +1,55 @@
-"""/api/embed, the older /api/embeddings, and OpenAI's /v1/embeddings."""
+"""The routes that embed and rerank. Each vector is encoded as it arrives, so a large reply stalls
+no other.
+"""
 
+import base64
+import struct
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from fastapi import Request, Response
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from puna.api.bodies import read_body, service_of
-from puna.api.encoding import JsonObject
-from puna.api.ollama.wire import NamedBody
-from puna.api.responses import without_empty
-from puna.api.routing import new_router
-from puna.api.vectors import as_base64, as_numbers, json_array, while_client_waits, with_member
+from puna.api.bodies import new_router, read_body, service_of
+from puna.api.encoding import EncodedJson, JsonObject, encode
+from puna.api.logprobs import without_empty
+from puna.api.ollama.constraints import NamedBody
+from puna.api.responses import StreamResponse
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.service.embedding import EmbedRequest
 from puna.validation import Integer, listed
 
 router = new_router()
+
+
+def as_numbers(vector: bytes) -> bytes:
+    """A JSON array. Nine digits give a float32 back exactly."""
+    count = len(vector) // 4
+    return b"[%b]" % (b",".join([b"%.9g"] * count) % struct.unpack(f"<{count}f", vector))
+
+
+def as_base64(vector: bytes) -> bytes:
+    return b'"%b"' % base64.b64encode(vector)
+
+
+def json_array(items: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join(items)
+
+
+def with_member(fields: JsonObject, key: str, value: bytes) -> EncodedJson:
+    """`fields`, after a member that is JSON already."""
+    rest = b"," + encode(fields)[1:] if fields else b"}"
+    return EncodedJson(b"".join((b"{", encode(key), b":", value, rest)))
+
+
+def while_client_waits(reply: Callable[[], Awaitable[JsonObject]]) -> Response:
+    """The work is cancelled if its client leaves."""
+
+    async def lines() -> AsyncGenerator[JsonObject]:
+        yield await reply()
+
+    return StreamResponse(lines(), stream=False)
 
 
 def _inputs(value: object) -> list[str] | list[list[int]]:
@@ -127,5 +160,52 @@ async def openai_embed(http: Request) -> Response:
         usage = {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens}
         fields = {"object": "list", "model": body.model, "usage": usage}
         return with_member(fields | without_empty({"warnings": outcome.warnings}), "data", data)
+
+    return while_client_waits(reply)
+
+
+def _text_of(document: object) -> object:
+    return document.get("text", document) if isinstance(document, dict) else document
+
+
+class RerankBody(EmbedFields):
+    query: str = Field(min_length=1)
+    documents: list[Annotated[str, BeforeValidator(_text_of)]]
+    top_n: Integer = Field(0, ge=0)  # 0 for all
+    return_documents: bool = False
+
+
+@router.post("/api/rerank")
+@router.post("/v1/rerank")
+async def rerank(http: Request) -> Response:
+    body = await read_body(http, RerankBody)
+    request = EmbedRequest(
+        body.model,
+        body.documents,
+        body.query,
+        truncate=body.truncate,
+        options=body.options,
+        keep_alive=body.keep_alive,
+        field_name="documents",
+    )
+
+    def result(index: int, score: float) -> JsonObject:
+        document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
+        return {"index": index, "relevance_score": score, **document}
+
+    async def reply() -> JsonObject:
+        outcome = await service_of(http).embedder.rank(request)
+        ranked = sorted(enumerate(outcome.values), key=lambda pair: -pair[1])
+        optional = {
+            "total_duration": outcome.total_duration,
+            "load_duration": outcome.load_duration,
+            "warnings": outcome.warnings,
+        }
+        return {
+            "model": body.model,
+            "results": [result(*pair) for pair in ranked[: body.top_n or None]],
+            "usage": {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens},
+            **without_empty(optional),
+        }
 
     return while_client_waits(reply)

@@ -12,8 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from puna.api.access_log import ID_HEADERS
-from puna.api.faults import error_body
-from puna.api.responses import json_response
+from puna.api.responses import error_body, json_response
 from puna.config import Address, Settings, is_loopback
 
 _LOCAL_ORIGINS = (

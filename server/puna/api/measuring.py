@@ -8,18 +8,16 @@ from typing import Annotated, Any
 from fastapi import Request, Response
 from pydantic import BeforeValidator, Field
 
-from puna.api.bodies import read_body, service_of
+from puna.api.bodies import new_router, read_body, service_of
 from puna.api.encoding import JsonObject
-from puna.api.ollama.wire import NamedBody
+from puna.api.ollama.constraints import NamedBody
 from puna.api.responses import StreamResponse, json_response
-from puna.api.routing import new_router
 from puna.durations import parse_duration
 from puna.errors import BadRequestError
 from puna.service.checkup import check_model
 from puna.service.measuring.long_check import LongReport, check_long
-from puna.service.measuring.pace import EvalProgress
 from puna.service.measuring.perplexity import PerplexityRequest, measure_perplexity
-from puna.service.measuring.results import PerplexityResult
+from puna.service.measuring.results import EvalProgress, PerplexityResult
 from puna.validation import Integer
 
 router = new_router()

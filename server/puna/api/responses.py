@@ -1,44 +1,80 @@
-"""JSON replies, and streams of them that end when their client leaves."""
+"""JSON responses, errors in each API's shape, and streams of NDJSON or server-sent events, which
+end when their client leaves.
+"""
 
 import asyncio
 import logging
+import re
+import tempfile
 import time
 import traceback
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing
-from dataclasses import asdict
-from datetime import datetime
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, aclosing
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from fastapi import Response
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from puna.api.encoding import EncodedJson, JsonObject, encode, join_yielding, pieces_of
-from puna.api.faults import error_body
-from puna.errors import BusyError, ClientLeftError, PrivateError, PunaError
-from puna.types import Delta, Progress
+from puna.errors import (
+    BusyError,
+    ClientLeftError,
+    NotFoundError,
+    PrivateError,
+    PromptTooLongError,
+    PunaError,
+)
 
 log = logging.getLogger(__name__)
 
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 503: "overloaded_error"}
+_OPENAI_CODES = {401: "invalid_api_key"}
+_FIELD = re.compile(r"[a-z_]+[\w.\[\]]*(?=: )")  # with which a message about one begins
+
 KEEP_ALIVE_SECONDS = 3.0
 
+_BYTES_AT_ONCE = 2**18
 
-def timestamp(seconds: float | None = None) -> str:
-    moment = datetime.now() if seconds is None else datetime.fromtimestamp(seconds)
-    return moment.astimezone().isoformat(timespec="microseconds")
-
-
-def without_empty(fields: JsonObject) -> JsonObject:
-    return {key: value for key, value in fields.items() if value}
+EventT = TypeVar("EventT")
 
 
-def merge_deltas(deltas: list[Delta]) -> Delta:
-    return Delta(
-        "".join(delta.text for delta in deltas),
-        tuple(entry for delta in deltas for entry in delta.logprobs),
-        "".join(delta.thinking for delta in deltas),
-        tuple(call for delta in deltas for call in delta.tool_calls),
-    )
+def error_body(path: str, status: int, fault: Exception | str) -> dict[str, Any]:
+    if path.startswith("/v1/messages"):
+        return _anthropic(status, fault)
+    if path.startswith("/v1/"):
+        return _openai(status, fault)
+    return {"error": str(fault)}
+
+
+def _type(status: int, types: dict[int, str]) -> str:
+    return types.get(status, "invalid_request_error" if status < 500 else "api_error")
+
+
+def _openai(status: int, fault: Exception | str) -> dict[str, Any]:
+    message, code = str(fault), _OPENAI_CODES.get(status)
+    field = _FIELD.match(message) if status == 400 else None
+    if isinstance(fault, NotFoundError):
+        code = "model_not_found"
+    elif isinstance(fault, PromptTooLongError):  # clients know it by these words, or by the code
+        code = "context_length_exceeded"
+        message = (
+            f"This model's maximum context length is {fault.limit} tokens. "
+            f"However, your messages resulted in {fault.tokens} tokens."
+        )
+    kind = _type(status, _TYPES)
+    return {"error": {"message": message, "type": kind, "param": field and field[0], "code": code}}
+
+
+def _anthropic(status: int, fault: Exception | str) -> dict[str, Any]:
+    message = str(fault)
+    if isinstance(fault, PromptTooLongError):  # Claude Code reads both numbers from these words
+        message = f"prompt is too long: {fault.tokens} tokens > {fault.limit} maximum"
+    return {"type": "error", "error": {"type": _type(status, _ANTHROPIC_TYPES), "message": message}}
 
 
 def json_response(
@@ -69,12 +105,6 @@ def _as_reported(error: Exception) -> PunaError:
     elif error.status >= 500:
         log.error("%s", error)
     return error
-
-
-async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[JsonObject]:
-    async with aclosing(progress):
-        async for line in progress:
-            yield {key: value for key, value in asdict(line).items() if value is not None}
 
 
 class OpenReplies:
@@ -215,3 +245,58 @@ class StreamResponse(Response):
         named = _as_reported(error)
         lines = self._framing.failure(error_body(self._path, named.status, named))
         return b"".join(piece for line in lines for piece in self._framing.frame(line))
+
+
+def spooled_json_response(value: object) -> Response:
+    """Blocks until all is read, so that a fault gets its status."""
+    with ExitStack() as stack:
+        file = stack.enter_context(tempfile.TemporaryFile())
+        file.writelines(pieces_of(value))
+        headers = {"Content-Length": str(file.tell())}
+        file.seek(0)
+        closing = stack.pop_all()
+
+    def chunks() -> Iterator[bytes]:
+        with closing:
+            yield from iter(partial(file.read, _BYTES_AT_ONCE), b"")
+
+    return StreamingResponse(chunks(), 200, headers, "application/json; charset=utf-8")
+
+
+class StreamEncoder(Framing, ABC, Generic[EventT]):
+    """One reply in one dialect. It does no I/O, and what it streams it also keeps for `whole`.
+
+    Its filler is an event and not a comment: openai-go has failed on comments, and Codex's idle
+    timer does not see them.
+    """
+
+    headers = (
+        (b"content-type", b"text/event-stream"),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+    )
+
+    @abstractmethod
+    def read(self, event: EventT) -> Iterable[JsonObject]:
+        """What to stream for the next event."""
+
+    @abstractmethod
+    def whole(self) -> JsonObject:
+        """The reply that is not streamed, once every event has been read."""
+
+    def frame(self, line: JsonObject) -> Iterator[bytes]:
+        name = f"event: {line['type']}\n" if "type" in line else ""
+        yield f"{name}data: ".encode()
+        yield from pieces_of(line)
+        yield b"\n\n"
+
+    def respond(self, events: AsyncGenerator[EventT], *, stream: bool) -> Response:
+        async def lines() -> AsyncGenerator[JsonObject]:
+            async with aclosing(events):
+                async for event in events:
+                    for line in self.read(event):
+                        yield line
+            if not stream:
+                yield self.whole()
+
+        return StreamResponse(lines(), stream=stream, framing=self)

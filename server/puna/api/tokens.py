@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 from fastapi import Request, Response
 
-from puna.api.bodies import read_body, service_of
-from puna.api.responses import json_response
-from puna.api.routing import new_router
-from puna.api.spooling import spooled_json_response
-from puna.service.vocabularies import named_or_only_model, with_vocabulary
+from puna.api.bodies import new_router, read_body, service_of
+from puna.api.responses import json_response, spooled_json_response
+from puna.service.booking import named_or_only_model, with_vocabulary
 from puna.validation import Fields, Integer
 from puna.worker.messages import Tokenize
 

@@ -1,22 +1,26 @@
-"""Jinja chat templates, rendered as transformers renders them."""
+"""Jinja chat templates, rendered as transformers renders them, with their loops' steps counted."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
-from puna.chat.jinja_loops import STEPS, counted, rewrite_loops, steps_left
 from puna.chat.limits import LEAST_STEPS, RenderLimits, RunawayError
 from puna.errors import TemplateError
-from puna.types import Conversation, Message
+from puna.messages.conversation import Conversation, Message
+
+# No template can spell this name of a filter and of a variable.
+STEPS = "steps left"
 
 LONGEST_PROMPT = 2**26
 _ID_LENGTH = 9  # Mistral's templates refuse any other
@@ -24,6 +28,50 @@ _MOST_BITS = 2**16  # A power that is larger takes too long, in a call that cann
 _PROBE = "Zq question"
 _THINKING_KEYS = ("reasoning_content", "thinking")
 _PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought", "tool_plan")
+
+
+def steps_left(count: int) -> Iterator[None]:
+    def refuse() -> NoReturn:
+        raise RunawayError
+
+    return chain(repeat(None, count), iter(refuse, None))
+
+
+@pass_context
+def counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    return map(itemgetter(0), zip(items, context.parent[STEPS], strict=False))
+
+
+def rewrite_loops(template: nodes.Template) -> nodes.Template:
+    for loop in list(template.find_all(nodes.For)):
+        _leave_when_idle(loop)
+        loop.iter = nodes.Filter(loop.iter, STEPS, [], [], None, None, lineno=loop.lineno)
+    return template
+
+
+def _leave_when_idle(loop: nodes.For) -> None:
+    """Add the `break` to a search that sets a flag instead, and so is quadratic in a chat's length.
+
+    If a flag makes one turn of the loop do nothing, nothing can change it for the later turns.
+    """
+    match loop:
+        case nodes.For(
+            target=nodes.Name(name=counter),
+            iter=nodes.Call(node=nodes.Name(name="range")),
+            body=[nodes.If() as branch],
+            else_=[],
+            test=None,
+            recursive=False,
+        ):
+            test = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+        case _:
+            return
+    match test:
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in (counter, "loop"):
+            if not branch.body:
+                branch.body = [nodes.Break(lineno=loop.lineno)]
+            elif not (branch.elif_ or branch.else_):
+                branch.else_ = [nodes.Break(lineno=loop.lineno)]
 
 
 class _Generation(Extension):

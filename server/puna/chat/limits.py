@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from puna.errors import TemplateError
-from puna.types import Conversation
+from puna.messages.conversation import Conversation
 
 LEAST_STEPS = 2_000_000
 LEAST_SECONDS = 1.5  # Real templates take milliseconds for a short chat.

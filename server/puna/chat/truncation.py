@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 
-from puna.types import Message
+from puna.messages.conversation import Message
 
 Messages = tuple[Message, ...]
 Count = Callable[[Messages], Awaitable[int]]  # Gives the tokens of a prompt with these messages.

@@ -16,10 +16,9 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from puna.api.access_log import AccessLog
+from puna.api.access_log import AccessLog, RequestLog
 from puna.api.app import create_app
 from puna.api.protocol import HttpProtocol
-from puna.api.request_log import RequestLog
 from puna.api.responses import OpenReplies, error_response
 from puna.config import Address, Settings
 from puna.errors import BusyError, NotFoundError, PunaError

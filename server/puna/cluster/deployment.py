@@ -18,10 +18,10 @@ from puna.cluster.nodes import Cluster, error_summary, start_serve
 from puna.cluster.placing import Resources
 from puna.cluster.replica import Replica
 from puna.cluster.router import ChosenReplicaRouter
-from puna.cluster.watchers import WATCHERS
+from puna.cluster.routing import WATCHERS
 from puna.config import Settings
 from puna.errors import PunaError
-from puna.pool.residents import LoadRequest
+from puna.pool.roster import LoadRequest
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,10 @@
-"""A node's copies of the front's files: each is fetched once, and verified by its digest.
+"""A node's copies of the front's files. Each is fetched once and verified by its digest, and its
+path takes the place of the front's in messages.
 
 <PUNA_HOME>/copies/v1/<hash of the parts' digests>/<the file's name on the front>
 """
 
+import dataclasses
 import hashlib
 import logging
 import shutil
@@ -11,12 +13,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
-from puna.disk.digests import digest_of_file
-from puna.disk.drafts import atomic_file_in, remove_abandoned_files
-from puna.disk.space import require_free_space
+from puna.disk.drafts import (
+    atomic_file_in,
+    digest_of_file,
+    remove_abandoned_files,
+    require_free_space,
+)
 from puna.errors import BadRequestError, PunaError
 from puna.sizes import readable
 from puna.store.blobs import Blobs, parse_digest
@@ -24,6 +30,8 @@ from puna.store.splits import parts_of
 from puna.store.stamps import Stamp
 
 log = logging.getLogger(__name__)
+
+MessageT = TypeVar("MessageT")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,3 +97,21 @@ def _fetch(part: FilePart, read: Callable[[FilePart], Iterable[bytes]], folder: 
                 "was discarded. If the file is damaged on the front, pull or create the model again"
             )
         atomic_file.publish(folder / part.path.name)
+
+
+def with_paths(message: MessageT, move: Callable[[Path], Path]) -> MessageT:
+    """With every path in its fields and tuples moved. Lists hold tokens, and are not searched."""
+    value: Any = message
+    if isinstance(value, Path):
+        value = move(value)
+    elif type(value) is tuple:
+        moved = tuple(with_paths(item, move) for item in value)
+        value = value if moved == value else moved
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        changed = {
+            name: new for name, old in own.items() if (new := with_paths(old, move)) is not old
+        }
+        value = dataclasses.replace(value, **changed) if changed else value
+    result: MessageT = value
+    return result

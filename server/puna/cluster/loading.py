@@ -12,13 +12,10 @@ from puna.cluster.placing import Resources, gpus_for, reservation
 from puna.cluster.replica_set import ReplicaSet
 from puna.config import Settings
 from puna.errors import BusyError
-from puna.fit.cells import RESERVE_BYTES
-from puna.fit.layers import PlacementOptions, plan_layers
-from puna.fit.needs import with_weights
+from puna.fit.layers import RESERVE_BYTES, PlacementOptions, plan_layers, with_weights
 from puna.pool.loading import Loader
 from puna.pool.processes import Processes
-from puna.pool.residents import Lease, LoadedModel, LoadRequest, ModelT
-from puna.pool.roster import LoadedModels
+from puna.pool.roster import Lease, LoadedModel, LoadedModels, LoadRequest, ModelT
 from puna.sizes import Gpu, MemoryNeeds
 from puna.worker.handle import WorkerClient
 from puna.worker.messages import DryLoad, Load

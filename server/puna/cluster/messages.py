@@ -5,7 +5,7 @@ from typing import Any
 
 from puna.errors import PunaError, WorkerDiedError
 from puna.fit.layers import PlacementOptions
-from puna.pool.residents import LoadRequest
+from puna.pool.roster import LoadRequest
 from puna.sizes import Footprint, Split
 from puna.types import TokenCounts
 from puna.worker.messages import Loaded

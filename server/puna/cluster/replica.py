@@ -14,7 +14,7 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
 from puna import machine
-from puna.cluster.files import FileCopies
+from puna.cluster.files import FileCopies, with_paths
 from puna.cluster.messages import (
     HEARTBEAT_SECONDS,
     AbsentError,
@@ -24,15 +24,13 @@ from puna.cluster.messages import (
     ReplicaSpec,
 )
 from puna.cluster.nodes import error_summary, list_nodes
-from puna.cluster.paths import with_paths
 from puna.cluster.source import NAMESPACE, read_part
 from puna.config import load_settings
 from puna.errors import PunaError
 from puna.pool.loading import Loader
 from puna.pool.memory import cache_setup
 from puna.pool.processes import Processes
-from puna.pool.residents import LoadedModel
-from puna.pool.roster import LoadedModels
+from puna.pool.roster import LoadedModel, LoadedModels
 from puna.store.blobs import Blobs
 from puna.types import Generation
 from puna.worker.channel import as_puna_error

@@ -8,7 +8,7 @@ import time
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from puna.cluster.watchers import announce
+from puna.cluster.routing import announce
 
 _PATIENCE_SECONDS = 2
 

@@ -1,12 +1,16 @@
-"""Which replica gets a prompt: the one that has read most of it, unless that is much busier."""
+"""Which replica gets a prompt: the one that has most of it cached, unless that is much busier. Also
+who is told when replicas come and go.
+"""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 ROUTING_BLOCK_TOKENS = 16
 _REMEMBERED_BLOCKS = 2**16  # for each replica: a million tokens, in about 8 MB
+
+WATCHERS: dict[str, Callable[[set[str]], object]] = {}
 
 
 def blocks_of(tokens: Sequence[int], seed: Hashable = ()) -> list[int]:
@@ -59,3 +63,10 @@ def choose_replica(candidates: Sequence[Chosen], blocks: list[int], slots: int) 
         if each.busy - idlest.busy <= min(held[each] - held[idlest], slots / 2)
     ]
     return min(worthwhile, key=lambda each: (-held[each], each.busy, each.chosen_at))
+
+
+# Who is told of each application's replicas. Serve makes a copy of the router's module, with its
+# globals, so these have to live in another.
+def announce(application: str, replicas: set[str]) -> None:
+    if watcher := WATCHERS.get(application):
+        watcher(replicas)

@@ -1,19 +1,73 @@
-"""Files that get their name only when they are complete."""
+"""Safe use of a disk that may fill up, from a process that may be killed: free space, digests, and
+files that get their name only when they are complete.
+"""
 
 import contextlib
 import errno
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+from puna.errors import ModelFileError, PunaError
+
+_ESCAPE = re.compile(r"^(?:[A-Za-z]:)?/|(?:^|/)\.\.(?:/|$)|\x00")
+
 _PARTIAL_NAME = "puna-{}-partial"
+
+
+def require_free_space(folder: Path, needed_bytes: int, job: str, *, remedy: str = "") -> None:
+    """The folder need not exist yet."""
+    free_bytes = shutil.disk_usage(_nearest(folder)).free
+    if free_bytes < needed_bytes:
+        raise PunaError(
+            f"not enough disk space: {job} needs {needed_bytes / 1e6:,.0f} MB in {folder}, "
+            f"and {free_bytes / 1e6:,.0f} MB are free{remedy and f'; {remedy}'}"
+        )
+
+
+def share_a_disk(first: Path, second: Path) -> bool:
+    return _nearest(first).stat().st_dev == _nearest(second).stat().st_dev
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """The system's error for a full disk does not say which."""
+    try:
+        yield
+    except OSError as error:
+        raise PunaError(f"cannot write in {folder}: {error.strerror or error}") from error
+
+
+def _nearest(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def short_digest(digest: str) -> str:
+    return digest.removeprefix("sha256:")[:12]
+
+
+def relative_path(name: str) -> PurePosixPath:
+    text = name.replace("\\", "/")
+    if _ESCAPE.search(text):
+        raise ModelFileError(f"{name[:200]!r} is not a path inside the model's folder")
+    return PurePosixPath(text)
 
 
 class AtomicFile:

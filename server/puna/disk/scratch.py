@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from puna.disk.space import writing_in
+from puna.disk.drafts import writing_in
 
 _PREFIX = ".puna-scratch-v1-"
 

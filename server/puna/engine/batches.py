@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from puna.engine.costs import StepCosts
-from puna.engine.drafts import best_draft_length
+from puna.engine.drafts import StepCosts, best_draft_length
 from puna.engine.job import Job
 from puna.engine.ledger import SlotContents, common_prefix
 from puna.types import Adapter

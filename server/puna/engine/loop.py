@@ -7,18 +7,14 @@ from collections.abc import Sequence as GenericSequence
 from puna.engine.batches import Batcher, Run
 from puna.engine.cache.prefix_cache import PrefixCache
 from puna.engine.cache.snapshots import Snapshots
-from puna.engine.costs import StepCosts
-from puna.engine.encoder import TileEncoder
-from puna.engine.images import PlacedTile
+from puna.engine.drafts import StepCosts
+from puna.engine.encoder import PlacedTile, TileEncoder
 from puna.engine.job import Job
-from puna.engine.ledger import Edit, Share, Trim
-from puna.engine.outputs import Events, NotFiniteError, RunOutputs, not_finite
-from puna.engine.prefixes import Rewind
-from puna.engine.reply import Sequence
+from puna.engine.ledger import Edit, Rewind, Share, Trim
+from puna.engine.reply import Events, NotFiniteError, RunOutputs, Sequence, not_finite
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
-from puna.llama.context import Context
-from puna.llama.positions import Grid
+from puna.llama.context import Context, Grid
 from puna.types import Adapter, ContextFull, KvDemand, Shift, TokenCounts
 
 

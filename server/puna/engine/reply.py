@@ -1,21 +1,42 @@
-"""One request's way from logits to events."""
+"""One request's way from a batch's logits to tokens, log-probabilities and events."""
 
+import math
 import time
 from collections.abc import Sequence as GenericSequence
 from typing import Literal
 
+import numpy as np
+
+from puna.engine.batches import Run
 from puna.engine.drafts import LONGEST_DRAFT, Draft, NgramProposer
 from puna.engine.grammar.matcher import GrammarMatcher
 from puna.engine.guide import Constraints
 from puna.engine.job import Job
-from puna.engine.logprobs import logprob_of
 from puna.engine.text import Detokenizer
+from puna.errors import PunaError
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
 from puna.llama.vocabulary import Vocabulary
 from puna.types import CacheUse, ContextFull, Delta, Finish, Generation, Logprob, text_tokens
 
 _Ending = Literal["stop", "length", "full"]
+
+Event = Delta | Finish | ContextFull | PunaError
+Events = list[tuple[int, Event]]
+
+
+def logprob_of(logits: Logits, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
+    peak = float(logits.max())
+    total = peak + float(np.log(np.exp(logits - peak).sum()))
+
+    def entry(choice: int) -> tuple[bytes, float]:
+        logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
+        return vocabulary.piece(choice), logprob
+
+    count = min(alternatives, len(logits))
+    likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    likeliest.sort(key=lambda rival: -logits[rival])
+    return Logprob(*entry(token), tuple(map(entry, likeliest)))
 
 
 class Sequence:
@@ -166,3 +187,58 @@ class Sequence:
             return "length"
         limit = self.request.context_limit
         return "full" if limit and len(self.job.tokens) >= limit.tokens else None
+
+
+class NotFiniteError(Exception):
+    """Not always the fault of the job that met it."""
+
+
+class RunOutputs:
+    """Lasts until the context computes again."""
+
+    def __init__(self, context: Context, run: Run, last_entry: int) -> None:
+        self._context = context
+        self._run = run
+        self._to_entry = last_entry + 1 - run.end  # from a position
+
+    def score_prompt(self, sequence: Sequence) -> None:
+        run = self._run
+        for position in range(run.end - run.outputs, min(run.end, run.job.prompt_length - 1)):
+            sequence.score_prompt(position + 1, self._logits(position + self._to_entry))
+
+    def sample(self, sequence: Sequence, events: Events) -> Finish | ContextFull | PunaError | None:
+        """Take tokens for as long as they agree with the guesses. Gives the reply's end, if any.
+
+        Every token is the sampler's own pick, so a guess changes nothing but the time.
+        """
+        run, job = self._run, self._run.job
+        guessed_end = min(run.end, len(job.tokens) + len(job.draft.tokens))  # The rest is padding.
+        job.drafted += guessed_end - len(job.tokens)
+        while True:
+            known = len(job.tokens)
+            logits = self._logits(entry := known - 1 + self._to_entry)
+            try:
+                news: GenericSequence[Event] = sequence.extend(self._context, entry, logits)
+            except PunaError as error:
+                news = [error]
+            events += [(job.id, event) for event in news]
+            agreed_end = run.agreed_end
+            job.accepted += max(0, min(agreed_end, guessed_end) - known)
+            if news and not isinstance(last := news[-1], Delta):
+                return last
+            if agreed_end < len(job.tokens):
+                return None
+
+    def _logits(self, entry: int) -> Logits:
+        logits = self._context.logits(entry)
+        if not math.isfinite(logits.max()):
+            raise NotFiniteError
+        return logits
+
+
+def not_finite(job: Job) -> PunaError:
+    return PunaError(
+        f"the model produced NaN or infinite logits at position {len(job.tokens) - 1} "
+        f"(after {job.generated} generated tokens); likely causes are a damaged or badly quantised "
+        "model file, an overflow of 16-bit weights or KV cache, or a fault in the GPU backend"
+    )

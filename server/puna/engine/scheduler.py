@@ -11,8 +11,16 @@ from itertools import islice
 
 from puna.engine.batches import Batcher, Run
 from puna.engine.job import Job
-from puna.engine.ledger import Edit, KvSlots, SlotContents, Trim
-from puna.engine.prefixes import Resume, Rewind, resume_points, reusable
+from puna.engine.ledger import (
+    Edit,
+    KvSlots,
+    Resume,
+    Rewind,
+    SlotContents,
+    Trim,
+    resume_points,
+    reusable,
+)
 from puna.types import KvDemand, SlotState
 
 # A shared prefix shorter than this is cheaper to compute twice than to wait a step for.

@@ -1,4 +1,5 @@
-"""Tokens that a model may write, but that its tokenizer never does.
+"""Tokens for text that is forced on a reply, which they must spell byte for byte. Stray tokens are
+those that a model may write, but its tokenizer never does.
 
 Text that is forced on a model is spelled by the tokenizer. If that cannot reach much of the
 vocabulary, as in a GGUF without merges, the model would be given text that it cannot read.
@@ -6,12 +7,32 @@ vocabulary, as in a GGUF without merges, the model would be given text that it c
 
 from functools import cache
 
-from puna.llama.spelling import spell
+from puna.errors import PrivateError
 from puna.llama.vocabulary import Vocabulary
 
 _SCANNED, _SAMPLED = 1024, 32
 
 StrayTokens = dict[bytes, list[int]]
+
+
+def spell(vocabulary: Vocabulary, text: str) -> list[int]:
+    """As the model would write it, with markers as their own tokens unless they end a reply."""
+    wanted = text.encode()
+    for parse_special in (True, False):
+        tokens = vocabulary.tokenize_continuation(text, parse_special=parse_special)
+        is_exact = b"".join(map(vocabulary.piece, tokens)) == wanted
+        if is_exact and vocabulary.special.ending.isdisjoint(tokens):
+            return tokens
+    try:
+        return [_byte_tokens(vocabulary)[byte] for byte in wanted]
+    except KeyError:
+        raise PrivateError(f"this model's vocabulary cannot spell {text[:40]!r}") from None
+
+
+@cache
+def _byte_tokens(vocabulary: Vocabulary) -> dict[int, int]:
+    pieces = map(vocabulary.piece, range(vocabulary.size))
+    return {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
 
 @cache

@@ -1,21 +1,70 @@
-"""Converts a folder of safetensors to one GGUF."""
+"""Writes one GGUF: from a folder of safetensors, or through llama.cpp from another GGUF or its
+parts.
+"""
 
 import math
+import shutil
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFType, GGUFWriter, size_label
 
-from puna.disk.space import require_free_space
+from puna.disk.drafts import require_free_space
 from puna.errors import PunaError
 from puna.importing.description import Metadata, read_metadata
 from puna.importing.file_types import FILE_TYPES, FileType
-from puna.importing.progress import ProgressCallback, throttled
-from puna.importing.rewrite import fallback_warning, rewrite_gguf
+from puna.importing.progress import Progress, ProgressCallback, throttled
 from puna.importing.safetensors import find_tensors
 from puna.importing.tensors import OutOfRangeError, PlannedTensor, plan_tensors
-from puna.types import Progress
+from puna.llama.quantize import quantize
+
+_FULL_DISK_BYTES = 2**20
+
+
+def link_parts(parts: Sequence[Path], folder: Path) -> Path:
+    """Gives the first link. llama.cpp finds the others by their names."""
+    count = len(parts)
+    links = [folder / f"part-{index + 1:05}-of-{count:05}.gguf" for index in range(count)]
+    for link, part in zip(links, parts, strict=True):
+        link.symlink_to(part.absolute())
+    return links[0]
+
+
+def rewrite_gguf(
+    source: Path,
+    source_bytes: int,
+    destination: Path,
+    file_type: FileType | None,
+    report: ProgressCallback,
+    *,
+    realign: bool = False,
+) -> None:
+    """Without a `file_type`, every tensor is copied as it is."""
+    status = f"quantizing to {file_type.name}" if file_type else "joining the parts of the GGUF"
+
+    def on_progress(done: int, tensor_count: int) -> None:
+        # In bytes, which is how clients print any count.
+        report(Progress(status, None, source_bytes, source_bytes * done // max(1, tensor_count)))
+
+    code = file_type.code if file_type else None
+    try:
+        fallbacks = quantize(source, destination, code, on_progress, realign=realign)
+    except PunaError:
+        # llama.cpp says no more of a failed write than "iostream error".
+        if shutil.disk_usage(destination.parent).free < _FULL_DISK_BYTES:
+            raise PunaError(f"the disk of {destination.parent} filled up while {status}") from None
+        raise
+    if file_type and fallbacks:
+        report(Progress(fallback_warning(fallbacks, file_type)))
+
+
+def fallback_warning(tensor_count: int, file_type: FileType) -> str:
+    return (
+        f"warning: a larger type is used for {tensor_count} of the tensors, "
+        f"whose rows do not fill the blocks of {file_type.name}"
+    )
 
 
 def convert_upload(

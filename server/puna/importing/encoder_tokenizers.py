@@ -9,9 +9,8 @@ from gguf import GGUFWriter, Keys, TokenType
 from pydantic import Field, TypeAdapter, ValidationError
 
 from puna.errors import ModelFileError
-from puna.importing.files import damaged, read_text
-from puna.importing.sentencepiece import Token
-from puna.importing.tokenizer_files import TOKENIZER_FILE, TokenizerConfig, TokenizerFile, steps_of
+from puna.importing.safetensors import damaged, read_text
+from puna.importing.tekken import TOKENIZER_FILE, Token, TokenizerConfig, TokenizerFile, steps_of
 from puna.importing.vocabulary import GgufVocabulary, complete_vocabulary, unsupported_tokenizer
 from puna.llama.wordpiece import WORD_START
 

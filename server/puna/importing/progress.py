@@ -1,14 +1,24 @@
-"""Keeps a fast job from flooding its client with reports."""
+"""The reports of a long job, and a limit on how often they come."""
 
 import math
 import time
 from collections.abc import Callable
-
-from puna.types import Progress
-
-ProgressCallback = Callable[[Progress], None]
+from dataclasses import dataclass
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """One line of a long job's report. `digest` names the item that the counts are about."""
+
+    status: str
+    digest: str | None = None
+    total: int | None = None
+    completed: int | None = None
+
+
+ProgressCallback = Callable[[Progress], None]
 
 
 def throttled(report: ProgressCallback) -> ProgressCallback:

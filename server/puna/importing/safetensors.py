@@ -1,26 +1,35 @@
-"""Finds the tensors of a checkpoint and reads them, a few rows at a time."""
+"""Reads a checkpoint's small files, and its safetensors a few rows at a time. Any fault is an error
+that names the file.
+"""
 
+import json
 import math
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from puna.errors import ModelFileError
-from puna.importing.files import (
-    WAY_OUT,
-    damaged,
-    read_json,
-    refuse_lfs_pointer,
-    unreadable,
-    validate_json,
+
+Shape = TypeVar("Shape")
+
+WAY_OUT = (
+    "if llama.cpp runs this model, get a GGUF of it or make one with convert_hf_to_gguf.py, "
+    "and add that with `puna create`"
 )
+LOST_SUBFOLDERS = (
+    "`ollama create` sends config.json and a subfolder's, such as 1_Pooling/config.json, under one "
+    "name, so use `puna create`"
+)
+
+_LARGEST_SMALL_FILE = 256 * 2**20
+_LFS_POINTER_START = b"version https://git-lfs"
 
 Floats = NDArray[np.float32]
 
@@ -37,6 +46,63 @@ _COUNTERS = (
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _BYTES_PER_VALUE = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+def damaged(path: Path, reason: str) -> ModelFileError:
+    return ModelFileError(f"{path.name} is damaged: {reason}")
+
+
+def unreadable(path: Path, error: OSError) -> ModelFileError:
+    if isinstance(error, FileNotFoundError):
+        return ModelFileError(f"the checkpoint has no {path.name}")
+    return ModelFileError(f"cannot read {path.name}: {error.strerror}")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER_START)) == _LFS_POINTER_START:
+            raise ModelFileError(
+                f"{path.name} is only a Git LFS pointer: run `git lfs pull` in its folder"
+            )
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        refuse_lfs_pointer(path)
+        if path.stat().st_size > _LARGEST_SMALL_FILE:
+            raise ModelFileError(
+                f"{path.name} is over the limit of {_LARGEST_SMALL_FILE >> 20} MiB for such a file"
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def read_text(path: Path) -> str:
+    """Also reads what Windows editors save: a BOM, UTF-16 and CRLF."""
+    content = read_bytes(path)
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise damaged(path, "it is not UTF-8 text") from error
+
+
+def validate_json(content: bytes | str, shape: type[Shape], source: Path) -> Shape:
+    try:
+        return TypeAdapter(shape).validate_json(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"]))
+        raise damaged(source, f"{field}: {fault['msg']}" if field else fault["msg"]) from error
+
+
+def read_json(path: Path, shape: type[Shape]) -> Shape:
+    return validate_json(read_text(path), shape, path)
+
+
+def read_optional_json(path: Path, shape: type[Shape]) -> Shape:
+    """A missing file gives the shape's defaults."""
+    return read_json(path, shape) if path.exists() else shape()
 
 
 class _Index(BaseModel):

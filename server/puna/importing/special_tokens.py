@@ -7,8 +7,8 @@ from gguf import GGUFWriter, Keys
 from pydantic import BaseModel
 
 from puna.importing.config import CONFIG_FILE
-from puna.importing.files import read_optional_json
-from puna.importing.tokenizer_files import TokenizerConfig, TokenizerFile, steps_of
+from puna.importing.safetensors import read_optional_json
+from puna.importing.tekken import TokenizerConfig, TokenizerFile, steps_of
 from puna.importing.vocabulary import GgufVocabulary
 
 GENERATION_CONFIG_FILE = "generation_config.json"

@@ -10,12 +10,18 @@ from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as TensorType
 
 from puna.errors import ModelFileError
-from puna.importing.architectures import EMBEDDING, OUTPUT, Module
 from puna.importing.config import CONFIG_FILE, ModelConfig
 from puna.importing.description import Metadata
-from puna.importing.encoders import POSITIONS, UNUSED_PREFIXES, EncoderConfig, usual_name
-from puna.importing.files import damaged
-from puna.importing.safetensors import Floats, StoredTensor
+from puna.importing.encoders import (
+    EMBEDDING,
+    OUTPUT,
+    POSITIONS,
+    UNUSED_PREFIXES,
+    EncoderConfig,
+    Module,
+    usual_name,
+)
+from puna.importing.safetensors import Floats, StoredTensor, damaged
 
 _VALUES_AT_ONCE = 2**20
 _F16_MAX = float(np.finfo(np.float16).max)

@@ -1,23 +1,104 @@
-"""What a llama.cpp context has, whether it generates or embeds: threads, adapters and a batch."""
+"""What a llama.cpp context has, whether it generates or embeds: adapters, a batch, a heartbeat, and
+as many compute threads as the machine has room for.
+"""
 
 import ctypes
+import os
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.llama.headroom import ThreadBudget
 from puna.llama.log import capture_log
 from puna.llama.model import LlamaModel
-from puna.llama.pulse import install_heartbeat
 from puna.types import Adapter
+
+_still = (ctypes.c_uint8 * 128)()  # as large as any sigset_t
+_CLEAR = ctypes.cast(ctypes.CDLL(None).sigemptyset, lib.ggml_abort_callback)
+
+_WINDOW_SECONDS = 0.4  # of work, over which the load is averaged
+_PAUSE_SECONDS = 0.2  # after which what was seen says nothing
+_TOLERATED_CORES = 0.4  # the front and its clients take some of one
+_QUIET_SECONDS = 600  # between two lines in the log
 
 _FLASH_ATTENTION = {
     None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     False: lib.LLAMA_FLASH_ATTN_TYPE_DISABLED,
 }
+
+
+# Shows another thread that a batch is advancing, however long the whole of it takes. llama.cpp
+# calls its abort callback after each operation on the CPU, hundreds of times a token, which is too
+# often for Python. C's `sigemptyset` has the shape of one: it clears its argument and gives 0.
+def install_heartbeat(params: lib.llama_context_params) -> None:
+    params.abort_callback, params.abort_callback_data = _CLEAR, ctypes.cast(_still, ctypes.c_void_p)
+
+
+def beat() -> None:
+    """For a context that has an abort callback of its own."""
+    _still[0] = 0
+
+
+def has_beaten() -> bool:
+    """Since the last call."""
+    was_still, _still[0] = _still[0], 1
+    return not was_still
+
+
+# How many compute threads the machine has room for, beside other programs. The threads wait for
+# each other hundreds of times a step, so one that shares its core holds up all.
+def spare_seconds() -> float:
+    """A clock that advances, each second, by the logical cores that no other process used."""
+    import psutil  # not at the top: a worker's start is on the way to a first token
+
+    cores = []
+    with suppress(OSError, psutil.Error):
+        cores = psutil.cpu_times(percpu=True)
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(cores))
+    # Niced work is left out, as it gives way.
+    used = sum(core.user + core.system for number, core in enumerate(cores) if number in usable)
+    return len(usable) * time.monotonic() - used + time.process_time()
+
+
+class ThreadBudget:
+    def __init__(self, most: int, spare_seconds: Callable[[], float] = spare_seconds) -> None:
+        self._most = self._threads = most
+        self._spare_seconds = spare_seconds
+        self._spare_at_look: float | None = None
+        self._last_start = self._last_end = self._logged = -float("inf")
+        self._worked = 0.0  # seconds, since the last look
+
+    def threads_at(self, now: float) -> int:
+        """For a batch that is about to start."""
+        if now - self._last_end > _PAUSE_SECONDS:
+            self._threads, self._worked, self._spare_at_look = self._most, 0, None
+        elif self._most > 1 and self._worked >= _WINDOW_SECONDS:
+            self._look(now)
+        self._last_start = now
+        return self._threads
+
+    def note_work_until(self, now: float) -> None:
+        self._worked += now - self._last_start
+        self._last_end = now
+
+    def _look(self, now: float) -> None:
+        spare = self._spare_seconds()
+        if self._spare_at_look is not None:
+            # Over our own time alone: what a client does between two batches holds up no thread.
+            cores = (spare - self._spare_at_look) / self._worked
+            self._threads = min(max(int(cores + _TOLERATED_CORES), 1), self._most)
+        self._worked, self._spare_at_look = 0, spare
+        if self._threads < self._most and now - self._logged > _QUIET_SECONDS:
+            self._logged = now
+            print(
+                f"using {self._threads} of {self._most} threads, while other processes are busy",
+                file=sys.stderr,
+                flush=True,
+            )
 
 
 class ComputeError(PunaError):

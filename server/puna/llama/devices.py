@@ -1,6 +1,9 @@
-"""The GPUs that llama.cpp has found. The bindings lack these calls, but their library has them."""
+"""The GPUs, backends and kernels that llama.cpp computes with. The bindings lack some of these
+calls, but their library has them.
+"""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import replace
 from functools import cache
@@ -65,3 +68,18 @@ def _call(name: str, result: Any, *arguments: object) -> Any:
     function = lib._lib[f"ggml_backend_{name}"]
     function.restype = result
     return function(*arguments)
+
+
+def kernels_version() -> str | None:
+    """A digest of the sources in `native/`, or None in a build without our kernels."""
+    function = getattr(lib._lib, "puna_kernels_version", None)
+    if function is None:
+        return None
+    function.restype = c_char_p
+    return str(function().decode())
+
+
+def describe_backends(gpus: Sequence[str]) -> list[str]:
+    """The backends with the instructions that they were built for, and each of these GPUs."""
+    cards = [f"{gpu.name} {gpu.description}" for gpu in list_gpus() if gpu.name in gpus]
+    return [lib.llama_print_system_info().decode(errors="replace"), *cards]

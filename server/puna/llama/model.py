@@ -1,24 +1,89 @@
-"""A model file, loaded whole or for its vocabulary alone."""
+"""A model file, loaded whole or for its vocabulary alone, and the LoRA adapters beside it."""
+
+from __future__ import annotations  # the bindings define their pointers for type checkers alone
 
 import ctypes
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.llama.adapters import Adapters
 from puna.llama.devices import device_array
-from puna.llama.log import capture_log
-from puna.llama.overrides import override_array
+from puna.llama.log import Buffer, capture_log
 from puna.llama.vocabulary import Vocabulary
 from puna.sizes import Split, count_layers
+from puna.types import Adapter
+
+_KEPT_UNUSED = 4
 
 # Their caches abort when asked for a range of a sequence.
 _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
 _GRID_ROPES = (lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE)
 _PLACED = " assigned to device "
+
+
+def override_array(overrides: Mapping[str, float | str]) -> Any:
+    array = (lib.llama_model_kv_override * (len(overrides) + 1))()  # ends with an empty key
+    for entry, (key, value) in zip(array, overrides.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, str):
+            entry.tag, entry.value.val_str = lib.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        elif isinstance(value, int):
+            entry.tag, entry.value.val_i64 = lib.LLAMA_KV_OVERRIDE_TYPE_INT, value
+        else:
+            entry.tag, entry.value.val_f64 = lib.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
+    return array
+
+
+# The LoRA adapters that are loaded beside one model's weights. For the step loop's thread, though a
+# read pauses it: llama.cpp adds each to a set in the model, which it walks without a lock whenever
+# it plans a graph.
+class Adapters:
+    def __init__(self, model: lib.llama_model_p) -> None:
+        self._model = model
+        # The least recently used first.
+        self._loaded: dict[Adapter, tuple[lib.llama_adapter_lora_p, list[Buffer]]] = {}
+        self._held: list[Adapter] = []  # by contexts other than the engine's
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for _, buffers in self._loaded.values() for buffer in buffers]
+
+    def pointer(self, adapter: Adapter) -> lib.llama_adapter_lora_p:
+        return self._loaded[adapter][0]
+
+    def load(self, wanted: Collection[Adapter], *, in_use: Collection[Adapter]) -> None:
+        needed = {*wanted, *in_use, *self._held}
+        unused = [each for each in self._loaded if each not in needed]
+        for adapter in unused[:-_KEPT_UNUSED]:
+            lib.llama_adapter_lora_free(self._loaded.pop(adapter)[0])
+        for adapter in wanted:
+            entry = self._loaded.pop(adapter) if adapter in self._loaded else self._read(adapter)
+            self._loaded[adapter] = entry
+
+    @contextmanager
+    def holding(self, wanted: Collection[Adapter]) -> Iterator[None]:
+        """Load these, and keep them loaded meanwhile."""
+        self.load(wanted, in_use=self._loaded)
+        self._held += wanted
+        try:
+            yield
+        finally:
+            for adapter in wanted:
+                self._held.remove(adapter)
+
+    def _read(self, adapter: Adapter) -> tuple[lib.llama_adapter_lora_p, list[Buffer]]:
+        with capture_log() as captured_log:
+            pointer = lib.llama_adapter_lora_init(self._model, os.fsencode(adapter.path))
+        if not pointer:
+            raise PunaError(
+                f"the adapter {adapter.digest} could not be loaded: {captured_log.cause}"
+            )
+        return pointer, captured_log.buffers()
 
 
 class LlamaModel:

@@ -33,7 +33,7 @@ def quantize(
     # Loading the library is slow, and most conversions do without it.
     from llama_cpp import llama_cpp
 
-    from puna.llama.overrides import override_array
+    from puna.llama.model import override_array
 
     log = _Log(on_progress)
     on_log = llama_cpp.llama_log_callback(lambda _level, text, _context: log.read(text))

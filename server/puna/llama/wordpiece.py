@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 
 from puna.marker_search import MarkerSearch
-from puna.types import SpecialTokens
+from puna.messages.conversation import SpecialTokens
 
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # a GGUF marks these, where transformers marks the rest
 

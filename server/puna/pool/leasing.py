@@ -10,8 +10,7 @@ from puna.config import Settings
 from puna.errors import BusyError, WorkerDiedError
 from puna.pool.loading import Loader
 from puna.pool.processes import Processes
-from puna.pool.residents import Lease, LoadedModel, LoadRequest, ModelT
-from puna.pool.roster import LoadedModels
+from puna.pool.roster import Lease, LoadedModel, LoadedModels, LoadRequest, ModelT
 from puna.worker.messages import Weights
 
 Result = TypeVar("Result")

@@ -1,9 +1,13 @@
-"""Loads models one at a time, in the order asked for, and with fewer layers if a GPU fails."""
+"""Loads models one at a time, in the order asked for. It tries fewer layers if a GPU fails, and
+backs off from a model that keeps crashing.
+"""
 
 import asyncio
 import logging
+import math
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Generic
 
@@ -11,17 +15,20 @@ from puna.config import Settings
 from puna.errors import BadRequestError, BusyError, NotFoundError, PunaError, WorkerDiedError
 from puna.fit.layers import LayerPlan, PlacementOptions, after_failure
 from puna.metrics import count_exit, count_load
-from puna.pool.crashes import CrashBackoff
 from puna.pool.memory import Memory
 from puna.pool.placing import NoRoomError, PlacementResult, Placer
 from puna.pool.processes import Process, Processes, StalledError
-from puna.pool.residents import Lease, LoadedModel, LoadRequest, ModelT
-from puna.pool.roster import LoadedModels
+from puna.pool.roster import Lease, LoadedModel, LoadedModels, LoadRequest, ModelT
 from puna.sizes import readable
 from puna.worker.handle import WorkerClient
 from puna.worker.messages import Load, Weights
 
 log = logging.getLogger(__name__)
+
+_CRASH_LIMIT = 3
+_FIRST_PAUSE_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 300
+_REMEMBERED_SECONDS = 900
 
 _MODELS_PER_GPU = 3
 _MOST_VOCABULARIES = 2
@@ -29,6 +36,59 @@ _VOCABULARY_KEEP_ALIVE_SECONDS = 300
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory", re.IGNORECASE)
 _ABANDONED = "its load has failed, or is no longer wanted"
 _NOT_OF_THE_GPU = (BadRequestError, BusyError, NoRoomError, StalledError)
+
+
+@dataclass(slots=True)
+class _Streak(Generic[ModelT]):
+    load_request: LoadRequest[ModelT]
+    count: int = 0
+    cause: str = ""  # of the last
+    last_at: float = 0
+    pause: int = 0
+
+
+class CrashBackoff(Generic[ModelT]):
+    """Crashes count against a model as it is defined now, and against the options of its load.
+
+    So a mended model starts afresh, and a ruinous adapter or num_gpu shuts nobody else out.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._streaks: list[_Streak[ModelT]] = []
+
+    def note(self, load_request: LoadRequest[ModelT], cause: str) -> None:
+        now = self._clock()
+        self._streaks = [each for each in self._streaks if now - each.last_at < _REMEMBERED_SECONDS]
+        if not (streak := self._streak_of(load_request)):
+            self._streaks.append(streak := _Streak(load_request))
+        streak.count, streak.cause, streak.last_at = streak.count + 1, cause, now
+        if streak.count >= _CRASH_LIMIT:
+            streak.pause = min(2 * streak.pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+            message = "%s has crashed %d times in a row, and rests for %d s"
+            log.warning(message, load_request.name, streak.count, streak.pause)
+
+    def forget(self, weights: Weights) -> None:
+        own = weights.without_rope_overrides
+        self._streaks = [
+            each
+            for each in self._streaks
+            if each.load_request.weights.without_rope_overrides != own
+        ]
+
+    def raise_if_backing_off(self, load_request: LoadRequest[ModelT]) -> None:
+        streak = self._streak_of(load_request)
+        if streak and (left := math.ceil(streak.last_at + streak.pause - self._clock())) > 0:
+            raise BusyError(
+                f"{load_request.name} has crashed {streak.count} times in a row, and is not loaded "
+                f"again for {left} s. The last time, {streak.cause}",
+                retry_after=left,
+            )
+
+    def _streak_of(self, load_request: LoadRequest[ModelT]) -> _Streak[ModelT] | None:
+        return next(
+            (each for each in self._streaks if each.load_request.loads_as(load_request)), None
+        )
 
 
 @dataclass(slots=True)

@@ -7,9 +7,8 @@ from typing import Generic
 
 from puna import machine
 from puna.config import Settings
-from puna.fit.cells import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
-from puna.pool.residents import ModelT
-from puna.pool.roster import LoadedModels
+from puna.fit.layers import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
+from puna.pool.roster import LoadedModels, ModelT
 from puna.sizes import Gpu, readable
 from puna.types import KvDemand
 from puna.worker.handle import WorkerClient

@@ -5,13 +5,17 @@ from typing import Generic
 
 from puna import machine
 from puna.errors import PunaError
-from puna.fit.cells import RESERVE_BYTES
-from puna.fit.layers import LayerPlan, PlacementOptions, plan_layers
-from puna.fit.needs import generous_bound, with_weights
+from puna.fit.layers import (
+    RESERVE_BYTES,
+    LayerPlan,
+    PlacementOptions,
+    generous_bound,
+    plan_layers,
+    with_weights,
+)
 from puna.pool.memory import Memory
 from puna.pool.processes import Process, Processes
-from puna.pool.residents import LoadRequest, ModelT
-from puna.pool.roster import LoadedModels
+from puna.pool.roster import LoadedModels, LoadRequest, ModelT
 from puna.sizes import Gpu, MemoryNeeds, readable
 from puna.store.gguf_header import Header
 from puna.worker.messages import DryLoad, EngineSetup, MeasureGpus

@@ -1,4 +1,6 @@
-"""The workers of one kind, from their start to their exit: keep_alive and eviction."""
+"""What a request asks of the pool, and the loaded models that it gets: leases, keep_alive and
+eviction.
+"""
 
 import asyncio
 import logging
@@ -6,16 +8,122 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from puna.pool.residents import Lease, LoadedModel, ModelT
-from puna.worker.messages import Weights
+from puna.fit.layers import PlacementOptions
+from puna.sizes import count_layers
+from puna.store.gguf_header import Header
+from puna.worker.handle import WorkerClient
+from puna.worker.messages import EngineSetup, Weights
 
 log = logging.getLogger(__name__)
+
+ModelT = TypeVar("ModelT")
+
+_MOMENT_SECONDS = 10
 
 # How long a waiting model lets a busy one take new requests. Closing it at once would swap the two
 # for every request, when a moment's wait often finds one idle.
 _PATIENCE_SECONDS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class LoadRequest(Generic[ModelT]):
+    """What a request needs from the pool. `model` is kept for whoever lists the residents."""
+
+    name: str
+    model: ModelT
+    weights: Weights
+    engine: EngineSetup | None  # None if the vocabulary is enough
+    keep_alive: float | None = None  # None leaves a loaded model's duration alone.
+    header: Header | None = None  # with an engine
+    placement: PlacementOptions = field(default_factory=PlacementOptions)
+
+    def loads_as(self, other: "LoadRequest[ModelT]") -> bool:
+        """Whether both are for one model, unchanged, with the same options for its load."""
+        own = self.weights, self.engine, self.placement, self.model
+        return own == (other.weights, other.engine, other.placement, other.model)
+
+
+@dataclass(eq=False, slots=True)
+class LoadedModel(Generic[ModelT]):
+    """A worker in the pool, with what its requests last said."""
+
+    worker: WorkerClient
+    model: ModelT
+    keep_alive: float
+    told_at: float = 0  # when keep_alive was given
+    least_stay: float = 0  # It overrides a shorter keep_alive until the next lease.
+    placement: PlacementOptions | None = None  # by which it was placed, if there are GPUs
+    layers: int = 0  # of the whole model, if it was measured
+    warnings: list[str] = field(default_factory=list)  # of its load, for every reply
+    num_ctx: int = 0
+    max_affordable_context: int = 0  # the most tokens that memory allowed when it was loaded
+    users: list[object] = field(default_factory=list)  # the task that took each lease
+    is_closed: bool = False  # to new requests, as another model is waiting for its place
+    idle_since: float = field(default_factory=time.time)
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def expires_at(self) -> float:
+        stay = max(self.keep_alive, self.least_stay)
+        return (time.time() if self.users else self.idle_since) + stay
+
+    def take_note_of(self, load_request: LoadRequest[ModelT], asked_at: float) -> None:
+        """A request that waited for its lease does not undo what a later one has said."""
+        if asked_at >= self.told_at:
+            self.model, self.least_stay = load_request.model, 0
+            if load_request.keep_alive is not None:
+                self.keep_alive, self.told_at = load_request.keep_alive, asked_at
+
+    def dismiss(self, *, for_good: bool = False) -> None:
+        """It leaves when it is next idle. Unless `for_good`, a later keep_alive can keep it on."""
+        self.keep_alive = self.least_stay = 0
+        self.told_at = math.inf if for_good else max(self.told_at, time.monotonic())
+
+    def is_misplaced_for(self, load_request: LoadRequest[ModelT]) -> bool:
+        """A request that names no placement takes the model where it is."""
+        asked, setup = load_request.placement, self.worker.load.engine
+        if not (self.placement and setup):
+            return False
+        if asked.main_gpu not in (None, self.placement.main_gpu or 0):
+            return True
+        if asked.layers is None or asked.layers == self.placement.layers:
+            return False
+        return min(asked.layers, self.layers or asked.layers) != count_layers(setup.split)
+
+    def warnings_for(self, load_request: LoadRequest[ModelT]) -> list[str]:
+        setup = self.worker.load.engine
+        assert setup
+        assert load_request.engine
+        if self.is_misplaced_for(load_request) or load_request.engine.use_mmap not in (
+            None,
+            setup.use_mmap,
+        ):
+            late = "num_gpu, main_gpu and use_mmap take effect when the model is next loaded."
+            return [*self.warnings, late]
+        return self.warnings
+
+
+class Lease(Generic[ModelT]):
+    """Keeps a worker loaded until it is released, which may be done more than once."""
+
+    def __init__(self, loaded_model: LoadedModel[ModelT], on_release: Callable[[], None]) -> None:
+        self.loaded_model = loaded_model
+        self.worker = loaded_model.worker
+        self._on_release: Callable[[], None] | None = on_release
+
+    def release(self) -> None:
+        on_release, self._on_release = self._on_release, None
+        if on_release:
+            on_release()
+
+    def release_for_a_moment(self) -> None:
+        """Between the steps of one job, so that a keep_alive of 0 does not load it for each."""
+        if not math.isinf(self.loaded_model.told_at):
+            self.loaded_model.least_stay = _MOMENT_SECONDS
+        self.release()
 
 
 class LoadedModels(Generic[ModelT]):

@@ -5,14 +5,15 @@ from typing import Self
 
 from puna.config import Settings
 from puna.pool.leasing import Pool
-from puna.service.catalog import Catalog, Model
+from puna.service.attachments import Model
+from puna.service.catalog import Catalog
 from puna.service.creation import Creator
 from puna.service.embedding import Embedder
 from puna.service.measuring.measurer import Evaluator
 from puna.service.nodes import Nodes, open_pool
 from puna.service.old_pins import OldPins
+from puna.service.origins import Pins
 from puna.service.pinning import PinningGenerator
-from puna.service.pins import Pins
 from puna.service.pulling import Puller
 from puna.service.retention import Retention
 from puna.service.templating import Templating

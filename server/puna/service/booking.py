@@ -1,24 +1,34 @@
-"""From a request's options and the settings to what it asks of the pool."""
+"""From a request's options and the settings to what it asks of the pool: a loaded model, or its
+vocabulary alone.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from puna import machine
 from puna.config import Settings
-from puna.fit.cells import INITIAL_CELLS
-from puna.fit.layers import PlacementOptions
+from puna.errors import BadRequestError
+from puna.fit.layers import INITIAL_CELLS, PlacementOptions
 from puna.options import Options
+from puna.pool.leasing import Pool
 from puna.pool.memory import cache_setup
-from puna.pool.residents import LoadedModel, LoadRequest
-from puna.service.catalog import Model
+from puna.pool.roster import LoadedModel, LoadRequest
+from puna.service.attachments import Model
+from puna.service.catalog import Catalog
 from puna.service.stretching import (
     cells_for_long_rope,
     ineffective_rope_options,
     longest_context,
     with_rope_options,
 )
+from puna.worker.handle import WorkerClient
 from puna.worker.messages import EngineSetup
 
 _BATCH_SIZE = 512
 _LARGEST_BATCH = 8192
 _UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
+
+Result = TypeVar("Result")
 
 
 class LoadPlanner:
@@ -74,3 +84,21 @@ def ceiling_of(model: Model, longest: int) -> str:
     if longest == model.header.context_length:
         return f"the {longest} tokens that this model was trained for"
     return f"the {longest} tokens that this model has with its RoPE options"
+
+
+async def named_or_only_model(name: str, catalog: Catalog, pool: Pool[Model]) -> Model:
+    if name:
+        return await catalog.get(name)
+    loaded_models = pool.loaded_models
+    if len(loaded_models) != 1:
+        raise BadRequestError(f"model is required, as {len(loaded_models)} models are loaded")
+    return loaded_models[0].model
+
+
+async def with_vocabulary(
+    model: Model, pool: Pool[Model], work: Callable[[WorkerClient], Awaitable[Result]]
+) -> Result:
+    load_request = LoadRequest(model.name, model, model.weights, engine=None)
+    lease, result = await pool.lease(load_request, lambda lease: work(lease.worker))
+    lease.release()
+    return result

@@ -6,11 +6,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from puna.errors import BadRequestError
+from puna.importing.progress import Progress
 from puna.service import Service
 from puna.service.warming import Role, Warmer, asking
 from puna.snapshots.shelf import VARIANT, StoredBlock
-from puna.store.modelfile.contents import with_plain_newlines
-from puna.types import Progress
+from puna.store.modelfile.reader import with_plain_newlines
 
 
 @dataclass(frozen=True, slots=True)

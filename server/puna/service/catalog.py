@@ -1,58 +1,30 @@
-"""From a name to all that is known of a model without loading it."""
+"""From a name to its `Model`, which is remembered for as long as its files do not change."""
 
 import asyncio
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
-from puna.service.attachments import (
-    VisionSupport,
-    adapters_of,
-    find_adapter_fault,
-    find_vision_support,
-)
+from puna.service.attachments import Model, adapters_of, find_adapter_fault, find_vision_support
 from puna.service.translating import Translator
+from puna.store.adapters import find_repairs
 from puna.store.blobs import parse_digest
-from puna.store.dialects.families import OllamaLayout, find_ollama_layout
+from puna.store.dialects.families import find_ollama_layout
 from puna.store.gguf_header import Header
-from puna.store.manifests import PROJECTOR, Recipe, StoredModel
+from puna.store.manifests import PROJECTOR, StoredModel
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.store.repairs import find_repairs
 from puna.store.splits import as_one, parts_of, read_stored_parts, read_whole_header
 from puna.store.stamps import Stamp, fingerprint, revision
-from puna.types import Adapter
 from puna.worker.messages import Weights
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED_MODELS = 32
 _TIDY_SECONDS = 300
-
-
-@dataclass(frozen=True, slots=True)
-class Model:
-    stored: StoredModel
-    header: Header  # of the file as it is stored, with the tensors of every part
-    weights: Weights  # what llama.cpp is to load: in a dialect, the translation
-    repairs: list[str]  # a warning for each
-    end_tokens: frozenset[int]  # that the file lists, and llama.cpp does not read
-    ollama_layout: OllamaLayout | None
-    vision: VisionSupport
-    adapters: tuple[Adapter, ...]
-    adapter_fault: str
-    split_blobs: tuple[Path, ...] = ()  # of a split GGUF in the store, in order
-
-    @property
-    def name(self) -> str:
-        return str(self.stored.name)
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.stored.recipe
 
 
 class Catalog:

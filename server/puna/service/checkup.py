@@ -7,16 +7,13 @@ from typing import Any
 
 from puna.chat.choice import TemplateChoice
 from puna.errors import TemplateError
+from puna.messages.conversation import Conversation, Message, PromptText
 from puna.options import Options, merge_options
 from puna.service import Service
-from puna.service.booking import ceiling_of
-from puna.service.catalog import Model
-from puna.service.findings import Finding
-from puna.service.pooling import POOLING_NAMES, find_pooling
+from puna.service.attachments import POOLING_NAMES, Model, find_pooling
+from puna.service.booking import ceiling_of, with_vocabulary
 from puna.service.stretching import Rope, ineffective_rope_options, longest_context
 from puna.service.templating import BoundTemplate
-from puna.service.vocabularies import with_vocabulary
-from puna.types import Conversation, Message, PromptText
 from puna.worker.handle import WorkerClient
 from puna.worker.messages import Tokenize
 
@@ -28,6 +25,14 @@ _SAMPLE = Conversation((
 ))  # fmt: skip
 _ROUND_TRIP = "Grüße, 世界! 1234 x_y"
 _MARKER = re.compile(r"<\|[^<>|\s]+\|>|<(?:start|end)_of_turn>")
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    is_fault: bool
+    text: str
+    instruction: str  # of the Modelfile, as "TEMPLATE" or "PARAMETER num_ctx"
+    fix: str
 
 
 @dataclass(slots=True)

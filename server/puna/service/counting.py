@@ -7,9 +7,9 @@ from dataclasses import replace
 from puna.errors import PromptTooLongError
 from puna.options import merge_options
 from puna.service import Service
+from puna.service.booking import with_vocabulary
 from puna.service.prompts import PromptBuilder, resolve_chat_input
 from puna.service.requests import GenerateRequest
-from puna.service.vocabularies import with_vocabulary
 from puna.worker.handle import WorkerClient
 from puna.worker.messages import Tokenize
 

@@ -1,21 +1,22 @@
-"""Makes a model from uploaded files, or from another model."""
+"""Takes a client's uploads, and makes a model from them or from another model."""
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from puna.chat.templates import Template
+from puna.chat.choice import Template
 from puna.config import Settings
-from puna.disk.digests import digest_of_file
-from puna.disk.file_names import relative_path
+from puna.disk.drafts import digest_of_file, relative_path
 from puna.disk.scratch import sweep_scratch
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.images import check_images
+from puna.importing.progress import Progress
+from puna.messages.conversation import Message
 from puna.options import merge_options, unknown_options
 from puna.service.conversion import conversion_in
 from puna.service.sources import (
@@ -28,14 +29,13 @@ from puna.service.sources import (
 )
 from puna.service.templating import Templating
 from puna.service.translating import temporary_translation
-from puna.store.descriptions import describe_weights
-from puna.store.dialects import PROJECTOR_SUFFIX
+from puna.store.blobs import parse_digest
+from puna.store.dialects.families import PROJECTOR_SUFFIX
 from puna.store.gguf_header import Header, read_header
-from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe
+from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe, describe_weights
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.registry.faults import RefusalError, UnreachableError
-from puna.types import Message, Progress
 from puna.worker.create_messages import MadeWeights
 
 _NO_TEMPLATE = (
@@ -243,3 +243,32 @@ def _with_bar(progress: Progress) -> Progress:
         return progress
     digest = hashlib.sha256(progress.status.encode()).hexdigest()
     return replace(progress, digest=f"sha256:{digest}")
+
+
+async def receive_blob(store: Store, digest: str, chunks: AsyncIterator[bytes], size: int) -> bool:
+    """False if the store had it already. `size` is 0 if the client has not said."""
+    digest = parse_digest(digest)
+    try:
+        if is_new := not await asyncio.to_thread(store.claim, digest):
+            await asyncio.to_thread(store.blobs.require_room, size, "the upload")
+            await _write(store, digest, chunks)
+    except PunaError:
+        await _drain(chunks)
+        raise
+    await _drain(chunks)
+    return is_new
+
+
+async def _write(store: Store, digest: str, chunks: AsyncIterator[bytes]) -> None:
+    with store.blobs.atomic_file() as atomic_file:
+        async for chunk in chunks:
+            await asyncio.to_thread(atomic_file.write, chunk)
+        if atomic_file.digest != digest:
+            raise BadRequestError(f"digest mismatch: expected {digest}, got {atomic_file.digest}")
+        await asyncio.to_thread(store.publish, atomic_file)
+
+
+async def _drain(chunks: AsyncIterator[bytes]) -> None:
+    """A client that is still sending would see a reset, and not the answer."""
+    async for _ in chunks:
+        pass

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from puna.errors import PunaError
 from puna.service import Service
-from puna.service.catalog import Model
+from puna.service.attachments import Model
 
 log = logging.getLogger(__name__)
 

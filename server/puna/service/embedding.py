@@ -13,10 +13,10 @@ from puna.errors import BadRequestError
 from puna.metrics import count_embedded
 from puna.options import Options, merge_options, unknown_options
 from puna.pool.leasing import Pool
-from puna.pool.residents import Lease, LoadRequest
+from puna.pool.roster import Lease, LoadRequest
+from puna.service.attachments import Model, find_pooling, missing_head
 from puna.service.booking import LoadPlanner
-from puna.service.catalog import Catalog, Model
-from puna.service.pooling import find_pooling, missing_head
+from puna.service.catalog import Catalog
 from puna.worker.embedding_messages import Embed, Embedded, EmbeddingSetup, Vectors
 
 log = logging.getLogger(__name__)

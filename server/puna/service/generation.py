@@ -14,9 +14,10 @@ from puna.limits import check_grammar_length
 from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
 from puna.pool.leasing import Pool
-from puna.pool.residents import Lease
+from puna.pool.roster import Lease
+from puna.service.attachments import Model
 from puna.service.booking import LoadPlanner
-from puna.service.catalog import Catalog, Model
+from puna.service.catalog import Catalog
 from puna.service.pictures import check_prompt_images
 from puna.service.prompts import Prompt, PromptBuilder, resolve_chat_input
 from puna.service.replies import OutputPlan, plan_output

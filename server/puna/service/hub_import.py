@@ -8,19 +8,17 @@ from pathlib import Path
 from filelock import AsyncFileLock
 
 from puna.config import Settings
-from puna.disk.space import require_free_space, share_a_disk, writing_in
+from puna.disk.drafts import require_free_space, share_a_disk, writing_in
 from puna.errors import PunaError, UpstreamError
+from puna.importing.progress import Progress
 from puna.service.conversion import Conversion, conversion_in
-from puna.store.descriptions import describe_weights
 from puna.store.gguf_header import read_header
-from puna.store.manifests import WEIGHTS, Layer, Recipe
+from puna.store.manifests import WEIGHTS, Layer, Recipe, describe_weights
 from puna.store.models import Store
 from puna.store.names import ModelName
 from puna.store.registry.client import RegistryClient
-from puna.store.registry.download import download, missing_bytes
+from puna.store.registry.download import RemoteFile, download, missing_bytes
 from puna.store.registry.hub import Listing
-from puna.store.registry.remote_files import RemoteFile
-from puna.types import Progress
 from puna.worker.create_messages import HubCheckpoint, MadeWeights, NextFiles
 
 # In the model's config: the commit that was converted.

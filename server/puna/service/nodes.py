@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 from puna.config import Settings
 from puna.errors import PunaError
 from puna.pool.leasing import Pool
-from puna.service.catalog import Model
+from puna.service.attachments import Model
 
 Result = TypeVar("Result")
 

@@ -1,15 +1,80 @@
-"""Where a model was found, so that its removal can be told from a disk that is not there."""
+"""What is kept on disk about saved prompts: the texts that users pinned, and where each model was
+found.
+"""
 
+import asyncio
+import json
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+from pydantic import TypeAdapter
 
 from puna.config import Settings
-from puna.service.catalog import Model
+from puna.disk.drafts import atomic_file_in, remove_abandoned_files
+from puna.errors import PunaError
+from puna.service.attachments import Model
+from puna.service.nodes import Nodes
+from puna.service.warming import Role
 from puna.snapshots.blocks import digest
+from puna.snapshots.shelf import DiskStore
 from puna.store.models import Store
 from puna.store.names import ModelName
+
+log = logging.getLogger(__name__)
+
+
+class Identified(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def id(self) -> str: ...
+
+
+Record = TypeVar("Record", bound=Identified)
+
+
+class Records(Generic[Record]):
+    """Every method blocks on the disk."""
+
+    def __init__(self, folder: Path, kind: type[Record]) -> None:
+        self._folder = folder
+        self._kind = kind
+
+    def read(self) -> dict[str, Record]:
+        """A file that cannot be read is left as it is, and hides only itself."""
+        remove_abandoned_files(self._folder)
+        records = {}
+        for path in self._folder.glob("*.json"):
+            try:
+                record = TypeAdapter(self._kind).validate_python(json.loads(path.read_bytes()))
+                records[record.id] = record
+            except (OSError, ValueError, PunaError) as error:
+                # The message of a ValueError could quote a user's text.
+                cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+                log.warning("%s cannot be read, and is passed over: %s", path, cause)
+        return records
+
+    def write(self, record: Record) -> None:
+        for level in (self._folder.parent, self._folder):
+            level.mkdir(0o700, parents=True, exist_ok=True)
+        path = self._folder / f"{record.id}.json"
+        with atomic_file_in(self._folder) as atomic_file:
+            atomic_file.write(json.dumps(asdict(record)).encode())
+            atomic_file.publish(path)
+        path.chmod(0o600)
+
+    def remove(self, record: Record) -> None:
+        if (path := self._folder / f"{record.id}.json").exists():
+            path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        for path in self._folder.glob("*.json"):
+            path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,3 +163,81 @@ def _is_served(path: Path, settings: Settings) -> bool:
 def _has_manifests(settings: Settings) -> bool:
     """Deleting the last model leaves the folder."""
     return any(settings.models.glob("manifests*"))
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    origin: ModelOrigin  # of its model
+    role: Role
+    text: str
+    pinned_at: float
+    tokens: int
+    labels: tuple[str, ...] = ()  # of its markers on the shelf, as of its last computation
+    conditions: str = ""  # of that computation
+    is_inherited: bool = False  # It is a twin's copy of an old pin, whose owner is not known.
+
+    @property
+    def id(self) -> str:
+        return digest(ascii((folded_name(self.origin.name).parts, self.role, self.text)).encode())
+
+
+class Pins:
+    """The records are in the front's PUNA_HOME, and the snapshots in that of each node."""
+
+    def __init__(self, home: Path, nodes: Nodes) -> None:
+        self.by_id: dict[str, Pin] = {}
+        self._records = Records(home / "pins" / "v1", Pin)
+        self._nodes = nodes
+        self._turn = asyncio.Lock()
+
+    async def load(self) -> None:
+        async with self._turn:
+            self.by_id = await asyncio.to_thread(self._records.read)
+
+    async def add(self, pin: Pin) -> None:
+        async with self._turn:
+            await self._write(pin)
+
+    async def update(self, pin_id: str, change: Callable[[Pin], Pin]) -> bool:
+        """False if the pin has been removed."""
+        async with self._turn:
+            if (pin := self.by_id.get(pin_id)) and (changed := change(pin)) != pin:
+                await self._write(changed)
+            return pin is not None
+
+    async def remove(self, is_unwanted: Callable[[Pin], bool]) -> None:
+        async with self._turn:
+            for pin_id, pin in list(self.by_id.items()):
+                if is_unwanted(pin):
+                    await _on_disk("removed", partial(self._records.remove, pin))
+                    del self.by_id[pin_id]
+                    await self.release(pin.labels)
+
+    async def clear(self) -> None:
+        """Damaged records go too. The snapshots are for the caller to remove."""
+        async with self._turn:
+            await _on_disk("removed", self._records.clear)
+            self.by_id = {}
+
+    async def release(self, labels: Collection[str]) -> None:
+        """Make ordinary snapshots of those that no pin needs any more."""
+        if unused := set(labels).difference(*(pin.labels for pin in self.by_id.values())):
+            await self._nodes.at_each_home(partial(_unpin, unused))
+
+    async def _write(self, pin: Pin) -> None:
+        pin_id = pin.id
+        earlier = self.by_id.get(pin_id)
+        await _on_disk("saved", partial(self._records.write, pin))
+        self.by_id[pin_id] = pin
+        await self.release(earlier.labels if earlier else ())
+
+
+async def _on_disk(verb: str, work: Callable[[], None]) -> None:
+    try:
+        await asyncio.to_thread(work)
+    except OSError as error:
+        raise PunaError(f"a pin could not be {verb}: {error}") from None
+
+
+def _unpin(labels: Collection[str], home: Path) -> None:
+    DiskStore(home, log.warning).unpin(labels)

@@ -13,8 +13,9 @@ from itertools import count
 
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.images import check_images
-from puna.service.catalog import Model
-from puna.types import IMAGE_PLACE, Conversation, ImageLayout, Message, PlacedImage, PromptText
+from puna.messages.conversation import IMAGE_PLACE, Conversation, Message, PromptText
+from puna.service.attachments import Model
+from puna.types import ImageLayout, PlacedImage
 from puna.worker.handle import WorkerClient
 
 _PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")

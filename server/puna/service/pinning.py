@@ -18,20 +18,20 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from puna.config import Settings
 from puna.errors import BadRequestError, PunaError
+from puna.messages.conversation import Conversation
 from puna.options import merge_options
 from puna.pool.leasing import Pool
-from puna.pool.residents import Lease, LoadRequest
-from puna.service.catalog import Catalog, Model
+from puna.pool.roster import Lease, LoadRequest
+from puna.service.attachments import Model
+from puna.service.catalog import Catalog
 from puna.service.generation import Generator, Prepared
-from puna.service.origins import ModelOrigin
-from puna.service.pins import Pin, Pins
+from puna.service.origins import ModelOrigin, Pin, Pins
 from puna.service.requests import GenerateRequest
 from puna.service.stretching import longest_context, with_rope_options
 from puna.service.templating import Templating
 from puna.service.warming import PromptPrefix, Role, Warmer
 from puna.store.manifests import StoredModel
-from puna.store.modelfile.contents import with_plain_newlines
-from puna.types import Conversation
+from puna.store.modelfile.reader import with_plain_newlines
 from puna.worker.handle import WorkerClient
 from puna.worker.messages import Weights
 

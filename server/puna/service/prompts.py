@@ -5,21 +5,21 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from puna.chat.choice import TemplateChoice
+from puna.chat.choice import Template, TemplateChoice
 from puna.chat.placing import MessageRewrite
 from puna.chat.rendering import Rendered
-from puna.chat.replies.formats import ReplyFormat
-from puna.chat.replies.leads import call_marker
+from puna.chat.replies.calls import call_marker
+from puna.chat.replies.known import ReplyFormat
 from puna.chat.replies.schemas import tools_by_name
-from puna.chat.templates import Template
 from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
 from puna.errors import BadRequestError, PromptTooLongError
+from puna.messages.conversation import Conversation, Message, PromptText
 from puna.options import Options
-from puna.service.catalog import Model
+from puna.service.attachments import Model
 from puna.service.pictures import PromptImages, refuse_to_cut
 from puna.service.requests import GenerateRequest
 from puna.service.templating import BoundTemplate, Templating
-from puna.types import Conversation, Message, PlacedImage, PromptText
+from puna.types import PlacedImage
 from puna.worker.handle import WorkerClient
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,9 @@
-"""Pulls a model from a registry, or from the Hugging Face Hub, into the store."""
+"""Pulls and pushes models, on a thread beside the server, and reports their progress."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from functools import partial
 from http import HTTPStatus
@@ -9,30 +11,93 @@ from http import HTTPStatus
 import httpx
 
 from puna.config import Settings
-from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
+from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
+from puna.importing.progress import Progress
 from puna.service.hub_import import HubImporter
-from puna.service.reporting import reports_of
-from puna.store.descriptions import describe_weights
+from puna.store.blobs import Blobs
 from puna.store.gguf_header import read_header
-from puna.store.manifest_lists import ManifestVariant
+from puna.store.manifest_lists import (
+    ManifestVariant,
+    choose_variant,
+    is_whole,
+    parse_list,
+    variants_of,
+)
 from puna.store.manifests import (
+    MANIFEST_TYPE,
     UNREADABLE,
     WEIGHTS,
     WEIGHTS_PATH,
     Layer,
     Recipe,
+    describe_weights,
     read_recipe,
 )
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.store.registry.client import RegistryClient, Report
+from puna.store.registry.client import RegistryClient, Report, Repository, registry_origin
 from puna.store.registry.download import download_blobs
 from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
 from puna.store.registry.hub import Listing, hub_origin, hub_token, is_on_hub
-from puna.store.registry.repository import Repository, registry_origin
-from puna.types import Progress
+from puna.store.registry.upload import Upload
+
+_SECONDS_BETWEEN_LINES = 0.06
 
 _ROUNDS = 3
+
+
+class _Unread:
+    """Of a run of lines about one thing, only the newest is kept."""
+
+    def __init__(self) -> None:
+        self._lines: list[Progress] = []
+        self._lock = threading.Lock()
+
+    def add(self, line: Progress) -> None:
+        with self._lock:
+            last = self._lines[-1] if self._lines else None
+            if last and (last.status, last.digest) == (line.status, line.digest):
+                self._lines.pop()
+            self._lines.append(line)
+
+    def take(self) -> list[Progress]:
+        with self._lock:
+            lines, self._lines = self._lines, []
+        return lines
+
+
+async def reports_of(
+    job: Callable[[Callable[[Progress], None]], Coroutine[None, None, None]],
+) -> AsyncGenerator[Progress]:
+    """The job never waits for its reader, and is cancelled when the generator is closed.
+
+    It has a thread and a plain asyncio loop: the server's uvloop would buffer 8 MB for each fast
+    stream, and would keep replies waiting behind them.
+    """
+    unread, loop = _Unread(), asyncio.SelectorEventLoop()
+    running = loop.create_task(job(unread.add))
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(asyncio.wait([running]))
+            if not running.cancelled():
+                running.result()
+
+    thread = ThreadPoolExecutor(1, "transfer")
+    ended = asyncio.wrap_future(thread.submit(run))
+    thread.shutdown(wait=False)
+    try:
+        has_ended = False
+        while not has_ended:
+            await asyncio.wait([ended], timeout=_SECONDS_BETWEEN_LINES)
+            has_ended = ended.done()
+            for line in unread.take():
+                yield line
+        ended.result()
+    finally:
+        with suppress(RuntimeError):  # its loop has closed
+            loop.call_soon_threadsafe(running.cancel)
+        await asyncio.gather(ended, return_exceptions=True)
 
 
 class Puller:
@@ -173,3 +238,53 @@ class Puller:
         except ModelFileError as error:
             raise ModelFileError(f"its file {error}") from None
         self._store.write(name, Recipe(layers, describe_weights(header)))
+
+
+async def push_model(
+    store: Store, settings: Settings, text: str, *, insecure: bool = False
+) -> AsyncGenerator[Progress]:
+    """The manifest goes last, so a push that stops leaves the registry's model as it was."""
+    name = (await asyncio.to_thread(store.read, ModelName.parse(text))).name
+    if is_on_hub(name):
+        raise BadRequestError(
+            f"cannot push {name}: Hugging Face takes no pushes; copy it to a name in a registry"
+        )
+    origin = registry_origin(text, insecure=insecure)
+    stored = await asyncio.to_thread(store.read_manifest, name)
+    data, layers, warning = await asyncio.to_thread(_to_send, stored, store.blobs)
+
+    async def job(report: Report) -> None:
+        report(Progress("retrieving manifest"))
+        async with aclosing(RegistryClient(origin, settings, report)) as client:
+            repository = Repository(client, name)
+            if warning:
+                client.warn(f"{name} {warning}")
+            for layer in layers:
+                await Upload(repository, layer, store.blobs.path(layer.digest)).run()
+            report(Progress("pushing manifest"))
+            await repository.put_manifest(data)
+        report(Progress("success"))
+
+    async with aclosing(reports_of(job)) as lines:
+        async for line in lines:
+            yield line
+
+
+def _to_send(data: bytes, blobs: Blobs) -> tuple[bytes, list[Layer], str]:
+    """The manifest, its blobs, and a warning if that is not all that the name stands for."""
+    variants, listed = variants_of(data, blobs), parse_list(data)
+    if listed and all(is_whole(each, blobs) for each in variants):
+        layers = [layer for each in variants for layer in each.manifest.layers]
+        layers += [each.manifest.config for each in variants]
+        layers += [
+            Layer(MANIFEST_TYPE, each.digest, blobs.path(each.digest).stat().st_size)
+            for each in listed
+            if not each.data
+        ]
+        return data, list({layer.digest: layer for layer in layers}.values()), ""
+    variant = choose_variant(variants, blobs)
+    manifest = variant.manifest.runnable
+    is_stand_in = manifest != variant.manifest
+    data = manifest.serialize() if is_stand_in else variant.data or data
+    warning = f"has variants that are not in the store, so only that for {variant.runner} is pushed"
+    return data, [*manifest.layers, manifest.config], warning if listed else ""

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from puna.chat.replies.formats import ReplyFormat, ThinkingTags
 from puna.chat.replies.grammars import reply_grammar
-from puna.chat.replies.known import BARE_JSON
+from puna.chat.replies.known import BARE_JSON, ReplyFormat, ThinkingTags
 from puna.chat.replies.schemas import ToolSchema, tools_by_name
 from puna.chat.replies.splitter import ExpectedOutput, OutputParser
 from puna.service.prompts import ChatInput, Prompt

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from puna.types import Conversation, Grammar, Logprob
+from puna.messages.conversation import Conversation
+from puna.types import Grammar, Logprob
 
 
 @dataclass(frozen=True, slots=True)

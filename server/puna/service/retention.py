@@ -15,19 +15,18 @@ from pathlib import Path
 
 from puna.config import Settings
 from puna.errors import NotFoundError, PunaError
+from puna.importing.progress import Progress
 from puna.pool.leasing import Pool
-from puna.service.catalog import Catalog, Model
+from puna.service.attachments import Model
+from puna.service.catalog import Catalog
 from puna.service.nodes import Nodes
 from puna.service.old_pins import OldPins
-from puna.service.origins import ModelOrigin, folded_name
+from puna.service.origins import ModelOrigin, Pins, Records, folded_name
 from puna.service.pinning import PinningGenerator
-from puna.service.pins import Pins
-from puna.snapshots.eviction import expiry_interval
-from puna.snapshots.records import Records
+from puna.snapshots.blocks import expiry_interval
 from puna.snapshots.shelf import DiskStore, StoredBlock, weights_prefix
 from puna.store.manifests import WEIGHTS, StoredModel
 from puna.store.models import Store
-from puna.types import Progress
 
 log = logging.getLogger(__name__)
 

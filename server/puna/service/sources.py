@@ -7,14 +7,13 @@ from pathlib import Path
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
 from puna.service.attachments import adapters_of, find_adapter_fault
+from puna.store.adapters import is_projector
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.dialects.families import OllamaLayout, find_ollama_layout
-from puna.store.ggml_types import TENSOR_TYPES
-from puna.store.gguf_header import USUAL_ALIGNMENT, Header, read_header
+from puna.store.gguf_header import TENSOR_TYPES, USUAL_ALIGNMENT, Header, read_header
 from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.models import Store
 from puna.store.names import ModelName
-from puna.store.projectors import is_projector
 from puna.store.splits import as_one, read_parts, read_stored_parts, read_whole_header
 from puna.worker.create_messages import GgufParts, UploadedCheckpoint
 

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from puna.options import Options
-from puna.service.catalog import Model
+from puna.service.attachments import Model
 from puna.store.gguf_header import Header
 
 _LONGEST_CONTEXT = 2**31 - 1

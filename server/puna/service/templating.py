@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from puna.chat import choice, inspection
-from puna.chat.choice import TemplateChoices
+from puna.chat import choice, turns
+from puna.chat.choice import CHATML_END, Template, TemplateChoices, TemplateTraits
 from puna.chat.limits import OverrunError, RunawayError
 from puna.chat.rendering import ConversationEdit, Markers, Rendered
-from puna.chat.replies.formats import ReplyFormat
+from puna.chat.replies.known import ReplyFormat
 from puna.chat.replies.learning import learn_format
-from puna.chat.templates import CHATML_END, Template, TemplateTraits
 from puna.chat.turns import learn_guard
 from puna.errors import TemplateError
-from puna.service.catalog import Model
-from puna.types import Conversation, SpecialTokens
+from puna.messages.conversation import Conversation, SpecialTokens
+from puna.service.attachments import Model
 from puna.worker import sandbox_jobs
 from puna.worker.sandbox import SandboxClient
 
@@ -56,7 +55,7 @@ class Templating:
     async def inspect(self, template: Template) -> TemplateTraits:
         async def work() -> TemplateTraits:
             try:
-                return await self._sample(template, inspection.inspect)
+                return await self._sample(template, turns.inspect)
             except TemplateError as error:
                 return TemplateTraits(
                     fault=str(error), is_provisional=isinstance(error, OverrunError)
@@ -95,7 +94,7 @@ class Templating:
             if traits.is_provisional:
                 raise OverrunError(traits.fault)
             if not traits.fault:
-                find = partial(inspection.find_end_of_turn, special=special)
+                find = partial(turns.find_end_of_turn, special=special)
                 closer = await self._sample(template, find)
             if able := traits.capabilities & {"tools", "thinking"}:
                 learn = partial(

@@ -17,9 +17,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from puna.disk.drafts import remove_abandoned_files
+from puna.disk.drafts import remove_abandoned_files, writing_in
 from puna.disk.scratch import large_scratch_in
-from puna.disk.space import writing_in
 from puna.errors import PunaError
 from puna.store.splits import first_part_in, parts_of
 from puna.worker.child import Child
@@ -127,7 +126,7 @@ def _failure(name: str, error: PunaError | OSError) -> PunaError:
 
 
 async def _run_child(name: str, source: Path, destination: Path) -> None:
-    child = Child("puna.service.translate_main", f"the translation of {name}")
+    child = Child("puna.store.dialects.writing", f"the translation of {name}")
     try:
         await child.call((source, destination))
     finally:

@@ -8,15 +8,17 @@ from itertools import takewhile
 from typing import Literal
 
 from puna.errors import BadRequestError, PromptTooLongError
+from puna.importing.progress import Progress
+from puna.messages.conversation import Conversation, Message
 from puna.options import merge_options
-from puna.service.catalog import Model
+from puna.service.attachments import Model
 from puna.service.prompts import PromptBuilder, resolve_chat_input
 from puna.service.requests import GenerateRequest
 from puna.service.templating import Templating
 from puna.snapshots.blocks import digest
 from puna.snapshots.shelf import VARIANT
-from puna.store.modelfile.contents import with_plain_newlines
-from puna.types import Conversation, Delta, Generation, Message, Progress
+from puna.store.modelfile.reader import with_plain_newlines
+from puna.types import Delta, Generation
 from puna.worker.handle import WorkerClient
 
 Role = Literal["system", "user", "raw"]

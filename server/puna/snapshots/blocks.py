@@ -1,4 +1,4 @@
-"""The unit in which prompts are saved, and its file.
+"""The unit in which prompts are saved, its file, and the order in which blocks are evicted.
 
 A sequence is cut into blocks of `BLOCK_TOKENS`, each named after its tokens, its owner and the
 block before it. So a shared prefix is stored once, and a growing chat writes only what is new.
@@ -8,11 +8,14 @@ parts of its `BlockData`. Numbers are little-endian.
 """
 
 import hashlib
+import heapq
 import math
 import os
 import struct
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 import xxhash
 
@@ -26,6 +29,9 @@ _MAGIC = b"PUNAKV2\n"
 _CHECKSUM_BYTES = 16
 _FIELDS = struct.Struct(f"<16s16s{BLOCK_TOKENS // 8}sIIIfQQHH")
 _LONGEST_MODEL_NAME = 1024
+
+# Eviction goes on to this share of the limit, so that it does not run again for the next block.
+LOW_WATER = 0.95
 
 
 class DamagedError(Exception):
@@ -164,3 +170,49 @@ def _checksum(parts: tuple[bytes | bytearray, ...]) -> bytes:
     for part in parts:
         checksum.update(part)
     return checksum.digest()
+
+
+class Held(Protocol):
+    @property
+    def block(self) -> Block: ...
+    @property
+    def used_at(self) -> float: ...
+    @property
+    def is_pinned(self) -> bool: ...
+
+
+Item = TypeVar("Item", bound=Held)
+
+
+def eviction_order(items: Iterable[Item], kept: set[str], now: float) -> Iterator[Item]:
+    """By the time that a byte saves, over the time since its last use.
+
+    A block comes only after all that build on it, so those before a `kept` one never come.
+    """
+    by_name = {item.block.name: item for item in items}
+    children = Counter(item.block.parent for item in by_name.values())
+    leaves: list[tuple[float, str]] = []
+
+    def offer(name: str) -> None:
+        if name in by_name and not children[name] and name not in kept:
+            block, age = by_name[name].block, max(now - by_name[name].used_at, 1e-3)
+            heapq.heappush(leaves, (block.seconds / block.size / age, name))
+
+    for name in by_name:
+        offer(name)
+    while leaves:
+        item = by_name[heapq.heappop(leaves)[1]]
+        yield item
+        children[item.block.parent] -= 1
+        offer(item.block.parent)
+
+
+def expired(items: Collection[Item], cutoff: float) -> list[Item]:
+    """The blocks that lead neither to a pin nor to a block that was used since `cutoff`."""
+    kept = {item.block.name for item in items if item.is_pinned or item.used_at >= cutoff}
+    return list(eviction_order(items, kept, cutoff))
+
+
+def expiry_interval(expiry: float) -> float:
+    """The seconds between two searches for expired blocks."""
+    return min(max(expiry / 4, 0.5), 300)

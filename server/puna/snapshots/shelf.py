@@ -17,15 +17,17 @@ from pathlib import Path
 from puna.disk.drafts import locked_file, remove_if_abandoned
 from puna.errors import PunaError
 from puna.snapshots.blocks import (
+    LOW_WATER,
     Block,
     BlockData,
     DamagedError,
     digest,
+    eviction_order,
+    expired,
     read_block,
     read_contents,
     write_block,
 )
-from puna.snapshots.eviction import LOW_WATER, eviction_order, expired
 
 # This label keeps nothing. It marks a second spelling of a warmed text, which is listed only once.
 VARIANT = "variant"

@@ -1,10 +1,19 @@
-"""Whether a GGUF LoRA fits a model. On some that do not, llama.cpp would abort its worker."""
+"""What a header shows to be wrong: faults that a change of metadata mends, projectors that Puna
+cannot run, and LoRA adapters on which llama.cpp would abort.
+"""
 
 import math
+from dataclasses import dataclass
 
 from puna.errors import ModelFileError
 from puna.store.dialects.families import find_ollama_layout
-from puna.store.gguf_header import Header, Tensor
+from puna.store.gguf_header import Header, HeaderContents, Tensor
+
+_LLAMA3_END_OF_TEXT, _LLAMA3_END_OF_TURN = 128001, 128009
+
+# The tokens around an image depend on the images before it, and Puna lays out each one alone.
+_NUMBERING = ("hunyuanvl", "minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")
+_ALIGNING = ("deepseek4v",)  # and these depend on its place in the prompt
 
 _HALVES = (".lora_a", ".lora_b")
 _TYPES = ("F32", "F16", "BF16", "Q8_0")
@@ -12,6 +21,54 @@ _ALPHA = "adapter.lora.alpha"
 _FLOAT32_ENTRY = 8  # bytes, with its type
 
 Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    key: str
+    value: int | str
+    warning: str
+
+
+def find_repairs(header: Header) -> list[Repair]:
+    """Early Llama 3 files split text wrongly, and do not know the token that ends a turn."""
+    if header.architecture != "llama":
+        return []
+    token = header.items("tokenizer.ggml.tokens", _LLAMA3_END_OF_TURN, _LLAMA3_END_OF_TURN + 1)
+    if token != ["<|eot_id|>"]:
+        return []
+    repairs = []
+    is_bpe = header.text("tokenizer.ggml.model") == "gpt2"
+    if is_bpe and header.text("tokenizer.ggml.pre") in ("", "default"):
+        warning = "This Llama 3 GGUF names no pre-tokenizer; Puna repaired it to llama-bpe."
+        repairs.append(Repair("tokenizer.ggml.pre", "llama-bpe", warning))
+    key = "tokenizer.ggml.eos_token_id"
+    if header.integer(key, _LLAMA3_END_OF_TEXT) == _LLAMA3_END_OF_TEXT:
+        warning = (
+            "This Llama 3 GGUF does not end turns with its EOS; Puna repaired it to <|eot_id|>."
+        )
+        repairs.append(Repair(key, _LLAMA3_END_OF_TURN, warning))
+    return repairs
+
+
+def is_projector(header: HeaderContents) -> bool:
+    return header.architecture == "clip" or header.text("general.type") in ("mmproj", "projector")
+
+
+def why_no_vision(projector: HeaderContents) -> str:
+    """Why a model with this projector cannot take images, or nothing if it can."""
+    if not any(key.startswith("clip.vision.") for key in projector.metadata):
+        return "its projector has no vision encoder"
+    kind = _kind(projector)
+    return f"Puna cannot run projectors of the type {kind}" if kind in _ALIGNING else ""
+
+
+def takes_one_image(projector: HeaderContents) -> bool:
+    return _kind(projector) in _NUMBERING
+
+
+def _kind(projector: HeaderContents) -> str:
+    return projector.text("clip.projector_type") or projector.text("clip.vision.projector_type")
 
 
 def check_adapter(adapter: Header, model: Header) -> None:

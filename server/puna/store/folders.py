@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from puna.errors import ModelFileError
-from puna.store.descriptions import describe_weights
-from puna.store.manifests import Recipe, StoredModel
+from puna.store.manifests import Recipe, StoredModel, describe_weights
 from puna.store.names import DEFAULT_TAG, ModelName
 from puna.store.splits import parts_of, read_whole_header, stem_of
 from puna.store.stamps import Stamp, digest_in_place

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from puna.disk.digests import digest_of
+from puna.disk.drafts import digest_of
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.manifests import (
     KEPT,

@@ -3,16 +3,19 @@
 import json
 import os
 import platform
+from base64 import b64decode, b64encode
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from puna.errors import BadRequestError, PunaError
+from puna.messages.conversation import Message, ToolCall
 from puna.store.blobs import Blobs, parse_digest
-from puna.store.messages import message_from_json, message_to_json
+from puna.store.gguf_header import Header
 from puna.store.names import ModelName
 from puna.store.stamps import Stamp
-from puna.types import Message
+
+_TEXTS = ("thinking", "tool_name", "tool_call_id")
 
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 LIST_TYPE = "application/vnd.ollama.manifest.list.v2+json"
@@ -38,6 +41,42 @@ UNREADABLE = (
     OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError,
     PunaError,
 )  # fmt: skip
+
+
+def message_to_json(message: Message) -> dict[str, Any]:
+    optional = {key: getattr(message, key) for key in _TEXTS} | {
+        "images": [b64encode(image).decode() for image in message.images],
+        "tool_calls": [
+            ({"id": call.id} if call.id else {})
+            | {"function": {"index": call.index, "name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ],
+    }
+    entry = {"role": message.role, "content": message.content}
+    return entry | {key: value for key, value in optional.items() if value}
+
+
+def message_from_json(entry: dict[str, Any]) -> Message:
+    thinking, tool_name, tool_call_id = (str(entry.get(key) or "") for key in _TEXTS)
+    return Message(
+        entry["role"].lower(),
+        entry.get("content") or "",
+        thinking,
+        tuple(map(_call, entry.get("tool_calls") or ())),
+        tool_name,
+        tool_call_id,
+        tuple(map(b64decode, entry.get("images") or ())),
+    )
+
+
+def _call(entry: dict[str, Any]) -> ToolCall:
+    function = entry["function"]
+    return ToolCall(
+        str(function.get("name") or ""),
+        dict(function.get("arguments") or {}),
+        str(entry.get("id") or ""),
+        int(function.get("index") or 0),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,3 +240,20 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
 
 def compact_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def describe_weights(header: Header) -> dict[str, Any]:
+    return {
+        "model_format": "gguf",
+        "model_family": header.architecture,
+        "model_families": [header.architecture],
+        "model_type": _rounded_count(header.parameter_count),
+        "file_type": header.file_type,
+    }
+
+
+def _rounded_count(count: int) -> str:
+    for unit, size, digits in (("B", 10**9, 1), ("M", 10**6, 2), ("K", 10**3, 0)):
+        if count >= size:
+            return f"{count / size:.{digits if count % size else 0}f}{unit}"
+    return str(count)

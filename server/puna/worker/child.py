@@ -1,7 +1,10 @@
-"""The front's end of a child process."""
+"""The front's end of a child process: it starts it, relays its log, and has the kernel end it with
+the front.
+"""
 
 import asyncio
 import contextlib
+import fcntl
 import logging
 import math
 import os
@@ -11,17 +14,28 @@ import socket
 import sys
 from collections import deque
 from collections.abc import Mapping
+from typing import Any
 
 import psutil
 
 from puna.tracing import Trace
 from puna.worker.channel import LENGTH, frame
-from puna.worker.child_log import ChildLog
-from puna.worker.effort import ProcessActivity
-from puna.worker.lifeline import Lifeline
 from puna.worker.link import ANSWERS_PER_TURN, Link
+from puna.worker.watchdog import ProcessActivity
+
+# The manual tells users to filter on this name.
+relayed_log = logging.getLogger("puna.worker.child_log")
 
 log = logging.getLogger(__name__)
+
+_SET_SIGNAL: int | None = getattr(fcntl, "F_SETSIG", None)  # Linux has it
+
+_TRACEBACK_OPENING = "Traceback (most recent call last):"
+_TRACEBACK_LINKS = (
+    "During handling of the above exception",
+    "The above exception was the direct cause",
+)
+_MOST_TRACEBACK_LINES = 200
 
 _LOG_TAIL_LINES = 8
 _FROZEN_SECONDS = 3
@@ -29,6 +43,56 @@ _HINTS: dict[int, str] = {
     signal.SIGKILL: ", perhaps for lack of memory",
     signal.SIGILL: ", perhaps as llama.cpp was built for a newer processor",
 }
+
+
+# Has the kernel end a child with the front, however the front ends. A child exits by itself when
+# its socket closes, but one that is stopped or hung cannot notice.
+class Lifeline:
+    """A pipe that nobody writes to. Its only event is that the front's end closes.
+
+    Unlike PR_SET_PDEATHSIG, it holds before the child has run any code, and is tied to no thread.
+    """
+
+    def __init__(self) -> None:
+        self.childs_end, self._own_end = os.pipe()
+
+    @property
+    def spawn_options(self) -> dict[str, Any]:
+        """Either keeps Ctrl-C for the front, which ends its children in order."""
+        if _SET_SIGNAL:
+            return {"start_new_session": True}
+        # A stopped process is hung up on when its group loses its last parent in the session.
+        return {"preexec_fn": os.setpgrp}
+
+    def attach(self, pid: int) -> None:
+        if _SET_SIGNAL:
+            fcntl.fcntl(self.childs_end, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(self.childs_end, _SET_SIGNAL, signal.SIGKILL)
+            fcntl.fcntl(self.childs_end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        os.close(self.childs_end)
+        os.close(self._own_end)
+
+
+class ChildLog:
+    """Each line is a record, but a traceback is one error."""
+
+    def __init__(self) -> None:
+        self._traceback: list[str] = []
+
+    def write(self, label: str, line: str, trace: Trace | None) -> None:
+        if line == _TRACEBACK_OPENING or self._traceback:
+            self._traceback.append(line)
+            # Its frames are indented, and the exception that follows them is not.
+            if (
+                not (line == _TRACEBACK_OPENING or line[0].isspace())
+                or len(self._traceback) > _MOST_TRACEBACK_LINES
+            ):
+                lines, self._traceback = self._traceback, []
+                relayed_log.error("%s: %s", label, line, extra={"trace": trace, "traceback": lines})
+        elif not line.startswith(_TRACEBACK_LINKS):
+            relayed_log.info("%s: %s", label, line.strip(), extra={"trace": trace})
 
 
 class Child(Link, asyncio.Protocol):

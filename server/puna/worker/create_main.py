@@ -1,20 +1,20 @@
-"""The process that converts, quantises or joins the weights of one new model."""
+"""The process that converts, quantises or joins the weights of one new model, from uploads or from
+the Hub.
+"""
 
 import os
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from pathlib import Path, PurePosixPath
 
-from puna.disk.digests import digest_of_file
-from puna.disk.space import require_free_space, writing_in
+from puna.disk.drafts import digest_of_file, relative_path, require_free_space, writing_in
 from puna.errors import ModelFileError
-from puna.importing.convert import convert_checkpoint, convert_upload
-from puna.importing.description import read_metadata
-from puna.importing.file_types import FileType, quantization_named
-from puna.importing.hub import file_type_of_pull, next_small_files
-from puna.importing.progress import ProgressCallback, throttled
-from puna.importing.rewrite import link_parts, rewrite_gguf
-from puna.importing.safetensors import shard_names
-from puna.importing.uploads import link_checkpoint
-from puna.types import Progress
+from puna.importing.config import CONFIG_FILE, read_config
+from puna.importing.convert import convert_checkpoint, convert_upload, link_parts, rewrite_gguf
+from puna.importing.description import METADATA_FILES, read_metadata
+from puna.importing.encoders import EncoderConfig
+from puna.importing.file_types import FILE_TYPES, FileType, file_type_for, quantization_named
+from puna.importing.progress import Progress, ProgressCallback, throttled
+from puna.importing.safetensors import INDEX_FILE, SHARD_NAME, WAY_OUT, has_weights, shard_names
 from puna.worker.channel import Parent
 from puna.worker.create_messages import (
     GgufParts,
@@ -25,7 +25,86 @@ from puna.worker.create_messages import (
     UploadedCheckpoint,
 )
 
+_KNOWN_NAMES = {name.lower(): name for name in (*METADATA_FILES, INDEX_FILE)}
+
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".onnx", ".h5", ".msgpack", ".npz"}
+_MODELOPT_FILE = "hf_quant_config.json"  # its quantised checkpoints say nothing in config.json
+_NAMES_SHOWN = 5
+
 _NICENESS = 10  # replies that are being generated come first
+
+
+def link_checkpoint(files: Mapping[str, Path], folder: Path) -> None:
+    """Links those of `files` that a conversion reads, by their paths from the weights' folder."""
+    paths = {relative_path(key): blob for key, blob in files.items()}
+    shards = [path for path in paths if path.suffix.lower() == ".safetensors"]
+    root = min(shards, key=lambda path: (len(path.parts), path)).parent
+    folder.mkdir()
+    for path, blob in paths.items():
+        if path.is_relative_to(root) and (name := _name_in_folder(path.relative_to(root))):
+            try:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).symlink_to(blob.absolute())
+            except FileExistsError:
+                raise ModelFileError(f"two files are named {name}") from None
+
+
+def _name_in_folder(path: PurePosixPath) -> str | None:
+    if path.suffix.lower() != ".safetensors" or len(path.parts) > 1:
+        return _KNOWN_NAMES.get(path.as_posix().lower())
+    if not SHARD_NAME.fullmatch(path.name):
+        raise ModelFileError(
+            f"{path.name[:200]!r} must be named with at most 200 letters, digits and . _ + -"
+        )
+    return path.name
+
+
+def next_small_files(repo: str, tag: str, names: Collection[str], folder: Path) -> list[str]:
+    """Smallest first: each step can refuse the model before the next is paid for.
+
+    Empty once the folder has all but the weights.
+    """
+
+    def lacking(*wanted: str) -> list[str]:
+        return [name for name in wanted if name in names and not (folder / name).exists()]
+
+    file_type_for(tag)
+    _require_plain_safetensors(repo, sorted(names))
+    if config := lacking(CONFIG_FILE):
+        return config
+    read_config(folder)
+    return lacking(*METADATA_FILES, INDEX_FILE)
+
+
+def file_type_of_pull(tag: str, folder: Path) -> FileType:
+    if isinstance(read_config(folder), EncoderConfig) and tag.lower() == "latest":
+        return FILE_TYPES["F16"]  # they are small, and at Q8_0 some vectors drift
+    return file_type_for(tag)
+
+
+def _require_plain_safetensors(repo: str, names: list[str]) -> None:
+    if _MODELOPT_FILE in names:
+        raise ModelFileError(
+            f"{repo} is already quantised: use the unquantised original, or {WAY_OUT}"
+        )
+    ggufs = [name for name in names if name.lower().endswith(".gguf")]
+    if has_weights(names) and (CONFIG_FILE in names or not ggufs):
+        return
+    if ggufs:
+        raise ModelFileError(
+            f"{repo} holds GGUF files ({_some_of(ggufs)}), and none can be pulled "
+            "under this tag: download one and add it with `puna create`"
+        )
+    weights = [name for name in names if PurePosixPath(name).suffix in _WEIGHT_SUFFIXES]
+    raise ModelFileError(
+        f"{repo} has no model.safetensors; it holds {_some_of(weights or names)}: "
+        f"pull a copy of the whole model in safetensors, or {WAY_OUT}"
+    )
+
+
+def _some_of(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN]) or "no files"
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown
 
 
 def make_weights(request: MakeWeights, report: ProgressCallback) -> MadeWeights:

@@ -1,4 +1,4 @@
-"""What the front asks of `create_main`, and what it hears back."""
+"""What the front asks of the converter's process, and what it hears back."""
 
 from dataclasses import dataclass
 from pathlib import Path

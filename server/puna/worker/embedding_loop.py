@@ -1,4 +1,5 @@
-"""The loop of a worker whose model embeds or ranks: read a few texts, compute a batch, answer.
+"""The loop of a worker whose model embeds or ranks: tokenise a few texts, compute a batch,
+answer.
 
 Texts are tokenised here, a slice at a time. On a thread of its own, a large request would hold
 the interpreter's lock against the hundreds of calls that fill each batch.
@@ -13,17 +14,22 @@ from typing import NoReturn
 
 import numpy as np
 
-from puna.engine.embedding.inputs import PairInputs, TextInputs
-from puna.engine.embedding.packing import LONG_SEQUENCE, InputChunk, Packer
-from puna.errors import PunaError
+from puna.engine.embedding.inputs import (
+    LONG_SEQUENCE,
+    EmbedInput,
+    InputChunk,
+    Packer,
+    PairInputs,
+    TextInputs,
+)
+from puna.errors import BadRequestError, PunaError
 from puna.llama.base_context import ComputeError
 from puna.llama.embedding_context import VectorRows
 from puna.llama.model import LlamaModel
 from puna.sizes import Footprint
 from puna.types import KvDemand, SlotState
 from puna.worker.channel import Answer, Cancel, Parent, as_puna_error
-from puna.worker.embedding_job import EmbeddingJob
-from puna.worker.embedding_messages import Embed
+from puna.worker.embedding_messages import Embed, Embedded, Vectors
 from puna.worker.loading import open_embedding_context
 from puna.worker.messages import (
     ClearCache,
@@ -35,10 +41,70 @@ from puna.worker.messages import (
     Retire,
 )
 
+_MESSAGE_BYTES = 2**16  # each wakes the front, which takes a core from the compute threads
+
 # An encoder's tokens attend across the whole batch, padded to a multiple of this, so on a CPU
 # a larger one is slower.
 _CPU_BATCH_TOKENS = 256
 _READING_SECONDS = 0.02  # between two batches
+
+
+class EmbeddingJob:
+    def __init__(self, request: Embed, texts: TextInputs, pairs: PairInputs) -> None:
+        self.request = request
+        self.inputs: list[EmbedInput] = []
+        self.tokens = self.computed_tokens = 0
+        if request.query is None:
+            self._unread = texts.read(request.inputs, request.most_tokens, request.input_name)
+        else:
+            self._unread = pairs.read(request.query, map(str, request.inputs), request.most_tokens)
+        self._answered = 0
+        self._unsent: list[tuple[int, bytes]] = []
+
+    @property
+    def is_read(self) -> bool:
+        return len(self.inputs) == len(self.request.inputs)
+
+    @property
+    def is_done(self) -> bool:
+        return self._answered == len(self.request.inputs)
+
+    def name_of(self, each: EmbedInput) -> str:
+        name = self.request.input_name.format(each.index)
+        return name if self.request.query is None else f"{name} with the query"
+
+    def read_one(self) -> None:
+        each = next(self._unread)
+        if each.is_cut and not self.request.truncate:
+            # With Ollama's words, which some clients look for.
+            raise BadRequestError(
+                f"{self.name_of(each)}: the input length exceeds the context length "
+                f"of {self.request.most_tokens} tokens, and truncate is false"
+            )
+        self.inputs.append(each)
+        self.tokens += len(each.tokens)
+
+    def record(self, piece: InputChunk, row: VectorRows) -> Vectors | None:
+        """Gives the vectors so far, when there are enough for a message or no more will come."""
+        self.computed_tokens += piece.end - piece.start
+        if not piece.is_last:
+            return None
+        vector = self._finished(row)
+        self._unsent.append((piece.input.index, vector))
+        self._answered += 1
+        if not self.is_done and len(self._unsent) * len(vector) < _MESSAGE_BYTES:
+            return None
+        vectors, self._unsent = Vectors(self._unsent), []
+        return vectors
+
+    def summary(self) -> Embedded:
+        return Embedded(self.tokens, [each.index for each in self.inputs if each.is_cut])
+
+    def _finished(self, row: VectorRows) -> bytes:
+        vector = row[: self.request.dimensions].astype(np.float64)  # whose squares cannot overflow
+        if self.request.normalise:
+            vector /= np.linalg.norm(vector) or 1
+        return vector.astype("<f4").tobytes()
 
 
 class EmbedRunner:

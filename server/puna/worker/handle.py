@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from puna.errors import PunaError
+from puna.messages.conversation import PromptText
 from puna.metrics import count_token_use
 from puna.sizes import Footprint, Gpu
 from puna.types import (
@@ -15,7 +16,6 @@ from puna.types import (
     Grammar,
     ImageLayout,
     KvDemand,
-    PromptText,
     Shift,
     SlotState,
     TokenCounts,

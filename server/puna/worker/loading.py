@@ -6,8 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from puna.engine.cache.disk import DiskTier, report
-from puna.engine.cache.snapshots import Snapshots
+from puna.engine.cache.snapshots import DiskTier, Snapshots, report
 from puna.errors import BadRequestError, PunaError
 from puna.llama.context import Context
 from puna.llama.devices import list_gpus, measure_gpu

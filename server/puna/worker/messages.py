@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from puna.messages.conversation import PromptText, SpecialTokens
 from puna.sizes import Footprint, Gpu, Split
-from puna.types import Adapter, PromptText, SpecialTokens
+from puna.types import Adapter
 from puna.worker.embedding_messages import EmbeddingSetup
 
 

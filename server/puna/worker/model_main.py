@@ -13,18 +13,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from puna.engine.images import PlacedTile
+from puna.engine.encoder import PlacedTile
 from puna.engine.loop import Engine
-from puna.engine.outputs import Events
-from puna.engine.reply import Sequence
+from puna.engine.reply import Events, Sequence
 from puna.errors import PunaError
+from puna.llama.base_context import has_beaten
 from puna.llama.measuring import footprint
-from puna.llama.pulse import has_beaten
+from puna.scores import ScoringRequest
 from puna.sizes import Footprint
 from puna.types import ContextFull, Delta, Generation, KvDemand, Shift
 from puna.worker.channel import Cancel, Parent, as_puna_error, print_fault
 from puna.worker.embedding_loop import EmbedRunner
-from puna.worker.grammars import Grammars
 from puna.worker.loading import (
     measure_gpus,
     open_context,
@@ -46,9 +45,7 @@ from puna.worker.messages import (
     Retire,
 )
 from puna.worker.scoring import Host, ScoreRunner
-from puna.worker.scoring_messages import ScoringRequest
-from puna.worker.texts import Preprocessor, TextRequest
-from puna.worker.vision import VisionEncoder
+from puna.worker.texts import Grammars, Preprocessor, TextRequest, VisionEncoder
 
 MemoryRequest = KvGrant | MeasureGpus | LimitSnapshots | CountCells
 EngineRequest = Generation | Shift | Cancel | ListSlots | Keep | ClearCache | Ping | Retire

@@ -6,10 +6,10 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from puna.chat import rendering
+from puna.chat.choice import Template
 from puna.chat.limits import LEAST_SECONDS, OverrunError, RenderLimits
 from puna.chat.rendering import ConversationEdit, Markers, Rendered
-from puna.chat.templates import Template
-from puna.types import Conversation
+from puna.messages.conversation import Conversation
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,7 @@ import resource
 from collections.abc import Callable
 from functools import partial
 
-import puna.chat.inspection
-import puna.chat.replies.described
+import puna.chat.placing
 import puna.chat.replies.learning
 import puna.chat.turns
 import puna.worker.sandbox_jobs  # noqa: F401  # so that no request's time goes to imports

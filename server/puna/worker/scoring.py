@@ -12,22 +12,22 @@ from puna.llama.context import Context
 from puna.llama.log import Buffer
 from puna.llama.measuring import footprint
 from puna.llama.scorer import Scorer
-from puna.llama.vocabulary import Vocabulary
-from puna.llama.windows import windows_of_tokens
-from puna.scores import SCORING_CELLS, ScoringTask
-from puna.types import KvDemand
-from puna.worker.channel import Parent
-from puna.worker.loading import open_context
-from puna.worker.messages import EngineSetup
-from puna.worker.scoring_messages import (
+from puna.llama.vocabulary import Vocabulary, windows_of_tokens
+from puna.scores import (
+    SCORING_CELLS,
     EndScoring,
     Interrupt,
     ScoreBatch,
     ScoringRequest,
+    ScoringTask,
     StartScoring,
     WriteTokens,
     Written,
 )
+from puna.types import KvDemand
+from puna.worker.channel import Parent
+from puna.worker.loading import open_context
+from puna.worker.messages import EngineSetup
 
 _BATCH_SIZE = 512  # llama-perplexity's, whatever the engine has
 _NARROWEST = 64  # below this, the CPU's attention is another, slower kernel

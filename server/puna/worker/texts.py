@@ -1,18 +1,36 @@
-"""What a model's worker does to prepare a request, away from its step loop."""
+"""What a model's worker does to prepare a request, away from its step loop: it tokenises, compiles
+grammars and lays out images.
+"""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import assert_never
+from typing import TYPE_CHECKING, assert_never
 
+from puna.engine.encoder import ImagePreprocessor, PlacedTile
+from puna.engine.grammar.matcher import GrammarMatcher
+from puna.errors import BadRequestError, PunaError
+from puna.images import blaming_image
+from puna.llama.log import Buffer
+from puna.llama.model import LlamaModel
 from puna.llama.vocabulary import Vocabulary
-from puna.types import Grammar
+from puna.scores import WriteTokens
+from puna.types import Grammar, ImageLayout, PlacedImage
 from puna.worker.channel import Parent
-from puna.worker.grammars import Grammars
-from puna.worker.messages import Detokenize, EncodePieces, EncodePrompt, LayOutImages, Tokenize
+from puna.worker.messages import (
+    Detokenize,
+    EncodePieces,
+    EncodePrompt,
+    EngineSetup,
+    LayOutImages,
+    ProjectorFile,
+    Tokenize,
+)
 from puna.worker.scoring import write_tokens
-from puna.worker.scoring_messages import WriteTokens
-from puna.worker.vision import VisionEncoder
+
+if TYPE_CHECKING:
+    from puna.engine.grammar.compiler import GrammarCompiler
 
 # Below this length, handing a text to another thread costs more than tokenising it.
 _QUICK_LENGTH = 2048
@@ -20,6 +38,75 @@ _QUICK_LENGTH = 2048
 TextRequest = (
     EncodePrompt | EncodePieces | LayOutImages | Tokenize | Detokenize | Grammar | WriteTokens
 )
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._compiler: GrammarCompiler | None = None
+        self._starting = threading.Lock()
+
+    def compile(self, grammar: Grammar) -> None:
+        """So that `matcher` will be quick."""
+        self.matcher(grammar)
+
+    def matcher(self, grammar: Grammar) -> GrammarMatcher:
+        from puna.engine.grammar.compiler import GrammarCompiler
+
+        with self._starting:
+            self._compiler = self._compiler or GrammarCompiler(self._vocabulary)
+        return self._compiler.matcher(grammar)
+
+
+class VisionEncoder:
+    """A model whose projector cannot be loaded still reads text."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1)  # one, as a decoded image may take 250 MB
+        self.buffers: list[Buffer] = []
+        self._vision: ImagePreprocessor | None = None
+        self._lack = "the model has no vision projector"
+
+    def open(
+        self, file: ProjectorFile | None, model: LlamaModel, setup: EngineSetup
+    ) -> tuple[str, ...]:
+        """Gives warnings."""
+        if not file:
+            return ()
+        from puna.llama.projector import Projector  # it loads a library of its own
+
+        try:
+            projector = Projector(
+                file.path, model, threads=setup.threads, batch_size=setup.batch_size
+            )
+        except PunaError as error:
+            self._lack = f"the model's projector could not be loaded: {error}"
+            return (f"Images are refused, because {self._lack}",)
+        self._vision, self.buffers = (
+            ImagePreprocessor(projector, setup.batch_size),
+            projector.buffers,
+        )
+        if not projector.token_limit:
+            return ()
+        return (
+            f"Images are scaled down to {projector.token_limit} tokens, as this model needs each "
+            "in one batch. Load it with a larger num_batch for more detail.",
+        )
+
+    def lay_out(self, files: list[bytes]) -> list[ImageLayout]:
+        vision, layouts = self._require_vision(), []
+        for index, data in enumerate(files):
+            with blaming_image(index):
+                layouts.append(vision.lay_out(data))
+        return layouts
+
+    def placed_tiles(self, images: Sequence[PlacedImage]) -> list[PlacedTile]:
+        return self._require_vision().placed_tiles(images) if images else []
+
+    def _require_vision(self) -> ImagePreprocessor:
+        if not self._vision:
+            raise BadRequestError(f"images: {self._lack}")
+        return self._vision
 
 
 class Preprocessor:

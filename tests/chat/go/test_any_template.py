@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from puna.chat.go.template import GoTemplate
 from puna.errors import TemplateError
-from puna.types import Conversation, Message, ToolCall
+from puna.messages.conversation import Conversation, Message, ToolCall
 
 seeded = settings(max_examples=150)
 

@@ -9,7 +9,7 @@ import pytest
 
 from puna.chat.go.template import GoTemplate
 from puna.errors import TemplateError
-from puna.types import Conversation, Message, ToolCall
+from puna.messages.conversation import Conversation, Message, ToolCall
 
 ROLES = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
 TURN = "[{{ .System }}|{{ .Prompt }}|{{ .Response }}]"

@@ -5,10 +5,10 @@ from datetime import date, timedelta
 
 import pytest
 
-from puna.chat.go import faults
+from puna.chat.go import values
 from puna.chat.go.template import GoTemplate
 from puna.errors import TemplateError
-from puna.types import Conversation, Message
+from puna.messages.conversation import Conversation, Message
 
 CHAT = Conversation((Message("system", "S"), Message("user", "U"), Message("assistant", "A")))
 
@@ -172,6 +172,6 @@ def test_a_loop_that_prints_nothing_still_ends():
 
 
 def test_the_deepest_nesting_allowed_renders():
-    depth = faults.MAX_NESTING
+    depth = values.MAX_NESTING
     assert render("{{ if 1 }}" * depth + "a" + "{{ end }}" * depth) == "a"
     assert render("{{ " + "print (" * depth + "1" + ")" * depth + " }}") == "1"

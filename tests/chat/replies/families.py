@@ -2,13 +2,14 @@
 
 from functools import cache
 
-from puna.chat.inspection import find_end_of_turn, inspect
+from puna.chat.choice import Template
 from puna.chat.rendering import Markers, render, render_as_is
 from puna.chat.replies.learning import learn_format
 from puna.chat.replies.schemas import tools_by_name
 from puna.chat.replies.splitter import ExpectedOutput, OutputParser
-from puna.chat.templates import Template
-from puna.types import Conversation, Delta, Message, SpecialTokens
+from puna.chat.turns import find_end_of_turn, inspect
+from puna.messages.conversation import Conversation, Message, SpecialTokens
+from puna.types import Delta
 
 SPECIAL = SpecialTokens("<s>", "</s>", {"<s>": 1, "</s>": 2, "<over>": 3}, {}, frozenset([2]))
 QUESTION = Message("user", "Well?")

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from puna.chat.replies.splitter import OutputParser
-from puna.types import Delta, Logprob, Message, ToolCall
+from puna.messages.conversation import Message, ToolCall
+from puna.types import Delta, Logprob
 from tests.chat.replies.families import (
     ALL_QUOTED,
     HARMONY,

@@ -1,12 +1,18 @@
-"""A reply as content blocks, and the events that build them."""
+"""Anthropic's routes, and a reply as content blocks and the events that build them."""
 
 from collections.abc import Iterator
 
-from puna.api.anthropic.wire import MessagesBody
+from fastapi import Request, Response
+
+from puna.api.anthropic.blocks import CountBody, MessagesBody
+from puna.api.bodies import new_router, offload_if_large, read_body, service_of
+from puna.api.cache_owners import owned_request
 from puna.api.encoding import JsonObject
-from puna.api.events import ReplyEvent, StreamEncoder, arguments_text, new_id
+from puna.api.logprobs import ReplyEvent, arguments_text, new_id, without_reply
+from puna.api.responses import StreamEncoder, json_response
+from puna.messages.conversation import ToolCall
+from puna.service.counting import count_prompt
 from puna.service.requests import Done, Started
-from puna.types import ToolCall
 
 # Clients drop thinking that has no signature from their history. Puna checks none.
 _SIGNATURE = "cHVuYQ=="
@@ -14,6 +20,8 @@ _EMPTY_BLOCKS: dict[str, JsonObject] = {
     "text": {"type": "text", "text": ""},
     "thinking": {"type": "thinking", "thinking": "", "signature": ""},
 }
+
+router = new_router("/v1/messages")
 
 
 class MessageEncoder(StreamEncoder[ReplyEvent]):
@@ -114,3 +122,22 @@ def _usage(prompt: int, cached: int, written: int) -> JsonObject:
         "cache_read_input_tokens": cached,
         "output_tokens": written,
     }
+
+
+@router.post("")
+async def create_message(http: Request) -> Response:
+    body = await read_body(http, MessagesBody)
+    request = await owned_request(
+        http, body, lambda it: it.to_request(num_predict=it.max_tokens or 1, stop=it.stop_sequences)
+    )
+    events = service_of(http).generator.reply(request)
+    if not body.max_tokens:
+        events = without_reply(events)
+    return MessageEncoder(body).respond(events, stream=body.stream)
+
+
+@router.post("/count_tokens")
+async def count_tokens(http: Request) -> Response:
+    body = await read_body(http, CountBody)
+    request = await offload_if_large(http, body.to_request)
+    return json_response({"input_tokens": await count_prompt(request, service_of(http))})

@@ -1,14 +1,38 @@
-"""The fields of Ollama's requests that bind a reply: its format, calls, thinking and cache."""
+"""The request fields that several APIs share: the model's name, options, and what constrains a
+reply.
+"""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from puna.durations import parse_duration
 from puna.errors import BadRequestError
-from puna.service.requests import ToolChoice
+from puna.messages.conversation import Conversation
+from puna.options import PARAMETER_TYPES, Options
+from puna.service.requests import GenerateRequest, ToolChoice
 from puna.types import Grammar
 from puna.validation import Fields, Integer
+
+Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_LEVELS: dict[Effort | None, bool | str | None] = {
+    "": None,
+    "none": False,
+    "minimal": "low",
+    "xhigh": "high",
+}
+
+
+class NamedBody(Fields):
+    model: str = ""
+    name: str = ""
+
+    @model_validator(mode="after")
+    def _either_name(self) -> Self:
+        """The `ollama` command sends both fields, and leaves one of them empty."""
+        self.model = self.model or self.name
+        return self
 
 
 def _schema(value: object) -> object:
@@ -74,3 +98,50 @@ def read_tool_choice(value: object, *, is_parallel: bool) -> ToolChoice:
     raise BadRequestError(
         'tool_choice: must be "auto", "none", "required" or {"function": {"name": ...}}'
     )
+
+
+class CompatBody(ConstraintFields):
+    """Any of Ollama's options may stand beside the dialect's own fields, or in `options`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = ""
+    stream: bool = False
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    shift: bool = True
+
+    def refuse(self, **reasons: str) -> None:
+        """A field that would change the result is refused, never ignored."""
+        for name, reason in reasons.items():
+            if (self.model_extra or {}).get(name) not in (None, False, "", []):
+                raise BadRequestError(f"{name}: {reason}")
+
+    def request_for(
+        self, conversation: Conversation, shape: Grammar | None, **renamed: object
+    ) -> GenerateRequest:
+        """`renamed` has the options for which the dialect has a name of its own."""
+        limits, options = self.over(self.options)
+        extra = self.model_extra or {}
+        beside = {key: value for key, value in extra.items() if key in PARAMETER_TYPES}
+        if beside:
+            Options.read(beside)  # so that a fault is named as the client wrote it
+        inside = {key.lower(): value for key, value in options.items()}
+        given = {key: value for key, value in (beside | renamed).items() if value not in (None, [])}
+        # These clients never see a warning, and they shorten their history when told to.
+        return GenerateRequest(
+            self.model,
+            conversation,
+            inside | given,
+            self.keep_alive,
+            truncate=self.truncation == "auto",
+            shift=self.shift,
+            stream=self.stream,
+            grammar=limits.to_grammar(shape),
+            thinking_budget=limits.most_thinking,
+        )
+
+
+def think_for(effort: Effort | None) -> bool | str | None:
+    return _LEVELS.get(effort, effort)

@@ -1,25 +1,41 @@
-"""A model as /api/tags, /api/ps and /api/show describe it."""
+"""The routes that list, show, create, copy, delete, pull and push models."""
 
+import asyncio
 import logging
 import math
-from typing import Any
+import time
+from typing import Annotated, Any
 
+from fastapi import Request, Response
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from puna.api.bodies import new_router, offload_if_large, read_body, service_of
 from puna.api.encoding import JsonObject
-from puna.api.responses import timestamp, without_empty
+from puna.api.logprobs import progress_lines, timestamp, without_empty
+from puna.api.ollama.constraints import NamedBody
+from puna.api.ollama.wire import CopyBody, OllamaMessage, ShowBody, to_messages
+from puna.api.responses import StreamResponse, json_response, spooled_json_response
 from puna.chat.choice import TemplateChoices
+from puna.durations import LONGEST_SECONDS
 from puna.errors import ModelFileError
-from puna.service.catalog import Model
-from puna.service.pooling import find_pooling
+from puna.limits import MOST_FILES, MOST_MESSAGES
+from puna.service.attachments import Model, find_pooling
+from puna.service.creation import CreateRequest, receive_blob
+from puna.service.deletion import delete_model
+from puna.service.pulling import push_model
 from puna.store.blobs import Blobs
 from puna.store.gguf_header import Array, Header, read_header
-from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel
-from puna.store.messages import message_to_json
-from puna.store.modelfile.contents import Modelfile
+from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel, message_to_json
+from puna.store.modelfile.reader import Modelfile
 from puna.store.modelfile.writer import format_parameters, write_modelfile
+from puna.store.names import ModelName
+from puna.validation import listed
 
 log = logging.getLogger(__name__)
 
 _LEFT_OUT_KEYS = ("general.name", "tokenizer.chat_template")
+
+router = new_router()
 
 
 def describe(model: StoredModel) -> JsonObject:
@@ -141,3 +157,128 @@ def _model_info(header: Header, verbose: bool) -> JsonObject:
         if key not in _LEFT_OUT_KEYS
     }
     return info | {"general.parameter_count": header.parameter_count}
+
+
+@router.api_route("/api/tags", methods=["GET", "HEAD"])
+async def tags(request: Request) -> Response:
+    models = [
+        describe(model) | {"size": model.size, "modified_at": timestamp(model.modified_at)}
+        for model in await asyncio.to_thread(service_of(request).store.list)
+    ]
+    return json_response({"models": models})
+
+
+@router.get("/api/ps")
+async def running(request: Request) -> Response:
+    loaded_models = [
+        each for each in service_of(request).pool.loaded_models if each.worker.is_loaded
+    ]
+    models = [
+        describe(loaded_model.model.stored)
+        | {
+            "size": loaded_model.worker.footprint.total_bytes,
+            "size_vram": loaded_model.worker.footprint.gpu_bytes,
+            "context_length": loaded_model.num_ctx,
+            "expires_at": timestamp(min(loaded_model.expires_at, time.time() + LONGEST_SECONDS)),
+        }
+        for loaded_model in sorted(loaded_models, key=lambda loaded_model: -loaded_model.expires_at)
+    ]
+    return json_response({"models": models})
+
+
+@router.post("/api/show")
+async def show(request: Request) -> Response:
+    body, service = await read_body(request, ShowBody), service_of(request)
+    model = await service.catalog.describe(body.model)
+    choices = await service.templating.choices(model)
+    respond = spooled_json_response if body.verbose else json_response
+    return await asyncio.to_thread(
+        lambda: respond(show_model(model, choices, service.store.blobs, body.verbose))
+    )
+
+
+@router.head("/api/blobs/{digest}")
+async def has_blob(request: Request, digest: str) -> Response:
+    return Response(status_code=200 if service_of(request).store.blobs.has(digest) else 404)
+
+
+@router.post("/api/blobs/{digest}")
+async def add_blob(request: Request, digest: str) -> Response:
+    size = int(request.headers.get("content-length", 0))
+    is_new = await receive_blob(service_of(request).store, digest, request.stream(), size)
+    return Response(status_code=201 if is_new else 200)
+
+
+@router.post("/api/copy")
+async def copy(request: Request) -> Response:
+    body = await read_body(request, CopyBody)
+    names = map(ModelName.parse, (body.source, body.destination))
+    await asyncio.to_thread(service_of(request).store.copy, *names)
+    await service_of(request).retention.review()
+    return Response()
+
+
+@router.delete("/api/delete")
+async def delete(request: Request) -> Response:
+    body, service = await read_body(request, NamedBody), service_of(request)
+    await delete_model(service, body.model)
+    return Response()
+
+
+class CreateBody(NamedBody):
+    base: str = Field("", alias="from")
+    files: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
+    adapters: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
+    template: str = ""
+    system: str = ""
+    license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
+    quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+    stream: bool = True
+
+
+@router.post("/api/create")
+async def create(request: Request) -> Response:
+    body = await read_body(request, CreateBody)
+    messages = await offload_if_large(request, lambda: list(to_messages(body.messages)))
+    creation = CreateRequest(
+        body.model,
+        base=body.base,
+        files=body.files,
+        adapters=body.adapters,
+        quantize=body.quantize.strip(),
+        template=body.template,
+        system=body.system,
+        licenses=body.license,
+        parameters=body.parameters,
+        messages=messages,
+        config={"renderer": body.renderer, "parser": body.parser, "requires": body.requires},
+    )
+    service = service_of(request)
+    progress = service.retention.reviewing_after(service.creator.create(creation))
+    return StreamResponse(progress_lines(progress), stream=body.stream)
+
+
+class TransferBody(NamedBody):
+    insecure: bool = False
+    stream: bool = True
+
+
+@router.post("/api/pull")
+async def pull(request: Request) -> Response:
+    body, service = await read_body(request, TransferBody), service_of(request)
+    progress = service.puller.pull(body.model, insecure=body.insecure)
+    return StreamResponse(
+        progress_lines(service.retention.reviewing_after(progress)), stream=body.stream
+    )
+
+
+@router.post("/api/push")
+async def push(request: Request) -> Response:
+    body, service = await read_body(request, TransferBody), service_of(request)
+    progress = push_model(service.store, service.settings, body.model, insecure=body.insecure)
+    return StreamResponse(progress_lines(progress), stream=body.stream)

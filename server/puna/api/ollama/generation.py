@@ -7,18 +7,18 @@ from dataclasses import asdict, replace
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from puna.api.bodies import read_body, service_of
+from puna.api.bodies import new_router, read_body, service_of
 from puna.api.cache_owners import owned_request
 from puna.api.encoding import JsonObject, LazyList
-from puna.api.images import decode_images
-from puna.api.logprobs import logprob_entry
+from puna.api.logprobs import logprob_entry, merge_deltas, timestamp, without_empty
 from puna.api.ollama.constraints import read_tool_choice, schema_grammar
 from puna.api.ollama.wire import ChatBody, GenerateBody, OllamaBody, to_messages
-from puna.api.responses import Framing, StreamResponse, merge_deltas, timestamp, without_empty
-from puna.api.routing import new_router
+from puna.api.parts import decode_images
+from puna.api.responses import Framing, StreamResponse
 from puna.errors import BadRequestError
+from puna.messages.conversation import Conversation, Message, ToolCall
 from puna.service.requests import Done, GenerateRequest, Started
-from puna.types import Conversation, Delta, Logprob, Message, ToolCall
+from puna.types import Delta, Logprob
 
 router = new_router()
 

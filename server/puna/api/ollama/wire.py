@@ -1,15 +1,15 @@
 """The bodies of Ollama's requests."""
 
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from puna.api.images import decode_images
-from puna.api.ollama.constraints import ConstraintFields, OllamaFormat
+from puna.api.ollama.constraints import ConstraintFields, NamedBody, OllamaFormat
+from puna.api.parts import decode_images
 from puna.durations import parse_duration
 from puna.images import MOST_IMAGES
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
-from puna.types import Message, ThinkLevel, ToolCall
+from puna.messages.conversation import Message, ThinkLevel, ToolCall
 from puna.validation import Fields, Integer
 
 
@@ -17,17 +17,6 @@ def _think(value: object) -> object:
     if not (isinstance(value, bool) or value in get_args(ThinkLevel)):
         raise ValueError('must be true, false, "low", "medium", "high" or "max"')
     return value
-
-
-class NamedBody(Fields):
-    model: str = ""
-    name: str = ""
-
-    @model_validator(mode="after")
-    def _either_name(self) -> Self:
-        """The `ollama` command sends both fields, and leaves one of them empty."""
-        self.model = self.model or self.name
-        return self
 
 
 class OllamaFunction(Fields):

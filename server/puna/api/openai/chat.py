@@ -6,11 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from puna.api.agents import Effort, think_for
 from puna.api.encoding import JsonObject, LazyList
-from puna.api.events import ReplyEvent, arguments_text
-from puna.api.logprobs import logprob_entry
-from puna.api.notices import named, warn_once
+from puna.api.logprobs import ReplyEvent, arguments_text, logprob_entry, merge_deltas, without_empty
+from puna.api.ollama.constraints import Effort, think_for
 from puna.api.openai.choices import ChoicesEncoder, ChoiceState
 from puna.api.openai.wire import (
     Arguments,
@@ -22,13 +20,18 @@ from puna.api.openai.wire import (
     Tools,
     message_of,
 )
-from puna.api.parts import with_tool_names
-from puna.api.responses import merge_deltas, without_empty
-from puna.api.tools import leave_out_built_in_tools, report_strictness
+from puna.api.parts import (
+    leave_out_built_in_tools,
+    named,
+    report_strictness,
+    warn_once,
+    with_tool_names,
+)
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
+from puna.messages.conversation import Conversation, Message, ThinkLevel, ToolCall
 from puna.service.requests import GenerateRequest, Started, ToolChoice
-from puna.types import Conversation, Delta, Message, ThinkLevel, ToolCall
+from puna.types import Delta
 from puna.validation import Fields, Integer, in_lower_case
 
 

@@ -9,23 +9,22 @@ from itertools import chain
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from puna.api.bodies import offload_if_large, read_body, service_of
+from puna.api.bodies import new_router, offload_if_large, read_body, service_of
 from puna.api.cache_owners import cache_owner, owned_request
 from puna.api.encoding import JsonObject
-from puna.api.events import ReplyEvent, without_reply
+from puna.api.logprobs import ReplyEvent, timestamp, without_reply
 from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
+from puna.api.openai.choices import run_concurrently, variations
 from puna.api.openai.completions import CompletionBody, CompletionEncoder, TextOrTokens
-from puna.api.openai.fanning import run_concurrently, variations
 from puna.api.openai.responses.transcript import ResponseEncoder, ThinkingCount
 from puna.api.openai.responses.wire import ResponseBody
-from puna.api.responses import json_response, timestamp
-from puna.api.routing import new_router
+from puna.api.responses import json_response
 from puna.errors import PunaError
 from puna.service import Service
+from puna.service.booking import with_vocabulary
 from puna.service.counting import count_prompt, count_text
 from puna.service.generation import check_token_ids
 from puna.service.requests import Done, GenerateRequest
-from puna.service.vocabularies import with_vocabulary
 from puna.store.manifests import StoredModel
 from puna.store.names import ModelName
 from puna.types import Delta

@@ -4,15 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from puna.api.agents import CompatBody, Effort
-from puna.api.images import decode_image
 from puna.api.json_text import parse_json
-from puna.api.ollama.constraints import schema_grammar
-from puna.api.parts import as_parts, message_from_parts
+from puna.api.ollama.constraints import CompatBody, Effort, schema_grammar
+from puna.api.parts import as_parts, decode_image, message_from_parts
 from puna.errors import BadRequestError
+from puna.messages.conversation import Message
 from puna.options import Amount
 from puna.service.requests import ToolChoice
-from puna.types import Grammar, Message
+from puna.types import Grammar
 from puna.validation import Fields, Integer
 
 Tools = tuple[dict[str, Any], ...]

@@ -3,7 +3,3 @@
 Source passes through `lexer` and `parser` to the tree of `nodes`, which `expressions` and
 `program` compile to closures. `template` runs them on what `data` makes of a conversation.
 """
-
-from puna.chat.go.template import GoTemplate
-
-__all__ = ["GoTemplate"]

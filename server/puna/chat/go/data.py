@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from puna.chat.go.marshal import to_json
 from puna.chat.go.text import without_surrogates
-from puna.chat.go.values import GoType, Map, Slice, Struct, Value
-from puna.types import Message, ToolCall
+from puna.chat.go.values import GoType, Map, Slice, Struct, Value, to_json
+from puna.messages.conversation import Message, ToolCall
 
 _TYPESCRIPT_TYPES = {
     "string": "string",

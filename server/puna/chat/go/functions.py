@@ -5,21 +5,20 @@ from datetime import date, timedelta
 from typing import NamedTuple
 
 from puna.chat.go import text
-from puna.chat.go.faults import GoError
-from puna.chat.go.marshal import to_json
-from puna.chat.go.printing import sprint, sprintf, sprintln
 from puna.chat.go.values import (
     COMPOSITES,
     Byte,
+    GoError,
     Map,
     Slice,
     Struct,
     Value,
     is_integer,
     is_nil,
+    to_json,
     type_name,
 )
-from puna.chat.go.verbs import printable
+from puna.chat.go.verbs import printable, sprint, sprintf, sprintln
 
 
 class Builtin(NamedTuple):

@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from puna.chat.go import literals
-from puna.chat.go.faults import MAX_NESTING, GoError, excerpt
-from puna.chat.go.functions import FUNCTION_NAMES
-from puna.chat.go.lexer import Lexeme, tokenize
-from puna.chat.go.nodes import (
+from puna.chat.go import lexer
+from puna.chat.go.analysis import (
     DOT_SLOT,
     MAIN,
     ROOT_SLOT,
@@ -28,6 +25,9 @@ from puna.chat.go.nodes import (
     Statement,
     TextNode,
 )
+from puna.chat.go.functions import FUNCTION_NAMES
+from puna.chat.go.lexer import Lexeme, tokenize
+from puna.chat.go.values import MAX_NESTING, GoError, excerpt
 
 _NAMED_CONSTANTS = {"true": True, "false": False, "nil": None}
 _KEYWORDS = {
@@ -167,7 +167,7 @@ class _Parser:
         return Include(name, pipeline, keyword.offset)
 
     def _template_name(self) -> str:
-        return literals.string_value(self._expect("string"))
+        return lexer.string_value(self._expect("string"))
 
     def _definition(self, keyword: Lexeme, name: str) -> None:
         outer_scope, self._scope = self._scope, _Scope()
@@ -248,11 +248,11 @@ class _Parser:
             case "variable":
                 return self._scope.find(token)
             case "string":
-                return Constant(literals.string_value(token))
+                return Constant(lexer.string_value(token))
             case "character":
-                return Constant(literals.character_value(token))
+                return Constant(lexer.character_value(token))
             case "number":
-                return Constant(literals.number_value(token))
+                return Constant(lexer.number_value(token))
             case "word" if token.text not in _KEYWORDS:
                 return _named(token)
             case "(":

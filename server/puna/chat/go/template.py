@@ -1,22 +1,106 @@
-"""A compiled template, and the three modes in which Ollama runs one."""
+"""A compiled template, and the three modes in which Ollama runs one. One that knows only .System,
+.Prompt and .Response is run once for each turn.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from puna.chat.go import analysis, data, legacy
-from puna.chat.go.faults import GoError
-from puna.chat.go.nodes import MAIN
+from puna.chat.go import analysis, data
+from puna.chat.go.analysis import (
+    DOT_SLOT,
+    MAIN,
+    Body,
+    Branch,
+    Command,
+    Definition,
+    Operand,
+    Pipeline,
+    ReferenceNode,
+    Statement,
+)
 from puna.chat.go.parser import parse
 from puna.chat.go.program import Execution, Program, compile_program
 from puna.chat.go.text import without_surrogates
-from puna.chat.go.values import Map, Value
+from puna.chat.go.values import GoError, Map, Value
 from puna.chat.limits import RenderLimits
 from puna.errors import TemplateError
-from puna.types import Conversation, Message
+from puna.messages.conversation import Conversation, Message
 
 Pass = tuple[Program, dict[str, Value]]
+
+
+@dataclass(slots=True)
+class LegacyTurn:
+    system: str = ""
+    prompt: str = ""
+    response: str = ""
+
+
+def split_into_turns(messages: Iterable[Message]) -> list[LegacyTurn]:
+    """There is always a last turn, the one that the model is to finish."""
+    turns = [LegacyTurn()]
+    for message in messages:
+        if message.role == "system":
+            if turns[-1].prompt or turns[-1].response:
+                turns.append(LegacyTurn())
+            turns[-1].system = message.content
+        elif message.role == "user":
+            if turns[-1].response:
+                turns.append(LegacyTurn())
+            turns[-1].prompt = message.content
+        elif message.role == "assistant":
+            turns[-1].response = message.content
+    return turns
+
+
+def with_response_appended(definition: Definition) -> Definition:
+    response = Command((ReferenceNode(".", DOT_SLOT, ("Response",), 0),), 0)
+    return replace(definition, body=(*definition.body, Pipeline((response,), (), 0)))
+
+
+def cut_after_response(definition: Definition) -> Definition:
+    """Drop all that follows the first `.Response`. One in a condition does not count."""
+    return replace(definition, body=_Cutter().body(definition.body))
+
+
+class _Cutter:
+    def __init__(self) -> None:
+        self._is_past_response = False
+
+    def body(self, body: Body) -> Body:
+        kept: list[Statement] = []
+        for statement in body:
+            if self._is_past_response:
+                break
+            if isinstance(statement, Branch):
+                parts = self.body(statement.body), self.body(statement.otherwise)
+                kept.append(replace(statement, body=parts[0], otherwise=parts[1]))
+            elif not isinstance(statement, Pipeline):
+                kept.append(statement)
+            elif pipeline := self._pipeline(statement):
+                kept.append(pipeline)
+        return tuple(kept)
+
+    def _pipeline(self, pipeline: Pipeline) -> Pipeline | None:
+        """A pipeline that would lose a whole command is dropped altogether."""
+        commands = []
+        for command in pipeline.commands:
+            operands = tuple(filter(None, map(self._operand, command.operands)))
+            if not operands:
+                return None
+            commands.append(replace(command, operands=operands))
+        return replace(pipeline, commands=tuple(commands))
+
+    def _operand(self, operand: Operand) -> Operand | None:
+        if self._is_past_response:
+            return None
+        if isinstance(operand, Pipeline):
+            return self._pipeline(operand)
+        if isinstance(operand, ReferenceNode) and operand.name == ".":
+            self._is_past_response = "Response" in operand.fields
+        return operand
 
 
 class GoTemplate:
@@ -31,11 +115,11 @@ class GoTemplate:
             definitions = parse(self._source)
             names = {n for d in definitions.values() for n in analysis.mentioned_names(d.body)}
             if not names & {"messages", "response"}:
-                definitions[MAIN] = legacy.with_response_appended(definitions[MAIN])
+                definitions[MAIN] = with_response_appended(definitions[MAIN])
                 names.add("response")
             self._whole = self._up_to_response = compile_program(definitions)
             if "messages" not in names:
-                cut = compile_program({MAIN: legacy.cut_after_response(definitions[MAIN])})
+                cut = compile_program({MAIN: cut_after_response(definitions[MAIN])})
                 self._up_to_response = {**self._whole, **cut}
             supported = {
                 "tools": "tools" in names,
@@ -74,7 +158,7 @@ class GoTemplate:
             }
             yield self._whole, values
         else:
-            turns = legacy.split_into_turns(_join_neighbours(messages))
+            turns = split_into_turns(_join_neighbours(messages))
             for turn in turns:
                 values = {"System": turn.system, "Prompt": turn.prompt, "Response": turn.response}
                 yield self._up_to_response if turn is turns[-1] else self._whole, values

@@ -1,14 +1,65 @@
-"""Go's values. Strings, numbers and booleans are Python's own, and nil is None."""
+"""Go's values and their JSON, within the limits that make a template fail before it exhausts the
+process. Strings, numbers and booleans are Python's own, and nil is None.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from puna.chat.go.faults import GoError
+from puna.chat.go.text import shortest
+
+MAX_NESTING = 100
+MAX_CALL_DEPTH = 100_000
+MAX_FRAME_SLOTS = 20_000_000
+MAX_TEXT_LENGTH = 64 * 1024 * 1024
+MAX_PRINTF_WIDTH = 1_000_000
+
+TOO_MUCH_TEXT = "the template makes more than 64 MB of text"
 
 Value = Any
+
+_ALSO_ESCAPED = re.compile("[<>&\u2028\u2029\ud800-\udfff]")
+
+
+class GoError(Exception):
+    """A fault, at an offset in the source once some caller knows which."""
+
+    def __init__(self, message: str, offset: int | None = None) -> None:
+        super().__init__(message)
+        self.offset = offset
+
+    def locate(self, offset: int) -> None:
+        if self.offset is None:
+            self.offset = offset
+
+    def describe(self, source: str) -> str:
+        if self.offset is None:
+            return str(self)
+        line = source.count("\n", 0, self.offset) + 1
+        column = self.offset - source.rfind("\n", 0, self.offset)
+        return f"line {line}, column {column}: {self}"
+
+
+def join_bounded(separator: str, pieces: Iterable[str]) -> str:
+    """Join as `str.join` does, but give up before the result is too large to hold."""
+    kept = []
+    length = 0
+    for piece in pieces:
+        length += len(piece) + len(separator)
+        if length > MAX_TEXT_LENGTH:
+            raise GoError(TOO_MUCH_TEXT)
+        kept.append(piece)
+    return separator.join(kept)
+
+
+def excerpt(text: str) -> str:
+    """Quote a piece of source for a message."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
 class Byte(int):
@@ -124,3 +175,42 @@ def enumerate_value(value: Value) -> Iterator[tuple[Value, Value]]:
     if value is None:
         return iter(())
     raise GoError(f"range cannot iterate over a value of type {type_name(value)}")
+
+
+def to_json(value: Value) -> str:
+    if isinstance(value, COMPOSITES) and value.type.json_form:
+        value = value.type.json_form(value)
+    if is_nil(value):
+        return "null"
+    match value:
+        case str():
+            return _ALSO_ESCAPED.sub(_json_escape, json.dumps(value, ensure_ascii=False))
+        case float():
+            return _json_float(value)
+        case complex():
+            raise GoError("JSON has no complex numbers")
+        case Slice():
+            return "[" + join_bounded(",", map(to_json, value)) + "]"
+        case Map():
+            return _json_object(value.items())
+        case Struct():
+            return _json_object(
+                (value.fields if value.json_fields is None else value.json_fields).items()
+            )
+    return json.dumps(value)
+
+
+def _json_escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\u{0xFFFD if code >= 0xD800 else code:04x}"
+
+
+def _json_float(value: float) -> str:
+    if not math.isfinite(value):
+        return "null"
+    return shortest(value, plain_exponents=range(-6, 21)).replace("e-0", "e-")
+
+
+def _json_object(members: Iterable[tuple[str, Value]]) -> str:
+    pairs = (f"{to_json(key)}:{to_json(value)}" for key, value in members)
+    return "{" + join_bounded(",", pairs) + "}"

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from puna.chat.replies.formats import CallSyntax, Envelope, KeyValuePairs, ValueForm
+from puna.chat.replies.known import CallSyntax, Envelope, KeyValuePairs, ValueForm
 from puna.chat.replies.patterns import ARGUMENTS, HOLE, ID, INDEX, KEY, NAME, padding
 from puna.chat.replies.schemas import ANNOTATIONS, Schema, ToolSchema
 from puna.chat.replies.splitter import ExpectedOutput

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from puna.chat.choice import Template
 from puna.chat.rendering import Markers
 from puna.chat.replies import known
-from puna.chat.replies.formats import CallSyntax, KeyValuePairs, ReplyFormat, ThinkingTags
-from puna.chat.replies.layouts import ArgumentLayout, learn_layout
+from puna.chat.replies.known import CallSyntax, KeyValuePairs, ReplyFormat, ThinkingTags
+from puna.chat.replies.layouts import MIXED, STRINGS, TOOL, ArgumentLayout, Prober, learn_layout
 from puna.chat.replies.patterns import (
     ARGUMENTS,
     ID,
@@ -22,9 +23,7 @@ from puna.chat.replies.patterns import (
     shared_start,
     through_first_marker,
 )
-from puna.chat.replies.probes import MIXED, STRINGS, TOOL, Prober
-from puna.chat.templates import Template
-from puna.types import SpecialTokens
+from puna.messages.conversation import SpecialTokens
 
 _LONGEST_PATTERN = 512  # what is longer is a template's prose, and no part of a reply
 

@@ -4,9 +4,8 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from puna.chat.replies.calls import CallReader
-from puna.chat.replies.formats import CallSyntax, Envelope, ReplyFormat, ThinkingTags
-from puna.chat.replies.leads import Leads, first_leads, leads_in_text, next_leads
+from puna.chat.replies.calls import CallReader, Leads, first_leads, leads_in_text, next_leads
+from puna.chat.replies.known import CallSyntax, Envelope, ReplyFormat, ThinkingTags
 from puna.chat.replies.patterns import (
     finder,
     is_distinct,
@@ -16,7 +15,8 @@ from puna.chat.replies.patterns import (
 )
 from puna.chat.replies.schemas import ToolSchema
 from puna.chat.replies.tape import Cursor, MismatchError, Parsing
-from puna.types import Delta, Logprob, ToolCall
+from puna.messages.conversation import ToolCall
+from puna.types import Delta, Logprob
 
 _TEMPLATE_ID_LENGTH = 9  # an id of this many letters and digits reaches a template unchanged
 

@@ -1,19 +1,76 @@
-"""The slash commands. Each takes the rest of its line."""
+"""The chat that `puna run` opens on a terminal, with its slash commands and their help."""
 
 import json
 import re
 from collections.abc import Callable
 
+from puna.cli.attachments import named_files
 from puna.cli.flags import read_format, read_think
-from puna.cli.interactive.help import TOPICS
 from puna.cli.interactive.reader import LineEditor
-from puna.cli.models import print_stored
 from puna.cli.session import Session
-from puna.cli.show import summary
+from puna.cli.show import print_stored, summary
 from puna.cli.terminal import printable, tell, warn
 from puna.errors import NotFoundError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options, unknown_options
-from puna.store.modelfile.parameters import READERS
+from puna.store.modelfile.reader import READERS
+
+TOPICS = {
+    "": """\
+Commands:
+  /set            Change a setting of this chat
+  /show           Show something about the model
+  /list [PREFIX]  List the stored models
+  /load MODEL     Switch to a model, or to a saved chat
+  /save MODEL     Save this chat and its settings as a model
+  /clear          Forget the conversation
+  /bye            Leave
+  /? TOPIC        Help on set, parameter, show or shortcuts
+
+A message of several lines goes between \"\"\" and \"\"\".
+For a model that takes them, the path of a .jpg, .png, .webp or .wav file attaches it.
+""",
+    "set": """\
+Commands:
+  /set parameter NAME VALUE     An option; see /? parameter
+  /set system TEXT              The system prompt; \"\"\" for several lines
+  /set format json, noformat    Answer in JSON, or by a JSON Schema given in place of json
+  /set think [LEVEL], nothink   Think first: low, medium, high or max
+  /set verbose, quiet           Timings after each reply
+  /set wordwrap, nowordwrap     Wrap lines between words
+  /set history, nohistory       Keep what is typed in ~/.ollama/history
+""",
+    "parameter": """\
+Any PARAMETER of a Modelfile can be set. The usual ones:
+  /set parameter temperature 0.2   Lower is more predictable
+  /set parameter seed 1            Makes replies repeatable
+  /set parameter top_k 40          Choose among this many tokens
+  /set parameter top_p 0.9         Choose within this much probability
+  /set parameter num_predict 200   The most tokens in a reply
+  /set parameter num_ctx 8192      The most tokens in the whole chat
+  /set parameter stop END "a b"    Texts that end a reply
+""",
+    "show": """\
+Commands:
+  /show info         Architecture, size and capabilities
+  /show license      The licence
+  /show modelfile    The Modelfile
+  /show parameters   The model's parameters, and those set here
+  /show system       The system prompt in use
+  /show template     The template in use
+""",
+    "shortcuts": """\
+Keys:
+  Ctrl-A, Ctrl-E   Go to the start or the end of the line
+  Alt-B, Alt-F     Go back or on by a word
+  Ctrl-U, Ctrl-K   Delete up to the start or the end of the line
+  Ctrl-W           Delete a word
+  Up, Ctrl-R       Recall or search earlier lines
+  Ctrl-G           Write the message in an editor
+  Ctrl-L           Clear the screen
+  Ctrl-C           Stop a reply, or drop what is typed
+  Ctrl-D           Leave
+""",
+}
 
 SlashCommand = Callable[[str], None]
 
@@ -179,3 +236,36 @@ def _help(topic: str) -> None:
 
 def _leave(_: str) -> None:
     raise EOFError
+
+
+def converse(session: Session) -> None:
+    reader = LineEditor()
+    commands = SlashCommands(session, reader)
+    print_stored_messages(session)
+    while True:
+        line = None
+        try:
+            line = reader.line()
+            word, rest = first_word(line)
+            if not line.startswith("/"):
+                _send(session, reader.unquoted(line))
+            elif command := commands.by_name.get(word.lower()):
+                command(rest)
+            elif "\n" in line or (session.takes_files and named_files(line)):
+                _send(session, line)  # pasted code, or a picture's path
+            else:
+                unknown(word)
+        except KeyboardInterrupt:
+            if line is not None:
+                print()
+            elif not reader.typed:
+                print("Use Ctrl + d or /bye to exit.")
+        except EOFError:
+            return
+        except (PunaError, OSError) as error:
+            tell(f"Error: {error}")
+
+
+def _send(session: Session, text: str) -> None:
+    if text.strip():
+        session.chat(text)

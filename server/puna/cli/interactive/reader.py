@@ -1,15 +1,103 @@
-"""Reads what the user types: a line, a paste, or the lines between two triple quotes."""
+"""Reads what the user types, with the history that Ollama keeps, and their own editor on Ctrl-G."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.formatted_text import FormattedText
+from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from puna.cli.interactive.editor import edited
-from puna.cli.interactive.history import SharedHistory
-from puna.cli.terminal import tell
+from puna.cli.terminal import tell, warn
+from puna.config import is_off
 from puna.errors import PunaError
 
+_LINES_KEPT = 100
+
+_VARIABLES = ("OLLAMA_EDITOR", "VISUAL", "EDITOR")
+
 _QUOTES = '"""'
+
+
+class SharedHistory(History):
+    """While `is_saved` is off, the arrow keys still recall a line but no file gets it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._path = Path("~/.ollama/history").expanduser()
+        switch = os.environ.get("OLLAMA_NOHISTORY", "").strip().strip("\"' ")
+        self.is_saved = not switch or is_off(switch)  # As in Ollama, any other text is on.
+        self._unsaved: list[str] = []
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return reversed(self._read())
+        except OSError:
+            return []  # `save` names the fault, once the prompt is off the screen
+
+    def store_string(self, string: str) -> None:
+        if self.is_saved:
+            self._unsaved += _entries(string)
+
+    def save(self) -> None:
+        lines, self._unsaved = self._unsaved, []
+        if not lines:
+            return
+        try:
+            # Read again, as another chat may have added to it.
+            self._write([*self._read(), *lines][-_LINES_KEPT:])
+        except OSError as error:
+            self.is_saved = False
+            warn(f"history is off, as {self._path} cannot be written: {error.strerror}")
+
+    def _read(self) -> list[str]:
+        try:
+            return _entries(self._path.read_text("utf-8", errors="replace"))
+        except FileNotFoundError:
+            return []
+
+    def _write(self, lines: list[str]) -> None:
+        path = self._path.resolve()
+        if path.exists() and not path.is_file():
+            return  # a link to /dev/null is a common way to keep no history
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".history-")  # mode 0600
+        try:
+            with os.fdopen(descriptor, "w", encoding="utf-8", errors="replace") as file:
+                file.writelines(f"{line}\n" for line in lines)
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+def _entries(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def edited(text: str) -> str:
+    command = _command()
+    with tempfile.TemporaryDirectory(prefix="puna-") as folder:
+        path = Path(folder, "message.txt")
+        path.write_text(text, "utf-8", errors="replace")
+        if code := subprocess.run([*command, path], check=False).returncode:
+            raise PunaError(f"the editor {command[0]!r} exited with {code}")
+        return path.read_text("utf-8-sig", errors="replace").rstrip("\n")
+
+
+def _command() -> list[str]:
+    setting = next(filter(None, (os.environ.get(name, "").strip() for name in _VARIABLES)), "vi")
+    try:
+        command = [setting] if shutil.which(setting) else shlex.split(setting)
+    except ValueError:  # a quote that is not closed
+        command = [setting]
+    if not shutil.which(command[0]):
+        raise PunaError(f"the editor {command[0]!r} was not found; name one in OLLAMA_EDITOR")
+    return command
 
 
 class _EditorWanted(Exception):  # noqa: N818 (it is no error)

@@ -3,10 +3,9 @@
 import time
 
 from puna.engine.cache.restorer import Restorer
-from puna.engine.cache.saver import Saver, is_for_disk
+from puna.engine.cache.saver import Saver, checkpoints_for, is_for_disk
 from puna.engine.cache.snapshots import Snapshots
-from puna.engine.cache.turns import checkpoints_for
-from puna.engine.costs import StepCosts
+from puna.engine.drafts import StepCosts
 from puna.engine.job import Job
 from puna.engine.ledger import SlotContents
 from puna.engine.scheduler import Scheduler

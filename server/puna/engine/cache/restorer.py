@@ -5,8 +5,7 @@ from collections import deque
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
-from puna.engine.cache.disk import report
-from puna.engine.cache.snapshots import Snapshots
+from puna.engine.cache.snapshots import Snapshots, report
 from puna.engine.cache.tree import BlockNode, PrefixMatch
 from puna.engine.job import Job
 from puna.engine.scheduler import Scheduler

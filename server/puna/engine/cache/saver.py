@@ -1,4 +1,6 @@
-"""Copies what the slots hold into snapshots, a block at a time, when that costs the least."""
+"""Copies what the slots hold into snapshots, a block at a time, when that costs the least.
+Checkpoints go where a later prompt is likely to resume.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,8 +8,7 @@ from dataclasses import dataclass
 
 from puna.engine.cache.snapshots import Snapshots
 from puna.engine.cache.tree import BlockNode
-from puna.engine.cache.turns import last_message_end, last_message_start, next_token_of
-from puna.engine.costs import StepCosts
+from puna.engine.drafts import StepCosts
 from puna.engine.job import Job
 from puna.engine.ledger import SlotContents
 from puna.llama.context import Context
@@ -23,12 +24,53 @@ from puna.snapshots.blocks import (
 )
 from puna.types import Adapter
 
+SHORTEST_CHECKPOINT = 64  # tokens that it must save, to be worth a copy of the state
+_LONGEST_OPENER = 24  # tokens with which a template starts the reply
+
 # Saving waits for a pause in the requests, but for no longer than the second figure.
 _PAUSE_SECONDS, _PATIENCE_SECONDS = 0.25, 4
 _SHARE_OF_BUSY_TIME = 0.1
 _LONGEST_STALL_SECONDS = 0.1  # of running replies, for a slot that is about to be lost
 _WORTH_SAVING = 32  # new tokens, in a sequence too short for the disk
 _MOST_RETRIES = 3  # or two idle workers could evict each other's blocks for ever
+
+
+def last_message_end(job: Job) -> int:
+    """The end of the last message. The next turn repeats all before it, but often not the rest."""
+    last = job.prompt_length - 1
+    if job.turn_ends and last - job.turn_ends[-1] <= _LONGEST_OPENER and not job.is_lasting:
+        return min(job.turn_ends[-1], last)
+    return last
+
+
+def last_message_start(job: Job) -> int:
+    """The start of the last message, which an edit goes back to. Nothing earlier is needed."""
+    stem = last_message_end(job)
+    return next((end for end in reversed(job.turn_ends) if end < stem), job.cached)
+
+
+def next_token_of(job: Job, position: int) -> int:
+    """A checkpoint before a prompt's last token serves only a match with the whole prompt.
+
+    Otherwise the cached count would confirm a guess that is one token short.
+    """
+    is_open = position in (*job.prompt_ends, job.round_down(position))
+    if is_open or position <= job.public_length or position + 1 not in job.prompt_ends:
+        return ANY_TOKEN
+    return job.tokens[position]
+
+
+def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
+    """For a job that resumes at `position`, and parts from all known sequences at `branch`."""
+    stem = last_message_end(job)
+    wanted = {last_message_start(job): False, stem: job.is_lasting}
+    if job.turn_ends and job.turn_ends[0] < stem:
+        wanted[job.turn_ends[0]] = True  # the system prompt
+    if position + SHORTEST_CHECKPOINT <= branch < stem:
+        wanted[branch] = True
+    least = 1 if job.is_lasting else SHORTEST_CHECKPOINT
+    possible = {job.boundary(end): is_lasting for end, is_lasting in wanted.items()}
+    return {end: is_lasting for end, is_lasting in possible.items() if end >= max(position, least)}
 
 
 @dataclass(slots=True)

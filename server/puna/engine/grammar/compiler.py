@@ -10,13 +10,12 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
-from puna.engine.grammar import UnenforceableError
+from puna.engine.grammar.idioms import UnenforceableError
 from puna.engine.grammar.matcher import GrammarMatcher
-from puna.engine.grammar.one_of import ADVICE
-from puna.engine.grammar.schemas import tightened
+from puna.engine.grammar.schemas import ADVICE, tightened
+from puna.engine.stray_tokens import spell
 from puna.errors import BadRequestError
 from puna.limits import COMPILING_SECONDS, MOST_OPTIONAL_PROPERTIES, check_grammar_length
-from puna.llama.spelling import spell
 from puna.llama.vocabulary import Vocabulary
 from puna.marker_search import MarkerSearch
 from puna.types import Grammar

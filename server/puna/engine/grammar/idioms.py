@@ -1,12 +1,17 @@
-"""Says in llguidance's terms what pydantic, zod and their like say in others."""
+"""Reads a JSON Schema, which may be malformed anywhere, and says in llguidance's terms what
+pydantic, zod and their like say in others.
+"""
 
 import math
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
+from urllib.parse import unquote
 
-from puna.engine.grammar import UnenforceableError
-from puna.engine.grammar.references import BRANCHES, Schema, of_type, resolve, subschemas_of
+Schema = dict[str, Any]
+
+BRANCHES = ("allOf", "anyOf", "oneOf")
 
 # Any other format is an annotation, as JSON Schema makes them all by default.
 _ENFORCED_FORMATS = (
@@ -44,6 +49,46 @@ _ESCAPE_OR_CLASS = re.compile(r"(?s)\\.|\[(\^?(?:\\.|[^\\\]])*+)(\]?)")
 _ESCAPE_OR_OPERATOR = re.compile(r"(?s)\\.|(\[(?!:)|[&~])")
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _IDLE_FOR_NAMES = frozenset({"type", "$ref", "title", "description"})
+
+
+class UnenforceableError(Exception):
+    """Its message begins with the schema's keyword."""
+
+
+def subschemas_of(root: Schema, schema: Any, branches: tuple[str, ...] = BRANCHES) -> list[Schema]:
+    """All the schemas that may describe the same value as this one."""
+    seen: set[int] = set()
+
+    def walk(part: Any) -> Iterator[Schema]:
+        if not isinstance(part, dict) or id(part) in seen:
+            return
+        seen.add(id(part))
+        yield from walk(resolve(root, part.get("$ref")))
+        yield part
+        for key in branches:
+            for branch in of_type(part, key, list):
+                yield from walk(branch)
+
+    return list(walk(schema))
+
+
+def resolve(root: Schema, reference: Any) -> Any:
+    if not (isinstance(reference, str) and (reference + "/").startswith("#/")):
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None  # llguidance names it
+    return target
+
+
+def of_type(schema: Schema, key: str, kind: type) -> Any:
+    """The keyword's value, or an empty one if it is absent or malformed."""
+    value = schema.get(key)
+    return value if isinstance(value, kind) else kind()
 
 
 def restated(root: Schema, schema: Schema) -> Schema:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -9,19 +10,37 @@ from statistics import median
 from typing import Any
 
 from puna.errors import BadRequestError
-from puna.scores import Score, ScoringTask
-from puna.service.findings import Finding
-from puna.service.measuring.estimates import Estimate, is_sound
-from puna.service.measuring.filler import filler
+from puna.scores import Score, ScoringTask, WriteTokens
+from puna.service.checkup import Finding
 from puna.service.measuring.measurer import ContextLimits, EvaluatedModel, Evaluator
-from puna.service.measuring.pace import Eta, EvalProgress
-from puna.worker.scoring_messages import WriteTokens
+from puna.service.measuring.results import Estimate, Eta, EvalProgress, is_sound
+
+_FILLER_PARTS = (
+    ("On Monday", "At dawn", "That evening", "After lunch", "In the spring", "The next day"),
+    ("the baker", "a young teacher", "the old captain", "my neighbour", "the doctor", "a farmer"),
+    ("carried", "found", "sold", "painted", "repaired", "borrowed", "left", "opened"),
+    ("a wooden box", "the blue bicycle", "two baskets", "a heavy book", "the broken clock"),
+    ("near the river", "at the market", "behind the school", "in the garden", "by the station"),
+    ("and went home.", "before it rained.", "while the children slept.", "and told nobody."),
+)
 
 _MOST_BANDS = 16
 _NARROWEST_BAND = 128
 _SHORTEST, _LONGEST = 4, 2**24
 _BREAKDOWN = 2  # times the perplexity of the bands before
 _STANDARD_ERRORS = 3
+
+
+# Plain English of any length, as hard to predict at its end as near its start. A text that repeated
+# itself would be copied, and a real one has easy and hard parts. In this one, a rise in perplexity
+# is the model's doing.
+def filler(words: int) -> str:
+    """At least this many words, and the same ones every time."""
+    dice = random.Random(0)
+    sentences = (
+        " ".join(map(dice.choice, _FILLER_PARTS)) for _ in range(words // len(_FILLER_PARTS) + 1)
+    )
+    return " ".join(sentences)
 
 
 @dataclass(frozen=True, slots=True)

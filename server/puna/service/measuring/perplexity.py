@@ -1,34 +1,120 @@
-"""Perplexity by llama.cpp's method: whole chunks of a text, and the second half of each scored."""
+"""Perplexity by llama.cpp's method: whole chunks of a text, and the second half of each scored. A
+journal on disk lets a run go on after an interruption.
+"""
 
 import asyncio
 import hashlib
+import json
 import logging
 import shutil
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from puna.errors import BadRequestError
-from puna.scores import Score, ScoringTask
+from puna.scores import PACKED_BYTES, ReferenceLogits, Score, ScoringTask, WriteTokens, Written
 from puna.service.booking import ceiling_of
-from puna.service.measuring.estimates import Estimate
-from puna.service.measuring.journal import Journal, remove_stale_journals
 from puna.service.measuring.measurer import EvaluatedModel, Evaluator
-from puna.service.measuring.pace import Eta, EvalProgress
-from puna.service.measuring.results import PerplexityResult, summarize
-from puna.service.measuring.turns import Turn, plan_turns, round_length
+from puna.service.measuring.results import Estimate, Eta, EvalProgress, PerplexityResult, summarize
 from puna.service.stretching import ineffective_rope_options, longest_context
 from puna.store.gguf_header import Header
-from puna.store.modelfile.contents import with_plain_newlines
-from puna.worker.scoring_messages import WriteTokens, Written
+from puna.store.modelfile.reader import with_plain_newlines
 
 log = logging.getLogger(__name__)
 
+_FORMAT = "v1"
+_KEPT_SECONDS = 30 * 86400
+
+_MOST_REFERENCE_BYTES = 2 * 2**30
+_ROUND_STEP = 4  # chunks of the usual length that share a batch
+
 _LEAST_CHUNKS = 2  # that a text must have, as in llama.cpp
 _VOCABULARY = "tokenizer.ggml.tokens"
+
+
+# The scores of a run so far, on disk, so that it can go on after an interruption. `v1/<key>.jsonl`
+# has one `Score` to a line. It is removed when its run is complete.
+class Journal:
+    """Every method may block on the disk."""
+
+    def __init__(self, folder: Path, identity: object) -> None:
+        """`identity` is all that the scores depend on."""
+        key = hashlib.sha256(ascii(identity).encode()).hexdigest()
+        self._path = folder / _FORMAT / f"{key}.jsonl"
+
+    def read(self) -> list[Score]:
+        """Those of the first chunks, up to one that is missing or was torn by a crash."""
+        found, reader = {}, TypeAdapter(Score)
+        with suppress(FileNotFoundError), self._path.open("rb") as lines:
+            for line in lines:
+                with suppress(ValidationError):
+                    score = reader.validate_json(line)
+                    found[score.chunk] = score
+        scores: list[Score] = []
+        while len(scores) in found:
+            scores.append(found[len(scores)])
+        return scores
+
+    def append(self, scores: Iterable[Score]) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a") as file:
+            # The newline comes first, so that a torn line does not spoil the next.
+            file.write("".join(f"\n{json.dumps(asdict(score))}" for score in scores))
+
+    def finish(self, chunks: int) -> None:
+        """A short run must not cost a longer, interrupted one what that has done."""
+        if len(self.read()) <= chunks:
+            self.remove()
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+def remove_stale_journals(folder: Path) -> None:
+    for path in (folder / _FORMAT).glob("*.jsonl"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()
+
+
+# In which order several models score a text. A divergence needs all of the first model's logits,
+# which are gigabytes for a whole text. So models that are compared take turns at a few chunks, and
+# only those chunks' logits are kept, on disk. The models never have to fit in memory together.
+@dataclass(frozen=True, slots=True)
+class Turn:
+    model: int  # its index
+    chunks: range
+    reference: ReferenceLogits | None = None
+
+
+def round_length(logits_per_chunk: int, free_disk: int) -> int:
+    """How many chunks' logits to keep at once."""
+    room = min(_MOST_REFERENCE_BYTES, free_disk // 2)
+    chunks = max(1, room // max(1, logits_per_chunk * PACKED_BYTES))
+    return chunks // _ROUND_STEP * _ROUND_STEP or chunks
+
+
+def plan_turns(
+    left: Sequence[range], compared: Sequence[int], path: Path, round_chunks: int
+) -> Iterator[Turn]:
+    """`left` is each model's unscored chunks, and `compared` lists those with a divergence."""
+    in_rounds = (0, *compared) if compared else ()
+    if in_rounds:
+        # After an interruption, the first model reads again what the others still need.
+        resume_at, end = min(left[model].start for model in in_rounds), left[0].stop
+        for start in range(resume_at, end, round_chunks):
+            stop = min(start + round_chunks, end)
+            yield Turn(0, range(start, stop), ReferenceLogits(path, start, is_own=True))
+            for model in compared:
+                chunks = range(max(start, left[model].start), stop)
+                yield Turn(model, chunks, ReferenceLogits(path, start, is_own=False))
+    yield from (Turn(model, own) for model, own in enumerate(left) if model not in in_rounds)
 
 
 @dataclass(frozen=True, slots=True)

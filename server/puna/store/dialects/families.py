@@ -1,14 +1,21 @@
-"""The table of dialects: how each is told from llama.cpp's own layout, and what is done with it."""
+"""Ollama publishes some families in GGUFs of its own layout, which llama.cpp cannot load. This is
+how each is recognised, and what is done with it.
+"""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from puna.store.dialects.translations import GEMMA3, GPT_OSS, Translation
-from puna.store.gguf_header import STRING, Array, HeaderContents
+from puna.store.gguf_header import STRING, Array, HeaderContents, read_start
 
 _MEDIA_KEYS = r"(vision|audio|mm)\."
 _MEDIA_TENSORS = r"^(v|a|mm)\."
+
+# Tensor names follow the vocabulary. Some families show only there, and this reaches past Gemma's.
+START_BYTES = 16 * 2**20
+PROJECTOR_SUFFIX = ".mmproj"  # of the translation that has the vision tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,3 +169,12 @@ def find_ollama_layout(contents: HeaderContents) -> OllamaLayout | None:
         (ollama_layout for ollama_layout in OLLAMA_LAYOUTS if ollama_layout.describes(contents)),
         None,
     )
+
+
+def refusal_for_start(file: BinaryIO) -> str | None:
+    """Why Puna could not run the GGUF whose start is in `file`, and what to pull instead.
+
+    None if it can, or if these bytes do not tell. The text is whole sentences, and names no model.
+    """
+    ollama_layout = find_ollama_layout(read_start(file, START_BYTES))
+    return ollama_layout.refusal if ollama_layout and not ollama_layout.translation else None

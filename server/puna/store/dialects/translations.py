@@ -1,4 +1,4 @@
-"""What each translation changes, as plain data. `writing` makes the file."""
+"""What the translation of each of Ollama's layouts changes, as plain data."""
 
 import math
 import re

@@ -1,4 +1,6 @@
-"""Writes the GGUF that a plan describes, a few megabytes at a time. Needs numpy."""
+"""The process that translates one GGUF from Ollama's layout, a few megabytes at a time, so that the
+front stays small and quick.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -6,10 +8,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from filelock import FileLock
 
-from puna.disk.drafts import atomic_file_in
-from puna.disk.space import require_free_space
+from puna.disk.drafts import atomic_file_in, remove_abandoned_files, require_free_space, writing_in
 from puna.errors import ModelFileError
+from puna.store.dialects.families import PROJECTOR_SUFFIX, find_ollama_layout
 from puna.store.dialects.translations import (
     BF16,
     EARLY_MXFP4,
@@ -19,8 +22,18 @@ from puna.store.dialects.translations import (
     TranslationPlan,
     Value,
 )
-from puna.store.ggml_types import TENSOR_TYPES
-from puna.store.gguf_header import ARRAY, STRING, USUAL_ALIGNMENT, Array, Header, Tensor
+from puna.store.gguf_header import (
+    ARRAY,
+    STRING,
+    TENSOR_TYPES,
+    USUAL_ALIGNMENT,
+    Array,
+    Header,
+    Tensor,
+    read_header,
+)
+from puna.store.stamps import Stamp
+from puna.worker.channel import Parent
 
 _CHUNK_BYTES = 2**23
 _SPARE_DISK_BYTES = 2**26
@@ -128,3 +141,27 @@ def _text(text: str) -> bytes:
 
 def _padding(size: int) -> bytes:
     return bytes(-size % USUAL_ALIGNMENT)
+
+
+def _translate(source: Path, destination: Path) -> None:
+    folder = destination.parent
+    with writing_in(folder), FileLock(folder / "lock"):  # another server may share PUNA_HOME
+        if destination.exists():
+            return
+        remove_abandoned_files(folder)
+        for outdated in folder.glob(f"*{destination.suffix}"):
+            outdated.unlink()
+        stamp, header = Stamp.of(source), read_header(source)
+        ollama_layout = find_ollama_layout(header)
+        translation = ollama_layout.translation if ollama_layout else None
+        if translation and destination.suffix == PROJECTOR_SUFFIX:
+            translation = translation.projector
+        if translation:
+            write_translation(header, translation.plan(header), destination)
+        if not (destination.exists() and stamp.is_current()):
+            destination.unlink(missing_ok=True)
+            raise ModelFileError("its file changed meanwhile; try again")
+
+
+if __name__ == "__main__":
+    Parent().serve(lambda paths, _: _translate(*paths))

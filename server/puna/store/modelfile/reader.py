@@ -1,21 +1,55 @@
-"""Read a Modelfile. Every fault names its line."""
+"""Reads a Modelfile's text. Every fault names its line, and nothing here opens a file."""
 
+import codecs
+import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from puna.errors import BadRequestError
-from puna.store.modelfile.contents import (
-    BLANKS,
-    NO_BREAK_SPACES,
-    ROLES,
-    Modelfile,
-    with_plain_newlines,
+from puna.messages.conversation import Message
+
+ROLES = ("system", "user", "assistant")
+NO_BREAK_SPACES = "\u00a0\u2007\u202f"
+# All that is invisible around a word, including what pasting from a web page brings along.
+BLANKS = (
+    " \t\v\f\x85\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2008\u2009\u200a"
+    "\u200b\u2028\u2029\u205f\u2060\u3000\ufeff" + NO_BREAK_SPACES
 )
-from puna.store.modelfile.decoding import decode
-from puna.store.modelfile.parameters import READERS, RETIRED
-from puna.types import Message
+
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32-LE",
+    codecs.BOM_UTF32_BE: "UTF-32-BE",
+    codecs.BOM_UTF16_LE: "UTF-16-LE",
+    codecs.BOM_UTF16_BE: "UTF-16-BE",
+}
+
+RETIRED = frozenset(
+    {
+        "f16_kv",
+        "logits_all",
+        "low_vram",
+        "mirostat",
+        "mirostat_eta",
+        "mirostat_tau",
+        "num_gqa",
+        "numa",
+        "penalize_newline",
+        "tfs_z",
+        "use_mlock",
+        "vocab_only",
+    }
+)
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
+# `ollama show --modelfile` writes an integer of a million or more in this form.
+_INTEGER_WITH_EXPONENT = re.compile(r"-?[1-9](\.[0-9]+)?e\+(0[6-9]|1[0-8])")
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_LARGEST_FLOAT32 = 3.4028235e38
+_BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 _KEYWORDS = (
     "FROM",
@@ -36,6 +70,97 @@ _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e")
 _NUMBER = "(0|[1-9][0-9]*)"
 _LABELS = r"[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*"
 _VERSION = re.compile(rf"v?{_NUMBER}(\.{_NUMBER}(\.{_NUMBER}(-{_LABELS})?(\+{_LABELS})?)?)?")
+
+
+@dataclass
+class Modelfile:
+    sources: list[str] = field(default_factory=list)  # FROM: the model, then any projector
+    adapters: list[str] = field(default_factory=list)
+    template: str | None = None
+    system: str | None = None
+    licenses: list[str] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    parameters: dict[str, Any] = field(default_factory=dict)
+    renderer: str | None = None
+    parser: str | None = None
+    requires: str | None = None
+    warnings: list[str] = field(default_factory=list, compare=False)
+    # Where each "FROM", "TEMPLATE", "PARAMETER stop" and so on begins, for faults found later.
+    lines: dict[str, list[int]] = field(default_factory=dict, compare=False)
+
+
+def with_plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(data: bytes) -> tuple[str, list[str]]:
+    """Return the text, and a warning if its encoding was a guess."""
+    if data.startswith(b"GGUF"):
+        raise BadRequestError(
+            "line 1: this is a GGUF file, not a Modelfile; write one that says FROM and its path"
+        )
+    encoding = _encoding(data)
+    try:
+        return data.decode(encoding), []
+    except UnicodeDecodeError as error:
+        line = with_plain_newlines(data[: error.start].decode(encoding)).count("\n") + 1
+    fault = f"line {line}: the text is not valid {encoding}"
+    # A file that is UTF-8 in other places is damaged, not in another encoding.
+    if encoding == "UTF-8" and data.decode(encoding, "ignore").isascii():
+        text = data.decode("cp1252", "replace")
+        if "\ufffd" not in text:
+            return text, [f"{fault}, so it was read as Windows-1252; save the file as UTF-8"]
+    raise BadRequestError(f"{fault}; save the file as UTF-8")
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # A Modelfile opens with an ASCII character, of which UTF-16 makes one byte zero.
+    if data[:1] == b"\0":
+        return "UTF-16-BE"
+    return "UTF-16-LE" if data[1:2] == b"\0" else "UTF-8"
+
+
+def _integer(text: str) -> int:
+    if _INTEGER.fullmatch(text) and -(2**63) <= int(text) < 2**63:
+        return int(text)
+    if _INTEGER_WITH_EXPONENT.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
+    raise ValueError("a whole number, such as 40")
+
+
+def _decimal(text: str) -> float:
+    if _DECIMAL.fullmatch(text) and abs(float(text)) <= _LARGEST_FLOAT32:
+        return float(text)
+    raise ValueError("a number, such as 0.7")
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    raise ValueError("true or false")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text, parse_float=_decimal, parse_constant=_decimal)
+    except (ValueError, RecursionError):
+        value = None
+    if isinstance(value, dict):
+        return value
+    raise ValueError('a JSON object on one line, such as {"42": -1.5}')
+
+
+READERS: dict[type, Callable[[str], Any]] = {
+    int: _integer,
+    float: _decimal,
+    bool: _boolean,
+    dict: _json_object,
+    str: str,
+    list: str,
+}
 
 
 class _Instruction(NamedTuple):

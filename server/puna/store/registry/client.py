@@ -1,25 +1,33 @@
-"""Requests to one registry: redirects, tokens, and who may see them."""
+"""Requests to one registry: proxies, redirects, tokens, and a repository's manifests."""
 
 import asyncio
+import functools
+import ipaddress
 import json
 import logging
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+import ssl
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from importlib.metadata import version
+from urllib import request as environment
 
 import httpx
 
 from puna.config import OLLAMA_VERSION, Settings
-from puna.errors import UpstreamError
-from puna.store.manifests import GOARCH, GOOS, UNREADABLE
-from puna.store.registry.connections import Connections, proxy_for
+from puna.disk.drafts import digest_of
+from puna.errors import BadRequestError, UpstreamError
+from puna.importing.progress import Progress
+from puna.store.manifest_lists import ManifestVariant, parse_list
+from puna.store.manifests import GOARCH, GOOS, LIST_TYPE, MANIFEST_TYPE, UNREADABLE, Layer, Manifest
+from puna.store.names import DEFAULT_HOST, ModelName
 from puna.store.registry.faults import (
     RefusalError,
     Result,
     TransientError,
+    UnreachableError,
     connection_faults,
     host_of,
     quoted,
@@ -27,7 +35,6 @@ from puna.store.registry.faults import (
     status_fault,
 )
 from puna.store.registry.identity import KEY_FILE, Challenge, sign
-from puna.types import Progress
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +49,70 @@ _HEADERS = {
     "User-Agent": f"ollama/{OLLAMA_VERSION} ({GOARCH} {GOOS}) puna/{version('puna')}",
     "Accept-Encoding": "identity",
 }
+
+
+class Connections:
+    def __init__(self) -> None:
+        self._clients: dict[str | None, httpx.AsyncClient] = {}
+
+    async def client(self, proxy: str | None) -> httpx.AsyncClient:
+        if proxy not in self._clients:
+            # On a thread: the first one imports httpcore and reads every certificate.
+            self._clients.setdefault(proxy, await asyncio.to_thread(_new_client, proxy))
+        return self._clients[proxy]
+
+    async def aclose(self) -> None:
+        for client in self._clients.values():
+            await client.aclose()
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """By Go's rules, which httpx's own are not: loopback is direct, and NO_PROXY takes networks."""
+    proxies = environment.getproxies_environment()
+    proxy = proxies.get(url.scheme)
+    if not proxy or url.host == "localhost":
+        return None
+    exceptions = [entry.strip().removeprefix("*.") for entry in proxies.get("no", "").split(",")]
+    with suppress(ValueError):
+        address = ipaddress.ip_address(url.host)
+        if address.is_loopback or any(_holds(entry, address) for entry in exceptions):
+            return None
+    listed = {"no": "*" if "*" in exceptions else ",".join(exceptions)}
+    if environment.proxy_bypass_environment(host_of(url), listed):  # type: ignore[attr-defined]
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _holds(network: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    try:
+        return address in ipaddress.ip_network(network, strict=False)
+    except ValueError:
+        return False
+
+
+def _new_client(proxy: str | None) -> httpx.AsyncClient:
+    trust = _trust()
+    try:
+        route = None
+        if proxy:
+            route = httpx.Proxy(proxy, ssl_context=trust if proxy.startswith("https:") else None)
+        return httpx.AsyncClient(verify=trust, proxy=route, trust_env=False)
+    except ImportError:
+        raise UnreachableError("a SOCKS proxy needs the Python package socksio") from None
+    except (ValueError, httpx.InvalidURL):
+        # Not quoted, as it may hold a password.
+        raise UnreachableError("HTTPS_PROXY or HTTP_PROXY is not the URL of a proxy") from None
+
+
+@functools.cache
+def _trust() -> ssl.SSLContext:
+    """The system's authorities, as in Ollama, beside httpx's, for systems that show Python none."""
+    try:
+        context = httpx.create_ssl_context()
+    except OSError as error:
+        raise UnreachableError(f"cannot read SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
+    context.load_default_certs()
+    return context
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,3 +288,61 @@ def location_of(response: httpx.Response, header: str = "location") -> httpx.URL
         shown = quoted((text or "").partition("?")[0])
         raise UpstreamError(f"{host_of(response.url)} gave the unusable location {shown!r}")
     return url
+
+
+def registry_origin(text: str, *, insecure: bool) -> httpx.URL:
+    """Where the registry of the model named `text` is."""
+    host = ModelName.parse(text).host
+    is_plain = insecure and host.lower() != DEFAULT_HOST and not text.startswith("https://")
+    if not (origin := parse_url(f"{'http' if is_plain else 'https'}://{host}")):
+        raise BadRequestError(f"invalid model name {text[:100]!r}: its host is not host[:port]")
+    return origin
+
+
+class Repository:
+    def __init__(self, client: RegistryClient, name: ModelName) -> None:
+        self.client = client
+        self._tag = name.tag
+        self._root = f"{str(client.origin).rstrip('/')}/v2/{name.namespace}/{name.model}"
+
+    @property
+    def uploads_url(self) -> httpx.URL:
+        return httpx.URL(f"{self._root}/blobs/uploads/")
+
+    def blob_url(self, layer: Layer) -> httpx.URL:
+        return httpx.URL(f"{self._root}/blobs/{layer.digest}")
+
+    async def get_manifest(self) -> tuple[ManifestVariant, bytes]:
+        """The best variant, and the manifest or list. Bytes are ids, so they stay as they came."""
+        ask = HttpCall("GET", self._manifest_url, {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"})
+        _, data = await self.client.call(ask)
+        with self._reading_manifest():
+            listed = parse_list(data)
+            variant = ManifestVariant("", digest_of(data), data) if listed is None else listed[0]
+        if not variant.data:
+            url = httpx.URL(f"{self._root}/blobs/{variant.digest}")
+            variant = replace(variant, data=(await self.client.call(HttpCall("GET", url)))[1])
+        with self._reading_manifest():
+            Manifest.parse(variant.data or b"")
+            if digest_of(variant.data or b"") != variant.digest:
+                raise ValueError(f"it does not match {variant.digest}")
+        return variant, data
+
+    async def put_manifest(self, data: bytes) -> None:
+        headers = {"Content-Type": LIST_TYPE if parse_list(data) else MANIFEST_TYPE}
+        await self.client.call(HttpCall("PUT", self._manifest_url, headers, lambda: data))
+
+    @contextmanager
+    def _reading_manifest(self) -> Iterator[None]:
+        try:
+            yield
+        except UNREADABLE as error:
+            raise RefusalError(
+                f"{host_of(self.client.origin)} did not send a model's manifest "
+                f"({type(error).__name__}: {quoted(str(error))})",
+                HTTPStatus.OK,
+            ) from None
+
+    @property
+    def _manifest_url(self) -> httpx.URL:
+        return httpx.URL(f"{self._root}/manifests/{self._tag}")

@@ -1,28 +1,100 @@
 """Downloads files: in parallel ranges, resuming, and verified."""
 
 import asyncio
+import hashlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from http import HTTPStatus
+from pathlib import Path
 
 import httpx
 
-from puna.disk.digests import short_digest
+from puna.disk.drafts import short_digest
 from puna.errors import ModelFileError, PunaError, UpstreamError
+from puna.importing.progress import Progress
 from puna.store.blobs import Blobs
-from puna.store.dialects import START_BYTES
+from puna.store.dialects.families import START_BYTES
 from puna.store.manifests import WEIGHTS, Layer
 from puna.store.registry.client import HttpCall, RegistryClient
 from puna.store.registry.faults import RefusalError, Result, TransientError, host_of
-from puna.store.registry.intake import WriteBuffer
 from puna.store.registry.partial import BlobPart, PartialBlob
-from puna.store.registry.remote_files import RemoteFile
-from puna.types import Progress
+
+_BLOB = "sha256:"
+_SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
+_GIT_HASHES = {40: "sha1", 64: "sha256"}  # by the length of an id
+
+_BATCH_BYTES = 2**19
+_LONGEST_WAIT_SECONDS = 0.1
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-\d+/(\d{1,20}|\*)")
 _WATCH_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteFile:
+    url: httpx.URL
+    path: Path  # where it is to be
+    size: int
+    # A blob's digest, or the Hub's ETag: the SHA-256 of a large file, and git's id of a small one.
+    checksum: str
+    is_gguf_model: bool = False
+    patience: float = 1  # as in an `HttpCall`
+
+    @property
+    def digest(self) -> str:
+        """For progress lines. Clients only tell files apart by it, so it can be made up."""
+        if known := _SHA256.fullmatch(self.checksum):
+            return _BLOB + known[1]
+        return _BLOB + hashlib.sha256(f"{self.path.name} {self.checksum}".encode()).hexdigest()
+
+    def is_intact(self, copy: Path, digest: str) -> bool:
+        """`digest` is that of the copy. May block on the disk."""
+        if digest == self.digest or self.checksum.startswith(_BLOB):
+            return digest == self.digest
+        algorithm = _GIT_HASHES.get(len(self.checksum))
+        if not (algorithm and re.fullmatch(r"[0-9a-f]+", self.checksum)):
+            return True  # a mirror's own tag says nothing about the content
+        git_id = hashlib.new(algorithm, b"blob %d\0" % self.size, usedforsecurity=False)
+        with copy.open("rb") as content:
+            return hashlib.file_digest(content, lambda: git_id).hexdigest() == self.checksum
+
+
+class WriteBuffer:
+    """No byte waits long for the disk, so a kill loses little even on a stalled connection."""
+
+    def __init__(
+        self, offset: int, write: Callable[[int, bytearray], asyncio.Future[None]]
+    ) -> None:
+        self.offset = offset  # of the next byte
+        self._flushed = offset
+        self._write = write
+        self._batch = bytearray()
+        self._writes: list[asyncio.Future[None]] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def add(self, chunk: bytes) -> None:
+        self._batch += chunk
+        self.offset += len(chunk)
+        if self.offset - self._flushed >= _BATCH_BYTES:
+            await self.flush()
+        elif not self._timer:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(_LONGEST_WAIT_SECONDS, self._start_write)
+
+    async def flush(self) -> None:
+        self._start_write()
+        writes, self._writes, self._flushed = self._writes, [], self.offset
+        await asyncio.gather(*writes)
+
+    def _start_write(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        batch, self._batch, self._timer = self._batch, bytearray(), None
+        if batch:
+            self._writes.append(self._write(self.offset - len(batch), batch))
 
 
 async def download_blobs(

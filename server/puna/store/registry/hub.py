@@ -16,8 +16,8 @@ from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.store.manifests import PROJECTOR, UNREADABLE, WEIGHTS, Layer
 from puna.store.names import DEFAULT_TAG, ModelName
 from puna.store.registry.client import TOKEN, HttpCall, RegistryClient, parse_url
+from puna.store.registry.download import RemoteFile
 from puna.store.registry.faults import RefusalError, UnreachableError, host_of, quoted
-from puna.store.registry.remote_files import RemoteFile
 
 _HOSTS = ("hf.co", "huggingface.co")
 _HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from puna.store.dialects import refusal_for_start
+from puna.store.dialects.families import refusal_for_start
 
 SMALLEST_PART = 8 * 2**20
 _LARGEST_PART = 2**30

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import httpx
 
-from puna.disk.digests import digest_of_file, short_digest
+from puna.disk.drafts import digest_of_file, short_digest
 from puna.errors import BadRequestError, PunaError, UpstreamError
+from puna.importing.progress import Progress
 from puna.store.manifests import Layer
 from puna.store.names import ModelName
-from puna.store.registry.client import HttpCall, location_of
+from puna.store.registry.client import HttpCall, Repository, location_of
 from puna.store.registry.faults import RefusalError
-from puna.store.registry.repository import Repository
-from puna.types import Progress
 
 SMALLEST_PART = 100 * 10**6  # Ollama's sizes, which its registry is known to take
 _LARGEST_PART = 1000 * 10**6

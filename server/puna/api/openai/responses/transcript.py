@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from puna.api.encoding import JsonObject, LazyList
-from puna.api.events import ReplyEvent, StreamEncoder, new_id
-from puna.api.logprobs import logprob_entry
-from puna.api.openai.responses.tools import Toolbox
-from puna.api.openai.responses.wire import ResponseBody
-from puna.api.responses import without_empty
+from puna.api.logprobs import ReplyEvent, logprob_entry, new_id, without_empty
+from puna.api.openai.responses.wire import ResponseBody, Toolbox
+from puna.api.responses import StreamEncoder
+from puna.messages.conversation import ToolCall
 from puna.service.requests import Done, GenerateRequest, Started
-from puna.types import Delta, Logprob, ToolCall
+from puna.types import Delta, Logprob
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,1 @@
+"""What crosses a pipe. Plain data, cheap to import and to pickle."""
