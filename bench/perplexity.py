@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench.clients import MODEL_NAME
 from bench.servers import PUNA_ITSELF, Running, find_model, find_program, serving
-from puna.machine import usable_cores
+from puna.util.machine import usable_cores
 
 _FINAL = re.compile(r"Final estimate: PPL = ([\d.]+) \+/- ([\d.]+)")
 _TOLERANCE = 0.005

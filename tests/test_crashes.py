@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from puna.errors import BusyError
-from puna.fit.layers import PlacementOptions
-from puna.pool.loading import CrashBackoff
-from puna.pool.roster import LoadRequest
-from puna.worker.messages import Weights
+from puna.messages.worker import Weights
+from puna.pool.estimate import PlacementOptions
+from puna.pool.loaded_models import LoadRequest
+from puna.pool.loader import CrashBackoff
 
 BOOKING = LoadRequest("m:latest", "first version", Weights(Path("m.gguf"), "sha256:1"), None)
 

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.fit.layers import (
+from puna.messages.generate import KvDemand
+from puna.messages.sizes import GIB, MIB, Footprint, Gpu, GpuShare, LayerSize, MemoryNeeds
+from puna.pool.estimate import (
     GPU_MARGIN_BYTES,
     RESERVE_BYTES,
     LayerPlan,
@@ -18,8 +20,6 @@ from puna.fit.layers import (
     snapshot_headroom,
     with_weights,
 )
-from puna.sizes import GIB, MIB, Footprint, Gpu, GpuShare, LayerSize, MemoryNeeds
-from puna.types import KvDemand
 
 # About Llama 3 8B at 4 bits: 4.6 GiB of weights, and 0.5 GiB for the first cache.
 EIGHT_B = MemoryNeeds(

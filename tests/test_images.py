@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from puna.errors import BadRequestError
-from puna.images import LARGEST_FILE, check_images, read_pixels
+from puna.util.images import LARGEST_FILE, check_images, read_pixels
 from tests.attachments import image_file, saved
 
 KINDS = ["PNG", "JPEG", "WEBP", "GIF", "BMP"]

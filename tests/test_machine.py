@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from puna.machine import free_memory, free_swap, usable_cores
+from puna.util.machine import free_memory, free_swap, usable_cores
 
 
 @pytest.fixture

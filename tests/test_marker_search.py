@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.marker_search import MarkerSearch
+from puna.util.marker_search import MarkerSearch
 
 
 @given(st.lists(st.text("<|a", min_size=1, max_size=4), min_size=1), st.text("<|ab", max_size=30))

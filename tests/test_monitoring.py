@@ -2,12 +2,12 @@ import json
 import subprocess
 import sys
 
+from puna.ipc.child import ChildLog
 from puna.metrics import MOST_MODELS, REGISTRY, count_load
-from puna.worker.child import ChildLog
 
 NOISE = """
 import logging, sys, threading, warnings
-from puna.cli.server_log import start_log
+from puna.api.server_log import start_log
 
 class Broken:
     def __del__(self):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.config import Address, Settings, load_client_settings, load_settings
-from puna.durations import parse_duration
 from puna.errors import PunaError
+from puna.util.durations import parse_duration
 
 
 @pytest.fixture

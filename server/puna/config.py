@@ -25,8 +25,8 @@ from pydantic import (
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from puna.durations import parse_duration
 from puna.errors import PunaError
+from puna.util.durations import parse_duration
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from puna.messages.generate import CacheSource, Finish, TokenCounts
 from puna.tracing import note, tally
-from puna.types import CacheSource, Finish, TokenCounts
 
 MOST_MODELS = 100  # whose series are kept; a server that makes models all day would have no end
 

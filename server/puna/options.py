@@ -16,8 +16,8 @@ from puna.limits import (
     MOST_STOPS,
     over_limit,
 )
-from puna.types import CacheUse, Sampling
-from puna.validation import Fields, Integer, in_lower_case, listed
+from puna.messages.generate import CacheUse, Sampling
+from puna.util.validation import Fields, Integer, in_lower_case, listed
 
 DEFAULT_REPLY_LIMIT = 32_768
 _BANNED = -1e9  # finite, so that banning every token still leaves a distribution

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import httpx
 
 from puna.api.app import create_app
-from puna.api.responses import OpenReplies
+from puna.api.http.responses import OpenReplies
 from puna.config import Address
 
 PRIVATE = "my-diagnosis"

@@ -10,13 +10,13 @@ import httpx
 import psutil
 import pytest
 
-from puna import machine
-from puna.api import responses
 from puna.api.app import create_app
+from puna.api.http import responses
 from puna.config import Address
 from puna.errors import BadRequestError
-from puna.service.requests import Done
-from puna.types import Delta
+from puna.messages.generate import Delta
+from puna.service.inference.request import Done
+from puna.util import machine
 
 HI = [{"role": "user", "content": "Hi"}]
 BODIES = {

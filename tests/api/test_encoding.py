@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from puna.api.encoding import LazyList, encode
+from puna.api.http.json_encode import LazyList, encode
 
 LEAVES = [None, True, -7, 0.25, "", '"]', "é\\", "a,b"]
 

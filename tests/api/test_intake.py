@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from puna.api.app import create_app
-from puna.api.responses import OpenReplies
+from puna.api.http.responses import OpenReplies
 from puna.config import Address
 from puna.errors import NotFoundError
 
@@ -49,8 +49,8 @@ class Crowd:
     ids=["long", "many values", "compressed"],
 )
 def test_large_bodies_share_a_limit_that_keeps_no_small_one_out(monkeypatch, third):
-    monkeypatch.setattr("puna.api.intake.ALL_BODIES", 900 * KIB)
-    monkeypatch.setattr("puna.api.intake.LARGEST_USUAL_BODY", 200 * KIB)
+    monkeypatch.setattr("puna.api.http.admission.ALL_BODIES", 900 * KIB)
+    monkeypatch.setattr("puna.api.http.admission.LARGEST_USUAL_BODY", 200 * KIB)
 
     async def run():
         crowd = Crowd()

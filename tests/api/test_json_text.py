@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puna.api import json_text
-from puna.api.json_text import parse_json
+from puna.api.http import json_decode
+from puna.api.http.json_decode import parse_json
 from puna.errors import BadRequestError, TooLargeError
 from puna.limits import DEEPEST_NESTING
 
@@ -29,7 +29,7 @@ def test_only_brackets_outside_strings_count_wherever_the_steps_fall(value, step
     for _ in range(DEEPEST_NESTING - depth_of(value)):
         value = [value]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "_STEP", step)
+        patch.setattr(json_decode, "_STEP", step)
         assert parse_json(json.dumps(value).encode()) == value
         with pytest.raises(BadRequestError, match="nested"):
             parse_json(json.dumps([value]).encode())
@@ -46,7 +46,7 @@ def test_every_number_can_be_written_back():
 
 
 def test_values_are_counted_before_they_are_built(monkeypatch):
-    monkeypatch.setattr(json_text, "MOST_VALUES", 4)
+    monkeypatch.setattr(json_decode, "MOST_VALUES", 4)
     assert parse_json(b'[1, 2, ",,,"]') == [1, 2, ",,,"]
     with pytest.raises(TooLargeError, match="4 values"):
         parse_json(b"[1, 2, 3, 4]")

@@ -6,15 +6,15 @@ import random
 
 import pytest
 
-from puna.api.anthropic.blocks import MessagesBody
+from puna.api.anthropic.bodies import MessagesBody
 from puna.api.openai.chat import ChatCompletionBody
 from puna.api.openai.choices import variations
 from puna.api.openai.completions import CompletionBody
-from puna.api.openai.responses.wire import ResponseBody
-from puna.api.parts import decode_image
+from puna.api.openai.responses_body import ResponseBody
+from puna.api.shared.content import decode_image
 from puna.errors import BadRequestError
 from puna.messages.conversation import IMAGE_PLACE, Message, ToolCall
-from puna.service.requests import ToolChoice
+from puna.service.inference.request import ToolChoice
 
 HI = [{"role": "user", "content": "Hi"}]
 IMAGE = b"\x89PNG\xfb\xff\xfe."

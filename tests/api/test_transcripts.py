@@ -11,15 +11,15 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from puna.api import encoding, responses
-from puna.api.anthropic.blocks import MessagesBody
-from puna.api.anthropic.transcript import MessageEncoder
+from puna.api.anthropic.bodies import MessagesBody
+from puna.api.anthropic.routes import MessageEncoder
+from puna.api.http import json_encode, responses
 from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
-from puna.api.openai.responses.transcript import ResponseEncoder
-from puna.api.openai.responses.wire import ResponseBody
+from puna.api.openai.responses_body import ResponseBody
+from puna.api.openai.responses_stream import ResponseEncoder
 from puna.messages.conversation import ToolCall
-from puna.service.requests import Done, Started, Usage
-from puna.types import Delta, Logprob
+from puna.messages.generate import Delta, Logprob
+from puna.service.inference.request import Done, Started, Usage
 
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 TOOLS = [
@@ -173,7 +173,7 @@ def test_others_get_turns_while_many_logprobs_are_written_and_no_event_is_overta
     stream, monkeypatch
 ):
     monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.001)
-    monkeypatch.setattr(encoding, "TURN_SECONDS", 0)
+    monkeypatch.setattr(json_encode, "TURN_SECONDS", 0)
     entries = tuple(Logprob(b"a", -number, ((b"b", -1.5),)) for number in range(2000))
     turns = []
 

@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from puna.chat.choice import CHATML, Template
+from puna.chat.inspection import find_end_of_turn, inspect, learn_guard
+from puna.chat.output.learning import learn_format
 from puna.chat.rendering import Markers, render
-from puna.chat.replies.learning import learn_format
-from puna.chat.turns import find_end_of_turn, inspect, learn_guard
-from puna.marker_search import MarkerSearch
+from puna.chat.templates import CHATML, Template
 from puna.messages.conversation import Conversation, Message, SpecialTokens, ToolCall
+from puna.util.marker_search import MarkerSearch
 
 ENDS = ["</s>", "<|stop|>", "<|file_sep|>"]
 CONTROL = [

@@ -1,7 +1,7 @@
 import pytest
 
-from puna.chat.choice import CHATML, Template
-from puna.chat.turns import find_end_of_turn, inspect
+from puna.chat.inspection import find_end_of_turn, inspect
+from puna.chat.templates import CHATML, Template
 from puna.messages.conversation import SpecialTokens
 
 CONTROL = [

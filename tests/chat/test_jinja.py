@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puna.chat.choice import Template
 from puna.chat.escaping import Guard
 from puna.chat.rendering import Markers, render
+from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, ToolCall
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import jinja2
 import pytest
 
-from puna.chat.choice import CHATML, Template
-from puna.chat.limits import OverrunError, RunawayError
+from puna.chat.render_limits import OverrunError, RunawayError
 from puna.chat.rendering import Markers, render
+from puna.chat.templates import CHATML, Template
 from puna.errors import WorkerDiedError
 from puna.messages.conversation import Conversation, Message
-from puna.service.templating import Templating
-from puna.worker.sandbox import SandboxClient
-from puna.worker.sandbox_jobs import TOO_SLOW
+from puna.sandbox.client import SandboxClient
+from puna.sandbox.jobs import TOO_SLOW
+from puna.service.inference.templating import Templating
 
 CHAT = Conversation((Message("user", "Hi"),))
 

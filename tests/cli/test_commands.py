@@ -158,5 +158,5 @@ def test_a_client_command_loads_neither_the_server_nor_the_prompt(stand_in):
     stand_in.answer("/api/tags", {"models": []})
     command = [sys.executable, "-X", "importtime", "-m", "puna", "list"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "puna.cli.show" in imports
+    assert "puna.cli.models" in imports
     assert not re.search("fastapi|uvicorn|prompt_toolkit|jinja2|puna.service", imports)

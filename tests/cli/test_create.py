@@ -2,7 +2,7 @@
 
 import pytest
 
-from puna.importing.description import METADATA_FILES
+from puna.convert.metadata import METADATA_FILES
 from tests.scripted_gguf import write_model
 
 

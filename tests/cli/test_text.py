@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from puna.cli import formats, server_log
-from puna.cli.replies import Display, WordWrapper
+from puna.api import server_log
+from puna.cli import formats
+from puna.cli.display import Display, WordWrapper
 from puna.cli.terminal import printable
 
 DAY = 86400

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from puna.cluster.files import FileCopies, describe_file, remove_copies, with_paths
+from puna.cluster.file_copies import FileCopies, describe_file, remove_copies, with_paths
 from puna.errors import PunaError
+from puna.messages.generate import Adapter, Generation
 from puna.store.blobs import Blobs
-from puna.types import Adapter, Generation
 
 
 class Front:

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from puna.cluster.placing import ClusterNode, Resources, gpus_for, reservation
+from puna.cluster.resources import ClusterNode, Resources, gpus_for, reservation
 from puna.config import load_settings
 from puna.errors import BusyError, PunaError
-from puna.pool.placing import NoRoomError
-from puna.sizes import GIB
+from puna.messages.sizes import GIB
+from puna.pool.placement import NoRoomError
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_the_server_imports_ray_only_for_a_cluster_and_says_when_it_is_missing()
     program = """
 import sys
 sys.modules["ray"] = None
-import puna.cli.server
+import puna.api.server
 assert "puna.cluster" not in sys.modules
 puna.service.nodes.open_pool(puna.config.load_settings())
 """

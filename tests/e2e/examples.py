@@ -2,7 +2,7 @@
 
 import re
 
-from puna.api.openapi.operations import EMBEDDER, GENERATOR, RERANKER
+from puna.api.routes.openapi import EMBEDDER, GENERATOR, RERANKER
 from tests.e2e.harness import HELLO
 from tests.importing.embedders import write_bert
 from tests.scripted_gguf import write_model

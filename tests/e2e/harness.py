@@ -162,7 +162,7 @@ class Server:
     def children(self, kind=None):
         """The workers that have loaded a model, or the children with `kind` in their command."""
         if kind is None:
-            return [each for each in self.children("model_main") if self._has_loaded(each)]
+            return [each for each in self.children("worker.main") if self._has_loaded(each)]
         return [
             child
             for child in self.process.children()
@@ -176,7 +176,7 @@ class Server:
 
     def spares(self):
         """Workers without a model's weights."""
-        return [each for each in self.children("model_main") if not self._has_loaded(each)]
+        return [each for each in self.children("worker.main") if not self._has_loaded(each)]
 
     def _has_loaded(self, child):
         return f" as process {child.pid}:" in self.log

@@ -13,8 +13,8 @@ import pytest
 from gguf import GGUFWriter
 from llama_cpp import LLAMA_POOLING_TYPE_NONE, Llama
 
-from puna.importing.description import read_metadata
-from puna.sizes import GIB
+from puna.convert.metadata import read_metadata
+from puna.messages.sizes import GIB
 from tests.attachments import write_adapter
 from tests.e2e.harness import eventually
 from tests.e2e.machines import describe, loaded

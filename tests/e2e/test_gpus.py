@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from puna.fit.layers import GPU_MARGIN_BYTES, RESERVE_BYTES
-from puna.sizes import MIB
+from puna.messages.sizes import MIB
+from puna.pool.estimate import GPU_MARGIN_BYTES, RESERVE_BYTES
 from tests.e2e.harness import HELLO_TEXT
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded
 

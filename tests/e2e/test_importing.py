@@ -36,7 +36,7 @@ def weights_of(server, name):
 
 
 def leftovers(server):
-    return [*(server.folder / "models").glob(".puna-scratch*"), *server.children("create_main")]
+    return [*(server.folder / "models").glob(".puna-scratch*"), *server.children("convert.main")]
 
 
 def rewritten(folder, *, alignment=None, **splitting):
@@ -204,7 +204,7 @@ def unfinished_creation(server, folder):
     with server.http.stream("POST", "/api/create", json=body) as response:
         lines = response.iter_lines()
         next(lines)
-        (child,) = server.children("create_main")
+        (child,) = server.children("convert.main")
         child.suspend()
         assert list((server.folder / "models").glob(".puna-scratch*/*"))
         yield child, lines

@@ -13,8 +13,8 @@ from annotated_types import MaxLen
 
 from puna import limits
 from puna.api.app import ROUTES
-from puna.api.openapi.operations import EMBEDDER, GENERATOR, OPERATIONS
-from puna.images import MOST_IMAGES
+from puna.api.routes.openapi import EMBEDDER, GENERATOR, OPERATIONS
+from puna.util.images import MOST_IMAGES
 from tests.e2e.examples import create_example_models, lost_workers
 from tests.e2e.harness import HELLO_TEXT, running, user
 

@@ -133,7 +133,7 @@ def test_2000_requests_leave_memory_and_open_files_flat(server, model):
         return process.num_fds() - FILES_PER_CHILD * len(process.children())
 
     ask(200)
-    processes = [server.process, *server.children(), *server.children("sandbox_main")]
+    processes = [server.process, *server.children(), *server.children("sandbox.main")]
     before = {each: (each.memory_info().rss, own_files(each)) for each in processes}
     ask(1800)
     assert eventually(lambda: all(own_files(each) <= before[each][1] + 4 for each in processes))

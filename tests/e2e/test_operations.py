@@ -169,7 +169,7 @@ def test_the_command_line_sends_the_key_or_says_where_it_goes(server, monkeypatc
 
 
 def test_no_child_inherits_the_key(server):
-    (sandbox,) = server.children("sandbox_main")
+    (sandbox,) = server.children("sandbox.main")
     assert "PUNA_API_KEY" not in sandbox.environ()
 
 
@@ -286,7 +286,7 @@ def test_a_worker_that_dies_is_counted_and_one_that_is_unloaded_is_not(server, h
     found = measured(server, model=endless)
     assert found["puna_worker_restarts_total"] == found["puna_replies_total error"] == 1
     assert measured(server, model=hello)["puna_worker_restarts_total"] == 0
-    assert logged(server, request_id=response.headers["x-request-id"], logger="puna.worker.child")
+    assert logged(server, request_id=response.headers["x-request-id"], logger="puna.ipc.child")
 
 
 def test_no_request_can_add_a_label_of_its_own(server):

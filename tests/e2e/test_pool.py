@@ -3,7 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from puna.sizes import MIB
+from puna.messages.sizes import MIB
 from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded
 

@@ -5,7 +5,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from puna.snapshots.shelf import DiskStore
+from puna.snapshots.disk_store import DiskStore
 from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually, has_ended
 
 

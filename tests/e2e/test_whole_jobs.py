@@ -10,9 +10,9 @@ from pathlib import Path
 import gguf
 import pytest
 
-from puna.pool.placing import _weight_bytes
-from puna.store.gguf_header import read_header
-from puna.store.splits import read_whole_header
+from puna.gguf.header import read_header
+from puna.gguf.splits import read_whole_header
+from puna.pool.placement import _weight_bytes
 from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, has_ended, running
 from tests.registry.fake_registry import fake_registry
 from tests.scripted_gguf import finish_gguf, write_model

@@ -3,15 +3,15 @@ from functools import cache
 
 import pytest
 
-from puna.engine.loop import Engine
-from puna.engine.reply import Sequence
+from puna.engine.engine import Engine
+from puna.engine.sequence import Sequence
 from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
-from puna.types import Delta, Finish, Generation, Sampling
-from puna.worker.loading import open_snapshots
-from puna.worker.messages import CacheSetup, Weights
-from puna.worker.texts import Grammars
+from puna.messages.generate import Delta, Finish, Generation, Sampling
+from puna.messages.worker import CacheSetup, Weights
+from puna.worker.preprocess import Grammars
+from puna.worker.startup import open_snapshots
 from tests.random_gguf import write_random_model
 from tests.scripted_gguf import EOS
 

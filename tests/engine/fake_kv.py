@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from puna.engine.batches import Batcher
-from puna.engine.drafts import Draft, StepCosts
+from puna.engine.batching import Batcher
 from puna.engine.job import Job, Span
-from puna.engine.ledger import Rewind, Share, SlotContents, common_prefix
+from puna.engine.kv_slots import Rewind, Share, SlotContents, common_prefix
 from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
+from puna.engine.speculative import Draft, StepCosts
 
 
 @dataclass(frozen=True, eq=False)

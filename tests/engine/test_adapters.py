@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from puna.types import Adapter
+from puna.messages.generate import Adapter
 from tests.attachments import write_adapter
 from tests.random_gguf import prompt
 

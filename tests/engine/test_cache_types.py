@@ -5,10 +5,10 @@ from unittest.mock import patch
 
 import pytest
 
+from puna.llama.footprint import footprint
 from puna.llama.log import start_backend
-from puna.llama.measuring import footprint
-from puna.worker.loading import open_context, open_model
-from puna.worker.messages import CacheSetup, EngineSetup, Weights
+from puna.messages.worker import CacheSetup, EngineSetup, Weights
+from puna.worker.startup import open_context, open_model
 from tests import random_gguf
 from tests.random_gguf import prompt
 

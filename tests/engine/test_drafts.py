@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.drafts import LONGEST_DRAFT, NgramProposer, StepCosts, best_draft_length
+from puna.engine.speculative import LONGEST_DRAFT, NgramProposer, StepCosts, best_draft_length
 from tests.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from puna.engine.constraints import ThinkingMeter
 from puna.engine.grammar import compiler
-from puna.engine.guide import ThinkingMeter
-from puna.engine.stray_tokens import spell
 from puna.errors import BadRequestError
 from puna.limits import LONGEST_GRAMMAR, MOST_OPTIONAL_PROPERTIES
-from puna.types import Grammar, ThinkingBudget
+from puna.llama.spelling import spell
+from puna.messages.generate import Grammar, ThinkingBudget
 from tests.engine.conftest import grammars_of
 
 PROMPT = [1, 40, 41, 42]

@@ -7,14 +7,14 @@ from functools import cache
 import numpy as np
 import pytest
 
-from puna.engine.encoder import ImagePreprocessor
+from puna.engine.vision import ImagePreprocessor
 from puna.errors import BadRequestError
-from puna.images import read_pixels
 from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.projector import Projector, lib, mtmd
-from puna.types import PlacedImage
+from puna.messages.generate import PlacedImage
+from puna.util.images import read_pixels
 from tests.attachments import PROJECTORS, image_file, write_projector, write_seeing_model
 from tests.engine.conftest import Bench
 from tests.random_gguf import prompt

@@ -6,7 +6,7 @@ import pytest
 from llama_cpp import llama_cpp
 
 from puna.llama.base_context import ThreadBudget, has_beaten
-from puna.types import ContextLimit, Shift
+from puna.messages.generate import ContextLimit, Shift
 from tests.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 
 NO_POISON = {"logit_bias": ((POISON, -1e9),)}

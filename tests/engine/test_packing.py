@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from puna.engine.embedding.inputs import LONG_SEQUENCE, EmbedInput, Packer
+from puna.engine.embedding import LONG_SEQUENCE, EmbedInput, Packer
 
 
 def inputs(*lengths):

@@ -1,5 +1,5 @@
-from puna.engine.batches import SHORT_CHUNK
-from puna.engine.ledger import Rewind
+from puna.engine.batching import SHORT_CHUNK
+from puna.engine.kv_slots import Rewind
 from tests.engine.fake_kv import Rig
 
 DOCUMENT = list(range(100, 420))

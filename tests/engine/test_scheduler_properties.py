@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from puna.engine.ledger import Rewind, common_prefix
+from puna.engine.kv_slots import Rewind, common_prefix
 from tests.engine.fake_kv import Rig, expected_tokens, is_inside_tile, tile
 
 tokens = st.lists(st.integers(0, 2), max_size=30)

@@ -9,7 +9,7 @@ import llama_cpp
 import pytest
 
 from puna.errors import PunaError
-from puna.snapshots import shelf
+from puna.snapshots import disk_store
 from puna.snapshots.blocks import BLOCK_TOKENS
 from tests.random_gguf import ARCHITECTURES, POISON, prompt
 from tests.scripted_gguf import EOS
@@ -290,7 +290,7 @@ def test_a_full_disk_costs_only_the_disk_cache(
 
     engine = new_engine(slots=1, ram=PLENTY, disk=PLENTY)
     with monkeypatch.context() as patch:
-        patch.setattr(shelf, "write_block", fail)
+        patch.setattr(disk_store, "write_block", fail)
         engine.run(DOCUMENT, 1, request={"is_lasting": True})
         engine.engine.cache.flush()
         with pytest.raises(PunaError, match="No space left"):
@@ -317,7 +317,7 @@ def test_files_removed_behind_a_workers_back_are_written_again(new_engine, tmp_p
 
 
 def test_an_idle_worker_stops_saving_what_keeps_being_evicted(new_engine, monkeypatch):
-    monkeypatch.setattr("puna.engine.cache.saver._PAUSE_SECONDS", 0)
+    monkeypatch.setattr("puna.engine.prefix_cache.saver._PAUSE_SECONDS", 0)
     engine = new_engine(ram=PLENTY, disk=PLENTY)
     engine.run(DOCUMENT, 1)
     for _ in range(20):

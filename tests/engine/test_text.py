@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.text import Detokenizer
-from puna.types import Logprob
+from puna.engine.detokenizer import Detokenizer
+from puna.messages.generate import Logprob
 
 
 def deltas(pieces, stops=()):

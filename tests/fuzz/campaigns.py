@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from puna.api.openapi.operations import GENERATOR
+from puna.api.routes.openapi import GENERATOR
 from tests.e2e.examples import create_example_models, lost_workers
 from tests.e2e.harness import HELLO_TEXT, running
 from tests.registry.fake_registry import fake_registry

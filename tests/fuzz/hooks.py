@@ -6,7 +6,7 @@ import re
 
 import schemathesis
 
-from puna.api.openapi.operations import GENERATOR, OPERATIONS
+from puna.api.routes.openapi import GENERATOR, OPERATIONS
 
 EXAMPLES = {operation.route: operation.example for operation in OPERATIONS}
 NAMES = ("model", "destination")  # which are always the example's where a model could be lost

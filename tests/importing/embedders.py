@@ -6,7 +6,7 @@ import string
 import numpy as np
 from gguf import GGUFWriter, PoolingType
 
-from puna.importing.description import read_metadata
+from puna.convert.metadata import read_metadata
 from tests.importing.checkpoints import QWEN3, write_checkpoint, write_json, write_safetensors
 from tests.importing.results import convert
 from tests.scripted_gguf import finish_gguf

@@ -8,8 +8,8 @@ import numpy as np
 from gguf import GGUFReader, quants
 from llama_cpp import Llama
 
-from puna.importing.convert import convert_checkpoint
-from puna.importing.file_types import file_type_for
+from puna.convert.file_types import file_type_for
+from puna.convert.write_gguf import convert_checkpoint
 
 
 @dataclass

@@ -4,9 +4,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from puna.convert.file_types import FILE_TYPES
+from puna.convert.write_gguf import convert_checkpoint
 from puna.errors import ModelFileError, PunaError
-from puna.importing.convert import convert_checkpoint
-from puna.importing.file_types import FILE_TYPES
 from puna.llama.quantize import quantize
 from tests.importing.checkpoints import (
     CONFIG,
@@ -210,7 +210,7 @@ def test_saved_rotation_tables_are_left_out(tmp_path):
 def test_heads_stay_whole_when_a_tensor_is_read_in_parts(tmp_path, monkeypatch):
     write_checkpoint(tmp_path, attention_bias=True)
     at_once = convert(tmp_path, "Q8_0").path.read_bytes()
-    monkeypatch.setattr("puna.importing.tensors._VALUES_AT_ONCE", 40)
+    monkeypatch.setattr("puna.convert.tensors._VALUES_AT_ONCE", 40)
     assert convert(tmp_path, "Q8_0").path.read_bytes() == at_once
 
 

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from puna.disk.scratch import scratch_in, sweep_scratch
+from puna.convert.file_types import FILE_TYPES
+from puna.convert.main import link_checkpoint, make_weights
+from puna.convert.write_gguf import rewrite_gguf
 from puna.errors import ModelFileError, PunaError
-from puna.importing.convert import rewrite_gguf
-from puna.importing.file_types import FILE_TYPES
-from puna.worker.create_main import link_checkpoint, make_weights
-from puna.worker.create_messages import GgufParts, MakeWeights, UploadedCheckpoint
+from puna.messages.convert import GgufParts, MakeWeights, UploadedCheckpoint
+from puna.util.scratch import scratch_in, sweep_scratch
 from tests.importing.checkpoints import (
     CONFIG,
     MISTRAL,

@@ -4,12 +4,18 @@ from contextlib import closing
 
 import pytest
 
-from puna.fit.layers import SLACK_BYTES, PlacementOptions, generous_bound, plan_layers, with_weights
+from puna.gguf.header import read_header
 from puna.llama.context import Context
+from puna.llama.footprint import dry_needs, footprint
 from puna.llama.log import start_backend
-from puna.llama.measuring import dry_needs, footprint
 from puna.llama.model import LlamaModel
-from puna.store.gguf_header import read_header
+from puna.pool.estimate import (
+    SLACK_BYTES,
+    PlacementOptions,
+    generous_bound,
+    plan_layers,
+    with_weights,
+)
 from tests.random_gguf import ARCHITECTURES, LAYERS, WIDTH, write_random_model
 
 SETUP = {"cells": 4096, "slots": 64, "batch_size": 512}

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.scores import Score
-from puna.service.measuring.long_check import find_breakdown
-from puna.service.measuring.perplexity import Journal, plan_turns, round_length
-from puna.service.measuring.results import Estimate, find_jumps
+from puna.messages.score import Score
+from puna.service.evaluate.long_context import find_breakdown
+from puna.service.evaluate.perplexity import Journal, plan_turns, round_length
+from puna.service.evaluate.results import Estimate, find_jumps
 
 
 def score_of(losses, chunk=0, start=0, **fields):

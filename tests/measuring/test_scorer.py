@@ -13,7 +13,7 @@ from puna.llama.context import Context
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.scorer import Scorer
-from puna.scores import (
+from puna.messages.score import (
     EndScoring,
     ReferenceLogits,
     ScoreBatch,
@@ -21,8 +21,8 @@ from puna.scores import (
     StartScoring,
     WriteTokens,
 )
-from puna.worker.messages import EngineSetup
-from puna.worker.scoring import Host, ScoreRunner, write_tokens
+from puna.messages.worker import EngineSetup
+from puna.worker.score_runner import Host, ScoreRunner, write_tokens
 from tests.random_gguf import ARCHITECTURES, POISON, prompt, write_random_model
 from tests.scripted_gguf import BOS
 

@@ -3,13 +3,17 @@ from pathlib import Path
 
 import pytest
 
+from puna.catalog.model import Model
 from puna.errors import BadRequestError
+from puna.gguf.header import Header
+from puna.messages.worker import Weights
 from puna.options import PARAMETER_TYPES, merge_options
-from puna.service.attachments import Model
-from puna.service.stretching import ineffective_rope_options, longest_context, with_rope_options
-from puna.store.gguf_header import Header
-from puna.store.modelfile.reader import parse_modelfile
-from puna.worker.messages import Weights
+from puna.service.inference.rope_scaling import (
+    ineffective_rope_options,
+    longest_context,
+    with_rope_options,
+)
+from puna.store.modelfile import parse_modelfile
 
 PLAIN = {"context_length": 2048}
 YARN = {

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from puna.config import load_settings
-from puna.service.pulling import Puller, push_model
-from puna.store.models import Store
+from puna.service.manage.transfers import Puller, push_model
 from puna.store.names import ModelName
+from puna.store.store import Store
 from tests.registry.fake_registry import fake_registry
 from tests.scripted_gguf import write_model
 
@@ -51,10 +51,10 @@ def _own_environment(tmp_path, monkeypatch):
         if name.startswith(("OLLAMA_", "PUNA_", "HF_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("puna.store.registry.faults.RETRY_PAUSES_SECONDS", (0, 0))
-    monkeypatch.setattr("puna.store.registry.partial.SMALLEST_PART", 100_000)
-    monkeypatch.setattr("puna.store.registry.upload.SMALLEST_PART", 100_000)
-    monkeypatch.setattr("puna.store.registry.download.START_BYTES", 20_000)
+    monkeypatch.setattr("puna.registry.retries.RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr("puna.registry.partial.SMALLEST_PART", 100_000)
+    monkeypatch.setattr("puna.registry.upload.SMALLEST_PART", 100_000)
+    monkeypatch.setattr("puna.registry.download.START_BYTES", 20_000)
 
 
 @pytest.fixture

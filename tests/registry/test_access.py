@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.errors import PunaError, UpstreamError
-from puna.store.registry import client
-from puna.store.registry.client import registry_origin
-from puna.store.registry.faults import parse_retry_after
-from puna.store.registry.identity import Challenge
+from puna.registry import client
+from puna.registry.auth import Challenge
+from puna.registry.client import registry_origin
+from puna.registry.retries import parse_retry_after
 from tests.e2e.harness import running
 from tests.registry.fake_registry import Reply, fake_registry
 

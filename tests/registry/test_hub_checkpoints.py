@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from puna.convert import main
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
-from puna.importing.progress import Progress, throttled
+from puna.ipc.link import Link
+from puna.messages.progress import Progress, throttled
 from puna.store.names import ModelName
-from puna.worker import create_main
-from puna.worker.link import Link
 from tests.importing.checkpoints import edit_json, write_checkpoint
 from tests.importing.embedders import write_bert
 from tests.importing.fake_hub import fake_hub
@@ -38,7 +38,7 @@ class ChildInThisProcess(Link):
 
     def _send(self, request_id, request):
         try:
-            result = create_main.work(request, lambda line: self._receive(request_id, line, False))
+            result = main.work(request, lambda line: self._receive(request_id, line, False))
         except PunaError as error:
             result = error
         self._receive(request_id, result, True)
@@ -52,8 +52,8 @@ def folder(tmp_path):
 
 @pytest.fixture
 def hub(folder, monkeypatch):
-    monkeypatch.setattr("puna.service.conversion.Child", ChildInThisProcess)
-    monkeypatch.setattr("puna.store.registry.partial.SMALLEST_PART", 2**23)
+    monkeypatch.setattr("puna.service.manage.converter_client.Child", ChildInThisProcess)
+    monkeypatch.setattr("puna.registry.partial.SMALLEST_PART", 2**23)
     monkeypatch.setenv("HF_TOKEN", "hf_stranger")
     with fake_hub({REPO: folder}) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
@@ -116,7 +116,7 @@ def test_each_file_is_reported_to_its_last_byte_and_then_the_conversion(puna, hu
 def test_a_second_of_reports_is_thinned_to_ten_and_the_last(monkeypatch):
     ticks = iter(range(1025))
     clock = SimpleNamespace(monotonic=lambda: next(ticks) / 1024)
-    monkeypatch.setattr("puna.importing.progress.time", clock)
+    monkeypatch.setattr("puna.messages.progress.time", clock)
     reports = []
     report = throttled(reports.append)
     for completed in range(1025):
@@ -290,7 +290,7 @@ def test_a_shard_name_cannot_lead_out_of_the_work_folder(pull, hub, folder, tmp_
 
 def test_a_conversion_to_q8_0_loads_no_llama_cpp(folder):
     script = (
-        "import sys; from pathlib import Path; from puna.worker import create_main as main\n"
+        "import sys; from pathlib import Path; from puna.convert import main as main\n"
         f"source = main.HubCheckpoint({REPO!r}, 'latest', frozenset(), Path())\n"
         "main.work(main.MakeWeights(source, '', Path()), lambda _: None)\n"
         "print('llama_cpp' in sys.modules)"

@@ -1,9 +1,9 @@
 import pytest
 
 from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
+from puna.registry.hub import Listing
 from puna.store.manifests import PROJECTOR, WEIGHTS
 from puna.store.names import ModelName
-from puna.store.registry.hub import Listing
 from tests.importing.fake_hub import fake_hub
 from tests.registry.fake_registry import Reply, digest_of
 

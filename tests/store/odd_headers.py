@@ -4,9 +4,9 @@ import struct
 from contextlib import suppress
 
 from puna.errors import ModelFileError
-from puna.store.adapters import check_adapter, find_repairs, is_projector, why_no_vision
-from puna.store.dialects.families import find_ollama_layout, refusal_for_start
-from puna.store.gguf_header import ARRAY, STRING, read_header
+from puna.gguf.checks import check_adapter, find_repairs, is_projector, why_no_vision
+from puna.gguf.header import ARRAY, STRING, read_header
+from puna.gguf.ollama_layouts import find_ollama_layout, refusal_for_start
 from puna.store.manifests import describe_weights
 
 UINT32, INT32, FLOAT32, UINT64 = 4, 5, 6, 10

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from puna.errors import ModelFileError
-from puna.store.adapters import check_adapter
-from puna.store.gguf_header import read_header
+from puna.gguf.checks import check_adapter
+from puna.gguf.header import read_header
 from tests.attachments import write_adapter
 from tests.random_gguf import WIDTH, write_random_model
 from tests.scripted_gguf import vocabulary

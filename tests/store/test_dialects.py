@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from puna.convert import translate_main
 from puna.errors import PunaError
-from puna.store.dialects import writing
-from puna.store.dialects.families import OLLAMA_LAYOUTS, find_ollama_layout, refusal_for_start
-from puna.store.gguf_header import read_header
+from puna.gguf.header import read_header
+from puna.gguf.ollama_layouts import OLLAMA_LAYOUTS, find_ollama_layout, refusal_for_start
 from tests.scripted_gguf import finish_gguf
 from tests.store.ollama_ggufs import FOLDER, write_early_gpt_oss, write_header
 
@@ -57,7 +57,7 @@ MADE_FOR_LLAMA_CPP = [
 
 def translate(source, destination):
     header = read_header(source)
-    writing.write_translation(
+    translate_main.write_translation(
         header, find_ollama_layout(header).translation.plan(header), destination
     )
     return gguf.GGUFReader(destination)
@@ -123,7 +123,7 @@ def test_both_layouts_of_gpt_oss_give_the_same_experts_in_any_size_of_chunk(tmp_
         return {t.name: t for t in translate(source, tmp_path / name).tensors if "_exps" in t.name}
 
     late = experts(FOLDER / "gpt-oss.gguf", "late")
-    monkeypatch.setattr(writing, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(translate_main, "_CHUNK_BYTES", 100)
     early = experts(write_early_gpt_oss(tmp_path / "m.gguf"), "early")
     assert len(early) == len(late) == 12
     for name, tensor in late.items():
@@ -148,6 +148,6 @@ def test_any_damage_gives_a_translation_or_our_own_error(tmp_path):
         with contextlib.suppress(PunaError):
             header = read_header(tmp_path / "m.gguf")
             plan = find_ollama_layout(header).translation.plan(header)
-            writing.write_translation(header, plan, tmp_path / "out")
+            translate_main.write_translation(header, plan, tmp_path / "out")
             outcomes.append(read_header(tmp_path / "out").architecture)
     assert set(outcomes) == {"gpt-oss"}

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from puna.catalog.catalog import Catalog
 from puna.config import Settings
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError
-from puna.service.catalog import Catalog
-from puna.store.folders import ModelDirs
 from puna.store.manifests import Recipe
-from puna.store.models import Store
+from puna.store.model_dirs import ModelDirs
 from puna.store.names import ModelName
-from puna.store.stamps import Stamp
+from puna.store.store import Store
+from puna.util.stamps import Stamp
 from tests.scripted_gguf import write_model
 from tests.store.ollama_ggufs import write_header
 from tests.store.splitting import write_split

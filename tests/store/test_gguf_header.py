@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from puna.errors import ModelFileError
-from puna.store.adapters import find_repairs
-from puna.store.gguf_header import ARRAY, STRING, TENSOR_TYPES, read_header
+from puna.gguf.checks import find_repairs
+from puna.gguf.header import ARRAY, STRING, TENSOR_TYPES, read_header
 from tests.scripted_gguf import finish_gguf, write_model
 from tests.store.odd_headers import UINT32, array, examine, header, number, seeds, tensor, text
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from puna.errors import BadRequestError
 from puna.messages.conversation import Message
-from puna.store.modelfile.reader import Modelfile, parse_modelfile
-from puna.store.modelfile.writer import format_parameters, write_modelfile
+from puna.store.modelfile import Modelfile, parse_modelfile
+from puna.store.modelfile_writer import format_parameters, write_modelfile
 
 TYPES = {
     "temperature": float,

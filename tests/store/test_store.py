@@ -18,8 +18,8 @@ from puna.errors import BadRequestError, NotFoundError, PunaError
 from puna.messages.conversation import Message, ToolCall
 from puna.store import blobs
 from puna.store.manifests import WEIGHTS, Layer, Manifest, Recipe
-from puna.store.models import Store
 from puna.store.names import ModelName
+from puna.store.store import Store
 from tests.registry.fake_registry import digest_of
 
 name = ModelName.parse
@@ -199,7 +199,7 @@ KILLED_WRITER = """
 import os, sys
 from pathlib import Path
 from puna.store.manifests import WEIGHTS, Layer, Recipe
-from puna.store.models import Store
+from puna.store.store import Store
 from puna.store.names import ModelName
 
 os.fsync = lambda _: None  # a kill, unlike a power cut, loses nothing that was written

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from puna.worker.channel import Cancel, Parent
-from puna.worker.child import Child
+from puna.ipc.channel import Cancel, Parent
+from puna.ipc.child import Child
 
 
 def compute(seconds):

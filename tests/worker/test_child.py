@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from puna.api.responses import error_response
+from puna.api.http.responses import error_response
 from puna.errors import PunaError
-from puna.worker.link import ANSWERS_PER_TURN
+from puna.ipc.link import ANSWERS_PER_TURN
 from tests.worker.odd_child import odd_child
 
 FLOOD = range(20_000)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from puna.errors import WorkerDiedError
-from puna.worker.watchdog import watch_for_hangs
+from puna.ipc.watchdog import watch_for_hangs
 from tests.worker.odd_child import compute, odd_child
 
 TIMEOUT = 0.2

@@ -4,19 +4,18 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from puna.api import cache, embeddings, measuring, status, tokens
-from puna.api.anthropic import transcript as anthropic
-from puna.api.guards import Guards
-from puna.api.intake import Admission
-from puna.api.ollama import descriptions, generation
+from puna.api.anthropic import routes as anthropic
+from puna.api.http.admission import Admission
+from puna.api.http.guards import Guards
+from puna.api.http.responses import OpenReplies, error_body, error_response, json_response
+from puna.api.ollama import generate, models
 from puna.api.openai import routes as openai
-from puna.api.openapi import operations
-from puna.api.responses import OpenReplies, error_body, error_response, json_response
+from puna.api.routes import embeddings, evaluate, openapi, prompt_cache, status, tokenize
 from puna.service import Service
 
 ROUTES = (
-    *(generation, openai, anthropic, embeddings),
-    *(descriptions, tokens, cache, measuring, status, operations),
+    *(generate, openai, anthropic, embeddings),
+    *(models, tokenize, prompt_cache, evaluate, status, openapi),
 )
 
 

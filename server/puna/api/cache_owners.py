@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from fastapi import Request as HttpRequest
 
-from puna import machine
-from puna.api.bodies import offload_if_large, service_of
-from puna.api.ollama.constraints import CompatBody
-from puna.api.ollama.wire import OllamaBody
-from puna.service.requests import GenerateRequest
+from puna.api.http.request_body import offload_if_large, service_of
+from puna.api.ollama.bodies import OllamaBody
+from puna.api.shared.fields import CompatBody
+from puna.service.inference.request import GenerateRequest
+from puna.util import machine
 
 BodyT = TypeVar("BodyT", bound=CompatBody | OllamaBody)
 

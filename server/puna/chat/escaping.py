@@ -15,8 +15,8 @@ from itertools import pairwise
 from typing import Any
 
 from puna.errors import BadRequestError
-from puna.marker_search import MarkerSearch
 from puna.messages.conversation import Conversation, Message, PromptText
+from puna.util.marker_search import MarkerSearch
 
 _ESCAPES = [chr(code) for code in range(0xF0000, 0xF0100)]
 _USUAL_ROLES = ("system", "user", "assistant", "tool")

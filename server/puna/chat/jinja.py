@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
-from puna.chat.limits import LEAST_STEPS, RenderLimits, RunawayError
+from puna.chat.render_limits import LEAST_STEPS, RenderLimits, RunawayError
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message
 

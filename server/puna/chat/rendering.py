@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 
-from puna.chat.choice import Template
 from puna.chat.escaping import Escaped, Guard, escaped, prompt_text
 from puna.chat.go.template import GoTemplate
 from puna.chat.jinja import JinjaTemplate
-from puna.chat.limits import RunawayError
+from puna.chat.render_limits import RunawayError
+from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, PromptText
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from puna.cli.commands.storing import app
+from puna.cli.commands import app
 from puna.cli.flags import respelled
 from puna.cli.terminal import printable, use_utf8
 from puna.errors import PunaError

@@ -8,14 +8,14 @@ from pathlib import Path
 from puna.cli.client import ApiClient
 from puna.cli.progress import Steps
 from puna.cli.terminal import warn
-from puna.disk.drafts import digest_of_file
 from puna.errors import BadRequestError, ModelFileError, PunaError
+from puna.gguf.checks import is_projector
+from puna.gguf.header import read_header
+from puna.gguf.splits import parts_of, stem_of
 from puna.options import PARAMETER_TYPES, merge_options
-from puna.store.adapters import is_projector
-from puna.store.gguf_header import read_header
-from puna.store.modelfile.reader import Modelfile, parse_modelfile
+from puna.store.modelfile import Modelfile, parse_modelfile
 from puna.store.names import ModelName
-from puna.store.splits import parts_of, stem_of
+from puna.util.disk import digest_of_file
 
 # A folder may hold its weights twice; the first of these that it has is taken.
 _SAFETENSORS = (

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from puna.durations import parse_duration
 from puna.errors import PunaError
+from puna.util.durations import parse_duration
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _THINK_LEVELS = ("low", "medium", "high", "max")

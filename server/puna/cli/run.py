@@ -4,8 +4,8 @@ import contextlib
 import json
 import sys
 
-from puna.cli.attachments import named_files, read_text
 from puna.cli.client import ApiClient, connect
+from puna.cli.input_files import named_files, read_text
 from puna.cli.progress import pull_model
 from puna.cli.session import Preferences, Session
 from puna.cli.terminal import printable, tell_warnings, warn
@@ -30,7 +30,7 @@ def run_model(model: str, words: list[str], preferences: Preferences, *, insecur
         else:
             session.load()
             if is_typed and sys.stdout.isatty() and not words:
-                from puna.cli.interactive.commands import converse
+                from puna.cli.repl import converse
 
                 converse(session)
 

@@ -8,7 +8,7 @@ import resource
 import socket
 import sys
 
-from puna.cli.server_log import start_log
+from puna.api.server_log import start_log
 from puna.config import Address, is_loopback, load_log_settings, load_settings
 from puna.errors import PunaError
 
@@ -27,7 +27,7 @@ def run_server(models_to_pull: list[str]) -> None:
         with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
             report_access(listener.getsockname()[0], has_key=has_key)
             # Only now, so that a script's next command finds the port open and waits.
-            from puna.cli.server import serve
+            from puna.api.server import serve
 
             serve(settings, listener, models_to_pull)
     except (PunaError, OSError) as error:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from puna.cli.attachments import attach
 from puna.cli.client import ApiClient, JsonReply
+from puna.cli.display import show_reply
+from puna.cli.input_files import attach
 from puna.cli.progress import spinner
-from puna.cli.replies import show_reply
 from puna.cli.terminal import tell_warnings
 
 

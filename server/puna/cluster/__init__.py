@@ -1,6 +1,6 @@
 """Workers on other machines, through Ray Serve. Only `puna serve --ray` imports this.
 
-In the front, `loading` gives the pool a worker whose link, `replica_set`, leads to a Serve
+In the front, `loader` gives the pool a worker whose link, `replica_set`, leads to a Serve
 `deployment`. On each node, a `replica` loads an ordinary worker and passes messages to it.
 """
 

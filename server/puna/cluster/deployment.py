@@ -15,13 +15,13 @@ from ray.serve.exceptions import RayServeException
 
 from puna.cluster.messages import AnswerBatch, LostError, ReplicaReport, ReplicaSpec
 from puna.cluster.nodes import Cluster, error_summary, start_serve
-from puna.cluster.placing import Resources
 from puna.cluster.replica import Replica
-from puna.cluster.router import ChosenReplicaRouter
+from puna.cluster.resources import Resources
 from puna.cluster.routing import WATCHERS
+from puna.cluster.serve_router import ChosenReplicaRouter
 from puna.config import Settings
 from puna.errors import PunaError
-from puna.pool.roster import LoadRequest
+from puna.pool.loaded_models import LoadRequest
 
 log = logging.getLogger(__name__)
 

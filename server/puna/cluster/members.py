@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from puna.cluster.messages import AbsentError, AnswerBatch, Describe, LostError, ReplicaInfo
 from puna.cluster.routing import Candidate
 from puna.errors import PunaError, WorkerDiedError
+from puna.messages.generate import TokenCounts
+from puna.messages.sizes import Footprint
 from puna.metrics import count_exit, count_token_use
-from puna.sizes import Footprint
-from puna.types import TokenCounts
 
 if TYPE_CHECKING:  # which needs Ray
     from puna.cluster.deployment import Deployment

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from puna.errors import PunaError, WorkerDiedError
-from puna.fit.layers import PlacementOptions
-from puna.pool.roster import LoadRequest
-from puna.sizes import Footprint, Split
-from puna.types import TokenCounts
-from puna.worker.messages import Loaded
+from puna.messages.generate import TokenCounts
+from puna.messages.sizes import Footprint, Split
+from puna.messages.worker import Loaded
+from puna.pool.estimate import PlacementOptions
+from puna.pool.loaded_models import LoadRequest
 
 # A replica with nothing to say says so this often, which tells a long prompt from a lost node.
 HEARTBEAT_SECONDS = 2

@@ -16,9 +16,9 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from puna.cluster.files import remove_copies
-from puna.cluster.placing import ClusterNode, Resources
-from puna.cluster.source import NAMESPACE, FrontActor
+from puna.cluster.file_copies import remove_copies
+from puna.cluster.front_actor import NAMESPACE, FrontActor
+from puna.cluster.resources import ClusterNode, Resources
 from puna.config import load_settings
 from puna.errors import PunaError
 

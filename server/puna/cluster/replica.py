@@ -13,8 +13,8 @@ import ray
 from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 
-from puna import machine
-from puna.cluster.files import FileCopies, with_paths
+from puna.cluster.file_copies import FileCopies, with_paths
+from puna.cluster.front_actor import NAMESPACE, read_part
 from puna.cluster.messages import (
     HEARTBEAT_SECONDS,
     AbsentError,
@@ -24,17 +24,17 @@ from puna.cluster.messages import (
     ReplicaSpec,
 )
 from puna.cluster.nodes import error_summary, list_nodes
-from puna.cluster.source import NAMESPACE, read_part
 from puna.config import load_settings
 from puna.errors import PunaError
-from puna.pool.loading import Loader
+from puna.ipc.channel import as_puna_error
+from puna.ipc.link import Inbox
+from puna.messages.generate import Generation
+from puna.pool.loaded_models import LoadedModel, LoadedModels
+from puna.pool.loader import Loader
 from puna.pool.memory import cache_setup
 from puna.pool.processes import Processes
-from puna.pool.roster import LoadedModel, LoadedModels
 from puna.store.blobs import Blobs
-from puna.types import Generation
-from puna.worker.channel import as_puna_error
-from puna.worker.link import Inbox
+from puna.util import machine
 
 _BATCHES_PER_SECOND = 200  # from all of a model's replicas, which one front can keep up with
 

@@ -18,12 +18,12 @@ from puna.cluster.messages import AbsentError, LostError
 from puna.cluster.routing import Prefixes, blocks_of, choose_replica
 from puna.config import Settings
 from puna.errors import PunaError, WorkerDiedError
-from puna.sizes import Footprint
-from puna.types import ContextFull, Finish, Generation, Shift, SlotState
-from puna.worker.channel import Cancel, as_puna_error
-from puna.worker.embedding_messages import Embed
-from puna.worker.link import Link, ReplicaLoad
-from puna.worker.messages import ClearCache, CountCells, Keep, ListSlots, Load
+from puna.ipc.channel import Cancel, as_puna_error
+from puna.ipc.link import Link, ReplicaLoad
+from puna.messages.embed import Embed
+from puna.messages.generate import ContextFull, Finish, Generation, Shift, SlotState
+from puna.messages.sizes import Footprint
+from puna.messages.worker import ClearCache, CountCells, Keep, ListSlots, Load
 
 if TYPE_CHECKING:  # which needs Ray
     from puna.cluster.deployment import Deployment

@@ -4,8 +4,8 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
-from puna.engine.drafts import Draft
-from puna.types import Adapter, CacheSource, CacheUse
+from puna.engine.speculative import Draft
+from puna.messages.generate import Adapter, CacheSource, CacheUse
 
 # If reuse could end at any token, the cached count would give away another's prompt one guess at a
 # time. So it ends only at a multiple of this, or after a whole message, image or prompt.

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from puna.engine.batches import Batcher, Run
+from puna.engine.batching import Batcher, Run
 from puna.engine.job import Job
-from puna.engine.ledger import (
+from puna.engine.kv_slots import (
     Edit,
     KvSlots,
     Resume,
@@ -21,7 +21,7 @@ from puna.engine.ledger import (
     resume_points,
     reusable,
 )
-from puna.types import KvDemand, SlotState
+from puna.messages.generate import KvDemand, SlotState
 
 # A shared prefix shorter than this is cheaper to compute twice than to wait a step for.
 WORTH_WAITING_FOR = 16

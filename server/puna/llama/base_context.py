@@ -14,7 +14,7 @@ from llama_cpp import llama_cpp as lib
 from puna.errors import PunaError
 from puna.llama.log import capture_log
 from puna.llama.model import LlamaModel
-from puna.types import Adapter
+from puna.messages.generate import Adapter
 
 _still = (ctypes.c_uint8 * 128)()  # as large as any sigset_t
 _CLEAR = ctypes.cast(ctypes.CDLL(None).sigemptyset, lib.ggml_abort_callback)

@@ -12,7 +12,7 @@ from typing import Any
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.sizes import Gpu
+from puna.messages.sizes import Gpu
 
 _DISCRETE, _INTEGRATED = 1, 2  # of ggml_backend_dev_type
 _METAL = "MTL"  # calls itself discrete

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from puna.errors import PunaError
 from puna.llama.base_context import BaseContext, ComputeError
-from puna.llama.measuring import footprint
+from puna.llama.footprint import footprint
 from puna.llama.model import LlamaModel
-from puna.sizes import Footprint
+from puna.messages.sizes import Footprint
 
 VectorRows = NDArray[np.float32]
 

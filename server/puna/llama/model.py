@@ -15,8 +15,8 @@ from puna.errors import PunaError
 from puna.llama.devices import device_array
 from puna.llama.log import Buffer, capture_log
 from puna.llama.vocabulary import Vocabulary
-from puna.sizes import Split, count_layers
-from puna.types import Adapter
+from puna.messages.generate import Adapter
+from puna.messages.sizes import Split, count_layers
 
 _KEPT_UNUSED = 4
 

@@ -11,7 +11,7 @@ from llama_cpp import llama_cpp as lib
 
 from puna.llama.context import Context
 from puna.llama.vocabulary import Vocabulary
-from puna.types import Sampling
+from puna.messages.generate import Sampling
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 _MIROSTAT_CANDIDATES = 100  # the paper's m

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from puna.llama.base_context import ComputeError, beat
 from puna.llama.context import Context, Logits
-from puna.scores import PACKED_BYTES, Score, ScoredBatch, ScoringTask
+from puna.messages.score import PACKED_BYTES, Score, ScoredBatch, ScoringTask
 
 # A prediction is kept as each logit's distance below the highest, in 16 bits over 32 nats. The
 # rounding adds about 1e-8 to a divergence.

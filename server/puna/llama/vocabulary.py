@@ -12,8 +12,8 @@ from llama_cpp import llama_cpp as lib
 
 from puna.errors import BadRequestError, PunaError
 from puna.llama.wordpiece import WordPiece
-from puna.marker_search import MarkerSearch
 from puna.messages.conversation import PromptText, SpecialTokens
+from puna.util.marker_search import MarkerSearch
 
 WINDOW_CHARACTERS = 8192
 _OVERLAP_CHARACTERS = 128

@@ -9,8 +9,8 @@ import unicodedata
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
-from puna.marker_search import MarkerSearch
 from puna.messages.conversation import SpecialTokens
+from puna.util.marker_search import MarkerSearch
 
 WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # a GGUF marks these, where transformers marks the rest
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Generic
 
-from puna import machine
 from puna.config import Settings
-from puna.fit.layers import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
-from puna.pool.roster import LoadedModels, ModelT
-from puna.sizes import Gpu, readable
-from puna.types import KvDemand
-from puna.worker.handle import WorkerClient
-from puna.worker.messages import CacheSetup
+from puna.messages.generate import KvDemand
+from puna.messages.sizes import Gpu, readable
+from puna.messages.worker import CacheSetup
+from puna.pool.estimate import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
+from puna.pool.loaded_models import LoadedModels, ModelT
+from puna.pool.worker_client import WorkerClient
+from puna.util import machine
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from puna import machine
 from puna.config import Settings
 from puna.errors import BusyError, PunaError, WorkerDiedError
-from puna.worker.child import Child
-from puna.worker.messages import Devices, ListDevices, Ping
-from puna.worker.watchdog import watch_for_hangs
+from puna.ipc.child import Child
+from puna.ipc.watchdog import watch_for_hangs
+from puna.messages.worker import Devices, ListDevices, Ping
+from puna.util import machine
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Processes:
         if self.is_closed:
             raise BusyError("the server is shutting down")
         hidden = None if use_gpus and not self._is_cpu_only else _NO_GPUS
-        child = Child("puna.worker.model_main", "a new worker", hidden)
+        child = Child("puna.worker.main", "a new worker", hidden)
         child.patience = math.inf  # until it is loaded, as a load has a timeout of its own
         watch_for_hangs(child, Ping(), self._hang_timeout)
         self._children.add(child)

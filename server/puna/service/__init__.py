@@ -3,22 +3,22 @@
 from dataclasses import dataclass
 from typing import Self
 
+from puna.catalog.catalog import Catalog
+from puna.catalog.model import Model
 from puna.config import Settings
-from puna.pool.leasing import Pool
-from puna.service.attachments import Model
-from puna.service.catalog import Catalog
-from puna.service.creation import Creator
-from puna.service.embedding import Embedder
-from puna.service.measuring.measurer import Evaluator
+from puna.pool.pool import Pool
+from puna.service.evaluate.evaluator import Evaluator
+from puna.service.inference.embed import Embedder
+from puna.service.inference.templating import Templating
+from puna.service.manage.create import Creator
+from puna.service.manage.transfers import Puller
 from puna.service.nodes import Nodes, open_pool
-from puna.service.old_pins import OldPins
-from puna.service.origins import Pins
-from puna.service.pinning import PinningGenerator
-from puna.service.pulling import Puller
-from puna.service.retention import Retention
-from puna.service.templating import Templating
-from puna.store.folders import ModelDirs
-from puna.store.models import Store
+from puna.service.prompt_cache.migrate_v1 import OldPins
+from puna.service.prompt_cache.pinning import PinningGenerator
+from puna.service.prompt_cache.records import Pins
+from puna.service.prompt_cache.retention import Retention
+from puna.store.model_dirs import ModelDirs
+from puna.store.store import Store
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from puna.catalog.model import Model
 from puna.config import Settings
 from puna.errors import PunaError
-from puna.pool.leasing import Pool
-from puna.service.attachments import Model
+from puna.pool.pool import Pool
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ def open_pool(settings: Settings) -> tuple[Pool[Model], Nodes]:
     if not settings.ray_address:
         return Pool(settings), _ThisMachine(settings.home)
     try:
-        from puna.cluster.loading import ClusterLoader
+        from puna.cluster.loader import ClusterLoader
         from puna.cluster.nodes import Cluster
     except ModuleNotFoundError as error:
         raise PunaError(

@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from puna.disk.drafts import (
+from puna.errors import BadRequestError
+from puna.util.disk import (
     AtomicFile,
     atomic_file_in,
     remove_abandoned_files,
     require_free_space,
     writing_in,
 )
-from puna.errors import BadRequestError
 
 _PREFIX = ".puna-stray-v1-"
 _GRACE_SECONDS = 24 * 3600  # in which the rest of a large checkpoint can be uploaded

@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from puna.disk.drafts import digest_of
 from puna.store.blobs import Blobs, parse_digest
 from puna.store.manifests import (
     KEPT,
@@ -15,6 +14,7 @@ from puna.store.manifests import (
     compact_json,
     read_small,
 )
+from puna.util.disk import digest_of
 
 _RUNNERS = ("llamacpp", "ggml", "mlx")  # in the order in which Puna prefers them
 _OLD_RUNNER = "ggml"

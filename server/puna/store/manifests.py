@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from puna.errors import BadRequestError, PunaError
+from puna.gguf.header import Header
 from puna.messages.conversation import Message, ToolCall
 from puna.store.blobs import Blobs, parse_digest
-from puna.store.gguf_header import Header
 from puna.store.names import ModelName
-from puna.store.stamps import Stamp
+from puna.util.stamps import Stamp
 
 _TEXTS = ("thinking", "tool_name", "tool_call_id")
 

@@ -1,1 +1,1 @@
-"""Child processes, and the front's handles on them. Modules named `*_main` run in the child."""
+"""The process that holds one model. Nothing here runs in the front."""

@@ -2,14 +2,14 @@
 
 from functools import cache
 
-from puna.chat.choice import Template
+from puna.chat.inspection import find_end_of_turn, inspect
+from puna.chat.output.learning import learn_format
+from puna.chat.output.output_parser import ExpectedOutput, OutputParser
+from puna.chat.output.tool_schemas import tools_by_name
 from puna.chat.rendering import Markers, render, render_as_is
-from puna.chat.replies.learning import learn_format
-from puna.chat.replies.schemas import tools_by_name
-from puna.chat.replies.splitter import ExpectedOutput, OutputParser
-from puna.chat.turns import find_end_of_turn, inspect
+from puna.chat.templates import Template
 from puna.messages.conversation import Conversation, Message, SpecialTokens
-from puna.types import Delta
+from puna.messages.generate import Delta
 
 SPECIAL = SpecialTokens("<s>", "</s>", {"<s>": 1, "</s>": 2, "<over>": 3}, {}, frozenset([2]))
 QUESTION = Message("user", "Well?")

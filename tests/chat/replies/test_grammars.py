@@ -8,14 +8,14 @@ import jsonschema
 import numpy as np
 import pytest
 
-from puna.chat.replies.grammars import reply_grammar
+from puna.chat.output.reply_grammar import reply_grammar
 from puna.engine.grammar.compiler import GrammarCompiler
-from puna.engine.stray_tokens import spell
 from puna.errors import BadRequestError
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
+from puna.llama.spelling import spell
 from puna.messages.conversation import Message, ToolCall
-from puna.types import Grammar
+from puna.messages.generate import Grammar
 from tests.chat.replies.families import (
     ALL_QUOTED,
     HARMONY,

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from puna.chat.replies.splitter import OutputParser
+from puna.chat.output.output_parser import OutputParser
 from puna.messages.conversation import Message, ToolCall
-from puna.types import Delta, Logprob
+from puna.messages.generate import Delta, Logprob
 from tests.chat.replies.families import (
     ALL_QUOTED,
     HARMONY,

@@ -25,6 +25,6 @@ def workers_on(cluster, node):
 
 def _is_worker(process):
     try:
-        return "puna.worker.model_main" in process.cmdline()
+        return "puna.worker.main" in process.cmdline()
     except psutil.NoSuchProcess:  # or a zombie
         return False

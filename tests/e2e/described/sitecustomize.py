@@ -42,7 +42,7 @@ def limit_ram():
             return real()
         for child in psutil.Process().children():
             with suppress(psutil.Error):
-                if "puna.worker.model_main" in child.cmdline():
+                if "puna.worker.main" in child.cmdline():
                     memory = child.memory_info()
                     left -= memory.rss - getattr(memory, "shared", 0)
         return real()._replace(available=left)
@@ -157,6 +157,6 @@ def add_gpus():
 
 if "serve" in sys.orig_argv:
     limit_ram()
-elif "puna.worker.model_main" in sys.orig_argv and described("gpus"):  # noqa: SIM102
+elif "puna.worker.main" in sys.orig_argv and described("gpus"):  # noqa: SIM102
     if os.environ.get("CUDA_VISIBLE_DEVICES") != "-1":
         add_gpus()

@@ -1,1 +1,1 @@
-"""Anthropic's dialect."""
+"""Anthropic's API."""

@@ -1,1 +1,1 @@
-"""Ollama's native dialect."""
+"""Ollama's API."""

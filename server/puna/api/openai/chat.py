@@ -6,11 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from puna.api.encoding import JsonObject, LazyList
-from puna.api.logprobs import ReplyEvent, arguments_text, logprob_entry, merge_deltas, without_empty
-from puna.api.ollama.constraints import Effort, think_for
-from puna.api.openai.choices import ChoicesEncoder, ChoiceState
-from puna.api.openai.wire import (
+from puna.api.http.json_encode import JsonObject, LazyList
+from puna.api.openai.bodies import (
     Arguments,
     ChoicesBody,
     ContentParts,
@@ -20,19 +17,28 @@ from puna.api.openai.wire import (
     Tools,
     message_of,
 )
-from puna.api.parts import (
+from puna.api.openai.choices import ChoicesEncoder, ChoiceState
+from puna.api.shared.content import (
     leave_out_built_in_tools,
     named,
     report_strictness,
     warn_once,
     with_tool_names,
 )
+from puna.api.shared.fields import Effort, think_for
+from puna.api.shared.replies import (
+    ReplyEvent,
+    arguments_text,
+    logprob_entry,
+    merge_deltas,
+    without_empty,
+)
 from puna.errors import BadRequestError
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
 from puna.messages.conversation import Conversation, Message, ThinkLevel, ToolCall
-from puna.service.requests import GenerateRequest, Started, ToolChoice
-from puna.types import Delta
-from puna.validation import Fields, Integer, in_lower_case
+from puna.messages.generate import Delta
+from puna.service.inference.request import GenerateRequest, Started, ToolChoice
+from puna.util.validation import Fields, Integer, in_lower_case
 
 
 class FunctionCall(Fields):

@@ -10,13 +10,13 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
-from puna.api.encoding import JsonObject
-from puna.api.logprobs import ReplyEvent, new_id
-from puna.api.openai.wire import ChoicesBody
-from puna.api.responses import StreamEncoder
+from puna.api.http.json_encode import JsonObject
+from puna.api.http.responses import StreamEncoder
+from puna.api.openai.bodies import ChoicesBody
+from puna.api.shared.replies import ReplyEvent, new_id
 from puna.errors import BusyError
-from puna.service.requests import Done, GenerateRequest
-from puna.types import Delta
+from puna.messages.generate import Delta
+from puna.service.inference.request import Done, GenerateRequest
 
 NumberedEvent = tuple[int, ReplyEvent]
 

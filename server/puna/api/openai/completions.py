@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from pydantic import Field, field_validator
 
-from puna.api.encoding import JsonObject, LazyList
-from puna.api.logprobs import ReplyEvent, merge_deltas
+from puna.api.http.json_encode import JsonObject, LazyList
+from puna.api.openai.bodies import ChoicesBody
 from puna.api.openai.choices import ChoicesEncoder, ChoiceState
-from puna.api.openai.wire import ChoicesBody
+from puna.api.shared.replies import ReplyEvent, merge_deltas
 from puna.errors import BadRequestError
 from puna.limits import MOST_TOP_LOGPROBS
 from puna.messages.conversation import Conversation, Message
-from puna.service.requests import Done, GenerateRequest, Started
-from puna.types import Logprob
-from puna.validation import Integer
+from puna.messages.generate import Logprob
+from puna.service.inference.request import Done, GenerateRequest, Started
+from puna.util.validation import Integer
 
 TextOrTokens = str | list[int]
 

@@ -9,26 +9,26 @@ from itertools import chain
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from puna.api.bodies import new_router, offload_if_large, read_body, service_of
 from puna.api.cache_owners import cache_owner, owned_request
-from puna.api.encoding import JsonObject
-from puna.api.logprobs import ReplyEvent, timestamp, without_reply
+from puna.api.http.json_encode import JsonObject
+from puna.api.http.request_body import new_router, offload_if_large, read_body, service_of
+from puna.api.http.responses import json_response
 from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
 from puna.api.openai.choices import run_concurrently, variations
 from puna.api.openai.completions import CompletionBody, CompletionEncoder, TextOrTokens
-from puna.api.openai.responses.transcript import ResponseEncoder, ThinkingCount
-from puna.api.openai.responses.wire import ResponseBody
-from puna.api.responses import json_response
+from puna.api.openai.responses_body import ResponseBody
+from puna.api.openai.responses_stream import ResponseEncoder, ThinkingCount
+from puna.api.shared.replies import ReplyEvent, timestamp, without_reply
 from puna.errors import PunaError
+from puna.messages.generate import Delta
+from puna.pool.worker_client import WorkerClient
 from puna.service import Service
-from puna.service.booking import with_vocabulary
-from puna.service.counting import count_prompt, count_text
-from puna.service.generation import check_token_ids
-from puna.service.requests import Done, GenerateRequest
+from puna.service.inference.count_tokens import count_prompt, count_text
+from puna.service.inference.generate import check_token_ids
+from puna.service.inference.load_request import with_vocabulary
+from puna.service.inference.request import Done, GenerateRequest
 from puna.store.manifests import StoredModel
 from puna.store.names import ModelName
-from puna.types import Delta
-from puna.worker.handle import WorkerClient
 
 router = new_router("/v1")
 

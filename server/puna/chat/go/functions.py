@@ -5,6 +5,7 @@ from datetime import date, timedelta
 from typing import NamedTuple
 
 from puna.chat.go import text
+from puna.chat.go.fmt import printable, sprint, sprintf, sprintln
 from puna.chat.go.values import (
     COMPOSITES,
     Byte,
@@ -18,7 +19,6 @@ from puna.chat.go.values import (
     to_json,
     type_name,
 )
-from puna.chat.go.verbs import printable, sprint, sprintf, sprintln
 
 
 class Builtin(NamedTuple):

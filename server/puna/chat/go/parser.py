@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from puna.chat.go import lexer
-from puna.chat.go.analysis import (
+from puna.chat.go.functions import FUNCTION_NAMES
+from puna.chat.go.lexer import Lexeme, tokenize
+from puna.chat.go.syntax_tree import (
     DOT_SLOT,
     MAIN,
     ROOT_SLOT,
@@ -25,8 +27,6 @@ from puna.chat.go.analysis import (
     Statement,
     TextNode,
 )
-from puna.chat.go.functions import FUNCTION_NAMES
-from puna.chat.go.lexer import Lexeme, tokenize
 from puna.chat.go.values import MAX_NESTING, GoError, excerpt
 
 _NAMED_CONSTANTS = {"true": True, "false": False, "nil": None}

@@ -11,7 +11,9 @@ from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from puna.chat.go import values
-from puna.chat.go.analysis import (
+from puna.chat.go.fmt import show
+from puna.chat.go.functions import BUILTINS, SHORT_CIRCUITS
+from puna.chat.go.syntax_tree import (
     DOT_SLOT,
     MAIN,
     ROOT_SLOT,
@@ -30,7 +32,6 @@ from puna.chat.go.analysis import (
     Statement,
     TextNode,
 )
-from puna.chat.go.functions import BUILTINS, SHORT_CIRCUITS
 from puna.chat.go.text import mend
 from puna.chat.go.values import (
     MAX_TEXT_LENGTH,
@@ -42,8 +43,7 @@ from puna.chat.go.values import (
     is_integer,
     select,
 )
-from puna.chat.go.verbs import show
-from puna.chat.limits import RunawayError
+from puna.chat.render_limits import RunawayError
 
 Slots = list[Value]
 Expression = Callable[[Slots], Value]

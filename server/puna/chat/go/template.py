@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from puna.chat.go import analysis, data
-from puna.chat.go.analysis import (
+from puna.chat.go import data, syntax_tree
+from puna.chat.go.parser import parse
+from puna.chat.go.program import Execution, Program, compile_program
+from puna.chat.go.syntax_tree import (
     DOT_SLOT,
     MAIN,
     Body,
@@ -20,11 +22,9 @@ from puna.chat.go.analysis import (
     ReferenceNode,
     Statement,
 )
-from puna.chat.go.parser import parse
-from puna.chat.go.program import Execution, Program, compile_program
 from puna.chat.go.text import without_surrogates
 from puna.chat.go.values import GoError, Map, Value
-from puna.chat.limits import RenderLimits
+from puna.chat.render_limits import RenderLimits
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message
 
@@ -113,7 +113,7 @@ class GoTemplate:
         self._source = without_surrogates(source)
         with self._reporting("invalid template"):
             definitions = parse(self._source)
-            names = {n for d in definitions.values() for n in analysis.mentioned_names(d.body)}
+            names = {n for d in definitions.values() for n in syntax_tree.mentioned_names(d.body)}
             if not names & {"messages", "response"}:
                 definitions[MAIN] = with_response_appended(definitions[MAIN])
                 names.add("response")
@@ -124,7 +124,7 @@ class GoTemplate:
             supported = {
                 "tools": "tools" in names,
                 "insert": "suffix" in names,
-                "thinking": analysis.has_thinking_tags(definitions[MAIN].body),
+                "thinking": syntax_tree.has_thinking_tags(definitions[MAIN].body),
             }
         self.names = frozenset(names)
         self.capabilities = frozenset(name for name in supported if supported[name])

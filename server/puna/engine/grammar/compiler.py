@@ -10,15 +10,15 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
-from puna.engine.grammar.idioms import UnenforceableError
+from puna.engine.grammar.json_schema import UnenforceableError
 from puna.engine.grammar.matcher import GrammarMatcher
-from puna.engine.grammar.schemas import ADVICE, tightened
-from puna.engine.stray_tokens import spell
+from puna.engine.grammar.schema_rewrite import ADVICE, tightened
 from puna.errors import BadRequestError
 from puna.limits import COMPILING_SECONDS, MOST_OPTIONAL_PROPERTIES, check_grammar_length
+from puna.llama.spelling import spell
 from puna.llama.vocabulary import Vocabulary
-from puna.marker_search import MarkerSearch
-from puna.types import Grammar
+from puna.messages.generate import Grammar
+from puna.util.marker_search import MarkerSearch
 
 _REMEMBERED_GRAMMARS = 64
 # llguidance recurses along a chain of rules or references, and an overflow would end the process.

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from puna.engine.stray_tokens import stray_tokens
 from puna.errors import PrivateError
 from puna.llama.context import Logits
+from puna.llama.spelling import stray_tokens
 from puna.llama.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # most workers never need it, and start sooner without

@@ -1,0 +1,1 @@
+"""HTTP itself: the protocol, guards, request bodies, responses and streams."""

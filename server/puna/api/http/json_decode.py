@@ -1,0 +1,133 @@
+"""Parses the JSON of a request into values that every later step can handle.
+
+The parser is C, and keeps the interpreter's lock until it calls Python. So the rest works in short
+steps, and the parser has hooks, which lets the event loop run while a thread is here.
+"""
+
+import json
+import math
+import re
+import sys
+from array import array
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import accumulate
+
+from puna.errors import BadRequestError, TooLargeError
+from puna.limits import DEEPEST_NESTING, MOST_CONTAINERS, MOST_VALUES
+from puna.util.validation import Place, field_name
+
+_STEP = 2**17  # characters
+_LONGEST_INTEGER = 300  # digits; any float can hold it
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_HALF = re.compile(r"[\ud800-\udfff]")  # the parser has joined those that make a pair
+_DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # as signed bytes
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
+
+
+@dataclass(slots=True)
+class JsonSize:
+    characters: int = 0
+    values: int = 0
+    containers: int = 0
+
+    @property
+    def memory_bytes(self) -> int:
+        """Roughly, once parsed and read into fields."""
+        return self.characters + 32 * self.values + 256 * self.containers
+
+
+_request_json_size: ContextVar[JsonSize] = ContextVar("tally")
+
+
+def begin_json_size() -> JsonSize:
+    """From now on this request's texts share the limits, as a call's arguments are JSON in JSON."""
+    _request_json_size.set(json_size := JsonSize())
+    return json_size
+
+
+def parse_json(data: bytes | bytearray) -> object:
+    """As in Go, invalid UTF-8 and half a surrogate pair both become U+FFFD."""
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    _check_shape(text)
+    try:
+        value = _decoder.decode(text)
+    except ValueError as error:
+        raise BadRequestError(f"the request body is not valid JSON: {error}") from None
+    return _mended(value, ()) if _may_need_mending(text) else value
+
+
+def _finite(number: str) -> float:
+    """Python's clients write Infinity for "never" or "no limit", and a reply could not hold it."""
+    value = float(number)
+    return math.copysign(sys.float_info.max, value) if math.isinf(value) else value
+
+
+def _integer(digits: str) -> float:
+    return int(digits) if len(digits) <= _LONGEST_INTEGER else _finite(digits)
+
+
+_decoder = json.JSONDecoder(
+    object_hook=lambda members: members,
+    parse_float=_finite,
+    parse_int=_integer,
+    parse_constant=_finite,
+)
+
+
+def _check_shape(text: str) -> None:
+    """Before anything is built."""
+    depth, json_size = 0, _request_json_size.get(JsonSize())
+    json_size.characters += len(text)
+    json_size.values += 1
+    for part in _outside_strings(text):
+        changes = array("b", part.encode().translate(_DEPTH_CHANGES, _NOT_STRUCTURE))
+        opened, closed = changes.count(1), changes.count(-1)
+        if max(accumulate(changes, initial=depth)) > DEEPEST_NESTING:
+            raise BadRequestError(
+                f"the request body is nested more than {DEEPEST_NESTING} levels deep"
+            )
+        depth += opened - closed
+        json_size.containers += opened
+        json_size.values += len(changes) - closed
+        if json_size.containers > MOST_CONTAINERS:
+            raise TooLargeError(
+                f"the request body is over the limit of {MOST_CONTAINERS} lists and objects"
+            )
+        if json_size.values > MOST_VALUES:
+            raise TooLargeError(f"the request body is over the limit of {MOST_VALUES} values")
+
+
+def _outside_strings(text: str) -> Iterator[str]:
+    is_in_string, open_escape = False, ""
+    for start in range(0, len(text), _STEP):
+        part = (open_escape + text[start : start + _STEP]).replace("\\\\", "").replace('\\"', "")
+        open_escape = "\\" if part.endswith("\\") else ""
+        between_quotes = part.split('"')
+        yield "".join(between_quotes[is_in_string::2])
+        is_in_string ^= len(between_quotes) % 2 == 0
+
+
+def _may_need_mending(text: str) -> bool:
+    parts = (text[start : start + _STEP + 3] for start in range(0, len(text), _STEP))
+    return any("NaN" in part or _ESCAPED_SURROGATE.search(part) for part in parts)
+
+
+def _mended(value: object, place: Place) -> object:
+    if isinstance(value, str):
+        return _without_halves(value)
+    if isinstance(value, list):
+        return [_mended(item, (*place, index)) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {_without_halves(key): _mended(item, (*place, key)) for key, item in value.items()}
+    if isinstance(value, float) and math.isnan(value):
+        raise BadRequestError(f"{field_name(place)}: must be a number, and NaN is not one")
+    return value
+
+
+def _without_halves(text: str) -> str:
+    if text.isascii():
+        return text
+    parts = (text[start : start + _STEP] for start in range(0, len(text), _STEP))
+    return "".join(_HALF.sub("\ufffd", part) for part in parts)

@@ -1,0 +1,102 @@
+"""Routes whose handlers read their own bodies: as JSON, whatever the Content-Type says, and
+compressed or not.
+"""
+
+import asyncio
+import contextvars
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+
+from puna.api.http.admission import hold_memory
+from puna.api.http.json_decode import begin_json_size, parse_json
+from puna.errors import BadRequestError, TooLargeError
+from puna.limits import LARGEST_BODY
+from puna.service import Service
+from puna.util.validation import Fields
+
+CODINGS = ("zstd", "gzip")
+
+BodyT = TypeVar("BodyT", bound=Fields)
+Result = TypeVar("Result")
+
+_LARGEST_ON_THE_LOOP = 2**16
+# Their own, so that large bodies cannot take all the threads that read the store.
+_readers = ThreadPoolExecutor(2, "body")
+
+
+class _Direct(APIRoute):
+    """A handler gets the request and its path's parameters, without the cost of injection."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            response: Response = await self.endpoint(request, **request.path_params)
+            return response
+
+        return handle
+
+
+def new_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=_Direct)
+
+
+def decompress(data: bytes | bytearray, coding: str, most: int) -> bytes:
+    """The first `most` bytes of what `data` holds. No more than that is ever made."""
+    import zstandard  # few servers ever need it
+
+    try:
+        if coding == "gzip":
+            with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+                return file.read(most)
+        with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as reader:
+            return reader.read(most)
+    except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise BadRequestError(f"the request body is not valid {coding}: {error}") from None
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
+    _check_size(int(request.headers.get("content-length", 0)))
+    coding = request.headers.get("content-encoding", "").lower()
+    data = bytearray()
+    async for chunk in request.stream():
+        _check_size(len(data) + len(chunk))
+        hold_memory(request.scope, len(data) + len(chunk))
+        data += chunk
+    is_packed = coding in CODINGS
+    request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
+    request.state.json_size = begin_json_size()
+
+    def read() -> BodyT:
+        text = decompress(data, coding, LARGEST_BODY + 1) if is_packed else data
+        _check_size(len(text))
+        if not text or text.isspace():
+            raise BadRequestError("missing request body")
+        return kind.read(parse_json(text))
+
+    return await offload_if_large(request, read)
+
+
+async def offload_if_large(request: Request, work: Callable[[], Result]) -> Result:
+    """For work that grows with the body that was read, and must not hold up other requests."""
+    if not request.state.is_large:
+        return work()
+    context = contextvars.copy_context()  # the log takes the request's id from it
+    result = await asyncio.get_running_loop().run_in_executor(_readers, context.run, work)
+    hold_memory(request.scope, request.state.json_size.memory_bytes)
+    return result
+
+
+def _check_size(size: int) -> None:
+    if size > LARGEST_BODY:
+        raise TooLargeError(f"the request body is over the limit of {LARGEST_BODY >> 20} MiB")

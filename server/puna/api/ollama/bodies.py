@@ -1,0 +1,100 @@
+"""The bodies of Ollama's requests."""
+
+from typing import Annotated, Any, get_args
+
+from pydantic import BeforeValidator, Field
+
+from puna.api.shared.content import decode_images
+from puna.api.shared.fields import ConstraintFields, NamedBody, OllamaFormat
+from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
+from puna.messages.conversation import Message, ThinkLevel, ToolCall
+from puna.util.durations import parse_duration
+from puna.util.images import MOST_IMAGES
+from puna.util.validation import Fields, Integer
+
+
+def _think(value: object) -> object:
+    if not (isinstance(value, bool) or value in get_args(ThinkLevel)):
+        raise ValueError('must be true, false, "low", "medium", "high" or "max"')
+    return value
+
+
+class OllamaFunction(Fields):
+    name: str = ""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    index: Integer = 0
+
+
+class OllamaToolCall(Fields):
+    id: str = ""
+    function: OllamaFunction
+
+
+class OllamaMessage(Fields):
+    role: str = ""
+    content: str = ""
+    thinking: str = ""
+    images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
+    tool_calls: list[OllamaToolCall] = Field(default_factory=list)
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+    def to_message(self, field: str) -> Message:
+        calls = tuple(
+            ToolCall(call.function.name, call.function.arguments, call.id, call.function.index)
+            for call in self.tool_calls
+        )
+        return Message(
+            self.role.lower(),
+            self.content,
+            self.thinking,
+            calls,
+            self.tool_name,
+            self.tool_call_id,
+            decode_images(self.images, f"{field}.images"),
+        )
+
+
+def to_messages(messages: list[OllamaMessage]) -> tuple[Message, ...]:
+    return tuple(each.to_message(f"messages[{index}]") for index, each in enumerate(messages))
+
+
+class OllamaBody(NamedBody, ConstraintFields):
+    """What generate and chat have in common."""
+
+    stream: bool = True
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    format: OllamaFormat = None
+    think: Annotated[bool | ThinkLevel | None, BeforeValidator(_think)] = None
+    truncate: bool = True
+    shift: bool = True
+    logprobs: bool = False
+    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
+    render_only: bool = Field(False, alias="_debug_render_only")
+
+
+class GenerateBody(OllamaBody):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    raw: bool = False
+    images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
+    context: list[Integer] = Field(default_factory=list)
+
+
+class ChatBody(OllamaBody):
+    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
+
+class ShowBody(NamedBody):
+    verbose: bool = False
+
+
+class CopyBody(Fields):
+    source: str
+    destination: str

@@ -1,1 +1,0 @@
-"""/v1/responses, without the state that OpenAI keeps between requests."""

@@ -1,0 +1,277 @@
+"""The body of /v1/responses, without the state that OpenAI keeps between requests. Every kind of
+tool is shown to the model as a function.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import groupby, takewhile
+from operator import attrgetter
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from puna.api.http.json_encode import JsonObject
+from puna.api.openai.bodies import (
+    Arguments,
+    ContentPart,
+    ContentParts,
+    OpenAiToolChoice,
+    Reasoning,
+    ResponseFormat,
+    TokenLimit,
+    Variant,
+    message_of,
+    qualified,
+)
+from puna.api.shared.content import (
+    function_tool,
+    leave_out_built_in_tools,
+    message_from_parts,
+    report_strictness,
+    warn_once,
+    with_tool_names,
+)
+from puna.api.shared.fields import CompatBody, think_for
+from puna.api.shared.replies import arguments_text, without_empty
+from puna.errors import BadRequestError
+from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS, over_limit
+from puna.messages.conversation import Conversation, Message, ToolCall
+from puna.service.inference.request import GenerateRequest
+from puna.util.validation import Fields, Integer
+
+INPUT = "input"  # the one argument of a custom tool, which takes free text
+
+_NOT_STORED = "Puna stores no responses; send the whole conversation in input, with store false"
+_OPENAI_CIPHER = "gAAAAA"  # how reasoning begins that only OpenAI can read
+
+
+class InputFormat(Fields):
+    syntax: str = ""
+    definition: str = ""
+
+
+class ResponseTool(Variant):
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+    format: InputFormat = Field(default_factory=InputFormat)
+    tools: list["ResponseTool"] = Field(default_factory=list)  # of a namespace
+
+    def schema_of_arguments(self) -> dict[str, Any] | None:
+        if self.type == "function":
+            return self.parameters
+        about = "The tool's whole input, as plain text."
+        if self.format.definition:
+            about += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
+        properties = {INPUT: {"type": "string", "description": about}}
+        return {"type": "object", "properties": properties, "required": [INPUT]}
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    namespace: str
+    tool: ResponseTool
+
+
+class Toolbox:
+    def __init__(self, declared: dict[str, list[dict[str, Any]]]) -> None:
+        """`declared` has each list of tools, by the name of its field."""
+        self._offers: dict[str, _Offer] = {}
+        built_in = []
+        entries = (
+            (f"{name}[{index}]", entry)
+            for name, tools in declared.items()
+            for index, entry in enumerate(tools)
+        )
+        for field, entry in entries:
+            outer = ResponseTool.read(entry, within=field)
+            is_group = outer.type == "namespace"
+            for tool in outer.tools if is_group else [outer]:
+                if tool.type in ("function", "custom"):
+                    self._add(_Offer(outer.name if is_group else "", tool), field)
+                else:
+                    built_in.append(tool.type)
+        if len(self._offers) > MOST_TOOLS:  # with those in namespaces
+            raise BadRequestError(f"tools: {over_limit(len(self._offers), MOST_TOOLS)}")
+        leave_out_built_in_tools(built_in, has_others=bool(self._offers))
+
+    @property
+    def is_strict(self) -> bool:
+        return any(offer.tool.strict for offer in self._offers.values())
+
+    def functions(self) -> tuple[dict[str, Any], ...]:
+        return tuple(
+            function_tool(name, offer.tool.description, offer.tool.schema_of_arguments())
+            for name, offer in self._offers.items()
+        )
+
+    def item(self, call: ToolCall) -> JsonObject:
+        """The fields of an output item that say what was called, and with what."""
+        offer = self._offers[call.name]
+        names = {"name": offer.tool.name} | without_empty({"namespace": offer.namespace})
+        if offer.tool.type == "function":
+            return {"type": "function_call", **names, "arguments": arguments_text(call)}
+        text = call.arguments.get(INPUT)
+        # Arguments of another shape go to the client too, which tells the model what is wrong.
+        text = text if isinstance(text, str) else arguments_text(call)
+        return {"type": "custom_tool_call", **names, "input": text}
+
+    def _add(self, offer: _Offer, field: str) -> None:
+        if not offer.tool.name:
+            raise BadRequestError(f"{field}.name: Field required")
+        name = qualified(offer.namespace, offer.tool.name)
+        if self._offers.setdefault(name, offer) != offer:
+            raise BadRequestError(f"{field}: another tool has the name {name[:100]!r}")
+
+
+class _MessageItem(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: ContentParts = Field(default_factory=list)
+
+
+class _ReasoningItem(Fields):
+    summary: list[ContentPart] = Field(default_factory=list)
+    content: ContentParts = Field(default_factory=list)
+    encrypted_content: str = ""
+
+    def text(self) -> str:
+        shown = "\n\n".join(part.text for part in self.content or self.summary)
+        is_readable = not self.encrypted_content.startswith(_OPENAI_CIPHER)
+        return shown or (self.encrypted_content if is_readable else "")
+
+
+class _CallItem(Fields):
+    call_id: str = ""
+    name: str
+    namespace: str = ""
+    arguments: Arguments = Field(default_factory=dict)
+    input: str = ""
+
+
+class _OutputItem(Fields):
+    call_id: str = ""
+    output: ContentParts = Field(default_factory=list)
+
+
+class _MoreTools(Fields):
+    tools: list[dict[str, Any]] = Field(max_length=MOST_TOOLS)
+
+
+def _message(item: dict[str, Any], field: str) -> Message:
+    match kind := item.get("type") or ("message" if item.keys() != {"id"} else "item_reference"):
+        case "message":
+            said = _MessageItem.read(item, within=field)
+            return message_of(said.role, said.content, f"{field}.content")
+        case "reasoning":
+            return Message("assistant", thinking=_ReasoningItem.read(item, within=field).text())
+        case "function_call" | "custom_tool_call":
+            call = _CallItem.read(item, within=field)
+            name = qualified(call.namespace, call.name)
+            arguments = call.arguments if kind == "function_call" else {INPUT: call.input}
+            return Message("assistant", tool_calls=(ToolCall(name, arguments, call.call_id),))
+        case "function_call_output" | "custom_tool_call_output":
+            result = _OutputItem.read(item, within=field)
+            message = message_of("tool", result.output, f"{field}.output")
+            return replace(message, tool_call_id=result.call_id)
+        case "additional_tools":  # the toolbox has them
+            return Message("assistant")
+        case "web_search_call":  # in a history that began at OpenAI
+            warn_once("Puna has no built-in tools, so 'web_search_call' items are left out")
+            return Message("assistant")
+        case "item_reference":
+            raise BadRequestError(f"{field}: {_NOT_STORED}")
+    raise BadRequestError(f"{field}.type: Puna cannot read an item of type {str(kind)[:64]!r}")
+
+
+def _in_turns(messages: list[Message]) -> list[Message]:
+    """A turn's thinking, text and calls are items of their own, and were written as one reply."""
+    turns: list[Message] = []
+    said = (message for message in messages if message != Message("assistant"))
+    for role, run in groupby(said, attrgetter("role")):
+        items = list(run)
+        turns += [_as_one_turn(items)] if role == "assistant" else items
+    return turns
+
+
+def _as_one_turn(items: list[Message]) -> Message:
+    calls = (call for item in items for call in item.tool_calls)
+    return Message(
+        "assistant",
+        "\n\n".join(item.content for item in items if item.content),
+        "\n\n".join(item.thinking for item in items if item.thinking),
+        tuple(replace(call, index=index) for index, call in enumerate(calls)),
+        images=tuple(image for item in items for image in item.images),
+    )
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    """Codex opens with instructions and a developer's message, and many templates take one."""
+    opening = list(takewhile(lambda each: each.role == "system" and not each.images, messages))
+    if len(opening) < 2:
+        return messages
+    return [
+        message_from_parts("system", (each.content for each in opening)),
+        *messages[len(opening) :],
+    ]
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class TextConfig(Fields):
+    format: ResponseFormat = Field(default_factory=ResponseFormat)
+
+
+class ResponseBody(CompatBody):
+    input: Annotated[
+        list[dict[str, Any]], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)
+    ] = Field(default_factory=list)
+    instructions: str = ""
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tool_choice: OpenAiToolChoice = Field(default_factory=OpenAiToolChoice)
+    parallel_tool_calls: bool = True
+    max_output_tokens: TokenLimit | None = None
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    text: TextConfig = Field(default_factory=TextConfig)
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+    def toolbox(self) -> Toolbox:
+        """For some models, Codex sends its tools as an item of the input."""
+        declared = {"tools": self.tools}
+        for index, item in enumerate(self.input):
+            if item.get("type") == "additional_tools":
+                field = f"input[{index}]"
+                declared[f"{field}.tools"] = _MoreTools.read(item, within=field).tools
+        return Toolbox(declared)
+
+    def to_request(self, toolbox: Toolbox) -> GenerateRequest:
+        self.refuse(
+            previous_response_id=_NOT_STORED,
+            conversation=_NOT_STORED,
+            background="Puna stores no responses, so it has none to fetch later",
+            prompt="Puna stores no prompts; send instructions",
+            moderation="Puna does not moderate",
+        )
+        choice = self.tool_choice.choice(is_parallel=self.parallel_tool_calls)
+        report_strictness(choice, is_strict=toolbox.is_strict)
+        tools = self.tool_choice.allowed(toolbox.functions())
+        conversation = Conversation(self._messages(), tools, think_for(self.reasoning.effort))
+        shape = self.text.format.grammar("text.format")
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return replace(
+            self.request_for(conversation, shape, num_predict=self.max_output_tokens or None),
+            top_logprobs=self.top_logprobs if has_logprobs else None,
+            tool_choice=choice,
+            may_drop_thinking=True,  # Codex asks it of every model
+        )
+
+    def _messages(self) -> tuple[Message, ...]:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        messages += (_message(item, f"input[{index}]") for index, item in enumerate(self.input))
+        if not (turns := _in_turns(messages)):
+            raise BadRequestError("input: must have a message")
+        return with_tool_names(_with_one_system(turns))

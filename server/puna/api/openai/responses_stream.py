@@ -1,0 +1,223 @@
+"""A reply as output items, and the events that build them."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from puna.api.http.json_encode import JsonObject, LazyList
+from puna.api.http.responses import StreamEncoder
+from puna.api.openai.responses_body import ResponseBody, Toolbox
+from puna.api.shared.replies import ReplyEvent, logprob_entry, new_id, without_empty
+from puna.messages.conversation import ToolCall
+from puna.messages.generate import Delta, Logprob
+from puna.service.inference.request import Done, GenerateRequest, Started
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkingCount:
+    """Comes before `Done`."""
+
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Kind:
+    """An item with one part of text, and the names that differ between the two such items."""
+
+    type: str
+    id_prefix: str
+    parts_key: str
+    part_event: str
+    text_event: str
+
+
+_REASONING = _Kind(
+    "reasoning", "rs_", "summary", "reasoning_summary_part", "reasoning_summary_text"
+)
+_MESSAGE = _Kind("message", "msg_", "content", "content_part", "output_text")
+# For each kind of call: its id's prefix, its text's key, and its text's event.
+_CALLS = {
+    "function_call": ("fc_", "arguments", "function_call_arguments"),
+    "custom_tool_call": ("ctc_", "input", "custom_tool_call_input"),
+}
+
+
+@dataclass(slots=True)
+class _OpenItem:
+    kind: _Kind
+    id: str
+    texts: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+
+    def part(self) -> JsonObject:
+        text = "".join(self.texts)
+        if self.kind is _REASONING:
+            return {"type": "summary_text", "text": text}
+        logprobs = LazyList(logprob_entry, tuple(self.logprobs))
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+    def item(self, status: str) -> JsonObject:
+        parts = [] if status == "in_progress" else [self.part()]
+        item = {"id": self.id, "type": self.kind.type, self.kind.parts_key: parts}
+        if self.kind is _MESSAGE:
+            return item | {"role": "assistant", "status": status}
+        # Some clients send reasoning back only if it has this. As in Ollama, it is the plain text.
+        return item | without_empty({"encrypted_content": "".join(self.texts)})
+
+
+class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
+    def __init__(self, body: ResponseBody, request: GenerateRequest, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._numbers = itertools.count()
+        self._items: list[JsonObject] = []
+        self._open_item: _OpenItem | None = None
+        self._thinking_tokens = 0
+        self._response = _new_response(body, request)
+
+    def read(self, event: ReplyEvent | ThinkingCount) -> Iterator[JsonObject]:
+        if isinstance(event, Delta):
+            if event.thinking:
+                yield from self._write(_REASONING, event.thinking, ())
+            if event.text or (
+                event.logprobs and self._open_item and self._open_item.kind is _MESSAGE
+            ):
+                yield from self._write(_MESSAGE, event.text, event.logprobs)
+            for call in event.tool_calls:
+                yield from self._call(call)
+        elif isinstance(event, Started):
+            yield _event("created", response=self.whole())
+            yield self.filler()
+        elif isinstance(event, ThinkingCount):
+            self._thinking_tokens = event.tokens
+        else:
+            yield from self._finish(event)
+
+    def whole(self) -> JsonObject:
+        return self._response | {"output": list(self._items)}
+
+    def frame(self, line: JsonObject) -> Iterator[bytes]:
+        return super().frame(line | {"sequence_number": next(self._numbers)})
+
+    def filler(self) -> JsonObject:
+        return _event("in_progress", response=self.whole())
+
+    def failure(self, body: JsonObject) -> list[JsonObject]:
+        """The SDKs raise at an `error`, and Codex reads the cause from the failed response."""
+        error = {
+            "code": body["error"]["code"] or "server_error",
+            "message": body["error"]["message"],
+        }
+        response = self.whole() | {"status": "failed", "error": error}
+        return [
+            {"type": "error", **error, "param": None, "error": body["error"] | error},
+            _event("failed", response=response),
+        ]
+
+    def _write(self, kind: _Kind, text: str, logprobs: Sequence[Logprob]) -> Iterator[JsonObject]:
+        if not (self._open_item and self._open_item.kind is kind):
+            yield from self._open(kind)
+        assert self._open_item
+        self._open_item.texts.append(text)
+        self._open_item.logprobs += logprobs
+        extra = {"logprobs": LazyList(logprob_entry, logprobs)} if kind is _MESSAGE else {}
+        yield self._about(self._open_item, f"{kind.text_event}.delta", delta=text, **extra)
+
+    def _open(self, kind: _Kind) -> Iterator[JsonObject]:
+        yield from self._close()
+        open_item = self._open_item = _OpenItem(kind, new_id(kind.id_prefix))
+        yield self._added(open_item.item("in_progress"))
+        yield self._about(open_item, f"{kind.part_event}.added", part=open_item.part())
+
+    def _close(self, status: str = "completed") -> Iterator[JsonObject]:
+        if not (open_item := self._open_item):
+            return
+        self._open_item, part = None, open_item.part()
+        extra = {"logprobs": part["logprobs"]} if open_item.kind is _MESSAGE else {}
+        yield self._about(
+            open_item, f"{open_item.kind.text_event}.done", text=part["text"], **extra
+        )
+        yield self._about(open_item, f"{open_item.kind.part_event}.done", part=part)
+        yield self._done(open_item.item(status))
+
+    def _call(self, call: ToolCall) -> Iterator[JsonObject]:
+        yield from self._close()
+        item = self._toolbox.item(call)
+        prefix, key, name = _CALLS[item["type"]]
+        item |= {"id": new_id(prefix), "call_id": call.id, "status": "completed"}
+        place = {"item_id": item["id"], "output_index": len(self._items)}
+        yield self._added(item | {key: "", "status": "in_progress"})
+        yield _event(f"{name}.delta", **place, delta=item[key])
+        yield _event(f"{name}.done", **place, **{key: item[key]}, name=item["name"])
+        yield self._done(item)
+
+    def _finish(self, done: Done) -> Iterator[JsonObject]:
+        status = "incomplete" if done.reason == "length" else "completed"
+        if not (self._items or self._open_item):
+            yield from self._open(_MESSAGE)
+        yield from self._close(status)
+        if status == "completed":
+            self._response["completed_at"] = int(time.time())
+        else:
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._response |= {"status": status, "usage": self._usage(done)}
+        yield _event(status, response=self.whole())
+
+    def _usage(self, done: Done) -> JsonObject:
+        assert done.usage
+        read, written = done.usage.prompt_eval_count, done.usage.eval_count
+        cached = done.usage.prompt_eval_cached_count
+        return {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": min(self._thinking_tokens, written)},
+            "total_tokens": read + written,
+        }
+
+    def _about(self, open_item: _OpenItem, name: str, **fields: object) -> JsonObject:
+        place = {"item_id": open_item.id, "output_index": len(self._items)}
+        return _event(name, **place, **{f"{open_item.kind.parts_key}_index": 0}, **fields)
+
+    def _added(self, item: JsonObject) -> JsonObject:
+        return _event("output_item.added", output_index=len(self._items), item=item)
+
+    def _done(self, item: JsonObject) -> JsonObject:
+        self._items.append(item)
+        return _event("output_item.done", output_index=len(self._items) - 1, item=item)
+
+
+def _event(name: str, /, **fields: object) -> JsonObject:
+    return {"type": f"response.{name}", **fields}
+
+
+def _new_response(body: ResponseBody, request: GenerateRequest) -> JsonObject:
+    choice = body.tool_choice
+    is_mode = not (choice.name or choice.tools)
+    return {
+        "id": new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "completed_at": None,
+        "model": body.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        "instructions": body.instructions or None,
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": body.metadata,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "previous_response_id": None,
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "store": False,
+        "background": False,
+        "temperature": request.options.get("temperature"),
+        "top_p": request.options.get("top_p"),
+        "text": {"format": body.text.format.model_dump(by_alias=True, exclude_none=True)},
+        "tool_choice": request.tool_choice.mode
+        if is_mode
+        else choice.model_dump(exclude_unset=True),
+        "tools": body.tools,
+        "truncation": body.truncation,
+    }

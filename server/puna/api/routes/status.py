@@ -1,0 +1,171 @@
+"""Whether the server is up, and what it is doing: /health, /slots and /metrics."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from puna.api.http.guards import lacks_key
+from puna.api.http.json_encode import JsonObject
+from puna.api.http.request_body import new_router, service_of
+from puna.api.http.responses import json_response
+from puna.catalog.model import Model
+from puna.config import OLLAMA_VERSION
+from puna.errors import WorkerDiedError
+from puna.messages.generate import SlotState
+from puna.metrics import REGISTRY
+from puna.pool.loaded_models import LoadedModel
+from puna.pool.worker_client import WorkerClient
+
+_SLOTS_TIMEOUT_SECONDS = 1
+
+router = new_router()
+
+_SCRAPE_TIMEOUT_SECONDS = 1
+_GAUGES = {
+    "puna_replicas": "Workers that have the model loaded: one, unless on a cluster.",
+    "puna_requests_running": "Requests that have a slot.",
+    "puna_requests_queued": "Requests that wait for a slot.",
+    "puna_kv_used_tokens": "Tokens in the KV cache; a shared one counts once.",
+    "puna_kv_capacity_tokens": "The KV cache's present size, which grows on demand.",
+    "puna_model_memory_bytes": "Weights, KV cache and buffers, in RAM and on GPUs.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Occupancy:
+    slots_idle: int
+    slots_processing: int
+    queued: int
+    kv_capacity: int
+
+
+def occupancies(worker: WorkerClient, slots: int) -> list[Occupancy]:
+    """One for each of its `shares`, from the front's own counts."""
+    slots = slots if worker.is_ready else 0
+    takes_all_at_once = worker.load.engine and worker.load.engine.embedding
+    found = []
+    for share in worker.shares:
+        busy = share.generating if takes_all_at_once else min(share.generating, slots)
+        found.append(Occupancy(max(slots - busy, 0), busy, share.generating - busy, share.cells))
+    return found
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def root(_: Request) -> Response:
+    return PlainTextResponse("Ollama is running")
+
+
+@router.api_route("/api/version", methods=["GET", "HEAD"])
+async def version(_: Request) -> Response:
+    return json_response({"version": OLLAMA_VERSION})
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    """From the front's own counts, so it never waits for a worker."""
+    service = service_of(request)
+    models = [_health_of(each, service.settings.slots) for each in service.pool.loaded_models]
+    totals = {
+        key: sum(model[key] for model in models) for key in ("slots_idle", "slots_processing")
+    }
+    named = {} if lacks_key(request.scope) else {"models": models}
+    return json_response({"status": "ok", **totals, **named})
+
+
+def _health_of(loaded_model: LoadedModel[Model], slots: int) -> JsonObject:
+    worker = loaded_model.worker
+    each = [asdict(occupancy) for occupancy in occupancies(worker, slots)]
+    replicas = [
+        {"node": share.node, **counts}
+        for share, counts in zip(worker.shares, each, strict=True)
+        if share.node
+    ]
+    return {
+        "model": loaded_model.model.name,
+        "state": "ready" if worker.is_ready else "loading",
+        **{key: sum(counts[key] for counts in each) for key in each[0]},
+        **({"replicas": replicas} if replicas else {}),
+    }
+
+
+@router.get("/slots")
+async def slots(request: Request) -> Response:
+    loaded_models = [
+        each for each in service_of(request).pool.loaded_models if each.worker.is_loaded
+    ]
+    per_model = await asyncio.gather(*map(_slots_of, loaded_models))
+    return json_response([slot for model_slots in per_model for slot in model_slots])
+
+
+async def _slots_of(loaded_model: LoadedModel[Model]) -> list[JsonObject]:
+    name = loaded_model.model.name
+    try:
+        async with asyncio.timeout(_SLOTS_TIMEOUT_SECONDS):
+            states = await loaded_model.worker.slots()
+    except WorkerDiedError:
+        return []
+    except TimeoutError:
+        return [{"model": name, "state": "unresponsive"}]
+    return [{"model": name, **_slot(state)} for state in states]
+
+
+def _slot(state: SlotState) -> JsonObject:
+    if state.state == "unresponsive":
+        return {"state": state.state, "node": state.node}
+    line = asdict(state) | {"is_processing": state.state != "idle"}
+    if not state.node:
+        del line["node"]
+    return line
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    service = service_of(request)
+    workers = [each.worker for each in service.pool.loaded_models if each.worker.is_loaded]
+    readings = await asyncio.gather(
+        *(_read_gauges(each, service.settings.slots) for each in workers)
+    )
+    by_model: dict[str, Counter[str]] = {}
+    # A name has two workers for a while after it gets new weights.
+    for worker, reading in zip(workers, readings, strict=True):
+        by_model.setdefault(worker.name, Counter()).update(reading)
+    # A hundred models are 8,000 lines, which replies should not wait for.
+    counters = await asyncio.to_thread(generate_latest, REGISTRY)
+    page = counters + generate_latest(_Gauges(by_model))
+    return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _read_gauges(worker: WorkerClient, slots: int) -> dict[str, int]:
+    running = sum(each.slots_processing for each in occupancies(worker, slots))
+    reading = {
+        "puna_replicas": len(worker.shares) if worker.is_ready else 0,
+        "puna_requests_running": running,
+        "puna_requests_queued": max(0, worker.generating - running),
+        "puna_kv_capacity_tokens": worker.footprint.cells,
+        "puna_model_memory_bytes": worker.footprint.total_bytes,
+    }
+    try:
+        async with asyncio.timeout(_SCRAPE_TIMEOUT_SECONDS):
+            return reading | {"puna_kv_used_tokens": await worker.used_cells()}
+    except (WorkerDiedError, TimeoutError):
+        return reading
+
+
+@dataclass(frozen=True)
+class _Gauges(Collector):
+    by_model: dict[str, Counter[str]]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, meaning in _GAUGES.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=["model"])
+            for model, reading in self.by_model.items():
+                if name in reading:
+                    gauge.add_metric([model], reading[name])
+            yield gauge

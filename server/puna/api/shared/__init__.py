@@ -1,0 +1,1 @@
+"""What Ollama's, OpenAI's and Anthropic's APIs read and write alike."""

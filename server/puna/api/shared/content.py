@@ -1,0 +1,107 @@
+"""Messages' parts, images and tools, as several APIs send them."""
+
+import binascii
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from puna.errors import BadRequestError
+from puna.messages.conversation import IMAGE_PLACE, Message
+from puna.service.inference.request import ToolChoice
+
+log = logging.getLogger(__name__)
+
+_DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
+_OTHER_URL = re.compile(r"[a-z][a-z0-9+.-]{0,31}:", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def named(names: Iterable[str]) -> str:
+    """A short list, however many and however long they are."""
+    return ", ".join(sorted({repr(name[:64]) for name in names})[:16])
+
+
+@lru_cache(maxsize=64)  # as the cause comes again at every turn
+def warn_once(warning: str) -> None:
+    log.warning("%s", warning)
+
+
+def decode_images(texts: list[str], field: str) -> tuple[bytes, ...]:
+    return tuple(decode_image(text, f"{field}[{index}]") for index, text in enumerate(texts))
+
+
+def decode_image(text: str, field: str) -> bytes:
+    """The image's file. Line breaks, the URL-safe alphabet and missing padding are all accepted."""
+    if header := _DATA_URL.match(text):
+        text = text[header.end() :]
+    elif _OTHER_URL.match(text):
+        raise BadRequestError(f"{field}: Puna fetches no URL; send the image itself, in base64")
+    digits = text.encode(errors="replace").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        data = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadRequestError(f"{field}: the image is not valid base64") from None
+    if not data:
+        raise BadRequestError(f"{field}: the image is empty")
+    return data
+
+
+def as_parts(value: object) -> object:
+    """A string stands for one part of text, and one part for a list of one."""
+    if isinstance(value, str):
+        return [{"type": "text", "text": value}]
+    return [value] if isinstance(value, dict) and "type" in value else value
+
+
+def message_from_parts(role: str, parts: Iterable[str | bytes]) -> Message:
+    """One message from its texts and images, in order. A reply's parts are pieces of one text."""
+    separator = "" if role == "assistant" else "\n\n"
+    content, images = "", list[bytes]()
+    for _, neighbours in groupby(filter(None, parts), type):
+        run = list(neighbours)
+        files = [part for part in run if isinstance(part, bytes)]
+        content += separator.join(part for part in run if isinstance(part, str))
+        content += IMAGE_PLACE * len(files)
+        images += files
+    return Message(role, content, images=tuple(images))
+
+
+def with_tool_names(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """A result has only the id of its call, and templates want the tool's name."""
+    names: dict[str, str] = {}
+    named = []
+    for message in messages:
+        names.update((call.id, call.name) for call in message.tool_calls)
+        if message.role == "tool" and not message.tool_name:
+            message = replace(message, tool_name=names.get(message.tool_call_id, ""))
+        named.append(message)
+    return tuple(named)
+
+
+def function_tool(name: str, description: str, schema: dict[str, Any] | None) -> dict[str, Any]:
+    parameters = schema or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def leave_out_built_in_tools(kinds: list[str], *, has_others: bool) -> None:
+    """Agents offer their vendor's tools among their own, and work without them."""
+    if not kinds:
+        return
+    listed = named(kinds)
+    if not has_others:
+        raise BadRequestError(f"tools: Puna has no built-in tools, such as {listed}")
+    warn_once(f"Puna has no built-in tools, so these are not offered to the model: {listed}")
+
+
+def report_strictness(choice: ToolChoice, *, is_strict: bool) -> None:
+    """Frameworks mark every tool as strict, so a refusal would lock them out."""
+    if is_strict and choice.mode == "auto":
+        warn_once(
+            "a tool is strict, but its arguments are bound to its schema only when tool_choice "
+            "forces a call"
+        )

@@ -1,0 +1,147 @@
+"""The request fields that several APIs share: the model's name, options, and what constrains a
+reply.
+"""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from puna.errors import BadRequestError
+from puna.messages.conversation import Conversation
+from puna.messages.generate import Grammar
+from puna.options import PARAMETER_TYPES, Options
+from puna.service.inference.request import GenerateRequest, ToolChoice
+from puna.util.durations import parse_duration
+from puna.util.validation import Fields, Integer
+
+Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_LEVELS: dict[Effort | None, bool | str | None] = {
+    "": None,
+    "none": False,
+    "minimal": "low",
+    "xhigh": "high",
+}
+
+
+class NamedBody(Fields):
+    model: str = ""
+    name: str = ""
+
+    @model_validator(mode="after")
+    def _either_name(self) -> Self:
+        """The `ollama` command sends both fields, and leaves one of them empty."""
+        self.model = self.model or self.name
+        return self
+
+
+def _schema(value: object) -> object:
+    if value == "json":
+        return {"type": "object"}
+    if value != "" and not isinstance(value, dict):
+        raise ValueError('must be "json" or a JSON Schema')
+    return None if value == "" else value
+
+
+OllamaFormat = Annotated[dict[str, Any] | None, BeforeValidator(_schema)]
+
+
+class ConstraintFields(Fields):
+    """These may also stand in `options`, as some clients let nothing else through."""
+
+    grammar: str = ""
+    regex: str = ""
+    thinking_budget: Integer | None = None
+    cache_salt: str = ""
+
+    def over(self, options: dict[str, Any]) -> tuple["ConstraintFields", dict[str, Any]]:
+        """With those from `options` where the body has none; and the other options."""
+        if not any(key.lower() in _CONSTRAINTS for key in options):
+            return self, options
+        own = {name: getattr(self, name) for name in _CONSTRAINTS & self.model_fields_set}
+        rest = {k: v for k, v in options.items() if k.lower() not in _CONSTRAINTS}
+        return ConstraintFields.read(options, within="options").model_copy(update=own), rest
+
+    @property
+    def most_thinking(self) -> int | None:
+        """A negative budget is none."""
+        budget = self.thinking_budget
+        return None if budget is None or budget < 0 else budget
+
+    def to_grammar(self, shape: Grammar | None) -> Grammar | None:
+        """`shape` is from the dialect's own field."""
+        given = [shape] if shape else []
+        given += [Grammar("lark", self.grammar, "grammar")] if self.grammar else []
+        given += [Grammar("regex", self.regex, "regex")] if self.regex else []
+        if len(given) > 1:
+            raise BadRequestError(f"{given[0].field} and {given[1].field}: give only one of them")
+        return given[0] if given else None
+
+
+_CONSTRAINTS = frozenset(ConstraintFields.model_fields)
+
+
+def schema_grammar(schema: dict[str, Any], field: str) -> Grammar:
+    return Grammar("json", json.dumps(schema, ensure_ascii=False), field)
+
+
+def read_tool_choice(value: object, *, is_parallel: bool) -> ToolChoice:
+    match value:
+        case "" | "auto":
+            return ToolChoice("auto", "", is_parallel)
+        case "none":
+            return ToolChoice("none", "", is_parallel)
+        case "required" | "any":
+            return ToolChoice("required", "", is_parallel)
+        case {"function": {"name": str(name)}} | {"name": str(name)} | str(name) if name:
+            return ToolChoice("required", name, is_parallel)
+    raise BadRequestError(
+        'tool_choice: must be "auto", "none", "required" or {"function": {"name": ...}}'
+    )
+
+
+class CompatBody(ConstraintFields):
+    """Any of Ollama's options may stand beside the dialect's own fields, or in `options`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = ""
+    stream: bool = False
+    options: dict[str, Any] = Field(default_factory=dict)
+    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    shift: bool = True
+
+    def refuse(self, **reasons: str) -> None:
+        """A field that would change the result is refused, never ignored."""
+        for name, reason in reasons.items():
+            if (self.model_extra or {}).get(name) not in (None, False, "", []):
+                raise BadRequestError(f"{name}: {reason}")
+
+    def request_for(
+        self, conversation: Conversation, shape: Grammar | None, **renamed: object
+    ) -> GenerateRequest:
+        """`renamed` has the options for which the dialect has a name of its own."""
+        limits, options = self.over(self.options)
+        extra = self.model_extra or {}
+        beside = {key: value for key, value in extra.items() if key in PARAMETER_TYPES}
+        if beside:
+            Options.read(beside)  # so that a fault is named as the client wrote it
+        inside = {key.lower(): value for key, value in options.items()}
+        given = {key: value for key, value in (beside | renamed).items() if value not in (None, [])}
+        # These clients never see a warning, and they shorten their history when told to.
+        return GenerateRequest(
+            self.model,
+            conversation,
+            inside | given,
+            self.keep_alive,
+            truncate=self.truncation == "auto",
+            shift=self.shift,
+            stream=self.stream,
+            grammar=limits.to_grammar(shape),
+            thinking_budget=limits.most_thinking,
+        )
+
+
+def think_for(effort: Effort | None) -> bool | str | None:
+    return _LEVELS.get(effort, effort)

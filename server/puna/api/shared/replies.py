@@ -1,0 +1,68 @@
+"""The pieces of a reply that several APIs write alike."""
+
+import json
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict, replace
+from datetime import datetime
+
+from puna.api.http.json_encode import JsonObject
+from puna.messages.conversation import ToolCall
+from puna.messages.generate import Delta, Logprob
+from puna.messages.progress import Progress
+from puna.service.inference.request import Done, Started
+
+ReplyEvent = Started | Delta | Done
+
+
+def timestamp(seconds: float | None = None) -> str:
+    moment = datetime.now() if seconds is None else datetime.fromtimestamp(seconds)
+    return moment.astimezone().isoformat(timespec="microseconds")
+
+
+def without_empty(fields: JsonObject) -> JsonObject:
+    return {key: value for key, value in fields.items() if value}
+
+
+def merge_deltas(deltas: list[Delta]) -> Delta:
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        tuple(entry for delta in deltas for entry in delta.logprobs),
+        "".join(delta.thinking for delta in deltas),
+        tuple(call for delta in deltas for call in delta.tool_calls),
+    )
+
+
+async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[JsonObject]:
+    async with aclosing(progress):
+        async for line in progress:
+            yield {key: value for key, value in asdict(line).items() if value is not None}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False, separators=(",", ":"))
+
+
+async def without_reply(events: AsyncGenerator[ReplyEvent]) -> AsyncGenerator[ReplyEvent]:
+    """For a limit of no tokens. The engine has been asked for one, which is its least."""
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Done):
+                usage = event.usage and replace(event.usage, eval_count=0)
+                yield replace(event, reason="length", usage=usage)
+            elif not isinstance(event, Delta):
+                yield event
+
+
+def logprob_entry(entry: Logprob) -> JsonObject:
+    alternatives = [_fields(*rival) for rival in entry.top]
+    return _fields(entry.piece, entry.logprob) | {"top_logprobs": alternatives}
+
+
+def _fields(piece: bytes, logprob: float) -> JsonObject:
+    return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}

@@ -1,0 +1,1 @@
+"""From a name to all that is known of a model without loading it."""

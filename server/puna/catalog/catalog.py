@@ -1,0 +1,172 @@
+"""From a name to its `Model`, which is remembered for as long as its files do not change."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from puna.catalog.model import Model, adapters_of, find_adapter_fault, find_vision_support
+from puna.catalog.translations import Translator
+from puna.config import Settings
+from puna.errors import ModelFileError, PunaError
+from puna.gguf.checks import find_repairs
+from puna.gguf.header import Header
+from puna.gguf.ollama_layouts import find_ollama_layout
+from puna.gguf.splits import as_one, parts_of, read_stored_parts, read_whole_header
+from puna.messages.worker import Weights
+from puna.store.blobs import parse_digest
+from puna.store.manifests import PROJECTOR, StoredModel
+from puna.store.names import ModelName
+from puna.store.store import Store
+from puna.util.stamps import Stamp, fingerprint, revision
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_MODELS = 32
+_TIDY_SECONDS = 300
+
+
+class Catalog:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._translator = Translator(settings.home / "translations")
+        self._known: dict[str, Model] = {}
+        self._reading = WeakValueDictionary[str, asyncio.Lock]()
+        self._housekeeping: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._housekeeping = asyncio.create_task(self._tidy_now_and_then())
+
+    async def close(self) -> None:
+        if self._housekeeping:
+            self._housekeeping.cancel()
+        await self._translator.close()
+
+    async def get(self, name: str) -> Model:
+        """The model, ready for a worker to load."""
+        model = await self.describe(name)
+        await self.prepare(model)
+        return model
+
+    async def describe(self, name: str) -> Model:
+        """The model, whose `weights` may not exist until `prepare` has run."""
+        if model := self._remembered(name):
+            return model
+        # A burst would read the header once for each request, on every thread that there is.
+        async with self._reading.setdefault(name, asyncio.Lock()):
+            if not (model := self._remembered(name)):
+                model = await asyncio.to_thread(self._read, ModelName.parse(name))
+                self._known[name] = model
+                if len(self._known) > _REMEMBERED_MODELS:
+                    del self._known[next(iter(self._known))]
+        return model
+
+    async def prepare(self, model: Model) -> None:
+        if model.adapter_fault:
+            raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_fault}")
+        if model.split_blobs:
+            await self._translator.link_parts(model.split_blobs, model.weights.path)
+        if not model.ollama_layout:
+            return
+        if not model.ollama_layout.translation:
+            raise ModelFileError(f"{model.name} cannot run in Puna. {model.ollama_layout.refusal}")
+        await self._translator.ensure(model.name, model.header.path, model.weights.path)
+        if (projector := model.weights.projector) and not model.recipe.file(PROJECTOR):
+            await self._translator.ensure(model.name, model.header.path, projector.path)
+
+    async def delete(self, name: str) -> None:
+        await asyncio.to_thread(self._store.delete, ModelName.parse(name))
+        await self._tidy()
+
+    def _remembered(self, name: str) -> Model | None:
+        model = self._known.get(name)
+        return model if model and model.stored.is_current() else None
+
+    async def _tidy_now_and_then(self) -> None:
+        """Ollama, too, may remove the blob of a translation."""
+        while True:
+            await self._tidy()
+            await asyncio.sleep(_TIDY_SECONDS)
+
+    async def _tidy(self) -> None:
+        for tidy in (self._store.tidy, self._translator.tidy):
+            try:
+                await asyncio.to_thread(tidy)
+            except OSError as error:
+                log.warning("unused files could not be removed: %s", error)
+
+    def _read(self, name: ModelName) -> Model:
+        while True:
+            stored = self._store.read(name)
+            try:
+                return self._examine(stored)
+            except (PunaError, OSError):
+                if stored.is_current():  # else it was replaced or deleted meanwhile
+                    raise
+
+    def _examine(self, stored: StoredModel) -> Model:
+        split_blobs, suffix = tuple[Path, ...](), ""
+        if in_place := stored.recipe.in_place:
+            stamps = list(map(Stamp.of, parts_of(in_place)))
+            header = read_whole_header(in_place)
+            identity, suffix = f"files:{fingerprint(stamps)}", f"#{revision(stamps)[:32]}"
+        else:
+            parts = self._read_blobs(stored)
+            header = as_one(parts)
+            identity = ",".join(parse_digest(part.path.name) for part in parts)
+            split_blobs = tuple(part.path for part in parts) if len(parts) > 1 else ()
+        repairs = find_repairs(header)
+        for repair in repairs:
+            log.warning("%s: %s", stored.name, repair.warning)
+        path, ollama_layout = header.path, find_ollama_layout(header)
+        if ollama_layout and ollama_layout.translation:
+            if split_blobs:
+                raise ModelFileError(
+                    f"{stored.name} cannot run in Puna: it is a split GGUF in Ollama's own layout"
+                )
+            identity += f"+{ollama_layout.family}.v{ollama_layout.translation.version}"
+            path = self._translator.place_for(header.path, identity + suffix)
+        elif split_blobs:
+            path = self._translator.place_for_parts(split_blobs)
+        overrides = tuple((each.key, each.value) for each in repairs)
+        weights = Weights(path, identity + suffix, overrides)
+        vision = find_vision_support(stored.recipe, header, weights, self._store.blobs)
+        adapters = adapters_of(stored.recipe, self._store.blobs)
+        listed = header.items("tokenizer.ggml.eos_token_ids")
+        warnings = [repair.warning for repair in repairs]
+        messages = stored.recipe.messages
+        if any(each.images for each in messages) and (
+            not vision.projector or vision.takes_one_image
+        ):
+            reason = vision.lack or "its projector takes only one"
+            warnings.append(f"The images in the model's own messages are left out, as {reason}.")
+            texts = [replace(each, images=()) for each in messages]
+            stored = replace(stored, recipe=replace(stored.recipe, messages=texts))
+        return Model(
+            stored,
+            header,
+            replace(weights, projector=vision.projector),
+            warnings,
+            frozenset(token for token in listed if isinstance(token, int)),
+            ollama_layout,
+            vision,
+            adapters,
+            find_adapter_fault(adapters, header),
+            split_blobs,
+        )
+
+    def _read_blobs(self, stored: StoredModel) -> list[Header]:
+        paths = [self._store.blobs.path(layer.digest) for layer in stored.recipe.weights]
+        if not paths:
+            raise ModelFileError(
+                f"model '{stored.name}' has no GGUF weights, the only kind that Puna runs"
+            )
+        try:
+            return read_stored_parts(paths)
+        except (ModelFileError, OSError) as error:
+            fault = f"cannot be read ({error})" if isinstance(error, OSError) else error
+            raise PunaError(
+                f"the weights file of '{stored.name}' {fault}; "
+                "remove the model, and pull or create it again"
+            ) from None

@@ -1,0 +1,138 @@
+"""Keeps the translations of GGUFs in Ollama's dialects: one for each source, made on demand.
+
+<folder>/<hash of the source's path>/source             a link, which dangles once that is gone
+<folder>/<hash of the source's path>/<hash of the identity>.gguf
+<folder>/<hash of the source's path>/<hash of the identity>.mmproj    its vision tensors, if any
+
+llama.cpp finds the parts of a split GGUF by their names, so split blobs get a folder of links here.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from puna.errors import PunaError
+from puna.gguf.splits import first_part_in, parts_of
+from puna.ipc.child import Child
+from puna.util.disk import remove_abandoned_files, writing_in
+from puna.util.scratch import large_scratch_in
+
+log = logging.getLogger(__name__)
+
+_LINK = "source"
+
+
+class Translator:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "v1"
+        self._running: dict[Path, asyncio.Task[None]] = {}
+        self._turn = asyncio.Lock()  # one at a time, so that the check of free disk holds
+
+    def place_for(self, source: Path, identity: str) -> Path:
+        return self._folder / _hash(os.fsencode(source)) / f"{_hash(identity.encode())}.gguf"
+
+    def place_for_parts(self, blobs: Sequence[Path]) -> Path:
+        folder = self._folder / _hash(b"\0".join(map(os.fsencode, blobs)))
+        return first_part_in(folder, len(blobs))
+
+    async def link_parts(self, blobs: Sequence[Path], first: Path) -> None:
+        def link() -> None:
+            with writing_in(first.parent):
+                self._make_room(blobs[0], first.parent)
+                # The first part is linked last, as it shows that the others are there.
+                for path, blob in reversed(list(zip(parts_of(first), blobs, strict=True))):
+                    with contextlib.suppress(FileExistsError):
+                        path.symlink_to(blob.absolute())
+
+        if not first.exists():
+            await asyncio.to_thread(link)
+
+    async def ensure(self, name: str, source: Path, destination: Path) -> None:
+        """Requests share one translation, which goes on if they leave: they would ask again."""
+        if destination.exists():
+            return
+        task = self._running.get(destination)
+        if not task:
+            task = asyncio.create_task(self._translate(name, source, destination))
+            self._running[destination] = task
+            task.add_done_callback(lambda _: self._forget(destination))
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise PunaError(f"the translation of {name} was stopped: the server is shutting down")
+        task.result()
+
+    def tidy(self) -> None:
+        """Remove translations whose source is gone, and what a kill left. Blocks on the disk."""
+        for folder in self._folder.glob("*"):
+            remove_abandoned_files(folder)
+            link = folder / _LINK
+            if link.is_symlink() and not link.exists():
+                log.info("removing the translation of %s, which is gone", link.readlink())
+                shutil.rmtree(folder, ignore_errors=True)
+
+    async def close(self) -> None:
+        tasks = list(self._running.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _forget(self, destination: Path) -> None:
+        task = self._running.pop(destination)
+        if not task.cancelled():
+            task.exception()  # marks it as seen, in case every request has left
+
+    async def _translate(self, name: str, source: Path, destination: Path) -> None:
+        async with self._turn:
+            log.info("translating %s from Ollama's layout, once, into %s", name, destination)
+            started = time.monotonic()
+            try:
+                await asyncio.to_thread(self._make_room, source, destination.parent)
+                await _run_child(name, source, destination)
+            except (PunaError, OSError) as error:
+                raise _failure(name, error) from None
+            log.info("translated %s in %.1f s", name, time.monotonic() - started)
+
+    def _make_room(self, source: Path, folder: Path) -> None:
+        self.tidy()
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (folder / _LINK).symlink_to(source.absolute())
+
+
+@contextlib.asynccontextmanager
+async def temporary_translation(
+    name: str, source: Path, store_root: Path, suffix: str = ".gguf"
+) -> AsyncIterator[Path]:
+    """A translation to make a model from, which goes when the block ends."""
+    async with large_scratch_in(store_root) as scratch:
+        destination = scratch / f"translation{suffix}"
+        try:
+            await _run_child(name, source, destination)
+        except PunaError as error:
+            raise _failure(name, error) from None
+        yield destination
+
+
+def _failure(name: str, error: PunaError | OSError) -> PunaError:
+    message = f"{name} could not be translated from Ollama's layout: {error}"
+    log.warning("%s", message)
+    return type(error)(message) if isinstance(error, PunaError) else PunaError(message)
+
+
+async def _run_child(name: str, source: Path, destination: Path) -> None:
+    child = Child("puna.convert.translate_main", f"the translation of {name}")
+    try:
+        await child.call((source, destination))
+    finally:
+        child.stop("the translation has ended")
+        await asyncio.shield(child.life)
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]

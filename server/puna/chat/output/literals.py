@@ -1,0 +1,126 @@
+"""Values as models write them: JSON, Python's literals, or JSON with bare keys and odd quotes."""
+
+import math
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from puna.chat.output.cursor import Cursor, MismatchError, Parsing, parse_closed
+from puna.chat.output.patterns import finder, matcher
+
+_DEEPEST = 64
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_BARE = re.compile(r"[\w$@.+-]{0,512}")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_STRING_STOPS = {quote: re.compile(rf"[{quote}\\]|\Z") for quote in "\"'"}
+_ONE_CHARACTER = re.compile(r"(?s).?")
+_ESCAPE = re.compile(r"(?s)\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|.)")
+_ESCAPED = dict(zip("nrtbf/\\\"'", "\n\r\t\b\f/\\\"'", strict=True))
+_CLOSERS = {"[": "]", "(": ")"}
+
+
+@dataclass(frozen=True, slots=True)
+class LiteralReader:
+    cursor: Cursor
+    quote: str = ""  # a marker that stands on both sides of a string, which then has no escapes
+    is_bound: bool = False  # a grammar wrote it, so even too large a number must be read
+
+    def value(self, depth: int = 0) -> Parsing[Any]:
+        first = yield from self.cursor.skip_space()
+        if depth > _DEEPEST:
+            raise MismatchError
+        if first == "{":
+            members = {}
+            self.cursor.advance(1)
+            while (key := (yield from self.next_key())) is not None:
+                members[key] = yield from self.value(depth + 1)
+                yield from self.pass_comma("}")
+            return members
+        if first in _CLOSERS:
+            items = []
+            self.cursor.advance(1)
+            while (yield from self.cursor.skip_space()) != _CLOSERS[first]:
+                items.append((yield from self.value(depth + 1)))
+                yield from self.pass_comma(_CLOSERS[first])
+            self.cursor.advance(1)
+            return items
+        if (string := (yield from self._string(first))) is not None:
+            return string
+        word = yield from self.cursor.run(_BARE)
+        scalar = _scalar(word, self.is_bound)
+        self.cursor.advance(len(word))
+        return scalar
+
+    def next_key(self) -> Parsing[str | None]:
+        """Inside an object, pass a key and its colon, or the brace that closes it."""
+        first = yield from self.cursor.skip_space()
+        if first == "}":
+            self.cursor.advance(1)
+            return None
+        key = yield from self._string(first)
+        if key is None and not (
+            key := self.cursor.advance(len((yield from self.cursor.run(_BARE))))
+        ):
+            raise MismatchError
+        if (yield from self.cursor.skip_space()) != ":":
+            raise MismatchError
+        self.cursor.advance(1)
+        return key
+
+    def pass_comma(self, closer: str) -> Parsing[None]:
+        following = yield from self.cursor.skip_space()
+        if following == ",":
+            self.cursor.advance(1)
+        elif following != closer:
+            raise MismatchError
+
+    def _string(self, first: str) -> Parsing[str | None]:
+        cursor = self.cursor
+        parts: list[str] = []
+        if self.quote and (yield from cursor.take(quote := matcher(self.quote))):
+            yield from cursor.pass_until(finder((self.quote,)), parts.append)
+            if not (yield from cursor.take(quote)):
+                raise MismatchError
+            return "".join(parts)
+        if first not in _STRING_STOPS:
+            return None
+        cursor.advance(1)
+        while True:
+            yield from cursor.pass_until(_STRING_STOPS[first], parts.append)
+            if (stop := cursor.advance(1)) == first:
+                return unescape("".join(parts))
+            if not stop:
+                raise MismatchError
+            parts += [stop, cursor.advance(len((yield from cursor.run(_ONE_CHARACTER))))]
+
+
+def read_literal(text: str, *, is_bound: bool = False) -> Any:
+    """The value that is all of `text`. Raises MismatchError if there is none."""
+    cursor = Cursor(text, is_closed=True)
+    value = parse_closed(LiteralReader(cursor, is_bound=is_bound).value())
+    if parse_closed(cursor.skip_space()):
+        raise MismatchError
+    return value
+
+
+def unescape(text: str) -> str:
+    """An escape that means nothing stays as written, as in Python."""
+
+    def character(found: re.Match[str]) -> str:
+        code = found[1]
+        return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, found[0])
+
+    halves = _ESCAPE.sub(character, text).encode("utf-16", "surrogatepass")
+    return halves.decode("utf-16", "replace")
+
+
+def _scalar(word: str, is_bound: bool) -> bool | int | float | None:
+    if word.lower() in _CONSTANTS:
+        return _CONSTANTS[word.lower()]
+    number = _NUMBER.fullmatch(word)
+    if number and is_bound and math.isinf(float(word)):
+        return math.copysign(sys.float_info.max, float(word))
+    if not number or not math.isfinite(float(word)):
+        raise MismatchError
+    return float(word) if number.lastindex else int(word)

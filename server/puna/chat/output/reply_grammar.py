@@ -1,0 +1,243 @@
+"""One grammar for a whole reply: free thinking, and then calls or an answer in a given form."""
+
+import json
+import re
+from typing import Any
+
+from puna.chat.output.output_parser import ExpectedOutput
+from puna.chat.output.patterns import ARGUMENTS, HOLE, ID, INDEX, KEY, NAME, padding
+from puna.chat.output.reply_format import CallSyntax, Envelope, KeyValuePairs, ValueForm
+from puna.chat.output.tool_schemas import ANNOTATIONS, Schema, ToolSchema
+from puna.errors import BadRequestError
+from puna.messages.generate import Grammar
+
+_SPACE = r"/[ \n]{1,4}/?"
+_FILLINGS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
+_POINTER = re.compile(r'"\$ref": "#(?=[/"])')
+_UNBOUND_KEYWORDS = (
+    "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties",
+    "dependentRequired", "dependentSchemas", "dependencies", "propertyNames", "patternProperties",
+)  # fmt: skip
+
+
+def reply_grammar(expected: ExpectedOutput, answer: Grammar | None) -> Grammar:
+    """Allows `answer` if there is one, and calls to the expected tools if there are any."""
+    form = expected.format
+    thinking = form.thinking if expected.may_think or expected.is_thinking else None
+    calls = form.calls if expected.tools else None
+    if answer and calls and (joined := _answer_or_bare_call(answer, calls, expected.tools)):
+        answer, calls = joined, None
+    if answer and not (calls or thinking or form.openers):
+        return answer
+    writer = _Writer(expected)
+    fresh, later = [], []
+    if answer:
+        # The closer is optional, since models end their turn without it as well.
+        closer = f"{_text(form.text_closer)}?" if form.openers and form.text_closer else ""
+        body = f"{writer.part(answer)} {closer}"
+        opener = form.text_opener if form.text_opener.strip() else ""
+        fresh.append(f"{_padded(opener)} {body}")
+        later.append(f"{_text(form.text_opener_after_thinking.lstrip())} {body}")
+    if calls:
+        space = padding(calls.lead)
+        fresh.append(f"{_text(space) + '?' if space else ''} {writer.calls(calls, calls.lead)}")
+        later.append(writer.calls(calls, calls.lead_after_thinking))
+    starts = [] if expected.is_thinking else fresh
+    if thinking:
+        opener = "" if expected.is_thinking else _padded(thinking.padding + thinking.opener)
+        thought = writer.text_through(thinking.closer.strip())
+        starts = [*starts, f"{opener} {thought} {_SPACE} {writer.rule(*later)}"]
+    source = "\n".join([f"start: {' | '.join(starts)}", *writer.rules.values()])
+    field = (
+        answer.field if answer and not calls else f"{answer.field} or tools" if answer else "tools"
+    )
+    return Grammar(
+        "lark", source, field, tuple((name, part) for part, name in writer.parts.items())
+    )
+
+
+def _answer_or_bare_call(
+    answer: Grammar, calls: CallSyntax, tools: dict[str, ToolSchema]
+) -> Grammar | None:
+    """One schema for both, as llguidance's lexer cannot follow two that start with a brace."""
+    envelope = calls.layout
+    is_bare = calls.lead.strip() == ARGUMENTS and answer.syntax == "json"
+    if not (is_bare and isinstance(envelope, Envelope)):
+        return None
+    own = {"answer": json.loads(answer.source)}
+    choices: list[Schema | str] = ["answer"]
+    for index, tool in enumerate(tools.values()):
+        own[f"tool{index}"] = _object_schema(tool.parameters)
+        arguments = _reference(f"tool{index}")
+        members: Schema = {tool.name: arguments}
+        if envelope.name_key:
+            members = {envelope.name_key: {"const": tool.name}, envelope.arguments_key: arguments}
+        choices.append({"type": "object", "properties": members, "required": list(members)})
+    return Grammar("json", json.dumps(_any_of(own, choices)), f"{answer.field} or tools")
+
+
+class _Writer:
+    """Collects rules in llguidance's Lark. Each method gives an expression that uses them."""
+
+    def __init__(self, expected: ExpectedOutput) -> None:
+        self.rules: dict[str, str] = {}
+        self.parts: dict[Grammar, str] = {}
+        self._names: dict[str, str] = {}
+        self._expected = expected
+
+    def part(self, grammar: Grammar) -> str:
+        return "@" + self.parts.setdefault(grammar, f"part_{len(self.parts)}")
+
+    def rule(self, *choices: str, attribute: str = "") -> str:
+        body = " | ".join(choice.strip() or '""' for choice in choices)
+        name = self._names.setdefault(attribute + body, f"rule_{len(self._names)}")
+        self.rules[name] = f"{name}{attribute}: {body}"
+        return name
+
+    def text_through(self, closer: str) -> str:
+        return self.rule(f"/(?s:.*)/ {_text(closer)}", attribute="[lazy]")
+
+    def calls(self, syntax: CallSyntax, lead: str) -> str:
+        more = ""
+        if syntax.next is not None and self._expected.is_parallel:
+            more = self._call(syntax, syntax.next) + "*"
+        return f"{self._call(syntax, lead.lstrip())} {more} {self._filled(syntax.ending)}"
+
+    def _call(self, syntax: CallSyntax, lead: str) -> str:
+        layout = syntax.layout
+        if isinstance(layout, Envelope):
+            lead = lead.replace(ARGUMENTS, layout.pattern)
+        pattern = lead + (ARGUMENTS if isinstance(layout, KeyValuePairs) else "") + syntax.tail
+        choices = []
+        for tool in self._expected.tools.values():
+            if isinstance(layout, KeyValuePairs):
+                arguments = self._pairs(layout, tool)
+            else:
+                arguments = self._json(_in_either_order(_object_schema(tool.parameters)))
+            is_quoted = isinstance(layout, Envelope)
+            name = json.dumps(tool.name, ensure_ascii=False)[1:-1] if is_quoted else tool.name
+            choices.append(self._filled(pattern, name, arguments))
+        return self.rule(*choices)
+
+    def _filled(self, pattern: str, name: str = "", arguments: str = "") -> str:
+        fillings = _FILLINGS | {ARGUMENTS: arguments}
+        pieces = HOLE.split(pattern.replace(NAME, HOLE.sub("", name)))
+        return " ".join(fillings.get(piece) or _text(piece) for piece in pieces)
+
+    def _json(self, schema: object) -> str:
+        return self.part(Grammar("json", json.dumps(schema), "tools"))
+
+    def _pairs(self, pairs: KeyValuePairs, tool: ToolSchema) -> str:
+        """Properties in the schema's order, the required ones first, or sorted, as models like."""
+        required: list[Any] = []
+        for part in tool.parts(tool.parameters):
+            if keyword := next((each for each in _UNBOUND_KEYWORDS if each in part), None):
+                raise BadRequestError(
+                    f"tools: {keyword} at the top of the parameters of {tool.name} "
+                    "cannot be enforced, as this model writes its arguments one by one"
+                )
+            required += part["required"] if isinstance(part.get("required"), list) else []
+        schemas = tool.properties
+        schemas |= {key: {} for key in required if isinstance(key, str) and key not in schemas}
+        written = {
+            key: self.rule(*self._values(pairs, tool, key, schema))
+            for key, schema in schemas.items()
+            if schema is not False
+        }
+
+        def in_order(keys: list[str]) -> str:
+            from_start = from_pair = self.rule("")  # the rest, before any pair and after one
+            for key in reversed(keys):
+                present = f"{written[key]} {from_pair}"
+                first, later = [present], [f"{_text(pairs.separator)} {present}"]
+                if key not in required:
+                    first, later = [*first, from_start], [*later, from_pair]
+                from_start, from_pair = self.rule(*first), self.rule(*later)
+            return from_start
+
+        orders = (
+            list(written),
+            sorted(written, key=lambda key: key not in required),
+            sorted(written),
+        )
+        return self.rule(*dict.fromkeys(map(in_order, orders)))
+
+    def _values(
+        self, pairs: KeyValuePairs, tool: ToolSchema, key: str, schema: object
+    ) -> list[str]:
+        """The ways to write one property."""
+
+        def around(form: ValueForm) -> tuple[str, str]:
+            return (pairs.key + form.before).replace(KEY, key), form.after.replace(KEY, key)
+
+        string, number = pairs.form_of("string"), pairs.form_of("number")
+        kinds, listed = tool.kinds(schema), tool.bare_strings(schema)
+        if listed is None or string.quote or not string.after.strip():
+            kind = min(kinds - {"null"}, default="object")
+            is_literal = string.quote or not number.after.strip()
+            before, after = around(number if is_literal else pairs.form_of(kind))
+            values = [self._json(_property_schema(tool, schema))]
+            if kinds == {"boolean"} and tool.has_only(schema, "type"):  # as many templates print it
+                values += [_text("True"), _text("False")]
+            return [f"{_text(before)} {value} {_text(after)}" for value in values]
+        before, after = around(string)
+        choices = [_text(before + value + after) for value in listed]
+        if not listed:
+            choices = [f"{_text(before)} {self.text_through(after.strip())}"]
+        if "null" in kinds and not any("enum" in each for each in tool.parts(schema)):
+            choices.append(_text("null".join(around(number))))
+        return choices
+
+
+def _object_schema(parameters: Schema) -> Schema:
+    if parameters.keys() - ANNOTATIONS <= {"type", "required"} and not parameters.get("required"):
+        return {"type": "object", "properties": {}, "additionalProperties": False}
+    return parameters | {"type": "object"}
+
+
+def _in_either_order(schema: Schema) -> Schema:
+    """Keys are held to their order, and a model that skipped an optional one could not go back."""
+    properties, required = schema.get("properties"), schema.get("required")
+    if not (isinstance(properties, dict) and isinstance(required, list)):
+        return schema
+    keys = sorted(properties, key=lambda key: key not in required)
+    if keys == list(properties):
+        return schema
+    reordered = schema | {"properties": {key: properties[key] for key in keys}}
+    return _any_of({"listed": schema, "reordered": reordered}, ["listed", "reordered"])
+
+
+def _any_of(named: dict[str, Schema], choices: list[Schema | str]) -> Schema:
+    """A choice may be, or refer to, one of the named schemas."""
+    branches = [_reference(each) if isinstance(each, str) else each for each in choices]
+    return {"anyOf": branches, "$defs": {name: _moved(each, name) for name, each in named.items()}}
+
+
+def _reference(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _property_schema(tool: ToolSchema, schema: object) -> object:
+    """A property's schema on its own. If it has references, the whole goes with it."""
+    if not isinstance(schema, dict):
+        return {}
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = _moved(tool.parameters, "parameters")
+    return _moved(schema, "parameters") | {"$defs": {"parameters": whole}}
+
+
+def _moved(schema: Schema, name: str) -> Schema:
+    """The schema with its references changed for a root that is now under `$defs`."""
+    inner = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
+    moved: Schema = json.loads(_POINTER.sub(rf"\g<0>/$defs/{name}", json.dumps(inner)))
+    return moved
+
+
+def _padded(pattern: str) -> str:
+    space = padding(pattern)
+    return f"{_text(space)}? {_text(pattern.lstrip())}" if space else _text(pattern)
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""

@@ -1,0 +1,321 @@
+"""Every command, with its arguments and its help.
+
+Each imports its own code when it runs: the server has no use for a client's, nor a client for its.
+"""
+
+import os
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from puna.cli.terminal import printable
+from puna.errors import PunaError
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry over plain http.")]
+Prefix = Annotated[str, typer.Argument(help="Only the names that start with this.")]
+TextFile = Annotated[Path, typer.Option("--file", "-f", help="The text; - for standard input.")]
+
+OptionFlags = Annotated[
+    list[str] | None,
+    typer.Option("--option", "-o", metavar="NAME=VALUE", help="Such as rope_frequency_scale=0.5."),
+]
+
+cache_app = typer.Typer(help="List, clear or fill the prompt cache.", no_args_is_help=True)
+
+app.add_typer(cache_app, name="cache")
+
+
+@app.command("start", hidden=True)
+@app.command()
+def serve(
+    pull: Annotated[
+        list[str] | None, typer.Option(help="A model to pull first, if it is not in the store.")
+    ] = None,
+    ray: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Run the models on the Ray cluster at host:port.")
+    ] = "",
+) -> None:
+    """Start the server on OLLAMA_HOST. Also `start`."""
+    from puna.cli.serve import run_server
+
+    if ray:
+        os.environ["PUNA_RAY_ADDRESS"] = ray
+    run_server(pull or [])
+
+
+@app.command()
+def run(
+    model: str,
+    prompt: Annotated[list[str] | None, typer.Argument(help="Follows any piped input.")] = None,
+    format_: Annotated[str, typer.Option("--format", help="json, or a JSON Schema.")] = "",
+    think: Annotated[
+        str | None,
+        typer.Option(metavar="[=LEVEL]", help="true (if alone), false, low, medium, high or max."),
+    ] = None,
+    hidethinking: Annotated[bool, typer.Option("--hidethinking", help="Only the answer.")] = False,
+    keepalive: Annotated[str, typer.Option(help="How long it stays loaded, as in 5m.")] = "",
+    verbose: Annotated[bool, typer.Option("--verbose", help="Timings, on stderr.")] = False,
+    nowordwrap: Annotated[bool, typer.Option("--nowordwrap", help="Do not wrap words.")] = False,
+    insecure: Insecure = False,
+    truncate: Annotated[
+        bool | None, typer.Option(help="Embedding models: cut too long a text, or refuse it.")
+    ] = None,
+    dimensions: Annotated[int, typer.Option(min=0, help="Embedding models: keep this many.")] = 0,
+) -> None:
+    """Answer a prompt, or with none open a chat. Pulls a missing model."""
+    from puna.cli.flags import read_format, read_keep_alive, read_think
+    from puna.cli.run import run_model
+    from puna.cli.session import Preferences
+
+    preferences = Preferences(
+        format=read_format(format_),
+        think=None if think is None else read_think(think),
+        keep_alive=read_keep_alive(keepalive),
+        hides_thinking=hidethinking,
+        is_verbose=verbose,
+        wraps_words=not nowordwrap,
+        truncate=truncate,
+        dimensions=dimensions or None,
+    )
+    run_model(model, prompt or [], preferences, insecure=insecure)
+
+
+@app.command()
+def ps(prefix: Prefix = "") -> None:
+    """List the loaded models."""
+    from puna.cli.client import connect
+    from puna.cli.models import print_loaded
+
+    with connect() as client:
+        print_loaded(client, prefix)
+
+
+@app.command()
+def stop(model: str) -> None:
+    """Unload a model."""
+    from puna.cli.client import connect
+    from puna.cli.models import stop_model
+
+    with connect() as client:
+        stop_model(client, model)
+
+
+@app.command()
+def pull(model: str, insecure: Insecure = False) -> None:
+    """Download a model from a registry or the Hugging Face Hub."""
+    from puna.cli.client import connect
+    from puna.cli.progress import pull_model
+
+    with connect() as client:
+        pull_model(client, model, insecure=insecure)
+
+
+@app.command()
+def push(model: str, insecure: Insecure = False) -> None:
+    """Upload a model to the registry in its name."""
+    from puna.cli.client import connect
+    from puna.cli.progress import push_model
+
+    with connect() as client:
+        push_model(client, model, insecure=insecure)
+
+
+@app.command()
+def create(
+    model: str,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", help="The Modelfile. [default: Modelfile]")
+    ] = None,
+    quantize: Annotated[str, typer.Option("--quantize", "-q", help="A type such as q4_K_M.")] = "",
+) -> None:
+    """Create a model from a Modelfile. With none, from the weights in this folder."""
+    from puna.cli.client import connect
+    from puna.cli.create import create_model, find_modelfile
+
+    modelfile, path = find_modelfile(file)
+    with connect() as client:
+        create_model(client, model, modelfile, path, quantize=quantize)
+    print("success")
+
+
+@app.command()
+def show(
+    model: str,
+    modelfile: Annotated[bool, typer.Option("--modelfile", help="Only its Modelfile.")] = False,
+    template: Annotated[bool, typer.Option("--template", help="Only the template in use.")] = False,
+    system: Annotated[bool, typer.Option("--system", help="Only its system prompt.")] = False,
+    parameters: Annotated[bool, typer.Option("--parameters", help="Only its parameters.")] = False,
+    license_: Annotated[bool, typer.Option("--license", help="Only its licence.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also its metadata and tensors.")
+    ] = False,
+) -> None:
+    """Show a model."""
+    from puna.cli.client import connect
+    from puna.cli.models import print_field, summary
+
+    flags = {
+        "modelfile": modelfile,
+        "template": template,
+        "system": system,
+        "parameters": parameters,
+        "license": license_,
+    }
+    fields = [field for field, is_wanted in flags.items() if is_wanted]
+    if len(fields) > 1:
+        raise PunaError(f"only one of --{' and --'.join(fields)} can be given")
+    with connect() as client:
+        shown = client.call("/api/show", model=model, verbose=verbose and not fields)
+    if fields:
+        print_field(shown, fields[0])
+    else:
+        print(printable(summary(shown, is_verbose=verbose)))
+
+
+@app.command("ls", hidden=True)
+@app.command("list")
+def list_(prefix: Prefix = "") -> None:
+    """List the stored models. Also `ls`."""
+    from puna.cli.client import connect
+    from puna.cli.models import print_stored
+
+    with connect() as client:
+        print_stored(client, prefix)
+
+
+@app.command()
+def cp(source: str, destination: str) -> None:
+    """Give a model a second name."""
+    from puna.cli.client import connect
+
+    with connect() as client:
+        client.call("/api/copy", source=source, destination=destination)
+    print(printable(f"copied '{source}' to '{destination}'"))
+
+
+@app.command()
+def rm(models: list[str]) -> None:
+    """Remove models."""
+    from puna.cli.client import connect
+    from puna.cli.models import remove_model
+
+    with connect() as client:
+        for model in models:
+            remove_model(client, model)
+
+
+@app.command()
+def check(
+    target: Annotated[str, typer.Argument(metavar="MODEL|MODELFILE")],
+    long: Annotated[
+        bool, typer.Option("--long", help="Also run it to its full context, which takes a while.")
+    ] = False,
+    option: OptionFlags = None,
+) -> None:
+    """Explain how a model is prompted and why it may misbehave. Exits with 1 on a fault."""
+    from puna.cli.client import connect
+    from puna.cli.evaluate import check_target, read_options
+
+    options = read_options(option or [])
+    with connect() as client:
+        if not check_target(client, target, options, is_long=long):
+            raise typer.Exit(1)
+
+
+@app.command()
+def perplexity(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...")],
+    file: TextFile,
+    ctx: Annotated[int, typer.Option("--ctx", "-c", help="The tokens in a chunk.")] = 512,
+    chunks: Annotated[int | None, typer.Option(help="Only the first so many.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the per-chunk curves in this .svg, .png or .pdf.")
+    ] = None,
+    json_: Annotated[bool, typer.Option("--json", help="A line of JSON for each model.")] = False,
+    restart: Annotated[bool, typer.Option("--restart", help="Do not resume a run.")] = False,
+    option: OptionFlags = None,
+) -> None:
+    """Measure models on a text, as llama.cpp does. Each is compared with the first."""
+    from puna.cli.client import connect
+    from puna.cli.evaluate import PerplexityOptions, read_options, report_perplexity
+
+    settings = PerplexityOptions(ctx, chunks, read_options(option or []), not restart, plot, json_)
+    with connect() as client:
+        if not report_perplexity(client, models, file, settings):
+            raise typer.Exit(1)
+
+
+@cache_app.command("ls", hidden=True)
+@cache_app.command("list")
+def list_prompts() -> None:
+    """List the prompts on disk."""
+    from puna.cli import formats
+    from puna.cli.client import connect
+
+    with connect() as client:
+        cache = client.get("/api/cache")
+    rows = [["ID", "MODEL", "TOKENS", "SIZE", "USED", "PINNED"]]
+    for prompt in cache["prompts"]:
+        age = time.time() - datetime.fromisoformat(prompt["used_at"]).timestamp()
+        size, used = formats.size(prompt["size"]), formats.relative_time(-abs(age))
+        pinned = "yes" if prompt["pinned"] else "no"
+        rows.append([prompt["id"], prompt["model"], str(prompt["tokens"]), size, used, pinned])
+    print(printable(formats.table(rows)), end="")
+    print(f"{formats.size(cache['size'])} of {formats.size(cache['limit'])} in use")
+
+
+@cache_app.command()
+def clear(model: Annotated[str | None, typer.Argument(help="Only this one's.")] = None) -> None:
+    """Forget the saved prompts, pinned ones too."""
+    from puna.cli import formats
+    from puna.cli.client import connect
+
+    with connect() as client:
+        print(f"freed {formats.size(client.call('/api/cache/clear', model=model)['freed'])}")
+
+
+@cache_app.command()
+def warm(
+    model: str,
+    file: TextFile,
+    pin: Annotated[bool, typer.Option("--pin", help="Never evict it.")] = False,
+    role: Annotated[
+        Literal["system", "user", "raw"],
+        typer.Option(help="Where requests will have it: raw is the start of a raw prompt."),
+    ] = "system",
+) -> None:
+    """Read a long system prompt or document ahead of requests."""
+    from puna.cli.client import connect
+    from puna.cli.input_files import read_file
+    from puna.cli.progress import Steps
+
+    text = read_file(file, keeps_line_breaks=True)  # Clients may send them either way.
+    with connect() as client, Steps(is_logged=False, amount=str) as steps:
+        lines = client.stream("/api/cache/warm", model=model, text=text, role=role, pin=pin)
+        last = steps.follow(lines, shows_success=False)
+    print(f"saved {last['total']} tokens{', pinned' if pin else ''}")
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", "-v", help="Show the version.")] = False,
+) -> None:
+    """A model server that replaces Ollama without a change to any client."""
+    if version:
+        from importlib import metadata
+
+        print(f"puna version {metadata.version('puna')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())

@@ -1,1 +1,0 @@
-"""The chat that `puna run` opens on a terminal."""

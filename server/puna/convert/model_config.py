@@ -1,0 +1,269 @@
+"""A checkpoint's config.json: which model it is, how large, and its RoPE settings in the terms that
+llama.cpp reads.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from gguf import GGUFWriter, RopeScalingType
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from puna.convert.architectures import (
+    ARCHITECTURES,
+    EMBEDDING,
+    ENCODERS,
+    FINAL_NORM,
+    OUTPUT,
+    Architecture,
+    ConfigIdentity,
+    Count,
+    EncoderConfig,
+    Module,
+    Size,
+)
+from puna.convert.checkpoint import LOST_SUBFOLDERS, WAY_OUT, Floats, damaged, read_json
+from puna.errors import ModelFileError
+
+# "dynamic" only stretches positions past the trained length, which are never served.
+_SUPPORTED_KINDS = ("default", "dynamic", "linear", "yarn", "llama3")
+_LONGEST_CONTEXT = 2**31 - 1
+_YARN_RAMP = (32, 1, True)  # beta_fast, beta_slow, truncate
+
+CONFIG_FILE = "config.json"
+
+
+class RopeConfig(BaseModel):
+    """`rope_parameters`, or the older `rope_scaling`, of config.json."""
+
+    rope_type: str | None = None
+    type: str | None = None  # the older spelling
+    rope_theta: PositiveFloat = 10_000
+    factor: PositiveFloat = 1
+    original_max_position_embeddings: PositiveInt | None = None
+
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+
+    attention_factor: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: float = 32
+    beta_slow: float = 1
+    truncate: bool = True
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
+    @property
+    def unsupported_feature(self) -> str | None:
+        if self.kind not in _SUPPORTED_KINDS:
+            return f"RoPE scaling of type {self.kind!r}"
+        if self.kind == "yarn" and (self.beta_fast, self.beta_slow, self.truncate) != _YARN_RAMP:
+            return "YaRN with its own beta_fast, beta_slow or truncate"
+        return None
+
+    @property
+    def yarn_length(self) -> int:
+        """The context that YaRN stretches the model to, or 0 if the settings do not say."""
+        original = self.original_max_position_embeddings if self.kind == "yarn" else None
+        return int(min(original * self.factor, _LONGEST_CONTEXT)) if original else 0
+
+    def write(self, writer: GGUFWriter, context_length: int) -> None:
+        writer.add_rope_freq_base(self.rope_theta)
+        if self.kind in ("linear", "yarn"):
+            writer.add_rope_scaling_type(RopeScalingType(self.kind))
+            writer.add_rope_scaling_factor(self.factor)
+        if self.kind == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(
+                self.original_max_position_embeddings or context_length
+            )
+            # llama.cpp multiplies this with YaRN's usual magnitude.
+            if (correction := self._attention_magnitude() / self._yarn_magnitude(1)) != 1:
+                writer.add_rope_scaling_attn_factors(correction)
+
+    def frequency_divisors(self, head_size: int) -> Floats | None:
+        """Llama 3 slows its long waves by `factor`, keeps its short ones and blends the rest."""
+        if self.kind != "llama3":
+            return None
+        wavelengths = 2 * math.pi * self.rope_theta ** (np.arange(0, head_size, 2) / head_size)
+        turns = (self.original_max_position_embeddings or 8192) / wavelengths
+        share_kept = np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (0, 1))
+        return np.asarray(1 / (share_kept + (1 - share_kept) / self.factor), np.float32)
+
+    def _attention_magnitude(self) -> float:
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self._yarn_magnitude(self.mscale) / self._yarn_magnitude(self.mscale_all_dim)
+        return self._yarn_magnitude(1)
+
+    def _yarn_magnitude(self, weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
+
+
+class ModelConfig(ConfigIdentity):
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Annotated[int, Field(gt=0, lt=2**32)] = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat | None = None
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig | None = None
+    sliding_window: int | None = None
+    use_sliding_window: bool | None = None
+    max_window_layers: int | None = None  # Qwen's layers slide only from this one on
+    layer_types: list[str] | None = None
+    is_causal: bool = True  # some embedding models let each token see the whole text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_family_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        family = ARCHITECTURES[ConfigIdentity.model_validate(given).class_name]
+        return {**family.defaults, **given}
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.class_name]
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def query_size(self) -> int:
+        return self.num_attention_heads * self.head_size
+
+    @property
+    def kv_size(self) -> int:
+        return self.kv_heads * self.head_size
+
+    @property
+    def rope(self) -> RopeConfig:
+        rope = self.rope_scaling or self.rope_parameters or RopeConfig()
+        if self.rope_theta and "rope_theta" not in rope.model_fields_set:
+            return rope.model_copy(update={"rope_theta": self.rope_theta})
+        return rope
+
+    @property
+    def trained_length(self) -> int:
+        """Model cards say to add YaRN, and leave `max_position_embeddings` as it was."""
+        return max(self.max_position_embeddings, self.rope.yarn_length)
+
+    @property
+    def effective_window(self) -> int | None:
+        """How far back some layer looks, if that is less than the context."""
+        if self.layer_types:
+            any_layer_slides = "sliding_attention" in self.layer_types
+        else:
+            any_layer_slides = (self.max_window_layers or 0) < self.num_hidden_layers
+        window = self.sliding_window if self.use_sliding_window and any_layer_slides else None
+        return window if window and window < self.trained_length else None
+
+    @property
+    def weight_count(self) -> int:
+        modules = self.modules(with_output=not self.tie_word_embeddings)
+        return sum(math.prod(self.shape_of(module)) for module in modules)
+
+    def shape_of(self, module: Module) -> tuple[int, ...]:
+        return tuple(getattr(self, dimension) for dimension in module.shape)
+
+    def modules(self, *, with_output: bool) -> Iterator[Module]:
+        """The model's parts under their full names, in the order in which they run."""
+        yield EMBEDDING
+        for layer in range(self.num_hidden_layers):
+            for module in self.architecture.layer:
+                yield replace(
+                    module,
+                    source=f"model.layers.{layer}.{module.source}",
+                    target=f"blk.{layer}.{module.target}",
+                )
+        yield FINAL_NORM
+        if with_output:
+            yield OUTPUT
+
+    def write(self, writer: GGUFWriter) -> None:
+        writer.add_vocab_size(self.vocab_size)
+        # llama.cpp has no sliding window for these families, so it is right only within the first.
+        writer.add_context_length(self.effective_window or self.trained_length)
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_head_count(self.num_attention_heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_layer_norm_rms_eps(self.rms_norm_eps)
+        writer.add_rope_dimension_count(self.head_size)
+        if not self.is_causal:
+            writer.add_causal_attention(False)
+        self.rope.write(writer, self.max_position_embeddings)
+
+
+def read_config(folder: Path) -> ModelConfig | EncoderConfig:
+    """Refuses a model that cannot be converted faithfully."""
+    path = folder / CONFIG_FILE
+    identity = read_json(path, ConfigIdentity)
+    _check_identity(identity)
+    return _read_encoder(path) if identity.class_name in ENCODERS else _read_decoder(path)
+
+
+def _read_encoder(path: Path) -> EncoderConfig:
+    config = read_json(path, EncoderConfig)
+    if config.hidden_size % config.num_attention_heads:
+        raise damaged(path, "hidden_size is not a multiple of num_attention_heads")
+    if config.first_position >= config.max_position_embeddings:
+        raise damaged(path, "pad_token_id leaves no position for a text")
+    if feature := config.unsupported_feature:
+        raise _unsupported(feature)
+    return config
+
+
+def _read_decoder(path: Path) -> ModelConfig:
+    config = read_json(path, ModelConfig)
+    if config.num_attention_heads % config.kv_heads:
+        raise damaged(path, "num_attention_heads is not a multiple of num_key_value_heads")
+    if config.head_size == 0 or config.head_size % 2:
+        raise damaged(path, f"heads of size {config.head_size} cannot be rotated in pairs")
+    if config.architecture.heads_fill_hidden_size and config.query_size != config.hidden_size:
+        raise _unsupported(f"a head_dim of {config.head_size} in a {config.class_name}")
+    if config.hidden_act not in ("silu", "swish"):
+        raise _unsupported(f"the activation {config.hidden_act!r}")
+    if feature := config.rope.unsupported_feature:
+        raise _unsupported(feature)
+    return config
+
+
+def _check_identity(identity: ConfigIdentity) -> None:
+    if not identity.class_name:
+        raise ModelFileError(f"{CONFIG_FILE} names no architecture; {LOST_SUBFOLDERS}")
+    if identity.class_name not in ARCHITECTURES | ENCODERS:
+        raise ModelFileError(
+            f"the architecture {identity.class_name} cannot be converted from safetensors "
+            f"(supported: {', '.join(ARCHITECTURES | ENCODERS)}): {WAY_OUT}"
+        )
+    if settings := identity.quantization_config or identity.quantization:
+        method = settings.get("quant_method", "an unnamed method")
+        raise ModelFileError(
+            f"the checkpoint is already quantised, by {method}: use the unquantised original "
+            f"with a type such as Q4_K_M, or {WAY_OUT}"
+        )
+
+
+def _unsupported(feature: str) -> ModelFileError:
+    return ModelFileError(f"{CONFIG_FILE} asks for {feature}, which is not supported: {WAY_OUT}")

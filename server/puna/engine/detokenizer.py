@@ -1,0 +1,60 @@
+"""Turns a reply's tokens into text that is safe to show: whole characters, no part of a stop."""
+
+import codecs
+from collections import deque
+
+from puna.messages.generate import Delta, Logprob
+
+
+class Detokenizer:
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self.stop_string = ""  # that the text has come to
+        self.tokens: list[int] = []  # of the text that has been taken
+        self._stops = [stop for stop in stops if stop]
+        self._openers = {stop[0] for stop in self._stops}
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._ready: list[str] = []
+        self._held = ""  # may be the start of a stop string
+        self._released = 0  # characters, ever
+        # Tokens not yet taken, each with the offset at which its text starts.
+        self._marks: deque[tuple[int, int, Logprob | None]] = deque()
+
+    def feed(self, token: int, piece: bytes, logprob: Logprob | None = None) -> None:
+        self._marks.append((self._released + len(self._held), token, logprob))
+        text = self._held + self._decoder.decode(piece)
+        hits = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
+        safe, self.stop_string = min(hits) if hits else (self._possible_stop(text), "")
+        self._release(text[:safe])
+        self._held = "" if hits else text[safe:]
+
+    def close(self) -> None:
+        """Release what was held for a stop that never came. Half a character is dropped."""
+        self._release(self._held)
+        self._held = ""
+        if not self.stop_string:
+            self._released += 1  # so that the tokens of that half are still accounted for
+
+    def take(self) -> Delta | None:
+        """The text released since the last call."""
+        text = "".join(self._ready)
+        self._ready.clear()
+        logprobs = []
+        while self._marks and self._marks[0][0] < self._released:
+            _, token, logprob = self._marks.popleft()
+            self.tokens.append(token)
+            if logprob:
+                logprobs.append(logprob)
+        return Delta(text, tuple(logprobs)) if text or logprobs else None
+
+    def _release(self, text: str) -> None:
+        self._ready.append(text)
+        self._released += len(text)
+
+    def _possible_stop(self, text: str) -> int:
+        """Where the longest tail that could grow into a stop string begins."""
+        for start, character in enumerate(text):
+            if character in self._openers:
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
+        return len(text)

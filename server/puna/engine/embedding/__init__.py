@@ -1,1 +1,0 @@
-"""What an embedding model or a reranker reads, and in which batches."""

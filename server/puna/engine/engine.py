@@ -1,0 +1,268 @@
+"""The step loop: plan, compute, record, report."""
+
+import time
+from collections.abc import Callable
+from collections.abc import Sequence as GenericSequence
+
+from puna.engine.batching import Batcher, Run
+from puna.engine.job import Job
+from puna.engine.kv_slots import Edit, Rewind, Share, Trim
+from puna.engine.prefix_cache.cache import PrefixCache
+from puna.engine.prefix_cache.tiers import Snapshots
+from puna.engine.scheduler import Scheduler
+from puna.engine.sequence import Events, NotFiniteError, RunOutputs, Sequence, not_finite
+from puna.engine.speculative import StepCosts
+from puna.engine.vision import PlacedTile, TileEncoder
+from puna.errors import PunaError
+from puna.llama.context import Context, Grid
+from puna.messages.generate import Adapter, ContextFull, KvDemand, Shift, TokenCounts
+
+
+class Engine:
+    """Drives one context. Every method is for one thread, as llama.cpp's compute pool is."""
+
+    def __init__(
+        self,
+        context: Context,
+        snapshots: Snapshots,
+        *,
+        model_name: str,
+        emit: Callable[[Events], None],
+        grant: Callable[[KvDemand], int],
+    ) -> None:
+        """`emit` gets a batch's events by request; `grant` answers with the cells to hold."""
+        self._context = context
+        self._emit = emit
+        self._grant = grant
+        self._sequences: dict[int, Sequence] = {}
+        self._paused: dict[
+            int, Sequence
+        ] = {}  # These have filled the context, and await a `Shift`.
+        self._costs = StepCosts()
+        self._may_have_stale_nan = False  # left by a job that ended without finite logits
+        self.scheduler = Scheduler(
+            slots=context.slots,
+            capacity=context.capacity,
+            batcher=Batcher(
+                batch_size=context.batch_size,
+                most_outputs=context.most_outputs,
+                costs=self._costs,
+            ),
+            rewind=Rewind(context.model.window, context.model.is_recurrent),
+            can_spill=snapshots.is_on,
+        )
+        self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
+        self._encoder = TileEncoder(self.scheduler)
+
+    def submit(self, sequence: Sequence, placed_tiles: GenericSequence[PlacedTile] = ()) -> None:
+        if adapters := sequence.job.adapters:
+            try:
+                self._context.model.adapters.load(adapters, in_use=self._adapters_in_use())
+            except PunaError as error:
+                self._emit([(sequence.job.id, error)])
+                return
+        self._sequences[sequence.job.id] = sequence
+        self._encoder.add(sequence.job, placed_tiles)
+        self.scheduler.add(sequence.job)
+
+    def shift(self, shift: Shift, placed_tiles: GenericSequence[PlacedTile] = ()) -> None:
+        """Does nothing if the reply was cancelled meanwhile, or is another replica's."""
+        for request_id, sequence in list(self._paused.items()):
+            if (limit := sequence.request.context_limit) and limit.key == shift.key:
+                self._unpause(request_id)
+                if shift.prompt:
+                    sequence.shift(shift.prompt)
+                    self.submit(sequence, placed_tiles)
+                else:
+                    self._emit([(request_id, event) for event in sequence.finish("length")])
+
+    def cancel(self, request_id: int) -> TokenCounts | None:
+        if not (sequence := self._sequences.get(request_id) or self._unpause(request_id)):
+            return None
+        job, first = sequence.job, sequence.first_job
+        held = self.scheduler.computed(job) if job in self.scheduler.running else 0
+        read = max(0, (first.prompt_length if job.generated else held) - first.cached)
+        if request_id in self._sequences:
+            self._end(job)
+            self._sync()
+        return TokenCounts(
+            read, first.cached, first.source, job.generated, job.drafted, job.accepted
+        )
+
+    def clear_cache(self) -> None:
+        """Forget every prompt. The files are for the caller to remove."""
+        for sequence in (self._sequences | self._paused).values():
+            sequence.job.cache_use = "off"  # It goes on, but leaves nothing behind.
+        self.scheduler.clear_idle()
+        self._sync()
+        self.cache.snapshots.forget_all()
+        self._encoder.forget_all()
+
+    def step(self) -> None:
+        """Leaves the KV cache as the books say."""
+        self.cache.expire_slots()
+        admitted = self.scheduler.admit(self._context.kv.oldest_position)
+        self._sync()
+        for job in admitted:
+            self._on_admit(job)
+        plan = self.scheduler.schedule()
+        self._apply(plan.edits)
+        if plan.demand:
+            self._context.grow(self._grant(plan.demand))
+            self.scheduler.capacity = self._context.capacity
+            return
+        if plan.starved:
+            self._emit(self._starve(plan.starved))
+        running = [self._sequences[job.id].request for job in self.scheduler.running]
+        self._context.use_threads([request.threads for request in running])
+        for batch in plan.batches:
+            is_sound = self._run(batch)
+            # Before the next batch, or a wrong guess could move a sliding window on for good.
+            self._sync()
+            if not is_sound:
+                break  # the cache has changed under the rest of the plan
+        self.cache.restore(may_wait=not plan.batches)
+        self._sync()
+        self._encoder.work(may_wait=not plan.batches)
+
+    def _unpause(self, request_id: int) -> Sequence | None:
+        sequence = self._paused.pop(request_id, None)
+        self.scheduler.reserved = len(self._paused)
+        return sequence
+
+    def _on_admit(self, job: Job) -> None:
+        placed_tiles = self._encoder.placed_tiles(job).items()
+        grids = [
+            Grid(span.start, span.end, placed_tile.tile.positions)
+            for span, placed_tile in placed_tiles
+        ]
+        self._context.kv.lay_out(self.scheduler.running[job], grids)
+        self.cache.on_admit(job)
+        if job.is_restoring or job.spans:
+            self._sequences[job.id].start()
+
+    def _adapters_in_use(self) -> set[Adapter]:
+        wanted = (sequence.job.adapters for sequence in self._sequences.values())
+        return set(self._context.adapters).union(*wanted)
+
+    def _sync(self) -> None:
+        self._apply(self.scheduler.kv_slots.take_edits())
+
+    def _apply(self, edits: list[Edit]) -> None:
+        for edit in edits:
+            if isinstance(edit, Share):
+                self._context.kv.share(edit.source, edit.slot, edit.length)
+            elif isinstance(edit, Trim):
+                self._context.kv.trim(edit.slot, edit.length)
+            else:
+                self.cache.spill(edit)
+
+    def _run(self, batch: list[Run]) -> bool:
+        """Compute a batch and sample from it. False if it had a fault."""
+        for run in batch:
+            self._sequences[run.job.id].start()
+            if run.job.alone and run.position == 0:
+                self._context.wipe()
+        started = time.perf_counter()
+        try:
+            last_entries = self._compute(batch)
+        except PunaError as error:
+            self._fail({run.job: PunaError(str(error)) for run in batch})
+            return False
+        self._costs.record(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
+        self.cache.note_work()
+        events: Events = []
+        broken = []
+        for run, last_entry in zip(batch, last_entries, strict=True):
+            self.scheduler.advance(run)
+            try:
+                self._take_outputs(run, last_entry, events)
+            except NotFiniteError:
+                broken.append(run.job)
+        if events:
+            self._emit(events)
+        if broken:
+            self._blame(broken)
+        return not broken
+
+    def _compute(self, batch: list[Run]) -> list[int]:
+        run = batch[0]
+        self._context.use_adapters(run.job.adapters)
+        if not (span := run.job.span_at(run.position)):
+            return self._context.compute(batch)
+        placed_tile = self._encoder.placed_tiles(run.job)[span]
+        rows = self._encoder.rows(run.job, placed_tile)
+        return self._context.compute_tile(run, placed_tile.tile, rows, run.position - span.start)
+
+    def _take_outputs(self, run: Run, last_entry: int, events: Events) -> None:
+        job, sequence = run.job, self._sequences[run.job.id]
+        outputs = RunOutputs(self._context, run, last_entry)
+        outputs.score_prompt(sequence)
+        if run.end < len(job.tokens):
+            self.cache.reached(job)
+            return
+        ending = outputs.sample(sequence, events)
+        if isinstance(ending, PunaError):
+            self._end(job, keep=False)
+            return
+        self.scheduler.drop_rejected_draft(run)
+        if isinstance(ending, ContextFull):
+            self._paused[job.id] = sequence
+            self.scheduler.reserved = len(self._paused)
+        if ending:
+            self._end(job)
+        elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
+            sequence.propose_draft()
+
+    def _blame(self, broken: list[Job]) -> None:
+        """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
+        for job in broken:
+            self.cache.distrust(job)
+        if self._context.isolates_sequences and not any(map(self._may_be_a_victim, broken)):
+            self._fail({job: not_finite(job) for job in broken})
+            return
+        # Dense attention multiplies every cell by its mask, so one NaN reaches all sequences,
+        # even from a cell that has been freed.
+        self._fail({job: not_finite(job) for job in broken if job.alone})
+        self.scheduler.restart_one_by_one()
+        self._sync()
+        self._context.wipe()
+        self._may_have_stale_nan = False
+
+    def _may_be_a_victim(self, job: Job) -> bool:
+        """Flash attention pads a wide batch with the cache's first cell, whoever wrote that.
+
+        A snapshot may be of a prompt that was cancelled before its NaN could show.
+        """
+        if job.generated or job.alone:
+            return False
+        others = self.scheduler.running.keys() - {job}
+        is_anyone_prefilling = any(not each.generated for each in others)
+        return is_anyone_prefilling or self._may_have_stale_nan or job.source != "a slot"
+
+    def _fail(self, errors: dict[Job, PunaError]) -> None:
+        for job in errors:
+            slot = self.scheduler.running[job]
+            self._end(job, keep=False)
+            self._context.kv.trim(slot, 0)  # a failed call leaves cells that the books never saw
+        self._sync()
+        self._emit([(job.id, error) for job, error in errors.items()])
+
+    def _end(self, job: Job, *, keep: bool = True) -> None:
+        del self._sequences[job.id]
+        job.ended_at = time.time()
+        self._may_have_stale_nan |= not (keep and job.generated)
+        self.scheduler.remove(job, keep=keep)
+        self._encoder.remove(job)
+
+    def _starve(self, job: Job) -> Events:
+        sequence = self._sequences.pop(job.id)
+        job.ended_at = time.time()
+        self._encoder.remove(job)
+        if job.generated:
+            return [(job.id, event) for event in sequence.finish("memory")]
+        message = (
+            f"the prompt has {job.prompt_length} tokens, but there is memory for only "
+            f"{self._context.capacity}; lower num_ctx, free some memory, or use a smaller model"
+        )
+        return [(job.id, PunaError(message))]

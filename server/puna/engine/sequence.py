@@ -1,0 +1,252 @@
+"""One request's way from a batch's logits to tokens, log-probabilities and events."""
+
+import math
+import time
+from collections.abc import Sequence as GenericSequence
+from typing import Literal
+
+import numpy as np
+
+from puna.engine.batching import Run
+from puna.engine.constraints import Constraints
+from puna.engine.detokenizer import Detokenizer
+from puna.engine.grammar.matcher import GrammarMatcher
+from puna.engine.job import Job
+from puna.engine.speculative import LONGEST_DRAFT, Draft, NgramProposer
+from puna.errors import PunaError
+from puna.llama.context import Context, Logits
+from puna.llama.sampler import Sampler
+from puna.llama.vocabulary import Vocabulary
+from puna.messages.generate import (
+    CacheUse,
+    ContextFull,
+    Delta,
+    Finish,
+    Generation,
+    Logprob,
+    text_tokens,
+)
+
+_Ending = Literal["stop", "length", "full"]
+
+Event = Delta | Finish | ContextFull | PunaError
+Events = list[tuple[int, Event]]
+
+
+def logprob_of(logits: Logits, token: int, alternatives: int, vocabulary: Vocabulary) -> Logprob:
+    peak = float(logits.max())
+    total = peak + float(np.log(np.exp(logits - peak).sum()))
+
+    def entry(choice: int) -> tuple[bytes, float]:
+        logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
+        return vocabulary.piece(choice), logprob
+
+    count = min(alternatives, len(logits))
+    likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    likeliest.sort(key=lambda rival: -logits[rival])
+    return Logprob(*entry(token), tuple(map(entry, likeliest)))
+
+
+class Sequence:
+    """Can be made on any thread, as setting up a sampler may take longer than a step."""
+
+    def __init__(
+        self,
+        request_id: int,
+        request: Generation,
+        vocabulary: Vocabulary,
+        matcher: GrammarMatcher | None = None,
+    ) -> None:
+        self.request = request
+        self._vocabulary = vocabulary
+        self._end_tokens = vocabulary.special.ending | request.end_tokens
+        # A context shift gives it a new job, and the first one tells what the prompt cost.
+        self.job = self.first_job = self._new_job(request_id, request.prompt, request.cache_use)
+        text = text_tokens(request.prompt) if request.images else request.prompt
+        is_drafting = request.draft_limit != 0 and request.max_tokens > 2
+        self._proposer = NgramProposer(text) if is_drafting else None
+        self._sampler = Sampler(request.sampling, vocabulary, text)
+        self._constraints = None
+        if matcher or request.thinking_budget:
+            self._constraints = Constraints(
+                vocabulary, self._end_tokens, matcher, request.thinking_budget
+            )
+        # A stop string could end the reply before the grammar is satisfied.
+        self._detokenizer = Detokenizer(() if matcher else request.stop)
+        self._prompt_logprobs: dict[int, Logprob] = {}  # by position, as a job may start again
+        self._made_ns = time.perf_counter_ns()
+        self._started_ns = 0
+        self._prefilled_ns = 0
+
+    def start(self) -> None:
+        self._started_ns = self._started_ns or time.perf_counter_ns()
+
+    def shift(self, prompt: list[int]) -> None:
+        """Go on after a shorter prompt. The sampler, the grammar and the text keep their state."""
+        old = self.job
+        self.job = self._new_job(old.id, prompt, old.cache_use)
+        self.job.tokens += old.tokens[old.prompt_length :]
+        self.job.drafted, self.job.accepted = old.drafted, old.accepted
+
+    def score_prompt(self, position: int, logits: Logits) -> None:
+        """`logits` are those that foretell the prompt's token at `position`."""
+        token, alternatives = self.job.tokens[position], self.request.top_logprobs or 0
+        self._prompt_logprobs[position] = logprob_of(logits, token, alternatives, self._vocabulary)
+
+    def extend(
+        self, context: Context, index: int, logits: Logits
+    ) -> GenericSequence[Delta | Finish | ContextFull]:
+        """Take the next token from a batch entry, and any that must follow it.
+
+        A `Finish` or a `ContextFull` comes last. Raises PunaError if its grammar failed.
+        """
+        self._prefilled_ns = self._prefilled_ns or time.perf_counter_ns()
+        alternatives = self.request.top_logprobs
+        if alternatives is None:
+            ending = self._append(*self._pick(context, index, logits))
+            while not ending and (token := self._take_forced()) is not None:
+                ending = self._append(token, is_forced=True)
+        else:  # each token needs logits of its own
+            own = logits.copy() if self._constraints else logits
+            token, is_forced = self._pick(context, index, logits)
+            ending = self._append(
+                token, is_forced, logprob_of(own, token, alternatives, self._vocabulary)
+            )
+        if ending and ending != "full":
+            return self.finish(ending)
+        delta = self._detokenizer.take() if self.request.stream else None
+        return [each for each in (delta, ending and ContextFull(self.job.generated)) if each]
+
+    def propose_draft(self) -> None:
+        """Offer a draft for the next step."""
+        left = self.request.max_tokens - self.job.generated
+        if limit := self.request.context_limit:
+            left = min(left, limit.tokens - len(self.job.tokens))
+        room = min(LONGEST_DRAFT, left - 1)
+        most = self.request.draft_limit or LONGEST_DRAFT
+        self.job.draft = self._proposer.propose(room, most) if self._proposer else Draft(room=room)
+
+    def finish(self, reason: Literal["stop", "length", "memory"]) -> list[Delta | Finish]:
+        self._detokenizer.close()
+        delta = self._detokenizer.take()
+        finish = Finish(
+            reason,
+            self._detokenizer.tokens,
+            cached_count=self.first_job.cached,
+            cached_from=self.first_job.source,
+            eval_count=self.job.generated,
+            # Clients divide by these two.
+            prompt_eval_ns=max(1, self._prefilled_ns - self._started_ns),
+            eval_ns=max(1, time.perf_counter_ns() - self._prefilled_ns),
+            queue_ns=self._started_ns - self._made_ns,
+            drafted_count=self.job.drafted,
+            accepted_count=self.job.accepted,
+            stop_string=self._detokenizer.stop_string,
+            prompt_logprobs=tuple(self._prompt_logprobs.values()),
+        )
+        return [delta, finish] if delta else [finish]
+
+    def _new_job(self, request_id: int, prompt: list[int], cache_use: CacheUse) -> Job:
+        request = self.request
+        return Job(
+            request_id,
+            list(prompt),
+            request.chunk_limit or len(prompt) + request.max_tokens,
+            cache_use,
+            [end for end, token in enumerate(prompt, 1) if token in self._end_tokens],
+            request.is_lasting,
+            scores_prompt=request.scores_prompt,
+            adapters=request.adapters,
+            owner=request.cache_owner,
+        )
+
+    def _pick(self, context: Context, index: int, logits: Logits) -> tuple[int, bool]:
+        """A token, and whether it was forced."""
+        if (token := self._take_forced()) is not None:
+            return token, True
+        if self._constraints:
+            self._constraints.mask(logits)
+        return self._sampler.sample(context, index), False
+
+    def _take_forced(self) -> int | None:
+        token = self._constraints.take_forced() if self._constraints else None
+        if token is not None:
+            self._sampler.accept(token)
+        return token
+
+    def _append(
+        self, token: int, is_forced: bool, logprob: Logprob | None = None
+    ) -> _Ending | None:
+        """Gives the reason, if the reply ends here."""
+        constraints, piece = self._constraints, self._vocabulary.piece(token)
+        self.job.tokens.append(token)
+        if token in self._end_tokens and not is_forced:
+            if constraints:
+                constraints.accept_end()
+            return "stop"
+        self._detokenizer.feed(token, piece, logprob)
+        if constraints:
+            constraints.accept(token, piece)
+        if self._detokenizer.stop_string or (constraints and constraints.is_finished):
+            return "stop"
+        if self._proposer:
+            self._proposer.observe(token)
+        if self.job.generated >= self.request.max_tokens:
+            return "length"
+        limit = self.request.context_limit
+        return "full" if limit and len(self.job.tokens) >= limit.tokens else None
+
+
+class NotFiniteError(Exception):
+    """Not always the fault of the job that met it."""
+
+
+class RunOutputs:
+    """Lasts until the context computes again."""
+
+    def __init__(self, context: Context, run: Run, last_entry: int) -> None:
+        self._context = context
+        self._run = run
+        self._to_entry = last_entry + 1 - run.end  # from a position
+
+    def score_prompt(self, sequence: Sequence) -> None:
+        run = self._run
+        for position in range(run.end - run.outputs, min(run.end, run.job.prompt_length - 1)):
+            sequence.score_prompt(position + 1, self._logits(position + self._to_entry))
+
+    def sample(self, sequence: Sequence, events: Events) -> Finish | ContextFull | PunaError | None:
+        """Take tokens for as long as they agree with the guesses. Gives the reply's end, if any.
+
+        Every token is the sampler's own pick, so a guess changes nothing but the time.
+        """
+        run, job = self._run, self._run.job
+        guessed_end = min(run.end, len(job.tokens) + len(job.draft.tokens))  # The rest is padding.
+        job.drafted += guessed_end - len(job.tokens)
+        while True:
+            known = len(job.tokens)
+            logits = self._logits(entry := known - 1 + self._to_entry)
+            try:
+                news: GenericSequence[Event] = sequence.extend(self._context, entry, logits)
+            except PunaError as error:
+                news = [error]
+            events += [(job.id, event) for event in news]
+            agreed_end = run.agreed_end
+            job.accepted += max(0, min(agreed_end, guessed_end) - known)
+            if news and not isinstance(last := news[-1], Delta):
+                return last
+            if agreed_end < len(job.tokens):
+                return None
+
+    def _logits(self, entry: int) -> Logits:
+        logits = self._context.logits(entry)
+        if not math.isfinite(logits.max()):
+            raise NotFiniteError
+        return logits
+
+
+def not_finite(job: Job) -> PunaError:
+    return PunaError(
+        f"the model produced NaN or infinite logits at position {len(job.tokens) - 1} "
+        f"(after {job.generated} generated tokens); likely causes are a damaged or badly quantised "
+        "model file, an overflow of 16-bit weights or KV cache, or a fault in the GPU backend"
+    )

@@ -1,1 +1,0 @@
-"""What fits where: arithmetic on sizes that a worker has measured. No I/O."""

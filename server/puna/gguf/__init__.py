@@ -1,0 +1,1 @@
+"""GGUF files as the front reads them, without llama.cpp or numpy."""

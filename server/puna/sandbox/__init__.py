@@ -1,0 +1,1 @@
+"""The process in which templates run, and the front's client of it."""

@@ -1,0 +1,39 @@
+"""The process in which templates run. They come with downloaded models, so none is trusted.
+
+Jinja's sandbox keeps a template from reaching anything, but not from taking for ever or taking all
+memory, even within one filter. The kernel's limits hold wherever it is.
+"""
+
+import contextlib
+import resource
+from collections.abc import Callable
+from functools import partial
+
+import puna.chat.inspection
+import puna.chat.message_rewrite
+import puna.chat.output.learning
+import puna.sandbox.jobs  # noqa: F401  # so that no request's time goes to imports
+from puna.errors import BadRequestError
+from puna.ipc.channel import Cancel, Parent
+
+MEMORY_LIMIT_BYTES = 512 * 2**20
+
+
+def _run(work: Callable[[], object]) -> object:
+    try:
+        return work()
+    except MemoryError:  # outside the template's own steps
+        raise BadRequestError("messages: too large to turn into a prompt") from None
+
+
+def main() -> None:
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses; the time limit remains
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
+    parent = Parent()
+    for request_id, request in parent.requests():
+        if not isinstance(request, Cancel):
+            parent.answer(request_id, partial(_run, request))
+
+
+if __name__ == "__main__":
+    main()

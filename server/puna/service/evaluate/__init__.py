@@ -1,0 +1,1 @@
+"""The jobs that examine a model: its checks, and its perplexity."""

@@ -1,0 +1,1 @@
+"""From a request to a worker's answer: generate, embed and count tokens."""

@@ -1,0 +1,184 @@
+"""Embed and rerank: resolve the model, lease its worker, and collect a vector for each input."""
+
+import asyncio
+import logging
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Literal, TypeVar
+
+from puna.catalog.catalog import Catalog
+from puna.catalog.model import Model, find_pooling, missing_head
+from puna.config import Settings
+from puna.errors import BadRequestError
+from puna.messages.embed import Embed, Embedded, EmbeddingSetup, Vectors
+from puna.metrics import count_embedded
+from puna.options import Options, merge_options, unknown_options
+from puna.pool.loaded_models import Lease, LoadRequest
+from puna.pool.pool import Pool
+from puna.service.inference.load_request import LoadPlanner
+
+log = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+MOST_INPUTS = 2**16
+_MOST_NUMBERS = 2**26  # in a reply, which as JSON then takes 800 MB
+_FIRST_CELLS = 512  # the worker asks for more when an input needs them
+_INDICES_NAMED = 8
+
+
+@dataclass(frozen=True, slots=True)
+class EmbedRequest:
+    model: str
+    inputs: list[str] | list[list[int]]  # with none, it only loads or unloads the model
+    query: str | None = None  # to rank the inputs by
+    truncate: bool = True
+    normalise: bool = True
+    dimensions: int = 0
+    options: dict[str, Any] = field(default_factory=dict)
+    keep_alive: float | None = None
+    field_name: Literal["input", "documents", "prompt"] = "input"  # that held the inputs
+
+    @property
+    def input_name(self) -> str:
+        return "prompt" if self.field_name == "prompt" else f"{self.field_name}[{{}}]"
+
+
+@dataclass(frozen=True, slots=True)
+class EmbedResult(Generic[Value]):
+    values: list[Value]  # one for each input
+    tokens: int = 0
+    warnings: list[str] = field(default_factory=list)
+    total_duration: int = 0
+    load_duration: int = 0
+
+
+class Embedder:
+    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
+        self._catalog = catalog
+        self._pool = pool
+        self._load_planner = LoadPlanner(settings)
+
+    async def rank(self, request: EmbedRequest) -> EmbedResult[float]:
+        return await self.embed(request, lambda score: float(struct.unpack("<f", score)[0]))
+
+    async def embed(
+        self, request: EmbedRequest, convert: Callable[[bytes], Value]
+    ) -> EmbedResult[Value]:
+        """`convert` gets each vector as it comes, as little-endian float32."""
+        started = time.perf_counter_ns()
+        model = await self._catalog.describe(request.model)
+        if not request.inputs and request.keep_alive == 0:
+            await self._pool.unload(model.weights)
+            return EmbedResult([])
+        _require_able(model, request)
+        options = merge_options(model.recipe.parameters, request.options)
+        setup, pooling_warnings = find_pooling(model.header)
+        load_request = self._load_request(model, options, setup, request.keep_alive)
+        await self._catalog.prepare(model)
+
+        async def with_worker(lease: Lease[Model]) -> EmbedResult[Value]:
+            waited = time.perf_counter_ns() - started
+            limit, warnings = self._load_planner.context_length(model, options, lease.loaded_model)
+            lease.loaded_model.num_ctx = limit
+            warnings += unknown_options(request.options) + _dimension_warnings(model, request)
+            work = _work(request, model, options, limit)
+            values, end = await _collect(lease, work, convert)
+            count_embedded(model.name, end.tokens)
+            warnings += _cut_warnings(end.cut, request, limit)
+            for warning in warnings:
+                log.warning("%s: %s", model.name, warning)
+            lasting = (
+                model.repairs + pooling_warnings + lease.loaded_model.warnings_for(load_request)
+            )
+            elapsed = time.perf_counter_ns() - started
+            return EmbedResult(values, end.tokens, lasting + warnings, elapsed, waited)
+
+        lease, outcome = await self._pool.lease(load_request, with_worker)
+        lease.release()
+        return outcome
+
+    def _load_request(
+        self, model: Model, options: Options, setup: EmbeddingSetup, keep_alive: float | None
+    ) -> LoadRequest[Model]:
+        load_request = self._load_planner.load_request(model, options, keep_alive)
+        assert load_request.engine
+        cells = min(_FIRST_CELLS, model.header.context_length or _FIRST_CELLS)
+        return replace(
+            load_request,
+            weights=replace(load_request.weights, is_embedding_apart=not model.header.is_embedder),
+            engine=replace(load_request.engine, cells=cells, batch_size=cells, embedding=setup),
+        )
+
+
+def _width(model: Model) -> int:
+    header = model.header
+    inner = header.integer(f"{header.architecture}.embedding_length", 1)
+    return max(1, header.integer(f"{header.architecture}.embedding_length_out", inner))
+
+
+def _require_able(model: Model, request: EmbedRequest) -> None:
+    header, is_ranking = model.header, request.query is not None
+    refusal = f"{model.name} does not support {'reranking' if is_ranking else 'embeddings'}"
+    if is_ranking and not header.is_reranker:
+        raise BadRequestError(f"{refusal}: that takes a reranker, such as a cross-encoder")
+    if is_ranking and (lack := missing_head(header)):
+        raise BadRequestError(f"{refusal}: {lack}")
+    if header.is_reranker and not is_ranking and request.inputs:
+        raise BadRequestError(f"{refusal}: it is a reranker, so use /api/rerank")
+    if not header.tensors:
+        raise BadRequestError(f"{refusal}: its GGUF has no tensors")
+    most = MOST_INPUTS if is_ranking else min(MOST_INPUTS, _MOST_NUMBERS // _width(model))
+    if len(request.inputs) > most:
+        raise BadRequestError(
+            f"{request.field_name}: {len(request.inputs)} texts are over the limit of {most} "
+            "in one request to this model"
+        )
+
+
+def _work(request: EmbedRequest, model: Model, options: Options, limit: int) -> Embed:
+    header = model.header
+    is_own_last_step = header.metadata.get(f"{header.architecture}.normalize_embeddings") is True
+    return Embed(
+        request.inputs,
+        request.query,
+        limit,
+        request.truncate,
+        request.input_name,
+        normalise=request.query is None and (request.normalise or is_own_last_step),
+        dimensions=request.dimensions or None,
+        threads=options.threads,
+        adapters=model.adapters,
+    )
+
+
+async def _collect(
+    lease: Lease[Model], work: Embed, convert: Callable[[bytes], Value]
+) -> tuple[list[Value], Embedded]:
+    if not work.inputs:
+        return [], Embedded(0, [])
+    values: dict[int, Value] = {}
+    with lease.worker.generate(work, lambda: None) as answers:
+        while isinstance(answer := await answers.next(), Vectors):
+            values.update((index, convert(vector)) for index, vector in answer.by_index)
+            if len(values) < len(work.inputs):
+                await asyncio.sleep(0)  # the next answer may be there already
+    return [values[index] for index in range(len(values))], answer
+
+
+def _dimension_warnings(model: Model, request: EmbedRequest) -> list[str]:
+    if request.dimensions <= (width := _width(model)):
+        return []
+    return [f"dimensions is {request.dimensions}, but this model's vectors have only {width}."]
+
+
+def _cut_warnings(cut: list[int], request: EmbedRequest, limit: int) -> list[str]:
+    if not cut:
+        return []
+    names = ", ".join(map(request.input_name.format, cut[:_INDICES_NAMED]))
+    more = f" and {len(cut) - _INDICES_NAMED} more" if len(cut) > _INDICES_NAMED else ""
+    verb = "was" if len(cut) == 1 else "were"
+    with_query = "" if request.query is None else ", with the query,"
+    return [f"{names}{more}{with_query} {verb} truncated to the context length of {limit} tokens."]

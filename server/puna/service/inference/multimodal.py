@@ -1,0 +1,129 @@
+"""Puts a request's images into its prompt.
+
+A template sees only text, with a marker for each image. The markers have a random part, which is
+made after the request has come, so that nothing in it can pose as one.
+"""
+
+import asyncio
+import re
+import secrets
+from collections import deque
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from puna.catalog.model import Model
+from puna.errors import BadRequestError, PromptTooLongError
+from puna.messages.conversation import IMAGE_PLACE, Conversation, Message, PromptText
+from puna.messages.generate import ImageLayout, PlacedImage
+from puna.pool.worker_client import WorkerClient
+from puna.util.images import check_images
+
+_PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Spliced:
+    text: PromptText  # with [img-N] for each image
+    tokens: list[int]
+    images: tuple[PlacedImage, ...] = ()
+    warning: str = ""
+
+
+async def check_prompt_images(conversation: Conversation, model: Model) -> None:
+    """Refuse what can be refused before the model is loaded."""
+    files = _files(conversation)
+    if not files:
+        return
+    if not model.vision.projector:
+        raise BadRequestError(f"images: {model.name} does not support vision: {model.vision.lack}")
+    if model.vision.takes_one_image and len(files) > 1:
+        raise BadRequestError(
+            f"images: the projector of {model.name} numbers its images, so Puna gives it only one"
+        )
+    await asyncio.to_thread(check_images, files)
+
+
+@dataclass(slots=True)
+class PromptImages:
+    """The images of one request, and the tokens that each takes."""
+
+    _layouts: dict[bytes, ImageLayout] = field(default_factory=dict)
+    _marked: list[bytes] = field(default_factory=list)  # in the latest conversation
+    _secret: str = ""
+
+    async def measure(self, conversation: Conversation, worker: WorkerClient) -> None:
+        if files := _files(conversation):
+            self._layouts = dict(zip(files, await worker.lay_out(files), strict=True))
+            self._secret = str(secrets.randbits(128))  # digits, which no filter changes
+
+    def mark(self, conversation: Conversation) -> Conversation:
+        """With markers in place of its images."""
+        if not self._layouts:
+            return conversation
+        self._marked, numbers = _files(conversation), count()
+        messages = (
+            _marked(each, [f"[{self._secret}-{next(numbers)}]" for _ in each.images])
+            for each in conversation.messages
+        )
+        return replace(conversation, messages=tuple(messages))
+
+    async def encode(self, prompt: PromptText, context: list[int], worker: WorkerClient) -> Spliced:
+        """`prompt` is the text of the conversation that was marked last."""
+        if not self._layouts:
+            return Spliced(prompt, await worker.encode_prompt(prompt, context))
+        parts = re.split(rf"\[{self._secret}-([0-9]+)\]", prompt.text)
+        texts, numbers = parts[::2], [int(number) for number in parts[1::2]]
+        pieces = [replace(prompt, text=text) for text in texts]
+        tokens, *later = await worker.encode_pieces(pieces, context)
+        placed = []
+        for number, piece in zip(numbers, later, strict=True):
+            data = self._marked[number]
+            placed.append(PlacedImage(len(tokens), self._layouts[data], data))
+            tokens += self._layouts[data].tokens + piece
+        shown = replace(prompt, text=prompt.text.replace(self._secret, "img"))
+        lost = len(self._marked) - len(set(numbers))
+        warning = f"The template left out {lost} of the {len(self._marked)} images." if lost else ""
+        return Spliced(shown, tokens, tuple(placed), warning)
+
+
+class _CrowdedOutError(PromptTooLongError):
+    """Of that kind, as agents answer it by shortening their history."""
+
+    def __init__(self, taken: int, tokens: int, limit: int) -> None:
+        super().__init__(tokens, limit)
+        self.args = (
+            f"images: they take {taken} of the prompt's {tokens} tokens, which exceeds the context "
+            f"length (num_ctx) of {limit}; raise num_ctx, or send fewer or smaller images",
+        )
+
+
+def refuse_to_cut(images: tuple[PlacedImage, ...], length: int, num_ctx: int) -> None:
+    """Cutting tokens blindly would leave a part of an image."""
+    if taken := sum(len(image.layout.tokens) for image in images):
+        raise _CrowdedOutError(taken, length, num_ctx)
+
+
+def _files(conversation: Conversation) -> list[bytes]:
+    return [data for message in conversation.messages for data in message.images]
+
+
+def _marked(message: Message, markers: list[str]) -> Message:
+    """Each image goes to its place, else its [img-N], else the next [img], else the start."""
+    if not markers:
+        return message
+    if IMAGE_PLACE in message.content:
+        texts = message.content.split(IMAGE_PLACE)
+        loose = len(markers) + 1 - len(texts)  # truncation took their places with the text's start
+        places = ["".join(markers[:loose]), *markers[loose:]]
+        return replace(message, content="".join(map(str.__add__, places, texts)), images=())
+    named = {int(match[1]) for match in _PLACE.finditer(message.content) if match[1]}
+    numbered = {number: marker for number, marker in enumerate(markers) if number in named}
+    unnamed = deque(marker for number, marker in enumerate(markers) if number not in named)
+
+    def fill(place: re.Match[str]) -> str:
+        if place[1]:
+            return numbered.pop(int(place[1]), place[0])
+        return unnamed.popleft() if unnamed else place[0]
+
+    content = _PLACE.sub(fill, message.content)
+    return replace(message, content="".join(unnamed) + content, images=())

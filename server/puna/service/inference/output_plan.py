@@ -1,0 +1,114 @@
+"""What a request asks of its reply: how it is split, what binds it, and how long it may think."""
+
+from dataclasses import dataclass, field, replace
+
+from puna.chat.output.output_parser import ExpectedOutput, OutputParser
+from puna.chat.output.reply_format import BARE_JSON, ReplyFormat, ThinkingTags
+from puna.chat.output.reply_grammar import reply_grammar
+from puna.chat.output.tool_schemas import ToolSchema, tools_by_name
+from puna.messages.generate import Grammar, ThinkingBudget
+from puna.service.inference.prompt import ChatInput, Prompt
+from puna.service.inference.request import GenerateRequest
+
+
+@dataclass(slots=True)
+class OutputPlan:
+    output_parser: OutputParser | None = None  # None if the reply can only be plain text
+    grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def ending_warnings(self) -> list[str]:
+        if not (self.output_parser and (names := self.output_parser.extra_calls)):
+            return []
+        return [
+            f"Parallel tool calls are off, so the model's further calls were left out: "
+            f"{', '.join(dict.fromkeys(names))}."
+        ]
+
+
+def plan_output(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt) -> OutputPlan:
+    choice, form = request.tool_choice, _format(request, chat_input, prompt)
+    is_required = choice.mode == "required"
+    tools = _callable_tools(request) if form.calls else {}
+    messages = chat_input.conversation.messages
+    expected = ExpectedOutput(
+        form,
+        tools,
+        is_thinking=_is_thinking(chat_input, prompt, form.thinking),
+        may_think=chat_input.conversation.think is not False,
+        is_bound=is_required or bool(request.grammar),
+        is_parallel=choice.is_parallel and not choice.name,
+        used_ids=frozenset(call.id for message in messages for call in message.tool_calls),
+    )
+    grammar = None
+    if expected.is_bound:
+        grammar = reply_grammar(expected, None if is_required else request.grammar)
+    has_parts = tools or form.thinking or form.openers
+    plan = OutputPlan(
+        OutputParser(expected) if has_parts else None, grammar, _budget(request, expected)
+    )
+    if grammar and any(key.lower() == "stop" and stop for key, stop in request.options.items()):
+        plan.warnings.append("The stop strings were ignored, because a grammar ends the reply.")
+    if request.thinking_budget is not None and chat_input.conversation.think and not form.thinking:
+        plan.warnings.append(
+            "The thinking budget was ignored, because the template does not show how thinking ends."
+        )
+    if tools and form.loses_calls and any(message.tool_calls for message in messages):
+        plan.warnings.append(
+            "The template has no place for earlier tool calls, so they are left out."
+        )
+    return plan
+
+
+def _format(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt) -> ReplyFormat:
+    form, think = prompt.reply_format, chat_input.conversation.think
+    if chat_input.conversation.suffix or (chat_input.is_verbatim and not request.splits_raw):
+        form = ReplyFormat()
+    # As in Ollama, tags are only text to a client that has turned a Go template's thinking off.
+    is_off = think is False and not chat_input.choice.template.is_jinja and not form.openers
+    if is_off and not _is_thinking(chat_input, prompt, form.thinking):
+        form = replace(form, thinking=None)
+    if _written_start(chat_input):
+        form = replace(form, text_opener="")
+    return replace(form, calls=BARE_JSON) if chat_input.describes_tools else form
+
+
+def _callable_tools(request: GenerateRequest) -> dict[str, ToolSchema]:
+    choice, tools = request.tool_choice, tools_by_name(request.conversation.tools)
+    if choice.mode == "none":
+        return {}
+    return {choice.name: tools[choice.name]} if choice.name else tools
+
+
+def _written_start(chat_input: ChatInput) -> str:
+    """Of a reply that the client has begun."""
+    last = chat_input.conversation.messages[-1]
+    return last.content if last.role == "assistant" and not last.tool_calls else ""
+
+
+def _is_thinking(chat_input: ChatInput, prompt: Prompt, thinking: ThinkingTags | None) -> bool:
+    if not thinking:
+        return False
+    if start := _written_start(chat_input).lstrip():
+        return start.startswith(thinking.opener) and thinking.closer.strip() not in start
+    return prompt.text.text.rstrip().endswith(thinking.opener)
+
+
+def _budget(request: GenerateRequest, expected: ExpectedOutput) -> ThinkingBudget | None:
+    form, thinking = expected.format, expected.format.thinking
+    if request.thinking_budget is None or not thinking:
+        return None
+    # Unless a call may come next, the answer is opened too, so that no more thinking can be.
+    answer = form.text_opener_after_thinking
+    closing = thinking.closer + (answer if answer.strip() and not expected.tools else "")
+    # Where every part of a reply has a header, so has more thinking.
+    has_header = form.text_opener.strip() and answer.endswith(form.text_opener)
+    header = answer.removesuffix(form.text_opener) if has_header else ""
+    return ThinkingBudget(
+        request.thinking_budget,
+        opener="" if expected.is_thinking else thinking.opener,
+        closer=thinking.closer.strip(),
+        closing=closing,
+        reopener=header + thinking.opener,
+    )

@@ -1,0 +1,266 @@
+"""From a request's conversation to tokens that fit the context."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from puna.catalog.model import Model
+from puna.chat.message_rewrite import MessageRewrite
+from puna.chat.output.reply_format import ReplyFormat
+from puna.chat.output.tool_calls import call_marker
+from puna.chat.output.tool_schemas import tools_by_name
+from puna.chat.rendering import Rendered
+from puna.chat.templates import Template, TemplateChoice
+from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
+from puna.errors import BadRequestError, PromptTooLongError
+from puna.messages.conversation import Conversation, Message, PromptText
+from puna.messages.generate import PlacedImage
+from puna.options import Options
+from puna.pool.worker_client import WorkerClient
+from puna.service.inference.multimodal import PromptImages, refuse_to_cut
+from puna.service.inference.request import GenerateRequest
+from puna.service.inference.templating import BoundTemplate, Templating
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Prompt:
+    text: PromptText
+    tokens: list[int]
+    warnings: list[str] = field(default_factory=list)
+    end_tokens: frozenset[int] = frozenset()
+    banned_tokens: frozenset[int] = frozenset()
+    stops: tuple[str, ...] = ()
+    is_cut: bool = False  # the tokens are no longer those of the text
+    images: tuple[PlacedImage, ...] = ()
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    chat: "RenderedChat | None" = None  # It is set if the reply may push old turns out.
+
+
+class RenderedChat:
+    """Makes prompts of a chat's messages. It remembers their lengths, and the latest prompt."""
+
+    def __init__(self, messages: Messages, make: Callable[[Messages], Awaitable[Prompt]]) -> None:
+        self.messages = messages
+        self._make = make
+        self._latest: tuple[Messages, Prompt] | None = None
+        self._counts: list[tuple[Messages, int]] = []
+
+    async def prompt(self, messages: Messages) -> Prompt:
+        if not self._latest or self._latest[0] != messages:
+            self._latest = (messages, await self._make(messages))
+            self._counts.append((messages, len(self._latest[1].tokens)))
+        return self._latest[1]
+
+    async def count(self, messages: Messages) -> int:
+        known = (count for candidate, count in self._counts if candidate == messages)
+        return next(known, None) or len((await self.prompt(messages)).tokens)
+
+    def describe_cut(self, fitted: Fitted) -> str:
+        total = len(self.messages)
+        return f"the oldest {fitted.dropped_messages} of its {total} messages were dropped."
+
+
+@dataclass(frozen=True, slots=True)
+class ChatInput:
+    """A conversation and its template, settled before any weights are loaded."""
+
+    conversation: Conversation
+    choice: TemplateChoice
+    is_verbatim: bool  # the one message is the prompt
+    describes_tools: bool = False  # in its messages, as the template has no place for them
+    idle_tools: tuple[dict[str, Any], ...] = ()  # not to be called, but in the earlier prompts
+
+
+async def resolve_chat_input(
+    request: GenerateRequest, model: Model, templating: Templating
+) -> ChatInput:
+    _check_tool_choice(request)
+    conversation, mode = request.conversation, request.tool_choice.mode
+    has_called = any(message.tool_calls for message in conversation.messages)
+    idle_tools = conversation.tools if mode == "none" and has_called else ()
+    if mode == "none":  # a model that sees tools would write its call as text
+        conversation = replace(conversation, tools=())
+    if not request.raw:
+        conversation = replace(conversation, messages=_with_stored_messages(request, model))
+    wanted = {
+        "tools": conversation.tools,
+        "thinking": conversation.think,
+        "insert": conversation.suffix,
+    }
+    needs = {capability for capability, is_wanted in wanted.items() if is_wanted}
+    if request.template:
+        template = Template(request.template, "request")
+        await templating.check_syntax(template)
+        choice = TemplateChoice(template, await templating.inspect(template), "the request has one")
+    else:
+        choices = await templating.choices(model)
+        preferred = [needs | {"tools"}] if idle_tools else []
+        fallbacks = [needs - {"thinking"}] if request.may_drop_thinking else []
+        choice = choices.for_needs(*preferred, needs, *fallbacks)
+    missing = needs - choice.traits.capabilities
+    if "thinking" in missing and request.may_drop_thinking:
+        log.info("%s: thinking was asked for and dropped, as the model cannot think", model.name)
+        conversation = replace(conversation, think=None)
+        missing.remove("thinking")
+    if describes_tools := "tools" in missing and mode == "required":
+        missing.remove("tools")
+    if missing:
+        raise BadRequestError(f"{model.name} does not support {min(missing)}")
+    if conversation.think is None and "thinking" in choice.traits.capabilities:
+        # Ollama's default. A Jinja template has one of its own, which transformers leaves to it.
+        conversation = replace(conversation, think=None if choice.template.is_jinja else True)
+    is_bare = not conversation.is_chat and len(conversation.messages) == 1
+    is_verbatim = request.raw or (choice.is_base_model and is_bare)
+    return ChatInput(conversation, choice, is_verbatim, describes_tools, idle_tools)
+
+
+def _check_tool_choice(request: GenerateRequest) -> None:
+    choice = request.tool_choice
+    if choice.mode != "required":
+        return
+    tools = tools_by_name(request.conversation.tools)
+    if not tools:
+        raise BadRequestError("tool_choice: it requires a call, but the request has no tools")
+    if choice.name and choice.name not in tools:
+        raise BadRequestError(f"tool_choice: {choice.name[:128]!r} is not one of the tools")
+
+
+def _with_stored_messages(request: GenerateRequest, model: Model) -> Messages:
+    own, recipe = request.conversation.messages, model.recipe
+    stored = [] if request.context else [replace(each, is_trusted=True) for each in recipe.messages]
+    if own[0].role != "system":
+        system = [Message("system", recipe.system, is_trusted=True)] if recipe.system else []
+        return (*system, *stored, *own)
+    return (own[0], *stored, *own[1:]) if not request.conversation.is_chat else (*stored, *own)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptBuilder:
+    request: GenerateRequest
+    options: Options
+    num_ctx: int
+    worker: WorkerClient
+    templating: Templating
+    prompt_images: PromptImages = field(default_factory=PromptImages)
+
+    async def build(self, chat_input: ChatInput, model: Model) -> Prompt:
+        template = chat_input.choice.template
+        bound_template = await self.templating.bind(template, model, self.worker.loaded.special)
+        await self.prompt_images.measure(chat_input.conversation, self.worker)
+        if banned := self._call_tokens(
+            chat_input, bound_template
+        ):  # the prompt can then stay as it was
+            shown = replace(chat_input.conversation, tools=chat_input.idle_tools)
+            chat_input = replace(chat_input, conversation=shown)
+        if chat_input.is_verbatim:
+            text = PromptText(self.prompt_images.mark(chat_input.conversation).messages[-1].content)
+            prompt = await self._encode(Rendered(text))
+        else:
+            prompt = await self._from_template(chat_input, bound_template)
+        # A model's own template knows how its turns end, even in a raw prompt. ChatML does not.
+        if not chat_input.is_verbatim or template.origin != "chatml":
+            prompt.end_tokens, prompt.stops = bound_template.end_tokens, bound_template.stops
+        prompt.reply_format, prompt.banned_tokens = bound_template.reply_format, banned
+        if not prompt.tokens:
+            raise BadRequestError(
+                "the prompt has no tokens; the template may have dropped its text"
+            )
+        if len(prompt.tokens) > self.num_ctx:
+            self._cut_tokens(prompt)
+        return prompt
+
+    async def shorten(self, prompt: Prompt, reply_length: int) -> Prompt | None:
+        """For a reply that has filled the context: the chat as its next turn would be cut.
+
+        Gives None if no more can be dropped. The new prompt's warnings tell of this cut alone.
+        """
+        chat = prompt.chat
+        assert chat
+        fitted = await drop_old_messages(
+            chat.messages, chat.count, budget=self._budget, reply_length=reply_length
+        )
+        shorter = await chat.prompt(fitted.messages)
+        if len(shorter.tokens) + reply_length >= self.num_ctx:
+            return None
+        warning = (
+            f"The chat was truncated after {reply_length} tokens of the reply, which had filled "
+            f"num_ctx {self.num_ctx}: {chat.describe_cut(fitted)}"
+        )
+        return replace(shorter, warnings=[warning], chat=chat)
+
+    def _call_tokens(self, chat_input: ChatInput, bound_template: BoundTemplate) -> frozenset[int]:
+        """The token without which idle tools cannot be called, if there is one."""
+        if not chat_input.idle_tools:
+            return frozenset()
+        special, marker = self.worker.loaded.special, call_marker(bound_template.reply_format)
+        token = special.control.get(marker, special.added.get(marker))
+        return frozenset(() if token is None else [token])
+
+    @property
+    def _budget(self) -> int:
+        """The most tokens in a prompt that has to be cut, so that the reply has room."""
+        room = min(self.options.reply_limit or self.num_ctx, self.num_ctx // 4)
+        return self.num_ctx - room
+
+    async def _encode(self, rendered: Rendered) -> Prompt:
+        made = await self.prompt_images.encode(rendered.prompt, self.request.context, self.worker)
+        warnings = [warning for warning in (rendered.warning, made.warning) if warning]
+        return Prompt(made.text, made.tokens, warnings, images=made.images)
+
+    async def _from_template(self, chat_input: ChatInput, bound_template: BoundTemplate) -> Prompt:
+        conversation, choice = chat_input.conversation, chat_input.choice
+        adapt = MessageRewrite.of(
+            conversation, choice.template, choice.traits, chat_input.describes_tools
+        )
+
+        async def make(messages: Messages) -> Prompt:
+            candidate = self.prompt_images.mark(replace(conversation, messages=messages))
+            return await self._encode(
+                await self.templating.render(bound_template, candidate, adapt)
+            )
+
+        # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
+        if self.request.truncate and not self.request.context:
+            prompt = await self._fit(RenderedChat(conversation.messages, make))
+        else:
+            prompt = await make(conversation.messages)
+        systems = [each.content for each in conversation.messages if each.role == "system"]
+        prompt.warnings[:0] = chat_input.choice.warnings(has_system=bool(systems))
+        prompt.warnings += chat_input.choice.lost_systems(systems, prompt.text) + adapt.warnings
+        return prompt
+
+    async def _fit(self, chat: RenderedChat) -> Prompt:
+        fitted = await fit_messages(
+            chat.messages, chat.count, budget=self._budget, limit=self.num_ctx
+        )
+        prompt = replace(await chat.prompt(fitted.messages))
+        if self.request.shift and has_old_turns(fitted.messages):
+            prompt.chat = chat
+        reason = f"to fit num_ctx {self.num_ctx} with room for the reply"
+        if fitted.dropped_messages:
+            prompt.warnings.append(f"The chat was truncated {reason}: {chat.describe_cut(fitted)}")
+        if dropped := fitted.dropped_characters:
+            prompt.warnings.append(
+                f"The prompt was truncated {reason}: {dropped} characters were cut "
+                f"from the longest {' and '.join(fitted.shortened_roles)} text."
+            )
+        return prompt
+
+    def _cut_tokens(self, prompt: Prompt) -> None:
+        """The last resort, which knows nothing of turns: keep the first few tokens and the end."""
+        tokens, budget = prompt.tokens, self._budget
+        if not self.request.truncate:
+            raise PromptTooLongError(len(tokens), self.num_ctx)
+        refuse_to_cut(prompt.images, len(tokens), self.num_ctx)
+        num_keep = self.options.num_keep if self.options.num_keep >= 0 else budget
+        head = min(num_keep + (self.worker.loaded.added_bos is not None), budget // 2)
+        prompt.tokens = tokens[:head] + tokens[head - budget :]
+        prompt.warnings.append(
+            f"The prompt was truncated from {len(tokens)} to {budget} tokens, to fit num_ctx "
+            f"{self.num_ctx} with room for the reply: "
+            f"its first {head} and last {budget - head} were kept."
+        )
+        prompt.is_cut = True

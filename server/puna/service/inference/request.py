@@ -1,0 +1,66 @@
+"""The one request type that every dialect translates to, and the end of its reply."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from puna.messages.conversation import Conversation
+from puna.messages.generate import Grammar, Logprob
+
+
+@dataclass(frozen=True, slots=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str = ""  # the one tool that is required, or empty for any
+    is_parallel: bool = True  # several calls in a turn are allowed
+
+
+@dataclass(frozen=True, slots=True)
+class GenerateRequest:
+    model: str
+    conversation: Conversation  # with no messages, it only loads or unloads the model
+    options: dict[str, Any] = field(default_factory=dict)
+    keep_alive: float | None = None
+    template: str = ""
+    raw: bool = False
+    splits_raw: bool = False  # thinking is kept apart though the prompt is not templated
+    context: list[int] = field(default_factory=list)
+    truncate: bool = True
+    shift: bool = True  # Old turns may go when the reply fills the context, if `truncate` allows.
+    cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
+    top_logprobs: int | None = None
+    stream: bool = True
+    render_only: bool = False
+    grammar: Grammar | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    thinking_budget: int | None = None
+    may_drop_thinking: bool = False  # if the model cannot think, log that and go on
+    scores_prompt: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """The engine has the request. Only a fault of the server's own can end it badly now."""
+
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    total_duration: int
+    load_duration: int
+    prompt_eval_count: int
+    prompt_eval_cached_count: int
+    prompt_eval_duration: int
+    eval_count: int
+    eval_duration: int
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    reason: Literal["stop", "length", "load", "unload", "render"]
+    warnings: list[str] = field(default_factory=list)
+    usage: Usage | None = None
+    tokens: list[int] = field(default_factory=list)  # the prompt and the reply
+    rendered: str = ""
+    stop_string: str = ""
+    prompt_logprobs: tuple[Logprob, ...] = ()

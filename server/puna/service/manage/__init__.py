@@ -1,0 +1,1 @@
+"""The jobs that change the store: create, pull, push and delete."""

@@ -1,0 +1,39 @@
+"""The front's side of a child that converts, quantises or joins weights."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from puna.ipc.child import Child
+from puna.ipc.link import Inbox
+from puna.messages.convert import HubCheckpoint, MakeWeights, NextFiles, RawWeights
+from puna.util.scratch import large_scratch_in, sweep_scratch
+
+
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    _child: Child
+    _scratch: Path
+
+    async def next_files(self, source: HubCheckpoint) -> NextFiles:
+        files: NextFiles = await self._child.call(source)
+        return files
+
+    def make(self, source: RawWeights, quantize: str = "") -> Inbox:
+        """Gives `Progress`, then `MadeWeights`."""
+        return self._child.open(MakeWeights(source, quantize, self._scratch))
+
+
+@asynccontextmanager
+async def conversion_in(store_root: Path, label: str) -> AsyncIterator[Conversion]:
+    """Leaving ends the child and removes all it wrote."""
+    await asyncio.to_thread(sweep_scratch, store_root)  # of a killed server that shared the store
+    async with large_scratch_in(store_root) as scratch:
+        child = Child("puna.convert.main", label)
+        try:
+            yield Conversion(child, scratch)
+        finally:
+            child.stop("the conversion has ended")
+            await asyncio.shield(child.life)

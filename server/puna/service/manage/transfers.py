@@ -1,0 +1,290 @@
+"""Pulls and pushes models, on a thread beside the server, and reports their progress."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from functools import partial
+from http import HTTPStatus
+
+import httpx
+
+from puna.config import Settings
+from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
+from puna.gguf.header import read_header
+from puna.messages.progress import Progress
+from puna.registry.client import RegistryClient, Report, Repository, registry_origin
+from puna.registry.download import download_blobs
+from puna.registry.hub import Listing, hub_origin, hub_token, is_on_hub
+from puna.registry.retries import RefusalError, UnreachableError, host_of, quoted
+from puna.registry.upload import Upload
+from puna.service.manage.hub_import import HubImporter
+from puna.store.blobs import Blobs
+from puna.store.manifest_lists import (
+    ManifestVariant,
+    choose_variant,
+    is_whole,
+    parse_list,
+    variants_of,
+)
+from puna.store.manifests import (
+    MANIFEST_TYPE,
+    UNREADABLE,
+    WEIGHTS,
+    WEIGHTS_PATH,
+    Layer,
+    Recipe,
+    describe_weights,
+    read_recipe,
+)
+from puna.store.names import ModelName
+from puna.store.store import Store
+
+_SECONDS_BETWEEN_LINES = 0.06
+
+_ROUNDS = 3
+
+
+class _Unread:
+    """Of a run of lines about one thing, only the newest is kept."""
+
+    def __init__(self) -> None:
+        self._lines: list[Progress] = []
+        self._lock = threading.Lock()
+
+    def add(self, line: Progress) -> None:
+        with self._lock:
+            last = self._lines[-1] if self._lines else None
+            if last and (last.status, last.digest) == (line.status, line.digest):
+                self._lines.pop()
+            self._lines.append(line)
+
+    def take(self) -> list[Progress]:
+        with self._lock:
+            lines, self._lines = self._lines, []
+        return lines
+
+
+async def reports_of(
+    job: Callable[[Callable[[Progress], None]], Coroutine[None, None, None]],
+) -> AsyncGenerator[Progress]:
+    """The job never waits for its reader, and is cancelled when the generator is closed.
+
+    It has a thread and a plain asyncio loop: the server's uvloop would buffer 8 MB for each fast
+    stream, and would keep replies waiting behind them.
+    """
+    unread, loop = _Unread(), asyncio.SelectorEventLoop()
+    running = loop.create_task(job(unread.add))
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(asyncio.wait([running]))
+            if not running.cancelled():
+                running.result()
+
+    thread = ThreadPoolExecutor(1, "transfer")
+    ended = asyncio.wrap_future(thread.submit(run))
+    thread.shutdown(wait=False)
+    try:
+        has_ended = False
+        while not has_ended:
+            await asyncio.wait([ended], timeout=_SECONDS_BETWEEN_LINES)
+            has_ended = ended.done()
+            for line in unread.take():
+                yield line
+        ended.result()
+    finally:
+        with suppress(RuntimeError):  # its loop has closed
+            loop.call_soon_threadsafe(running.cancel)
+        await asyncio.gather(ended, return_exceptions=True)
+
+
+class Puller:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._importer = HubImporter(store, settings)
+
+    async def pull(self, text: str, *, insecure: bool = False) -> AsyncGenerator[Progress]:
+        """Closing the generator stops the pull. What it has downloaded is kept for the next."""
+        name = await asyncio.to_thread(self._spelt_as_stored, ModelName.parse(text))
+        if is_on_hub(name):
+            origin, fetch = hub_origin(self._settings), self._from_hub
+        else:
+            origin, fetch = registry_origin(text, insecure=insecure), self._from_registry
+
+        async def job(report: Report) -> None:
+            report(Progress("pulling manifest"))
+            async with aclosing(RegistryClient(origin, self._settings, report)) as client:
+                await fetch(client, name)
+            report(Progress("success"))
+
+        async with aclosing(reports_of(job)) as lines:
+            async for line in lines:
+                yield line
+
+    def _spelt_as_stored(self, name: ModelName) -> ModelName:
+        with suppress(PunaError):
+            return self._store.read(name).name
+        return name
+
+    async def _from_registry(self, client: RegistryClient, name: ModelName) -> None:
+        repository = Repository(client, name)
+        try:
+            variant, data = await repository.get_manifest()
+        except RefusalError as error:
+            if error.code != HTTPStatus.NOT_FOUND:
+                raise RefusalError(f"pull model manifest: {error}", error.code) from None
+            raise NotFoundError(  # clients look for Ollama's words
+                f"pull model manifest: file does not exist: model '{name}' not found "
+                f"on {host_of(client.origin)}"
+            ) from None
+        await self._pull_manifest(repository, name, variant, data)
+
+    async def _from_hub(self, client: RegistryClient, name: ModelName) -> None:
+        """The Hub's registry routes come first, as they give the very model that Ollama gets."""
+        client.token = token = await asyncio.to_thread(hub_token, self._settings)
+        repository = Repository(client, name)
+        try:
+            variant, data = await repository.get_manifest()
+        except UnreachableError:
+            raise
+        except UpstreamError as error:
+            client.token = token  # a challenge may have replaced it
+            await self._from_hub_files(client, name, error)
+        else:
+            await self._pull_manifest(repository, name, variant, data)
+
+    async def _from_hub_files(
+        self, client: RegistryClient, name: ModelName, cause: UpstreamError
+    ) -> None:
+        listing = await Listing.fetch(client, name)
+        if not (files := listing.choose()):
+            await self._importer.pull(client, listing)
+            return
+        if not isinstance(cause, RefusalError):
+            raise cause  # a fault that will pass is no reason to store another model
+        sources = dict([await listing.locate_layer(client, *entry) for entry in files.items()])
+        client.warn(
+            f"no manifest for {name}, as {cause}; taking {quoted(files[WEIGHTS])} "
+            "with the template that is in it"
+        )
+        await self._install(client, name, sources, partial(self._write_files, name, list(sources)))
+
+    async def _pull_manifest(
+        self, repository: Repository, name: ModelName, variant: ManifestVariant, data: bytes
+    ) -> None:
+        manifest = variant.manifest
+        kinds = {layer.media_type for layer in manifest.layers}
+        if WEIGHTS not in kinds or WEIGHTS_PATH in kinds:
+            raise ModelFileError(
+                f"cannot pull {name}: it has no GGUF weights, as is so of Ollama's cloud, MLX and "
+                "image models. Pull another of its tags"
+            )
+        layers = (*manifest.layers, manifest.config)
+        sources = {layer: repository.blob_url(layer) for layer in layers}
+        write = partial(self._write_manifest, name, variant, data)
+        await self._install(repository.client, name, sources, write)
+
+    async def _install(
+        self,
+        client: RegistryClient,
+        name: ModelName,
+        sources: Mapping[Layer, httpx.URL],
+        write: Callable[[], None],
+    ) -> None:
+        """Claims keep blobs from this server's deletes. What another removes is fetched again."""
+        unclaimed = {layer.digest for layer in sources}
+
+        def claim() -> None:
+            unclaimed.difference_update([each for each in unclaimed if self._store.claim(each)])
+
+        try:
+            for _ in range(_ROUNDS):
+                await asyncio.to_thread(claim)
+                await download_blobs(client, sources, self._store.blobs)
+                client.report(Progress("verifying sha256 digest"))
+                client.report(Progress("writing manifest"))
+                with suppress(NotFoundError, FileNotFoundError):
+                    await asyncio.to_thread(claim)
+                    await asyncio.to_thread(write)
+                    return
+                client.warn(f"a blob of {name} was deleted during the pull; fetching it again")
+        except ModelFileError as error:
+            raise ModelFileError(f"cannot pull {name}: {error}") from None
+        raise PunaError(f"cannot pull {name}: something keeps deleting its blobs from the store")
+
+    def _write_manifest(self, name: ModelName, variant: ManifestVariant, data: bytes) -> None:
+        try:
+            read_recipe(
+                variant.manifest, self._store.blobs
+            )  # before it replaces a model that works
+        except FileNotFoundError:
+            raise
+        except UNREADABLE as error:
+            raise ModelFileError(
+                f"its config, parameters or messages cannot be read ({quoted(repr(error))})"
+            ) from None
+        if variant.data and not self._store.takes_lists():
+            data = variant.data
+        elif variant.data and variant.data != data:
+            self._store.blobs.add(variant.data)
+        self._store.write_manifest(name, data)
+
+    def _write_files(self, name: ModelName, layers: list[Layer]) -> None:
+        try:
+            header = read_header(self._store.blobs.path(layers[0].digest))
+        except ModelFileError as error:
+            raise ModelFileError(f"its file {error}") from None
+        self._store.write(name, Recipe(layers, describe_weights(header)))
+
+
+async def push_model(
+    store: Store, settings: Settings, text: str, *, insecure: bool = False
+) -> AsyncGenerator[Progress]:
+    """The manifest goes last, so a push that stops leaves the registry's model as it was."""
+    name = (await asyncio.to_thread(store.read, ModelName.parse(text))).name
+    if is_on_hub(name):
+        raise BadRequestError(
+            f"cannot push {name}: Hugging Face takes no pushes; copy it to a name in a registry"
+        )
+    origin = registry_origin(text, insecure=insecure)
+    stored = await asyncio.to_thread(store.read_manifest, name)
+    data, layers, warning = await asyncio.to_thread(_to_send, stored, store.blobs)
+
+    async def job(report: Report) -> None:
+        report(Progress("retrieving manifest"))
+        async with aclosing(RegistryClient(origin, settings, report)) as client:
+            repository = Repository(client, name)
+            if warning:
+                client.warn(f"{name} {warning}")
+            for layer in layers:
+                await Upload(repository, layer, store.blobs.path(layer.digest)).run()
+            report(Progress("pushing manifest"))
+            await repository.put_manifest(data)
+        report(Progress("success"))
+
+    async with aclosing(reports_of(job)) as lines:
+        async for line in lines:
+            yield line
+
+
+def _to_send(data: bytes, blobs: Blobs) -> tuple[bytes, list[Layer], str]:
+    """The manifest, its blobs, and a warning if that is not all that the name stands for."""
+    variants, listed = variants_of(data, blobs), parse_list(data)
+    if listed and all(is_whole(each, blobs) for each in variants):
+        layers = [layer for each in variants for layer in each.manifest.layers]
+        layers += [each.manifest.config for each in variants]
+        layers += [
+            Layer(MANIFEST_TYPE, each.digest, blobs.path(each.digest).stat().st_size)
+            for each in listed
+            if not each.data
+        ]
+        return data, list({layer.digest: layer for layer in layers}.values()), ""
+    variant = choose_variant(variants, blobs)
+    manifest = variant.manifest.runnable
+    is_stand_in = manifest != variant.manifest
+    data = manifest.serialize() if is_stand_in else variant.data or data
+    warning = f"has variants that are not in the store, so only that for {variant.runner} is pushed"
+    return data, [*manifest.layers, manifest.config], warning if listed else ""

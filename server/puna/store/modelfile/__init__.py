@@ -1,1 +1,0 @@
-"""The Modelfile format, as text. Nothing here opens a file or looks at a model."""

@@ -1,0 +1,140 @@
+"""What a model's worker opens when it starts."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from puna.engine.prefix_cache.tiers import DiskTier, Snapshots, report
+from puna.errors import BadRequestError, PunaError
+from puna.ipc.channel import Parent
+from puna.llama.context import Context
+from puna.llama.devices import list_gpus, measure_gpu
+from puna.llama.embedding_context import EmbeddingContext
+from puna.llama.footprint import dry_needs
+from puna.llama.log import start_backend
+from puna.llama.model import LlamaModel
+from puna.messages.sizes import Gpu, MemoryNeeds
+from puna.messages.worker import (
+    CacheSetup,
+    Devices,
+    DryLoad,
+    EngineSetup,
+    ListDevices,
+    Load,
+    MeasureGpus,
+    Ping,
+    Weights,
+)
+from puna.snapshots.blocks import digest
+
+
+def wait_for_load(parent: Parent, requests: Iterator[tuple[int, Any]]) -> tuple[int, Load]:
+    """Until then, answer what the pool asks in order to place a model."""
+    while True:
+        request_id, request = next(requests)
+        match request:
+            case Load():
+                return request_id, request
+            case Ping():
+                parent.answer(request_id, lambda: None)
+            case ListDevices():
+                parent.answer(request_id, partial(_list_devices, request))
+            case MeasureGpus():
+                parent.answer(request_id, partial(measure_gpus, request))
+            case DryLoad():
+                parent.answer(request_id, partial(_dry_load, request))
+
+
+def measure_gpus(request: MeasureGpus) -> list[Gpu]:
+    return [measure_gpu(name) for name in request.names]
+
+
+def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = False) -> LlamaModel:
+    return LlamaModel(
+        weights.path,
+        vocabulary_only=setup is None,
+        overrides=dict(weights.overrides),
+        split=setup.split if setup else (),
+        use_mmap=setup.use_mmap if setup else None,
+        is_dry=is_dry,
+    )
+
+
+def open_context(model: LlamaModel, setup: EngineSetup) -> tuple[Context, tuple[str, ...]]:
+    """With a warning if its KV cache is not of the type that was asked for."""
+    if not model.can_generate:
+        raise BadRequestError("encoder and diffusion models cannot generate text in Puna")
+    of_type = partial(
+        Context,
+        model,
+        cells=setup.cells,
+        slots=setup.slots,
+        batch_size=setup.batch_size,
+        threads=setup.threads,
+        flash_attention=setup.flash_attention,
+        outputs=setup.outputs,
+    )
+    if setup.cache_type == "f16":
+        return of_type(), ()
+    reason = "it needs flash attention, which OLLAMA_FLASH_ATTENTION turns off"
+    if setup.flash_attention is not False:
+        try:
+            return of_type(cache_type=setup.cache_type), ()
+        except PunaError as error:  # mostly a head size that the type's block does not divide
+            reason = str(error)
+    warning = f"The KV cache is f16, not {setup.cache_type} (OLLAMA_KV_CACHE_TYPE): {reason}."
+    return of_type(), (warning,)
+
+
+def open_embedding_context(
+    model: LlamaModel, weights: Weights, setup: EngineSetup
+) -> EmbeddingContext:
+    assert setup.embedding
+    if weights.is_embedding_apart and not model.can_generate:
+        raise BadRequestError("T5 and diffusion models cannot embed in Puna")
+    second_segment = None
+    if setup.embedding.segments:
+        from puna.llama.segments import SecondSegment, Table  # slow to import
+
+        tables = (Table(weights.path, **asdict(each)) for each in setup.embedding.segments)
+        second_segment = SecondSegment(*tables).embeddings
+    return EmbeddingContext(
+        model,
+        pooling=setup.embedding.pooling,
+        cells=setup.cells,
+        threads=setup.threads,
+        flash_attention=setup.flash_attention,
+        second_segment=second_segment,
+    )
+
+
+def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
+    # llama.cpp would load a snapshot of any model of the same shape, so the key tells them apart.
+    vision = (weights.projector.identity,) if weights.projector else ()
+    key = digest(ascii((weights.identity, weights.overrides, context.describe(), *vision)).encode())
+    if not context.model.can_be_saved:
+        report("this architecture's KV cache cannot be saved, so prompts last only in their slots")
+        return Snapshots(key, 0, None, setup.expiry)
+    disk = (
+        DiskTier(setup.home, weights.identity, key, setup.disk_bytes) if setup.disk_bytes else None
+    )
+    return Snapshots(key, setup.ram_bytes, disk, setup.expiry)
+
+
+def _list_devices(request: ListDevices) -> Devices:
+    fault = start_backend(verbose=request.verbose)
+    return Devices(tuple(list_gpus()), fault)
+
+
+def _dry_load(request: DryLoad) -> MemoryNeeds:
+    with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
+        if request.engine.embedding:
+            with closing(open_embedding_context(model, request.weights, request.engine)) as pooling:
+                return dry_needs(pooling)
+        context, _ = open_context(model, request.engine)
+        with closing(context):
+            needs = dry_needs(context)
+    projector = request.weights.projector
+    return replace(needs, compute=needs.compute + projector.likely_memory) if projector else needs
