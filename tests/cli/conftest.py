@@ -7,7 +7,7 @@ import pytest
 
 from puna.cli import main
 from tests.cli.stand_in import StandIn
-from tests.e2e.harness import running
+from tests.support.harness import running
 
 Result = namedtuple("Result", "code out err")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.e2e.harness import system, user
+from tests.support.harness import system, user
 
 TEXT = "Caf\u00e9 rules:\n" + "".join(f"rule {number}\n" for number in range(50))
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.cli.terminal import on_terminal
-from tests.e2e.harness import environment, eventually
+from tests.support.harness import environment, eventually
 
 LAYER = {"status": "pulling 0123456789ab", "digest": "sha256:0123456789ab", "total": 2_500_000}
 PULL = (

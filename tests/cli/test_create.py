@@ -3,7 +3,7 @@
 import pytest
 
 from puna.convert.metadata import METADATA_FILES
-from tests.scripted_gguf import write_model
+from tests.support.scripted_gguf import write_model
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli.stand_in import DROP
 from tests.cli.terminal import CTRL_C, on_terminal
-from tests.e2e.harness import environment, eventually
+from tests.support.harness import environment, eventually
 
 DONE = {"done": True}
 THOUGHTFUL = ({"thinking": "Hmm"}, {"thinking": " so"}, {"response": "Yes"}, DONE)

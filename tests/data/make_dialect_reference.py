@@ -19,8 +19,8 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from tests.importing.checkpoints import edit_json, write_checkpoint, write_json
-from tests.store.ollama_ggufs import FOLDER, REQUEST, write_early_gpt_oss
+from tests.support.checkpoints import edit_json, write_checkpoint, write_json
+from tests.support.ollama_ggufs import FOLDER, REQUEST, write_early_gpt_oss
 
 PROMPT = "abc ab hello world, 121212 the c\n" * 3
 dice = np.random.default_rng(0)

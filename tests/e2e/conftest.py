@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.harness import running
+from tests.support.harness import running
 
 
 @pytest.fixture(scope="module")

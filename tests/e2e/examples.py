@@ -3,9 +3,9 @@
 import re
 
 from puna.api.routes.openapi import EMBEDDER, GENERATOR, RERANKER
-from tests.e2e.harness import HELLO
-from tests.importing.embedders import write_bert
-from tests.scripted_gguf import write_model
+from tests.support.embedders import write_bert
+from tests.support.harness import HELLO
+from tests.support.scripted_gguf import write_model
 
 WITH_TOOLS = (
     "{{ if .Tools }}[tools]{{ .Tools }}{{ end }}{{ range .Messages }}[{{ .Role }}]{{ .Content }}"

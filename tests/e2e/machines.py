@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from unittest.mock import patch
 
-from tests import random_gguf
+from tests.support import random_gguf
 
 GREEDY = {"temperature": 0, "num_predict": 6}
 

@@ -11,9 +11,9 @@ import openai
 import pytest
 import zstandard
 
-from tests.attachments import image_file, write_projector, write_seeing_model
-from tests.e2e.harness import BRACKETS, HELLO, HELLO_TEXT, eventually, user
-from tests.random_gguf import prompt, write_random_model
+from tests.support.attachments import image_file, write_projector, write_seeing_model
+from tests.support.harness import BRACKETS, HELLO, HELLO_TEXT, eventually, user
+from tests.support.random_gguf import prompt, write_random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls /v1/completions
 

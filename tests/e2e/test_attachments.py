@@ -5,10 +5,16 @@ import base64
 import pytest
 from PIL import Image
 
-from tests.attachments import image_file, saved, write_adapter, write_projector, write_seeing_model
-from tests.e2e.harness import BRACKETS, assistant, user
-from tests.importing.fake_hub import fake_hub
-from tests.store.ollama_ggufs import FOLDER
+from tests.support.attachments import (
+    image_file,
+    saved,
+    write_adapter,
+    write_projector,
+    write_seeing_model,
+)
+from tests.support.fake_hub import fake_hub
+from tests.support.harness import BRACKETS, assistant, user
+from tests.support.ollama_ggufs import FOLDER
 
 CAT, DOG = (base64.b64encode(image_file(seed)).decode() for seed in (1, 2))
 PART = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{CAT}"}}

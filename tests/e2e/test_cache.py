@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.e2e.harness import FOR_EVER, eventually, has_ended, system, user
-from tests.random_gguf import ARCHITECTURES, write_random_model
+from tests.support.harness import FOR_EVER, eventually, has_ended, system, user
+from tests.support.random_gguf import ARCHITECTURES, write_random_model
 
 DOCUMENT = " ".join(f"note {number}," for number in range(70))
 CHAT = (system(DOCUMENT), user("Which comes last?"))

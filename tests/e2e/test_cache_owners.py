@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.harness import user
+from tests.support.harness import user
 
 USER = "X-OpenWebUI-User-Id"
 

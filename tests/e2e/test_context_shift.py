@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.e2e.harness import TICK_TOCK, assistant, eventually, system, user
-from tests.random_gguf import write_random_model
-from tests.scripted_gguf import EOS
+from tests.support.harness import TICK_TOCK, assistant, eventually, system, user
+from tests.support.random_gguf import write_random_model
+from tests.support.scripted_gguf import EOS
 
 TURNS = [
     message

@@ -15,10 +15,9 @@ from llama_cpp import LLAMA_POOLING_TYPE_NONE, Llama
 
 from puna.convert.metadata import read_metadata
 from puna.messages.sizes import GIB
-from tests.attachments import write_adapter
-from tests.e2e.harness import eventually
 from tests.e2e.machines import describe, loaded
-from tests.importing.embedders import (
+from tests.support.attachments import write_adapter
+from tests.support.embedders import (
     RERANK_TEMPLATE,
     WIDTH,
     bert_score,
@@ -27,9 +26,10 @@ from tests.importing.embedders import (
     write_bert,
     write_causal_reranker,
 )
-from tests.importing.results import convert
-from tests.random_gguf import POISON, prompt, write_random_model
-from tests.scripted_gguf import finish_gguf
+from tests.support.harness import eventually
+from tests.support.random_gguf import POISON, prompt, write_random_model
+from tests.support.results import convert
+from tests.support.scripted_gguf import finish_gguf
 
 EMBED, RERANK = "/api/embed", "/api/rerank"
 CONTEXT = 600  # more than a worker starts with

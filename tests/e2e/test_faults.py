@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from tests.e2e.harness import FOR_EVER, eventually, has_ended, user
-from tests.random_gguf import write_random_model
+from tests.support.harness import FOR_EVER, eventually, has_ended, user
+from tests.support.random_gguf import write_random_model
 
 WHOLE = {"stream": False, "options": FOR_EVER}
 

@@ -8,7 +8,7 @@ from itertools import product
 
 import pytest
 
-from tests.e2e.harness import HELLO_TEXT, eventually, user
+from tests.support.harness import HELLO_TEXT, eventually, user
 
 ASKS = {"/api/generate": {"prompt": "Hi"}, "/api/chat": {"messages": [user("Hi")]}}
 routes = pytest.mark.parametrize("route", ASKS)

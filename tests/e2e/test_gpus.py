@@ -6,8 +6,8 @@ import pytest
 
 from puna.messages.sizes import MIB
 from puna.pool.estimate import GPU_MARGIN_BYTES, RESERVE_BYTES
-from tests.e2e.harness import HELLO_TEXT
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded
+from tests.support.harness import HELLO_TEXT
 
 LONG = {"prompt": "a" * 5000, "raw": True, "options": GREEDY | {"num_ctx": 8192}}
 

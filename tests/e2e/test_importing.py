@@ -9,10 +9,10 @@ import pytest
 from gguf import GGUFReader, GGUFWriter
 
 from puna.store.manifests import PROJECTOR, WEIGHTS
-from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, has_ended
-from tests.importing.checkpoints import QWEN3, edit_json, write_checkpoint
-from tests.importing.results import read_gguf
-from tests.scripted_gguf import finish_gguf, write_model
+from tests.support.checkpoints import QWEN3, edit_json, write_checkpoint
+from tests.support.harness import HELLO, HELLO_TEXT, eventually, has_ended
+from tests.support.results import read_gguf
+from tests.support.scripted_gguf import finish_gguf, write_model
 
 
 def upload_folder(server, folder):

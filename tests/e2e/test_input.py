@@ -16,7 +16,7 @@ from puna.api.app import ROUTES
 from puna.api.routes.openapi import EMBEDDER, GENERATOR, OPERATIONS
 from puna.util.images import MOST_IMAGES
 from tests.e2e.examples import create_example_models, lost_workers
-from tests.e2e.harness import HELLO_TEXT, running, user
+from tests.support.harness import HELLO_TEXT, running, user
 
 READERS = {each.path: each for each in OPERATIONS if each.body not in (None, bytes)}
 TRANSFERS = ("/api/pull", "/api/push")  # whose examples would leave this machine

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.e2e.harness import eventually, user
 from tests.store.new_ollama import NewOllama
+from tests.support.harness import eventually, user
 
 YEAR = 365 * 86400
 TEXT = "Hello, world! " * 40

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.harness import FOR_EVER, eventually, frozen, running, user
+from tests.support.harness import FOR_EVER, eventually, frozen, running, user
 
 SLOTS, QUEUE = 4, 116
 FILES_PER_CHILD = 4

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually
-from tests.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
+from tests.support.harness import FOR_EVER, HELLO_TEXT, eventually
+from tests.support.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
 
 
 def test_no_prompt_loads_and_with_keep_alive_zero_unloads(new_server):

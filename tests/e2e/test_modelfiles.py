@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import assistant, system, user
-from tests.scripted_gguf import write_model
+from tests.support.harness import assistant, system, user
+from tests.support.scripted_gguf import write_model
 
 EXAMPLES = Path(__file__).parents[2] / "modelfiles"
 LLAMA3_TOKENS = ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")

@@ -3,11 +3,11 @@ import json
 
 import pytest
 
-from tests.e2e.harness import BRACKETS, HELLO_TEXT, user
-from tests.importing.checkpoints import write_checkpoint
-from tests.importing.fake_hub import fake_hub
-from tests.scripted_gguf import CHATML, write_model
-from tests.store.ollama_ggufs import write_header
+from tests.support.checkpoints import write_checkpoint
+from tests.support.fake_hub import fake_hub
+from tests.support.harness import BRACKETS, HELLO_TEXT, user
+from tests.support.ollama_ggufs import write_header
+from tests.support.scripted_gguf import CHATML, write_model
 
 
 def test_the_root_and_the_version_are_what_clients_probe_for(server):

@@ -16,7 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from puna.cli.client import connect
 from puna.errors import PunaError
-from tests.e2e.harness import (
+from tests.support.checkpoints import write_checkpoint
+from tests.support.fake_hub import fake_hub
+from tests.support.fake_registry import digest_of, fake_registry
+from tests.support.harness import (
     FOR_EVER,
     HELLO_TEXT,
     environment,
@@ -25,9 +28,6 @@ from tests.e2e.harness import (
     system,
     user,
 )
-from tests.importing.checkpoints import write_checkpoint
-from tests.importing.fake_hub import fake_hub
-from tests.registry.fake_registry import digest_of, fake_registry
 
 KEY = "open sesame-4711"
 PRIVATE = "my-diagnosis"

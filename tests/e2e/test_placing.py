@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.harness import assistant, system, user
+from tests.support.harness import assistant, system, user
 
 TURNS = (
     "{% for m in messages %}{% if m.role == 'user' %}[U]{{ m.content }}"

@@ -4,8 +4,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from puna.messages.sizes import MIB
-from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded
+from tests.support.harness import FOR_EVER, HELLO_TEXT, eventually
 
 ONE_TOKEN = {"num_predict": 1}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import user
+from tests.support.harness import user
 
 REFERENCE = json.loads((Path(__file__).parent.parent / "data/smollm2_reference.json").read_bytes())
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "num_predict": 12}

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ollama
 import pytest
 
-from tests.e2e.harness import HELLO, HELLO_TEXT, TICK_TOCK, user
+from tests.support.harness import HELLO, HELLO_TEXT, TICK_TOCK, user
 
 CHATML_HI = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 CHATML_HI_TOKENS = 1 + 3 + len("user\nHi\nassistant\n")

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from tests.e2e.harness import BRACKETS, eventually, system, user
-from tests.random_gguf import write_random_model
+from tests.support.harness import BRACKETS, eventually, system, user
+from tests.support.random_gguf import write_random_model
 
 DOCUMENT = " ".join(f"note {number}," for number in range(40))
 OTHER = f"Other {DOCUMENT}"

@@ -6,7 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from puna.snapshots.disk_store import DiskStore
-from tests.e2e.harness import FOR_EVER, HELLO_TEXT, eventually, has_ended
+from tests.support.harness import FOR_EVER, HELLO_TEXT, eventually, has_ended
 
 
 def is_listening(server):

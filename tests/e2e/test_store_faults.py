@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import FOR_EVER, HELLO, HELLO_TEXT, eventually, running
-from tests.importing.checkpoints import write_checkpoint, write_json
-from tests.importing.fake_hub import fake_hub
-from tests.registry.fake_registry import Reply, digest_of, fake_registry
-from tests.scripted_gguf import write_model
-from tests.store.odd_headers import INT32, UINT64, array, number, string, with_values
+from tests.support.checkpoints import write_checkpoint, write_json
+from tests.support.fake_hub import fake_hub
+from tests.support.fake_registry import Reply, digest_of, fake_registry
+from tests.support.harness import FOR_EVER, HELLO, HELLO_TEXT, eventually, running
+from tests.support.odd_headers import INT32, UINT64, array, number, string, with_values
+from tests.support.scripted_gguf import write_model
 
 DISK_BYTES = 2**24
 

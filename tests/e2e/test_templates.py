@@ -3,8 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.harness import BRACKETS, HELLO_TEXT, assistant, system, user
-from tests.scripted_gguf import CHATML
+from tests.support.harness import BRACKETS, HELLO_TEXT, assistant, system, user
+from tests.support.scripted_gguf import CHATML
 
 CHATML_HI = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 # Ends its turn with a control token that neither its GGUF nor llama.cpp knows as an end.

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.chat.replies.families import SOURCES, tool
-from tests.e2e.harness import HELLO_TEXT, user
+from tests.chat.output.families import SOURCES, tool
+from tests.support.harness import HELLO_TEXT, user
 
 CONTROL = ("<use>", "<over>")
 PIECES = (

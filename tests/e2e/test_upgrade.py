@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import system, user
-from tests.random_gguf import write_random_model
 from tests.released.write import PINS
-from tests.scripted_gguf import vocabulary
+from tests.support.harness import system, user
+from tests.support.random_gguf import write_random_model
+from tests.support.scripted_gguf import vocabulary
 
 ONE_TOKEN = {"options": {"num_predict": 1}}
 

@@ -13,11 +13,11 @@ import pytest
 from puna.gguf.header import read_header
 from puna.gguf.splits import read_whole_header
 from puna.pool.placement import _weight_bytes
-from tests.e2e.harness import HELLO, HELLO_TEXT, eventually, has_ended, running
-from tests.registry.fake_registry import fake_registry
-from tests.scripted_gguf import finish_gguf, write_model
-from tests.store.ollama_ggufs import FOLDER, REQUEST, write_header
-from tests.store.splitting import write_split
+from tests.support.fake_registry import fake_registry
+from tests.support.harness import HELLO, HELLO_TEXT, eventually, has_ended, running
+from tests.support.ollama_ggufs import FOLDER, REQUEST, write_header
+from tests.support.scripted_gguf import finish_gguf, write_model
+from tests.support.splitting import write_split
 
 
 @pytest.fixture(scope="module")

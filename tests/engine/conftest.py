@@ -12,8 +12,8 @@ from puna.messages.generate import Delta, Finish, Generation, Sampling
 from puna.messages.worker import CacheSetup, Weights
 from puna.worker.preprocess import Grammars
 from puna.worker.startup import open_snapshots
-from tests.random_gguf import write_random_model
-from tests.scripted_gguf import EOS
+from tests.support.random_gguf import write_random_model
+from tests.support.scripted_gguf import EOS
 
 grammars_of = cache(Grammars)
 

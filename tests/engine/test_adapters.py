@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from puna.messages.generate import Adapter
-from tests.attachments import write_adapter
-from tests.random_gguf import prompt
+from tests.support.attachments import write_adapter
+from tests.support.random_gguf import prompt
 
 PLENTY = 2**30
 TEXT = prompt(0, 300)

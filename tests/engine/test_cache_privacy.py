@@ -3,8 +3,8 @@
 import pytest
 
 from puna.errors import PunaError
-from tests.random_gguf import ARCHITECTURES, POISON, prompt
-from tests.scripted_gguf import EOS
+from tests.support.random_gguf import ARCHITECTURES, POISON, prompt
+from tests.support.scripted_gguf import EOS
 
 PLENTY = 2**30
 KNOWN = prompt(1, 300)

@@ -9,8 +9,8 @@ from puna.llama.footprint import footprint
 from puna.llama.log import start_backend
 from puna.messages.worker import CacheSetup, EngineSetup, Weights
 from puna.worker.startup import open_context, open_model
-from tests import random_gguf
-from tests.random_gguf import prompt
+from tests.support import random_gguf
+from tests.support.random_gguf import prompt
 
 DOCUMENT = prompt(1, 700)
 

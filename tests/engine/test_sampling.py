@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from puna.errors import BadRequestError
-from tests.scripted_gguf import EOS
+from tests.support.scripted_gguf import EOS
 
 PROMPT = [1, 50, 60, 70]
 HOT = {"temperature": 1.0, "seed": 1}

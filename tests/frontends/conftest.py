@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from tests.chat.replies.families import SOURCES
-from tests.e2e.harness import HELLO, TICK_TOCK, running
+from tests.chat.output.families import SOURCES
 from tests.frontends.common import BEARER, KEY, THINKING
-from tests.importing.embedders import write_bert
+from tests.support.embedders import write_bert
+from tests.support.harness import HELLO, TICK_TOCK, running
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing it downloads one
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"

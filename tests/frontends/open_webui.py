@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import yaml
 
-from tests.e2e.harness import eventually
 from tests.frontends.common import INSTALLS, KEY, ROOT
+from tests.support.harness import eventually
 
 OFFLINE = {
     "OFFLINE_MODE": "true",  # no update checks, and no downloads of models

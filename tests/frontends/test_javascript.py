@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import HELLO_TEXT, eventually, user
 from tests.frontends.common import BEARER, BOOK, INSTALLS, THINKING
+from tests.support.harness import HELLO_TEXT, eventually, user
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from langchain_ollama import ChatOllama, OllamaEmbeddings, OllamaLLM
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from pydantic import BaseModel, Field
 
-from tests.e2e.harness import HELLO_TEXT
 from tests.frontends.common import BEARER, BOOK, KEY, THINKING
+from tests.support.harness import HELLO_TEXT
 
 
 class Room(BaseModel):

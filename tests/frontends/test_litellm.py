@@ -6,8 +6,8 @@ import litellm
 import pytest
 from pydantic import BaseModel
 
-from tests.e2e.harness import HELLO_TEXT, user
 from tests.frontends.common import BOOK, KEY, THINKING
+from tests.support.harness import HELLO_TEXT, user
 
 PATHS = {"ollama_chat": "", "ollama": "", "openai": "/v1", "anthropic": ""}
 # `ollama/` sends no tools: it describes them in the prompt, and asks for JSON.

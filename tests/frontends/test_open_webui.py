@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.e2e.harness import HELLO_TEXT, eventually
 from tests.frontends.common import INSTALLS, THINKING
 from tests.frontends.open_webui import serving
+from tests.support.harness import HELLO_TEXT, eventually
 
 SCREENSHOTS = INSTALLS / "screenshots"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")

@@ -12,8 +12,8 @@ import pytest
 
 from puna.api.routes.openapi import GENERATOR
 from tests.e2e.examples import create_example_models, lost_workers
-from tests.e2e.harness import HELLO_TEXT, running
-from tests.registry.fake_registry import fake_registry
+from tests.support.fake_registry import fake_registry
+from tests.support.harness import HELLO_TEXT, running
 
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "120"))
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["puna"]):
-    from tests.store.odd_headers import examine, seeds
+    from tests.support.odd_headers import examine, seeds
 
 # A flag that is given again later wins.
 DEFAULTS = ["-max_total_time=60", "-max_len=4096", "-timeout=10", "-rss_limit_mb=512"]

@@ -8,7 +8,7 @@ from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.vocabulary import WINDOW_CHARACTERS
 from puna.messages.conversation import PromptText
-from tests.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
+from tests.support.scripted_gguf import BOS, finish_gguf, start_gguf, vocabulary
 
 ESCAPE = "\U000f0000"
 TURN, MARKER, THINK = 3, 4, 5

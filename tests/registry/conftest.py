@@ -8,8 +8,8 @@ from puna.config import load_settings
 from puna.service.manage.transfers import Puller, push_model
 from puna.store.names import ModelName
 from puna.store.store import Store
-from tests.registry.fake_registry import fake_registry
-from tests.scripted_gguf import write_model
+from tests.support.fake_registry import fake_registry
+from tests.support.scripted_gguf import write_model
 
 
 class Puna:

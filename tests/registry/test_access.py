@@ -19,8 +19,8 @@ from puna.registry import client
 from puna.registry.auth import Challenge
 from puna.registry.client import registry_origin
 from puna.registry.retries import parse_retry_after
-from tests.e2e.harness import running
-from tests.registry.fake_registry import Reply, fake_registry
+from tests.support.fake_registry import Reply, fake_registry
+from tests.support.harness import running
 
 
 @pytest.fixture

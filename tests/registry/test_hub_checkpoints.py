@@ -15,10 +15,10 @@ from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaErro
 from puna.ipc.link import Link
 from puna.messages.progress import Progress, throttled
 from puna.store.names import ModelName
-from tests.importing.checkpoints import edit_json, write_checkpoint
-from tests.importing.embedders import write_bert
-from tests.importing.fake_hub import fake_hub
-from tests.importing.results import convert, read_gguf
+from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.embedders import write_bert
+from tests.support.fake_hub import fake_hub
+from tests.support.results import convert, read_gguf
 
 REPO = "me/tiny"
 WEIGHTS = "model.safetensors"

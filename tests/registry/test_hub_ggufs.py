@@ -4,8 +4,8 @@ from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.registry.hub import Listing
 from puna.store.manifests import PROJECTOR, WEIGHTS
 from puna.store.names import ModelName
-from tests.importing.fake_hub import fake_hub
-from tests.registry.fake_registry import Reply, digest_of
+from tests.support.fake_hub import fake_hub
+from tests.support.fake_registry import Reply, digest_of
 
 FILES = [
     "BF16/M-BF16-00001-of-00002.gguf",

@@ -4,8 +4,8 @@ import pytest
 
 from puna.errors import UpstreamError
 from puna.store.names import ModelName
-from tests.registry.fake_registry import MANIFEST, digest_of
 from tests.store.new_ollama import LIST, NewOllama, encoded
+from tests.support.fake_registry import MANIFEST, digest_of
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import pytest
 
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.store.names import ModelName
-from tests.registry.fake_registry import Cut, Reply, digest_of
-from tests.scripted_gguf import finish_gguf, start_gguf, vocabulary
+from tests.support.fake_registry import Cut, Reply, digest_of
+from tests.support.scripted_gguf import finish_gguf, start_gguf, vocabulary
 
 
 def sent(registry):

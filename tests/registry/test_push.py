@@ -3,7 +3,7 @@ import pytest
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.names import ModelName
-from tests.registry.fake_registry import Cut, digest_of
+from tests.support.fake_registry import Cut, digest_of
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@
 
 import json
 
-from tests.e2e.harness import running
-from tests.registry.fake_registry import digest_of
+from tests.support.fake_registry import digest_of
+from tests.support.harness import running
 
 
 def test_a_killed_pull_resumes_and_its_model_runs_and_is_pushed(tmp_path, registry, name, weights):

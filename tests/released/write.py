@@ -14,10 +14,6 @@ from pathlib import Path
 
 import gguf
 
-from tests.attachments import write_adapter
-from tests.e2e.harness import running, user
-from tests.random_gguf import write_random_model
-
 DOCUMENT = " ".join(f"note {number}," for number in range(30))
 PINS = (
     ("guide", "system", f"Caf\u00e9 rules: {DOCUMENT}\n"),
@@ -36,6 +32,11 @@ def zeroed(path):
 
 
 def fill(server):
+    # These are the release's helpers, at the paths that they had then.
+    from tests.attachments import write_adapter
+    from tests.e2e.harness import user
+    from tests.random_gguf import write_random_model
+
     for name, architecture in (("guide", "llama"), ("windowed", "gemma2")):
         server.create_from(
             zeroed(write_random_model(server.folder / "new.gguf", architecture)), name
@@ -61,6 +62,8 @@ def without_owner(member):
 
 
 if __name__ == "__main__":
+    from tests.e2e.harness import running
+
     with tempfile.TemporaryDirectory() as scratch:
         with running(Path(scratch)) as server:
             fill(server)

@@ -3,7 +3,7 @@
 import json
 import os
 
-from tests.registry.fake_registry import CONFIG, MANIFEST, digest_of
+from tests.support.fake_registry import CONFIG, MANIFEST, digest_of
 
 LIST = "application/vnd.ollama.manifest.list.v2+json"
 MODEL = "application/vnd.ollama.image.model"

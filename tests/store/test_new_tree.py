@@ -11,8 +11,8 @@ from puna.errors import NotFoundError, PunaError
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.names import ModelName
 from puna.store.store import Store
-from tests.registry.fake_registry import digest_of
 from tests.store.new_ollama import LIST, NewOllama, encoded
+from tests.support.fake_registry import digest_of
 
 name = ModelName.parse
 

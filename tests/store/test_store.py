@@ -20,7 +20,7 @@ from puna.store import blobs
 from puna.store.manifests import WEIGHTS, Layer, Manifest, Recipe
 from puna.store.names import ModelName
 from puna.store.store import Store
-from tests.registry.fake_registry import digest_of
+from tests.support.fake_registry import digest_of
 
 name = ModelName.parse
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from bench.ray_cluster import ADDRESS, ray_cluster
-from tests.e2e.harness import running
+from tests.support.harness import running
 
 
 @pytest.fixture(scope="session")

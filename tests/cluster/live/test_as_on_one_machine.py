@@ -17,15 +17,15 @@ from tests.e2e.test_attachments import (
     test_a_modelfile_adds_an_adapter_that_shares_the_worker_and_no_kv,
     test_a_second_question_about_an_image_is_answered_from_the_cache,
 )
-from tests.e2e.test_dialects import (
-    test_a_translation_is_made_once_when_first_needed_and_goes_with_its_blob,
-)
 from tests.e2e.test_embeddings import (
     bert,
     ranker,
     test_a_cross_encoder_gives_berts_own_scores_best_first,
     test_a_text_of_any_length_is_cut_and_named_or_refused_and_named,
     test_each_text_gets_berts_own_vector_at_unit_length,
+)
+from tests.e2e.test_ollama_layouts import (
+    test_a_translation_is_made_once_when_first_needed_and_goes_with_its_blob,
 )
 from tests.e2e.test_replies import *
 from tests.e2e.test_templates import (

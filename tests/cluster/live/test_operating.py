@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tests.cluster.live.probes import PATIENCE, all_workers, metric, nodes_of
-from tests.e2e.harness import FOR_EVER, HELLO_TEXT, TICK_TOCK, eventually
+from tests.support.harness import FOR_EVER, HELLO_TEXT, TICK_TOCK, eventually
 
 KEY = "open-sesame"
 

@@ -8,7 +8,7 @@ import pytest
 
 from bench.ray_cluster import ADDRESS, NODE_CPUS
 from tests.cluster.live.probes import PATIENCE, all_workers, nodes_of
-from tests.e2e.harness import FOR_EVER, HELLO_TEXT, environment, eventually
+from tests.support.harness import FOR_EVER, HELLO_TEXT, environment, eventually
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.cluster.live.probes import PATIENCE, metric, nodes_of, workers_on
-from tests.e2e.harness import FOR_EVER, TICK_TOCK, assistant, eventually, system, user
+from tests.support.harness import FOR_EVER, TICK_TOCK, assistant, eventually, system, user
 
 
 @pytest.fixture(scope="module")
