@@ -5,11 +5,10 @@
 #include <cmath>
 
 #include "ggml-impl.h"
-#include "lanes.h"
+#include "softmax.h"
 
 namespace {
 
-constexpr int TILE = 32;  // rows of the cache; one head's part of them stays in the fastest cache
 constexpr ggml_fp16_t MASKED = 0xfc00;  // minus infinity
 
 char * at(const ggml_tensor * tensor, int64_t i1, int64_t i2, int64_t i3) {
@@ -17,12 +16,29 @@ char * at(const ggml_tensor * tensor, int64_t i1, int64_t i2, int64_t i3) {
     return static_cast<char *>(tensor->data) + i1 * stride[1] + i2 * stride[2] + i3 * stride[3];
 }
 
+// One head's keys or values.
+struct CachedHead {
+    const char * first;
+    size_t stride;
+    int size;
+
+    const ggml_fp16_t * row(int index) const {
+        return reinterpret_cast<const ggml_fp16_t *>(first + index * stride);
+    }
+
+    void fetch(int index) const {
+        for (int d = 0; d < size; d += CACHE_LINE / sizeof(ggml_fp16_t)) {
+            _mm_prefetch(reinterpret_cast<const char *>(row(index) + d), _MM_HINT_T1);
+        }
+    }
+};
+
 // A slice is one sequence's tokens. A column of its mask stands for a row of the cache: the one
 // that the slice's list names, or without lists the one of the same number.
 struct Operands {
     const ggml_tensor *result, *q, *k, *v, *mask, *sinks, *row_lists;
     const int key_size, value_size, tokens, heads, group, slices, column_count;
-    const float scale, cap;
+    const float scale, cap;  // for scores in base 2
 
     explicit Operands(const ggml_tensor * result) :
         result(result), q(result->src[0]), k(result->src[1]), v(result->src[2]),
@@ -30,7 +46,8 @@ struct Operands {
         key_size(k->ne[0]), value_size(v->ne[0]), tokens(q->ne[1]), heads(q->ne[2]),
         group(heads / k->ne[2]), slices(q->ne[3]),
         column_count(row_lists ? row_lists->ne[0] : k->ne[1]),
-        scale(ggml_get_op_params_f32(result, 0)), cap(ggml_get_op_params_f32(result, 2)) {}
+        scale(ggml_get_op_params_f32(result, 0) * LOG2_E),
+        cap(ggml_get_op_params_f32(result, 2) * LOG2_E) {}
 
     bool is_covered() const {
         const bool has_alibi = ggml_get_op_params_f32(result, 1) > 0;
@@ -49,41 +66,33 @@ struct Operands {
         return reinterpret_cast<const ggml_fp16_t *>(at(mask, token, 0, slice % mask->ne[3]));
     }
 
-    // A sink takes a share of the weight and adds no value.
-    float sink(int head) const {
-        return sinks ? static_cast<const float *>(sinks->data)[head] : -INFINITY;
+    Softmax first_softmax(int head) const {
+        const auto sink = sinks ? static_cast<const float *>(sinks->data)[head] : -INFINITY;
+        return Softmax::starting_with(sink * LOG2_E);
     }
 
-    template <class Vector>
-    Vector capped(Vector scores) const {
-        // cap * tanh(scores / cap)
-        return cap == 0 ? scores : cap - 2 * cap / (exponential(scores * (2 / cap)) + 1.0f);
+    // From products of keys and scaled queries, and the mask's values.
+    Broad scores_of(Broad products, Broad biases) const {
+        return fused(biases, splat(LOG2_E), capped(products, cap));
     }
 
-    // Of a tile and the next one, from `left` columns. The last row is repeated to fill them.
-    void list_rows(int (&rows)[2 * TILE], int slice, const int * columns, int left) const {
+    float * output(int slice, int token, int head) const {
+        return reinterpret_cast<float *>(at(result, head, token, slice));
+    }
+
+    // The rows of `left` columns. The last is repeated to fill the array.
+    template <int COUNT>
+    void list_rows(int (&rows)[COUNT], int slice, const int * columns, int left) const {
         const auto list = reinterpret_cast<int *>(row_lists ? at(row_lists, slice, 0, 0) : nullptr);
-        for (int i = 0; i < 2 * TILE; ++i) {
+        for (int i = 0; i < COUNT; ++i) {
             const int column = columns[std::min(i, left - 1)];
             rows[i] = list ? list[column] : column;
         }
     }
 
-    // One head's part of a tile, as floats. It also fetches the same part of the next tile.
-    void widen(float * to, int row_step, int vector_step, const ggml_tensor * cache,
-               const int * rows, int kv_head, int slice) const {
-        const char * base = at(cache, 0, kv_head, slice / (slices / cache->ne[3]));
-        const size_t stride = cache->nb[1];
-        const int size = cache->ne[0];
-        for (int i = 0; i < TILE; ++i, to += row_step) {
-            const char *row = base + rows[i] * stride, *later = base + rows[TILE + i] * stride;
-            for (size_t offset = 0; offset < size * sizeof(ggml_fp16_t); offset += CACHE_LINE) {
-                _mm_prefetch(later + offset, _MM_HINT_T1);
-            }
-            for (int d = 0; d < size; d += LANES) {
-                store(to + d * vector_step, load_halves(row + d * sizeof(ggml_fp16_t)));
-            }
-        }
+    CachedHead head_of(const ggml_tensor * cache, int kv_head, int slice) const {
+        const char * first = at(cache, 0, kv_head, slice / (slices / cache->ne[3]));
+        return { first, cache->nb[1], int(cache->ne[0]) };
     }
 };
 

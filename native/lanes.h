@@ -1,4 +1,7 @@
 // Vectors of floats, on x86 with AVX2. Arithmetic uses plain operators.
+//
+// Our kernels give a token the same bits at every width of a batch, so each rounding is spelled
+// out: the compiler may not fuse a product with a sum, and `fused` stands where that is wanted.
 #pragma once
 
 #include <immintrin.h>
@@ -14,60 +17,39 @@ constexpr int BROAD_LANES = 8;
 #endif
 constexpr int CACHE_LINE = 64;
 
-using Lanes = __m256;
+typedef float Lanes __attribute__((vector_size(4 * LANES), may_alias));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES), may_alias));
 typedef float Broad __attribute__((vector_size(4 * BROAD_LANES), may_alias));
 typedef int32_t BroadIntegers __attribute__((vector_size(4 * BROAD_LANES), may_alias));
 
-inline Lanes splat(float value) { return _mm256_set1_ps(value); }
+// Subtracting zero changes no float, so the compiler leaves it out. Adding it would change -0.
+inline Broad splat(float value) { return value - Broad{}; }
 inline Lanes load(const float * from) { return _mm256_loadu_ps(from); }
 inline void store(float * to, Lanes lanes) { _mm256_storeu_ps(to, lanes); }
-
-// Where `a` is NaN, `b`.
-template <class Vector>
-Vector larger(Vector a, Vector b) {
-    return a > b ? a : b;
-}
 
 inline Lanes load_halves(const void * from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i *>(from)));
 }
 
-inline float largest(Lanes lanes) {
-    lanes = larger(lanes, _mm256_permute2f128_ps(lanes, lanes, 1));
-    lanes = larger(lanes, _mm256_permute_ps(lanes, 0x4e));
-    return larger(lanes, _mm256_permute_ps(lanes, 0xb1))[0];
-}
+// a * b + c, rounded once.
+inline Lanes fused(Lanes a, Lanes b, Lanes c) { return _mm256_fmadd_ps(a, b, c); }
 
-inline float total(Lanes lanes) {
-    lanes += _mm256_permute2f128_ps(lanes, lanes, 1);
-    lanes += _mm256_permute_ps(lanes, 0x4e);
-    return lanes[0] + lanes[1];
-}
+#ifdef __AVX512BW__
+inline Broad fused(Broad a, Broad b, Broad c) { return _mm512_fmadd_ps(a, b, c); }
+inline Broad rounded(Broad x) { return _mm512_maskz_roundscale_ps(-1, x, _MM_FROUND_NO_EXC); }
+inline bool is_any_above(Broad a, Broad b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+#else
+inline Broad rounded(Broad x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }
+inline bool is_any_above(Broad a, Broad b) { return _mm256_movemask_ps(Broad(a > b)); }
+#endif
 
-// Within each half: the sums of that half of v[0] to v[3].
-inline Lanes fold_four(const Lanes * v) {
-    const Lanes ab = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
-    const Lanes cd = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
-    return _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
-}
-
-// Lane i is the sum of the lanes of v[i].
-inline Lanes totals(const Lanes * v) {
-    const Lanes low = fold_four(v), high = fold_four(v + 4);
-    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
-}
-
-// e to the x, within 3e-6. NaN stays NaN. It is 0 below -40, so that no product becomes a slow
-// denormal, and stops growing at 40.
+// Has the compiler put a vector in a register, here. Left alone, it loads one again for each use,
+// and reorders sums of integers until they overflow the registers.
 template <class Vector>
-Vector exponential(Vector x) {
-    using Integers = decltype(x < x);
-    const Integers is_negligible = x < -40.0f;
-    x = is_negligible ? Vector{} : x > 40.0f ? Vector{} + 40.0f : x;
-    // Adding 1.5 * 2^23 rounds a float to a whole number, and leaves that in its lowest bits.
-    const Integers power = Integers(x * 1.44269504f + 0x1.8p23f) - 0x4b400000;
-    const Vector r = x - __builtin_convertvector(power, Vector) * 0.69314718f;
-    const Vector high = r * (r * (r * (1 / 720.0f) + 1 / 120.0f) + 1 / 24.0f) + 1 / 6.0f;
-    const Vector series = r * (r * (r * high + 0.5f) + 1.0f) + 1.0f;
-    return is_negligible ? Vector{} : series * Vector((power + 127) << 23);
+[[gnu::always_inline]] inline Vector in_register(Vector vector) {
+    asm("" : "+v"(vector));
+    return vector;
 }
+
+// Where `a` is NaN, `b`.
+inline Broad larger(Broad a, Broad b) { return a > b ? a : b; }

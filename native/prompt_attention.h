@@ -4,7 +4,6 @@
 // the keys again for every head, and the softmax never sums across a vector.
 #pragma once
 
-#include <cfloat>
 #include <vector>
 
 #include "attention_operands.h"
@@ -14,14 +13,9 @@
 namespace {
 namespace prompt {
 
+constexpr int TILE = 32;  // rows of the cache; one head's part of them stays in the fastest cache
 constexpr int FEWEST_TOKENS = BAND * 3 / 4;  // below which too many lanes are idle
 constexpr int TASKS_PER_THREAD = 4;  // at least, where possible, as they differ in length
-
-// What one head has found so far.
-struct Softmax {
-    Band peak;  // the highest score; finite, so that masked ones weigh 0 and not NaN
-    Band weight;  // of all scores, relative to the peak
-};
 
 // Some heads, which share their keys, of one band of tokens.
 struct Task {
@@ -34,7 +28,7 @@ struct Scratch {
     std::vector<int> columns;
     std::vector<float> keys, values;
     std::vector<Band> queries, sums;
-    std::vector<Softmax> softmaxes;
+    std::vector<Softmax> softmaxes;  // VECTORS for each head
 };
 
 class Attention : Operands {
@@ -67,8 +61,8 @@ class Attention : Operands {
             const int * columns = scratch.columns.data() + first;
             int rows[2 * TILE];
             list_rows(rows, task.slice, columns, count - first);
-            widen(scratch.keys.data(), key_size, 1, k, rows, kv_head, task.slice);
-            widen(scratch.values.data(), value_size, 1, v, rows, kv_head, task.slice);
+            widen(scratch.keys.data(), head_of(k, kv_head, task.slice), rows);
+            widen(scratch.values.data(), head_of(v, kv_head, task.slice), rows);
             // The last tile is only as long as it must be: short texts have few others.
             const int length = std::min(TILE, GGML_PAD(count - first, DEPTH));
             Band biases[TILE];
@@ -106,7 +100,7 @@ class Attention : Operands {
         scratch.values.resize(TILE * value_size);
         scratch.queries.resize(task.heads * key_size);
         scratch.sums.assign(task.heads * value_size, Band{});
-        scratch.softmaxes.resize(task.heads);
+        scratch.softmaxes.resize(task.heads * VECTORS);
         for (int head = 0; head < task.heads; ++head) {
             Band * queries = &scratch.queries[head * key_size];
             for (int lane = 0; lane < BAND; ++lane) {
@@ -116,9 +110,19 @@ class Attention : Operands {
                     queries[d].lanes[lane] = from[d] * scale;
                 }
             }
-            const float peak = std::max(sink(task.first_head + head), -FLT_MAX);
-            std::fill_n(scratch.softmaxes[head].peak.lanes, BAND, peak);
-            std::fill_n(scratch.softmaxes[head].weight.lanes, BAND, peak == -FLT_MAX ? 0 : 1);
+            const Softmax first = first_softmax(task.first_head + head);
+            std::fill_n(&scratch.softmaxes[head * VECTORS], VECTORS, first);
+        }
+    }
+
+    // One head's part of a tile, as floats. It also fetches the same part of the next tile.
+    static void widen(float * to, const CachedHead head, const int * rows) {
+        for (int i = 0; i < TILE; ++i, to += head.size) {
+            head.fetch(rows[TILE + i]);
+            const ggml_fp16_t * row = head.row(rows[i]);
+            for (int d = 0; d < head.size; d += LANES) {
+                store(to + d, load_halves(row + d));
+            }
         }
     }
 
@@ -138,38 +142,36 @@ class Attention : Operands {
     }
 
     void attend(Scratch & scratch, int head, const Band * biases, int length) const {
-        Softmax & softmax = scratch.softmaxes[head];
         Band weights[TILE], fade;
         const Band * queries = &scratch.queries[head * key_size];
-        multiply(weights, length, nullptr, scratch.keys.data(), key_size, 1, queries, key_size);
+        multiply(weights, length, nullptr, { scratch.keys.data(), key_size, 1 }, queries, key_size);
         for (int v = 0; v < VECTORS; ++v) {
-            Broad peak = softmax.peak.vectors[v], weight = {};
+            Softmax softmax = scratch.softmaxes[head * VECTORS + v];
+            Broad highest = softmax.peak;
             for (int i = 0; i < length; ++i) {
                 Broad & score = weights[i].vectors[v];
-                score = capped(score) + biases[i].vectors[v];
-                peak = larger(score, peak);
+                score = scores_of(score, biases[i].vectors[v]);
+                highest = larger(score, highest);
             }
+            fade.vectors[v] = softmax.rise_to(highest);
             for (int i = 0; i < length; ++i) {
-                weight += weights[i].vectors[v] = exponential(weights[i].vectors[v] - peak);
+                softmax.weight += weights[i].vectors[v] = softmax.weigh(weights[i].vectors[v]);
             }
-            fade.vectors[v] = exponential(softmax.peak.vectors[v] - peak);
-            softmax.peak.vectors[v] = peak;
-            softmax.weight.vectors[v] = softmax.weight.vectors[v] * fade.vectors[v] + weight;
+            scratch.softmaxes[head * VECTORS + v] = softmax;
         }
-        Band * sums = &scratch.sums[head * value_size];
-        multiply(sums, value_size, &fade, scratch.values.data(), 1, value_size, weights, length);
+        const Factors values = { scratch.values.data(), 1, value_size };
+        multiply(&scratch.sums[head * value_size], value_size, &fade, values, weights, length);
     }
 
     void finish(const Scratch & scratch, const Task & task) const {
         for (int head = 0; head < task.heads; ++head) {
             const Band * sums = &scratch.sums[head * value_size];
             for (int lane = 0; lane < std::min(BAND, tokens - task.first_token); ++lane) {
-                const auto output = reinterpret_cast<float *>(
-                    at(result, task.first_head + head, task.first_token + lane, task.slice));
-                const float weight = scratch.softmaxes[head].weight.lanes[lane];
-                const float share = weight == 0 ? 0 : 1 / weight;
+                float * to = output(task.slice, task.first_token + lane, task.first_head + head);
+                const Softmax & softmax = scratch.softmaxes[head * VECTORS + lane / BROAD_LANES];
+                const float share = softmax.share(lane % BROAD_LANES);
                 for (int d = 0; d < value_size; ++d) {
-                    output[d] = sums[d].lanes[lane] * share;
+                    to[d] = sums[d].lanes[lane] * share;
                 }
             }
         }

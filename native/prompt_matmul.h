@@ -7,13 +7,13 @@
 #include <cstring>
 #include <vector>
 
+#include "blocks.h"
 #include "matmul_operands.h"
 #include "words.h"
 
 namespace {
 namespace prompt {
 
-constexpr int FEWEST_TOKENS = 4;
 constexpr int GROUPS = 2;  // of rows, a vector each
 constexpr int ROWS = GROUPS * BROAD_LANES;
 constexpr int TILE = 4;  // tokens whose sums are in registers together
@@ -36,42 +36,21 @@ struct Input {
 };
 
 void prepare(Input & to, const block_q8_0 & block) {
+    const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i *>(block.qs));
     __m256i words[WORDS_OF_FOUR_BYTES];
-    input_words(words, bytes_of(block));
+    input_words(words, bytes);
     std::memcpy(to.words, words, sizeof(words));
-    to.first_sum = first_sum(bytes_of(block));
+    to.first_sum = first_sum(bytes);
     to.scale = _cvtsh_ss(block.d);
 }
 
-// Half of the values of each of two blocks, as signed bytes.
-__m256i halves_of(const block_q8_0 & low, const block_q8_0 & high, int half) {
-    return _mm256_loadu2_m128i(reinterpret_cast<const __m128i *>(high.qs) + half,
-                               reinterpret_cast<const __m128i *>(low.qs) + half);
-}
-
-// A value's four low bits are in `qs` and its fifth in `qh`, and 16 is taken off.
-__m256i halves_of(const block_q5_0 & low, const block_q5_0 & high, int half) {
-    const __m256i both = _mm256_loadu2_m128i(reinterpret_cast<const __m128i *>(high.qs),
-                                             reinterpret_cast<const __m128i *>(low.qs));
-    const __m256i nibbles = _mm256_srli_epi16(both, 4 * half) & _mm256_set1_epi8(0x0f);
-    // Each value's byte of `qh`, with all bits set but its own.
-    constexpr int64_t EACH = 0x0101010101010101;
-    const __m256i fifths = _mm256_loadu2_m128i(reinterpret_cast<const __m128i *>(high.qh),
-                                               reinterpret_cast<const __m128i *>(low.qh));
-    const int64_t first = 2 * half * EACH, second = first + EACH;
-    const __m256i spread = _mm256_shuffle_epi8(fifths, __m256i{ first, second, first, second }) |
-                           _mm256_set1_epi64x(0x7fbfdfeff7fbfdfe);
-    const __m256i has_fifth = _mm256_cmpeq_epi8(spread, _mm256_set1_epi8(-1));
-    return nibbles | (~has_fifth & _mm256_set1_epi8(-16));
-}
-
-// Transposes one block of LANES rows, which are `stride` blocks apart, four bytes at a time.
+// Transposes a column four bytes at a time, into one part of a panel.
 template <class Block>
-void rearrange(Panel & to, int part, const Block * rows, int64_t stride) {
+void rearrange(Panel & to, int part, const Column<Block> column) {
     for (int half = 0; half < 2; ++half) {
         __m256i in[4];
         for (int row = 0; row < 4; ++row) {
-            in[row] = halves_of(rows[row * stride], rows[(row + 4) * stride], half);
+            in[row] = column.halves(row, half);
         }
         const __m256i low[] = {
             _mm256_unpacklo_epi32(in[0], in[1]), _mm256_unpacklo_epi32(in[2], in[3])};
@@ -90,9 +69,7 @@ void rearrange(Panel & to, int part, const Block * rows, int64_t stride) {
             }
         }
     }
-    const auto scale = [&](int row) { return static_cast<short>(rows[row * stride].d); };
-    reinterpret_cast<Lanes *>(to.scales)[part] = _mm256_cvtph_ps(_mm_setr_epi16(
-        scale(0), scale(1), scale(2), scale(3), scale(4), scale(5), scale(6), scale(7)));
+    reinterpret_cast<Lanes *>(to.scales)[part] = column.scales();
 }
 
 // Adds the products of `count` panels and TOKENS tokens to `sums`.
@@ -111,45 +88,48 @@ void multiply(Broad (*sums)[GROUPS], const Panel * panels, const Input * inputs,
         }
 #pragma GCC unroll 16
         for (int word = 0; word < WORDS; ++word) {
+            BroadIntegers weights[GROUPS];
+            for (int group = 0; group < GROUPS; ++group) {
+                weights[group] = in_register(panel->words[word][group]);
+            }
             for (int token = 0; token < TOKENS; ++token) {
                 const BroadIntegers values = BroadIntegers{} + inputs[token].words[word];
                 for (int group = 0; group < GROUPS; ++group) {
                     BroadIntegers & dot = dots[token][group];
-                    dot = add_products(dot, panel->words[word][group], values);
-                    asm("" : "+v"(dot));  // or the sums are reordered, and overflow the registers
+                    dot = in_register(add_products(dot, weights[group], values));
                 }
             }
         }
         for (int token = 0; token < TOKENS; ++token) {
             for (int group = 0; group < GROUPS; ++group) {
-                const Broad scales = panel->scales[group] * inputs[token].scale;
-                sums[token][group] += __builtin_convertvector(dots[token][group], Broad) * scales;
+                Broad & sum = sums[token][group];
+                sum = add_block(sum, dots[token][group], panel->scales[group], inputs[token].scale);
             }
         }
     }
 }
 
 template <class Block>
-void compute_rows(const Product<Block, block_q8_0> & product, int64_t row, const Input * inputs,
+void compute_rows(const Product<Block> & product, int64_t row, const Input * inputs,
                   int64_t first_token, int tokens) {
     static constexpr decltype(&multiply<1>) by_tokens[TILE] = {
         multiply<1>, multiply<2>, multiply<3>, multiply<4>};
-    const int64_t blocks = product.blocks, stride = product.weight_stride;
+    const int64_t blocks = product.blocks;
     Panel panels[SPAN];
     Broad sums[STRIP][GROUPS];
     std::memset(sums, 0, tokens * sizeof(sums[0]));
-    const Block * rows = product.row(row);
     // The next rows are fetched evenly over the work on these.
     const int tiles = (tokens + TILE - 1) / TILE;
     const int lines = ROWS * sizeof(Block) / (tiles * CACHE_LINE) + 1;
     for (int64_t first = 0; first < blocks; first += SPAN) {
         const int count = std::min<int64_t>(SPAN, blocks - first);
         for (int part = 0; part < ROWS / LANES; ++part) {
+            const Block * rows = product.row(row + part * LANES) + first;
             for (int i = 0; i < count; ++i) {
-                rearrange(panels[i], part, rows + part * LANES * stride + first + i, stride);
+                rearrange(panels[i], part, Column<Block>{ rows + i, product.weight_stride });
             }
         }
-        auto ahead = reinterpret_cast<const char *>(rows + ROWS * (stride + first));
+        auto ahead = reinterpret_cast<const char *>(product.row(row + ROWS) + ROWS * first);
         for (int token = 0; token < tokens; token += TILE) {
             const Input * tile = inputs + token * blocks + first * TILE;
             const auto multiply_tile = by_tokens[std::min(TILE, tokens - token) - 1];
@@ -163,27 +143,30 @@ void compute_rows(const Product<Block, block_q8_0> & product, int64_t row, const
 }
 
 template <class Block>
-bool compute(const ggml_compute_params * params, const Product<Block, block_q8_0> & product) {
-    if (product.tokens < FEWEST_TOKENS || product.rows % ROWS) {
-        return false;
+void compute(const ggml_compute_params * params, const Product<Block> & product) {
+    const int64_t blocks = product.blocks, bands = product.count_bands(ROWS);
+    const int thread = params->ith, threads = params->nth;
+    // ggml reserves this much work space, as it would quantise the inputs too.
+    const auto quantised = static_cast<block_q8_0 *>(params->wdata);
+    for (int64_t token = thread; token < product.tokens; token += threads) {
+        quantize_row_q8_0(product.input(token), quantised + token * blocks, blocks * QK8_0);
     }
-    const auto [first_row, end_row] = product.share(params, ROWS);
+    ggml_barrier(params->threadpool);
     thread_local std::vector<Input> inputs;
-    const int64_t blocks = product.blocks;
     inputs.resize(std::max<size_t>(inputs.size(), STRIP * blocks));
+    const int64_t end_band = bands * (thread + 1) / threads;
     for (int64_t first = 0; first < product.tokens; first += STRIP) {
         const int count = std::min<int64_t>(STRIP, product.tokens - first);
         for (int token = 0; token < count; ++token) {
             Input * to = &inputs[token / TILE * TILE * blocks + token % TILE];
             for (int64_t block = 0; block < blocks; ++block) {
-                prepare(to[block * TILE], product.input(first + token)[block]);
+                prepare(to[block * TILE], quantised[(first + token) * blocks + block]);
             }
         }
-        for (int64_t row = first_row; row < end_row; row += ROWS) {
-            compute_rows(product, row, inputs.data(), first, count);
+        for (int64_t band = bands * thread / threads; band < end_band; ++band) {
+            compute_rows(product, product.first_row(band, ROWS), inputs.data(), first, count);
         }
     }
-    return true;
 }
 
 }  // namespace prompt

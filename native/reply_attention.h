@@ -1,230 +1,210 @@
 // Flash attention for a few tokens of each sequence: replies, drafts, ends of prompts.
 //
 // ggml's kernel for these walks the KV cache once for each query head and each token, a row at a
-// time. This one walks it once in all. Each thread takes a share of the rows, and their partial
-// softmaxes are then merged.
+// time. Here each thread walks it once, for its share of the heads. The keys of a tile are
+// transposed to give each row a lane, so every sum has the same terms, in the same order, as in
+// prompt_attention.h.
 #pragma once
 
-#include <atomic>
-#include <cfloat>
 #include <vector>
 
 #include "attention_operands.h"
+#include "bands.h"
 #include "ggml-cpu-impl.h"
 
 namespace {
 namespace reply {
 
-// What one share holds for one head of one token.
-struct Partial {
-    float peak = -FLT_MAX;  // the highest score; finite, so that masked ones weigh 0 and not NaN
-    float weight = 0;  // of all scores so far, relative to the peak
+constexpr int TILE = BAND;  // rows of the cache
+// With this many groups for each thread, it is better to leave them whole than to share evenly.
+constexpr int GROUPS_PER_THREAD = 4;
+
+// Some heads of one slice. Its queries are numbered by head, and then by token.
+struct Task {
+    int slice, first_head, end_head;
 };
 
-// The memory for one share, which lasts from call to call.
+// A thread's memory, which lasts from call to call.
 struct Scratch {
-    std::vector<Partial> partials;
     std::vector<int> columns;  // of the mask
-    std::vector<float> floats;
-    float * sums;  // of values by weight, for each partial
-    float * keys;
-    float * values;
-    float * biases;  // for each token, and each row of the tile
+    std::vector<float> queries;
+    std::vector<Softmax> softmaxes;  // for each query, with the same in every lane
+    std::vector<Band> sums;  // for each band of a value's width, and each query
+    std::vector<Band> keys;  // for each dimension
+    std::vector<Band> values;  // for each band of a value's width, and each row
+    std::vector<Band> biases;  // for each token
+    std::vector<Band> weights;  // for each query of a group
 };
-
-// sum = sum * fade + the values by their weights, for COUNT vectors of the head's width.
-template <int COUNT>
-void add_values(float * sum, float fade, const float * weights, const float * values, int stride) {
-    Lanes sums[COUNT];
-    for (int i = 0; i < COUNT; ++i) {
-        sums[i] = load(sum + i * LANES) * fade;
-    }
-    for (int row = 0; row < TILE; ++row, values += stride) {
-        for (int i = 0; i < COUNT; ++i) {
-            sums[i] += load(values + i * LANES) * weights[row];
-        }
-    }
-    for (int i = 0; i < COUNT; ++i) {
-        store(sum + i * LANES, sums[i]);
-    }
-}
-
-// The rows are cut into this many shares, so that giving up a thread changes no sum's rounding.
-int most_threads_yet(int threads) {
-    static std::atomic<int> most;
-    if (threads > most) {
-        most = threads;
-    }
-    return most;
-}
 
 class Attention : Operands {
   public:
     using Operands::Operands;
 
     void compute(const ggml_compute_params * params) const {
-        thread_local std::vector<Scratch> scratches;
-        const int thread = params->ith, threads = params->nth, shares = most_threads_yet(threads);
-        scratches.resize((shares + threads - 1) / threads);
-        const auto team = static_cast<const Scratch **>(params->wdata);
-        for (int share = thread; share < shares; share += threads) {
-            Scratch & scratch = scratches[share / threads];
-            team[share] = &scratch;
-            clear(scratch);
-            for (int slice = 0; slice < slices; ++slice) {
-                // The shares go round, so that short sequences do not all fall to one thread.
-                choose_columns(scratch.columns, slice, (share + slice) % shares, shares);
-                for (size_t first = 0; first < scratch.columns.size(); first += TILE) {
-                    attend_to_tile(scratch, slice, first);
-                }
+        thread_local Scratch scratch;
+        const int threads = params->nth;
+        const bool are_groups_few = slices * heads / group < GROUPS_PER_THREAD * threads;
+        const int together = are_groups_few ? 1 : group, parts = heads / together;
+        for (int slice = 0; slice < slices; ++slice) {
+            // The shares go round, so that the larger ones do not all fall to one thread.
+            const int share = (params->ith + slice) % threads;
+            const int first = parts * share / threads, end = parts * (share + 1) / threads;
+            if (first < end) {
+                run(scratch, { slice, first * together, end * together });
             }
-        }
-        ggml_barrier(params->threadpool);
-        const int end = outputs * (thread + 1) / threads;
-        for (int output = outputs * thread / threads; output < end; ++output) {
-            merge(team, shares, output);
         }
     }
 
   private:
-    const int outputs = slices * tokens * heads;
+    const int value_bands = (value_size + BAND - 1) / BAND;
 
-    void clear(Scratch & scratch) const {
-        const size_t sum_count = size_t(outputs) * value_size;
-        const size_t needed = LANES + sum_count + TILE * (key_size + value_size + tokens);
-        scratch.floats.resize(std::max(scratch.floats.size(), needed));
-        const auto address = reinterpret_cast<uintptr_t>(scratch.floats.data());
-        scratch.sums = reinterpret_cast<float *>(GGML_PAD(address, sizeof(Lanes)));
-        scratch.keys = scratch.sums + sum_count;
-        scratch.values = scratch.keys + TILE * key_size;
-        scratch.biases = scratch.values + TILE * value_size;
-        std::fill_n(scratch.sums, sum_count, 0.0f);
-        scratch.partials.assign(outputs, Partial{});
+    void run(Scratch & scratch, const Task & task) const {
+        choose_columns(scratch.columns, task.slice);
+        start(scratch, task);
+        const int count = scratch.columns.size();
+        for (int first = 0; first < count; first += TILE) {
+            const int * columns = scratch.columns.data() + first;
+            int rows[2 * TILE];
+            list_rows(rows, task.slice, columns, count - first);
+            for (int token = 0; token < tokens; ++token) {
+                const ggml_fp16_t * row = mask_row(task.slice, token);
+                read_biases(scratch.biases[token], row, columns, count - first);
+            }
+            for (int head = task.first_head, end; head < task.end_head; head = end) {
+                const int kv_head = head / group;
+                end = std::min((kv_head + 1) * group, task.end_head);
+                read_keys(scratch.keys.data(), head_of(k, kv_head, task.slice), rows);
+                read_values(scratch.values.data(), head_of(v, kv_head, task.slice), rows);
+                attend(scratch, (head - task.first_head) * tokens, (end - head) * tokens);
+            }
+        }
+        finish(scratch, task);
     }
 
-    // A share of those that any token sees. The rest are never read, and may hold NaN.
-    void choose_columns(std::vector<int> & columns, int slice, int share, int shares) const {
+    // Those that any token sees. The rest are never read, and may hold NaN.
+    void choose_columns(std::vector<int> & columns, int slice) const {
         const ggml_fp16_t * first_row = mask_row(slice, 0);
         const size_t stride = mask->nb[1] / sizeof(ggml_fp16_t);
-        const auto is_seen = [&](int column) {
+        columns.clear();
+        for (int column = 0; column < column_count; ++column) {
             for (int token = tokens - 1; token >= 0; --token) {
                 if (first_row[token * stride + column] != MASKED) {
-                    return true;
-                }
-            }
-            return false;
-        };
-        int begin = 0, end = column_count;
-        while (end > 0 && !is_seen(end - 1)) {
-            --end;
-        }
-        while (begin < end && !is_seen(begin)) {
-            ++begin;
-        }
-        const int tiles = (end - begin + TILE - 1) / TILE;
-        end = std::min(end, begin + tiles * (share + 1) / shares * TILE);
-        columns.clear();
-        for (int column = begin + tiles * share / shares * TILE; column < end; ++column) {
-            if (is_seen(column)) {
-                columns.push_back(column);
-            }
-        }
-    }
-
-    void attend_to_tile(Scratch & scratch, int slice, size_t first) const {
-        const int * columns = scratch.columns.data() + first;
-        const int left = scratch.columns.size() - first;
-        int rows[2 * TILE];
-        list_rows(rows, slice, columns, left);
-        for (int token = 0; token < tokens; ++token) {
-            read_biases(scratch.biases + token * TILE, mask_row(slice, token), columns, left);
-        }
-        for (int kv_head = 0; kv_head < k->ne[2]; ++kv_head) {
-            widen(scratch.keys, LANES, TILE, k, rows, kv_head, slice);
-            widen(scratch.values, value_size, 1, v, rows, kv_head, slice);
-            for (int token = 0; token < tokens; ++token) {
-                for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-                    attend(scratch, slice, token, head);
+                    columns.push_back(column);
+                    break;
                 }
             }
         }
     }
 
-    static void read_biases(float * to, const ggml_fp16_t * row, const int * columns, int count) {
-        if (count >= TILE && columns[TILE - 1] == columns[0] + TILE - 1) {
+    void start(Scratch & scratch, const Task & task) const {
+        const int count = (task.end_head - task.first_head) * tokens;
+        scratch.queries.resize(count * key_size);
+        scratch.softmaxes.resize(count);
+        scratch.sums.assign(value_bands * count, Band{});
+        scratch.keys.resize(key_size);
+        scratch.values.resize(value_bands * TILE);
+        scratch.biases.resize(tokens);
+        scratch.weights.resize(group * tokens);
+        for (int index = 0; index < count; ++index) {
+            const int head = task.first_head + index / tokens;
+            const float * from = query(task.slice, index % tokens, head);
+            for (int d = 0; d < key_size; d += LANES) {
+                store(&scratch.queries[index * key_size + d], load(from + d) * scale);
+            }
+            scratch.softmaxes[index] = first_softmax(head);
+        }
+    }
+
+    static void read_biases(Band & to, const ggml_fp16_t * row, const int * columns, int left) {
+        if (left >= TILE && columns[TILE - 1] == columns[0] + TILE - 1) {
             for (int i = 0; i < TILE; i += LANES) {
-                store(to + i, load_halves(row + columns[i]));
+                store(to.lanes + i, load_halves(row + columns[i]));
             }
             return;
         }
         for (int i = 0; i < TILE; ++i) {
-            to[i] = _cvtsh_ss(i < count ? row[columns[i]] : MASKED);
+            to.lanes[i] = _cvtsh_ss(i < left ? row[columns[i]] : MASKED);
         }
     }
 
-    Lanes score(const float * query, const float * keys) const {
-        Lanes products[LANES];
-        for (int row = 0; row < LANES; ++row) {
-            products[row] = load(query) * load(keys + row * LANES);
+    // This and `read_values` also fetch the same head's part of the next tile.
+    static void read_keys(Band * to, const CachedHead head, const int * rows) {
+        const ggml_fp16_t * keys[TILE];
+        for (int i = 0; i < TILE; ++i) {
+            keys[i] = head.row(rows[i]);
+            head.fetch(rows[TILE + i]);
         }
-        for (int d = LANES; d < key_size; d += LANES) {
-            for (int row = 0; row < LANES; ++row) {
-                products[row] += load(query + d) * load(keys + d * TILE + row * LANES);
+        for (int d = 0; d < head.size; d += LANES) {
+            transpose_halves(to + d, [&](int lane) { return keys[lane] + d; });
+        }
+    }
+
+    static void read_values(Band * to, const CachedHead head, const int * rows) {
+        for (int i = 0; i < TILE; ++i) {
+            head.fetch(rows[TILE + i]);
+            const ggml_fp16_t * row = head.row(rows[i]);
+            for (int d = 0; d < head.size; d += LANES) {
+                store(to[d / BAND * TILE + i].lanes + d % BAND, load_halves(row + d));
             }
         }
-        return capped(totals(products) * scale);
     }
 
-    void attend(Scratch & scratch, int slice, int token, int head) const {
-        const float * asked = query(slice, token, head);
-        const float * biases = scratch.biases + token * TILE;
-        const int index = (slice * tokens + token) * heads + head;
-        Partial & partial = scratch.partials[index];
-        alignas(Lanes) float weights[TILE];
-        Lanes peaks = splat(partial.peak);
-        for (int i = 0; i < TILE; i += LANES) {
-            const Lanes scores = score(asked, scratch.keys + i * LANES) + load(biases + i);
-            store(weights + i, scores);
-            peaks = larger(scores, peaks);
+    // `count` queries, from `first` on, attend to the tile.
+    void attend(Scratch & scratch, int first, int count) const {
+        Band * weights = scratch.weights.data();
+        const Factors queries = { &scratch.queries[first * key_size], key_size, 1 };
+        multiply(weights, count, nullptr, queries, scratch.keys.data(), key_size);
+        for (int i = 0; i < count; ++i) {
+            weigh(scratch, first + i, weights[i], scratch.biases[i % tokens]);
         }
-        const float peak = largest(peaks);
-        const float fade = peak == partial.peak ? 1 : exponential(splat(partial.peak - peak))[0];
-        Lanes weight = splat(0);
-        for (int i = 0; i < TILE; i += LANES) {
-            const Lanes part = exponential(load(weights + i) - peak);
-            store(weights + i, part);
-            weight += part;
-        }
-        partial = { peak, partial.weight * fade + total(weight) };
-        float * sum = scratch.sums + size_t(index) * value_size;
-        int d = 0;
-        for (; d + 8 * LANES <= value_size; d += 8 * LANES) {
-            add_values<8>(sum + d, fade, weights, scratch.values + d, value_size);
-        }
-        for (; d < value_size; d += LANES) {
-            add_values<1>(sum + d, fade, weights, scratch.values + d, value_size);
+        for (int band = 0; band < value_bands; ++band) {
+            const Band * values = &scratch.values[band * TILE];
+            multiply(sums_of(scratch, band) + first, count, &ONES, { weights->lanes, BAND, 1 },
+                     values, TILE);
         }
     }
 
-    void merge(const Scratch * const * team, int shares, int index) const {
-        float peak = sink(index % heads), weight = 0;
-        for (int share = 0; share < shares; ++share) {
-            peak = std::max(peak, team[share]->partials[index].peak);
+    // Turns one query's products with the keys into weights.
+    void weigh(Scratch & scratch, int index, Band & band, const Band & biases) const {
+        Softmax & softmax = scratch.softmaxes[index];
+        Broad highest = softmax.peak;
+        for (int v = 0; v < VECTORS; ++v) {
+            band.vectors[v] = scores_of(band.vectors[v], biases.vectors[v]);
+            highest = larger(band.vectors[v], highest);
         }
-        const auto output = reinterpret_cast<float *>(at(result, index, 0, 0));
-        std::fill_n(output, value_size, 0.0f);
-        for (int share = 0; share < shares; ++share) {
-            const Partial partial = team[share]->partials[index];
-            const float * sum = team[share]->sums + size_t(index) * value_size;
-            const float fade = exponential(splat(partial.peak - peak))[0];
-            weight += partial.weight * fade;
+        if (is_any_above(rounded(highest), softmax.peak)) {
+            float peak = highest[0];
+            for (int lane = 1; lane < BROAD_LANES; ++lane) {
+                peak = std::max<float>(peak, highest[lane]);
+            }
+            const Broad fade = softmax.rise_to(splat(peak));
+            for (int i = 0; i < value_bands; ++i) {
+                for (Broad & sum : sums_of(scratch, i)[index].vectors) {
+                    sum *= fade;
+                }
+            }
+        }
+        for (Broad & scores : band.vectors) {
+            scores = softmax.weigh(scores);
+        }
+        float weight = softmax.weight[0];
+        for (const float each : band.lanes) {
+            weight += each;
+        }
+        softmax.weight = splat(weight);
+    }
+
+    static Band * sums_of(Scratch & scratch, int band) {
+        return &scratch.sums[band * scratch.softmaxes.size()];
+    }
+
+    void finish(Scratch & scratch, const Task & task) const {
+        for (size_t index = 0; index < scratch.softmaxes.size(); ++index) {
+            float * to = output(task.slice, index % tokens, task.first_head + index / tokens);
+            const float share = scratch.softmaxes[index].share(0);
             for (int d = 0; d < value_size; d += LANES) {
-                store(output + d, load(output + d) + load(sum + d) * fade);
+                store(to + d, load(sums_of(scratch, d / BAND)[index].lanes + d % BAND) * share);
             }
-        }
-        weight += exponential(splat(sink(index % heads) - peak))[0];
-        for (int d = 0; d < value_size; d += LANES) {
-            store(output + d, load(output + d) * (weight == 0 ? 0 : 1 / weight));
         }
     }
 };

@@ -1,65 +1,94 @@
-// Q8_0 weights times a few tokens. The time goes to waiting for memory, so several rows are read
-// at once.
+// Quantised weights times a few tokens. The time goes to waiting for memory, so the rows of a
+// vector's lanes lie far apart, and each is read as a stream of its own.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
+#include "blocks.h"
 #include "matmul_operands.h"
+#include "tasks.h"
+#include "words.h"
 
 namespace {
 namespace reply {
 
-// These processors may have cores of two speeds, and for one token ggml balances the work.
-#if defined(__AVXVNNI__) && !defined(__AVX512F__)
-constexpr int FEWEST_TOKENS = 2;
-#else
-constexpr int FEWEST_TOKENS = 1;
-#endif
 constexpr int MOST_TOKENS = 3;
-constexpr int ROWS = CACHE_LINE / sizeof(float);  // so that no two threads write to one line
-constexpr int STREAMS = 4;  // rows, far apart, that are read at once
-constexpr int LEAD = 512;  // bytes by which each is fetched ahead
+constexpr int LEAD = 512;  // bytes by which each stream is fetched ahead
+// Long streams are fastest, but these processors may have cores of two speeds.
+#if defined(__AVXVNNI__) && !defined(__AVX512F__)
+constexpr int TASKS_PER_THREAD = 4;
+#else
+constexpr int TASKS_PER_THREAD = 1;
+#endif
 
-Lanes scale_of(const block_q8_0 & block) { return _mm256_cvtph_ps(_mm_set1_epi16(block.d)); }
-
-// Of two blocks, summed in fours.
-Lanes products(const block_q8_0 & weight, const block_q8_0 & input) {
-    const __m256i bytes = bytes_of(weight);
-    const __m256i twos =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(bytes_of(input), bytes));
-    const __m256i fours = _mm256_madd_epi16(twos, _mm256_set1_epi16(1));
-    return _mm256_cvtepi32_ps(fours) * (scale_of(weight) * scale_of(input));
+// The dot product of the input with each row's block.
+template <class Block>
+[[gnu::always_inline]] inline Integers dots_of(const Column<Block> column,
+                                               const block_q8_0 & input) {
+    Integers fours[4] = {};
+    for (int half = 0; half < 2; ++half) {
+        const __m256i values = _mm256_broadcastsi128_si256(
+            _mm_loadu_si128(reinterpret_cast<const __m128i *>(input.qs) + half));
+        for (int row = 0; row < 4; ++row) {
+            // The weights must be unsigned, so their signs go to the inputs.
+            const __m256i weights = column.halves(row, half);
+            fours[row] = add_byte_products(fours[row], _mm256_abs_epi8(weights),
+                                           _mm256_sign_epi8(values, weights));
+        }
+    }
+    const auto fold = [](Integers a, Integers b) {
+        return Integers(_mm256_hadd_epi32(__m256i(a), __m256i(b)));
+    };
+    return fold(fold(fours[0], fours[1]), fold(fours[2], fours[3]));
 }
 
-template <int TOKENS>
-void stream(const Product<block_q8_0, block_q8_0> product, int64_t first_row, int64_t end_row) {
-    const int64_t apart = (end_row - first_row) / STREAMS;
-    for (int64_t row = first_row; row < first_row + apart; ++row) {
-        Lanes sums[STREAMS][TOKENS] = {};
+// LANES streams of `length` rows each, from `first_row` on.
+template <class Block, int TOKENS>
+void stream(const Product<Block> product, const block_q8_0 * inputs, int64_t first_row,
+            int64_t length) {
+    for (int64_t row = first_row; row < first_row + length; ++row) {
+        Lanes sums[TOKENS] = {};
         for (int64_t block = 0; block < product.blocks; ++block) {
-            for (int i = 0; i < STREAMS; ++i) {
-                const block_q8_0 & weight = product.row(row + i * apart)[block];
-                _mm_prefetch(reinterpret_cast<const char *>(&weight) + LEAD, _MM_HINT_T0);
-                for (int token = 0; token < TOKENS; ++token) {
-                    sums[i][token] += products(weight, product.input(token)[block]);
-                }
+            const Column<Block> column{ product.row(row) + block, length * product.weight_stride };
+            for (int lane = 0; lane < LANES; ++lane) {
+                _mm_prefetch(reinterpret_cast<const char *>(&column[lane]) + LEAD, _MM_HINT_T0);
+            }
+            const Lanes scales = column.scales();
+            for (int token = 0; token < TOKENS; ++token) {
+                const block_q8_0 & input = inputs[token * product.blocks + block];
+                const Integers dots = dots_of(column, input);
+                sums[token] = add_block(sums[token], dots, scales, _cvtsh_ss(input.d));
             }
         }
-        for (int i = 0; i < STREAMS; ++i) {
-            for (int token = 0; token < TOKENS; ++token) {
-                product.output(token)[row + i * apart] = total(sums[i][token]);
+        for (int token = 0; token < TOKENS; ++token) {
+            for (int lane = 0; lane < LANES; ++lane) {
+                product.output(token)[row + lane * length] = sums[token][lane];
             }
         }
     }
 }
 
-bool compute(const ggml_compute_params * params, const Product<block_q8_0, block_q8_0> & product) {
-    static constexpr decltype(&stream<1>) by_tokens[MOST_TOKENS] = {
-        stream<1>, stream<2>, stream<3>};
-    if (product.tokens < FEWEST_TOKENS || product.tokens > MOST_TOKENS || product.rows % ROWS) {
-        return false;
+template <class Block>
+void compute(const ggml_compute_params * params, const Product<Block> & product) {
+    static constexpr decltype(&stream<Block, 1>) by_tokens[MOST_TOKENS] = {
+        stream<Block, 1>, stream<Block, 2>, stream<Block, 3>};
+    const auto stream_rows = by_tokens[product.tokens - 1];
+    // Each thread quantises all inputs, which is quicker than waiting for the others.
+    thread_local std::vector<block_q8_0> inputs;
+    inputs.resize(std::max<size_t>(inputs.size(), MOST_TOKENS * product.blocks));
+    for (int token = 0; token < product.tokens; ++token) {
+        block_q8_0 * to = &inputs[token * product.blocks];
+        quantize_row_q8_0(product.input(token), to, product.blocks * QK8_0);
     }
-    const auto [first_row, end_row] = product.share(params, ROWS);
-    by_tokens[product.tokens - 1](product, first_row, end_row);
-    return true;
+    const int64_t bands = product.rows / LANES, tasks = TASKS_PER_THREAD * params->nth;
+    share_tasks(params, tasks, [&](int task) {
+        const int64_t first = bands * task / tasks, end = bands * (task + 1) / tasks;
+        stream_rows(product, inputs.data(), first * LANES, end - first);
+        if (end == bands && product.rows % LANES) {
+            stream_rows(product, inputs.data(), product.first_row(bands, LANES), 1);
+        }
+    });
 }
 
 }  // namespace reply

@@ -8,6 +8,9 @@ namespace {
 // Every thread must call it. It returns when no task is left to start.
 template <class Run>
 void share_tasks(const ggml_compute_params * params, int count, Run run) {
+    if (count <= params->nth) {
+        return params->ith < count ? run(params->ith) : void();
+    }
     if (params->ith == 0) {
         ggml_threadpool_chunk_set(params->threadpool, params->nth);
     }

@@ -8,8 +8,6 @@
 
 namespace {
 
-typedef long long Register __attribute__((vector_size(sizeof(Broad))));  // as intrinsics want it
-
 #if defined(__AVX512BW__) ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
 
 constexpr int WORDS_OF_FOUR_BYTES = 1;
@@ -23,14 +21,23 @@ int32_t first_sum(__m256i bytes) {
     return -128 * (sums[0] + sums[1] + sums[2] + sums[3] - 32 * 128);
 }
 
-BroadIntegers add_products(BroadIntegers sums, BroadIntegers weights, BroadIntegers inputs) {
+Integers add_products(Integers sums, Integers weights, Integers inputs) {
 #ifdef __AVX512BW__
-    return BroadIntegers(_mm512_dpbusd_epi32(Register(sums), Register(weights), Register(inputs)));
+    return Integers(_mm256_dpbusd_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
 #else
-    return BroadIntegers(
-        _mm256_dpbusd_avx_epi32(Register(sums), Register(weights), Register(inputs)));
+    return Integers(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
 #endif
 }
+
+Integers add_byte_products(Integers sums, __m256i weights, __m256i inputs) {
+    return add_products(sums, Integers(weights), Integers(inputs));
+}
+
+#ifdef __AVX512BW__
+BroadIntegers add_products(BroadIntegers sums, BroadIntegers weights, BroadIntegers inputs) {
+    return BroadIntegers(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+}
+#endif
 
 #else
 
@@ -38,7 +45,7 @@ constexpr int WORDS_OF_FOUR_BYTES = 2;
 
 // Of four bytes, the first and third make a word, and the second and fourth.
 void weight_words(__m256i (&to)[2], __m256i bytes) {
-    to[0] = _mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8);
+    to[0] = _mm256_maddubs_epi16(_mm256_set1_epi16(1), bytes);
     to[1] = _mm256_srai_epi16(bytes, 8);
 }
 
@@ -46,13 +53,21 @@ void input_words(__m256i (&to)[2], __m256i bytes) { weight_words(to, bytes); }
 
 int32_t first_sum(__m256i) { return 0; }
 
-BroadIntegers add_products(BroadIntegers sums, BroadIntegers weights, BroadIntegers inputs) {
-#ifdef __AVX512BW__
-    return sums + BroadIntegers(_mm512_madd_epi16(Register(weights), Register(inputs)));
-#else
-    return sums + BroadIntegers(_mm256_madd_epi16(Register(weights), Register(inputs)));
-#endif
+Integers add_products(Integers sums, Integers weights, Integers inputs) {
+    return sums + Integers(_mm256_madd_epi16(__m256i(weights), __m256i(inputs)));
 }
+
+// For weights that are used once: these are unsigned bytes up to 128, and the inputs signed ones.
+Integers add_byte_products(Integers sums, __m256i weights, __m256i inputs) {
+    const __m256i twos = _mm256_maddubs_epi16(weights, inputs);
+    return add_products(sums, Integers(twos), Integers(_mm256_set1_epi16(1)));
+}
+
+#ifdef __AVX512BW__
+BroadIntegers add_products(BroadIntegers sums, BroadIntegers weights, BroadIntegers inputs) {
+    return sums + BroadIntegers(_mm512_madd_epi16(__m512i(weights), __m512i(inputs)));
+}
+#endif
 
 #endif
 

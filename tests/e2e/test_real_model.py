@@ -1,12 +1,14 @@
 """SmolLM2, pulled and converted by the server, against transformers' float32 run of it."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support.harness import user
+from tests.llama.graphs import needs_our_kernels
+from tests.support.harness import running, user
 
 REFERENCE = json.loads((Path(__file__).parent.parent / "data/smollm2_reference.json").read_bytes())
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "num_predict": 12}
@@ -83,6 +85,43 @@ def test_six_prompts_run_together_get_the_log_probabilities_that_each_gets_alone
         assert_agrees(*pair, TOLERANCES["F16"]) for pair in zip(together, alone, strict=True)
     ]
     assert sum(compared) >= 48
+
+
+def seeded_replies(server, model, clients, **options):
+    """What was said, with its log-probabilities; and how many tokens of each prompt were cached."""
+    questions = [*QUESTIONS[:-1], QUESTIONS[-1] * 3]  # Only a long prompt goes to the disk.
+
+    def ask(seed, question):
+        sampling = {"seed": seed, "temperature": 0.8, "num_predict": 60, **options}
+        return server.chat(model, user(question), options=sampling, logprobs=True, top_logprobs=3)
+
+    with ThreadPoolExecutor(clients) as pool:
+        replies = list(pool.map(ask, range(len(questions)), questions))
+    said = [(reply["message"]["content"], reply["logprobs"]) for reply in replies]
+    return said, [reply.get("prompt_eval_cached_count", 0) for reply in replies]
+
+
+@needs_our_kernels
+def test_seeded_replies_repeat_cached_restarted_drafted_and_together(server, models, tmp_path):
+    model, store = models["latest"], str(server.folder / "models")
+    with running(tmp_path, OLLAMA_MODELS=store) as first:
+        alone, cached = seeded_replies(first, model, 1, draft_num_predict=0)
+        assert cached[0] == 0
+        again, cached = seeded_replies(first, model, 1)
+        assert again == alone
+        assert cached[-1] > 300
+        drafted = re.search(
+            r"(?m)^puna_draft_tokens_total.* (\S+)$", first.http.get("/metrics").text
+        )
+        assert float(drafted[1]) > 0
+    with running(tmp_path, OLLAMA_MODELS=store) as second:
+        restored, cached = seeded_replies(second, model, len(QUESTIONS))
+        assert restored == alone
+        assert cached[-1] > 300
+        second.call("/api/cache/clear")
+        together, cached = seeded_replies(second, model, len(QUESTIONS))
+        assert together == alone
+        assert cached[-1] < 50
 
 
 def test_the_front_process_stays_under_100_mb(server, models):

@@ -4,11 +4,17 @@ import ctypes
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
+import pytest
 from llama_cpp import llama_cpp
 
 from puna.llama.log import start_backend
 
-TYPES = {"float32": 0, "float16": 1, "f16": 1, "q5_0": 6, "q8_0": 8, "int32": 26}
+TYPES = {"float32": 0, "float16": 1, "f32": 0, "f16": 1, "q5_0": 6, "q8_0": 8, "int32": 26}
+
+# Elsewhere ggml's kernels compute, and round differently at each width.
+needs_our_kernels = pytest.mark.skipif(
+    b"AVX2 = 1" not in llama_cpp.llama_print_system_info(), reason="our kernels need x86 with AVX2"
+)
 
 
 class InitParams(ctypes.Structure):

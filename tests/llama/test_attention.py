@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.llama.graphs import Graph, ggml
+from tests.llama.graphs import Graph, ggml, needs_our_kernels
 
 ROWS = 200
 
@@ -98,8 +98,48 @@ def test_nan_in_a_row_that_is_seen_is_not_hidden(tokens, cache, row):
     assert np.isnan(flash_attention(*operands, mask, None, None, 1, 0, 2)[0, :, 0, 0]).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40])
-def test_giving_up_a_thread_changes_no_bit(tokens):
-    mask = np.zeros((1, tokens, ROWS), np.float16)
-    arguments = (*random_operands(tokens, 64), mask, None, None, 0.1, 0)
-    assert (flash_attention(*arguments, 2) == flash_attention(*arguments, 1)).all()
+@needs_our_kernels
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    tokens=st.sampled_from([1, 2, 5, 11, 13, 23, 24, 33, 70]),
+    kv_heads=st.integers(1, 3),
+    group=st.integers(1, 4),
+    sizes=st.sampled_from([(64, 64), (128, 128), (80, 80), (192, 128), (256, 256), (24, 72)]),
+    window=st.sampled_from([1, 17, 32, 100, ROWS]),
+    strangers=st.sampled_from([0, 0.3]),
+    spread=st.sampled_from([1, 6, 40]),
+    has_sinks=st.booleans(),
+    cap=st.sampled_from([0, 0, 5, 50]),
+    threads=st.integers(1, 3),
+)
+def test_a_token_has_the_same_bits_in_any_batch_and_any_cells(
+    seed, tokens, kv_heads, group, sizes, window, strangers, spread, has_sinks, cap, threads
+):
+    dice = np.random.default_rng(seed)
+    q = spread * dice.standard_normal((1, tokens, kv_heads * group, sizes[0]), np.float32)
+    k, v = (dice.standard_normal((1, ROWS, kv_heads, size)).astype(np.float16) for size in sizes)
+    sinks = dice.standard_normal(q.shape[2], np.float32) * 4 if has_sinks else None
+    rest = (sinks, sizes[0] ** -0.5, cap)
+    # In a batch of mixed widths, the rows of several sequences are listed together.
+    ages = np.arange(ROWS - tokens, ROWS)[:, None] - np.arange(ROWS)
+    is_stranger = dice.random(ROWS) < strangers
+    is_seen = (ages >= 0) & (ages < window) & (is_stranger == is_stranger[-tokens:, None])
+    mask = np.where(is_seen, 0, -np.inf).astype(np.float16)[None]
+    cells = dice.permutation(ROWS).astype(np.int32)
+    scattered = k[:, cells.argsort()], v[:, cells.argsort()]
+    together = flash_attention(q, *scattered, mask, cells[None], *rest, threads)
+    for token in {0, dice.integers(tokens), tokens - 1}:
+        own = np.flatnonzero(is_seen[token]).astype(np.int32)[None]
+        all_seen = np.zeros((1, *own.shape), np.float16)
+        alone = flash_attention(q[:, [token]], k, v, all_seen, own, *rest, 1)
+        assert together[:, token].tobytes() == alone.tobytes()
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("spread", [1e-3, 1, 10])
+def test_it_is_nearly_as_precise_as_a_float(tokens, spread):
+    q, k, v = random_operands(tokens, 64)
+    arguments = (q * spread, k, v, np.zeros((1, tokens, ROWS), np.float16), None, None, 0.125, 0)
+    assert abs(flash_attention(*arguments, 2) - plain_attention(*arguments)).max() < 1e-4
