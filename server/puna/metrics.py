@@ -80,19 +80,19 @@ def count_exit(model: str, *, was_planned: bool) -> None:
         _restarts.labels(_tracked(model)).inc()
 
 
-def count_token_use(model: str, token_counts: TokenCounts) -> None:
+def count_token_use(model: str, counts: TokenCounts) -> None:
     model = _tracked(model)
-    _read.labels(model).inc(token_counts.read)
-    _cached.labels(model, _SOURCES[token_counts.cached_from]).inc(token_counts.cached)
-    _generated.labels(model).inc(token_counts.generated)
-    _drafted.labels(model).inc(token_counts.drafted)
-    _accepted.labels(model).inc(token_counts.accepted)
+    _read.labels(model).inc(counts.prefilled)
+    _cached.labels(model, _SOURCES[counts.cached_from]).inc(counts.cached)
+    _generated.labels(model).inc(counts.generated)
+    _drafted.labels(model).inc(counts.drafted)
+    _accepted.labels(model).inc(counts.accepted)
 
 
 def count_embedded(model: str, tokens: int) -> None:
     note(model=model)
     tally(prompt_tokens=tokens)
-    count_token_use(model, TokenCounts(read=tokens))
+    count_token_use(model, TokenCounts(prefilled=tokens))
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable
     def finished(finish: Finish) -> None:
         nonlocal ending
         ending = finish.reason
-        _count_finish(_tracked(model), prompt_count, preparing_ns, finish)
+        _count_finish(_tracked(model), preparing_ns, finish)
 
     note(model=model)
     tally(prompt_tokens=prompt_count)
@@ -118,23 +118,16 @@ def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable
         _replies.labels(_tracked(model), ending).inc()
 
 
-def _count_finish(model: str, prompt_count: int, preparing_ns: int, finish: Finish) -> None:
+def _count_finish(model: str, preparing_ns: int, finish: Finish) -> None:
+    counts = finish.counts
     # By the engine's clock: the front sees no first token of a reply that is not streamed.
-    first_token_ns = preparing_ns + finish.queue_ns + finish.prompt_eval_ns
+    first_token_ns = preparing_ns + finish.queue_ns + finish.prefill_ns
     _first_token.labels(model).observe(first_token_ns / 1e9)
     _queue_wait.labels(model).observe(finish.queue_ns / 1e9)
-    if finish.eval_count > 1:
-        _per_token.labels(model).observe(finish.eval_ns / (finish.eval_count - 1) / 1e9)
-    token_counts = TokenCounts(
-        prompt_count - finish.cached_count,
-        finish.cached_count,
-        finish.cached_from,
-        finish.eval_count,
-        finish.drafted_count,
-        finish.accepted_count,
-    )
-    count_token_use(model, token_counts)
-    tally(cached_tokens=token_counts.cached, generated_tokens=token_counts.generated)
+    if counts.generated > 1:
+        _per_token.labels(model).observe(finish.decode_ns / (counts.generated - 1) / 1e9)
+    count_token_use(model, counts)
+    tally(cached_tokens=counts.cached, generated_tokens=counts.generated)
 
 
 def _tracked(model: str) -> str:

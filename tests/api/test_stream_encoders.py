@@ -18,8 +18,8 @@ from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
 from puna.api.openai.responses_body import ResponseBody
 from puna.api.openai.responses_stream import ResponseEncoder
 from puna.messages.conversation import ToolCall
-from puna.messages.generate import Delta, Logprob
-from puna.service.inference.request import Done, Started, Usage
+from puna.messages.generate import Delta, Logprob, TokenCounts
+from puna.service.inference.request import Done, Started
 
 HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 TOOLS = [
@@ -32,7 +32,7 @@ TOOLS = [
     },
 ]
 CALLS = (ToolCall("patch", {"input": "+é\n"}, "a"), ToolCall("fs__ls", {"all": True}, "b"))
-DONE = Done("stop", usage=Usage(1, 1, 30, 20, 1, 5, 1))
+DONE = Done("stop", counts=TokenCounts(prefilled=10, cached=20, generated=5))
 CHAT, RESPONSES, MESSAGES = PATHS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
 EVENT_TYPES = {
     CHAT: TypeAdapter(ChatCompletionChunk),
@@ -145,7 +145,7 @@ def test_a_call_comes_back_as_the_kind_of_tool_that_was_offered():
 
 
 def test_a_response_that_was_cut_is_incomplete():
-    cut = Done("length", usage=DONE.usage)
+    cut = Done("length", counts=DONE.counts)
     last = data_of(serve(RESPONSES, [Started(30), Delta("a"), cut]))[-1]
     assert last["type"] == "response.incomplete"
     assert last["response"]["incomplete_details"] == {"reason": "max_output_tokens"}

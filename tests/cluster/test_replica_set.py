@@ -9,11 +9,11 @@ from puna.cluster.messages import AnswerBatch, Describe, LostError, ReplicaInfo
 from puna.cluster.replica_set import ReplicaSet
 from puna.config import load_settings
 from puna.errors import BadRequestError, WorkerDiedError
-from puna.messages.generate import Delta, Finish, Generation
+from puna.messages.generate import Delta, Finish, Generation, TokenCounts
 from puna.messages.sizes import Footprint
 from puna.messages.worker import Keep
 
-FINISH = Finish("stop", [], 0, "a slot", 1, 0, 0)
+FINISH = Finish("stop", [], TokenCounts(generated=1), 0, 0, 0)
 WHOLE = [Delta("a"), Delta("b"), FINISH]
 
 

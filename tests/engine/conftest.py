@@ -147,7 +147,7 @@ def assert_as_alone(new_engine):
     def check(outcome, tokens, architecture="llama", poisoned=False, **sampling):
         assert outcome.error is None
         cold = new_engine(architecture, poisoned=poisoned)
-        alone = cold.run(tokens, outcome.finish.eval_count, **sampling)
+        alone = cold.run(tokens, outcome.finish.counts.generated, **sampling)
         cold.close()
         assert outcome.tokens == alone.tokens
         assert outcome.scores == pytest.approx(alone.scores, abs=0.01)

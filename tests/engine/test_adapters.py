@@ -34,7 +34,7 @@ def test_an_adapter_changes_the_logits_and_the_base_beside_it_is_unchanged(new_e
     together = [engine.submit(TEXT, 20, request=request) for request in requests]
     engine.drain()
     for outcome, expected in zip(together, alone, strict=True):
-        assert outcome.finish.cached_count == 0
+        assert outcome.finish.counts.cached == 0
         assert_same(outcome, expected)
 
 
@@ -46,9 +46,9 @@ def test_what_another_adapter_computed_is_a_miss(new_engine, adapted, tier):
     for is_again in (False, True):
         for index, request in enumerate(requests):
             outcome = engine.run(TEXT, request=request)
-            assert outcome.finish.cached_count == (len(TEXT) - 1) * is_again
+            assert outcome.finish.counts.cached == (len(TEXT) - 1) * is_again
             if is_again:
-                assert outcome.finish.cached_from == tier
+                assert outcome.finish.counts.cached_from == tier
                 assert_same(outcome, firsts[index])
             firsts.append(outcome)
             if tier == "disk":

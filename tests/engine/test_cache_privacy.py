@@ -13,7 +13,7 @@ every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
 
 
 def cached(engine, tokens, length=1, **request):
-    return engine.run(tokens, length, request=request).finish.cached_count
+    return engine.run(tokens, length, request=request).finish.counts.cached
 
 
 @pytest.fixture(params=["slots", "RAM", "disk"])
@@ -52,7 +52,7 @@ def test_a_guess_that_arrives_beside_the_prompt_learns_no_more(new_engine, archi
     engine.submit(SECRET)
     guesses = [engine.submit([*KNOWN, guess, 7]) for guess in (40, 50)]
     engine.drain()
-    assert [each.finish.cached_count for each in guesses] == [288, 288]
+    assert [each.finish.counts.cached for each in guesses] == [288, 288]
 
 
 def test_reuse_ends_at_a_message_a_stored_prompt_or_a_multiple_of_32(stored):
@@ -86,7 +86,7 @@ def test_warmed_text_serves_every_owner_to_the_token(stored, assert_as_alone, ar
     for seed, owner in enumerate(("ann", "ann", "bob", "")):
         tokens = [*KNOWN, 60 + seed, *prompt(4, 40)]
         outcome = engine.run(tokens, request={"cache_owner": owner})
-        assert outcome.finish.cached_count == len(KNOWN)
+        assert outcome.finish.counts.cached == len(KNOWN)
         assert_as_alone(outcome, tokens, architecture)
 
 
@@ -118,7 +118,7 @@ def test_a_reply_that_runs_during_a_clear_leaves_nothing(new_engine, tmp_path, a
     engine.engine.clear_cache()
     engine.drain()
     engine.engine.cache.flush()
-    assert outcome.finish.eval_count == 20
+    assert outcome.finish.counts.generated == 20
     assert (list(tmp_path.glob("cache/**/*.kv")), engine.snapshots.ram_bytes) == ([], 0)
     assert cached(engine, tokens) == 0
 

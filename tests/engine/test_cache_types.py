@@ -25,8 +25,8 @@ def test_a_snapshot_serves_its_own_cache_type_and_no_other(new_engine, architect
         return outcome
 
     cold, *others, warm = map(once, ["q8_0", "f16", "q4_0", "q8_0"])
-    assert [outcome.finish.cached_count for outcome in (cold, *others)] == [0, 0, 0]
-    assert (warm.finish.cached_count, warm.finish.cached_from) == (699, "disk")
+    assert [outcome.finish.counts.cached for outcome in (cold, *others)] == [0, 0, 0]
+    assert (warm.finish.counts.cached, warm.finish.counts.cached_from) == (699, "disk")
     assert warm.tokens == cold.tokens
     assert warm.scores == pytest.approx(cold.scores, abs=0.01)
 
@@ -38,7 +38,7 @@ def test_a_quantised_cache_keeps_its_contents_as_it_grows(new_engine):
         return engine.run(DOCUMENT, 4, temperature=0)
 
     grown, roomy = second_reply(cells=256, ceiling=1024), second_reply()
-    assert (grown.finish.cached_count, grown.tokens) == (200, roomy.tokens)
+    assert (grown.finish.counts.cached, grown.tokens) == (200, roomy.tokens)
     assert grown.scores == pytest.approx(roomy.scores, abs=0.01)
 
 

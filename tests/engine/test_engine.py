@@ -42,7 +42,7 @@ def test_reuse_of_a_prefix_never_changes_a_reply(new_engine, assert_as_alone, ar
     for tokens in (follow_up, document, [*document[:50], 9], prompt(2, 400), document[:99]):
         outcome = engine.run(tokens)
         assert_as_alone(outcome, tokens, architecture)
-        cached.append(outcome.finish.cached_count)
+        cached.append(outcome.finish.counts.cached)
     assert cached[0] == len(document) + 11
     assert cached[1:3] == ([0, 0] if "amba" in architecture else [len(document) - 1, 32])
 
@@ -79,7 +79,7 @@ def test_requests_take_turns_in_a_cache_too_small_for_all(
     outcomes = [engine.submit(tokens, 40) for tokens in prompts]
     engine.drain()
     for outcome, tokens in zip(outcomes, prompts, strict=True):
-        assert (outcome.finish.reason, outcome.finish.eval_count) == ("length", 40)
+        assert (outcome.finish.reason, outcome.finish.counts.generated) == ("length", 40)
         assert_as_alone(outcome, tokens, architecture)
 
 
@@ -87,14 +87,14 @@ def test_a_long_reply_that_was_put_aside_catches_up_in_wide_batches(new_engine):
     engine = new_engine(cells=256)
     outcomes = [engine.submit([first, 9], 130) for first in (7, 8)]
     engine.drain()
-    assert [outcome.finish.eval_count for outcome in outcomes] == [130, 130]
+    assert [outcome.finish.counts.generated for outcome in outcomes] == [130, 130]
     assert engine.steps < 150
 
 
 def test_what_cannot_fit_even_alone_is_told_so(new_engine):
     engine = new_engine(cells=256)
     cut, refused = engine.run(prompt(0, 250), 99), engine.run(prompt(1, 300))
-    assert (cut.finish.reason, cut.finish.eval_count) == ("memory", 7)
+    assert (cut.finish.reason, cut.finish.counts.generated) == ("memory", 7)
     assert "300 tokens, but there is memory for only 256" in str(refused.error)
 
 
@@ -108,7 +108,7 @@ def test_nan_logits_end_only_their_own_request(new_engine, assert_as_alone, flas
     engine.drain()
     after = engine.run(bad_prompt[:20], **NO_POISON)
     assert "NaN or infinite logits at position 100" in str(bad.error)
-    assert after.finish.cached_count == 0
+    assert after.finish.counts.cached == 0
     for outcome, tokens in (
         (before, prompt(2, 10)),
         (beside, prompt(3, 70)),
@@ -124,7 +124,7 @@ def test_a_cancelled_request_gives_its_slot_to_the_next_in_one_step(new_engine):
     engine.engine.step()
     engine.engine.cancel(0)
     engine.engine.step()
-    assert waiting.finish.eval_count == 1
+    assert waiting.finish.counts.generated == 1
 
 
 def test_num_thread_holds_only_while_every_running_request_sets_it(new_engine, monkeypatch):
@@ -161,6 +161,6 @@ def test_a_reply_keeps_its_turn_across_a_context_shift(new_engine, is_cancelled)
         engine.engine.shift(Shift("key", prompt(3, 10)))
         while not first.finish:
             engine.engine.step()
-        assert (first.finish.eval_count, second.finish) == (6, None)
+        assert (first.finish.counts.generated, second.finish) == (6, None)
     engine.drain()
-    assert second.finish.eval_count == 2
+    assert second.finish.counts.generated == 2

@@ -98,7 +98,7 @@ def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap)
     assert engine.steps < 20
     engine.drain()
     assert capped.tokens == [10] * 300
-    assert capped.finish.drafted_count == capped.finish.accepted_count <= 100 * cap
+    assert capped.finish.counts.drafted == capped.finish.counts.accepted <= 100 * cap
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -111,7 +111,7 @@ def test_drafts_change_no_token_whether_they_are_right_or_wrong(
     sampling = {"logit_bias": ((10, 30.0), (11, 27.0)), **sampling}
     engine, tokens = new_engine(architecture, cells=256), prompt(0, 20)
     outcome = engine.run(tokens, 6 * WINDOW, request=DRAFTING, **sampling)
-    assert outcome.finish.eval_count == 6 * WINDOW
+    assert outcome.finish.counts.generated == 6 * WINDOW
     assert_as_alone(outcome, tokens, architecture, **sampling)
     if "amba" in architecture:
         assert engine.steps == 6 * WINDOW

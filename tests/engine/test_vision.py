@@ -127,7 +127,7 @@ def test_a_follow_up_pays_nothing_for_its_images_even_after_a_restart(new_viewer
 
     chat.append(turn(3))
     second = viewer.ask(*chat)
-    assert (second.finish.cached_count >= seen, viewer.encoded) == (True, encoded)
+    assert (second.finish.counts.cached >= seen, viewer.encoded) == (True, encoded)
     viewer.expect(second, *chat)
     viewer.engine.cache.flush()
     viewer.close()
@@ -135,8 +135,8 @@ def test_a_follow_up_pays_nothing_for_its_images_even_after_a_restart(new_viewer
     chat.append(turn(4))
     viewer = new_viewer(kind, ram=PLENTY, disk=PLENTY)
     third = viewer.ask(*chat)
-    assert third.finish.cached_count > seen
-    assert (third.finish.cached_from, viewer.encoded) == ("disk", 0)
+    assert third.finish.counts.cached > seen
+    assert (third.finish.counts.cached_from, viewer.encoded) == ("disk", 0)
     viewer.expect(third, *chat)
 
 
@@ -190,7 +190,7 @@ def test_a_request_that_leaves_inside_an_image_leaves_a_sound_cache(new_viewer):
     viewer.engine.cache.flush()
     viewer.engine.cancel(0)
     again = viewer.ask(*parts)
-    assert 20 <= again.finish.cached_count < 100
+    assert 20 <= again.finish.counts.cached < 100
     viewer.expect(again, *parts)
 
 

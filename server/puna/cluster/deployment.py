@@ -6,7 +6,6 @@ import re
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -32,7 +31,7 @@ _FAULTS = (RayError, RayServeException, TimeoutError)
 
 class Deployment:
     def __init__(
-        self, cluster: Cluster, settings: Settings, load_request: LoadRequest[Any], need: Resources
+        self, cluster: Cluster, settings: Settings, load_request: LoadRequest, need: Resources
     ) -> None:
         self.need = need
         self._cluster = cluster
@@ -43,7 +42,7 @@ class Deployment:
             self._name,
             cluster.name,
             cluster.own_node,
-            replace(load_request, model=None),
+            load_request,
             settings.replica_cpus,
             has_gpus=bool(need.gpus),
             hang_timeout=settings.hang_timeout,

@@ -15,7 +15,7 @@ from puna.errors import BusyError
 from puna.messages.sizes import Gpu, MemoryNeeds
 from puna.messages.worker import DryLoad, Load
 from puna.pool.estimate import RESERVE_BYTES, PlacementOptions, plan_layers, with_weights
-from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest, ModelT
+from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest
 from puna.pool.loader import Loader
 from puna.pool.processes import Processes
 from puna.pool.worker_client import WorkerClient
@@ -26,20 +26,20 @@ _RECOUNT_SECONDS = 0.5  # in which Ray learns of what a replica has freed
 _BOUNDLESS_GPU = Gpu("any", free=2**50, total=2**50)
 
 
-class ClusterLoader(Loader[ModelT]):
+class ClusterLoader(Loader):
     def __init__(
         self,
         cluster: Cluster,
         settings: Settings,
-        models: LoadedModels[ModelT],
-        vocabularies: LoadedModels[ModelT],
+        models: LoadedModels,
+        vocabularies: LoadedModels,
         processes: Processes,
     ) -> None:
         super().__init__(settings, models, vocabularies, processes)
         self._cluster = cluster
         self._settings = settings
 
-    async def load_model(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+    async def load_model(self, load_request: LoadRequest) -> Lease:
         need = await self._need_of(load_request)
         await self._make_room(need, load_request.name)
         log.info("deploying %s, with %s for each replica", load_request.name, need)
@@ -56,7 +56,7 @@ class ClusterLoader(Loader[ModelT]):
         return lease
 
     def _after_crash(
-        self, load_request: LoadRequest[ModelT], loaded_model: LoadedModel[ModelT], cause: str
+        self, load_request: LoadRequest, loaded_model: LoadedModel, cause: str
     ) -> None:
         """Serve would replace its replicas without end, so a model that must rest is unloaded."""
         worker, load_request = loaded_model.worker, replace(load_request, model=loaded_model.model)
@@ -70,7 +70,7 @@ class ClusterLoader(Loader[ModelT]):
             except BusyError as error:
                 self._models.drop(loaded_model, str(error))
 
-    async def _need_of(self, load_request: LoadRequest[ModelT]) -> Resources:
+    async def _need_of(self, load_request: LoadRequest) -> Resources:
         needs = await self._measure(load_request)
         nodes = await asyncio.to_thread(list_nodes)
         gpus = gpus_for(nodes, self._settings, is_wanted=load_request.placement.layers != 0)
@@ -88,7 +88,7 @@ class ClusterLoader(Loader[ModelT]):
             )
         return need
 
-    async def _measure(self, load_request: LoadRequest[ModelT]) -> MemoryNeeds:
+    async def _measure(self, load_request: LoadRequest) -> MemoryNeeds:
         """Here, as a dry load reads no weights. A file that cannot load is then never copied."""
         assert load_request.engine
         assert load_request.header
@@ -117,7 +117,7 @@ async def _has_room(need: Resources) -> bool:
     return any(node.free.covers(need) for node in await asyncio.to_thread(list_nodes))
 
 
-def _describe(loaded_model: LoadedModel[ModelT], link: ReplicaSet) -> None:
+def _describe(loaded_model: LoadedModel, link: ReplicaSet) -> None:
     """A request may go to any replica, so the least of them is what it can count on."""
     if not (replicas := [member.description for member in link.members.ready]):
         return

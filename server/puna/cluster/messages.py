@@ -25,7 +25,7 @@ class ReplicaSpec:
     application: str
     source: str  # the name of the front's `Source`
     front_node: str
-    load_request: LoadRequest[None]
+    load_request: LoadRequest
     threads: int | None  # None for all of the node's
     has_gpus: bool
     hang_timeout: float

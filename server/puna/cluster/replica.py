@@ -104,7 +104,7 @@ class Replica:
             worker.stop("its replica was removed")
             await worker.child.life
 
-    async def _load(self) -> LoadedModel[None]:
+    async def _load(self) -> LoadedModel:
         order, node = self._order, self._node
         settings = load_settings().model_copy(update={"hang_timeout": order.hang_timeout})
         if node.total.gpus and not order.has_gpus:  # Ray has promised them to others
@@ -114,7 +114,7 @@ class Replica:
         assert load_request.engine
         threads = min(order.threads or max(1, int(node.total.cpus)), machine.usable_cores())
         engine = replace(load_request.engine, threads=threads, cache=cache_setup(settings))
-        loader: Loader[None] = Loader(settings, LoadedModels(), LoadedModels(), Processes(settings))
+        loader = Loader(settings, LoadedModels(), LoadedModels(), Processes(settings))
         weights = await asyncio.to_thread(with_paths, load_request.weights, self._fetched)
         # The lease is never released: keep_alive is the front's affair.
         return (

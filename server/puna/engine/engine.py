@@ -79,15 +79,13 @@ class Engine:
     def cancel(self, request_id: int) -> TokenCounts | None:
         if not (sequence := self._sequences.get(request_id) or self._unpause(request_id)):
             return None
-        job, first = sequence.job, sequence.first_job
-        held = self.scheduler.computed(job) if job in self.scheduler.running else 0
-        read = max(0, (first.prompt_length if job.generated else held) - first.cached)
+        job = sequence.job
+        computed = self.scheduler.computed(job) if job in self.scheduler.running else 0
+        counts = sequence.counts(computed)
         if request_id in self._sequences:
             self._end(job)
             self._sync()
-        return TokenCounts(
-            read, first.cached, first.source, job.generated, job.drafted, job.accepted
-        )
+        return counts
 
     def clear_cache(self) -> None:
         """Forget every prompt. The files are for the caller to remove."""

@@ -24,6 +24,7 @@ from puna.messages.generate import (
     Finish,
     Generation,
     Logprob,
+    TokenCounts,
     text_tokens,
 )
 
@@ -126,21 +127,25 @@ class Sequence:
         most = self.request.draft_limit or LONGEST_DRAFT
         self.job.draft = self._proposer.propose(room, most) if self._proposer else Draft(room=room)
 
+    def counts(self, computed: int = 0) -> TokenCounts:
+        """`computed` is how far the prefill has come, for a sequence that has generated nothing."""
+        job, first = self.job, self.first_job
+        prefilled = max(0, (first.prompt_length if job.generated else computed) - first.cached)
+        return TokenCounts(
+            prefilled, first.cached, first.source, job.generated, job.drafted, job.accepted
+        )
+
     def finish(self, reason: Literal["stop", "length", "memory"]) -> list[Delta | Finish]:
         self._detokenizer.close()
         delta = self._detokenizer.take()
         finish = Finish(
             reason,
             self._detokenizer.tokens,
-            cached_count=self.first_job.cached,
-            cached_from=self.first_job.source,
-            eval_count=self.job.generated,
-            # Clients divide by these two.
-            prompt_eval_ns=max(1, self._prefilled_ns - self._started_ns),
-            eval_ns=max(1, time.perf_counter_ns() - self._prefilled_ns),
+            self.counts(),
             queue_ns=self._started_ns - self._made_ns,
-            drafted_count=self.job.drafted,
-            accepted_count=self.job.accepted,
+            # Clients divide by these two.
+            prefill_ns=max(1, self._prefilled_ns - self._started_ns),
+            decode_ns=max(1, time.perf_counter_ns() - self._prefilled_ns),
             stop_string=self._detokenizer.stop_string,
             prompt_logprobs=tuple(self._prompt_logprobs.values()),
         )

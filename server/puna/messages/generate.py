@@ -146,33 +146,33 @@ class Delta:
 
 
 @dataclass(frozen=True, slots=True)
-class Finish:
-    """How a reply ended. "memory" is a cut: the KV cache was full and could not grow."""
-
-    reason: Literal["stop", "length", "memory"]
-    tokens: list[int]  # of the text that was shown
-    cached_count: int
-    cached_from: CacheSource
-    eval_count: int
-    prompt_eval_ns: int
-    eval_ns: int
-    queue_ns: int = 0
-    drafted_count: int = 0  # guessed tokens that were computed
-    accepted_count: int = 0  # those of them that were right
-    stop_string: str = ""  # that ended it
-    prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
-
-
-@dataclass(frozen=True, slots=True)
 class TokenCounts:
     """The tokens that a request cost. For one that was cancelled, this is all that is reported."""
 
-    read: int = 0
+    prefilled: int = 0
     cached: int = 0
     cached_from: CacheSource = "a slot"
     generated: int = 0
     drafted: int = 0
     accepted: int = 0
+
+    @property
+    def prompt(self) -> int:
+        return self.prefilled + self.cached
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """How a reply ended. "memory" is a cut: the KV cache was full and could not grow."""
+
+    reason: Literal["stop", "length", "memory"]
+    tokens: list[int]  # of the text that was shown
+    counts: TokenCounts
+    queue_ns: int
+    prefill_ns: int
+    decode_ns: int
+    stop_string: str = ""  # that ended it
+    prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
+from puna.catalog.model import Model
 from puna.gguf.header import Header
 from puna.messages.sizes import count_layers
 from puna.messages.worker import EngineSetup, Weights
@@ -19,7 +19,6 @@ from puna.pool.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
 
-ModelT = TypeVar("ModelT")
 
 _MOMENT_SECONDS = 10
 
@@ -29,29 +28,29 @@ _PATIENCE_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class LoadRequest(Generic[ModelT]):
+class LoadRequest:
     """What a request needs from the pool. `model` is kept for whoever lists the residents."""
 
     name: str
-    model: ModelT
+    model: Model
     weights: Weights
     engine: EngineSetup | None  # None if the vocabulary is enough
     keep_alive: float | None = None  # None leaves a loaded model's duration alone.
     header: Header | None = None  # with an engine
     placement: PlacementOptions = field(default_factory=PlacementOptions)
 
-    def loads_as(self, other: "LoadRequest[ModelT]") -> bool:
+    def loads_as(self, other: "LoadRequest") -> bool:
         """Whether both are for one model, unchanged, with the same options for its load."""
         own = self.weights, self.engine, self.placement, self.model
         return own == (other.weights, other.engine, other.placement, other.model)
 
 
 @dataclass(eq=False, slots=True)
-class LoadedModel(Generic[ModelT]):
+class LoadedModel:
     """A worker in the pool, with what its requests last said."""
 
     worker: WorkerClient
-    model: ModelT
+    model: Model
     keep_alive: float
     told_at: float = 0  # when keep_alive was given
     least_stay: float = 0  # It overrides a shorter keep_alive until the next lease.
@@ -70,7 +69,7 @@ class LoadedModel(Generic[ModelT]):
         stay = max(self.keep_alive, self.least_stay)
         return (time.time() if self.users else self.idle_since) + stay
 
-    def take_note_of(self, load_request: LoadRequest[ModelT], asked_at: float) -> None:
+    def take_note_of(self, load_request: LoadRequest, asked_at: float) -> None:
         """A request that waited for its lease does not undo what a later one has said."""
         if asked_at >= self.told_at:
             self.model, self.least_stay = load_request.model, 0
@@ -82,7 +81,7 @@ class LoadedModel(Generic[ModelT]):
         self.keep_alive = self.least_stay = 0
         self.told_at = math.inf if for_good else max(self.told_at, time.monotonic())
 
-    def is_misplaced_for(self, load_request: LoadRequest[ModelT]) -> bool:
+    def is_misplaced_for(self, load_request: LoadRequest) -> bool:
         """A request that names no placement takes the model where it is."""
         asked, setup = load_request.placement, self.worker.load.engine
         if not (self.placement and setup):
@@ -93,7 +92,7 @@ class LoadedModel(Generic[ModelT]):
             return False
         return min(asked.layers, self.layers or asked.layers) != count_layers(setup.split)
 
-    def warnings_for(self, load_request: LoadRequest[ModelT]) -> list[str]:
+    def warnings_for(self, load_request: LoadRequest) -> list[str]:
         setup = self.worker.load.engine
         assert setup
         assert load_request.engine
@@ -106,10 +105,10 @@ class LoadedModel(Generic[ModelT]):
         return self.warnings
 
 
-class Lease(Generic[ModelT]):
+class Lease:
     """Keeps a worker loaded until it is released, which may be done more than once."""
 
-    def __init__(self, loaded_model: LoadedModel[ModelT], on_release: Callable[[], None]) -> None:
+    def __init__(self, loaded_model: LoadedModel, on_release: Callable[[], None]) -> None:
         self.loaded_model = loaded_model
         self.worker = loaded_model.worker
         self._on_release: Callable[[], None] | None = on_release
@@ -126,21 +125,21 @@ class Lease(Generic[ModelT]):
         self.release()
 
 
-class LoadedModels(Generic[ModelT]):
+class LoadedModels:
     def __init__(self) -> None:
-        self._loaded_models: dict[Weights, LoadedModel[ModelT]] = {}
+        self._loaded_models: dict[Weights, LoadedModel] = {}
         self._leaving: set[asyncio.Task[None]] = set()  # of workers that still hold memory
         self._change = asyncio.Event()
 
     @property
-    def loaded_models(self) -> list[LoadedModel[ModelT]]:
+    def loaded_models(self) -> list[LoadedModel]:
         return [each for each in self._loaded_models.values() if each.worker.child.is_alive]
 
-    def get(self, weights: Weights) -> LoadedModel[ModelT] | None:
+    def get(self, weights: Weights) -> LoadedModel | None:
         loaded_model = self._loaded_models.get(weights)
         return loaded_model if loaded_model and loaded_model.worker.child.is_alive else None
 
-    def rope_variants_of(self, weights: Weights) -> list[LoadedModel[ModelT]]:
+    def rope_variants_of(self, weights: Weights) -> list[LoadedModel]:
         """The workers that have these weights, under whatever RoPE options."""
         own = weights.without_rope_overrides
         return [
@@ -149,13 +148,13 @@ class LoadedModels(Generic[ModelT]):
             if each.worker.load.weights.without_rope_overrides == own
         ]
 
-    def add(self, loaded_model: LoadedModel[ModelT]) -> None:
+    def add(self, loaded_model: LoadedModel) -> None:
         self._loaded_models[loaded_model.worker.load.weights] = loaded_model
         loaded_model.worker.child.life.add_done_callback(lambda _: self._forget(loaded_model))
 
     def hold(
-        self, loaded_model: LoadedModel[ModelT], on_release: Callable[[], None] = lambda: None
-    ) -> Lease[ModelT]:
+        self, loaded_model: LoadedModel, on_release: Callable[[], None] = lambda: None
+    ) -> Lease:
         user = asyncio.current_task()
         loaded_model.users.append(user)
 
@@ -166,7 +165,7 @@ class LoadedModels(Generic[ModelT]):
 
         return Lease(loaded_model, release)
 
-    def drop(self, loaded_model: LoadedModel[ModelT], reason: str) -> None:
+    def drop(self, loaded_model: LoadedModel, reason: str) -> None:
         worker = loaded_model.worker
         if worker.load.engine and worker.is_loaded:
             log.info("unloading %s: %s", worker.name, reason)
@@ -175,7 +174,7 @@ class LoadedModels(Generic[ModelT]):
         worker.stop(reason)
         self._forget(loaded_model)
 
-    def drop_idle(self, candidates: list[LoadedModel[ModelT]], name: str) -> bool:
+    def drop_idle(self, candidates: list[LoadedModel], name: str) -> bool:
         """The one idle for longest, but last one that was asked to stay for ever. False if none."""
         idle = [loaded_model for loaded_model in candidates if not loaded_model.users]
         if idle:
@@ -183,7 +182,7 @@ class LoadedModels(Generic[ModelT]):
             self.drop(first, f"it made room for {name}")
         return bool(idle)
 
-    async def vacate(self, candidates: list[LoadedModel[ModelT]], name: str) -> None:
+    async def vacate(self, candidates: list[LoadedModel], name: str) -> None:
         """Wait until one of these has gone. None is stopped in a reply, and none stays for ever."""
         closing_at = time.monotonic() + _PATIENCE_SECONDS
         try:
@@ -218,7 +217,7 @@ class LoadedModels(Generic[ModelT]):
         while self._leaving:
             await asyncio.wait(self._leaving)
 
-    def _expire_when_due(self, loaded_model: LoadedModel[ModelT]) -> None:
+    def _expire_when_due(self, loaded_model: LoadedModel) -> None:
         if loaded_model.timer:
             loaded_model.timer.cancel()
         if loaded_model.users or not loaded_model.worker.child.is_alive:
@@ -231,7 +230,7 @@ class LoadedModels(Generic[ModelT]):
             loop = asyncio.get_running_loop()
             loaded_model.timer = loop.call_later(delay, self._expire_when_due, loaded_model)
 
-    def _forget(self, loaded_model: LoadedModel[ModelT]) -> None:
+    def _forget(self, loaded_model: LoadedModel) -> None:
         if self._loaded_models.get(loaded_model.worker.load.weights) is loaded_model:
             del self._loaded_models[loaded_model.worker.load.weights]
         if loaded_model.timer:

@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Generic
 
 from puna.config import Settings
 from puna.errors import BadRequestError, BusyError, NotFoundError, PunaError, WorkerDiedError
@@ -17,7 +16,7 @@ from puna.messages.sizes import readable
 from puna.messages.worker import Load, Weights
 from puna.metrics import count_exit, count_load
 from puna.pool.estimate import LayerPlan, PlacementOptions, after_failure
-from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest, ModelT
+from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest
 from puna.pool.memory import Memory
 from puna.pool.placement import NoRoomError, PlacementResult, Placer
 from puna.pool.processes import Process, Processes, StalledError
@@ -39,15 +38,15 @@ _NOT_OF_THE_GPU = (BadRequestError, BusyError, NoRoomError, StalledError)
 
 
 @dataclass(slots=True)
-class _Streak(Generic[ModelT]):
-    load_request: LoadRequest[ModelT]
+class _Streak:
+    load_request: LoadRequest
     count: int = 0
     cause: str = ""  # of the last
     last_at: float = 0
     pause: int = 0
 
 
-class CrashBackoff(Generic[ModelT]):
+class CrashBackoff:
     """Crashes count against a model as it is defined now, and against the options of its load.
 
     So a mended model starts afresh, and a ruinous adapter or num_gpu shuts nobody else out.
@@ -55,9 +54,9 @@ class CrashBackoff(Generic[ModelT]):
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._streaks: list[_Streak[ModelT]] = []
+        self._streaks: list[_Streak] = []
 
-    def note(self, load_request: LoadRequest[ModelT], cause: str) -> None:
+    def note(self, load_request: LoadRequest, cause: str) -> None:
         now = self._clock()
         self._streaks = [each for each in self._streaks if now - each.last_at < _REMEMBERED_SECONDS]
         if not (streak := self._streak_of(load_request)):
@@ -76,7 +75,7 @@ class CrashBackoff(Generic[ModelT]):
             if each.load_request.weights.without_rope_overrides != own
         ]
 
-    def raise_if_backing_off(self, load_request: LoadRequest[ModelT]) -> None:
+    def raise_if_backing_off(self, load_request: LoadRequest) -> None:
         streak = self._streak_of(load_request)
         if streak and (left := math.ceil(streak.last_at + streak.pause - self._clock())) > 0:
             raise BusyError(
@@ -85,7 +84,7 @@ class CrashBackoff(Generic[ModelT]):
                 retry_after=left,
             )
 
-    def _streak_of(self, load_request: LoadRequest[ModelT]) -> _Streak[ModelT] | None:
+    def _streak_of(self, load_request: LoadRequest) -> _Streak | None:
         return next(
             (each for each in self._streaks if each.load_request.loads_as(load_request)), None
         )
@@ -99,18 +98,18 @@ class _Attempt:
     place: PlacementResult | None = None
 
 
-class Loader(Generic[ModelT]):
+class Loader:
     def __init__(
         self,
         settings: Settings,
-        models: LoadedModels[ModelT],
-        vocabularies: LoadedModels[ModelT],
+        models: LoadedModels,
+        vocabularies: LoadedModels,
         processes: Processes,
     ) -> None:
         self._models = models
         self._vocabularies = vocabularies
         self._processes = processes
-        self.crashes: CrashBackoff[ModelT] = CrashBackoff()
+        self.crashes: CrashBackoff = CrashBackoff()
         self._limit = settings.max_loaded_models
         self._keep_alive = settings.keep_alive
         self._memory = Memory(models, int(settings.gpu_overhead))
@@ -118,7 +117,7 @@ class Loader(Generic[ModelT]):
         self._turn, self._vocabulary_turn = asyncio.Lock(), asyncio.Lock()  # which are fair
         self._overran: dict[Weights, LayerPlan] = {}  # of workers whose GPU ran out in a reply
 
-    async def load(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+    async def load(self, load_request: LoadRequest) -> Lease:
         self.crashes.raise_if_backing_off(load_request)
         try:
             return await (self._load_in_turn if load_request.engine else self._load_vocabulary)(
@@ -133,7 +132,7 @@ class Loader(Generic[ModelT]):
                 self._count_crash(load_request, str(error))
             raise type(error)(f"{load_request.name} could not be loaded: {error}") from None
 
-    async def load_model(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+    async def load_model(self, load_request: LoadRequest) -> Lease:
         """Find it a place and start its worker, which is the step that a cluster does otherwise."""
         attempt = _Attempt(load_request.placement)
         if plan := self._overran.pop(load_request.weights, None):
@@ -141,15 +140,13 @@ class Loader(Generic[ModelT]):
             attempt = _Attempt(after_failure(load_request.placement, plan, 1), [fault])
         return await self._load_with_retries(load_request, attempt)
 
-    def _new_resident(
-        self, worker: WorkerClient, load_request: LoadRequest[ModelT]
-    ) -> LoadedModel[ModelT]:
+    def _new_resident(self, worker: WorkerClient, load_request: LoadRequest) -> LoadedModel:
         keep_alive = (
             self._keep_alive if load_request.keep_alive is None else load_request.keep_alive
         )
         return LoadedModel(worker, load_request.model, keep_alive)
 
-    async def _load_vocabulary(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+    async def _load_vocabulary(self, load_request: LoadRequest) -> Lease:
         models = self._vocabularies
         async with self._vocabulary_turn:
             while len(models.loaded_models) >= _MOST_VOCABULARIES:
@@ -170,7 +167,7 @@ class Loader(Generic[ModelT]):
             )
             return models.hold(loaded_model)
 
-    async def _load_in_turn(self, load_request: LoadRequest[ModelT]) -> Lease[ModelT]:
+    async def _load_in_turn(self, load_request: LoadRequest) -> Lease:
         async with self._turn:
             started = time.monotonic()
             for other in self._models.rope_variants_of(load_request.weights):
@@ -180,9 +177,7 @@ class Loader(Generic[ModelT]):
             _report(lease.loaded_model, time.monotonic() - started)
             return lease
 
-    async def _load_with_retries(
-        self, load_request: LoadRequest[ModelT], attempt: _Attempt
-    ) -> Lease[ModelT]:
+    async def _load_with_retries(self, load_request: LoadRequest, attempt: _Attempt) -> Lease:
         while True:
             try:
                 return await self._try(load_request, attempt)
@@ -201,7 +196,7 @@ class Loader(Generic[ModelT]):
                 plan = attempt.place.plan if attempt.place else LayerPlan()
                 attempt = _Attempt(after_failure(attempt.placement, plan, len(faults)), faults)
 
-    async def _try(self, load_request: LoadRequest[ModelT], attempt: _Attempt) -> Lease[ModelT]:
+    async def _try(self, load_request: LoadRequest, attempt: _Attempt) -> Lease:
         await self._models.settle()  # a worker that is leaving may be saving this model's prompts
         process = await self._processes.take(use_gpus=attempt.placement.most_layers != 0)
         gpus, fault = process.devices.gpus, process.devices.fault
@@ -236,9 +231,7 @@ class Loader(Generic[ModelT]):
             )
         return lease
 
-    async def _start(
-        self, load_request: LoadRequest[ModelT], plan: LayerPlan, process: Process
-    ) -> Lease[ModelT]:
+    async def _start(self, load_request: LoadRequest, plan: LayerPlan, process: Process) -> Lease:
         assert load_request.engine
         log.info("loading %s, with %d threads", load_request.name, load_request.engine.threads)
         load = Load(
@@ -262,7 +255,7 @@ class Loader(Generic[ModelT]):
         return lease
 
     def _after_exit(
-        self, load_request: LoadRequest[ModelT], loaded_model: LoadedModel[ModelT], plan: LayerPlan
+        self, load_request: LoadRequest, loaded_model: LoadedModel, plan: LayerPlan
     ) -> None:
         worker = loaded_model.worker
         if worker.has_finished_a_request:
@@ -274,13 +267,13 @@ class Loader(Generic[ModelT]):
             self._overran[worker.load.weights] = plan
         self._memory.share_out_snapshots()
 
-    def _count_crash(self, load_request: LoadRequest[ModelT], cause: str) -> None:
+    def _count_crash(self, load_request: LoadRequest, cause: str) -> None:
         if not self._processes.is_closed:
             count_exit(load_request.name, was_planned=False)
             self.crashes.note(load_request, cause)
 
 
-def _report(loaded_model: LoadedModel[ModelT], seconds: float) -> None:
+def _report(loaded_model: LoadedModel, seconds: float) -> None:
     worker, footprint = loaded_model.worker, loaded_model.worker.footprint
     parts = [f"{readable(share.size)} on {share.name}" for share in footprint.gpus]
     if in_ram := footprint.total_bytes - footprint.gpu_bytes:

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Generic
 
 from puna.config import Settings
 from puna.messages.generate import KvDemand
 from puna.messages.sizes import Gpu, readable
 from puna.messages.worker import CacheSetup
 from puna.pool.estimate import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
-from puna.pool.loaded_models import LoadedModels, ModelT
+from puna.pool.loaded_models import LoadedModels
 from puna.pool.worker_client import WorkerClient
 from puna.util import machine
 
@@ -24,8 +23,8 @@ def cache_setup(settings: Settings) -> CacheSetup:
     return CacheSetup(settings.home, ram_bytes, int(settings.cache_disk), settings.cache_expiry)
 
 
-class Memory(Generic[ModelT]):
-    def __init__(self, models: LoadedModels[ModelT], gpu_overhead: int) -> None:
+class Memory:
+    def __init__(self, models: LoadedModels, gpu_overhead: int) -> None:
         self._models = models
         self._gpu_overhead = gpu_overhead
         self._are_snapshots_limited = False

@@ -1,7 +1,6 @@
 """Finds a model its place: measures it, and makes room for it."""
 
 from dataclasses import dataclass, replace
-from typing import Generic
 
 from puna.errors import PunaError
 from puna.gguf.header import Header
@@ -15,7 +14,7 @@ from puna.pool.estimate import (
     plan_layers,
     with_weights,
 )
-from puna.pool.loaded_models import LoadedModels, LoadRequest, ModelT
+from puna.pool.loaded_models import LoadedModels, LoadRequest
 from puna.pool.memory import Memory
 from puna.pool.processes import Process, Processes
 from puna.util import machine
@@ -35,17 +34,15 @@ class PlacementResult:
     warnings: tuple[str, ...] = ()
 
 
-class Placer(Generic[ModelT]):
-    def __init__(
-        self, models: LoadedModels[ModelT], memory: Memory[ModelT], processes: Processes
-    ) -> None:
+class Placer:
+    def __init__(self, models: LoadedModels, memory: Memory, processes: Processes) -> None:
         self._models = models
         self._memory = memory
         self._processes = processes
 
     async def place(
         self,
-        load_request: LoadRequest[ModelT],
+        load_request: LoadRequest,
         placement: PlacementOptions,
         process: Process,
         most_models: int,

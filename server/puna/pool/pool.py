@@ -4,53 +4,51 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from puna.config import Settings
 from puna.errors import BusyError, WorkerDiedError
 from puna.messages.worker import Weights
-from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest, ModelT
+from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest
 from puna.pool.loader import Loader
 from puna.pool.processes import Processes
 
 Result = TypeVar("Result")
-MakeLoader = Callable[
-    [Settings, LoadedModels[ModelT], LoadedModels[ModelT], Processes], Loader[ModelT]
-]
+MakeLoader = Callable[[Settings, LoadedModels, LoadedModels, Processes], Loader]
 
 # Starting a process takes a core from the compute threads, so it waits for a lull this long.
 _LULL_SECONDS = 2
 
 
 @dataclass(slots=True)
-class _PendingLoad(Generic[ModelT]):
+class _PendingLoad:
     """A load, which its requests share. Its own lease keeps the model until they all have one."""
 
-    task: asyncio.Task[Lease[ModelT]]
+    task: asyncio.Task[Lease]
     waiters: int = 0
 
 
-class Pool(Generic[ModelT]):
-    def __init__(self, settings: Settings, make_loader: MakeLoader[ModelT] = Loader) -> None:
+class Pool:
+    def __init__(self, settings: Settings, make_loader: MakeLoader = Loader) -> None:
         """Needs a running event loop."""
         self._most_requests = settings.slots * settings.most_replicas + settings.max_queue
-        self._models: LoadedModels[ModelT] = LoadedModels()
-        self._vocabularies: LoadedModels[ModelT] = LoadedModels()
+        self._models: LoadedModels = LoadedModels()
+        self._vocabularies: LoadedModels = LoadedModels()
         self._processes = Processes(settings)
         self._loader = make_loader(settings, self._models, self._vocabularies, self._processes)
-        self._pending_loads: dict[tuple[Weights, bool], _PendingLoad[ModelT]] = {}
+        self._pending_loads: dict[tuple[Weights, bool], _PendingLoad] = {}
         self._requests: dict[Weights, int] = {}  # admitted, whether or not they have a worker yet
         self._lull: asyncio.TimerHandle | None = None
 
     @property
-    def loaded_models(self) -> list[LoadedModel[ModelT]]:
+    def loaded_models(self) -> list[LoadedModel]:
         return self._models.loaded_models
 
     async def lease(
         self,
-        load_request: LoadRequest[ModelT],
-        prepare: Callable[[Lease[ModelT]], Awaitable[Result]],
-    ) -> tuple[Lease[ModelT], Result]:
+        load_request: LoadRequest,
+        prepare: Callable[[Lease], Awaitable[Result]],
+    ) -> tuple[Lease, Result]:
         """Get a loaded worker and `prepare` with it. The caller releases the lease.
 
         A worker may have died a moment ago without the pool knowing yet. Nothing has been sent to
@@ -91,7 +89,7 @@ class Pool(Generic[ModelT]):
         await self._processes.ended(saving_seconds)
         await self._models.settle()
 
-    async def _admit(self, load_request: LoadRequest[ModelT]) -> tuple[Lease[ModelT], bool]:
+    async def _admit(self, load_request: LoadRequest) -> tuple[Lease, bool]:
         """Also says whether the worker was loaded already."""
         asked_at, counted = time.monotonic(), 1 if load_request.engine else 0
         if self._requests.get(load_request.weights, 0) + counted > self._most_requests:
@@ -100,7 +98,7 @@ class Pool(Generic[ModelT]):
                 "waiting; try again, or raise OLLAMA_MAX_QUEUE"
             )
 
-        def hold(loaded_model: LoadedModel[ModelT]) -> Lease[ModelT]:
+        def hold(loaded_model: LoadedModel) -> Lease:
             is_model = bool(loaded_model.worker.load.engine)
             # Counting tokens borrows a loaded model's worker, but does not keep it loaded.
             is_own = is_model == bool(load_request.engine)
@@ -123,7 +121,7 @@ class Pool(Generic[ModelT]):
             self._count(load_request.weights, -counted)
             raise
 
-    async def _loaded(self, load_request: LoadRequest[ModelT]) -> LoadedModel[ModelT] | None:
+    async def _loaded(self, load_request: LoadRequest) -> LoadedModel | None:
         """The worker that can take this request without a load, if there is one."""
         while (
             loaded_model := self._models.get(load_request.weights)
@@ -144,9 +142,9 @@ class Pool(Generic[ModelT]):
 
     async def _await_load(
         self,
-        load_request: LoadRequest[ModelT],
-        hold: Callable[[LoadedModel[ModelT]], Lease[ModelT]],
-    ) -> Lease[ModelT]:
+        load_request: LoadRequest,
+        hold: Callable[[LoadedModel], Lease],
+    ) -> Lease:
         key = load_request.weights, bool(load_request.engine)
         if not (pending := self._pending_loads.get(key)):
             pending = self._pending_loads[key] = _PendingLoad(
@@ -166,7 +164,7 @@ class Pool(Generic[ModelT]):
                 del self._pending_loads[key]
                 pending.task.cancel()
 
-    def _end_load(self, key: tuple[Weights, bool], pending: _PendingLoad[ModelT]) -> None:
+    def _end_load(self, key: tuple[Weights, bool], pending: _PendingLoad) -> None:
         if self._pending_loads.get(key) is pending:
             del self._pending_loads[key]
         if not (pending.waiters or pending.task.cancelled() or pending.task.exception()):

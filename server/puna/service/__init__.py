@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from puna.catalog.catalog import Catalog
-from puna.catalog.model import Model
 from puna.config import Settings
 from puna.pool.pool import Pool
 from puna.service.evaluate.evaluator import Evaluator
@@ -27,7 +26,7 @@ class Service:
     store: Store
     catalog: Catalog
     templating: Templating
-    pool: Pool[Model]
+    pool: Pool
     nodes: Nodes
     generator: PinningGenerator
     creator: Creator

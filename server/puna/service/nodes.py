@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from puna.catalog.model import Model
 from puna.config import Settings
 from puna.errors import PunaError
 from puna.pool.pool import Pool
@@ -34,7 +33,7 @@ class _ThisMachine:
         """It makes none."""
 
 
-def open_pool(settings: Settings) -> tuple[Pool[Model], Nodes]:
+def open_pool(settings: Settings) -> tuple[Pool, Nodes]:
     """Needs a running event loop."""
     if not settings.ray_address:
         return Pool(settings), _ThisMachine(settings.home)

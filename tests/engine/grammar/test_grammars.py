@@ -111,13 +111,13 @@ def test_forced_tokens_take_no_step_and_change_no_pick(new_engine, architecture)
     scored = slow.run(PROMPT, 200, request={"grammar": grammar})
     assert forced.text == scored.text
     assert quick.steps == 3
-    assert slow.steps == len(scored.logprobs) == forced.finish.eval_count > 40
+    assert slow.steps == len(scored.logprobs) == forced.finish.counts.generated > 40
     assert max(scored.scores) < -0.01, "log-probabilities are the model's, not the grammar's"
 
 
 def test_the_limit_on_tokens_holds_inside_a_forced_run(new_engine):
     outcome = new_engine().run(PROMPT, 5, request=bound(schema_grammar(record(long_key=FLAG))))
-    assert (outcome.finish.reason, outcome.finish.eval_count) == ("length", 5)
+    assert (outcome.finish.reason, outcome.finish.counts.generated) == ("length", 5)
 
 
 @pytest.mark.parametrize(

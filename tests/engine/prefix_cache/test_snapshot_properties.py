@@ -137,5 +137,5 @@ def test_the_books_balance_and_no_reply_changes(new_engine, assert_as_alone, scr
         world.bench.close()
     for _, tokens, outcome in world.asked:
         assert outcome.error is None
-        if outcome.finish and outcome.finish.cached_count:
+        if outcome.finish and outcome.finish.counts.cached:
             assert_as_alone(outcome, tokens, setup["architecture"])

@@ -25,7 +25,7 @@ def chat(*turns):
 
 
 def source(outcome):
-    return outcome.finish.cached_count, outcome.finish.cached_from
+    return outcome.finish.counts.cached, outcome.finish.counts.cached_from
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_nothing_of_the_old_continuation_leaks_into_a_partial_match(
     once(DOCUMENT, flash_attention=flash_attention)
     for tokens in ([*DOCUMENT[:shared], POISON + 1, 9], DOCUMENT[: shared + 1]):
         outcome = once(tokens, flash_attention=flash_attention)
-        assert outcome.finish.cached_count >= shared // 32 * 32
+        assert outcome.finish.counts.cached >= shared // 32 * 32
         assert_as_alone(outcome, tokens)
 
 
@@ -94,7 +94,7 @@ def test_a_chat_resumes_at_its_reply_its_last_message_and_its_system_prompt(
 def test_where_prompts_part_gets_a_checkpoint(once, assert_as_alone, architecture):
     prompts = [[*DOCUMENT, POISON + question, *prompt(question, 40)] for question in (1, 2, 3)]
     outcomes = [once(tokens, architecture) for tokens in prompts]
-    assert [outcome.finish.cached_count for outcome in outcomes] == [0, 0, 672]
+    assert [outcome.finish.counts.cached for outcome in outcomes] == [0, 0, 672]
     assert_as_alone(outcomes[2], prompts[2], architecture)
 
 
@@ -106,7 +106,7 @@ def test_prompts_that_arrive_together_read_their_prefix_once(
     prompts = [[*DOCUMENT, POISON + question, 9] for question in range(1, 6)]
     outcomes = [engine.submit(tokens) for tokens in prompts]
     engine.drain()
-    assert [outcome.finish.cached_count for outcome in outcomes] == [0, 672, 672, 672, 672]
+    assert [outcome.finish.counts.cached for outcome in outcomes] == [0, 672, 672, 672, 672]
     for outcome, tokens in zip(outcomes, prompts, strict=True):
         assert_as_alone(outcome, tokens, architecture)
 
@@ -139,7 +139,7 @@ def test_a_growing_chat_replaces_its_older_snapshots(once, size, tmp_path, archi
     turns = [prompt(0, 260)]
     for turn in range(1, 9):
         turns += [prompt(turn, 40), prompt(-turn - 100, 30)]  # not the reply that it got
-        assert once(chat(*turns), architecture).finish.cached_count >= (turn > 1) * 72 * turn
+        assert once(chat(*turns), architecture).finish.counts.cached >= (turn > 1) * 72 * turn
     grown = size()
     shutil.rmtree(tmp_path / "cache")
     once(chat(*turns), architecture)
@@ -153,7 +153,7 @@ def test_chats_that_share_a_system_prompt_store_it_once_and_keep_their_own(once,
     for tokens in chats:
         once(tokens)
     assert size() < 1.5 * alone
-    assert [once(tokens).finish.cached_count + 1 for tokens in chats] == list(map(len, chats))
+    assert [once(tokens).finish.counts.cached + 1 for tokens in chats] == list(map(len, chats))
 
 
 DAMAGE = {
@@ -177,7 +177,7 @@ def test_a_damaged_file_is_a_miss_and_is_removed(
         for path, data in spoiled.items():
             path.write_bytes(data)
         outcome = once(DOCUMENT, architecture)
-        assert outcome.finish.cached_count == 0, name
+        assert outcome.finish.counts.cached == 0, name
         assert "removing the damaged snapshot" in capfd.readouterr().err
         assert not {path.read_bytes() for path in files()} & set(spoiled.values()), name
     assert_as_alone(outcome, DOCUMENT, architecture)
@@ -196,12 +196,12 @@ def test_the_blocks_before_a_damaged_one_are_still_used(once, assert_as_alone, f
 def test_a_snapshot_of_other_weights_is_not_believed_even_in_the_right_folder(once, files):
     once(DOCUMENT, identity="first")
     foreign = files()
-    assert once(DOCUMENT, identity="second").finish.cached_count == 0
+    assert once(DOCUMENT, identity="second").finish.counts.cached == 0
     own = [path for path in files() if path not in foreign]
     for stranger, path in zip(foreign, own, strict=True):
         shutil.copy(stranger, path)
         shutil.copy(stranger, path.parent)
-    assert once(DOCUMENT, identity="second").finish.cached_count == 0
+    assert once(DOCUMENT, identity="second").finish.counts.cached == 0
     assert files() == sorted(foreign + own)
 
 
@@ -214,14 +214,14 @@ def test_a_snapshot_made_with_other_rope_settings_is_a_miss(once, monkeypatch, n
     defaults = llama_cpp.llama_cpp.llama_context_default_params()
     setattr(defaults, name, value)
     monkeypatch.setattr(llama_cpp.llama_cpp, "llama_context_default_params", lambda: defaults)
-    assert once(DOCUMENT).finish.cached_count == 0
+    assert once(DOCUMENT).finish.counts.cached == 0
 
 
 def test_a_snapshot_of_another_version_or_attention_is_a_miss(once, monkeypatch):
     once(DOCUMENT)
-    assert once(DOCUMENT, flash_attention=False).finish.cached_count == 0
+    assert once(DOCUMENT, flash_attention=False).finish.counts.cached == 0
     monkeypatch.setattr(llama_cpp, "__version__", "0.0.1")
-    assert once(DOCUMENT).finish.cached_count == 0
+    assert once(DOCUMENT).finish.counts.cached == 0
 
 
 @every_architecture
@@ -230,7 +230,7 @@ def test_read_only_stores_nothing_and_off_uses_nothing(new_engine, files, archit
     longer = [*DOCUMENT, *prompt(2, 300)]
 
     def cached(tokens, cache_use):
-        count = engine.run(tokens, request={"cache_use": cache_use}).finish.cached_count
+        count = engine.run(tokens, request={"cache_use": cache_use}).finish.counts.cached
         engine.engine.cache.flush()
         return count
 
@@ -257,14 +257,14 @@ def test_the_disk_limit_evicts_the_least_recently_used_of_any_model(once, size, 
     for identity in ("newer", "newest"):
         once(DOCUMENT, identity=identity, disk=limit)
         assert size() <= limit
-    assert once(DOCUMENT, identity="newer", disk=limit).finish.cached_count == 699
-    assert once(DOCUMENT, identity="old", disk=limit).finish.cached_count == 0
+    assert once(DOCUMENT, identity="newer", disk=limit).finish.counts.cached == 699
+    assert once(DOCUMENT, identity="old", disk=limit).finish.counts.cached == 0
 
 
 def test_of_a_prompt_larger_than_the_limit_the_start_is_kept(once, size):
     once(DOCUMENT, disk=200_000)
     assert 0 < size() <= 200_000
-    assert once(DOCUMENT, disk=200_000).finish.cached_count == BLOCK_TOKENS
+    assert once(DOCUMENT, disk=200_000).finish.counts.cached == BLOCK_TOKENS
 
 
 @every_architecture
@@ -407,7 +407,7 @@ def test_a_disk_that_starts_to_fail_does_not_end_the_worker(new_engine, monkeypa
     engine.engine.cache.flush()
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", fail)
-        assert engine.run([*DOCUMENT, *prompt(2, 300)]).finish.cached_count >= 700
+        assert engine.run([*DOCUMENT, *prompt(2, 300)]).finish.counts.cached >= 700
         engine.engine.cache.flush()
     assert not any(node.is_on_disk for node in engine.snapshots.tree.nodes.values())
 

@@ -89,11 +89,10 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
         self._blocks.append(block | {"input": call.arguments})
 
     def _finish(self, done: Done) -> Iterator[JsonObject]:
-        assert done.usage
         yield from self._close()
-        counts = done.usage
-        usage = _usage(counts.prompt_eval_count, counts.prompt_eval_cached_count, counts.eval_count)
-        reason = self._reason(done, counts.eval_count)
+        counts = done.counts
+        usage = _usage(counts.prompt, counts.cached, counts.generated)
+        reason = self._reason(done, counts.generated)
         sequence = done.stop_string if reason == "stop_sequence" else None
         ending = {"stop_reason": reason, "stop_sequence": sequence}
         self._message |= ending | {"usage": usage}

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
@@ -137,7 +137,17 @@ def _final_fields(done: Done, request: GenerateRequest) -> JsonObject:
         fields["done_reason"] = done.reason
     has_context = not (request.conversation.is_chat or request.raw)
     fields |= without_empty({"context": has_context and done.tokens, "warnings": done.warnings})
-    return fields | (asdict(done.usage) if done.usage else {})
+    if not (durations := done.durations):
+        return fields
+    return fields | {
+        "total_duration": durations.total_ns,
+        "load_duration": durations.load_ns,
+        "prompt_eval_count": done.counts.prompt,
+        "prompt_eval_cached_count": done.counts.cached,
+        "prompt_eval_duration": durations.prefill_ns,
+        "eval_count": done.counts.generated,
+        "eval_duration": durations.decode_ns,
+    }
 
 
 def _logprob(entry: Logprob) -> JsonObject:

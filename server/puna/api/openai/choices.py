@@ -145,13 +145,11 @@ class ChoicesEncoder(StreamEncoder[NumberedEvent]):
 
     def _usage(self) -> JsonObject:
         """A prompt counts once, and as cached only so far as none of its choices had to read it."""
-        usages = [
-            choice.done.usage for choice in self._choices if choice.done and choice.done.usage
-        ]
-        groups = [usages[start : start + self._n] for start in range(0, len(usages), self._n)]
-        prompt = sum(group[0].prompt_eval_count for group in groups)
-        cached = sum(min(each.prompt_eval_cached_count for each in group) for group in groups)
-        completion = sum(usage.eval_count for usage in usages)
+        counts = [choice.done.counts for choice in self._choices if choice.done]
+        groups = [counts[start : start + self._n] for start in range(0, len(counts), self._n)]
+        prompt = sum(group[0].prompt for group in groups)
+        cached = sum(min(each.cached for each in group) for group in groups)
+        completion = sum(each.generated for each in counts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -164,9 +164,7 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
         yield _event(status, response=self.whole())
 
     def _usage(self, done: Done) -> JsonObject:
-        assert done.usage
-        read, written = done.usage.prompt_eval_count, done.usage.eval_count
-        cached = done.usage.prompt_eval_cached_count
+        read, cached, written = done.counts.prompt, done.counts.cached, done.counts.generated
         return {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

@@ -15,7 +15,6 @@ from puna.api.http.guards import lacks_key
 from puna.api.http.json_encode import JsonObject
 from puna.api.http.request_body import new_router, service_of
 from puna.api.http.responses import json_response
-from puna.catalog.model import Model
 from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
 from puna.messages.generate import SlotState
@@ -79,7 +78,7 @@ async def health(request: Request) -> Response:
     return json_response({"status": "ok", **totals, **named})
 
 
-def _health_of(loaded_model: LoadedModel[Model], slots: int) -> JsonObject:
+def _health_of(loaded_model: LoadedModel, slots: int) -> JsonObject:
     worker = loaded_model.worker
     each = [asdict(occupancy) for occupancy in occupancies(worker, slots)]
     replicas = [
@@ -104,7 +103,7 @@ async def slots(request: Request) -> Response:
     return json_response([slot for model_slots in per_model for slot in model_slots])
 
 
-async def _slots_of(loaded_model: LoadedModel[Model]) -> list[JsonObject]:
+async def _slots_of(loaded_model: LoadedModel) -> list[JsonObject]:
     name = loaded_model.model.name
     try:
         async with asyncio.timeout(_SLOTS_TIMEOUT_SECONDS):

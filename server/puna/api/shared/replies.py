@@ -53,8 +53,7 @@ async def without_reply(events: AsyncGenerator[ReplyEvent]) -> AsyncGenerator[Re
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Done):
-                usage = event.usage and replace(event.usage, eval_count=0)
-                yield replace(event, reason="length", usage=usage)
+                yield replace(event, reason="length", counts=replace(event.counts, generated=0))
             elif not isinstance(event, Delta):
                 yield event
 

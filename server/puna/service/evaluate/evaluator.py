@@ -41,7 +41,7 @@ _FIRST_BATCH_SECONDS = 0.5  # a guess
 # they wait for each other, so two workers cannot share cores by niceness. Scoring stops instead, in
 # the middle of a batch where llama.cpp can.
 class LowPriority:
-    def __init__(self, pool: Pool[Model]) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._turn = asyncio.Lock()  # which is fair, so several runs alternate
         self._tasks: set[object] = set()
@@ -91,7 +91,7 @@ class EvaluatedModel:
     """A model to be measured."""
 
     options: Options
-    load_request: LoadRequest[Model]
+    load_request: LoadRequest
     warnings: list[str]
 
     @property
@@ -108,7 +108,7 @@ class ContextLimits(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool) -> None:
         self.folder = settings.home / "perplexity"
         self._is_on_a_cluster = bool(settings.ray_address)
         self._catalog = catalog
@@ -145,7 +145,7 @@ class Evaluator:
             yield folder
 
     async def load(self, subject: EvaluatedModel) -> ContextLimits:
-        async def measure_room(lease: Lease[Model]) -> ContextLimits:
+        async def measure_room(lease: Lease) -> ContextLimits:
             usable, _ = self._load_planner.context_length(
                 subject.model, subject.options, lease.loaded_model
             )
@@ -182,10 +182,8 @@ class Evaluator:
                     lease.worker.child.tell(EndScoring(key))
                     lease.release()
 
-    async def _start(
-        self, subject: EvaluatedModel, assignment: ScoringTask
-    ) -> tuple[Lease[Model], int]:
-        async def start(lease: Lease[Model]) -> int:
+    async def _start(self, subject: EvaluatedModel, assignment: ScoringTask) -> tuple[Lease, int]:
+        async def start(lease: Lease) -> int:
             key, loaded_model = next(self._keys), lease.loaded_model
             loaded_model.num_ctx = loaded_model.num_ctx or assignment.length
             subject.warn(*loaded_model.warnings_for(subject.load_request))

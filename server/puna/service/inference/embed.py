@@ -56,7 +56,7 @@ class EmbedResult(Generic[Value]):
 
 
 class Embedder:
-    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool[Model]) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool) -> None:
         self._catalog = catalog
         self._pool = pool
         self._load_planner = LoadPlanner(settings)
@@ -79,7 +79,7 @@ class Embedder:
         load_request = self._load_request(model, options, setup, request.keep_alive)
         await self._catalog.prepare(model)
 
-        async def with_worker(lease: Lease[Model]) -> EmbedResult[Value]:
+        async def with_worker(lease: Lease) -> EmbedResult[Value]:
             waited = time.perf_counter_ns() - started
             limit, warnings = self._load_planner.context_length(model, options, lease.loaded_model)
             lease.loaded_model.num_ctx = limit
@@ -102,7 +102,7 @@ class Embedder:
 
     def _load_request(
         self, model: Model, options: Options, setup: EmbeddingSetup, keep_alive: float | None
-    ) -> LoadRequest[Model]:
+    ) -> LoadRequest:
         load_request = self._load_planner.load_request(model, options, keep_alive)
         assert load_request.engine
         cells = min(_FIRST_CELLS, model.header.context_length or _FIRST_CELLS)
@@ -155,7 +155,7 @@ def _work(request: EmbedRequest, model: Model, options: Options, limit: int) -> 
 
 
 async def _collect(
-    lease: Lease[Model], work: Embed, convert: Callable[[bytes], Value]
+    lease: Lease, work: Embed, convert: Callable[[bytes], Value]
 ) -> tuple[list[Value], Embedded]:
     if not work.inputs:
         return [], Embedded(0, [])

@@ -23,7 +23,7 @@ from puna.service.inference.load_request import LoadPlanner
 from puna.service.inference.multimodal import check_prompt_images
 from puna.service.inference.output_plan import OutputPlan, plan_output
 from puna.service.inference.prompt import Prompt, PromptBuilder, resolve_chat_input
-from puna.service.inference.request import Done, GenerateRequest, Started, Usage
+from puna.service.inference.request import Done, Durations, GenerateRequest, Started
 from puna.service.inference.templating import Templating
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _WORTH_LOGGING = 64  # tokens in a prompt
 class Prepared:
     """A request up to the point of submitting it. Whoever has one releases its lease."""
 
-    lease: Lease[Model]
+    lease: Lease
     model: Model
     options: Options
     num_ctx: int
@@ -49,7 +49,7 @@ class Prepared:
 
 class Generator:
     def __init__(
-        self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool[Model]
+        self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool
     ) -> None:
         self._catalog = catalog
         self._templating = templating
@@ -95,7 +95,7 @@ class Generator:
         )
         await self._catalog.prepare(model)
 
-        async def with_worker(lease: Lease[Model]) -> Prepared:
+        async def with_worker(lease: Lease) -> Prepared:
             num_ctx, warnings = self._load_planner.context_length(
                 model, options, lease.loaded_model
             )
@@ -207,22 +207,24 @@ def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> D
     for warning in warnings:
         if warning not in logged_once:
             log.warning("%s: %s", model.name, warning)
-    if length >= _WORTH_LOGGING or finish.cached_from != "a slot":
-        source = finish.cached_from if finish.cached_count else "the cache"
-        log.info("%s: %d of %d tokens from %s", model.name, finish.cached_count, length, source)
+    if length >= _WORTH_LOGGING or finish.counts.cached_from != "a slot":
+        source = finish.counts.cached_from if finish.counts.cached else "the cache"
+        log.info("%s: %d of %d tokens from %s", model.name, finish.counts.cached, length, source)
     last = shifter.prompt if shifter else prompt
     is_bos_added = last.tokens[0] == prepared.lease.worker.loaded.added_bos
+    total_ns = time.perf_counter_ns() - started
     return Done(
         "stop" if finish.reason == "stop" else "length",
         warnings,
-        _usage(finish, prompt, prepared.load_duration, started),
+        finish.counts,
+        Durations(total_ns, prepared.load_duration, finish.prefill_ns, finish.decode_ns),
         (text_tokens(last.tokens) if last.images else last.tokens)[is_bos_added:] + finish.tokens,
         stop_string=finish.stop_string,
         prompt_logprobs=finish.prompt_logprobs,
     )
 
 
-async def _text(request: GenerateRequest, prompt: Prompt, lease: Lease[Model]) -> str:
+async def _text(request: GenerateRequest, prompt: Prompt, lease: Lease) -> str:
     if prompt.is_cut:
         return await lease.worker.detokenize(prompt.tokens)
     before = await lease.worker.detokenize(request.context) if request.context else ""
@@ -231,23 +233,11 @@ async def _text(request: GenerateRequest, prompt: Prompt, lease: Lease[Model]) -
 
 def _ending_warnings(finish: Finish, options: Options, num_ctx: int) -> list[str]:
     """Why a reply was cut short, unless it was by a limit that the client set."""
-    cut = f"The reply was cut after {finish.eval_count} tokens"
+    cut = f"The reply was cut after {finish.counts.generated} tokens"
     if finish.reason == "memory":
         return [f"{cut}, because there is no memory for a larger KV cache."]
-    if finish.reason == "stop" or finish.eval_count == options.num_predict:
+    if finish.reason == "stop" or finish.counts.generated == options.num_predict:
         return []
-    if finish.eval_count == options.reply_limit:
+    if finish.counts.generated == options.reply_limit:
         return [f"{cut}, the limit where num_predict is not set."]
     return [f"{cut}, because the context (num_ctx {num_ctx}) is full."]
-
-
-def _usage(finish: Finish, prompt: Prompt, load_duration: int, started: int) -> Usage:
-    return Usage(
-        total_duration=time.perf_counter_ns() - started,
-        load_duration=load_duration,
-        prompt_eval_count=len(prompt.tokens),
-        prompt_eval_cached_count=finish.cached_count,
-        prompt_eval_duration=finish.prompt_eval_ns,
-        eval_count=finish.eval_count,
-        eval_duration=finish.eval_ns,
-    )

@@ -37,9 +37,7 @@ class LoadPlanner:
         self._threads = machine.usable_cores()
         self._cache = cache_setup(settings)
 
-    def load_request(
-        self, model: Model, options: Options, keep_alive: float | None
-    ) -> LoadRequest[Model]:
+    def load_request(self, model: Model, options: Options, keep_alive: float | None) -> LoadRequest:
         settings, model = self._settings, with_rope_options(model, options)
         asked, longest = self._asked_length(options), longest_context(model.header, options)
         cells = min(filter(None, (INITIAL_CELLS, longest, asked)))
@@ -64,7 +62,7 @@ class LoadPlanner:
         )
 
     def context_length(
-        self, model: Model, options: Options, loaded_model: LoadedModel[Model]
+        self, model: Model, options: Options, loaded_model: LoadedModel
     ) -> tuple[int, list[str]]:
         asked, longest = self._asked_length(options), longest_context(model.header, options)
         warnings = ineffective_rope_options(model.header, options)
@@ -86,7 +84,7 @@ def ceiling_of(model: Model, longest: int) -> str:
     return f"the {longest} tokens that this model has with its RoPE options"
 
 
-async def named_or_only_model(name: str, catalog: Catalog, pool: Pool[Model]) -> Model:
+async def named_or_only_model(name: str, catalog: Catalog, pool: Pool) -> Model:
     if name:
         return await catalog.get(name)
     loaded_models = pool.loaded_models
@@ -96,7 +94,7 @@ async def named_or_only_model(name: str, catalog: Catalog, pool: Pool[Model]) ->
 
 
 async def with_vocabulary(
-    model: Model, pool: Pool[Model], work: Callable[[WorkerClient], Awaitable[Result]]
+    model: Model, pool: Pool, work: Callable[[WorkerClient], Awaitable[Result]]
 ) -> Result:
     load_request = LoadRequest(model.name, model, model.weights, engine=None)
     lease, result = await pool.lease(load_request, lambda lease: work(lease.worker))

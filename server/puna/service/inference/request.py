@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from puna.messages.conversation import Conversation
-from puna.messages.generate import Grammar, Logprob
+from puna.messages.generate import Grammar, Logprob, TokenCounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,21 +45,19 @@ class Started:
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
-    total_duration: int
-    load_duration: int
-    prompt_eval_count: int
-    prompt_eval_cached_count: int
-    prompt_eval_duration: int
-    eval_count: int
-    eval_duration: int
+class Durations:
+    total_ns: int
+    load_ns: int
+    prefill_ns: int
+    decode_ns: int
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
     reason: Literal["stop", "length", "load", "unload", "render"]
     warnings: list[str] = field(default_factory=list)
-    usage: Usage | None = None
+    counts: TokenCounts = field(default_factory=TokenCounts)
+    durations: Durations | None = None  # It is None if nothing was generated.
     tokens: list[int] = field(default_factory=list)  # the prompt and the reply
     rendered: str = ""
     stop_string: str = ""

@@ -135,7 +135,7 @@ class OldPins:
     store: Store
     catalog: Catalog
     templating: Templating
-    pool: Pool[Model]
+    pool: Pool
     nodes: Nodes
     pins: Pins
     waiting: list[OldPin] = field(default_factory=list)  # for a model that can read their tokens

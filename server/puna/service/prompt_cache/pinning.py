@@ -49,7 +49,7 @@ class PinningGenerator(Generator):
         settings: Settings,
         catalog: Catalog,
         templating: Templating,
-        pool: Pool[Model],
+        pool: Pool,
         pins: Pins,
     ) -> None:
         super().__init__(settings, catalog, templating, pool)
@@ -144,7 +144,7 @@ class PinningGenerator(Generator):
                 await self._restore(pin, model, worker)
 
     async def _restore_aside(self, pin: Pin, task: _Task) -> None:
-        async def work(lease: Lease[Model]) -> None:
+        async def work(lease: Lease) -> None:
             await self._restore(pin, model, lease.worker)
 
         try:

@@ -39,7 +39,7 @@ class Retention:
         settings: Settings,
         store: Store,
         catalog: Catalog,
-        pool: Pool[Model],
+        pool: Pool,
         nodes: Nodes,
         generator: PinningGenerator,
         pins: Pins,
