@@ -1,7 +1,6 @@
 """Every setting, read from the environment, and the API key, which may be in a file."""
 
 import ipaddress
-import json
 import logging
 import os
 import re
@@ -27,6 +26,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from puna.errors import PunaError
 from puna.util.durations import parse_duration
+from puna.util.text import decode_text
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,7 @@ def _read_key_file(file: Path, source: str) -> str:
             data = stream.read(_LARGEST_KEY_FILE)
     except OSError as error:
         raise PunaError(f"{source} cannot be read: {error.strerror}") from None
-    # It tells UTF-8 from UTF-16 and UTF-32, marked or not, in any text that starts with ASCII.
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = decode_text(data, source)
     return text.strip().strip("\"'").strip()  # cmd.exe's echo keeps the quotes
 
 

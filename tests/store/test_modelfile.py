@@ -71,10 +71,10 @@ SAVED_AS = {
     "lower case": CLEAN.replace("FROM", "from").replace("PARAMETER", "Parameter"),
     "tabs": CLEAN.replace("PARAMETER ", "\tPARAMETER\t\t"),
     "no-break spaces": CLEAN.replace(" ", "\xa0").encode(),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16-le", "utf-16-be", "cp1252")},
     **{
-        f"{name} with a BOM": ("\ufeff" + CLEAN).encode(name)
-        for name in ("utf-16-le", "utf-16-be", "utf-32-le")
+        f"{name}{' with a BOM' if mark else ''}": (mark + CLEAN).encode(name)
+        for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+        for mark in ("", "\ufeff")
     },
 }
 
@@ -141,7 +141,6 @@ def test_a_file_that_names_no_model_is_refused(data, expected):
         (b"PARAMETER tfs_z 1", "retired"),
         (b"PARAMETER mirostat 2", "works in a request's options"),
         (b"DRAFT ./small.gguf", "ignored"),
-        (b"SYSTEM caf\xe9", "Windows-1252"),
         ("SYSTEM \u201cHi\u201d".encode(), "curly quotes"),
     ],
 )
@@ -151,6 +150,11 @@ def test_what_is_dropped_or_guessed_is_a_warning(line, expected):
     assert warning.startswith("line 2: ")
     assert expected in warning
     assert not modelfile.parameters
+
+
+def test_a_file_in_a_legacy_encoding_is_refused_with_its_line():
+    with pytest.raises(BadRequestError, match="line 2: the text is not valid UTF-8; save"):
+        parse("FROM base\nSYSTEM caf\xe9".encode("cp1252"))
 
 
 def test_a_large_integer_is_read_as_ollama_shows_it():

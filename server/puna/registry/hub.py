@@ -18,6 +18,7 @@ from puna.registry.download import RemoteFile
 from puna.registry.retries import RefusalError, UnreachableError, host_of, quoted
 from puna.store.manifests import PROJECTOR, UNREADABLE, WEIGHTS, Layer
 from puna.store.names import DEFAULT_TAG, ModelName
+from puna.util.text import decode_text
 
 _HOSTS = ("hf.co", "huggingface.co")
 _HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
@@ -48,8 +49,7 @@ def hub_token(settings: Settings) -> str:
     token = settings.hub_token
     path = settings.hub_token_path or settings.hub_home / "token"
     if not token and path.is_file():
-        data = path.read_bytes()
-        token = data.decode(json.detect_encoding(data), errors="replace").strip()
+        token = decode_text(path.read_bytes(), str(path)).strip()
     if token and not TOKEN.fullmatch(token):
         raise PunaError(f"HF_TOKEN, or else {path}, holds characters that no token has")
     return token

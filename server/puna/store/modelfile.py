@@ -1,6 +1,5 @@
 """Reads a Modelfile's text. Every fault names its line, and nothing here opens a file."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 
 from puna.errors import BadRequestError
 from puna.messages.conversation import Message
+from puna.util.text import decode_text
+from puna.util.text import with_plain_newlines as with_plain_newlines
 
 ROLES = ("system", "user", "assistant")
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
@@ -18,14 +19,6 @@ BLANKS = (
     " \t\v\f\x85\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2008\u2009\u200a"
     "\u200b\u2028\u2029\u205f\u2060\u3000\ufeff" + NO_BREAK_SPACES
 )
-
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-}
 
 RETIRED = frozenset(
     {
@@ -89,40 +82,6 @@ class Modelfile:
     lines: dict[str, list[int]] = field(default_factory=dict, compare=False)
 
 
-def with_plain_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def decode(data: bytes) -> tuple[str, list[str]]:
-    """Return the text, and a warning if its encoding was a guess."""
-    if data.startswith(b"GGUF"):
-        raise BadRequestError(
-            "line 1: this is a GGUF file, not a Modelfile; write one that says FROM and its path"
-        )
-    encoding = _encoding(data)
-    try:
-        return data.decode(encoding), []
-    except UnicodeDecodeError as error:
-        line = with_plain_newlines(data[: error.start].decode(encoding)).count("\n") + 1
-    fault = f"line {line}: the text is not valid {encoding}"
-    # A file that is UTF-8 in other places is damaged, not in another encoding.
-    if encoding == "UTF-8" and data.decode(encoding, "ignore").isascii():
-        text = data.decode("cp1252", "replace")
-        if "\ufffd" not in text:
-            return text, [f"{fault}, so it was read as Windows-1252; save the file as UTF-8"]
-    raise BadRequestError(f"{fault}; save the file as UTF-8")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # A Modelfile opens with an ASCII character, of which UTF-16 makes one byte zero.
-    if data[:1] == b"\0":
-        return "UTF-16-BE"
-    return "UTF-16-LE" if data[1:2] == b"\0" else "UTF-8"
-
-
 def _integer(text: str) -> int:
     if _INTEGER.fullmatch(text) and -(2**63) <= int(text) < 2**63:
         return int(text)
@@ -172,8 +131,12 @@ class _Instruction(NamedTuple):
 
 def parse_modelfile(data: bytes | str, parameter_types: Mapping[str, type]) -> Modelfile:
     """`parameter_types` maps names to int, float, bool, str, list (it may repeat) or dict."""
-    text, warnings = (data, []) if isinstance(data, str) else decode(data)
-    modelfile = Modelfile(warnings=warnings)
+    if isinstance(data, bytes) and data.startswith(b"GGUF"):
+        raise _fault(
+            1, "this is a GGUF file, not a Modelfile; write one that says FROM and its path"
+        )
+    text = data if isinstance(data, str) else decode_text(data)
+    modelfile = Modelfile()
     for instruction in _instructions(text, parameter_types):
         line, keyword, subject, value = instruction
         if keyword == "PARAMETER":

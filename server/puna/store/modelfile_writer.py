@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from puna.store.modelfile import BLANKS, ROLES, Modelfile, with_plain_newlines
+from puna.store.modelfile import BLANKS, ROLES, Modelfile
+from puna.util.text import with_plain_newlines
 
 _NAME_COLUMN = 30
 _NAME = re.compile(r"\w+", re.ASCII)
