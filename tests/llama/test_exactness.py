@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, quantize
 from puna.llama.context import Context
 from puna.llama.devices import describe_backends, kernels_version
 from puna.llama.log import start_backend
-from puna.llama.model import Model
+from puna.llama.model import LlamaModel
 from tests.llama.graphs import needs_our_kernels
 from tests.support.random_gguf import prompt, write_random_model
 from tests.support.scripted_gguf import finish_gguf
@@ -50,7 +50,7 @@ def model_of(tmp_path_factory):
     def load(architecture, kind):
         folder = tmp_path_factory.mktemp("model")
         floats = write_random_model(folder / "floats.gguf", architecture)
-        return Model(convert(floats, folder / "model.gguf", GGMLQuantizationType[kind]))
+        return LlamaModel(convert(floats, folder / "model.gguf", GGMLQuantizationType[kind]))
 
     return load
 
@@ -60,7 +60,7 @@ def context(request, model_of, architecture):
     made = Context(
         model_of(architecture, request.param), cells=768, slots=3, batch_size=512, threads=2
     )
-    made.use_threads(1)
+    made.use_threads([1])
     yield made
     made.close()
 
@@ -104,7 +104,7 @@ def test_no_chunking_company_or_count_of_threads_changes_a_bit(context):
             others = OTHER[company : company + dice.choice([0, 1, min(len(run.tokens), 70)])]
             runs = [Run(1, company, others), run] if others else [run]
             start, company = start + len(run.tokens), company + len(others)
-            context.use_threads(dice.choice([1, 1, 1, 2]))
+            context.use_threads([dice.choice([1, 1, 1, 2])])
             assert logits_after(context, *runs)[-1] == expected[start - 1]
         context.wipe()
 
