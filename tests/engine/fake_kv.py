@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from puna.engine.batching import Batcher
 from puna.engine.job import Job, Span
-from puna.engine.kv_slots import Rewind, Share, SlotContents, common_prefix
+from puna.engine.kv_slots import Rewind, Share, Spill, common_prefix
 from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
 from puna.engine.speculative import Draft, StepCosts
 
@@ -55,8 +55,9 @@ class FakeKv:
         return len({cell for cells in self.sequences for cell in cells})
 
     def apply(self, edit):
-        if isinstance(edit, SlotContents):
-            assert not edit.job.is_private
+        if isinstance(edit, Spill):
+            edit = edit.contents
+            assert not edit.job.is_ephemeral
             assert list(self.sequences[edit.slot][-1].history) == edit.job.tokens[: edit.length]
             self.spilled.append(edit.job)
             return
@@ -155,8 +156,8 @@ class Rig:
             assert plan.demand.essential <= plan.demand.wanted
             cells = max(self.kv.capacity, min(plan.demand.wanted, self.ceiling))
             self.scheduler.capacity = self.kv.capacity = cells
-        if plan.starved:
-            self.outcomes[plan.starved] = "starved"
+        if plan.unschedulable:
+            self.outcomes[plan.unschedulable] = "starved"
         for batch in plan.batches:
             self._run(batch)
             self._sync()
@@ -180,7 +181,7 @@ class Rig:
         if not waiting or len(running) == len(self.kv.sequences) or self.preempted & set(waiting):
             return
         first = waiting[0]
-        if not any(job.alone for job in (first, *running)):
+        if not any(job.is_isolated for job in (first, *running)):
             shared = [common_prefix(first.tokens, job.tokens) for job in running]
             assert max(shared, default=0) >= WORTH_WAITING_FOR, "admission has stopped"
 

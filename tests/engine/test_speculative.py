@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.speculative import LONGEST_DRAFT, NgramProposer, StepCosts, best_draft_length
+from puna.engine.speculative import MAX_DRAFT, NgramProposer, StepCosts, best_draft_length
 from tests.support.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}
 
 
 def length_for(*drafters, token_cost=0.3):
-    drafts = [drafter.propose(LONGEST_DRAFT) for drafter in drafters]
-    return best_draft_length(drafts, token_cost, LONGEST_DRAFT)
+    drafts = [drafter.propose(MAX_DRAFT) for drafter in drafters]
+    return best_draft_length(drafts, token_cost, MAX_DRAFT)
 
 
 def copying(length):
@@ -43,7 +43,7 @@ def test_drafts_lengthen_while_they_are_right():
         drafter.observe(token)
         lengths.append(length_for(drafter))
     assert lengths == sorted(lengths)
-    assert (lengths[0], lengths[-1]) == (0, LONGEST_DRAFT)
+    assert (lengths[0], lengths[-1]) == (0, MAX_DRAFT)
 
 
 def test_drafts_stop_where_matches_do_not_go_on():

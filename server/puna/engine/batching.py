@@ -7,11 +7,11 @@ from puna.engine.kv_slots import SlotContents, common_prefix
 from puna.engine.speculative import StepCosts, best_draft_length
 from puna.messages.generate import Adapter
 
-# The narrowest batch that gets the CPU's fast attention kernel. Prompts are read in chunks of this
-# size while other jobs wait for their next token.
+# This is the narrowest batch that gets the CPU's fast attention kernel. Prefill runs in chunks of
+# this size while other jobs are decoding.
 SHORT_CHUNK = 64
-# Changing adapters makes llama.cpp plan its work anew, so each keeps its turn for this many tokens.
-_ADAPTER_TURN = 8
+# Changing adapters makes llama.cpp rebuild its graph, so each set runs for this many tokens.
+_ADAPTER_QUANTUM = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Run:
     slot: int
     position: int
     tokens: list[int]
-    outputs: int  # how many of the last tokens need logits
+    outputs: int  # This many of the last tokens need logits.
 
     @property
     def end(self) -> int:
@@ -30,7 +30,7 @@ class Run:
 
     @property
     def agreed_end(self) -> int:
-        """Up to where its tokens are the job's."""
+        """The position at which the run's draft departs from the job's real tokens."""
         return self.position + common_prefix(self.tokens, self.job.tokens[self.position : self.end])
 
 
@@ -40,23 +40,22 @@ class Batcher:
         self._most_outputs = most_outputs
         self._costs = costs
         self._shortest_first = False
-        self._turns: list[tuple[Adapter, ...]] = []  # the first has this step
+        self._turns: list[tuple[Adapter, ...]] = []  # The first set of adapters runs in this step.
         self._turn_left = 0
 
     def batches(self, ready: list[SlotContents], spare_cells: int) -> list[list[Run]]:
-        """Next tokens first, then prompt chunks. A batch of mixed widths is many times slower."""
+        """Decode comes first, then prefill. Widths never mix, as that is many times slower."""
         is_anyone_waiting = any(each.job.generated and _is_decoding(each) for each in ready)
-        ready = self._in_turn(
-            [slot_contents for slot_contents in ready if not _awaits_image(slot_contents)]
-        )
-        decoding = [slot_contents for slot_contents in ready if _is_decoding(slot_contents)]
-        prefilling = [slot_contents for slot_contents in ready if not _is_decoding(slot_contents)]
+        ready = self._in_turn([contents for contents in ready if not _awaits_image(contents)])
+        decoding = [contents for contents in ready if _is_decoding(contents)]
+        prefilling = [contents for contents in ready if not _is_decoding(contents)]
         batches = [self._decode_runs(decoding, spare_cells)] if decoding else []
         if prefilling:
             budget = min(SHORT_CHUNK, self._batch_size) if is_anyone_waiting else self._batch_size
             by_width: dict[int, list[Run]] = {}
             for run in self._prefill_runs(prefilling, budget):
-                # The one may have all that a batch can give, and the other has no tokens in it.
+                # A scored run may need all of a batch's outputs, and an image's run is made of
+                # embeddings and not tokens. So each gets a batch of its own.
                 if run.outputs > 1 or run.job.span_at(run.position):
                     batches.append([run])
                 else:
@@ -66,23 +65,23 @@ class Batcher:
         return batches
 
     def _in_turn(self, ready: list[SlotContents]) -> list[SlotContents]:
-        """Those with the adapters whose turn it is, as llama.cpp applies one set to all."""
-        present = dict.fromkeys(slot_contents.job.adapters for slot_contents in ready)
+        """The jobs whose adapters run in this step. llama.cpp applies one set to a whole batch."""
+        present = dict.fromkeys(contents.job.adapters for contents in ready)
         turns = [each for each in dict.fromkeys([*self._turns, *present]) if each in present]
         if turns[:1] != self._turns[:1]:
-            self._turn_left = _ADAPTER_TURN
+            self._turn_left = _ADAPTER_QUANTUM
         elif self._turn_left <= 0:
-            turns, self._turn_left = turns[1:] + turns[:1], _ADAPTER_TURN
+            turns, self._turn_left = turns[1:] + turns[:1], _ADAPTER_QUANTUM
         self._turns = turns
-        return [slot_contents for slot_contents in ready if slot_contents.job.adapters == turns[0]]
+        return [contents for contents in ready if contents.job.adapters == turns[0]]
 
     def _decode_runs(self, decoding: list[SlotContents], spare_cells: int) -> list[Run]:
-        """Each job's latest token, then those that its grammar forced, then guesses."""
+        """Each run is a job's latest token, then any that its grammar forced, then its draft."""
         count = len(decoding)
         drafts = [job.draft.after(job.tokens[length + 1 :]) for _, job, length, _ in decoding]
         certain = min(map(_pending, decoding)) - 1
-        most = certain + min(spare_cells // count, self._most_outputs // count - 1)
-        extra = max(certain, best_draft_length(drafts, self._costs.token_cost, most))
+        limit = certain + min(spare_cells // count, self._most_outputs // count - 1)
+        extra = max(certain, best_draft_length(drafts, self._costs.token_cost, limit))
         extra = min(extra, self._batch_size // count - 1)
         runs = []
         for (slot, job, length, _), draft in zip(decoding, drafts, strict=True):
@@ -91,8 +90,8 @@ class Batcher:
         return runs
 
     def _prefill_runs(self, prefilling: list[SlotContents], budget: int) -> list[Run]:
-        # Steps alternate between the oldest prompt and the shortest, so that a question does not
-        # wait for a book to be read, and a stream of questions cannot starve the book.
+        # Steps alternate between the oldest prompt and the shortest, so that a short prompt does
+        # not wait for a long one, and a stream of short ones cannot starve the long one.
         self._shortest_first = not self._shortest_first
         if self._shortest_first:
             prefilling = sorted(prefilling, key=_pending)
@@ -102,11 +101,11 @@ class Batcher:
             is_scored = job.scores_prompt and start < job.prompt_length
             width = min(reach, job.chunk_limit, budget, self._most_outputs if is_scored else reach)
             if width < reach and runs:
-                continue  # a sliver would cost a call of its own and finish nothing
+                continue  # A partial chunk would cost a call of its own and finish nothing.
             if (span := job.span_at(start)) and not span.is_causal:
                 width = reach
             elif 0 < reach - width < SHORT_CHUNK <= reach - SHORT_CHUNK and not is_scored:
-                width = reach - SHORT_CHUNK  # so that the last chunk is a fast one too
+                width = reach - SHORT_CHUNK  # The last chunk is then wide enough to be fast too.
             end = start + width
             outputs = width if is_scored else int(end == len(job.tokens))
             runs.append(Run(job, slot, start, job.tokens[start:end], outputs))
@@ -114,16 +113,16 @@ class Batcher:
         return runs
 
 
-def _is_decoding(slot_contents: SlotContents) -> bool:
-    """A job with more to compute than a short chunk is catching up, or has a long text forced."""
-    if slot_contents.job.span_at(slot_contents.length):
+def _is_decoding(contents: SlotContents) -> bool:
+    """A reply with more than a short chunk pending, after a preemption, is treated as prefill."""
+    if contents.job.span_at(contents.length):
         return False
-    is_past_prompt = slot_contents.length >= slot_contents.job.prompt_length
-    return _pending(slot_contents) <= (SHORT_CHUNK if is_past_prompt else 1)
+    is_past_prompt = contents.length >= contents.job.prompt_length
+    return _pending(contents) <= (SHORT_CHUNK if is_past_prompt else 1)
 
 
-def _awaits_image(slot_contents: SlotContents) -> bool:
-    span = slot_contents.job.span_at(slot_contents.length)
+def _awaits_image(contents: SlotContents) -> bool:
+    span = contents.job.span_at(contents.length)
     return bool(span and not span.is_encoded)
 
 
@@ -134,5 +133,5 @@ def _next_stop(job: Job, start: int) -> int:
     return min((stop for stop in stops if stop > start), default=len(job.tokens))
 
 
-def _pending(slot_contents: SlotContents) -> int:
-    return len(slot_contents.job.tokens) - slot_contents.length
+def _pending(contents: SlotContents) -> int:
+    return len(contents.job.tokens) - contents.length

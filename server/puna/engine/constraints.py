@@ -1,4 +1,4 @@
-"""What a reply may say next, and what it must: by its grammar and its thinking budget."""
+"""Masks and forces a reply's tokens, according to its grammar and its thinking budget."""
 
 import codecs
 from collections import deque
@@ -13,19 +13,21 @@ from puna.messages.generate import ThinkingBudget
 
 
 class ThinkingMeter:
+    """Counts a reply's thinking tokens against its budget."""
+
     def __init__(self, budget: ThinkingBudget) -> None:
         self._opener, self._closer = budget.opener.strip(), budget.closer.strip()
         self._reopener = budget.reopener.strip()
         self._left = budget.tokens
         self._is_open = not self._opener
-        self._is_over = False  # the answer has begun
+        self._is_over = False  # It is true once the answer has begun.
         self._has_closed = False
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._tail = ""
 
     @property
     def is_spent(self) -> bool:
-        """Whether to close the thinking now. It may finish a character, or its own closer."""
+        """Whether to close the thinking now. The model may first finish a character or a closer."""
         if not self._is_open or self._left > 0:
             return False
         closer = self._closer
@@ -93,7 +95,7 @@ class Constraints:
         if self._matcher:
             self._matcher.mask(logits, self._end_tokens)
         elif self._meter and self._meter.forbids_reopening:
-            # If a less likely token opens it after all, it is closed again at once.
+            # If a less likely token reopens the thinking after all, it is closed again at once.
             likeliest = int(logits.argmax())
             if self._meter.would_open(self._vocabulary.piece(likeliest)):
                 logits[likeliest] = -np.inf

@@ -1,4 +1,4 @@
-"""Turns a reply's tokens into text that is safe to show: whole characters, no part of a stop."""
+"""Turns tokens into text that is safe to stream: whole characters, and no part of a stop string."""
 
 import codecs
 from collections import deque
@@ -8,15 +8,15 @@ from puna.messages.generate import Delta, Logprob
 
 class Detokenizer:
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stop_string = ""  # that the text has come to
-        self.tokens: list[int] = []  # of the text that has been taken
+        self.stop_string = ""  # It is set once the text reaches one.
+        self.tokens: list[int] = []  # These are the tokens of the text that has been taken.
         self._stops = [stop for stop in stops if stop]
         self._openers = {stop[0] for stop in self._stops}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._ready: list[str] = []
-        self._held = ""  # may be the start of a stop string
-        self._released = 0  # characters, ever
-        # Tokens not yet taken, each with the offset at which its text starts.
+        self._held = ""  # This text may turn out to be the start of a stop string.
+        self._released = 0  # This counts all characters released so far.
+        # Each token not yet taken is kept with the offset at which its text starts.
         self._marks: deque[tuple[int, int, Logprob | None]] = deque()
 
     def feed(self, token: int, piece: bytes, logprob: Logprob | None = None) -> None:
@@ -32,7 +32,7 @@ class Detokenizer:
         self._release(self._held)
         self._held = ""
         if not self.stop_string:
-            self._released += 1  # so that the tokens of that half are still accounted for
+            self._released += 1  # The tokens of that half character are then still taken.
 
     def take(self) -> Delta | None:
         """The text released since the last call."""

@@ -1,6 +1,4 @@
-"""The tokens that an embedding model or a reranker reads, and how the inputs of all requests share
-batches.
-"""
+"""Tokenises the inputs of embedding models and rerankers, and packs them into shared batches."""
 
 import re
 from array import array
@@ -14,25 +12,26 @@ from puna.errors import BadRequestError
 from puna.llama.vocabulary import Vocabulary
 from puna.util.marker_search import MarkerSearch
 
-LONG_SEQUENCE = 0  # for the one input that is being read in chunks
+LONG_SEQUENCE = 0  # This sequence id is for the one input that is computed in chunks.
 
-_CHARACTERS_PER_TOKEN = 8  # a first guess, on the high side
-_UNSETTLED_TOKENS = 128  # at the end of a part of a text, which the rest could still change
+_CHARACTERS_PER_TOKEN = 8  # This first guess is on the high side.
+# The rest of a text could still change this many tokens at the end of a part of it.
+_UNSETTLED_TOKENS = 128
 _PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 _QUERY, _DOCUMENT = "{query}", "{document}"
 
 
 @dataclass(frozen=True, slots=True)
 class EmbedInput:
-    index: int  # in its request
+    index: int  # This is its place in its request.
     tokens: Sequence[int]
-    second_text: int = 0  # where the document of a pair starts, or 0
+    second_text: int = 0  # The document of a pair starts at this token.
     is_cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class InputChunk:
-    """An input's part in one batch, which is all of it unless it is read in chunks."""
+    """An input's part in one batch, which is all of it unless it is computed in chunks."""
 
     job: int
     input: EmbedInput
@@ -55,14 +54,14 @@ class InputChunk:
 
 @dataclass(slots=True)
 class Packer:
-    """Jobs give one input each in turn, so none waits for more than that from any other."""
+    """Packs batches round-robin, one input from each job, so that no job starves another."""
 
-    batch_tokens: int  # an input that has more goes alone
+    batch_tokens: int  # A longer input gets a batch of its own.
     sequences: int
-    chunk_tokens: int | None  # an input that has more is read in chunks, if the model allows it
+    chunk_tokens: int | None  # A longer input is split, if the model allows that.
     long_job: int | None = None
     _long_position: int = 0
-    _turns: dict[int, deque[EmbedInput]] = field(default_factory=dict)  # the first is next
+    _turns: dict[int, deque[EmbedInput]] = field(default_factory=dict)  # The first job is next.
     _groups: dict[int, Hashable] = field(default_factory=dict)
 
     def add(self, job: int, inputs: Sequence[EmbedInput], group: Hashable = None) -> None:
@@ -100,7 +99,7 @@ class Packer:
         return batch
 
     def _next_job(self, passed_over: Collection[int] = ()) -> int | None:
-        """One whose input is long keeps its place while another long one has the cache."""
+        """A job with a long input is skipped while another long input occupies the KV cache."""
         for job, inputs in self._turns.items():
             may_go = self.long_job in (None, job) or not self._is_long(inputs[0])
             if may_go and job not in passed_over:
@@ -161,11 +160,11 @@ class PairInputs:
     def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         self._vocabulary = vocabulary
         self._plain = partial(vocabulary.tokenize, add_special=False, parse_special=False)
-        # Plain text and control tokens, by turns.
+        # Its items alternate between plain text and control tokens.
         self._template = (
             MarkerSearch(vocabulary.special.control).split(template) if template else []
         )
-        self._frame: list[str | list[int]]  # placeholders, and the tokens around them
+        self._frame: list[str | list[int]]  # It holds the placeholders, and the tokens around them.
         if template:
             own = partial(vocabulary.tokenize, add_special=False, parse_special=True)
             parts = _PLACEHOLDER.split(template)
@@ -193,7 +192,7 @@ class PairInputs:
             yield EmbedInput(index, array("i", chain(*parts)), sum(map(len, parts[:3])), is_cut)
 
     def _filled(self, texts: dict[str, str]) -> list[int]:
-        """Tokenised as one text, since tokens may span the edges of a placeholder."""
+        """The filled template is tokenised whole, as a token may span the edge of a placeholder."""
         tokens: list[int] = []
         for index, part in enumerate(self._template):
             if index % 2:
@@ -214,7 +213,7 @@ def _room(limit: int, fixed: int) -> int:
 def _first_tokens(
     vocabulary: Vocabulary, text: str, count: int, *, parse_special: bool
 ) -> list[int]:
-    """All of a text's tokens, or more than `count`. What will be cut is mostly never read."""
+    """Returns all of a text's tokens, or more than `count`, without tokenising a long tail."""
     enough = count + _UNSETTLED_TOKENS
     length = enough * _CHARACTERS_PER_TOKEN
     while True:
@@ -227,7 +226,7 @@ def _first_tokens(
 def _cut_longest(
     first: Sequence[int], second: Sequence[int], room: int
 ) -> tuple[Sequence[int], Sequence[int]]:
-    """As transformers cuts a pair: the shorter text keeps up to half of the room."""
+    """Truncate a pair as transformers does: the shorter text keeps up to half of the room."""
     if len(first) > len(second):
         second = second[: room // 2]
         return first[: room - len(second)], second

@@ -1,8 +1,7 @@
-"""The step loop: plan, compute, record, report."""
+"""The step loop: it asks the scheduler for a plan, runs it on llama.cpp, and emits the events."""
 
 import time
-from collections.abc import Callable
-from collections.abc import Sequence as GenericSequence
+from collections.abc import Callable, Collection
 
 from puna.engine.batching import Batcher, Run
 from puna.engine.job import Job
@@ -19,7 +18,7 @@ from puna.messages.generate import Adapter, ContextFull, KvDemand, Shift, TokenC
 
 
 class Engine:
-    """Drives one context. Every method is for one thread, as llama.cpp's compute pool is."""
+    """Drives one llama.cpp context. Call it from one thread only, which owns the compute pool."""
 
     def __init__(
         self,
@@ -30,16 +29,14 @@ class Engine:
         emit: Callable[[Events], None],
         grant: Callable[[KvDemand], int],
     ) -> None:
-        """`emit` gets a batch's events by request; `grant` answers with the cells to hold."""
+        """`emit` receives each batch's events. `grant` returns how many KV cells are allowed."""
         self._context = context
         self._emit = emit
         self._grant = grant
         self._sequences: dict[int, Sequence] = {}
-        self._paused: dict[
-            int, Sequence
-        ] = {}  # These have filled the context, and await a `Shift`.
+        self._paused: dict[int, Sequence] = {}  # These have filled the context, and await a shift.
         self._costs = StepCosts()
-        self._may_have_stale_nan = False  # left by a job that ended without finite logits
+        self._may_have_stale_nan = False  # A job that ended without finite logits may leave one.
         self.scheduler = Scheduler(
             slots=context.slots,
             capacity=context.capacity,
@@ -54,7 +51,7 @@ class Engine:
         self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
         self._encoder = TileEncoder(self.scheduler)
 
-    def submit(self, sequence: Sequence, placed_tiles: GenericSequence[PlacedTile] = ()) -> None:
+    def submit(self, sequence: Sequence, placed_tiles: Collection[PlacedTile] = ()) -> None:
         if adapters := sequence.job.adapters:
             try:
                 self._context.model.adapters.load(adapters, in_use=self._adapters_in_use())
@@ -65,7 +62,7 @@ class Engine:
         self._encoder.add(sequence.job, placed_tiles)
         self.scheduler.add(sequence.job)
 
-    def shift(self, shift: Shift, placed_tiles: GenericSequence[PlacedTile] = ()) -> None:
+    def shift(self, shift: Shift, placed_tiles: Collection[PlacedTile] = ()) -> None:
         """Does nothing if the reply was cancelled meanwhile, or is another replica's."""
         for request_id, sequence in list(self._paused.items()):
             if (limit := sequence.request.context_limit) and limit.key == shift.key:
@@ -88,7 +85,7 @@ class Engine:
         return counts
 
     def clear_cache(self) -> None:
-        """Forget every prompt. The files are for the caller to remove."""
+        """Forget every prompt. The caller removes the files."""
         for sequence in (self._sequences | self._paused).values():
             sequence.job.cache_use = "off"  # It goes on, but leaves nothing behind.
         self.scheduler.clear_idle()
@@ -97,7 +94,7 @@ class Engine:
         self._encoder.forget_all()
 
     def step(self) -> None:
-        """Leaves the KV cache as the books say."""
+        """Admit, schedule and compute once. The KV cache then matches the scheduler's slots."""
         self.cache.expire_slots()
         admitted = self.scheduler.admit(self._context.kv.oldest_position)
         self._sync()
@@ -109,16 +106,17 @@ class Engine:
             self._context.grow(self._grant(plan.demand))
             self.scheduler.capacity = self._context.capacity
             return
-        if plan.starved:
-            self._emit(self._starve(plan.starved))
+        if plan.unschedulable:
+            self._emit(self._end_unschedulable(plan.unschedulable))
         running = [self._sequences[job.id].request for job in self.scheduler.running]
         self._context.use_threads([request.threads for request in running])
         for batch in plan.batches:
-            is_sound = self._run(batch)
-            # Before the next batch, or a wrong guess could move a sliding window on for good.
+            has_succeeded = self._run(batch)
+            # A rejected draft must go before the next batch, or it could move a sliding window on
+            # for good.
             self._sync()
-            if not is_sound:
-                break  # the cache has changed under the rest of the plan
+            if not has_succeeded:
+                break  # The rest of the plan no longer matches the cache.
         self.cache.restore(may_wait=not plan.batches)
         self._sync()
         self._encoder.work(may_wait=not plan.batches)
@@ -129,11 +127,8 @@ class Engine:
         return sequence
 
     def _on_admit(self, job: Job) -> None:
-        placed_tiles = self._encoder.placed_tiles(job).items()
-        grids = [
-            Grid(span.start, span.end, placed_tile.tile.positions)
-            for span, placed_tile in placed_tiles
-        ]
+        tiles = self._encoder.placed_tiles(job).items()
+        grids = [Grid(span.start, span.end, placed.tile.positions) for span, placed in tiles]
         self._context.kv.lay_out(self.scheduler.running[job], grids)
         self.cache.on_admit(job)
         if job.is_restoring or job.spans:
@@ -153,13 +148,13 @@ class Engine:
             elif isinstance(edit, Trim):
                 self._context.kv.trim(edit.slot, edit.length)
             else:
-                self.cache.spill(edit)
+                self.cache.spill(edit.contents)
 
     def _run(self, batch: list[Run]) -> bool:
-        """Compute a batch and sample from it. False if it had a fault."""
+        """Compute a batch and sample from it. Returns False if it failed."""
         for run in batch:
             self._sequences[run.job.id].start()
-            if run.job.alone and run.position == 0:
+            if run.job.is_isolated and run.position == 0:
                 self._context.wipe()
         started = time.perf_counter()
         try:
@@ -180,7 +175,7 @@ class Engine:
         if events:
             self._emit(events)
         if broken:
-            self._blame(broken)
+            self._handle_nan(broken)
         return not broken
 
     def _compute(self, batch: list[Run]) -> list[int]:
@@ -209,30 +204,32 @@ class Engine:
             self.scheduler.reserved = len(self._paused)
         if ending:
             self._end(job)
-        elif not self._context.model.is_recurrent:  # which could not take a wrong guess back
+        # A recurrent model could not take a rejected draft back.
+        elif not self._context.model.is_recurrent:
             sequence.propose_draft()
 
-    def _blame(self, broken: list[Job]) -> None:
-        """End the jobs whose logits are not finite, once it is sure that the fault is theirs."""
+    def _handle_nan(self, broken: list[Job]) -> None:
+        """Fail the jobs whose logits are not finite, once the NaN is known to be their own."""
         for job in broken:
-            self.cache.distrust(job)
-        if self._context.isolates_sequences and not any(map(self._may_be_a_victim, broken)):
+            self.cache.discard_suspects(job)
+        if self._context.isolates_sequences and not any(map(self._may_be_contaminated, broken)):
             self._fail({job: not_finite(job) for job in broken})
             return
         # Dense attention multiplies every cell by its mask, so one NaN reaches all sequences,
         # even from a cell that has been freed.
-        self._fail({job: not_finite(job) for job in broken if job.alone})
+        self._fail({job: not_finite(job) for job in broken if job.is_isolated})
         self.scheduler.restart_one_by_one()
         self._sync()
         self._context.wipe()
         self._may_have_stale_nan = False
 
-    def _may_be_a_victim(self, job: Job) -> bool:
-        """Flash attention pads a wide batch with the cache's first cell, whoever wrote that.
+    def _may_be_contaminated(self, job: Job) -> bool:
+        """Whether a NaN in this job's logits may have come from another job.
 
-        A snapshot may be of a prompt that was cancelled before its NaN could show.
+        Flash attention pads a wide batch with the cache's first cell, whoever wrote that. And a
+        snapshot may be of a prompt that was cancelled before its NaN showed.
         """
-        if job.generated or job.alone:
+        if job.generated or job.is_isolated:
             return False
         others = self.scheduler.running.keys() - {job}
         is_anyone_prefilling = any(not each.generated for each in others)
@@ -242,7 +239,7 @@ class Engine:
         for job in errors:
             slot = self.scheduler.running[job]
             self._end(job, keep=False)
-            self._context.kv.trim(slot, 0)  # a failed call leaves cells that the books never saw
+            self._context.kv.trim(slot, 0)  # A failed call leaves cells that were never counted.
         self._sync()
         self._emit([(job.id, error) for job, error in errors.items()])
 
@@ -253,7 +250,7 @@ class Engine:
         self.scheduler.remove(job, keep=keep)
         self._encoder.remove(job)
 
-    def _starve(self, job: Job) -> Events:
+    def _end_unschedulable(self, job: Job) -> Events:
         sequence = self._sequences.pop(job.id)
         job.ended_at = time.time()
         self._encoder.remove(job)

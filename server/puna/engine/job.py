@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it."""
+"""A request as the scheduler sees it: its tokens, and the rules for computing and reusing them."""
 
 import math
 from bisect import bisect_right
@@ -14,44 +14,42 @@ REUSE_STEP = 32
 
 @dataclass(eq=False, slots=True)
 class Span:
-    """The tokens of a prompt that are one tile of an image. It is reused whole, or not at all."""
+    """The part of a prompt that one image tile takes. It is reused whole, or not at all."""
 
     start: int
     end: int
-    is_causal: bool = True  # else it must be computed in one batch too
-    is_encoded: bool = False  # its embeddings are at hand
+    is_causal: bool = True  # A tile that is not causal must be computed in one batch.
+    is_encoded: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Job:
     id: int
-    tokens: list[int]  # the prompt, then the reply so far
+    tokens: list[int]  # These are the prompt, followed by the reply so far.
     chunk_limit: int
     cache_use: CacheUse = "all"
-    # Where each finished turn of the prompt ends: the points at which chats grow and branch.
+    # Chats grow and branch at the ends of their messages.
     turn_ends: list[int] = field(default_factory=list)
-    is_lasting: bool = False  # the prompt is there only to be saved
-    scores_prompt: bool = False  # every token of the prompt needs logits
-    adapters: tuple[Adapter, ...] = ()  # it shares cells and batches only with jobs of the same
-    owner: str | None = (
-        ""  # Only jobs of one owner reuse each other's tokens. Warmed text has none.
-    )
+    is_lasting: bool = False  # Such a prompt is computed only to be saved.
+    scores_prompt: bool = False  # Such a job needs logits for every prompt token.
+    adapters: tuple[Adapter, ...] = ()  # Only jobs with equal adapters share cells or batches.
+    owner: str | None = ""  # Only jobs of one owner share a prefix. Warmed text has none.
     spans: list[Span] = field(default_factory=list)
     public_length: int = 0  # This many of its first tokens are warmed text, which all may reuse.
-    # Where its prompt ends, and the earlier prompts that it goes on from.
+    # A match may end exactly at the end of this prompt, or of an earlier one that it extends.
     prompt_ends: set[int] = field(default_factory=set)
     prompt_length: int = field(init=False)
-    cached: int = 0  # prompt tokens that it did not have to compute
-    source: CacheSource = "a slot"  # the slowest that they came from
-    alone: bool = False  # must have the cache to itself
-    is_restoring: bool = False  # its slot is being filled from snapshots
-    # Positions at which a batch must end, so that the state there can be kept. True for those that
-    # other chats share, which outlast this one's next turn.
+    cached: int = 0  # This many prompt tokens were reused.
+    source: CacheSource = "a slot"  # This is the slowest tier that any cached token came from.
+    is_isolated: bool = False  # After a NaN, a job runs with the KV cache to itself.
+    is_restoring: bool = False  # Its slot is being filled from snapshots.
+    # A batch must end at each of these positions, so that the state there can be saved. The value
+    # is true for a checkpoint that other chats share, which this chat's next turn must not replace.
     checkpoints: dict[int, bool] = field(default_factory=dict)
     draft: Draft = field(default_factory=Draft)
-    ended_at: float = math.inf  # By the wall clock, for the expiry of what it leaves in its slot.
-    drafted: int = 0  # guesses that were computed
-    accepted: int = 0  # those that were right
+    ended_at: float = math.inf  # What it leaves in its slot expires from this time on.
+    drafted: int = 0
+    accepted: int = 0
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -64,16 +62,16 @@ class Job:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def is_private(self) -> bool:
-        """Whether nothing that it computes may be kept or shared."""
+    def is_ephemeral(self) -> bool:
+        """Whether what it computes must be neither saved nor shared."""
         return self.cache_use != "all"
 
     @property
     def may_reuse(self) -> bool:
-        return self.cache_use != "off" and not (self.alone or self.scores_prompt)
+        return self.cache_use != "off" and not (self.is_isolated or self.scores_prompt)
 
     def next_span(self, position: int) -> Span | None:
-        """The one that has the token at `position`, or else the first after it."""
+        """The span that contains `position`, or else the first one after it."""
         return next((span for span in self.spans if span.end > position), None)
 
     def span_at(self, position: int) -> Span | None:

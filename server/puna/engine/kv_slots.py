@@ -1,5 +1,6 @@
-"""Which tokens each slot of the unified KV cache holds, and from where a prompt can resume.
-llama.cpp has no call that reports its free cells.
+"""The scheduler's model of the unified KV cache, and the search for a prefix to resume from.
+
+llama.cpp has no call that reports its free cells, so they are counted here.
 """
 
 from dataclasses import dataclass
@@ -28,15 +29,26 @@ class Share:
 
 
 class SlotContents(NamedTuple):
-    """A slot has the first `length` tokens of a job. As an edit: save them, for they are to go."""
+    """A slot, and the job whose first `length` tokens it holds."""
 
     slot: int
     job: Job
     length: int
     is_idle: bool
 
+    @property
+    def may_be_saved(self) -> bool:
+        return self.length > 0 and not self.job.is_ephemeral
 
-Edit = Trim | Share | SlotContents
+
+@dataclass(frozen=True, slots=True)
+class Spill:
+    """Save a slot's sequence as a snapshot, because a later edit removes it."""
+
+    contents: SlotContents
+
+
+Edit = Trim | Share | Spill
 
 
 def common_prefix(first: TokensT, second: TokensT) -> int:
@@ -52,17 +64,17 @@ def common_prefix(first: TokensT, second: TokensT) -> int:
 
 
 class KvSlots:
-    """Which tokens each slot holds, and which cells are shared. Records the edits it assumes."""
+    """Tracks each slot's tokens and shared cells, and queues the matching edits for llama.cpp."""
 
     def __init__(self, slots: int) -> None:
         self.tokens: list[list[int]] = [[] for _ in range(slots)]
-        # Only prefixes are ever shared, so one length for each pair of slots says it all.
+        # Only prefixes are shared, so one length for each pair of slots describes the sharing.
         self._shared = [[0] * slots for _ in range(slots)]
         self._edits: list[Edit] = []
         self.used = 0
 
     def cells_of(self, slots: list[int]) -> int:
-        """The cells that these slots hold between them, a shared one counting once."""
+        """The number of cells that these slots hold, counting a shared cell once."""
         return sum(
             len(self.tokens[slot])
             - max((self._shared[slot][other] for other in slots[:index]), default=0)
@@ -95,7 +107,7 @@ class KvSlots:
         self._edits.append(Share(source, slot, length))
 
     def record(self, edit: Edit) -> None:
-        """An edit that leaves the books as they are."""
+        """Queue an edit that changes none of the counts."""
         self._edits.append(edit)
 
     def take_edits(self) -> list[Edit]:
@@ -109,17 +121,21 @@ class KvSlots:
 
 @dataclass(frozen=True, slots=True)
 class Rewind:
-    """How far a model can go back in a sequence that it has computed."""
+    """How far a model can go back in a sequence that it has computed.
 
-    window: int = 0  # with a sliding window, only while that window's cells are still there
-    recurrent: bool = False  # not at all
+    With a sliding window, it can go back only as long as that window's cells are still there. A
+    recurrent model cannot go back at all.
+    """
+
+    window: int = 0
+    recurrent: bool = False
 
     @property
     def is_free(self) -> bool:
         return not (self.window or self.recurrent)
 
     def allows(self, position: int, length: int, oldest: int) -> bool:
-        """Whether a sequence of `length` tokens, whole from `oldest`, can go on at `position`."""
+        """Whether a sequence of `length` tokens, with cells from `oldest` on, can resume there."""
         if position == length or self.is_free:
             return True
         return not self.recurrent and oldest <= max(0, position - self.window + 1)
@@ -131,20 +147,16 @@ class Resume:
     position: int
 
 
-def reusable(job: Job, slot_contents: SlotContents) -> int:
+def reusable(job: Job, contents: SlotContents) -> int:
     """The length of the prefix that a job may take from a slot."""
-    holder = slot_contents.job
+    holder = contents.job
     matched = common_prefix(job.tokens, holder.tokens)
     position = min(matched, holder.public_length)
     if holder.owner == job.owner:
-        ends = (
-            [*holder.prompt_ends, slot_contents.length]
-            if slot_contents.is_idle
-            else holder.prompt_ends
-        )
+        ends = [*holder.prompt_ends, contents.length] if contents.is_idle else holder.prompt_ends
         position = max(position, job.round_down(matched), *(end for end in ends if end <= matched))
     # Logits are not cached, so even a full match must compute its last token.
-    return job.boundary(min(position, slot_contents.length, len(job.tokens) - 1))
+    return job.boundary(min(position, contents.length, len(job.tokens) - 1))
 
 
 def resume_points(

@@ -1,7 +1,7 @@
-"""Decides what each step computes. Plain data in and out: no I/O, no clock, no llama.cpp.
+"""Decides what each step computes. It is pure: it uses no I/O, no clock and no llama.cpp.
 
-There are no phases. A job is a list of tokens, and its slot holds those already computed. Reading
-a prompt, generating, and catching up after being put aside are all "tokens not yet computed".
+The scheduler has no prefill or decode phase. A job is a list of tokens, and its slot holds those
+that have been computed. Prefill, decode and catching up after a preemption all compute the rest.
 """
 
 from collections import deque
@@ -17,6 +17,7 @@ from puna.engine.kv_slots import (
     Resume,
     Rewind,
     SlotContents,
+    Spill,
     Trim,
     resume_points,
     reusable,
@@ -29,12 +30,12 @@ WORTH_WAITING_FOR = 16
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """Apply `edits`, then do whichever of the rest is there."""
+    """The engine applies `edits` to the KV cache first, and then acts on the other fields."""
 
     edits: list[Edit]
-    batches: list[list[Run]] = field(default_factory=list)  # each of runs of one width
-    demand: KvDemand | None = None  # grow the cache if that is possible, and set `capacity`
-    starved: Job | None = None  # does not fit even alone, and has been removed
+    batches: list[list[Run]] = field(default_factory=list)  # All runs of a batch have one width.
+    demand: KvDemand | None = None  # The engine grows the cache if it can, and sets `capacity`.
+    unschedulable: Job | None = None  # This job does not fit even alone, and has been removed.
 
 
 class Scheduler:
@@ -45,16 +46,16 @@ class Scheduler:
         self.capacity = capacity
         self.kv_slots = KvSlots(slots)
         self.waiting: deque[Job] = deque()
-        self.running: dict[Job, int] = {}  # each job's slot, oldest job first
-        self._idle = list(range(slots))  # least recently used first
-        self._latest: list[Job | None] = [None] * slots  # each slot holds a prefix of its job
+        self.running: dict[Job, int] = {}  # This maps each job to its slot, oldest job first.
+        self._idle = list(range(slots))  # The least recently used comes first.
+        self._latest: list[Job | None] = [None] * slots  # Each slot holds a prefix of its job.
         self._batcher = batcher
         self._rewind = rewind
-        self._asked_for: tuple[int, int] | None = None  # by the previous plan
+        self._asked_for: tuple[int, int] | None = None  # The previous plan made this demand.
         self._can_spill = can_spill
-        # These would only be put aside again, so they and all behind them wait for a job to end.
+        # These jobs would only be preempted again, so admission stops until a running job ends.
         self._crowded_out: set[Job] = set()
-        self.reserved = 0  # This many idle slots are kept for replies that will go on in a moment.
+        self.reserved = 0  # This many idle slots are kept for replies that await a context shift.
 
     @property
     def has_work(self) -> bool:
@@ -79,9 +80,9 @@ class Scheduler:
             self.kv_slots.trim(slot, 0)
 
     def restart_one_by_one(self) -> None:
-        """Forget the whole cache, and let the running jobs go on without company."""
+        """Empty the cache, and rerun the running jobs one at a time, to find a NaN's source."""
         for job in reversed(list(self.running)):
-            job.alone = True
+            job.is_isolated = True
             self._preempt(job)
         self._crowded_out.clear()
         self.clear_idle()
@@ -96,21 +97,21 @@ class Scheduler:
                 self.kv_slots.trim(slot, 0)
 
     def admit(self, oldest_position: Callable[[int], int]) -> list[Job]:
-        """Give slots to waiting jobs. `oldest_position` is the first that a slot still has."""
+        """Assign slots to waiting jobs. `oldest_position` returns a slot's first remaining cell."""
         if not self.waiting or not self._free_slots or self._crowded_out:
             return []
         oldest = [oldest_position(slot) for slot in range(len(self._latest))]
         admitted = []
         # A job that waits for a prefix keeps its turn: no job behind it can use up its slot.
         for job in list(islice(self.waiting, self._free_slots)):
-            if self.running and (job.alone or next(iter(self.running)).alone):
+            if self.running and (job.is_isolated or next(iter(self.running)).is_isolated):
                 break
             if self._assign_slot(job, oldest):
                 admitted.append(job)
         return admitted
 
     def schedule(self) -> StepPlan:
-        starved = None
+        unschedulable = None
         if self._can_spill:  # The cache never shrinks, so it grows only for running jobs.
             self._spill_idle()
         if self._cells_wanted() > self.capacity:
@@ -118,7 +119,7 @@ class Scheduler:
             if self._asked_for != (demand.essential, demand.wanted):
                 self._asked_for = (demand.essential, demand.wanted)
                 return StepPlan(self.kv_slots.take_edits(), demand=demand)
-            starved = self._make_room()
+            unschedulable = self._make_room()
         self._asked_for = None
         ready = [
             SlotContents(slot, job, len(self.kv_slots.tokens[slot]), is_idle=False)
@@ -126,14 +127,14 @@ class Scheduler:
             if not job.is_restoring
         ]
         batches = self._batcher.batches(ready, spare_cells=self.capacity - self._cells_wanted())
-        return StepPlan(self.kv_slots.take_edits(), batches, starved=starved)
+        return StepPlan(self.kv_slots.take_edits(), batches, unschedulable=unschedulable)
 
     def advance(self, run: Run) -> None:
         """Record that a run was computed. The caller appends the token it samples to the job."""
         self.kv_slots.extend(run.slot, run.tokens)
 
     def drop_rejected_draft(self, run: Run) -> None:
-        """Once the job has the tokens that were sampled from this run."""
+        """Call this after the tokens sampled from the run have been appended to its job."""
         self.kv_slots.trim(run.slot, min(run.agreed_end, len(run.job.tokens) - 1))
 
     def computed(self, job: Job) -> int:
@@ -150,15 +151,16 @@ class Scheduler:
     def end_restore(self, job: Job) -> None:
         job.is_restoring = False
         self._drop_part_of_image(job)
-        if not self.computed(job):  # the slot may have cells that never reached the books
+        if not self.computed(job):  # A failed restore may have left cells that were never counted.
             self.kv_slots.record(Trim(self.running[job], 0))
 
-    def all_slot_contents(self) -> list[SlotContents]:
-        """What the slots have that may be kept."""
-        return [each for slot in range(len(self._latest)) if (each := self._contents_of(slot))]
+    def savable_slots(self) -> list[SlotContents]:
+        """The contents of every slot that may be saved."""
+        held = map(self._contents_of, range(len(self._latest)))
+        return [each for each in held if each and each.may_be_saved]
 
     def longest_match(self, job: Job) -> int:
-        """How much of its prompt other slots could give a job, if the model could rewind."""
+        """The longest prefix that another slot would offer the job, if the model could rewind."""
         others = (source for source in self._sources(job) if source.job is not job)
         return max((reusable(job, source) for source in others), default=0)
 
@@ -184,13 +186,13 @@ class Scheduler:
         return len(job.tokens) - self.computed(job)
 
     def _contents_of(self, slot: int) -> SlotContents | None:
-        job, length = self._latest[slot], len(self.kv_slots.tokens[slot])
-        if not (job and length) or job.is_private:
+        if not (job := self._latest[slot]):
             return None
+        length = len(self.kv_slots.tokens[slot])
         return SlotContents(slot, job, length, is_idle=self.running.get(job) != slot)
 
     def _assign_slot(self, job: Job, oldest: list[int]) -> bool:
-        if job.alone:
+        if job.is_isolated:
             self.clear_idle()
         points = resume_points(job, self._sources(job), self._rewind, oldest)
         if job.may_reuse and self._awaits_prefill(job, points[0].position + WORTH_WAITING_FOR):
@@ -209,15 +211,14 @@ class Scheduler:
 
     def _sources(self, job: Job) -> list[SlotContents]:
         """The slots from which a job may take a prefix."""
-        sources = []
-        for slot, holder in enumerate(self._latest):
-            if holder and job.may_reuse and holder.adapters == job.adapters:
-                is_idle = self.running.get(holder) != slot
-                if is_idle or not holder.is_private:
-                    sources.append(
-                        SlotContents(slot, holder, len(self.kv_slots.tokens[slot]), is_idle)
-                    )
-        return sources
+        held = map(self._contents_of, range(len(self._latest))) if job.may_reuse else ()
+        return [
+            each
+            for each in held
+            if each
+            and each.job.adapters == job.adapters
+            and (each.is_idle or not each.job.is_ephemeral)
+        ]
 
     def _awaits_prefill(self, job: Job, least: int) -> bool:
         """Whether a running job will soon have computed at least this much of the prompt."""
@@ -228,13 +229,14 @@ class Scheduler:
             shared = reusable(job, source._replace(length=len(other.tokens)))
             if shared >= least and shared > source.length:
                 if not self._rewind.is_free:
-                    other.checkpoints[shared] = True  # it can be joined only while it stands there
+                    # Such a model's state can be shared only while its sequence ends there.
+                    other.checkpoints[shared] = True
                 return True
         return False
 
     def _place(self, job: Job, points: list[Resume]) -> tuple[Resume, int]:
-        """Go on in the source itself if that loses an old reply at most; else share its cells."""
-        for resume in () if job.is_private else points:
+        """Continue in the source slot if that loses only an old reply, or else share its cells."""
+        for resume in () if job.is_ephemeral else points:
             old = self._latest[resume.source]
             if not (old and resume.source in self._idle and old.owner in (job.owner, None)):
                 continue
@@ -248,11 +250,11 @@ class Scheduler:
         return points[0], slot
 
     def _spill(self, slot: int) -> None:
-        if slot_contents := self._contents_of(slot):
-            self.kv_slots.record(slot_contents)
+        if (contents := self._contents_of(slot)) and contents.may_be_saved:
+            self.kv_slots.record(Spill(contents))
 
     def _cells_wanted(self) -> int:
-        # A whole prompt counts from its admission, so none is put aside half read.
+        # A whole prompt counts from its admission on, so no job is preempted in mid-prefill.
         return self.kv_slots.used + sum(map(self._pending, self.running))
 
     def _demand(self) -> KvDemand:
@@ -297,7 +299,7 @@ class Scheduler:
         self._drop_part_of_image(job)
         slot = self.running.pop(job)
         self._idle.append(slot)
-        if job.is_private:  # only what it found stays
+        if job.is_ephemeral:  # Only the prefix that it found in the cache stays.
             is_kept = job.cache_use == "read-only" and self._rewind.is_free
             self.kv_slots.trim(slot, job.cached if is_kept else 0)
         return slot

@@ -1,8 +1,7 @@
-"""One request's way from a batch's logits to tokens, log-probabilities and events."""
+"""A request inside the worker: it turns the logits of each step into tokens, text and events."""
 
 import math
 import time
-from collections.abc import Sequence as GenericSequence
 from typing import Literal
 
 import numpy as np
@@ -12,7 +11,7 @@ from puna.engine.constraints import Constraints
 from puna.engine.detokenizer import Detokenizer
 from puna.engine.grammar.matcher import GrammarMatcher
 from puna.engine.job import Job
-from puna.engine.speculative import LONGEST_DRAFT, Draft, NgramProposer
+from puna.engine.speculative import MAX_DRAFT, Draft, NgramProposer
 from puna.errors import PunaError
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
@@ -44,12 +43,15 @@ def logprob_of(logits: Logits, token: int, alternatives: int, vocabulary: Vocabu
 
     count = min(alternatives, len(logits))
     likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
-    likeliest.sort(key=lambda rival: -logits[rival])
+    likeliest.sort(key=lambda choice: -logits[choice])
     return Logprob(*entry(token), tuple(map(entry, likeliest)))
 
 
 class Sequence:
-    """Can be made on any thread, as setting up a sampler may take longer than a step."""
+    """A request's job, with its sampler, constraints, draft proposer and detokenizer.
+
+    It is built off the step loop, because setting up a sampler may take longer than a step.
+    """
 
     def __init__(
         self,
@@ -74,7 +76,8 @@ class Sequence:
             )
         # A stop string could end the reply before the grammar is satisfied.
         self._detokenizer = Detokenizer(() if matcher else request.stop)
-        self._prompt_logprobs: dict[int, Logprob] = {}  # by position, as a job may start again
+        # The key is a position, because a preempted job may score its prompt again.
+        self._prompt_logprobs: dict[int, Logprob] = {}
         self._made_ns = time.perf_counter_ns()
         self._started_ns = 0
         self._prefilled_ns = 0
@@ -90,16 +93,15 @@ class Sequence:
         self.job.drafted, self.job.accepted = old.drafted, old.accepted
 
     def score_prompt(self, position: int, logits: Logits) -> None:
-        """`logits` are those that foretell the prompt's token at `position`."""
+        """`logits` are those that predict the prompt's token at `position`."""
         token, alternatives = self.job.tokens[position], self.request.top_logprobs or 0
         self._prompt_logprobs[position] = logprob_of(logits, token, alternatives, self._vocabulary)
 
-    def extend(
-        self, context: Context, index: int, logits: Logits
-    ) -> GenericSequence[Delta | Finish | ContextFull]:
-        """Take the next token from a batch entry, and any that must follow it.
+    def sample(self, context: Context, index: int, logits: Logits) -> list[Event]:
+        """Sample the next token from a batch entry, and append any forced tokens after it.
 
-        A `Finish` or a `ContextFull` comes last. Raises PunaError if its grammar failed.
+        A `Finish` or a `ContextFull` is always the last event. Raises PunaError if the grammar
+        fails.
         """
         self._prefilled_ns = self._prefilled_ns or time.perf_counter_ns()
         alternatives = self.request.top_logprobs
@@ -107,7 +109,7 @@ class Sequence:
             ending = self._append(*self._pick(context, index, logits))
             while not ending and (token := self._take_forced()) is not None:
                 ending = self._append(token, is_forced=True)
-        else:  # each token needs logits of its own
+        else:  # A forced token needs logits of its own, so only one token is taken.
             own = logits.copy() if self._constraints else logits
             token, is_forced = self._pick(context, index, logits)
             ending = self._append(
@@ -119,13 +121,12 @@ class Sequence:
         return [each for each in (delta, ending and ContextFull(self.job.generated)) if each]
 
     def propose_draft(self) -> None:
-        """Offer a draft for the next step."""
         left = self.request.max_tokens - self.job.generated
         if limit := self.request.context_limit:
             left = min(left, limit.tokens - len(self.job.tokens))
-        room = min(LONGEST_DRAFT, left - 1)
-        most = self.request.draft_limit or LONGEST_DRAFT
-        self.job.draft = self._proposer.propose(room, most) if self._proposer else Draft(room=room)
+        room = min(MAX_DRAFT, left - 1)
+        cap = self.request.draft_limit or MAX_DRAFT
+        self.job.draft = self._proposer.propose(room, cap) if self._proposer else Draft(room=room)
 
     def counts(self, computed: int = 0) -> TokenCounts:
         """`computed` is how far the prefill has come, for a sequence that has generated nothing."""
@@ -135,7 +136,7 @@ class Sequence:
             prefilled, first.cached, first.source, job.generated, job.drafted, job.accepted
         )
 
-    def finish(self, reason: Literal["stop", "length", "memory"]) -> list[Delta | Finish]:
+    def finish(self, reason: Literal["stop", "length", "memory"]) -> list[Event]:
         self._detokenizer.close()
         delta = self._detokenizer.take()
         finish = Finish(
@@ -166,7 +167,7 @@ class Sequence:
         )
 
     def _pick(self, context: Context, index: int, logits: Logits) -> tuple[int, bool]:
-        """A token, and whether it was forced."""
+        """Returns the next token, and whether it was forced."""
         if (token := self._take_forced()) is not None:
             return token, True
         if self._constraints:
@@ -182,7 +183,7 @@ class Sequence:
     def _append(
         self, token: int, is_forced: bool, logprob: Logprob | None = None
     ) -> _Ending | None:
-        """Gives the reason, if the reply ends here."""
+        """Returns the reason, if the reply ends or pauses at this token."""
         constraints, piece = self._constraints, self._vocabulary.piece(token)
         self.job.tokens.append(token)
         if token in self._end_tokens and not is_forced:
@@ -203,16 +204,17 @@ class Sequence:
 
 
 class NotFiniteError(Exception):
-    """Not always the fault of the job that met it."""
+    """The logits have a NaN or an infinity, which another job may have caused."""
 
 
 class RunOutputs:
-    """Lasts until the context computes again."""
+    """The logits of one run. They are valid until the context computes again."""
 
     def __init__(self, context: Context, run: Run, last_entry: int) -> None:
         self._context = context
         self._run = run
-        self._to_entry = last_entry + 1 - run.end  # from a position
+        # Adding this to a position gives its batch entry.
+        self._to_entry = last_entry + 1 - run.end
 
     def score_prompt(self, sequence: Sequence) -> None:
         run = self._run
@@ -220,24 +222,24 @@ class RunOutputs:
             sequence.score_prompt(position + 1, self._logits(position + self._to_entry))
 
     def sample(self, sequence: Sequence, events: Events) -> Finish | ContextFull | PunaError | None:
-        """Take tokens for as long as they agree with the guesses. Gives the reply's end, if any.
+        """Sample for as long as the picks agree with the draft. Returns the ending event, if any.
 
-        Every token is the sampler's own pick, so a guess changes nothing but the time.
+        Every token is the sampler's own pick, so a draft changes nothing but the time.
         """
         run, job = self._run, self._run.job
-        guessed_end = min(run.end, len(job.tokens) + len(job.draft.tokens))  # The rest is padding.
-        job.drafted += guessed_end - len(job.tokens)
+        draft_end = min(run.end, len(job.tokens) + len(job.draft.tokens))  # The rest is padding.
+        job.drafted += draft_end - len(job.tokens)
         while True:
             known = len(job.tokens)
             logits = self._logits(entry := known - 1 + self._to_entry)
             try:
-                news: GenericSequence[Event] = sequence.extend(self._context, entry, logits)
+                new_events = sequence.sample(self._context, entry, logits)
             except PunaError as error:
-                news = [error]
-            events += [(job.id, event) for event in news]
+                new_events = [error]
+            events += [(job.id, event) for event in new_events]
             agreed_end = run.agreed_end
-            job.accepted += max(0, min(agreed_end, guessed_end) - known)
-            if news and not isinstance(last := news[-1], Delta):
+            job.accepted += max(0, min(agreed_end, draft_end) - known)
+            if new_events and not isinstance(last := new_events[-1], Delta):
                 return last
             if agreed_end < len(job.tokens):
                 return None

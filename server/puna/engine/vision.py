@@ -1,5 +1,4 @@
-"""Images as parts of a prompt. Their tiles are encoded on a thread, so that no step waits for
-one.
+"""Lays images out in a prompt, and encodes their tiles on a thread so that no step waits.
 
 Each cell of a tile stands in the prompt as a token beyond any vocabulary, made from the hash of the
 image's file. So slots and snapshots match images as they match text.
@@ -9,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import islice
@@ -21,16 +20,17 @@ from puna.errors import BadRequestError, PunaError
 from puna.messages.generate import FIRST_IMAGE_TOKEN, ImageLayout, PlacedImage
 from puna.util.images import read_pixels
 
-if TYPE_CHECKING:  # only a worker with a projector loads its library
+if TYPE_CHECKING:  # Only a worker with a projector loads its library.
     from puna.llama.projector import Projector, Rows, Tile
 
-_REMEMBERED_SIZES = 1024
+_CACHED_SIZES = 1024
 
-_TILES_AHEAD = 2  # tiles of each job, so that jobs take turns and one that leaves wastes little
-_KEPT_BYTES = 64 * 2**20  # of embeddings, for an image that comes again after another prefix
-_WAIT_SECONDS = 0.02  # then requests and cancellations get a look
+# Encoding only this far ahead lets jobs take turns, and wastes little on a cancelled one.
+_TILES_AHEAD = 2
+_KEPT_BYTES = 64 * 2**20  # Embeddings are kept for an image that returns after another prefix.
+_WAIT_SECONDS = 0.02  # After this wait, the loop looks at requests and cancellations.
 
-# With the owner, or the time to encode an image would tell whether another client has sent it.
+# The key has the owner, or the time to encode an image would tell whether another client sent it.
 _Key = tuple[str | None, tuple[bytes, int]]
 
 
@@ -49,7 +49,7 @@ class RequestImage:
         tile = parts[index]
         assert not isinstance(tile, list)
         is_last = all(isinstance(part, list) for part in parts[index + 1 :])
-        self._parts = [] if is_last else parts  # they take tens of megabytes
+        self._parts = [] if is_last else parts  # They take tens of megabytes.
         return self.projector.encode(tile)
 
 
@@ -60,7 +60,7 @@ class PlacedTile:
     span: Span
     tile: Tile
     image: RequestImage
-    index: int  # among the picture's parts
+    index: int  # This is its place among the image's parts.
 
     @property
     def key(self) -> tuple[bytes, int]:
@@ -68,18 +68,18 @@ class PlacedTile:
 
 
 class ImagePreprocessor:
-    """Safe on any thread."""
+    """Works out which tokens and tiles an image takes in a prompt. It is thread-safe."""
 
     def __init__(self, projector: Projector, batch_size: int) -> None:
         self.projector = projector
         self._batch_size = batch_size
-        self._sizes: dict[bytes, tuple[int, int]] = {}  # of files that are known to be sound
+        self._sizes: dict[bytes, tuple[int, int]] = {}  # These files have decoded without error.
 
     def lay_out(self, data: bytes) -> ImageLayout:
-        """Raises BadRequestError, with a message that reads on from the image's name."""
+        """Raises BadRequestError, with a message that is written to follow the image's name."""
         digest = hashlib.sha256(data).digest()
         size = self._sizes.get(digest) or read_pixels(data).size
-        if len(self._sizes) >= _REMEMBERED_SIZES:
+        if len(self._sizes) >= _CACHED_SIZES:
             self._sizes.clear()
         self._sizes[digest] = size
         tokens: list[int] = []
@@ -121,20 +121,18 @@ class _Encoding:
 
 
 class TileEncoder:
-    """For the step loop's thread."""
+    """Encodes the tiles that running jobs will need next. Call it from the step loop only."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._placed_tiles: dict[Job, dict[Span, PlacedTile]] = {}
-        self._encodings: dict[_Key, _Encoding] = {}  # least recently used first
+        self._encodings: dict[_Key, _Encoding] = {}  # The least recently used comes first.
         self._thread: ThreadPoolExecutor | None = None
 
-    def add(self, job: Job, placed_tiles: Sequence[PlacedTile]) -> None:
+    def add(self, job: Job, placed_tiles: Collection[PlacedTile]) -> None:
         if placed_tiles:
-            job.spans = [placed_tile.span for placed_tile in placed_tiles]
-            self._placed_tiles[job] = {
-                placed_tile.span: placed_tile for placed_tile in placed_tiles
-            }
+            job.spans = [placed.span for placed in placed_tiles]
+            self._placed_tiles[job] = dict(zip(job.spans, placed_tiles, strict=True))
 
     def remove(self, job: Job) -> None:
         if self._placed_tiles.pop(job, None):
@@ -143,13 +141,13 @@ class TileEncoder:
     def placed_tiles(self, job: Job) -> dict[Span, PlacedTile]:
         return self._placed_tiles.get(job, {})
 
-    def rows(self, job: Job, placed_tile: PlacedTile) -> Rows:
-        """Of one whose span `is_encoded`. Raises PunaError if that failed."""
-        encoded = self._encodings[job.owner, placed_tile.key].rows
+    def rows(self, job: Job, placed: PlacedTile) -> Rows:
+        """The embeddings of a tile whose span `is_encoded`. Raises PunaError if encoding failed."""
+        encoded = self._encodings[job.owner, placed.key].rows
         if error := encoded.exception():
             cause = str(error) or type(error).__name__
             raise PunaError(f"an image could not be encoded: {cause}")
-        if len(encoded.result()) != placed_tile.tile.length:
+        if len(encoded.result()) != placed.tile.length:
             raise PunaError("the projector gave an image another number of tokens than it foretold")
         return encoded.result()
 
@@ -159,16 +157,16 @@ class TileEncoder:
         self.work(may_wait=False)
 
     def work(self, *, may_wait: bool) -> None:
-        """Start on what is wanted next, and tell each span whether it can be computed."""
+        """Start encoding the next tiles, and mark the spans that are ready to be computed."""
         ahead = list(self._wanted())
-        wanted = {placed_tile: self._encoding(job, placed_tile) for job, placed_tile in ahead}
-        self._drop_all_but({(job.owner, placed_tile.key) for job, placed_tile in ahead})
+        wanted = {placed: self._encoding(job, placed) for job, placed in ahead}
+        self._drop_all_but({(job.owner, placed.key) for job, placed in ahead})
         pending = [each.rows for each in wanted.values() if not each.rows.done()]
         if pending and may_wait:
             wait(pending, _WAIT_SECONDS, FIRST_COMPLETED)
         for placed_tiles in self._placed_tiles.values():
-            for span, placed_tile in placed_tiles.items():
-                span.is_encoded = placed_tile in wanted and wanted[placed_tile].rows.done()
+            for span, placed in placed_tiles.items():
+                span.is_encoded = placed in wanted and wanted[placed].rows.done()
         if self._thread and not pending:
             # Its compute threads end with it. While they exist, OpenMP counts more threads than
             # cores, and makes those of the step loop sleep where they would spin.
@@ -179,22 +177,20 @@ class TileEncoder:
         for job, placed_tiles in self._placed_tiles.items():
             if job in self._scheduler.running and not job.is_restoring:
                 computed = self._scheduler.computed(job)
-                ahead = (
-                    placed_tile for span, placed_tile in placed_tiles.items() if span.end > computed
-                )
-                yield from ((job, placed_tile) for placed_tile in islice(ahead, _TILES_AHEAD))
+                ahead = (placed for span, placed in placed_tiles.items() if span.end > computed)
+                yield from ((job, placed) for placed in islice(ahead, _TILES_AHEAD))
 
-    def _encoding(self, job: Job, placed_tile: PlacedTile) -> _Encoding:
-        encoding = self._encodings.pop((job.owner, placed_tile.key), None)
+    def _encoding(self, job: Job, placed: PlacedTile) -> _Encoding:
+        encoding = self._encodings.pop((job.owner, placed.key), None)
         if not encoding:
             self._thread = self._thread or ThreadPoolExecutor(1)
-            rows = self._thread.submit(placed_tile.image.encode, placed_tile.index)
-            encoding = _Encoding(rows, may_be_kept=not job.is_private)
-        self._encodings[job.owner, placed_tile.key] = encoding
+            rows = self._thread.submit(placed.image.encode, placed.index)
+            encoding = _Encoding(rows, may_be_kept=not job.is_ephemeral)
+        self._encodings[job.owner, placed.key] = encoding
         return encoding
 
     def _drop_all_but(self, wanted: set[_Key]) -> None:
-        """Those that are finished stay too, as far as there is room."""
+        """Cancel the encodings that no job needs, but keep finished ones while there is room."""
         room = _KEPT_BYTES
         for key, encoding in reversed(list(self._encodings.items())):
             if key in wanted:

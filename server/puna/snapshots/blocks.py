@@ -21,14 +21,14 @@ import xxhash
 
 BLOCK_TOKENS = 256
 TOKEN_BYTES = 4
-LASTING = 2**32 - 1  # as a stem: no later turn replaces the block
+LASTING = 2**32 - 1  # As a `message_end`, this means that no later turn replaces the block.
 ANY_TOKEN = 2**32 - 1
 PUBLIC = "0" * 32  # The owner of warmed text, which every client may reuse.
 
 _MAGIC = b"PUNAKV2\n"
 _CHECKSUM_BYTES = 16
 _FIELDS = struct.Struct(f"<16s16s{BLOCK_TOKENS // 8}sIIIfQQHH")
-_LONGEST_MODEL_NAME = 1024
+_MAX_MODEL_NAME = 1024
 
 # Eviction goes on to this share of the limit, so that it does not run again for the next block.
 LOW_WATER = 0.95
@@ -40,22 +40,23 @@ class DamagedError(Exception):
 
 class BlockData(NamedTuple):
     cells: bytearray
-    state: bytearray  # the sliding window or recurrent state; empty but in a checkpoint
+    state: bytearray  # Only a checkpoint has this: the sliding window or recurrent state.
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
     name: str
-    parent: str  # the name of the block before it, or of the key
+    parent: str  # This names the block before it, or the model's key for a first block.
     start: int
     tokens: bytes
-    stem: int  # where the last message of its prompt ends; a chat that grows past it replaces it
-    seconds: float  # that it would take to compute again
+    # Its prompt's last message ends here. A chat that grows past that replaces the block.
+    message_end: int
+    seconds: float  # Computing it again would take this long.
     cells_size: int
     state_size: int
     model: str
     owner: str = PUBLIC
-    prompt_ends: tuple[int, ...] = ()  # The positions in it at which a stored prompt ends.
+    prompt_ends: tuple[int, ...] = ()  # A stored prompt ends at each of these positions.
     next_token: int = ANY_TOKEN  # A checkpoint serves only the prompts that go on with this.
 
     @property
@@ -68,7 +69,7 @@ class Block:
 
     @property
     def size(self) -> int:
-        """Of its file."""
+        """The size of its file, in bytes."""
         head = len(_MAGIC) + _CHECKSUM_BYTES + _FIELDS.size + len(self.model.encode())
         return head + len(self.tokens) + self.cells_size + self.state_size
 
@@ -93,23 +94,23 @@ def block_name(
     return digest((parent + owner).encode() + numbers + tokens)
 
 
-def write_block(file: BinaryIO, block: Block, contents: BlockData) -> None:
-    parts = (_describe(block), *contents)
+def write_block(file: BinaryIO, block: Block, data: BlockData) -> None:
+    parts = (_describe(block), *data)
     file.write(_MAGIC + _checksum(parts))
     file.writelines(parts)
 
 
 def read_block(file: BinaryIO, name: str) -> Block:
-    """The head of a file, which must have the size that it states and the name that it implies."""
+    """Read a file's header, and check that it implies the file's size and name."""
     prefix_size = len(_MAGIC) + _CHECKSUM_BYTES
     head = file.read(prefix_size + _FIELDS.size)
     if len(head) < prefix_size + _FIELDS.size or not head.startswith(_MAGIC):
         raise DamagedError("it is not a snapshot")
-    parent, owner, end_bits, start, next_token, stem, seconds, *sizes = _FIELDS.unpack_from(
+    parent, owner, end_bits, start, next_token, message_end, seconds, *sizes = _FIELDS.unpack_from(
         head, prefix_size
     )
     cells, state, model_size, tokens_size = sizes
-    model = file.read(min(model_size, _LONGEST_MODEL_NAME)).decode(errors="replace")
+    model = file.read(min(model_size, _MAX_MODEL_NAME)).decode(errors="replace")
     tokens = file.read(tokens_size)
     bits = int.from_bytes(end_bits, "little")
     ends = tuple(start + bit + 1 for bit in range(bits.bit_length()) if bits >> bit & 1)
@@ -118,7 +119,7 @@ def read_block(file: BinaryIO, name: str) -> Block:
         parent.hex(),
         start,
         tokens,
-        stem,
+        message_end,
         seconds,
         cells,
         state,
@@ -137,13 +138,13 @@ def read_block(file: BinaryIO, name: str) -> Block:
 
 def read_contents(file: BinaryIO, name: str) -> BlockData:
     block = read_block(file, name)
-    contents = BlockData(bytearray(block.cells_size), bytearray(block.state_size))
-    for part in contents:
+    data = BlockData(bytearray(block.cells_size), bytearray(block.state_size))
+    for part in data:
         file.readinto(part)  # type: ignore[attr-defined]
     file.seek(len(_MAGIC))
-    if file.read(_CHECKSUM_BYTES) != _checksum((_describe(block), *contents)):
+    if file.read(_CHECKSUM_BYTES) != _checksum((_describe(block), *data)):
         raise DamagedError("its checksum is wrong")
-    return contents
+    return data
 
 
 def _describe(block: Block) -> bytes:
@@ -155,7 +156,7 @@ def _describe(block: Block) -> bytes:
         end_bits.to_bytes(BLOCK_TOKENS // 8, "little"),
         block.start,
         block.next_token,
-        block.stem,
+        block.message_end,
         block.seconds,
         block.cells_size,
         block.state_size,
@@ -185,9 +186,9 @@ Item = TypeVar("Item", bound=Held)
 
 
 def eviction_order(items: Iterable[Item], kept: set[str], now: float) -> Iterator[Item]:
-    """By the time that a byte saves, over the time since its last use.
+    """Yields the blocks that save the least time per byte, and were used longest ago, first.
 
-    A block comes only after all that build on it, so those before a `kept` one never come.
+    A block comes only after all its descendants, so the ancestors of a `kept` block never come.
     """
     by_name = {item.block.name: item for item in items}
     children = Counter(item.block.parent for item in by_name.values())

@@ -34,7 +34,7 @@ VARIANT = "variant"
 
 _FORMAT = "v2"
 _BLOCK, _PIN, _PARTIAL = ".kv", ".pin", ".tmp"
-_LEFT_FREE_BYTES = 2**30  # of the disk, or a fiftieth of a small one
+_LEFT_FREE_BYTES = 2**30  # This much of the disk stays free, or a fiftieth of a small one.
 _FRESH_SECONDS = 1
 
 
@@ -51,20 +51,21 @@ class StoredBlock:
 
 
 class DiskStore:
-    """For one thread, but for `read`."""
+    """Only `read` may be called from several threads."""
 
     def __init__(self, home: Path, report: Callable[[str], None]) -> None:
         self._root = home / "cache" / _FORMAT
         self._report = report
         self._entries: dict[Path, StoredBlock] = {}
         self._fresh_until = 0.0
-        self._folder_times: dict[Path, int] = {}  # as of the last scan, or change of our own
+        # These date from the last scan, or our own last change.
+        self._folder_times: dict[Path, int] = {}
 
     def folder(self, weights: str, key: str) -> Path:
         return self._root / f"{weights_prefix(weights)}{key}"
 
     def prefixes(self) -> set[str]:
-        """Of the weights that have files here, as `weights_prefix` gives them."""
+        """The `weights_prefix` of each set of weights that has files here."""
         return {path.parent.name.partition("-")[0] + "-" for path in _files(self._root)}
 
     def scan(self) -> list[StoredBlock]:
@@ -101,7 +102,7 @@ class DiskStore:
             self._report(f"a saved prompt cannot be read, so it is computed again: {error}")
         return None
 
-    def write(self, folder: Path, block: Block, contents: BlockData) -> None:
+    def write(self, folder: Path, block: Block, data: BlockData) -> None:
         for level in (self._root.parent, self._root, folder):
             level.mkdir(0o700, parents=True, exist_ok=True)
         disk = shutil.disk_usage(folder)
@@ -109,18 +110,18 @@ class DiskStore:
             raise OSError(errno.ENOSPC, f"the disk of {self._root.parent} is nearly full")
         path = folder / f"{block.name}{_BLOCK}"
         with locked_file(folder, "{}" + _PARTIAL, 0o600) as (atomic_file, file):
-            write_block(file, block, contents)
-            file.flush()  # and no fsync: what a power cut tears fails its checksum
+            write_block(file, block, data)
+            file.flush()  # No fsync is needed, as a file that a power cut tears fails its checksum.
             atomic_file.replace(path)
         self._entries[path] = StoredBlock(path, block, time.time())
         self._note_change(folder)
 
     def touch(self, folder: Path, names: Iterable[str]) -> list[str]:
-        """Mark blocks as used now. Gives those that are not there."""
+        """Mark blocks as used now. Returns the names of those that are missing."""
         missing = []
         for name in names:
             path = folder / f"{name}{_BLOCK}"
-            with suppress(OSError):  # on a read-only disk they are still worth reading
+            with suppress(OSError):  # On a read-only disk they are still worth reading.
                 os.utime(path)
             try:
                 path.stat()
@@ -132,7 +133,7 @@ class DiskStore:
         return missing
 
     def pin(self, folder: Path, name: str, label: str) -> None:
-        """The label leaves any block that had it, such as one under an earlier key."""
+        """Move the label here from any block that had it, such as one under an earlier key."""
         marker = folder / f"{name}.{label}{_PIN}"
         marker.touch(0o600)
         if label != VARIANT:
@@ -146,7 +147,7 @@ class DiskStore:
                 marker.unlink(missing_ok=True)
 
     def expire(self, expiry: float) -> list[StoredBlock]:
-        """Remove what is not pinned and has had no use for so many seconds. Gives the rest."""
+        """Remove unpinned blocks that have had no use for so many seconds. Returns the rest."""
         for entry in expired(self.scan(), time.time() - expiry):
             self.remove(entry.path.parent, entry.block.name)
         return list(self._entries.values())
@@ -158,7 +159,7 @@ class DiskStore:
         self._note_change(folder)
 
     def make_room(self, size: int, limit: int, kept: str = "") -> tuple[bool, list[str]]:
-        """Evict until `size` more bytes are within `limit`. Gives whether they are, and what went.
+        """Evict until `size` more bytes fit. Returns whether they do, and the evicted names.
 
         Nothing is evicted for a block that would not fit anyway.
         """
@@ -182,8 +183,8 @@ class DiskStore:
         return True, [entry.block.name for entry in victims]
 
     def clear(self, weights: str | None = None) -> int:
-        """Remove the files of these weights, or of all. Gives their size."""
-        size, fault = 0, None
+        """Remove the files of these weights, or of all weights. Returns the bytes freed."""
+        size, failure = 0, None
         for folder in self._root.glob(f"{weights_prefix(weights) if weights else ''}*"):
             for path in folder.glob("*"):
                 try:
@@ -192,11 +193,11 @@ class DiskStore:
                 except FileNotFoundError:
                     pass
                 except OSError as error:
-                    fault = error
-            with suppress(OSError):  # a worker is writing there again
+                    failure = error
+            with suppress(OSError):  # A worker may be writing there again.
                 folder.rmdir()
-        if fault:
-            raise PunaError(f"some saved prompts could not be removed: {fault}")
+        if failure:
+            raise PunaError(f"some saved prompts could not be removed: {failure}")
         return size
 
     def _note_change(self, folder: Path) -> None:
@@ -225,7 +226,7 @@ def _files(root: Path) -> list[Path]:
 
 
 def _folder_times(root: Path) -> dict[Path, int]:
-    """They show cheaply that another worker has written."""
+    """The folders' modification times show cheaply that another worker has written."""
     try:
         return {folder: folder.stat().st_mtime_ns for folder in root.iterdir()}
     except OSError:
@@ -237,7 +238,7 @@ def _block_of(marker: Path) -> Path:
 
 
 def _labels(paths: Iterable[Path]) -> dict[Path, set[str]]:
-    """By the path of their block."""
+    """The pin labels of each block, keyed by the block's path."""
     labels: dict[Path, set[str]] = {}
     for marker in paths:
         if marker.suffix == _PIN:

@@ -98,14 +98,14 @@ class World:
         snapshots = self.bench.snapshots
         snapshots.finish_disk_tasks()
         nodes = snapshots.tree.nodes
-        in_ram = sum(node.block.size for node in nodes.values() if node.contents)
+        in_ram = sum(node.block.size for node in nodes.values() if node.data)
         assert snapshots.ram_bytes == in_ram <= self.setup["ram"]
         on_disk = {path.stem: path.stat().st_size for path in self.files()}
         assert sum(on_disk.values()) <= self.setup["disk"]
         if not self.is_tampered_with:
             assert on_disk == {name: n.block.size for name, n in nodes.items() if n.is_on_disk}
         for node in nodes.values():
-            assert node.contents or node.is_on_disk
+            assert node.data or node.is_on_disk
             assert node.block.start % BLOCK_TOKENS == 0
             assert node.block.start == 0 or nodes[node.block.parent].block.end == node.block.start
         scheduler = self.bench.engine.scheduler
@@ -115,7 +115,7 @@ class World:
             == kv_slots.cells_of(list(range(len(kv_slots.tokens))))
             <= scheduler.capacity
         )
-        for slot, job, length, _ in scheduler.all_slot_contents():
+        for slot, job, length, _ in scheduler.savable_slots():
             assert pack(kv_slots.tokens[slot]) == pack(job.tokens[:length])
 
 

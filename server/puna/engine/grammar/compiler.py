@@ -1,4 +1,4 @@
-"""From a request's grammar to a matcher for one vocabulary. Safe on any thread."""
+"""Compiles a request's grammar to a matcher for one vocabulary. It is thread-safe."""
 
 import json
 import threading
@@ -20,16 +20,17 @@ from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Grammar
 from puna.util.marker_search import MarkerSearch
 
-_REMEMBERED_GRAMMARS = 64
+_CACHED_GRAMMARS = 64
 # llguidance recurses along a chain of rules or references, and an overflow would end the process.
-# This holds the longest that a grammar has room for, and only what is touched takes memory.
+# This stack holds the longest chain that a grammar may have, and only touched pages take memory.
 _STACK_BYTES = 2**29
-_MOST_ITEMS_IN_A_ROW = 10 * MOST_OPTIONAL_PROPERTIES  # each takes four of the parser's
-_SPECIAL = b"\xff"  # llguidance's mark on a token that is not text
+# Each optional property takes four of the parser's items.
+_MAX_ITEMS_IN_ROW = 10 * MOST_OPTIONAL_PROPERTIES
+_SPECIAL = b"\xff"  # llguidance marks a token that is not text with this byte.
 # Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BOUNDED_SPACING = {"whitespace_pattern": r"\x20|\n{1,2}[\x20\t]{0,20}"}
-_KEYWORDS = {  # for llguidance's errors that name none, by their start
+_KEYWORDS = {  # These errors of llguidance name no keyword, so they are known by their start.
     "regex parse error": "pattern: ",
     "lookarounds": "pattern: ",
     "Failed to generate regex for": "minimum or maximum: ",
@@ -41,21 +42,21 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._markers = MarkerSearch(vocabulary.special.control)
         self._tokenizer = _tokenizer(vocabulary)
-        # Futures, so that a grammar that is slow to compile is not begun again by each retry.
-        self._compiling = lru_cache(_REMEMBERED_GRAMMARS)(self._start_on_deep_stack)
+        # Futures are cached, so that a retry does not start a slow compilation again.
+        self._compiling = lru_cache(_CACHED_GRAMMARS)(self._start_on_deep_stack)
         self._lock = threading.Lock()
 
     def matcher(self, grammar: Grammar) -> GrammarMatcher:
-        """At the grammar's start. Raises BadRequestError if it cannot be enforced."""
+        """A new matcher at the grammar's start. Raises BadRequestError if it cannot be enforced."""
         with self._lock:
             compiling = self._compiling(grammar)
         try:
             original, banned = compiling.result(COMPILING_SECONDS)
-        except TimeoutError:  # llguidance cannot be interrupted, but the request can end
+        except TimeoutError:  # llguidance cannot be interrupted, but the request can end.
             raise BadRequestError(
                 f"{grammar.field}: it is too complex: it was not compiled in {COMPILING_SECONDS} s"
             ) from None
-        except BadRequestError as error:  # the one that is kept would collect every retry's frames
+        except BadRequestError as error:  # The cached error would collect every retry's frames.
             raise BadRequestError(str(error.with_traceback(None))) from None
         with self._lock:
             return GrammarMatcher(original.deep_copy(), self._vocabulary, grammar.field, banned)
@@ -78,9 +79,9 @@ class GrammarCompiler:
             self._tokenizer,
             json.dumps({"grammars": definitions}),
             log_level=0,
-            limits=LLParserLimits(verbose_errors=False, max_items_in_row=_MOST_ITEMS_IN_A_ROW),
+            limits=LLParserLimits(verbose_errors=False, max_items_in_row=_MAX_ITEMS_IN_ROW),
         )
-        matcher.compute_bitmask()  # some faults show only now
+        matcher.compute_bitmask()  # Some errors show only at the first mask.
         if matcher.is_error():
             cause = _cause(
                 matcher.get_error(), has_schema=any(p.syntax == "json" for _, p in parts)
@@ -120,7 +121,7 @@ def _definition(grammar: Grammar) -> dict[str, Any]:
         raise BadRequestError(f"{grammar.field}: it cannot be enforced: {error}") from None
     except RecursionError:
         raise BadRequestError(f"{grammar.field}: it is nested too deeply") from None
-    except Exception as error:  # the GBNF reader raises nothing narrower
+    except Exception as error:  # The GBNF reader raises nothing narrower.
         raise BadRequestError(f"{grammar.field}: it is not valid: {str(error)[:400]}") from None
 
 
@@ -133,9 +134,7 @@ def _json_schema(source: str) -> dict[str, Any]:
 
 
 class _Pieces:
-    """A vocabulary as llguidance reads one. Its end token is made up: `Constraints` decides on
-    ends.
-    """
+    """A vocabulary for llguidance. Its end token is made up, as `Constraints` decides on ends."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

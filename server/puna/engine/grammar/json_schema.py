@@ -1,5 +1,5 @@
-"""Reads a JSON Schema, which may be malformed anywhere, and says in llguidance's terms what
-pydantic, zod and their like say in others.
+"""Reads a JSON Schema, which may be malformed anywhere, and restates the idioms of pydantic, zod
+and their like in terms that llguidance can enforce.
 """
 
 import math
@@ -17,7 +17,8 @@ BRANCHES = ("allOf", "anyOf", "oneOf")
 _ENFORCED_FORMATS = (
     "date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid",
 )  # fmt: skip
-# llguidance's own have a 60th second in every minute, and a 29th of February in every year.
+# llguidance's date and time formats allow a 60th second in every minute, and 29 February in every
+# year.
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _DATE = (
     r"(([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])-"
@@ -26,19 +27,19 @@ _DATE = (
 )
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?(Z|[+-]{_MINUTE})"
-_MOMENTS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
-# Generators write these, and they rule nothing out.
-_IDLE: dict[str, tuple[object, ...]] = {
+_DATE_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
+# Schema generators write these values, which rule nothing out.
+_NO_EFFECT: dict[str, tuple[object, ...]] = {
     "uniqueItems": (False,),
     "propertyNames": (True,),
-    "unevaluatedProperties": (True, False),  # an object with properties is closed anyway
+    "unevaluatedProperties": (True, False),  # An object with properties is closed anyway.
 }
 _OPENAPI_NOTES = ("discriminator", "deprecated", "nullable", "x-")
-_FARTHEST_BOUND = 9 * 10**18  # llguidance works in 64 bits
-_LARGEST_EXACT = 2**53 - 1  # it reads numbers as doubles, which round integers beyond this
+_FARTHEST_BOUND = 9 * 10**18  # llguidance works in 64 bits.
+_LARGEST_EXACT = 2**53 - 1  # It reads numbers as doubles, which round integers beyond this.
 _BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
 _DOMAIN = r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
-# zod's email and pydantic's Decimal, and the same without look-around.
+# These are zod's email and pydantic's Decimal, each with an equivalent that has no look-around.
 _SAME_PATTERNS = {
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]" + _DOMAIN: (
         r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]" + _DOMAIN
@@ -48,7 +49,7 @@ _SAME_PATTERNS = {
 _ESCAPE_OR_CLASS = re.compile(r"(?s)\\.|\[(\^?(?:\\.|[^\\\]])*+)(\]?)")
 _ESCAPE_OR_OPERATOR = re.compile(r"(?s)\\.|(\[(?!:)|[&~])")
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
-_IDLE_FOR_NAMES = frozenset({"type", "$ref", "title", "description"})
+_NO_EFFECT_ON_NAMES = frozenset({"type", "$ref", "title", "description"})
 
 
 class UnenforceableError(Exception):
@@ -81,7 +82,7 @@ def resolve(root: Schema, reference: Any) -> Any:
         try:
             target = target[int(key) if isinstance(target, list) else key]
         except (LookupError, TypeError, ValueError):
-            return None  # llguidance names it
+            return None  # llguidance reports the bad reference.
     return target
 
 
@@ -96,16 +97,17 @@ def restated(root: Schema, schema: Schema) -> Schema:
     if schema.get("not") in ({}, True):
         return {"allOf": [False]}
     result = {key: value for key, value in schema.items() if _matters(schema, key)}
-    if schema.keys() & {"$ref", *BRANCHES}:  # with more beside it, llguidance lets none recur
+    # llguidance rejects a recursive reference that has other keywords beside it.
+    if schema.keys() & {"$ref", *BRANCHES}:
         result = {key: value for key, value in result.items() if not key.startswith(_OPENAPI_NOTES)}
         target = resolve(root, schema.get("$ref"))
         if isinstance(target, dict) and target.get("type") == result.get("type"):
             result.pop("type", None)
-    if "pattern" not in result and result.get("format") in _MOMENTS:
-        result["pattern"] = _MOMENTS[result.pop("format")]
+    if "pattern" not in result and result.get("format") in _DATE_PATTERNS:
+        result["pattern"] = _DATE_PATTERNS[result.pop("format")]
     for key, sign in _BOUNDS.items():
         if isinstance(bound := result.get(key), int | float):
-            result[key] = _drawn_in(bound, sign)
+            result[key] = _tightened_bound(bound, sign)
     for key in ("const", "enum"):
         _require_exact(key, result.get(key))
     if isinstance(pattern := result.get("pattern"), str):
@@ -118,7 +120,7 @@ def restated(root: Schema, schema: Schema) -> Schema:
     return result
 
 
-def _drawn_in(bound: float, sign: int) -> float:
+def _tightened_bound(bound: float, sign: int) -> float:
     """A bound that no rounding can carry past `bound`, which is an upper one if `sign` is 1."""
     if bound * sign > _FARTHEST_BOUND:
         return _FARTHEST_BOUND * sign
@@ -128,7 +130,7 @@ def _drawn_in(bound: float, sign: int) -> float:
 
 
 def _require_exact(keyword: str, value: object) -> None:
-    """A 64-bit id would be written with other last digits."""
+    """Refuse an integer that a double would round, as it would be written with other digits."""
     if isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
             _require_exact(keyword, each)
@@ -143,17 +145,17 @@ def _require_exact(keyword: str, value: object) -> None:
 
 def _matters(schema: Schema, key: str) -> bool:
     value = schema[key]
-    if value is None:  # how some clients write a keyword that they have not set
+    if value is None:  # Some clients write null for a keyword that they have not set.
         return key == "const"
     if key == "format":
         return value in _ENFORCED_FORMATS
     if key == "unevaluatedProperties" and value is False and "properties" not in schema:
         return True
-    return key != "x-guidance" and value not in _IDLE.get(key, ())
+    return key != "x-guidance" and value not in _NO_EFFECT.get(key, ())
 
 
 def _rust_class(found: re.Match[str]) -> str:
-    """Rust has nested classes and operators on them, where JSON Schema has plain characters."""
+    """Escape what Rust's regexes read as nested classes or operators, but JSON Schema does not."""
     if not found[2]:
         return found[0]
     members = _ESCAPE_OR_OPERATOR.sub(lambda each: "\\" * bool(each[1]) + each[0], found[1])
@@ -162,7 +164,7 @@ def _rust_class(found: re.Match[str]) -> str:
 
 def _keys_by_name(parts: list[Schema], schema: Schema) -> Schema | None:
     """Keywords that do the work of a `propertyNames` with these parts, if any can."""
-    pairs = [pair for part in parts for pair in part.items() if pair[0] not in _IDLE_FOR_NAMES]
+    pairs = [pair for part in parts for pair in part.items() if pair[0] not in _NO_EFFECT_ON_NAMES]
     rules = dict(pairs)
     if len(rules) < len(pairs) or any(part.get("type", "string") != "string" for part in parts):
         return None

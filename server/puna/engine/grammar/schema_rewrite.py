@@ -24,19 +24,20 @@ _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(No
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-_MOST_BRANCHES = 256  # of a `oneOf`, that are compared pair by pair; llguidance judges more
+# Up to this many `oneOf` branches are compared in pairs. llguidance judges larger ones.
+_MAX_BRANCHES = 256
 _COPY = "puna-copy-"
 
 
-def partings(root: Schema, branches: list[Any]) -> list[Schema]:
-    """The keys that each branch must require or forbid to match no other.
+def discriminators(root: Schema, branches: list[Any]) -> list[Schema]:
+    """The keys that each branch must require or forbid, so that it matches no other branch.
 
-    llguidance cannot judge this: it sees objects closed, which parts branches that overlap.
+    llguidance cannot judge this: it sees the objects after they are closed, which hides overlaps.
     """
     shapes = [_shape(root, each, set()) for each in branches]
     demands: list[Schema] = [{} for _ in shapes]
     for (i, one), (j, other) in permutations(enumerate(shapes), 2):
-        if not (one.values.excludes(other.values) or one.part_from(other, demands[i])):
+        if not (one.values.excludes(other.values) or one.discriminate_from(other, demands[i])):
             raise UnenforceableError(
                 f"oneOf: a value of branch {i + 1} could also match branch {j + 1}; {ADVICE}"
             )
@@ -45,7 +46,7 @@ def partings(root: Schema, branches: list[Any]) -> list[Schema]:
 
 @dataclass(frozen=True, slots=True)
 class _Values:
-    """Each is empty if the schema does not say."""
+    """The types and the listed values that a schema allows. Each is empty if it does not say."""
 
     types: set[str]
     listed: list[Any]
@@ -61,13 +62,13 @@ class _Shape:
     values: _Values
     keys: dict[str, _Values]
     required: set[str]
-    is_closed: bool  # by its author
+    is_closed: bool  # This is true only if the schema's author closed it.
 
     @property
     def is_object(self) -> bool:
         return self.values.types <= {"object"}
 
-    def part_from(self, other: "_Shape", demand: Schema) -> bool:
+    def discriminate_from(self, other: "_Shape", demand: Schema) -> bool:
         """Add to `demand` what keeps an object of this shape from being one of the other."""
         if not self.is_object:
             return False
@@ -81,7 +82,7 @@ class _Shape:
             return True
         if foreign := other.required - self.required - self.keys.keys():
             demand.setdefault("properties", {})[min(foreign)] = False
-        elif telling:  # pydantic does not require a discriminator that has a default
+        elif telling:  # pydantic does not require a discriminator that has a default.
             demand["required"] = sorted({*demand.get("required", ()), telling[0]})
         return bool(foreign or telling)
 
@@ -106,7 +107,7 @@ def _shape(root: Schema, schema: Any, seen: set[int]) -> _Shape:
 
 
 def _common_shape(shapes: list[_Shape]) -> _Shape:
-    """Of a union of objects, which is itself a branch."""
+    """The shape of a union of objects that is itself a branch."""
 
     def values(key: str) -> _Values:
         lists = [shape.keys[key].listed if key in shape.keys else [] for shape in shapes]
@@ -131,7 +132,7 @@ def _values(root: Schema, schema: Any) -> _Values:
 
 
 def tightened(schema: Schema) -> Schema:
-    """An object with `properties` takes no other keys, unless its schema speaks of them."""
+    """Rewrite a schema so that an object with `properties` takes no other keys by default."""
     rewriter = _Rewriter(schema)
     result: Schema = rewriter.rewrite(schema)
     if rewriter.copies:
@@ -146,19 +147,20 @@ class _Rewriter:
         self._copy_names: dict[str, str] = {}
 
     def rewrite(self, schema: Any, *, is_branch: bool = False) -> Any:
-        """A branch gives only some of an object's keys, so the whole is closed and it is not."""
+        """A branch lists only some of an object's keys, so it stays open and its parent closes."""
         if isinstance(schema, list):
             return [self.rewrite(each, is_branch=is_branch) for each in schema]
         if not isinstance(schema, dict):
             return schema
         is_joined = is_branch or _sources_of_keys(schema) > 1
         result = restated(self._root, schema)
-        if 0 < len(of_type(result, "oneOf", list)) <= _MOST_BRANCHES and "anyOf" not in result:
-            result["anyOf"] = self._parted(result.pop("oneOf"), is_joined)
+        if 0 < len(of_type(result, "oneOf", list)) <= _MAX_BRANCHES and "anyOf" not in result:
+            result["anyOf"] = self._discriminated(result.pop("oneOf"), is_joined)
         for key, value in result.items():
             if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
                 result[key] = {name: self.rewrite(each) for name, each in value.items()}
-            elif key in _SCHEMAS or (key in BRANCHES and key in schema):  # not made above
+            # An `anyOf` that was made above is already rewritten.
+            elif key in _SCHEMAS or (key in BRANCHES and key in schema):
                 result[key] = self.rewrite(value, is_branch=is_joined and key in BRANCHES)
             elif key == "$ref" and is_joined and resolve(self._root, value) is not None:
                 result[key] = self._copy({"$ref": value}, {}, is_branch=True)
@@ -167,12 +169,12 @@ class _Rewriter:
         _check_width(result)
         return result
 
-    def _parted(self, branches: list[Any], is_joined: bool) -> list[Any]:
+    def _discriminated(self, branches: list[Any], is_joined: bool) -> list[Any]:
         return [
             {"$ref": self._copy(branch, demand, is_branch=is_joined)}
             if demand
             else self.rewrite(branch, is_branch=is_joined)
-            for branch, demand in zip(branches, partings(self._root, branches), strict=True)
+            for branch, demand in zip(branches, discriminators(self._root, branches), strict=True)
         ]
 
     def _copy(self, schema: Schema, demand: Schema, *, is_branch: bool) -> str:
@@ -187,7 +189,7 @@ class _Rewriter:
 
 
 def _with_demand(schema: Schema, demand: Schema) -> Schema:
-    """Not by `allOf`, which llguidance cannot take of a schema that recurs."""
+    """Merge the demand in directly, as llguidance rejects `allOf` on a recursive schema."""
     result = schema | demand
     if "properties" in demand:
         result["properties"] = of_type(schema, "properties", dict) | demand["properties"]
@@ -197,7 +199,7 @@ def _with_demand(schema: Schema, demand: Schema) -> Schema:
 
 
 def _check_width(schema: Schema) -> None:
-    """Compiling takes time by the square of their number."""
+    """Refuse too many optional properties, as compile time grows with their square."""
     required = {name for name in of_type(schema, "required", list) if isinstance(name, str)}
     count = len(of_type(schema, "properties", dict).keys() - required)
     if count > MOST_OPTIONAL_PROPERTIES:
@@ -214,7 +216,7 @@ def _sources_of_keys(schema: Schema) -> int:
 
 def _close(schema: Schema, parts: list[Schema]) -> None:
     if not isinstance(schema.get("properties", {}), dict):
-        return  # llguidance names it
+        return  # llguidance reports it.
     if not any("properties" in part for part in parts):
         return
     if not any("type" in part for part in parts):
@@ -224,7 +226,8 @@ def _close(schema: Schema, parts: list[Schema]) -> None:
     keys = dict.fromkeys((name for name in names if isinstance(name, str)), True)
     if any(_wants_other_keys(part, len(keys)) for part in parts):
         return
-    if "additionalProperties" not in schema:  # else it is false, and about its own `properties`
+    # Otherwise it is false, and applies to the schema's own `properties`.
+    if "additionalProperties" not in schema:
         schema["properties"] = keys | schema.get("properties", {})
         schema["additionalProperties"] = False
     if of_type(schema, "maxProperties", int) >= len(keys):

@@ -1,1 +1,1 @@
-"""Prompts outside the KV cache: snapshots in RAM and on disk, and their way out and back in."""
+"""The prefix cache beyond the KV slots: it saves sequences to RAM and disk, and restores them."""

@@ -1,4 +1,4 @@
-"""Every saved block of one model, by prefix. Plain data: it does no I/O."""
+"""A prefix tree of one model's saved blocks. It does no I/O."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
@@ -20,14 +20,14 @@ from puna.snapshots.blocks import (
 )
 
 _BLOCK_BYTES = BLOCK_TOKENS * TOKEN_BYTES
-_FAMILY_DIGITS = 8  # of a key, with which those of its adapters start too
+_MODEL_DIGITS = 8  # The roots of all of a model's adapter sets share this many leading digits.
 
 
 @dataclass(eq=False, slots=True)
 class BlockNode:
     block: Block
     used_at: float
-    contents: BlockData | None = None  # while it is in RAM
+    data: BlockData | None = None  # It is None unless the block is in RAM.
     is_on_disk: bool = False
     is_being_written: bool = False
     is_pinned: bool = False
@@ -35,7 +35,7 @@ class BlockNode:
 
 @dataclass(frozen=True, slots=True)
 class PrefixMatch:
-    path: list[BlockNode] = field(default_factory=list)  # the last may reach beyond `position`
+    path: list[BlockNode] = field(default_factory=list)  # The last block may reach past `position`.
     position: int = 0
 
     def up_to(self, limit: int) -> "PrefixMatch":
@@ -48,17 +48,18 @@ def _tokens_of(node: BlockNode) -> bytes:
 
 
 class BlockTree:
-    """Sequences are packed tokens. Only a whole block that is not a checkpoint has children.
+    """Finds saved prefixes of a sequence, which is given as packed tokens.
 
-    A search sees the public blocks, and those of one owner. These may build on public ones.
+    Only a whole block that is not a checkpoint has children. A search sees the public blocks and
+    those of one owner, which may build on public ones.
     """
 
     def __init__(self, key: str) -> None:
         self.key = key
         self.owner = PUBLIC
         self.nodes: dict[str, BlockNode] = {}
-        # By parent and then by owner. Each list is sorted by tokens, so that the nearest to a
-        # prompt is next to where that would stand.
+        # Children are keyed by parent and then by owner. Each list is sorted by tokens, so the best
+        # match for a prompt is next to where the prompt would be inserted.
         self._children: dict[str, dict[str, list[BlockNode]]] = {}
 
     def under(self, adapters: tuple[Adapter, ...], owner: str | None = None) -> "BlockTree":
@@ -68,12 +69,12 @@ class BlockTree:
             view.owner = digest(owner.encode())
         if adapters:
             own = digest(" ".join([self.key, *(each.digest for each in adapters)]).encode())
-            view.key = self.key[:_FAMILY_DIGITS] + own[_FAMILY_DIGITS:]
+            view.key = self.key[:_MODEL_DIGITS] + own[_MODEL_DIGITS:]
         return view
 
     def is_root(self, name: str) -> bool:
-        """Of this model, with any adapters or none."""
-        return name.startswith(self.key[:_FAMILY_DIGITS])
+        """Whether this names a root of this model, with any adapters or none."""
+        return name.startswith(self.key[:_MODEL_DIGITS])
 
     def add(self, node: BlockNode) -> None:
         self.nodes[node.block.name] = node
@@ -81,16 +82,16 @@ class BlockTree:
         insort(by_owner.setdefault(node.block.owner, []), node, key=_tokens_of)
 
     def remove(self, node: BlockNode) -> list[BlockNode]:
-        """Take a node out, and all that build on it."""
-        family = list(self._family(node))
+        """Remove a node and its descendants, and return them."""
+        subtree = list(self._subtree(node))
         by_owner = self._children[node.block.parent]
         by_owner[node.block.owner].remove(node)
         if not by_owner[node.block.owner]:
             del by_owner[node.block.owner]
-        for member in family:
+        for member in subtree:
             del self.nodes[member.block.name]
             self._children.pop(member.block.name, None)
-        return family
+        return subtree
 
     def clear(self) -> None:
         self.nodes.clear()
@@ -107,7 +108,11 @@ class BlockTree:
         return self._nearest(self._follow([], sequence, PUBLIC), sequence, PUBLIC)
 
     def longest_prefix(self, sequence: bytes, round_down: Callable[[int], int]) -> PrefixMatch:
-        """A match with the owner's blocks is rounded down, unless a stored prompt or reply ends."""
+        """The longest reusable prefix.
+
+        A match with the owner's blocks is rounded down, unless it covers a whole stored prompt or
+        reply.
+        """
         matches = [self.public_prefix(sequence)]
         for path in self._chains(sequence):
             nearest = self._nearest(path, sequence, self.owner)
@@ -122,7 +127,7 @@ class BlockTree:
         return max(matches, key=lambda match: match.position)
 
     def latest_checkpoint(self, sequence: bytes, limit: int) -> PrefixMatch:
-        """The last one, up to position `limit`, from which this sequence may go on."""
+        """The last checkpoint up to position `limit` from which this sequence may resume."""
         before = self.prefixes_of(sequence[: limit * TOKEN_BYTES])
         checkpoints = (node for node in before if _can_resume(node.block, sequence))
         if not (last := max(checkpoints, key=lambda node: node.block.end, default=None)):
@@ -146,43 +151,43 @@ class BlockTree:
         return found
 
     def leads_to_pin(self, node: BlockNode) -> bool:
-        return any(member.is_pinned for member in self._family(node))
+        return any(member.is_pinned for member in self._subtree(node))
 
-    def replaced_by(self, path: list[BlockNode], horizon: int) -> list[BlockNode]:
-        """What a sequence that was just saved makes useless: its chat's turns before `horizon`."""
+    def replaced_by(self, path: list[BlockNode], cutoff: int) -> list[BlockNode]:
+        """The blocks that a newly saved path supersedes: its chat's turns before `cutoff`."""
         replaced = []
         for own in path:
             for other in self._children.get(own.block.parent, {}).get(self.owner, ()):
-                if other is not own and self._is_replaced(other, own, horizon):
+                if other is not own and self._is_replaced(other, own, cutoff):
                     replaced.append(other)
         return replaced
 
-    def _is_replaced(self, other: BlockNode, own: BlockNode, horizon: int) -> bool:
+    def _is_replaced(self, other: BlockNode, own: BlockNode, cutoff: int) -> bool:
         if other.is_pinned:
             return False
         if not other.block.is_checkpoint and own.block.tokens.startswith(other.block.tokens):
             # A twin of a public block stays, as other chats may build on it.
             return not own.block.is_checkpoint and other.block.end < own.block.end
-        if other.block.stem >= min(horizon, own.block.end + 1):
+        if other.block.message_end >= min(cutoff, own.block.end + 1):
             return False
-        # All that is lost is replies to prompts which this one has gone beyond.
-        reached = min(horizon - 1, own.block.start + _common_tokens(own.block.tokens, other))
+        # Such a branch holds only replies to prompts that this chat has since gone beyond.
+        reached = min(cutoff - 1, own.block.start + _common_tokens(own.block.tokens, other))
         return all(
-            node.block.stem <= reached and not node.is_pinned for node in self._family(other)
+            node.block.message_end <= reached and not node.is_pinned
+            for node in self._subtree(other)
         )
 
     def _chains(self, sequence: bytes) -> list[list[BlockNode]]:
-        """Each way through whole blocks: some public ones, then the owner's. Most public first."""
+        """Every path of whole blocks that starts with public ones and goes on with the owner's."""
         public = self._follow([], sequence, PUBLIC)
-        stems = (public[:depth] for depth in reversed(range(len(public))))
-        branching = [public, *(stem for stem in stems if self._children_of(stem, self.owner))]
-        return [self._follow(stem, sequence, self.owner) for stem in branching]
+        trunks = (public[:depth] for depth in reversed(range(len(public))))
+        branching = [public, *(trunk for trunk in trunks if self._children_of(trunk, self.owner))]
+        return [self._follow(trunk, sequence, self.owner) for trunk in branching]
 
-    def _follow(self, stem: list[BlockNode], sequence: bytes, owner: str) -> list[BlockNode]:
-        path = list(stem)
-        for start in range(
-            len(stem) * _BLOCK_BYTES, len(sequence) - _BLOCK_BYTES + 1, _BLOCK_BYTES
-        ):
+    def _follow(self, trunk: list[BlockNode], sequence: bytes, owner: str) -> list[BlockNode]:
+        path = list(trunk)
+        end = len(sequence) - _BLOCK_BYTES + 1
+        for start in range(len(trunk) * _BLOCK_BYTES, end, _BLOCK_BYTES):
             tokens = sequence[start : start + _BLOCK_BYTES]
             name = block_name(self.parent_after(path), start // TOKEN_BYTES, tokens, False, owner)
             if not (node := self.nodes.get(name)):
@@ -206,7 +211,7 @@ class BlockTree:
     def _children_of(self, path: list[BlockNode], owner: str) -> list[BlockNode]:
         return self._children.get(self.parent_after(path), {}).get(owner, [])
 
-    def _family(self, node: BlockNode) -> Iterator[BlockNode]:
+    def _subtree(self, node: BlockNode) -> Iterator[BlockNode]:
         waiting = [node]
         while waiting:
             member = waiting.pop()

@@ -1,4 +1,4 @@
-"""The step loop's one way to the snapshots."""
+"""The step loop's interface to the snapshots."""
 
 import time
 
@@ -18,7 +18,7 @@ _DISK_POLL_SECONDS = 0.01
 
 
 class PrefixCache:
-    """The KV cache must match the scheduler's books whenever one of these methods is called."""
+    """The scheduler's pending edits must be applied before any of these methods is called."""
 
     def __init__(
         self,
@@ -35,14 +35,14 @@ class PrefixCache:
         self._restorer = Restorer(context, scheduler, snapshots)
 
     def on_admit(self, job: Job) -> None:
-        """Plan what a job that has just got its slot takes from the snapshots, and leaves there."""
+        """Start restoring a newly admitted job's prefix, and plan its checkpoints."""
         if not (self.snapshots.is_on and job.may_reuse):
             return
         if self.snapshots.tree.nodes:
             warmed = self.snapshots.tree.under(job.adapters).public_prefix(pack(job.tokens))
             job.public_length = max(job.public_length, warmed.position)
         position = self._restorer.consider(job)
-        if self._needs_checkpoints and not job.is_private and position < job.prompt_length:
+        if self._needs_checkpoints and not job.is_ephemeral and position < job.prompt_length:
             job.checkpoints |= checkpoints_for(job, position, self._branch_point(job))
             if not job.is_restoring:
                 self.reached(job)
@@ -52,31 +52,29 @@ class PrefixCache:
 
     def reached(self, job: Job) -> None:
         position = self._scheduler.computed(job)
-        if position in job.checkpoints and self.snapshots.is_on and not job.is_private:
+        if position in job.checkpoints and self.snapshots.is_on and not job.is_ephemeral:
             self._saver.checkpoint(self._scheduler.running[job], job, position)
 
     def note_work(self) -> None:
         self._saver.note_work()
 
-    def spill(self, slot_contents: SlotContents) -> None:
+    def spill(self, contents: SlotContents) -> None:
         if self.snapshots.is_on:
             is_anyone_waiting = any(job.generated for job in self._scheduler.running)
-            self._saver.save(
-                slot_contents, is_hurried=is_anyone_waiting and not slot_contents.job.is_lasting
-            )
+            self._saver.save(contents, is_hurried=is_anyone_waiting and not contents.job.is_lasting)
 
     def expire_slots(self) -> None:
         """An expired prompt must not be reused from its slot, or saved from there again."""
         self._scheduler.expire_idle(time.time() - self.snapshots.expiry)
 
     def save_some(self) -> float | None:
-        """Save a little. Gives the seconds after which to call again, or None."""
+        """Save a few blocks. Returns the seconds after which to call again, or None if idle."""
         snapshots = self.snapshots
         if not snapshots.is_on:
             return None
         snapshots.collect()
         self.expire_slots()
-        delay = self._saver.save_some(self._scheduler.all_slot_contents(), self._scheduler.has_work)
+        delay = self._saver.save_some(self._scheduler.savable_slots(), self._scheduler.has_work)
         if snapshots.is_backed_up or (delay is None and snapshots.has_disk_tasks):
             return _DISK_POLL_SECONDS
         return delay
@@ -85,13 +83,13 @@ class PrefixCache:
         """Put all that the slots hold on disk."""
         self.expire_slots()
         if self.snapshots.disk:
-            for slot_contents in self._scheduler.all_slot_contents():
-                if is_for_disk(slot_contents):
-                    self._saver.save(slot_contents._replace(is_idle=True))
+            for contents in self._scheduler.savable_slots():
+                if is_for_disk(contents):
+                    self._saver.save(contents._replace(is_idle=True))
             self.snapshots.finish_disk_tasks()
 
     def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: str) -> bool:
-        """Whether a lasting prompt has reached the disk yet. Raises if it will not."""
+        """Whether a warmed prompt has reached the disk yet. Raises if it never will."""
         snapshots = self.snapshots
         if snapshots.has_left_disk:
             raise PunaError("it could not be saved: the model was deleted or replaced meanwhile")
@@ -101,31 +99,31 @@ class PrefixCache:
         if self._saver.is_saving(prompt, adapters):
             return False
         tree = snapshots.tree.under(adapters)
-        # With its last token, or the match could be a longer warmed text that starts the same.
+        # The last token is included, or a longer warmed text with the same start could match.
         match = tree.public_prefix(pack(prompt))
         if self._needs_checkpoints:
             match = tree.latest_checkpoint(pack(prompt), len(prompt) - 1)
         if any(node.is_being_written for node in match.path):
             return False
         if match.position < len(prompt) - 1 or not all(node.is_on_disk for node in match.path):
-            cause = snapshots.disk.fault or "it was cleared or evicted meanwhile"
+            cause = snapshots.disk.write_error or "it was cleared or evicted meanwhile"
             raise PunaError(f"it could not be saved: {cause}")
         if pin:
             snapshots.pin(match.path[-1], pin)
         return True
 
-    def distrust(self, job: Job) -> None:
-        """Discard what may have led a job to logits that are not finite."""
+    def discard_suspects(self, job: Job) -> None:
+        """Discard the snapshots that may have caused a job's logits not to be finite."""
         if job.cache_use == "off":
             return
         tree = self.snapshots.tree.under(job.adapters, job.owner)
         suspects = tree.prefixes_of(pack(job.tokens))
-        if job.source == "a slot" or job.generated:  # what it found was not the cause
+        if job.source == "a slot" or job.generated:  # The prefix that it reused was not the cause.
             suspects = [node for node in suspects if node.block.end > job.cached]
         else:
             suspects += tree.longest_prefix(pack(job.tokens), job.round_down).up_to(job.cached).path
         for node in suspects:
-            if not tree.leads_to_pin(node):  # a text is pinned only after it gave finite logits
+            if not tree.leads_to_pin(node):  # A text is pinned only after it gave finite logits.
                 self.snapshots.discard(node)
 
     def _branch_point(self, job: Job) -> int:

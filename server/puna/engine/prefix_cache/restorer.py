@@ -13,10 +13,10 @@ from puna.llama.context import Context
 from puna.messages.generate import CacheSource
 from puna.snapshots.blocks import BLOCK_TOKENS, BlockData, pack
 
-_WORTH_RESTORING = 8  # tokens
-_COPIES_PER_COMPUTE = 50  # tokens that can be restored in the time that one is computed, at least
+_WORTH_RESTORING = 8  # A smaller gain in tokens is quicker to compute.
+_COPIES_PER_COMPUTE = 50  # At least this many tokens are restored in the time that one is computed.
 _READ_AHEAD = 4
-_TURN_SECONDS = 0.02  # then other jobs get a step, and cancellations a look
+_TIME_SLICE_SECONDS = 0.02  # After this long, other jobs get a step and cancellations are seen.
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class Restorer:
         self._kv = context.kv
         self._scheduler = scheduler
         self._snapshots = snapshots
-        # Such a slot is of no use until its last block, and cannot be built on shared cells.
+        # A slot that needs a checkpoint is useless until its last block, and cannot share cells.
         self._is_all_or_nothing = context.model.needs_checkpoints
         self._restores: dict[Job, _Restore] = {}
 
@@ -49,7 +49,7 @@ class Restorer:
         return match
 
     def consider(self, job: Job) -> int:
-        """Start to restore a job if that beats what its slot has. Gives where it will resume."""
+        """Start a restore if it beats what the job's slot has. Returns the resume position."""
         held = self._scheduler.computed(job)
         last = len(job.tokens) - 1
         if held >= last:
@@ -63,7 +63,8 @@ class Restorer:
         self._snapshots.use(match.path)
         for node in match.path:
             job.prompt_ends.update(end for end in node.block.prompt_ends if end <= match.position)
-        if job.is_lasting and self._is_all_or_nothing:  # a short chat's checkpoint is only in RAM
+        # The checkpoint may come from a short chat, which was saved only in RAM.
+        if job.is_lasting and self._is_all_or_nothing:
             self._snapshots.write_to_disk(match.path)
         self._scheduler.begin_restore(job, start)
         nodes = deque(match.path[start // BLOCK_TOKENS :])
@@ -71,7 +72,7 @@ class Restorer:
         return match.position
 
     def work(self, *, may_wait: bool) -> None:
-        deadline = time.monotonic() + _TURN_SECONDS
+        deadline = time.monotonic() + _TIME_SLICE_SECONDS
         self._restores = {job: each for job, each in self._restores.items() if job.is_restoring}
         for job, restore in list(self._restores.items()):
             while job.is_restoring:
@@ -86,14 +87,14 @@ class Restorer:
     def _read_ahead(self, restore: _Restore) -> None:
         while len(restore.reads) < min(_READ_AHEAD, len(restore.nodes)):
             node = restore.nodes[len(restore.reads)]
-            if node.contents is None:
+            if node.data is None:
                 restore.source = "disk"
             restore.reads.append(self._snapshots.fetch(node))
 
     def _place_next(self, job: Job, restore: _Restore) -> None:
-        node, contents = restore.nodes.popleft(), restore.reads.popleft().result()
+        node, data = restore.nodes.popleft(), restore.reads.popleft().result()
         end = min(node.block.end, restore.goal)
-        if not contents or not self._load(job, contents, restore.position, end):
+        if not data or not self._load(job, data, restore.position, end):
             self._snapshots.discard(node)
             self._scheduler.end_restore(job)
             if self._is_all_or_nothing:
@@ -106,10 +107,10 @@ class Restorer:
         if end == restore.goal:
             self._scheduler.end_restore(job)
 
-    def _load(self, job: Job, contents: BlockData, start: int, end: int) -> bool:
+    def _load(self, job: Job, data: BlockData, start: int, end: int) -> bool:
         slot = self._scheduler.running[job]
-        if self._kv.load_cells(slot, contents.cells, start, end) and (
-            not contents.state or self._kv.load_state(slot, contents.state)
+        if self._kv.load_cells(slot, data.cells, start, end) and (
+            not data.state or self._kv.load_state(slot, data.state)
         ):
             return True
         report("llama.cpp refused a snapshot, so it is removed and its tokens are computed again")

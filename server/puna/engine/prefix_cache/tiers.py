@@ -1,6 +1,4 @@
-"""Where each saved block is: in RAM, on disk or both, within the limits. Threads work the disk, so
-that no step waits for it.
-"""
+"""The two tiers in which saved blocks are kept: RAM and disk."""
 
 import math
 import sys
@@ -22,10 +20,10 @@ from puna.snapshots.blocks import (
 )
 from puna.snapshots.disk_store import VARIANT, DiskStore, StoredBlock
 
-MissingBlocks = Future[list[str]]  # the names of the blocks that turned out not to be on disk
+MissingBlocks = Future[list[str]]  # It yields the names of blocks that are not on disk.
 
 # Blocks wait for the disk in RAM, however low the limit on that is.
-_LEAST_BACKLOG_BYTES = 128 * 2**20
+_MIN_BACKLOG_BYTES = 128 * 2**20
 
 
 def report(text: str) -> None:
@@ -33,18 +31,21 @@ def report(text: str) -> None:
 
 
 class DiskTier:
+    """One model's folder of the disk store. Threads do its I/O, so that no step waits."""
+
     def __init__(self, home: Path, weights: str, key: str, limit: int) -> None:
-        self.fault = ""  # why the latest write failed
+        self.write_error = ""
         self._disk_store = DiskStore(home, report)
         self._folder = self._disk_store.folder(weights, key)
         self._limit = limit
-        self._writer = ThreadPoolExecutor(1)  # one, so that changes happen in order
+        self._writer = ThreadPoolExecutor(1)  # A single thread keeps the changes in order.
         self._readers = ThreadPoolExecutor(2)
 
     def open(self) -> list[StoredBlock]:
         """This model's blocks, each after the one that it builds on."""
         entries = self._disk_store.scan()
-        _, evicted = self._disk_store.make_room(0, self._limit)  # the limit may have been lowered
+        # The limit may have been lowered since the last run.
+        _, evicted = self._disk_store.make_room(0, self._limit)
         gone = set(evicted)
         entries = [entry for entry in entries if entry.block.name not in gone]
         own = [entry for entry in entries if entry.path.parent == self._folder]
@@ -56,8 +57,8 @@ class DiskTier:
     def read(self, name: str) -> Future[BlockData | None]:
         return self._readers.submit(self._disk_store.read, self._folder, name)
 
-    def write(self, block: Block, contents: BlockData) -> MissingBlocks:
-        return self._writer.submit(self._write, block, contents)
+    def write(self, block: Block, data: BlockData) -> MissingBlocks:
+        return self._writer.submit(self._write, block, data)
 
     def touch(self, names: list[str]) -> MissingBlocks:
         return self._writer.submit(self._disk_store.touch, self._folder, names)
@@ -72,25 +73,26 @@ class DiskTier:
         self._writer.shutdown()
         self._readers.shutdown()
 
-    def _write(self, block: Block, contents: BlockData) -> list[str]:
+    def _write(self, block: Block, data: BlockData) -> list[str]:
         if block.start and self._disk_store.touch(self._folder, [block.parent]):
             return [block.parent, block.name]
         fits, evicted = self._disk_store.make_room(block.size, self._limit, block.parent)
-        fault = "" if fits else f"it does not fit in PUNA_CACHE_DISK ({self._limit:,} bytes)"
+        write_error = "" if fits else f"it does not fit in PUNA_CACHE_DISK ({self._limit:,} bytes)"
         if fits:
             try:
-                self._disk_store.write(self._folder, block, contents)
+                self._disk_store.write(self._folder, block, data)
             except OSError as error:
-                fault = str(error)
-        if fault and not self.fault:
-            report(
-                f"a prompt could not be saved to disk, so it will not survive a restart: {fault}"
-            )
-        self.fault = fault
-        return [*evicted, block.name] if fault else evicted
+                write_error = str(error)
+        if write_error and not self.write_error:
+            lost = "a prompt could not be saved to disk, so it will not survive a restart"
+            report(f"{lost}: {write_error}")
+        self.write_error = write_error
+        return [*evicted, block.name] if write_error else evicted
 
 
 class Snapshots:
+    """Keeps blocks in RAM and on disk, within the limits. Call it from the step loop only."""
+
     def __init__(
         self, key: str, ram_limit: int, disk: DiskTier | None, expiry: float = math.inf
     ) -> None:
@@ -99,10 +101,10 @@ class Snapshots:
         self.tree = BlockTree(key)
         self.disk = disk
         self.has_left_disk = False
-        self.is_on = bool(ram_limit or disk)  # it never changes, as running jobs rely on it
-        self._ram_limit = self._highest_ram_limit = ram_limit
+        self.is_on = bool(ram_limit or disk)  # It never changes, as running jobs rely on it.
+        self._ram_limit = self._initial_ram_limit = ram_limit
         self.ram_bytes = 0
-        self.losses = 0  # times that blocks were found gone from the disk
+        self.losses = 0  # This counts the times that blocks vanished from the disk.
         self._backlog_bytes = 0
         self._disk_tasks: deque[tuple[Future[Any], BlockNode | None]] = deque()
         if disk:
@@ -114,20 +116,20 @@ class Snapshots:
 
     @property
     def is_backed_up(self) -> bool:
-        return self._backlog_bytes > max(self._ram_limit, _LEAST_BACKLOG_BYTES)
+        return self._backlog_bytes > max(self._ram_limit, _MIN_BACKLOG_BYTES)
 
     def limit_ram(self, headroom: int) -> None:
-        """They may take this much more than they have, within the limit that they began with."""
-        self._ram_limit = min(self.ram_bytes + headroom, self._highest_ram_limit)
+        """Allow this much more RAM than is in use, within the initial limit."""
+        self._ram_limit = min(self.ram_bytes + headroom, self._initial_ram_limit)
 
     def leave_disk(self) -> None:
         """Forget all, and keep to RAM from now on."""
         self.forget_all()
         self.disk, self.has_left_disk = None, True
 
-    def add(self, block: Block, contents: BlockData, *, for_disk: bool) -> BlockNode:
-        """The node is gone again at once if there is no room for it."""
-        node = BlockNode(block, time.time(), contents)
+    def add(self, block: Block, data: BlockData, *, for_disk: bool) -> BlockNode:
+        """If there is no room for the block, it is evicted again at once."""
+        node = BlockNode(block, time.time(), data)
         self.tree.add(node)
         self.ram_bytes += block.size
         if for_disk:
@@ -144,12 +146,12 @@ class Snapshots:
             self._disk_tasks.append((self.disk.touch(names), None))
 
     def write_to_disk(self, path: list[BlockNode]) -> None:
-        """Write those that are only in RAM."""
+        """Write the blocks that are only in RAM."""
         for node in path:
             self._write(node)
 
     def pin(self, node: BlockNode, label: str) -> None:
-        """Raises if one of its files has vanished, which the index then knows too."""
+        """Pin a block. Raises if its file, or an ancestor's, has vanished."""
         assert self.disk
         path = [node]
         while parent := self.tree.nodes.get(path[-1].block.parent):
@@ -165,7 +167,7 @@ class Snapshots:
         node.is_pinned |= label != VARIANT
 
     def expire(self) -> float | None:
-        """Drop the blocks that have expired. Gives the seconds after which to call again."""
+        """Drop the blocks that have expired. Returns the seconds after which to call again."""
         if math.isinf(self.expiry):
             return None
         now = time.time()
@@ -182,10 +184,10 @@ class Snapshots:
         return self._next_expiry_at - now
 
     def fetch(self, node: BlockNode) -> Future[BlockData | None]:
-        if node.contents is None and self.disk:
+        if node.data is None and self.disk:
             return self.disk.read(node.block.name)
         at_hand: Future[BlockData | None] = Future()
-        at_hand.set_result(node.contents)
+        at_hand.set_result(node.data)
         return at_hand
 
     def discard(self, node: BlockNode) -> None:
@@ -201,7 +203,7 @@ class Snapshots:
         return self.tree.nodes.get(node.block.name) is node
 
     def forget_all(self) -> None:
-        """Empty the RAM and the index. The files are for the caller to remove."""
+        """Empty the RAM and the index. The caller removes the files."""
         self.finish_disk_tasks()
         for node in self.tree.nodes.values():
             self._release(node)
@@ -215,11 +217,12 @@ class Snapshots:
                 written.is_being_written, written.is_on_disk = False, True
                 self._backlog_bytes -= written.block.size
             gone = list(filter(None, map(self.tree.nodes.get, task.result() or ())))
-            # What our own writes evicted is no loss: saving it again would only evict the rest.
+            # Blocks that our own writes evicted are not saved again: that would only evict the
+            # rest.
             self.losses += not written and any(node.is_on_disk for node in gone)
             for node in gone:
                 node.is_on_disk = node.is_pinned = False
-                if node.contents is None:
+                if node.data is None:
                     self.discard(node)
             if written:
                 self._fit_ram()
@@ -236,30 +239,30 @@ class Snapshots:
                 not block.start and self.tree.is_root(block.parent)
             ):
                 self.tree.add(
-                    BlockNode(block, entry.used_at, None, True, is_pinned=entry.is_pinned)
+                    BlockNode(block, entry.used_at, is_on_disk=True, is_pinned=entry.is_pinned)
                 )
-            else:  # what it builds on is gone, or was never this model's
+            else:  # Its parent is gone, or was never this model's.
                 self._disk_tasks.append((disk.remove(block.name), None))
 
     def _write(self, node: BlockNode) -> None:
         if node.is_on_disk or node.is_being_written:
             return
-        if self.disk and node.contents:
+        if self.disk and node.data:
             node.is_being_written = True
             self._backlog_bytes += node.block.size
-            self._disk_tasks.append((self.disk.write(node.block, node.contents), node))
+            self._disk_tasks.append((self.disk.write(node.block, node.data), node))
 
     def _release(self, node: BlockNode) -> None:
-        if node.contents is not None:
-            node.contents = None
+        if node.data is not None:
+            node.data = None
             self.ram_bytes -= node.block.size
 
     def _fit_ram(self) -> None:
         if self.ram_bytes <= self._ram_limit:
             return
         target, now = self._ram_limit * LOW_WATER, time.time()
-        held = [node for node in self.tree.nodes.values() if node.contents is not None]
-        # Letting go of what is on disk too loses nothing.
+        held = [node for node in self.tree.nodes.values() if node.data is not None]
+        # Blocks that are also on disk go first, because that loses nothing.
         for node in eviction_order((node for node in held if node.is_on_disk), set(), now):
             self._release(node)
             if self.ram_bytes <= target:
