@@ -5,7 +5,8 @@ import random
 import pytest
 from llama_cpp import llama_cpp
 
-from puna.llama.base_context import ThreadBudget, has_beaten
+from puna.llama.base_context import has_beaten
+from puna.llama.thread_budget import ThreadBudget
 from puna.messages.generate import ContextLimit, Shift
 from tests.support.random_gguf import ARCHITECTURES, POISON, WINDOW, prompt
 

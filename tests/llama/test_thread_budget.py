@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from puna.llama.base_context import ThreadBudget, spare_seconds
+from puna.llama.thread_budget import ThreadBudget, spare_seconds
 
 
 class Machine:

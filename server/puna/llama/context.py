@@ -1,8 +1,6 @@
-"""A llama.cpp context that gives logits, and its one KV cache for all slots, whose sequences can be
-rewound, shared, saved and loaded.
-"""
+"""A llama.cpp context that generates, and the unified KV cache that all its slots share."""
 
-from __future__ import annotations  # the bindings define their pointers for type checkers alone
+from __future__ import annotations  # The bindings define pointer types only for type checkers.
 
 import ctypes
 import sys
@@ -19,23 +17,23 @@ from puna.llama.base_context import BaseContext
 from puna.llama.devices import describe_backends, kernels_version
 from puna.llama.model import LlamaModel
 
-if TYPE_CHECKING:  # only a worker with a projector loads its library
+if TYPE_CHECKING:  # Only a worker with a projector loads its library.
     from puna.llama.projector import Rows, Tile
 
 _WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 Logits = NDArray[np.float32]
 
-# Cells beyond the capacity, so that a whole block of a snapshot can be loaded to take a part of it.
+# These cells lie beyond the capacity, so that a whole block can be loaded to use a part of it.
 _SCRATCH_CELLS = 256
-_LEAST_OUTPUTS = 32  # room for drafts
+_MIN_OUTPUTS = 32  # This leaves room for drafts.
 _ISOLATING_ATTENTION = "Flash Attention over K/V rows enabled"
 _ROPE = ("rope_", "yarn_")
 _CACHE_TYPES = {"f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0, "q4_0": lib.GGML_TYPE_Q4_0}
 
 
 class Grid(NamedTuple):
-    """The cells from `start` to `end` take only `positions`, and cannot be told apart by them."""
+    """An image under M-RoPE, whose cells from `start` to `end` span only so many `positions`."""
 
     start: int
     end: int
@@ -43,7 +41,7 @@ class Grid(NamedTuple):
 
 
 def position_of(index: int, grids: Sequence[Grid]) -> int:
-    """Within a grid it is the grid's first. So a range has all of one if it has its last cell."""
+    """The position of a cell. Inside a grid this is the grid's first, so no range splits one."""
     saved = 0
     for start, end, positions in grids:
         if index < end:
@@ -53,25 +51,28 @@ def position_of(index: int, grids: Sequence[Grid]) -> int:
 
 
 class KvCache:
-    """Its lengths and indices count cells. Only here is it known that llama.cpp's may not."""
+    """Trims, shares, saves and loads sequences.
+
+    Callers count in cells. This class converts to llama.cpp's positions, which differ under M-RoPE.
+    """
 
     def __init__(self, context: BaseContext, slots: int) -> None:
         if not context.memory:
             raise PunaError("this model has no KV cache, so it cannot generate text")
         self._context, self._model = context, context.model
-        self._scratch = slots  # one more sequence, through which snapshots pass
+        self._scratch = slots  # Snapshots pass through this extra sequence.
         self._grids: list[Sequence[Grid]] = [()] * (slots + 1)
         self._no_state = self._get(self._scratch, _PARTIAL)
 
     @property
     def _memory(self) -> lib.llama_memory_t:
-        """Another one each time that the context grows."""
+        """The handle changes each time that the context grows."""
         memory: lib.llama_memory_t | None = self._context.memory
         assert memory
         return memory
 
     def lay_out(self, slot: int, grids: Sequence[Grid]) -> None:
-        """Say where the images lie in the sequence that a slot has a prefix of."""
+        """Record where the images lie in a slot's sequence."""
         self._grids[slot] = grids if self._model.has_grid else ()
 
     def position(self, slot: int, index: int) -> int:
@@ -85,16 +86,16 @@ class KvCache:
             raise PunaError(f"llama.cpp could not rewind a sequence to position {length}")
 
     def share(self, source: int, slot: int, length: int) -> None:
-        # A recurrent sequence is only ever shared whole, and some abort unless that is said.
+        # A recurrent sequence is always shared whole, and some models abort unless the end is -1.
         end = -1 if self._model.is_recurrent else self.position(source, length)
         self._grids[slot] = self._grids[source]
         lib.llama_memory_seq_cp(self._memory, source, slot, -1, end)
 
     def copy_cells(self, slot: int, start: int, end: int) -> bytearray:
-        """A range of a sequence, without its recurrent state, or windows that it has left."""
+        """Copy a range of a sequence, without its recurrent state or windows that it has left."""
         start, end = self.position(slot, start), self.position(slot, end)
         lib.llama_memory_seq_cp(self._memory, slot, self._scratch, start, end)
-        if self._model.window:  # llama.cpp leaves out what the sequence's last token cannot see
+        if self._model.window:  # llama.cpp omits window cells that the last token cannot see.
             last = lib.llama_memory_seq_pos_max(self._memory, slot)
             lib.llama_memory_seq_cp(self._memory, slot, self._scratch, last, last + 1)
         if self._model.is_recurrent:
@@ -164,19 +165,19 @@ class Context(BaseContext):
     ) -> None:
         super().__init__(model, threads, flash_attention)
         self.slots = slots
-        self.most_outputs = max(_LEAST_OUTPUTS, slots + 1, outputs)
-        self.batch_size = max(batch_size, self.most_outputs)  # or llama.cpp aborts
+        self.most_outputs = max(_MIN_OUTPUTS, slots + 1, outputs)
+        self.batch_size = max(batch_size, self.most_outputs)  # llama.cpp aborts if it is less.
         params = self._params
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_seq_max = slots + 1
-        params.n_outputs_max = self.most_outputs  # the default takes six times the memory
+        params.n_outputs_max = self.most_outputs  # The default takes six times the memory.
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
-        params.swa_full = True  # a window-sized cache never recycles cells that slots share
+        params.swa_full = True  # A window-sized cache never recycles cells that slots share.
         self._open(cells)
         self.kv = KvCache(self, slots)
 
     def compute(self, runs: Sequence[SlotTokens]) -> list[int]:
-        """Compute one batch, and give the index of each run's last entry."""
+        """Compute one batch, and return the index of each run's last entry."""
         batch, position = self._batch, lib.llama_pos()
         position_pointer = ctypes.pointer(position)
         lib.llama_batch_ext_clear(batch)
@@ -211,7 +212,7 @@ class Context(BaseContext):
         return [index]
 
     def logits(self, index: int) -> Logits:
-        """A view that lasts until the next `compute`."""
+        """A view of one entry's logits, valid until the next `compute`."""
         row = lib.llama_get_logits_ith(self.pointer, index)
         array_type = ctypes.c_float * self.model.vocabulary.size
         return np.frombuffer(array_type.from_address(ctypes.addressof(row.contents)), np.float32)
@@ -225,12 +226,12 @@ class Context(BaseContext):
         return repr((*code, params.type_k, params.type_v, attention, rope))
 
     def grow(self, cells: int) -> None:
-        """Move to a larger cache, with shared prefixes still shared. Stays put if it cannot."""
+        """Move to a larger cache, keeping shared prefixes shared. On failure the old size stays."""
         if cells <= self.capacity:
             return
         state = (ctypes.c_uint8 * lib.llama_state_get_size(self.pointer))()
         size = lib.llama_state_get_data(self.pointer, state, len(state))
-        self.close()  # first, so that the two caches never exist together
+        self.close()  # Closing first means that the two caches never exist together.
         try:
             self._open(cells)
         except PunaError as error:

@@ -1,4 +1,4 @@
-"""A llama.cpp context that gives one vector for each sequence, and can be rebuilt larger."""
+"""A llama.cpp context that pools each sequence into one vector, and can be rebuilt larger."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from puna.messages.sizes import Footprint
 VectorRows = NDArray[np.float32]
 
 _CHUNK_TOKENS = 512
-_SEQUENCES, _RECURRENT_SEQUENCES = 64, 8  # each of the latter has a state of megabytes
+_SEQUENCES, _RECURRENT_SEQUENCES = 64, 8  # A recurrent sequence's state takes megabytes.
 _FLOATS = ctypes.POINTER(ctypes.c_float)
 _HAS_FLASH_ATTENTION = "Flash Attention enabled"
 
@@ -66,7 +66,7 @@ class EmbeddingContext(BaseContext):
             self.chunk_tokens = min(_CHUNK_TOKENS, self.capacity)
 
     def compute(self, runs: Sequence[SequenceTokens]) -> VectorRows:
-        """A row for each run. A run that starts a sequence replaces what the sequence held."""
+        """Returns a vector for each run. A run at position 0 replaces what its sequence held."""
         lib.llama_batch_ext_clear(self._batch)
         for run in runs:
             if not run.start:
@@ -85,8 +85,8 @@ class EmbeddingContext(BaseContext):
             lib.llama_memory_seq_rm(self.memory, sequence, -1, -1)
 
     def grow(self, cells: int) -> None:
-        """Starts empty. If it raises, the context is as large as it was."""
-        self.close()  # first, so that the two never exist together
+        """Rebuild the context larger, and empty. If that raises, the old size stays."""
+        self.close()  # Closing first means that the two contexts never exist together.
         try:
             self._open(cells)
         except PunaError:
@@ -97,7 +97,7 @@ class EmbeddingContext(BaseContext):
         measured = footprint(self)
         if self.chunk_tokens:
             return measured
-        # The work space holds a whole input, with a mask and perhaps a score for each two tokens.
+        # The compute buffer holds a whole input, with a mask and maybe a score for each token pair.
         heads = lib.llama_model_n_head(self.model.pointer)
         longest: int = lib.llama_model_n_ctx_train(self.model.pointer)
         is_asked = self._params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
@@ -129,8 +129,9 @@ class EmbeddingContext(BaseContext):
             lib.llama_batch_ext_set_output_embd(batch, entry, True)
 
     def _open(self, cells: int) -> None:
-        cells += -cells % self.sequences  # llama.cpp aborts on a batch that they do not divide
+        # llama.cpp aborts unless the sequence count divides the batch size.
+        cells += -cells % self.sequences
         self._params.n_batch = self._params.n_ubatch = self.chunk_tokens or cells
-        # Short inputs go on beside a long one that is being read in chunks.
+        # The spare cells let short inputs run beside a long one that is computed in chunks.
         self._create(cells, self.chunk_tokens or 0)
         self.capacity = cells

@@ -1,4 +1,4 @@
-"""What a context and its model take, read from what llama.cpp logged while it made them."""
+"""The memory that a context and its model take, parsed from llama.cpp's log."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ _CACHE = re.compile(
 
 
 def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
-    """From the buffers that exist. llama.cpp's count of "offloaded" layers is only its intent."""
+    """Sum the buffers that exist, as llama.cpp's count of "offloaded" layers is only its intent."""
     model = context.model
     beside_weights = [*context.buffers, *model.adapters.buffers, *others]
     buffers = model.buffers + beside_weights
@@ -51,7 +51,7 @@ def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
 
 
 def dry_needs(context: BaseContext) -> MemoryNeeds:
-    """Of a dry load, with all layers on one device. The weights are all given as the input's."""
+    """The needs of a dry load with all layers on one device. All weights count as the input's."""
     fixed, per_cell = Counter[int](), Counter[int]()
     members: list[int] = []
     for match in _CACHE.finditer("".join(context.captured_log.lines)):

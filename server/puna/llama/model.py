@@ -1,6 +1,6 @@
 """A model file, loaded whole or for its vocabulary alone, and the LoRA adapters beside it."""
 
-from __future__ import annotations  # the bindings define their pointers for type checkers alone
+from __future__ import annotations  # The bindings define pointer types only for type checkers.
 
 import ctypes
 import os
@@ -20,14 +20,14 @@ from puna.messages.sizes import Split, count_layers
 
 _KEPT_UNUSED = 4
 
-# Their caches abort when asked for a range of a sequence.
+# These architectures' caches abort when asked for a range of a sequence.
 _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
 _GRID_ROPES = (lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE)
 _PLACED = " assigned to device "
 
 
 def override_array(overrides: Mapping[str, float | str]) -> Any:
-    array = (lib.llama_model_kv_override * (len(overrides) + 1))()  # ends with an empty key
+    array = (lib.llama_model_kv_override * (len(overrides) + 1))()  # An empty key ends the array.
     for entry, (key, value) in zip(array, overrides.items(), strict=False):
         entry.key = key.encode()
         if isinstance(value, str):
@@ -39,15 +39,18 @@ def override_array(overrides: Mapping[str, float | str]) -> Any:
     return array
 
 
-# The LoRA adapters that are loaded beside one model's weights. For the step loop's thread, though a
-# read pauses it: llama.cpp adds each to a set in the model, which it walks without a lock whenever
-# it plans a graph.
 class Adapters:
+    """The LoRA adapters that are loaded beside one model's weights.
+
+    Use it from the step loop only, although a read pauses the loop: llama.cpp adds each adapter to
+    a set in the model, which it walks without a lock whenever it plans a graph.
+    """
+
     def __init__(self, model: lib.llama_model_p) -> None:
         self._model = model
-        # The least recently used first.
+        # The least recently used comes first.
         self._loaded: dict[Adapter, tuple[lib.llama_adapter_lora_p, list[Buffer]]] = {}
-        self._held: list[Adapter] = []  # by contexts other than the engine's
+        self._held: list[Adapter] = []  # Contexts other than the engine's are using these.
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -87,7 +90,7 @@ class Adapters:
 
 
 class LlamaModel:
-    """Lives as long as its process, unless it is dry: only an exit gives all of its memory back."""
+    """Unless it is dry, a model lives as long as its process: only an exit frees all its memory."""
 
     def __init__(
         self,
@@ -122,7 +125,8 @@ class LlamaModel:
         self.pointer = pointer
         self.vocabulary = Vocabulary(pointer)
         self.buffers = captured_log.buffers()
-        self.layers = sum(_PLACED in line for line in captured_log.lines)  # with the output
+        # This counts the output layer too.
+        self.layers = sum(_PLACED in line for line in captured_log.lines)
         self.size = lib.llama_model_size(pointer)
         self.adapters = Adapters(pointer)
         # With M-RoPE, an image is a grid that takes fewer positions than cells.

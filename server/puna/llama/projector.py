@@ -1,6 +1,6 @@
-"""A vision projector: what an image takes in a prompt, and the embeddings that go there."""
+"""A vision projector: it splits an image into tiles, and encodes each tile to embeddings."""
 
-from __future__ import annotations  # the bindings define their pointers for type checkers alone
+from __future__ import annotations  # The bindings define pointer types only for type checkers.
 
 import ctypes
 import os
@@ -36,12 +36,12 @@ class _Owner:
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """A part of an image that the projector encodes at once. Many take an image as one."""
+    """A part of an image that is encoded at once. Many projectors use one tile for the image."""
 
     pointer: mtmd.mtmd_input_chunk_p
-    length: int  # in tokens
-    positions: int  # fewer, with M-RoPE
-    is_causal: bool  # else each of its tokens sees all the others, and they need one batch
+    length: int  # This counts tokens.
+    positions: int  # With M-RoPE, these are fewer than its tokens.
+    is_causal: bool  # Otherwise all its tokens see each other, and need one batch.
     owner: _Owner
 
     def grid_position(self, first: int, index: int) -> tuple[int, int, int, int]:
@@ -53,12 +53,12 @@ class Tile:
 
 
 class Projector:
-    """Safe on any thread, and never touches a context."""
+    """It is thread-safe, and never touches a llama context."""
 
     def __init__(self, path: Path, model: LlamaModel, *, threads: int, batch_size: int) -> None:
         mtmd.mtmd_helper_log_set(log_callback(), ctypes.c_void_p())
         self._model = model
-        self._encoding = threading.Lock()  # there is one buffer for the result
+        self._encoding = threading.Lock()  # mtmd has one buffer for the result.
         params = mtmd.mtmd_context_params_default()
         params.use_gpu = bool(model.gpus)
         params.device = device_array(model.gpus)[0]
@@ -75,7 +75,7 @@ class Projector:
         self.token_limit: int | None = batch_size if params.image_max_tokens > 0 else None
 
     def cut(self, size: tuple[int, int], pixels: bytes | None = None) -> list[Tile | list[int]]:
-        """An image's tiles, amid the tokens that frame them. To encode them, give RGB `pixels`."""
+        """An image's tiles and the tokens that frame them. Encoding them needs RGB `pixels`."""
         data = ctypes.cast(pixels, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
         bitmap = mtmd.mtmd_bitmap_init(*size, data)
         assert bitmap
@@ -91,7 +91,7 @@ class Projector:
         return [self._part(owner, index) for index in range(count)]
 
     def encode(self, tile: Tile) -> Rows:
-        """A row for each of its tokens."""
+        """Returns one embedding for each of the tile's tokens."""
         shape = tile.length, lib.llama_model_n_embd_inp(self._model.pointer)
         with self._encoding, capture_log() as captured_log:
             if mtmd.mtmd_encode_chunk(self.pointer, tile.pointer) != 0:

@@ -1,6 +1,6 @@
 """One request's chain of llama.cpp samplers."""
 
-from __future__ import annotations  # the bindings define llama_sampler_p for type checkers alone
+from __future__ import annotations  # The bindings define pointer types only for type checkers.
 
 import ctypes
 import math
@@ -13,8 +13,8 @@ from puna.llama.context import Context
 from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Sampling
 
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
-_MIROSTAT_CANDIDATES = 100  # the paper's m
+_GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+_MIROSTAT_CANDIDATES = 100  # This is the paper's m.
 
 
 class Sampler:
@@ -32,7 +32,7 @@ class Sampler:
             self.accept(token)
 
     def accept(self, token: int) -> None:
-        """Remember a token that it did not pick."""
+        """Record a token that was forced or in the prompt, for the penalties."""
         lib.llama_sampler_accept(self._chain, token)
 
     def sample(self, context: Context, index: int) -> int:

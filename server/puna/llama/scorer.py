@@ -1,6 +1,4 @@
-"""Computes chunks of a text side by side, a batch at a time, and scores the model's predictions.
-numpy lets go of the GIL, so threads share the arithmetic.
-"""
+"""Computes chunks of a text side by side, and scores the model's predictions for perplexity."""
 
 import math
 import threading
@@ -23,20 +21,20 @@ from puna.messages.score import PACKED_BYTES, Score, ScoredBatch, ScoringTask
 # A prediction is kept as each logit's distance below the highest, in 16 bits over 32 nats. The
 # rounding adds about 1e-8 to a divergence.
 Packed = NDArray[np.uint16]
-_FARTHEST = 2**16 - 1
-_NATS_PER_STEP = np.float32(32 / _FARTHEST)
-_LOWEST = np.float32(-1e4)  # for a masked logit, so that a divergence stays finite
+_MAX_STEPS = 2**16 - 1
+_NATS_PER_STEP = np.float32(32 / _MAX_STEPS)
+_LOWEST = np.float32(-1e4)  # A masked logit counts as this, so that a divergence stays finite.
 
 
 class Prediction(NamedTuple):
-    shifted: Logits  # so that the highest is 0
+    shifted: Logits  # The highest is shifted to 0.
     top: int
     log_total: float
 
     @classmethod
     def of(cls, logits: Logits) -> "Prediction | None":
         """None if the logits are not finite. Some may be minus infinity, which is only a ban."""
-        top = int(logits.argmax())  # which is a NaN's place, if there is one
+        top = int(logits.argmax())  # argmax finds a NaN, if there is one.
         if not math.isfinite(logits[top]):
             return None
         shifted = logits - logits[top]
@@ -47,7 +45,7 @@ class Prediction(NamedTuple):
 
     def packed(self) -> Packed:
         distances = -np.maximum(self.shifted, _LOWEST)
-        steps: Packed = np.rint(distances / _NATS_PER_STEP).clip(1, _FARTHEST).astype(np.uint16)
+        steps: Packed = np.rint(distances / _NATS_PER_STEP).clip(1, _MAX_STEPS).astype(np.uint16)
         steps[self.top] = 0
         return steps
 
@@ -64,8 +62,8 @@ class Prediction(NamedTuple):
 
 
 def nothing_packed(size: int) -> Packed:
-    """What stands for logits that were not finite."""
-    return np.full(size, _FARTHEST, np.uint16)
+    """The placeholder for logits that were not finite."""
+    return np.full(size, _MAX_STEPS, np.uint16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,53 +80,54 @@ class _Row(NamedTuple):
     logits: Logits
 
 
-class _Outcome(NamedTuple):
+class _RowScore(NamedTuple):
     loss: float
     comparison: tuple[float, bool] | None = None
 
 
 class Scorer:
-    """Has a context to itself, with an output for each token of a batch.
+    """Needs a context of its own, with an output for each token of a batch.
 
-    The shapes of the batches depend on the assignment alone, so a run that is interrupted gives
-    the figures of one that is not.
+    Batch shapes depend on the task alone, so an interrupted run gives the same figures as any
+    other.
     """
 
-    def __init__(self, context: Context, assignment: ScoringTask, threads: int) -> None:
+    def __init__(self, context: Context, task: ScoringTask, threads: int) -> None:
         self.context = context
-        self._assignment = assignment
+        self._task = task
         self._threads = threads
         context.use_threads([threads])
-        self._pool = ThreadPoolExecutor(threads)
-        self._left = assignment.chunks
+        self._pool = ThreadPoolExecutor(threads)  # numpy releases the GIL, so threads do help.
+        self._left = task.chunks
         self._position = 0
-        self._texts: list[list[int]] = []  # of the chunks that are being read, by slot
-        self._scores: list[list[Score]] = []  # theirs, by slot
-        self._seconds = 0.0  # that no score has yet
+        self._texts: list[list[int]] = []  # Each slot has one chunk, with its scores.
+        self._scores: list[list[Score]] = []
+        self._seconds = 0.0  # This time is not yet attributed to a score.
         # Dense attention is slower for several sequences, and lets one's NaN reach them all.
         self._sequences = context.slots if context.isolates_sequences else 1
         self.interruption = threading.Event()
         self._should_abort = lib.ggml_abort_callback(self._is_interrupted)
-        if not context.model.is_recurrent:  # whose state could not be put back
+        # A recurrent state could not be put back after an abort.
+        if not context.model.is_recurrent:
             lib.llama_set_abort_callback(context.pointer, self._should_abort, None)
 
     def step(self) -> ScoredBatch | None:
-        """None if `interruption` stopped it, and the batch is still to do."""
+        """Compute one batch. Returns None if `interruption` stopped it, and it must be repeated."""
         if not self._position:
             self._begin_chunks()
-        start, length = self._position, self._assignment.length
+        start, length = self._position, self._task.length
         end = min(start + self.context.batch_size // self._sequences, length)
         rows = self._compute(start, end)
         if rows is None:
             return None
-        for row, outcome in zip(rows, self._judge_all(rows), strict=True):
-            self._record(row, outcome)
+        for row, row_score in zip(rows, self._score_all(rows), strict=True):
+            self._record(row, row_score)
         completed = self._completed_between(start, end)
-        tokens_read = self._left.start * length + len(self._texts) * end
+        tokens_done = self._left.start * length + len(self._texts) * end
         self._position = end % length
         if not self._position:
             self._left = self._left[len(self._texts) :]
-        return ScoredBatch(completed, tokens_read)
+        return ScoredBatch(completed, tokens_done)
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -138,19 +137,19 @@ class Scorer:
         return self.interruption.is_set()
 
     def _begin_chunks(self) -> None:
-        assignment, vocabulary = self._assignment, self.context.model.vocabulary
-        chunks, length = self._left[: self._sequences], assignment.length
+        task, vocabulary = self._task, self.context.model.vocabulary
+        chunks, length = self._left[: self._sequences], task.length
         offset = chunks.start * length * np.int32().itemsize
-        tokens = np.fromfile(assignment.tokens, np.int32, len(chunks) * length, offset=offset)
+        tokens = np.fromfile(task.tokens, np.int32, len(chunks) * length, offset=offset)
         texts = tokens.reshape(len(chunks), length)
         if vocabulary.adds_bos:
-            texts[:, 0] = vocabulary.bos  # in place of the first token, as llama.cpp has it
+            texts[:, 0] = vocabulary.bos  # BOS replaces the first token, as in llama-perplexity.
         self._texts = texts.tolist()
-        self._scores = [[Score(chunk, edge) for edge in assignment.edges[:-1]] for chunk in chunks]
+        self._scores = [[Score(chunk, edge) for edge in task.edges[:-1]] for chunk in chunks]
         self.context.wipe()
 
     def _compute(self, start: int, end: int) -> list[_Row] | None:
-        context, edges = self.context, self._assignment.edges
+        context, edges = self.context, self._task.edges
         outputs = max(0, end - max(start, edges[0]))
         runs = [
             _Run(slot, start, text[start:end], outputs) for slot, text in enumerate(self._texts)
@@ -171,23 +170,25 @@ class Scorer:
             for position in range(end - outputs, min(end, edges[-1]))
         ]
 
-    def _judge_all(self, rows: list[_Row]) -> list[_Outcome]:
+    def _score_all(self, rows: list[_Row]) -> list[_RowScore]:
         share = max(1, math.ceil(len(rows) / self._threads))
         shares = [rows[start : start + share] for start in range(0, len(rows), share)]
-        return [outcome for part in self._pool.map(self._judge, shares) for outcome in part]
+        return [
+            row_score for part in self._pool.map(self._score_rows, shares) for row_score in part
+        ]
 
-    def _judge(self, rows: list[_Row]) -> list[_Outcome]:
-        reference = self._assignment.reference
+    def _score_rows(self, rows: list[_Row]) -> list[_RowScore]:
+        reference = self._task.reference
         with reference.path.open("r+b") if reference else nullcontext() as file:
-            return [self._outcome(row, file) for row in rows]
+            return [self._score_row(row, file) for row in rows]
 
-    def _outcome(self, row: _Row, file: BinaryIO | None) -> _Outcome:
+    def _score_row(self, row: _Row, file: BinaryIO | None) -> _RowScore:
         prediction, size = Prediction.of(row.logits), len(row.logits)
         following = self._texts[row.slot][row.position + 1]
         loss = prediction.loss(following) if prediction else math.nan
-        reference, edges = self._assignment.reference, self._assignment.edges
+        reference, edges = self._task.reference, self._task.edges
         if not (file and reference):
-            return _Outcome(loss)
+            return _RowScore(loss)
         # The file has every scored position of each chunk, in order.
         chunks_before = self._left.start + row.slot - reference.first_chunk
         place = chunks_before * (edges[-1] - edges[0]) + row.position - edges[0]
@@ -196,26 +197,26 @@ class Scorer:
             file.write((prediction.packed() if prediction else nothing_packed(size)).data)
         elif prediction:
             packed = np.frombuffer(file.read(size * PACKED_BYTES), np.uint16)
-            return _Outcome(loss, prediction.compared_with(packed))
-        return _Outcome(loss)
+            return _RowScore(loss, prediction.compared_with(packed))
+        return _RowScore(loss)
 
-    def _record(self, row: _Row, outcome: _Outcome) -> None:
-        score = self._scores[row.slot][bisect_right(self._assignment.edges, row.position) - 1]
-        if not math.isfinite(outcome.loss):
+    def _record(self, row: _Row, row_score: _RowScore) -> None:
+        score = self._scores[row.slot][bisect_right(self._task.edges, row.position) - 1]
+        if not math.isfinite(row_score.loss):
             score.broken_at = row.position if score.broken_at is None else score.broken_at
             return
         score.count += 1
-        score.loss += outcome.loss
-        score.squared_loss += outcome.loss**2
-        if outcome.comparison:
-            divergence, is_agreed = outcome.comparison
+        score.loss += row_score.loss
+        score.squared_loss += row_score.loss**2
+        if row_score.comparison:
+            divergence, is_agreed = row_score.comparison
             score.compared += 1
             score.divergence += divergence
             score.agreements += is_agreed
 
     def _completed_between(self, start: int, end: int) -> tuple[Score, ...]:
         # A span is complete with the token that its last position predicts.
-        spans = pairwise(self._assignment.edges)
+        spans = pairwise(self._task.edges)
         ended = [index for index, (_, stop) in enumerate(spans) if start <= stop < end]
         completed = tuple(scores[index] for scores in self._scores for index in ended)
         if completed:

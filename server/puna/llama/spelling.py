@@ -1,8 +1,7 @@
-"""Tokens for text that is forced on a reply, which they must spell byte for byte. Stray tokens are
-those that a model may write, but its tokenizer never does.
+"""Finds tokens that spell forced text byte for byte.
 
-Text that is forced on a model is spelled by the tokenizer. If that cannot reach much of the
-vocabulary, as in a GGUF without merges, the model would be given text that it cannot read.
+A stray token is one that the model may write, but that its tokenizer never produces. A GGUF without
+merges has many, and the tokenizer's spelling would then be one that the model cannot read.
 """
 
 from functools import cache
@@ -16,7 +15,7 @@ StrayTokens = dict[bytes, list[int]]
 
 
 def spell(vocabulary: Vocabulary, text: str) -> list[int]:
-    """As the model would write it, with markers as their own tokens unless they end a reply."""
+    """Spell a text as the model would, with markers as their own tokens unless they end a reply."""
     wanted = text.encode()
     for parse_special in (True, False):
         tokens = vocabulary.tokenize_continuation(text, parse_special=parse_special)
@@ -37,7 +36,7 @@ def _byte_tokens(vocabulary: Vocabulary) -> dict[int, int]:
 
 @cache
 def stray_tokens(vocabulary: Vocabulary) -> StrayTokens:
-    """By their first byte, longest first. Empty for a usual vocabulary, as a sample shows."""
+    """The stray tokens by their first byte, longest first. It is empty if a sample has few."""
     special = {*vocabulary.special.control.values(), *vocabulary.special.added.values()}
 
     def words(step: int) -> list[int]:
@@ -58,7 +57,7 @@ def stray_tokens(vocabulary: Vocabulary) -> StrayTokens:
 
 
 def spell_with_strays(vocabulary: Vocabulary, text: str) -> list[int]:
-    """The last token may have space beyond the text."""
+    """Spell a text with stray tokens where they fit. The last may add trailing space."""
     strays = stray_tokens(vocabulary)
     tokens: list[int] = []
     while text:

@@ -1,4 +1,4 @@
-"""Text to tokens and back, safe on any thread. A long text is tokenised a window at a time."""
+"""Tokenises and detokenises, on any thread."""
 
 import ctypes
 import re
@@ -17,22 +17,25 @@ from puna.util.marker_search import MarkerSearch
 
 WINDOW_CHARACTERS = 8192
 _OVERLAP_CHARACTERS = 128
-_CUTS_TO_TRY = 64  # more than a special token has characters
+_CUTS_TO_TRY = 64  # This is more than the length of any special token.
 
 Tokenizer = Callable[[str], list[int]]
 
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 # llama.cpp demotes some markers (Harmony's among them) to user-defined tokens.
 _MARKER = re.compile(r"<\|.+\|>")
-# SentencePiece puts a space before a text, so this goes first to take it. No token goes on from it.
+# SentencePiece puts a space before a text, so this goes first to absorb it. It merges with nothing.
 _LEAD = "\x02"
 _C_WHITESPACE = " \t\n\r\v\f"
 
 
-# Tokenises a long text a window at a time, with the tokens that one call would give. In one call,
-# llama.cpp's `std::regex` overflows the stack on a long run of one kind of character, and its time
-# grows with the square of the special tokens, and of the characters that have no token.
 def tokenize_in_windows(text: str, tokenize: Tokenizer) -> list[int]:
+    """Tokenise a long text a window at a time, with the result that one call would have.
+
+    In one call, llama.cpp's `std::regex` overflows the stack on a long run of one kind of
+    character. Its time also grows with the square of the special tokens, and of the characters
+    without a token.
+    """
     return [token for window in windows_of_tokens(text, tokenize) for token in window]
 
 
@@ -42,7 +45,7 @@ def windows_of_tokens(text: str, tokenize: Tokenizer) -> Iterator[list[int]]:
     So whatever a tokenizer does at the start of a text, such as adding a space, stays out too.
     """
     origin = start = 0
-    lead: list[int] = []  # the tokens from `origin` to `start`
+    lead: list[int] = []  # These are the tokens from `origin` to `start`.
     while start < len(text):
         next_origin, end, next_lead = _clean_cut(text, start + WINDOW_CHARACTERS, tokenize)
         window = tokenize(text[origin:end])
@@ -52,7 +55,7 @@ def windows_of_tokens(text: str, tokenize: Tokenizer) -> Iterator[list[int]]:
 
 
 def _clean_cut(text: str, limit: int, tokenize: Tokenizer) -> tuple[int, int, list[int]]:
-    """A cut near `limit` that no token crosses, after where its overlap starts, and its tokens."""
+    """A cut near `limit` that no token crosses, as (overlap start, cut, overlap tokens)."""
     if limit < len(text):
         origin = limit - _OVERLAP_CHARACTERS
         across = tokenize(text[origin : limit + _OVERLAP_CHARACTERS])
@@ -89,7 +92,7 @@ class Vocabulary:
         return tokens[: count.value] if tokens else []
 
     def check(self, tokens: Iterable[int], field: str) -> None:
-        """An id outside the vocabulary would abort the process."""
+        """Refuse an id outside the vocabulary, which would abort the process."""
         for token in tokens:
             if not 0 <= token < self.size:
                 raise BadRequestError(
@@ -129,14 +132,14 @@ class Vocabulary:
         return self.tokenize(text, add_special=False, parse_special=parse_special)
 
     def wrapping(self) -> tuple[list[int], list[int]]:
-        """The model adds a token before a text, or one after it, or both."""
+        """The tokens that the model adds before and after every text."""
         added = partial(self._tokenize_at_once, add_special=True, parse_special=False)
         tokens = added("")
         before = int(tokens[:1] == added("a")[:1])
         return tokens[:before], tokens[before:]
 
     def between_texts(self) -> list[int]:
-        """What parts a reranker's query from its document."""
+        """The tokens that separate a reranker's query from its document."""
         _, closing = self.wrapping()
         separator = lib.llama_vocab_sep(self.pointer)
         is_added = separator >= 0 and lib.llama_vocab_get_add_sep(self.pointer)
@@ -177,7 +180,7 @@ class Vocabulary:
         """The tokens of `context` and then of the prompt, after one BOS if the model takes one."""
         own = self.encode_piece(prompt)
         if not self.adds_bos:
-            return context + own  # BOS may then be a turn's opener, as in SmolLM2, and must stay
+            return context + own  # BOS may then open a turn, as in SmolLM2, and must stay.
         return [self.bos, *self._without_bos(context), *self._without_bos(own)]
 
     def encode_piece(self, prompt: PromptText) -> list[int]:
@@ -190,7 +193,7 @@ class Vocabulary:
         return tokens[start:]
 
     def _tokenize_in_parts(self, prompt: PromptText) -> list[int]:
-        # Cut only at special tokens: SentencePiece puts a space before each part, as it does there.
+        # Split only at special tokens, where one call would also have SentencePiece add a space.
         parts = self._control_search.split(prompt.text)
         markers = [self.special.control[text] for text in parts[1::2]]
         tokens: list[int] = []

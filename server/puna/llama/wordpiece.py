@@ -12,10 +12,11 @@ from functools import lru_cache
 from puna.messages.conversation import SpecialTokens
 from puna.util.marker_search import MarkerSearch
 
-WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"  # a GGUF marks these, where transformers marks the rest
+# A GGUF marks a word's first piece with this, where transformers marks the other pieces.
+WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 
-_LONGEST_WORD = 100
-_REMEMBERED_WORDS = 2**15
+_MAX_WORD = 100
+_CACHED_WORDS = 2**15
 _DROPPED = ("Cc", "Cf", "Co", "Cs")
 _IDEOGRAPHS = (
     range(0x3400, 0x4DC0),
@@ -56,7 +57,7 @@ class WordPiece:
         self._lowercases = lowercases
         self._strips_accents = strips_accents
         self._table = _Table(self._normalise)
-        self._pieces = lru_cache(_REMEMBERED_WORDS)(self._split_word)
+        self._pieces = lru_cache(_CACHED_WORDS)(self._split_word)
 
     def tokenize(self, text: str, *, parse_special: bool) -> list[int]:
         parts = (self._added_or_control if parse_special else self._added).split(text)
@@ -66,11 +67,11 @@ class WordPiece:
                 tokens.append(self._ids.get(part, self._unknown))
                 continue
             for word in part.translate(self._table).split():
-                tokens += self._pieces(word) if len(word) <= _LONGEST_WORD else (self._unknown,)
+                tokens += self._pieces(word) if len(word) <= _MAX_WORD else (self._unknown,)
         return tokens
 
     def _normalise(self, character: str) -> str:
-        """With spaces around what is a word by itself."""
+        """Normalise a character, with spaces around it if it is a word by itself."""
         if character in "\t\n\r":
             return " "
         if unicodedata.category(character) in _DROPPED or character == "\ufffd":
@@ -95,7 +96,7 @@ class WordPiece:
                 return (self._unknown,)
             pieces.append(self._ids[rest[:end]])
             rest, shortest = rest[end:], 1
-            if rest.startswith(WORD_START):  # the character itself, which starts no word here
+            if rest.startswith(WORD_START):  # The text has the marker character itself.
                 return (self._unknown,)
         return tuple(pieces)
 
