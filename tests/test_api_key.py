@@ -28,9 +28,9 @@ def test_a_key_file_is_read_as_people_save_it(tmp_path, encoding, text):
 )
 def test_a_file_without_a_usable_key_is_an_error_that_does_not_quote_it(tmp_path, data, cause):
     (tmp_path / "key").write_bytes(data)
-    with pytest.raises(PunaError, match=f"PUNA_API_KEY_FILE.*{cause}") as fault:
+    with pytest.raises(PunaError, match=f"PUNA_API_KEY_FILE.*{cause}") as error:
         read_api_key("", tmp_path / "key")
-    assert "secret" not in str(fault.value)
+    assert "secret" not in str(error.value)
 
 
 def test_a_folder_in_the_files_place_is_an_error(tmp_path):

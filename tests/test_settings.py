@@ -64,6 +64,9 @@ def test_the_host_is_read_as_ollama_reads_it(settings, text, address):
     ("name", "value"),
     [
         ("PUNA_CACHE_DISK", "10%"),
+        ("PUNA_CACHE_DISK", "1.2.3G"),
+        ("PUNA_CACHE_DISK", "20.G"),
+        ("PUNA_CACHE_RAM", "1..5G"),
         ("PUNA_CACHE_BY_ADDRESS", "flase"),
         ("PUNA_CACHE_EXPIRY", "soon"),
         ("PUNA_MIN_REPLICAS", "0"),
@@ -85,6 +88,7 @@ def test_a_bad_setting_of_punas_own_is_refused_by_name(settings, name, value):
         ("OLLAMA_CONTEXT_LENGTH", "32k"),
         ("OLLAMA_KEEP_ALIVE", "1d"),
         ("OLLAMA_GPU_OVERHEAD", "-1"),
+        ("OLLAMA_GPU_OVERHEAD", "1.073.741.824"),
         ("OLLAMA_LOAD_TIMEOUT", "long"),
         ("OLLAMA_FLASH_ATTENTION", "auto"),
         ("OLLAMA_DEBUG_LOG_REQUESTS", "disabled"),

@@ -30,48 +30,13 @@ from puna.util.text import decode_text
 
 log = logging.getLogger(__name__)
 
-_LONGEST_KEY = 4096
-_LARGEST_KEY_FILE = 2**16
-
 # Clients and registries compare this with Ollama's numbers, so it is the version that Puna follows.
 OLLAMA_VERSION = "0.24.0"
 DEFAULT_PORT = 11434
-MAX_SLOTS = 255  # llama.cpp has 256 sequences, and snapshots need one
-_MOST_REPLICAS = 4
-
-
-def read_api_key(given: str, file: Path | None) -> str:
-    """Empty only if neither PUNA_API_KEY nor PUNA_API_KEY_FILE is set."""
-    if file is None:
-        return given and _checked_key(given, "PUNA_API_KEY")
-    source = f"PUNA_API_KEY_FILE ({file})"
-    key = _checked_key(_read_key_file(file, source), source)
-    if given and given != key:
-        raise PunaError(f"PUNA_API_KEY and {source} have different keys; set only one of them")
-    return key
-
-
-def _read_key_file(file: Path, source: str) -> str:
-    try:
-        with file.open("rb") as stream:
-            data = stream.read(_LARGEST_KEY_FILE)
-    except OSError as error:
-        raise PunaError(f"{source} cannot be read: {error.strerror}") from None
-    text = decode_text(data, source)
-    return text.strip().strip("\"'").strip()  # cmd.exe's echo keeps the quotes
-
-
-def _checked_key(key: str, source: str) -> str:
-    if not key:
-        raise PunaError(f"{source} is empty; put a key in it, or unset it to serve without one")
-    if len(key.splitlines()) > 1:
-        raise PunaError(f"{source} must be the key alone, on one line")
-    if not (key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY):
-        raise PunaError(
-            f"{source} must be at most {_LONGEST_KEY} printable ASCII characters, "
-            "or clients could not send it in a header"
-        )
-    return key
+MAX_SLOTS = 255  # llama.cpp allows 256 sequences, and snapshots need one of them.
+_DEFAULT_MAX_REPLICAS = 4
+_MAX_KEY_LENGTH = 4096
+_MAX_KEY_FILE_BYTES = 2**16
 
 
 def _refuse_port(port: str) -> None:
@@ -98,7 +63,7 @@ class Address:
             port = ""
         default_port = {"http": 80, "https": 443}.get(scheme.lower(), DEFAULT_PORT)
         return cls(
-            host.strip("[]"),  # empty, as in ":11434", is every interface
+            host.strip("[]"),  # An empty host, as in ":11434", means every interface.
             int(port) if port else default_port,
             scheme.lower() or "http",
             (slash + path).rstrip("/"),
@@ -127,7 +92,7 @@ def _is_address(text: str) -> bool:
 
 
 def _host_setting(text: str) -> Address:
-    """As in Ollama, a bad port does not take the host with it."""
+    """As in Ollama, a bad port falls back to the default, and the host is kept."""
 
     def report(port: str) -> None:
         log.warning("OLLAMA_HOST=%r gets the default port, as %r is not a port", text, port)
@@ -135,7 +100,7 @@ def _host_setting(text: str) -> Address:
     return Address.parse(text, on_bad_port=report)
 
 
-def _within_most_slots(slots: int) -> int:
+def _capped_slots(slots: int) -> int:
     if slots > MAX_SLOTS:
         log.warning(
             "OLLAMA_NUM_PARALLEL=%d is more than the %d slots that Puna has", slots, MAX_SLOTS
@@ -143,16 +108,16 @@ def _within_most_slots(slots: int) -> int:
     return min(slots, MAX_SLOTS)
 
 
-def _split_commas(text: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in text.split(",") if item.strip())
+def _split_at(separators: str) -> BeforeValidator:
+    def split(text: str) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, re.split(f"[{separators}]", text))))
+
+    return BeforeValidator(split)
 
 
-def _split_names(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
-
-
-def _split_paths(text: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in text.split(os.pathsep) if item.strip())
+def _unquoted(text: str) -> str:
+    """Env files and cmd.exe's echo leave the quotes in a value."""
+    return text.strip().strip("\"'").strip()
 
 
 def _ray_address(text: str) -> str:
@@ -164,7 +129,7 @@ def _ray_address(text: str) -> str:
     return text
 
 
-def _whole_or_part(gpus: float) -> float:
+def _gpu_count(gpus: float) -> float:
     if gpus > 1 and not gpus.is_integer():
         raise ValueError("it must be a whole number, or a part of one GPU")
     return gpus
@@ -175,19 +140,19 @@ def is_off(text: str) -> bool:
 
 
 def _debug_level(text: object) -> object:
-    """Ollama has levels above 1, which give still more."""
+    """Ollama has levels above 1, and Puna treats them all as "on"."""
     return int(text) > 0 if isinstance(text, str) and text.isdecimal() else text
 
 
 def _folder(path: str | Path) -> Path:
-    """Unlike `Path.expanduser`, this takes `~x` for a name if there is no such user."""
+    """Unlike `Path.expanduser`, this leaves `~x` as it is if there is no such user."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 def _with_unit(text: object) -> str:
-    """`2G` is 2 GiB, as in Docker."""
+    """`2G` is 2 GiB, as in Docker. Checked here, because pydantic ignores what it cannot read."""
     size = "0" if is_off(str(text)) else str(text)
-    if not re.fullmatch(r"[\d.]{1,30}\s*[A-Za-z]*", size):
+    if not re.fullmatch(r"(\d{0,30}\.)?\d{1,30}\s*[A-Za-z]*", size):
         raise ValueError("it must be a size, such as 512M or 20G")
     return f"{size}iB" if size.lower().endswith(tuple("kmgt")) else size
 
@@ -203,9 +168,9 @@ class _Environment(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _read_as_ollama_does(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Quotes and spaces are dropped, empty is unset, and for some counts so is 0."""
+        """Drops quotes and spaces. An empty value counts as unset, and so does 0 for some."""
         automatic = ("OLLAMA_NUM_PARALLEL", "OLLAMA_MAX_LOADED_MODELS", "OLLAMA_CONTEXT_LENGTH")
-        texts = {name: str(value).strip().strip("\"'").strip() for name, value in values.items()}
+        texts = {name: _unquoted(str(value)) for name, value in values.items()}
         return {
             name: text
             for name, text in texts.items()
@@ -217,19 +182,19 @@ class _Environment(BaseSettings):
     def _refuse_only_our_own(
         cls, value: object, read: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> object:
-        """Ollama starts whatever its settings hold, so people's compose files have bad ones."""
+        """Ollama starts despite a bad setting, so existing compose files contain some."""
         try:
             return read(value)
         except ValidationError as error:
             name = str(cls.model_fields[str(info.field_name)].alias)
             if name.startswith("PUNA_"):
                 raise
-            log.warning("%s. Puna takes its default", _fault(name, error))
+            log.warning("%s. Puna takes its default", _error_message(name, error))
             raise PydanticUseDefault from None
 
 
 class LogSettings(_Environment):
-    """Read first, so that a fault in any other setting is reported in the log's format."""
+    """Read first, so that an error in any other setting is reported in the log's format."""
 
     log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(
         "text", alias="PUNA_LOG_FORMAT"
@@ -237,7 +202,7 @@ class LogSettings(_Environment):
 
 
 class ClientSettings(_Environment):
-    """All that a command needs to reach the server, whose other settings do not concern it."""
+    """What a command needs to reach the server. A bad server setting must not stop a command."""
 
     address: Annotated[Address, NoDecode, BeforeValidator(_host_setting)] = Field(
         Address(), alias="OLLAMA_HOST", validate_default=False
@@ -247,20 +212,20 @@ class ClientSettings(_Environment):
 
     @cached_property
     def api_key(self) -> str:
-        """Empty for none. Its file is read once, so it may be a pipe."""
+        """Empty if no key is set. The file is read only once, so it may be a pipe."""
         return read_api_key(self.given_api_key, self.api_key_file)
 
 
 class Settings(LogSettings, ClientSettings):
-    origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)] = Field(
+    origins: Annotated[tuple[str, ...], NoDecode, _split_at(",")] = Field(
         (), alias="OLLAMA_ORIGINS", validate_default=False
     )
     models: Folder = Field(Path("~/.ollama/models"), alias="OLLAMA_MODELS")
-    model_dirs: Annotated[tuple[Folder, ...], NoDecode, BeforeValidator(_split_paths)] = Field(
+    model_dirs: Annotated[tuple[Folder, ...], NoDecode, _split_at(os.pathsep)] = Field(
         (), alias="PUNA_MODEL_DIRS", validate_default=False
     )
     home: Folder = Field(Path("~/.puna"), alias="PUNA_HOME")
-    slots: Annotated[int, AfterValidator(_within_most_slots)] = Field(
+    slots: Annotated[int, AfterValidator(_capped_slots)] = Field(
         8, alias="OLLAMA_NUM_PARALLEL", ge=1
     )
     max_queue: int = Field(512, alias="OLLAMA_MAX_QUEUE", ge=0)
@@ -290,7 +255,7 @@ class Settings(LogSettings, ClientSettings):
     hub_token_path: Folder | None = Field(None, alias="HF_TOKEN_PATH")
     hub_home: Folder = Field(Path("~/.cache/huggingface"), alias="HF_HOME")
     debug: Annotated[bool, BeforeValidator(_debug_level)] = Field(False, alias="OLLAMA_DEBUG")
-    pull: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_names)] = Field(
+    pull: Annotated[tuple[str, ...], NoDecode, _split_at(r",\s")] = Field(
         (), alias="PUNA_PULL", validate_default=False
     )
     ray_address: Annotated[str, AfterValidator(_ray_address)] = Field(
@@ -299,27 +264,27 @@ class Settings(LogSettings, ClientSettings):
     min_replicas: int = Field(1, alias="PUNA_MIN_REPLICAS", ge=1)
     max_replicas: int | None = Field(None, alias="PUNA_MAX_REPLICAS")
     replica_cpus: int | None = Field(None, alias="PUNA_REPLICA_CPUS", ge=1)
-    replica_gpus: Annotated[float, AfterValidator(_whole_or_part)] | None = Field(
+    replica_gpus: Annotated[float, AfterValidator(_gpu_count)] | None = Field(
         None, alias="PUNA_REPLICA_GPUS", ge=0
     )
     scale_down_delay: Seconds = Field(300, alias="PUNA_SCALE_DOWN_DELAY", ge=0)
 
     @field_validator("max_replicas")
     @classmethod
-    def _is_no_less_than_the_minimum(cls, most: int | None, info: ValidationInfo) -> int | None:
-        if most is not None and most < (fewest := info.data.get("min_replicas", 1)):
-            raise ValueError(f"it must be at least {fewest} (PUNA_MIN_REPLICAS)")
-        return most
+    def _at_least_min_replicas(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value is not None and value < (minimum := info.data.get("min_replicas", 1)):
+            raise ValueError(f"it must be at least {minimum} (PUNA_MIN_REPLICAS)")
+        return value
 
     @property
     def most_replicas(self) -> int:
-        """Of each model."""
+        """The most replicas that one model may have, with the default filled in."""
         if not self.ray_address:
             return 1
-        return self.max_replicas or max(self.min_replicas, _MOST_REPLICAS)
+        return self.max_replicas or max(self.min_replicas, _DEFAULT_MAX_REPLICAS)
 
 
-Kind = TypeVar("Kind", bound=_Environment)
+SettingsT = TypeVar("SettingsT", bound=_Environment)
 
 
 def load_settings() -> Settings:
@@ -334,13 +299,42 @@ def load_client_settings() -> ClientSettings:
     return _load(ClientSettings)
 
 
-def _load(kind: type[Kind]) -> Kind:
+def _load(settings_class: type[SettingsT]) -> SettingsT:
     try:
-        return kind()  # type: ignore[call-arg, unused-ignore]
+        return settings_class()  # type: ignore[call-arg, unused-ignore]
     except ValidationError as error:
-        raise PunaError(_fault(str(error.errors()[0]["loc"][0]), error)) from None
+        raise PunaError(_error_message(str(error.errors()[0]["loc"][0]), error)) from None
 
 
-def _fault(name: str, error: ValidationError) -> str:
+def read_api_key(given: str, file: Path | None) -> str:
+    """Returns "" only if neither PUNA_API_KEY nor PUNA_API_KEY_FILE is set."""
+    if file is None:
+        return given and _checked_key(given, "PUNA_API_KEY")
+    source = f"PUNA_API_KEY_FILE ({file})"
+    try:
+        with file.open("rb") as stream:
+            text = decode_text(stream.read(_MAX_KEY_FILE_BYTES), source)
+    except OSError as error:
+        raise PunaError(f"{source} cannot be read: {error.strerror}") from None
+    key = _checked_key(_unquoted(text), source)
+    if given and given != key:
+        raise PunaError(f"PUNA_API_KEY and {source} have different keys; set only one of them")
+    return key
+
+
+def _checked_key(key: str, source: str) -> str:
+    if not key:
+        raise PunaError(f"{source} is empty; put a key in it, or unset it to serve without one")
+    if len(key.splitlines()) > 1:
+        raise PunaError(f"{source} must be the key alone, on one line")
+    if not (key.isascii() and key.isprintable() and len(key) <= _MAX_KEY_LENGTH):
+        raise PunaError(
+            f"{source} must be at most {_MAX_KEY_LENGTH} printable ASCII characters, "
+            "or clients could not send it in a header"
+        )
+    return key
+
+
+def _error_message(name: str, error: ValidationError) -> str:
     reason = error.errors()[0]["msg"].removeprefix("Value error, ")
     return f"{name}={os.environ.get(name)!r} is not valid: {reason}"
