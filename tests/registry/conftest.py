@@ -52,8 +52,8 @@ def _own_environment(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("puna.registry.retries.RETRY_PAUSES_SECONDS", (0, 0))
-    monkeypatch.setattr("puna.registry.partial.SMALLEST_PART", 100_000)
-    monkeypatch.setattr("puna.registry.upload.SMALLEST_PART", 100_000)
+    monkeypatch.setattr("puna.registry.partial.MIN_PART_BYTES", 100_000)
+    monkeypatch.setattr("puna.registry.upload.MIN_PART_BYTES", 100_000)
     monkeypatch.setattr("puna.registry.download.START_BYTES", 20_000)
 
 

@@ -45,9 +45,9 @@ def secure(certificate):
 @pytest.fixture
 def _trusted(certificate, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    client._trust.cache_clear()
+    client._ssl_context.cache_clear()
     yield
-    client._trust.cache_clear()
+    client._ssl_context.cache_clear()
 
 
 def test_a_challenge_is_signed_with_a_key_that_is_made_once(puna, registry, name, tmp_path):

@@ -25,7 +25,7 @@ WEIGHTS = "model.safetensors"
 
 
 class ChildInThisProcess(Link):
-    """A real one takes a second to start."""
+    """Stands in for the converter's process, which takes a second to start."""
 
     is_alive, place, retire = True, "here", None
 
@@ -53,7 +53,7 @@ def folder(tmp_path):
 @pytest.fixture
 def hub(folder, monkeypatch):
     monkeypatch.setattr("puna.service.manage.converter_client.Child", ChildInThisProcess)
-    monkeypatch.setattr("puna.registry.partial.SMALLEST_PART", 2**23)
+    monkeypatch.setattr("puna.registry.partial.MIN_PART_BYTES", 2**23)
     monkeypatch.setenv("HF_TOKEN", "hf_stranger")
     with fake_hub({REPO: folder}) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
@@ -63,7 +63,7 @@ def hub(folder, monkeypatch):
 @pytest.fixture
 def pull(hub, puna):
     def pull(tag="latest", repo=REPO):
-        """Gives the path of the weights."""
+        """Returns the path of the weights."""
         name = f"hf.co/{repo}:{tag}"
         puna.pull(name)
         return puna.store.blobs.path(puna.store.read(ModelName.parse(name)).recipe.files[0].digest)
@@ -160,18 +160,6 @@ def test_a_slow_mirror_is_waited_for_as_long_as_the_hubs_variables_say(pull, mon
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "300")
     pull()
     assert waits == {"HEAD": 86400, "GET": 300}
-
-
-def test_a_download_that_an_earlier_puna_began_is_finished(pull, hub, folder, tmp_path):
-    fail_halfway(hub, pull)
-    (unfinished,) = tmp_path.glob(f"*/pulls/*/*/{WEIGHTS}-partial")
-    for path in list(unfinished.parent.glob("*-partial*")):
-        path.unlink()
-    unfinished.with_name(f"{WEIGHTS}.partial").write_bytes(
-        (folder / WEIGHTS).read_bytes()[:150_000]
-    )
-    assert pull().read_bytes() == convert(folder, "Q8_0").path.read_bytes()
-    assert hub.downloads == [(WEIGHTS, 150_000)]
 
 
 def test_an_interrupted_pull_resumes_at_the_byte_where_it_stopped(pull, hub, folder):

@@ -56,7 +56,7 @@ def test_an_upload_that_breaks_off_in_a_part_is_mended(
     puna, registry, mine, weights, monkeypatch, stalls
 ):
     monkeypatch.setenv("PUNA_STALL_TIMEOUT", "1")
-    monkeypatch.setattr("puna.registry.upload._PATIENCE", 0.3)
+    monkeypatch.setattr("puna.registry.upload._TIMEOUT_FACTOR", 0.3)
     registry.faults["upload"] = [None, registry.stall(500) if stalls else Cut(500)]
     assert any("afresh" in line.status for line in puna.push(mine))
     assert registry.blobs[digest_of(weights)] == weights

@@ -35,7 +35,7 @@ class Challenge:
 
     @classmethod
     def parse(cls, header: str) -> Self | None:
-        """None unless this WWW-Authenticate names a place to get a token."""
+        """Returns None unless this WWW-Authenticate header says where to get a token."""
         if not (bearer := _BEARER.search(header)):
             return None
         fields: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Challenge:
 
 
 def sign(url: httpx.URL) -> str:
-    """The Authorization of a GET for a token. Blocks on the disk."""
+    """Returns the Authorization header for a token request. Blocks on the disk."""
     key = _load_key(Path(KEY_FILE).expanduser())
     signature = key.sign(f"GET,{url},{_EMPTY_BODY}".encode())
     return f"{_public_line(key).split()[1]}:{base64.b64encode(signature).decode()}"
@@ -89,11 +89,11 @@ def _save_key(key: "Ed25519PrivateKey", path: Path) -> None:
     from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent) as atomic_file:  # only its owner can read it
-        atomic_file.write(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
-        atomic_file.flush()
+    with tempfile.NamedTemporaryFile(dir=path.parent) as temporary:  # Only its owner can read it.
+        temporary.write(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+        temporary.flush()
         try:
-            path.hardlink_to(atomic_file.name)  # unlike a rename, this never replaces a key
+            path.hardlink_to(temporary.name)  # Unlike a rename, this never replaces a key.
         except FileExistsError:
             return
     path.with_suffix(".pub").write_text(f"{_public_line(key)}\n")

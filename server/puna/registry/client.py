@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
@@ -18,18 +18,17 @@ import httpx
 
 from puna.config import OLLAMA_VERSION, Settings
 from puna.errors import BadRequestError, UpstreamError
-from puna.messages.progress import Progress
+from puna.messages.progress import Progress, ProgressCallback
 from puna.registry.auth import KEY_FILE, Challenge, sign
 from puna.registry.retries import (
     RefusalError,
-    Result,
     TransientError,
     UnreachableError,
-    connection_faults,
     host_of,
+    map_httpx_errors,
     quoted,
     retrying,
-    status_fault,
+    status_error,
 )
 from puna.store.manifest_lists import ManifestVariant, parse_list
 from puna.store.manifests import GOARCH, GOOS, LIST_TYPE, MANIFEST_TYPE, UNREADABLE, Layer, Manifest
@@ -38,81 +37,17 @@ from puna.util.disk import digest_of
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[Progress], None]
+Report = ProgressCallback
 
-LARGEST_DOCUMENT = 4 * 2**20
+_MAX_BODY_BYTES = 4 * 2**20
 TOKEN = re.compile(r"[!-~]+")
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 _HEADERS = {
     # A registry reads Ollama's version here, and withholds models that are newer.
     "User-Agent": f"ollama/{OLLAMA_VERSION} ({GOARCH} {GOOS}) puna/{version('puna')}",
     "Accept-Encoding": "identity",
 }
-
-
-class Connections:
-    def __init__(self) -> None:
-        self._clients: dict[str | None, httpx.AsyncClient] = {}
-
-    async def client(self, proxy: str | None) -> httpx.AsyncClient:
-        if proxy not in self._clients:
-            # On a thread: the first one imports httpcore and reads every certificate.
-            self._clients.setdefault(proxy, await asyncio.to_thread(_new_client, proxy))
-        return self._clients[proxy]
-
-    async def aclose(self) -> None:
-        for client in self._clients.values():
-            await client.aclose()
-
-
-def proxy_for(url: httpx.URL) -> str | None:
-    """By Go's rules, which httpx's own are not: loopback is direct, and NO_PROXY takes networks."""
-    proxies = environment.getproxies_environment()
-    proxy = proxies.get(url.scheme)
-    if not proxy or url.host == "localhost":
-        return None
-    exceptions = [entry.strip().removeprefix("*.") for entry in proxies.get("no", "").split(",")]
-    with suppress(ValueError):
-        address = ipaddress.ip_address(url.host)
-        if address.is_loopback or any(_holds(entry, address) for entry in exceptions):
-            return None
-    listed = {"no": "*" if "*" in exceptions else ",".join(exceptions)}
-    if environment.proxy_bypass_environment(host_of(url), listed):  # type: ignore[attr-defined]
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _holds(network: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-    try:
-        return address in ipaddress.ip_network(network, strict=False)
-    except ValueError:
-        return False
-
-
-def _new_client(proxy: str | None) -> httpx.AsyncClient:
-    trust = _trust()
-    try:
-        route = None
-        if proxy:
-            route = httpx.Proxy(proxy, ssl_context=trust if proxy.startswith("https:") else None)
-        return httpx.AsyncClient(verify=trust, proxy=route, trust_env=False)
-    except ImportError:
-        raise UnreachableError("a SOCKS proxy needs the Python package socksio") from None
-    except (ValueError, httpx.InvalidURL):
-        # Not quoted, as it may hold a password.
-        raise UnreachableError("HTTPS_PROXY or HTTP_PROXY is not the URL of a proxy") from None
-
-
-@functools.cache
-def _trust() -> ssl.SSLContext:
-    """The system's authorities, as in Ollama, beside httpx's, for systems that show Python none."""
-    try:
-        context = httpx.create_ssl_context()
-    except OSError as error:
-        raise UnreachableError(f"cannot read SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
-    context.load_default_certs()
-    return context
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,28 +58,25 @@ class HttpCall:
     url: httpx.URL
     headers: Mapping[str, str] = field(default_factory=dict)
     body: Callable[[], bytes | AsyncIterable[bytes]] = bytes
-    patience: float = 1  # how many stall timeouts its answer may take
-    is_final: Callable[[httpx.Response], bool] = lambda _: False  # for a redirect: not to follow
+    read_timeout: float | None = None  # The default is PUNA_STALL_TIMEOUT.
+    is_final: Callable[[httpx.Response], bool] = lambda _: False  # True stops at a redirect.
 
 
 class RegistryClient:
-    def __init__(self, origin: httpx.URL, settings: Settings, report: Report) -> None:
+    def __init__(self, origin: httpx.URL, settings: Settings, report: ProgressCallback) -> None:
         self.origin = origin
         self.streams = max(1, settings.transfer_streams)
         self.report = report
         self.token = ""
-        self._stall_seconds = settings.stall_timeout
-        self._connections = Connections()
+        self.stall_seconds = settings.stall_timeout
+        self._clients: dict[str | None, httpx.AsyncClient] = {}  # by proxy
         self._renewal = asyncio.Lock()
         self._has_answered = False
         self._warnings: set[str] = set()
 
     async def aclose(self) -> None:
-        await self._connections.aclose()
-
-    def patience_for(self, seconds: float) -> float:
-        """That of a request whose answer may take so long."""
-        return max(1, seconds / self._stall_seconds)
+        for client in self._clients.values():
+            await client.aclose()
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:
@@ -152,36 +84,31 @@ class RegistryClient:
             log.warning("%s", message)
             self.report(Progress(f"warning: {message}"))
 
-    async def retrying(
-        self, attempt: Callable[[], Awaitable[Result]], position: Callable[[], int] = lambda: 0
-    ) -> Result:
-        return await retrying(attempt, self.warn, position)
-
-    async def call(self, ask: HttpCall) -> tuple[httpx.Response, bytes]:
-        """For a short answer. Tries again after a passing fault."""
+    async def call(self, call: HttpCall) -> tuple[httpx.Response, bytes]:
+        """Returns the response and its body, which must be short. Retries transient errors."""
 
         async def attempt() -> tuple[httpx.Response, bytes]:
-            async with self.open(ask) as response:
+            async with self.open(call) as response:
                 return response, await self._read(response)
 
-        return await self.retrying(attempt)
+        return await retrying(attempt, self.warn)
 
     @asynccontextmanager
-    async def open(self, ask: HttpCall) -> AsyncIterator[httpx.Response]:
-        """One try. Raises unless the answer is a success, or a redirect that `ask` wants."""
+    async def open(self, call: HttpCall) -> AsyncIterator[httpx.Response]:
+        """Does not retry. Raises unless the response is a success, or a final redirect."""
         token = self.token
-        response = await self._follow(ask, token and f"Bearer {token}")
+        response = await self._follow(call, token and f"Bearer {token}")
         challenge = Challenge.parse(response.headers.get("www-authenticate", ""))
         is_challenged = response.status_code == HTTPStatus.UNAUTHORIZED and self._owns(response.url)
         if is_challenged and challenge:
             await response.aclose()
             async with self._renewal:
-                if self.token == token:  # or else another stream has just renewed it
+                if self.token == token:  # Otherwise another stream has just renewed it.
                     self.token = await self._fetch_token(challenge)
-            response = await self._follow(ask, f"Bearer {self.token}")
+            response = await self._follow(call, f"Bearer {self.token}")
         async with aclosing(response):
             await self._require_success(response)
-            with connection_faults(host_of(response.url), has_answered=True):
+            with map_httpx_errors(host_of(response.url), has_answered=True):
                 yield response
 
     async def _fetch_token(self, challenge: Challenge) -> str:
@@ -203,33 +130,36 @@ class RegistryClient:
                 return token
         raise RefusalError(f"{host_of(url)} gave no usable token", HTTPStatus.UNAUTHORIZED)
 
-    async def _follow(self, ask: HttpCall, authorization: str) -> httpx.Response:
-        for _ in range(_MOST_REDIRECTS + 1):
-            response = await self._send(ask, authorization if self._owns(ask.url) else "")
-            if not response.has_redirect_location or ask.is_final(response):
+    async def _follow(self, call: HttpCall, authorization: str) -> httpx.Response:
+        for _ in range(_MAX_REDIRECTS + 1):
+            response = await self._send(call, authorization if self._owns(call.url) else "")
+            if not response.has_redirect_location or call.is_final(response):
                 return response
             await response.aclose()
-            ask = replace(ask, url=location_of(response))
-        raise UpstreamError(f"{host_of(self.origin)} redirects more than {_MOST_REDIRECTS} times")
+            call = replace(call, url=location_of(response))
+        raise UpstreamError(f"{host_of(self.origin)} redirects more than {_MAX_REDIRECTS} times")
 
-    async def _send(self, ask: HttpCall, authorization: str) -> httpx.Response:
-        where = host_of(ask.url)
-        if ask.url.scheme == "http" and self.origin.scheme != "http":
+    async def _send(self, call: HttpCall, authorization: str) -> httpx.Response:
+        where = host_of(call.url)
+        if call.url.scheme == "http" and self.origin.scheme != "http":
             raise UpstreamError(
                 f"{host_of(self.origin)} sends Puna to {where} over plain http, "
                 "which would undo the protection of https"
             )
-        proxy = proxy_for(ask.url)
-        http = await self._connections.client(proxy)
-        headers = {**_HEADERS, **ask.headers}
+        proxy = proxy_for(call.url)
+        if proxy not in self._clients:
+            # The first client imports httpcore and reads every certificate, which would block.
+            self._clients.setdefault(proxy, await asyncio.to_thread(_new_client, proxy))
+        http = self._clients[proxy]
+        headers = {**_HEADERS, **call.headers}
         if authorization:
             headers["Authorization"] = authorization
-        seconds = self._stall_seconds
-        timeout = httpx.Timeout(seconds, read=seconds * ask.patience, pool=None)
+        seconds = self.stall_seconds
+        timeout = httpx.Timeout(seconds, read=call.read_timeout or seconds, pool=None)
         where += " through the proxy" if proxy else ""
-        with connection_faults(where, has_answered=self._has_answered):
+        with map_httpx_errors(where, has_answered=self._has_answered):
             request = http.build_request(
-                ask.method, ask.url, headers=headers, content=ask.body(), timeout=timeout
+                call.method, call.url, headers=headers, content=call.body(), timeout=timeout
             )
             response = await http.send(request, stream=True)
         self._has_answered = True
@@ -243,15 +173,13 @@ class RegistryClient:
     async def _require_success(self, response: httpx.Response) -> None:
         if response.is_success or response.has_redirect_location:
             return
-        fault = status_fault(response, await self._read(response))
+        error = status_error(response, await self._read(response))
         if response.status_code not in _DENIED:
-            raise fault
+            raise error
         if not self._owns(response.url):
-            raise TransientError(
-                str(fault)
-            )  # a signed link has expired, and a new try gets another
+            raise TransientError(str(error))  # A retry gets a new link, if this one expired.
         raise RefusalError(
-            f"unauthorized: {fault}; check the name, and that your account there has access "
+            f"unauthorized: {error}; check the name, and that your account there has access "
             f"and knows the key {KEY_FILE}.pub",
             response.status_code,
         )
@@ -259,63 +187,33 @@ class RegistryClient:
     async def _read(self, response: httpx.Response) -> bytes:
         where, body = host_of(response.url), bytearray()
         try:
-            with connection_faults(where, has_answered=True):
-                async with asyncio.timeout(2 * self._stall_seconds):
+            with map_httpx_errors(where, has_answered=True):
+                async with asyncio.timeout(2 * self.stall_seconds):
                     async for chunk in response.aiter_raw():
                         body += chunk
-                        if len(body) > LARGEST_DOCUMENT:
+                        if len(body) > _MAX_BODY_BYTES:
                             raise UpstreamError(
-                                f"{where} sent an answer of over {LARGEST_DOCUMENT >> 20} MiB"
+                                f"{where} sent an answer of over {_MAX_BODY_BYTES >> 20} MiB"
                             )
         except TimeoutError:
             raise TransientError(f"the connection to {where} stalled") from None
         return bytes(body)
 
 
-def parse_url(text: str, base: httpx.URL | None = None) -> httpx.URL | None:
-    """None for what could not be requested."""
-    try:
-        url = base.join(text) if base else httpx.URL(text)
-        is_usable = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16
-    except (httpx.InvalidURL, ValueError):
-        return None
-    return url if is_usable else None
-
-
-def location_of(response: httpx.Response, header: str = "location") -> httpx.URL:
-    text = response.headers.get(header)
-    if not (text and (url := parse_url(text, response.url))):
-        shown = quoted((text or "").partition("?")[0])
-        raise UpstreamError(f"{host_of(response.url)} gave the unusable location {shown!r}")
-    return url
-
-
-def registry_origin(text: str, *, insecure: bool) -> httpx.URL:
-    """Where the registry of the model named `text` is."""
-    host = ModelName.parse(text).host
-    is_plain = insecure and host.lower() != DEFAULT_HOST and not text.startswith("https://")
-    if not (origin := parse_url(f"{'http' if is_plain else 'https'}://{host}")):
-        raise BadRequestError(f"invalid model name {text[:100]!r}: its host is not host[:port]")
-    return origin
-
-
 class Repository:
     def __init__(self, client: RegistryClient, name: ModelName) -> None:
         self.client = client
-        self._tag = name.tag
         self._root = f"{str(client.origin).rstrip('/')}/v2/{name.namespace}/{name.model}"
-
-    @property
-    def uploads_url(self) -> httpx.URL:
-        return httpx.URL(f"{self._root}/blobs/uploads/")
+        self._manifest_url = httpx.URL(f"{self._root}/manifests/{name.tag}")
+        self.uploads_url = httpx.URL(f"{self._root}/blobs/uploads/")
 
     def blob_url(self, layer: Layer) -> httpx.URL:
         return httpx.URL(f"{self._root}/blobs/{layer.digest}")
 
     async def get_manifest(self) -> tuple[ManifestVariant, bytes]:
-        """The best variant, and the manifest or list. Bytes are ids, so they stay as they came."""
-        ask = HttpCall("GET", self._manifest_url, {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"})
-        _, data = await self.client.call(ask)
+        """Returns the best variant, and the manifest or list byte for byte, to keep its digest."""
+        call = HttpCall("GET", self._manifest_url, {"Accept": f"{LIST_TYPE}, {MANIFEST_TYPE}"})
+        _, data = await self.client.call(call)
         with self._reading_manifest():
             listed = parse_list(data)
             variant = ManifestVariant("", digest_of(data), data) if listed is None else listed[0]
@@ -343,6 +241,78 @@ class Repository:
                 HTTPStatus.OK,
             ) from None
 
-    @property
-    def _manifest_url(self) -> httpx.URL:
-        return httpx.URL(f"{self._root}/manifests/{self._tag}")
+
+def parse_url(text: str, base: httpx.URL | None = None) -> httpx.URL | None:
+    """Returns None for a URL that could not be requested."""
+    try:
+        url = base.join(text) if base else httpx.URL(text)
+        is_usable = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) < 2**16
+    except (httpx.InvalidURL, ValueError):
+        return None
+    return url if is_usable else None
+
+
+def location_of(response: httpx.Response, header: str = "location") -> httpx.URL:
+    text = response.headers.get(header)
+    if not (text and (url := parse_url(text, response.url))):
+        shown = quoted((text or "").partition("?")[0])
+        raise UpstreamError(f"{host_of(response.url)} gave the unusable location {shown!r}")
+    return url
+
+
+def registry_origin(text: str, *, insecure: bool) -> httpx.URL:
+    """Returns the URL of the registry that has the model named `text`."""
+    host = ModelName.parse(text).host
+    is_plain = insecure and host.lower() != DEFAULT_HOST and not text.startswith("https://")
+    if not (origin := parse_url(f"{'http' if is_plain else 'https'}://{host}")):
+        raise BadRequestError(f"invalid model name {text[:100]!r}: its host is not host[:port]")
+    return origin
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """Follows Go's rules, not httpx's: loopback is direct, and NO_PROXY may list networks."""
+    proxies = environment.getproxies_environment()
+    proxy = proxies.get(url.scheme)
+    if not proxy or url.host == "localhost":
+        return None
+    exceptions = [entry.strip().removeprefix("*.") for entry in proxies.get("no", "").split(",")]
+    with suppress(ValueError):
+        address = ipaddress.ip_address(url.host)
+        if address.is_loopback or any(_is_in_network(entry, address) for entry in exceptions):
+            return None
+    listed = {"no": "*" if "*" in exceptions else ",".join(exceptions)}
+    if environment.proxy_bypass_environment(host_of(url), listed):  # type: ignore[attr-defined]
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_in_network(network: str, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    try:
+        return address in ipaddress.ip_network(network, strict=False)
+    except ValueError:
+        return False
+
+
+def _new_client(proxy: str | None) -> httpx.AsyncClient:
+    trust = _ssl_context()
+    try:
+        route = None
+        if proxy:
+            route = httpx.Proxy(proxy, ssl_context=trust if proxy.startswith("https:") else None)
+        return httpx.AsyncClient(verify=trust, proxy=route, trust_env=False)
+    except ImportError:
+        raise UnreachableError("a SOCKS proxy needs the Python package socksio") from None
+    except (ValueError, httpx.InvalidURL):
+        # The URL is not shown, because it may hold a password.
+        raise UnreachableError("HTTPS_PROXY or HTTP_PROXY is not the URL of a proxy") from None
+
+
+@functools.cache
+def _ssl_context() -> ssl.SSLContext:
+    """Trusts the system's CAs, as Ollama does, and httpx's too, in case Python finds none."""
+    try:
+        context = httpx.create_ssl_context()
+    except OSError as error:
+        raise UnreachableError(f"cannot read SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
+    context.load_default_certs()
+    return context

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub's own API, for the files that its registry routes do not give."""
+"""The Hugging Face Hub's own API, for the files that its registry routes do not serve."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from puna.store.names import DEFAULT_TAG, ModelName
 from puna.util.text import decode_text
 
 _HOSTS = ("hf.co", "huggingface.co")
-_HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+_NO_ACCESS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 _USUAL_QUANTISATIONS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _QUANTISATION = re.compile(
     r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?16|FP?32|MXFP4(?:_MOE)?))(?=[-./]|$)"
@@ -29,7 +29,7 @@ _QUANTISATION = re.compile(
 _SHARD = re.compile(r"-\d{5}-of-(?!00001)\d{5}\.gguf$", re.IGNORECASE)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _LINKED_TAG, _LINKED_SIZE = "x-linked-etag", "x-linked-size"
-_LONGEST_WAIT_SECONDS = 86400
+_MAX_TIMEOUT = 86400
 
 
 def is_on_hub(name: ModelName) -> bool:
@@ -45,7 +45,7 @@ def hub_origin(settings: Settings) -> httpx.URL:
 
 
 def hub_token(settings: Settings) -> str:
-    """HF_TOKEN, or else what `hf auth login` has saved. Blocks on the disk."""
+    """Returns HF_TOKEN, or else what `hf auth login` has saved. Blocks on the disk."""
     token = settings.hub_token
     path = settings.hub_token_path or settings.hub_home / "token"
     if not token and path.is_file():
@@ -73,12 +73,12 @@ class Listing:
             raise UpstreamError(f"{host_of(url)} did not answer as a Hub does") from None
 
     def choose(self) -> dict[str, str]:
-        """A GGUF for each media type. Empty if the repo is rather one to convert."""
+        """Picks a GGUF for each media type, or none if the repo should be converted instead."""
         ggufs = [file for file in self.files if file.lower().endswith(".gguf")]
         projectors = [file for file in ggufs if "mmproj" in file.lower()]
         models = [file for file in ggufs if file not in projectors]
         if "config.json" in self.files and any(f.endswith(".safetensors") for f in self.files):
-            # Beside a checkpoint, only a GGUF that says what it is, and is what was asked for.
+            # Beside a checkpoint, a GGUF counts only if its name has the wanted quantisation.
             models = [file for file in models if quantisation_of(file) and not _SHARD.search(file)]
             models = _matching(models, self.name.tag)
         if not models:
@@ -103,8 +103,8 @@ class Listing:
 
     async def locate(self, client: RegistryClient, file: str, folder: Path) -> RemoteFile:
         url, tag, size = await self._look_up(client, file)
-        patience = _patience(client, "HF_HUB_DOWNLOAD_TIMEOUT")
-        return RemoteFile(url, folder / file, size, tag, patience=patience)
+        timeout = _timeout(client, "HF_HUB_DOWNLOAD_TIMEOUT")
+        return RemoteFile(url, folder / file, size, tag, read_timeout=timeout)
 
     async def locate_layer(
         self, client: RegistryClient, kind: str, file: str
@@ -115,11 +115,11 @@ class Listing:
         return Layer(kind, f"sha256:{tag}", size), url
 
     async def _look_up(self, client: RegistryClient, file: str) -> tuple[httpx.URL, str, int]:
-        """The redirect to a large file describes it. That to a small one lacks the size."""
+        """A large file's redirect has its hash and size. A small file's must be followed."""
         name = self.name
         url = _url(client, name.namespace, name.model, "resolve", self.revision, file)
-        ask = HttpCall("HEAD", url, is_final=lambda redirect: _LINKED_SIZE in redirect.headers)
-        headers = (await _call(client, name, ask))[0].headers
+        call = HttpCall("HEAD", url, is_final=lambda redirect: _LINKED_SIZE in redirect.headers)
+        headers = (await _call(client, name, call))[0].headers
         tag = headers.get(_LINKED_TAG) or headers.get("etag", "")
         size = headers.get(_LINKED_SIZE) or headers.get("content-length", "")
         if not re.fullmatch(r"[0-9]{1,16}", size):
@@ -133,7 +133,7 @@ def quantisation_of(file: str) -> str:
 
 
 def _matching(files: list[str], tag: str) -> list[str]:
-    """Best first. A tag is a quantisation or a file's name, in any case."""
+    """Returns the matches, best first. A tag is a quantisation or a file's name, in any case."""
 
     def rank(file: str) -> tuple[bool, int, bool, int]:
         kind = quantisation_of(file)
@@ -153,19 +153,21 @@ def _url(client: RegistryClient, *parts: str) -> httpx.URL:
     return httpx.URL(f"{str(client.origin).rstrip('/')}/{path}")
 
 
-def _patience(client: RegistryClient, variable: str) -> float:
+def _timeout(client: RegistryClient, variable: str) -> float:
     """Mirrors that fetch a file when it is first asked for need huggingface_hub's timeouts."""
     text = os.environ.get(variable, "").strip()
-    return client.patience_for(min(float(text), _LONGEST_WAIT_SECONDS) if text.isdecimal() else 0)
+    return max(client.stall_seconds, min(float(text), _MAX_TIMEOUT) if text.isdecimal() else 0)
 
 
 async def _call(
-    client: RegistryClient, name: ModelName, ask: HttpCall
+    client: RegistryClient, name: ModelName, call: HttpCall
 ) -> tuple[httpx.Response, bytes]:
     try:
-        return await client.call(replace(ask, patience=_patience(client, "HF_HUB_ETAG_TIMEOUT")))
+        return await client.call(
+            replace(call, read_timeout=_timeout(client, "HF_HUB_ETAG_TIMEOUT"))
+        )
     except RefusalError as error:
-        if error.code not in _HIDDEN:
+        if error.code not in _NO_ACCESS:
             raise
         raise NotFoundError(
             f"model '{name}' not found: check the name, or if it is private or gated, "

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from puna.gguf.ollama_layouts import refusal_for_start
 
-SMALLEST_PART = 8 * 2**20
-_LARGEST_PART = 2**30
+MIN_PART_BYTES = 8 * 2**20
+_MAX_PART_BYTES = 2**30
 _PART_COUNT = 64
 _RECORD_BYTES = 128
 _HASH_STEP = 2**20
@@ -58,7 +58,7 @@ class PartialBlob:
 
     @property
     def prefix(self) -> int:
-        """How many bytes from the start have no gap."""
+        """The number of bytes from the start that have arrived without a gap."""
         return next((part.next for part in self.parts if not part.is_whole), self.size)
 
     def is_published(self) -> bool:
@@ -68,13 +68,13 @@ class PartialBlob:
             return False
 
     def saved_bytes(self) -> int:
-        """What is on disk, whoever is writing it."""
+        """Reads the records on disk, so it also sees another process's progress."""
         if self.is_published():
             return self.size
-        return sum(part.completed for part in self._saved_parts() or ())
+        return sum(part.completed for part in self._saved_parts())
 
     def claim(self) -> bool:
-        """Become the one writer, unless another download, of any process, is that now."""
+        """Become the only writer. Returns False if another download, in any process, is writing."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
         try:
@@ -88,15 +88,14 @@ class PartialBlob:
         return self._descriptor >= 0
 
     def resume(self) -> None:
-        self.parts = self._saved_parts() or []
+        self.parts = self._saved_parts()
         if not self.parts:
             self.restart()
-            self._take_over(self._blob.with_name(f"{self._blob.name}.partial"))
 
     def restart(self) -> None:
         self._remove_records()
         self._hash, self._hashed = hashlib.sha256(), 0
-        step = min(max(-(-self.size // _PART_COUNT), SMALLEST_PART), _LARGEST_PART)
+        step = min(max(-(-self.size // _PART_COUNT), MIN_PART_BYTES), _MAX_PART_BYTES)
         self.parts = [
             BlobPart(number, offset, min(step, self.size - offset))
             for number, offset in enumerate(range(0, self.size, step))
@@ -107,7 +106,7 @@ class PartialBlob:
             self._record(part)
 
     def write(self, offset: int, data: bytes | bytearray) -> None:
-        """Keeps whatever of `data` continues a part. The rest is here already, or not next."""
+        """Writes only the bytes that continue a part, so that no part ever has a gap."""
         end = offset + len(data)
         for part in self.parts:
             stop = min(end, part.end)
@@ -115,14 +114,14 @@ class PartialBlob:
                 new = memoryview(data)[part.next - offset : stop - offset]
                 part.completed += os.pwrite(self._descriptor, new, part.next)
                 self._record(part)
-        self.hash_more()  # while it is still in the page cache
+        self.hash_more()  # The data is still in the page cache.
 
     def refusal(self) -> str | None:
         with self.path.open("rb") as file:
             return refusal_for_start(file)
 
     def hash_more(self) -> bool:
-        """One short step. False if there was nothing to do."""
+        """Hashes one more chunk. Returns False if there was none."""
         data = os.pread(self._descriptor, min(_HASH_STEP, self.prefix - self._hashed), self._hashed)
         self._hash.update(data)
         self._hashed += len(data)
@@ -130,7 +129,7 @@ class PartialBlob:
 
     @property
     def digest(self) -> str:
-        """Of what `hash_more` has seen."""
+        """The digest of the bytes that have been hashed so far."""
         return f"sha256:{self._hash.hexdigest()}"
 
     def publish(self) -> None:
@@ -145,20 +144,10 @@ class PartialBlob:
         self._unlock()
 
     def close(self) -> None:
-        """What has arrived stays for the next pull."""
-        if self._descriptor >= 0 and not self._has_saved_data():
+        """Keeps what has arrived for the next pull."""
+        if self._descriptor >= 0 and not any(part.completed for part in self._saved_parts()):
             self.discard()
         self._unlock()
-
-    def _take_over(self, start: Path) -> None:
-        """An earlier Puna kept the start of a checkpoint's file as a plain one."""
-        with suppress(FileNotFoundError), start.open("rb") as file:
-            start.unlink()
-            while data := file.read(_HASH_STEP):
-                self.write(self.completed, data)
-
-    def _has_saved_data(self) -> bool:
-        return any(part.completed for part in self._saved_parts() or ())
 
     def _unlock(self) -> None:
         if self._descriptor >= 0:
@@ -172,7 +161,7 @@ class PartialBlob:
             "Size": part.size,
             "Completed": part.completed,
         }
-        # One write of a fixed length, over the last: a kill cannot leave half of it.
+        # One write of a fixed length replaces the record, so a kill cannot leave half of it.
         descriptor = os.open(f"{self.path}-{part.number}", os.O_WRONLY | os.O_CREAT, 0o644)
         try:
             os.write(descriptor, json.dumps(record).ljust(_RECORD_BYTES).encode())
@@ -186,30 +175,30 @@ class PartialBlob:
         for path in self._record_paths():
             path.unlink(missing_ok=True)
 
-    def _saved_parts(self) -> list[BlobPart] | None:
-        """None unless the records cover the file exactly."""
+    def _saved_parts(self) -> list[BlobPart]:
+        """Returns no parts unless the records cover the file exactly."""
         try:
             if self.path.stat().st_size != self.size:
-                return None
+                return []
             records = [json.loads(path.read_bytes()) for path in self._record_paths()]
             parts = [
                 BlobPart(*(int(record[key]) for key in ("N", "Offset", "Size", "Completed")))
                 for record in records
             ]
         except (OSError, ValueError, LookupError, TypeError, OverflowError):
-            return None
+            return []
         parts.sort(key=lambda part: part.number)
         end = 0
         for number, part in enumerate(parts):
             if (part.number, part.offset) != (number, end) or not 0 <= part.completed <= part.size:
-                return None
+                return []
             end = part.end
-        return parts if end == self.size else None
+        return parts if end == self.size else []
 
 
 def _lock(descriptor: int) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):  # as on some network file systems
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):  # Some network disks have no locks.
             raise

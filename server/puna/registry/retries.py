@@ -1,4 +1,4 @@
-"""What can go wrong between Puna and a registry, and which faults are worth another try."""
+"""What can go wrong between Puna and a registry, and which errors are worth another try."""
 
 import asyncio
 import json
@@ -19,9 +19,9 @@ from puna.store.manifests import UNREADABLE
 Result = TypeVar("Result")
 
 RETRY_PAUSES_SECONDS = (0.25, 1.0, 2.0, 4.0, 8.0)
-LONGEST_PAUSE_SECONDS = 120
+_MAX_PAUSE_SECONDS = 120
 _QUOTED_CHARACTERS = 300
-_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class RefusalError(UpstreamError):
@@ -33,11 +33,11 @@ class RefusalError(UpstreamError):
 
 
 class UnreachableError(UpstreamError):
-    """No usable connection, and no reason to expect one."""
+    """There is no usable connection, and no reason to expect one."""
 
 
 class TransientError(UpstreamError):
-    """A fault that another try may not meet."""
+    """An error that may be gone at the next try."""
 
     def __init__(self, message: str, pause_seconds: float = 0) -> None:
         super().__init__(message)
@@ -59,33 +59,35 @@ async def retrying(
                 furthest, failures = position(), 0
             if failures == len(RETRY_PAUSES_SECONDS):
                 raise UpstreamError(f"{error}; gave up after {failures + 1} tries") from error
-            if error.pause_seconds > LONGEST_PAUSE_SECONDS:
+            if error.pause_seconds > _MAX_PAUSE_SECONDS:
                 raise UpstreamError(
                     f"{error}; it asks to be tried again in {error.pause_seconds:.0f} s"
                 ) from error
             warn(f"{error}; trying again")
-            # Uneven, so that streams that failed together do not return together.
+            # The jitter keeps streams that failed together from retrying together.
             pause = RETRY_PAUSES_SECONDS[failures] * random.uniform(0.75, 1.25)
             await asyncio.sleep(max(pause, error.pause_seconds))
             failures += 1
 
 
 def host_of(url: httpx.URL) -> str:
-    """All of a URL that a message may show: the rest can be a credential."""
+    """Messages show only the host, because the rest of a URL can be a credential."""
     return url.netloc.decode()
 
 
-def status_fault(response: httpx.Response, body: bytes) -> UpstreamError:
+def status_error(response: httpx.Response, body: bytes) -> UpstreamError:
     code, reason = response.status_code, _reason(body)
     message = f"{host_of(response.url)} answered with status {code}"
     message += f" ({reason})" if reason else ""
-    if code in _PASSING or (response.is_server_error and code != HTTPStatus.NOT_IMPLEMENTED):
+    if code in _TRANSIENT_STATUSES or (
+        response.is_server_error and code != HTTPStatus.NOT_IMPLEMENTED
+    ):
         return TransientError(message, parse_retry_after(response.headers.get("retry-after", "")))
     return RefusalError(message, code)
 
 
 def parse_retry_after(text: str) -> float:
-    """Seconds from now. The header is a count or a date."""
+    """Returns seconds from now. The header holds either seconds or a date."""
     if text.isascii() and text.isdecimal():
         return float(text)
     try:
@@ -95,7 +97,7 @@ def parse_retry_after(text: str) -> float:
 
 
 def quoted(text: str) -> str:
-    """A server's words, made fit for one line of a log or a terminal."""
+    """Makes a server's text safe for one line of a log or a terminal."""
     shown = text[:_QUOTED_CHARACTERS]
     return " ".join("".join(each if each.isprintable() else " " for each in shown).split())
 
@@ -110,8 +112,8 @@ def _reason(body: bytes) -> str:
 
 
 @contextmanager
-def connection_faults(where: str, *, has_answered: bool) -> Iterator[None]:
-    """Translates httpx's errors. A registry that has never answered is not waited for."""
+def map_httpx_errors(where: str, *, has_answered: bool) -> Iterator[None]:
+    """Translates httpx's errors. Connecting is retried only if the registry has answered before."""
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -137,7 +139,7 @@ def connection_faults(where: str, *, has_answered: bool) -> Iterator[None]:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """The innermost error of the operating system, which says most."""
+    """Returns the innermost OSError, whose message is the most specific."""
     found, link = error, error.__cause__
     while link:
         found = link if isinstance(link, OSError) else found

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -17,12 +18,12 @@ from puna.store.manifests import Layer
 from puna.store.names import ModelName
 from puna.util.disk import digest_of_file, short_digest
 
-SMALLEST_PART = 100 * 10**6  # Ollama's sizes, which its registry is known to take
-_LARGEST_PART = 1000 * 10**6
+MIN_PART_BYTES = 100 * 10**6  # These are Ollama's sizes, which its registry is known to accept.
+_MAX_PART_BYTES = 1000 * 10**6
 _PART_COUNT = 16
 _CHUNK = 2**18
-_SESSIONS = 3
-_PATIENCE = 10  # a registry may store or hash all that it got before it answers
+_MAX_SESSIONS = 3
+_TIMEOUT_FACTOR = 10  # A registry may store or hash all that it got before it answers.
 _NEXT_LOCATION = "docker-upload-location"
 _BINARY = {"Content-Type": "application/octet-stream"}
 # What a registry says when a broken connection has left it with other bytes than were meant.
@@ -39,7 +40,8 @@ class Upload:
         self._client = repository.client
         self._layer = layer
         self._path = path
-        self._part_hash = b""  # of the last part that was read to its end
+        self._part_hash = b""  # the MD5 of the last part that was read to its end
+        self._timeout = _TIMEOUT_FACTOR * self._client.stall_seconds
 
     async def run(self) -> None:
         try:
@@ -51,9 +53,9 @@ class Upload:
     async def _is_there(self) -> bool:
         # Only a registry that has the blob points to it on a storage host.
         url = self._repository.blob_url(self._layer)
-        ask = HttpCall("HEAD", url, is_final=lambda answer: location_of(answer).host != url.host)
+        call = HttpCall("HEAD", url, is_final=lambda answer: location_of(answer).host != url.host)
         try:
-            await self._client.call(ask)
+            await self._client.call(call)
         except RefusalError as error:
             if error.code != HTTPStatus.NOT_FOUND:
                 raise
@@ -61,8 +63,8 @@ class Upload:
         return True
 
     async def _send(self) -> None:
-        for session in range(1, _SESSIONS + 1):
-            # Asked each time: the last session may have been completed, and its answer lost.
+        for session in range(1, _MAX_SESSIONS + 1):
+            # Check each time, because the last session may have succeeded and lost its response.
             if await self._is_there() or not (url := await self._open_session()):
                 return
             try:
@@ -73,14 +75,14 @@ class Upload:
                     raise
                 if await asyncio.to_thread(digest_of_file, self._path) != self._layer.digest:
                     raise self._damaged("it does not match its digest") from None
-                if session == _SESSIONS:
+                if session == _MAX_SESSIONS:
                     raise UpstreamError(f"cannot send {self._layer.digest}: {error}") from None
                 self._client.warn(f"{error}; sending {short_digest(self._layer.digest)} afresh")
 
     async def _open_session(self) -> httpx.URL | None:
-        """None if the registry has taken the blob from the model that it was inherited from."""
+        """Returns None if the registry has mounted the blob from the parent model instead."""
         url = self._repository.uploads_url
-        with suppress(BadRequestError):  # none, or the path of a file
+        with suppress(BadRequestError):  # The parent may be empty, or a file's path.
             parent = ModelName.parse(self._layer.parent)
             source = f"{parent.namespace}/{parent.model}"
             url = url.copy_merge_params({"from": source, "mount": self._layer.digest})
@@ -89,30 +91,27 @@ class Upload:
 
     async def _fill_session(self, url: httpx.URL) -> None:
         size = self._layer.size
-        step = min(max(size // _PART_COUNT, SMALLEST_PART), _LARGEST_PART)
+        step = min(max(size // _PART_COUNT, MIN_PART_BYTES), _MAX_PART_BYTES)
         offsets = range(0, size, step)
         hash_of_hashes = hashlib.md5(usedforsecurity=False)
         for offset in offsets:
             url = await self._send_part(url, offset, min(offset + step, size))
             hash_of_hashes.update(self._part_hash)
-        etag = f"{hash_of_hashes.hexdigest()}-{len(offsets)}"  # as S3 names a file made of parts
-        # Appended, since the query is the registry's and may be signed as it stands.
+        etag = f"{hash_of_hashes.hexdigest()}-{len(offsets)}"  # This is S3's multipart ETag.
+        # Append to the registry's query without re-encoding it, because it may be signed.
         added = str(httpx.QueryParams(digest=self._layer.digest, etag=etag)).encode()
         url = url.copy_with(query=b"&".join(filter(None, (url.query, added))))
-        await self._client.call(HttpCall("PUT", url, _BINARY, patience=_PATIENCE))
+        await self._client.call(HttpCall("PUT", url, _BINARY, read_timeout=self._timeout))
 
     async def _send_part(self, url: httpx.URL, start: int, end: int) -> httpx.URL:
-        def content() -> AsyncIterator[bytes]:
-            return self._read(start, end)
-
+        content = partial(self._read, start, end)
         headers = _BINARY | {"Content-Length": str(end - start)}
         placed = headers | {"Content-Range": f"{start}-{end - 1}", "X-Redirect-Uploads": "1"}
-        patch = HttpCall("PATCH", url, placed, content, _PATIENCE, is_final=_is_to_storage)
+        patch = HttpCall("PATCH", url, placed, content, self._timeout, is_final=_is_to_storage)
         response, _ = await self._client.call(patch)
         if _is_to_storage(response):
-            await self._client.call(
-                HttpCall("PUT", location_of(response), headers, content, _PATIENCE)
-            )
+            put = HttpCall("PUT", location_of(response), headers, content, self._timeout)
+            await self._client.call(put)
         return _next_url(response)
 
     async def _read(self, start: int, end: int) -> AsyncIterator[bytes]:
@@ -147,6 +146,5 @@ def _is_to_storage(response: httpx.Response) -> bool:
 
 
 def _next_url(response: httpx.Response) -> httpx.URL:
-    return location_of(
-        response, _NEXT_LOCATION if _NEXT_LOCATION in response.headers else "location"
-    )
+    header = _NEXT_LOCATION if _NEXT_LOCATION in response.headers else "location"
+    return location_of(response, header)
