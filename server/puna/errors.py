@@ -1,6 +1,6 @@
-"""Every fault that Puna names. The message is for a person; `status` is for HTTP.
+"""Puna's exceptions. The message is for a person; `status` is for HTTP.
 
-PunaError             500  something broke that the caller cannot mend
+PunaError             500  something broke that the caller cannot fix
 ├── BadRequestError   400
 │   ├── TemplateError        a template is invalid, or failed on this conversation
 │   ├── PromptTooLongError   a prompt does not fit, and may not be cut
@@ -11,7 +11,7 @@ PunaError             500  something broke that the caller cannot mend
 ├── TooLargeError     413
 ├── ClientLeftError   499  as in nginx; only the log and the metrics see it
 ├── UpstreamError     502  a hub or registry failed
-└── BusyError         503  the queue is full, or a model is resting after crashes
+└── BusyError         503  the queue is full, or a model is backing off after crashes
 
 They cross process boundaries by pickle, so each takes its message as its only argument.
 """

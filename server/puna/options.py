@@ -7,23 +7,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
+from puna import limits
 from puna.errors import BadRequestError
-from puna.limits import (
-    LONGEST_STOP,
-    MOST_BIASES,
-    MOST_BREAKERS,
-    MOST_OPTIONS,
-    MOST_STOPS,
-    over_limit,
-)
 from puna.messages.generate import CacheUse, Sampling
 from puna.util.validation import Fields, Integer, in_lower_case, listed
 
 DEFAULT_REPLY_LIMIT = 32_768
-_BANNED = -1e9  # finite, so that banning every token still leaves a distribution
+_BANNED = -1e9  # It is finite, so that banning every token still leaves a distribution.
 
 # Frontends still send these, and they have no effect in Ollama either.
-_RETIRED = frozenset({
+RETIRED_OPTIONS = frozenset({
     "tfs_z", "penalize_newline", "low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock",
     "numa", "num_gqa", "embedding_only",
 })  # fmt: skip
@@ -32,9 +25,9 @@ _UNSET = {"rope_frequency_base": 0, "rope_frequency_scale": 0, "rope_scaling": "
 
 
 def _biases(value: object) -> dict[int, float]:
-    """From OpenAI's {"id": bias} or llama-server's [[id, bias]]; a bias of false is a ban."""
-    if isinstance(value, dict | list) and len(value) > MOST_BIASES:
-        raise ValueError(over_limit(len(value), MOST_BIASES))
+    """Reads OpenAI's {"id": bias} or llama-server's [[id, bias]]; a bias of false is a ban."""
+    if isinstance(value, dict | list) and len(value) > limits.MOST_BIASES:
+        raise ValueError(limits.over_limit(len(value), limits.MOST_BIASES))
     biases = {}
     pairs = value.items() if isinstance(value, dict) else value
     try:
@@ -45,10 +38,10 @@ def _biases(value: object) -> dict[int, float]:
     return biases
 
 
-def _unset_or_within(least: float, most: float) -> AfterValidator:
+def _unset_or_within(low: float, high: float) -> AfterValidator:
     def check(value: float) -> float:
-        if value and not least <= value <= most:
-            raise ValueError(f"must be from {least:g} to {most:g}, or 0 for the model's own")
+        if value and not low <= value <= high:
+            raise ValueError(f"must be from {low:g} to {high:g}, or 0 for the model's own")
         return value
 
     return AfterValidator(check)
@@ -57,9 +50,9 @@ def _unset_or_within(least: float, most: float) -> AfterValidator:
 # The bounds keep every logit finite, and every value inside its C type.
 Number = Annotated[float, Field(ge=-1e6, le=1e6)]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
-_Texts = list[Annotated[str, StringConstraints(max_length=LONGEST_STOP)]]
-Stops = Annotated[_Texts, Field(max_length=MOST_STOPS), BeforeValidator(listed)]
-Breakers = Annotated[_Texts, Field(max_length=MOST_BREAKERS), BeforeValidator(listed)]
+_Texts = list[Annotated[str, StringConstraints(max_length=limits.LONGEST_STOP)]]
+Stops = Annotated[_Texts, Field(max_length=limits.MOST_STOPS), BeforeValidator(listed)]
+Breakers = Annotated[_Texts, Field(max_length=limits.MOST_BREAKERS), BeforeValidator(listed)]
 
 
 class Options(Fields):
@@ -135,9 +128,9 @@ class Options(Fields):
 def merge_options(
     parameters: Mapping[str, Any], overrides: Mapping[str, Any], *, within: str = "options"
 ) -> Options:
-    """A request's options over the model's parameters over the defaults, key by key."""
-    if len(overrides) > MOST_OPTIONS:
-        raise BadRequestError(f"{within}: {over_limit(len(overrides), MOST_OPTIONS)}")
+    """Key by key, a request's options win over the model's parameters, then the defaults."""
+    if len(overrides) > limits.MOST_OPTIONS:
+        raise BadRequestError(f"{within}: {limits.over_limit(len(overrides), limits.MOST_OPTIONS)}")
     given = {key.lower(): value for key, value in overrides.items() if value is not None}
     for key, unset in _UNSET.items():
         if key in parameters and given.get(key) == unset:
@@ -146,15 +139,13 @@ def merge_options(
 
 
 def unknown_options(options: Mapping[str, Any]) -> list[str]:
-    """A warning for each option that has no effect."""
+    """Returns a warning for each unknown option."""
     unknown = [
-        key
-        for key, value in options.items()
-        if value is not None and key.lower() not in _KNOWN and key.lower() not in _RETIRED
+        key for key, value in options.items() if value is not None and key.lower() not in _ACCEPTED
     ]
     warnings = []
     for key in unknown[:16]:
-        nearest = difflib.get_close_matches(key[:64], _KNOWN, n=1, cutoff=0.8)
+        nearest = difflib.get_close_matches(key[:64], PARAMETER_TYPES, n=1, cutoff=0.8)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
         warnings.append(f"The option {key[:64]!r} is unknown and was ignored{hint}")
     return warnings
@@ -171,4 +162,4 @@ def _parameter_types() -> dict[str, type]:
 
 # What a Modelfile's PARAMETER may set.
 PARAMETER_TYPES = _parameter_types()
-_KNOWN = PARAMETER_TYPES.keys()
+_ACCEPTED = PARAMETER_TYPES.keys() | RETIRED_OPTIONS

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 @dataclass(eq=False, slots=True)
 class Trace:
     id: str
-    task: asyncio.Task[object]  # that serves the request
-    # For its own line in the log.
+    task: asyncio.Task[object]
+    # These two go into the request's line in the access log.
     facts: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
 
@@ -23,7 +23,7 @@ _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def begin_trace(request_id: str) -> Trace:
-    """It covers this task, and the tasks and threads that inherit its context."""
+    """The trace covers this task, and the tasks and threads that inherit its context."""
     task = asyncio.current_task()
     assert task
     _current.set(trace := Trace(request_id, task))
@@ -36,13 +36,13 @@ def current_trace() -> Trace | None:
 
 
 def note(**facts: str) -> None:
-    """Add to the request's line in the log. Never give this a user's text."""
+    """Add to the request's line in the log. Never pass this a user's text."""
     if trace := current_trace():
         trace.facts.update(facts)
 
 
 def tally(**counts: int) -> None:
-    """Add to the numbers on that line, as a request may have several replies."""
+    """Add to the counts in the request's log line. They sum, as it may have several replies."""
     if trace := current_trace():
         for name, count in counts.items():
             trace.counts[name] = trace.counts.get(name, 0) + count

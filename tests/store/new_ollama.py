@@ -39,7 +39,7 @@ class NewOllama:
         }
 
     def listing(self, *manifests, inline=False):
-        """It also has a variant that was not pulled."""
+        """The list also has a variant that was not pulled."""
         entries = [
             each if inline else self.layer(MANIFEST, encoded(each)) | {"runner": each["runner"]}
             for each in manifests
@@ -70,7 +70,7 @@ class NewOllama:
         self.put_old(name, manifest | {"layers": [*manifest["layers"], extra]})
 
     def convert(self, name, old, new):
-        """As at the first load of a model in one of Ollama's old layouts."""
+        """Does what Ollama does at the first load of a model in one of its old layouts."""
         old, new = self.manifest(old, runner="ggml"), self.manifest(new)
         self.put_old(f"llamacpp/{digest_of(encoded(new))[7:]}", new)
         self.put_old(name, old)
@@ -85,7 +85,7 @@ class NewOllama:
         return self._weights(self.old_path(name))
 
     def start_old_version(self):
-        """It removes every blob that the old tree does not name."""
+        """Removes every blob that the old tree does not name."""
         manifests = [json.loads(path.read_bytes()) for path in self.root.glob("manifests/*/*/*/*")]
         layers = [layer for each in manifests for layer in (each["config"], *each["layers"])]
         for path in set(self.root.glob("blobs/*")) - {self.blob(each["digest"]) for each in layers}:

@@ -59,16 +59,16 @@ def test_a_file_that_is_no_model_hides_only_itself_and_says_why(store, folder, w
     os.mkfifo(folder / "pipe.gguf")
     write_header(folder / "mmproj.gguf", "clip", tensors=["v.x"])
     assert names(store) == names(store) == ["good:latest"]
-    faults = {
+    errors = {
         "cut": "is truncated",
         "old": "is in the old GGML format",
         "link": "is missing",
         "pipe": "is not a GGUF",
         "mmproj": "is a projector",
     }
-    for stem, fault in faults.items():
-        assert caplog.text.count(f"{stem}.gguf {fault}") == 1
-        with pytest.raises(ModelFileError, match=f"{stem}.gguf {fault}"):
+    for stem, error in errors.items():
+        assert caplog.text.count(f"{stem}.gguf {error}") == 1
+        with pytest.raises(ModelFileError, match=f"{stem}.gguf {error}"):
             store.read(name(stem))
     assert caplog.text.count("absent cannot be read") == 1
 
@@ -119,9 +119,9 @@ def test_after_a_restart_other_weights_of_one_size_and_time_have_another_identit
         return asyncio.run(catalog.get("m")).weights.identity
 
     def install(data):
-        (folder / "draft").write_bytes(data)
-        os.utime(folder / "draft", (1000, 1000))
-        (folder / "draft").replace(folder / "m.gguf")
+        (folder / "temporary").write_bytes(data)
+        os.utime(folder / "temporary", (1000, 1000))
+        (folder / "temporary").replace(folder / "m.gguf")
 
     install(whole.read_bytes())
     before = identity()

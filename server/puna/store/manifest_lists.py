@@ -1,4 +1,4 @@
-"""Lists of manifests, with which Ollama 0.40 gives one name a variant for each of its runners."""
+"""Manifest lists, with which Ollama 0.40 gives one name a variant for each of its runners."""
 
 import json
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _OLD_RUNNER = "ggml"
 @dataclass(frozen=True, slots=True)
 class ManifestVariant:
     runner: str
-    digest: str  # of its manifest
+    digest: str
     data: bytes | None  # None if the manifest is a blob that has not been read, or is not here
 
     @property
@@ -32,7 +32,7 @@ class ManifestVariant:
 
 
 def parse_list(data: bytes) -> list[ManifestVariant] | None:
-    """The best first. None if this is not a list."""
+    """Returns the variants, best first, or None if `data` is a plain manifest."""
     document = json.loads(data)
     if document.get("mediaType") != LIST_TYPE:
         return None
@@ -43,14 +43,14 @@ def parse_list(data: bytes) -> list[ManifestVariant] | None:
 
 
 def variants_of(data: bytes, blobs: Blobs) -> list[ManifestVariant]:
-    """The best first. A plain manifest is its own only variant."""
+    """Returns the variants, best first. A plain manifest counts as a list of one."""
     if (listed := parse_list(data)) is None:
         return [ManifestVariant("", digest_of(data), data)]
     return [replace(each, data=each.data or _read(each.digest, blobs)) for each in listed]
 
 
 def choose_variant(variants: list[ManifestVariant], blobs: Blobs) -> ManifestVariant:
-    """The best that is whole, or else the best that is known. A pull fetches only one."""
+    """Prefers a variant whose blobs are all here, because a pull fetches only one variant."""
     known = [each for each in variants if each.data]
     if not known:
         raise ValueError("none of the manifests in its list is in the store")
@@ -63,7 +63,7 @@ def is_whole(variant: ManifestVariant, blobs: Blobs) -> bool:
 
 
 def needed_by(data: bytes, blobs: Blobs) -> set[str]:
-    """Every blob that a manifest leads to, with its own. Raises unless that is certain."""
+    """Returns the digests of a manifest and all that it refers to. Raises if it may miss any."""
     needed = {digest_of(data)}
     for variant in variants_of(data, blobs):
         needed.add(variant.digest)
@@ -80,7 +80,7 @@ def needed_by(data: bytes, blobs: Blobs) -> set[str]:
 
 
 def stand_in(data: bytes, blobs: Blobs) -> bytes:
-    """What Ollama 0.24 is shown of a list: one variant, and layers that keep the other blobs."""
+    """Makes a list's manifest for Ollama 0.24: one variant, and layers that keep the rest."""
     variants = variants_of(data, blobs)
     oldest_first = sorted(variants, key=lambda each: each.runner != _OLD_RUNNER)
     manifest = choose_variant(oldest_first, blobs).manifest.runnable

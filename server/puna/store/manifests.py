@@ -1,4 +1,4 @@
-"""A model as its manifest and small layers describe it, and the way back to those files."""
+"""Reads and writes a model's manifest and its small layers, such as the template."""
 
 import json
 import os
@@ -15,8 +15,6 @@ from puna.store.blobs import Blobs, parse_digest
 from puna.store.names import ModelName
 from puna.util.stamps import Stamp
 
-_TEXTS = ("thinking", "tool_name", "tool_call_id")
-
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
 LIST_TYPE = "application/vnd.ollama.manifest.list.v2+json"
 _KNOWN_KINDS = (MANIFEST_TYPE, "application/vnd.oci.image.manifest.v1+json")
@@ -29,54 +27,19 @@ _OLD_TEMPLATE, _PARAMETERS, _MESSAGES = _OLLAMA + "prompt", _OLLAMA + "params", 
 _JINJA_TEMPLATE = "application/vnd.puna.template.jinja.v1"
 WEIGHTS_PATH = "application/vnd.puna.weights.path.v1"
 KEPT = "application/vnd.puna.kept.v1"
-# These are no part of a model. They name blobs that Ollama 0.24 would otherwise prune.
-_KEEPING = (MANIFEST_TYPE, LIST_TYPE, KEPT)
-# This machine, as Go names it.
+# These layers are not part of a model. They name blobs that Ollama 0.24 would otherwise prune.
+_KEEP_ONLY_TYPES = (MANIFEST_TYPE, LIST_TYPE, KEPT)
+# Configs and the User-Agent use Go's names for this machine.
 GOARCH = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 GOOS = platform.system().lower()
-_LARGEST_TEXT = 64 * 2**20
+_MAX_TEXT_BYTES = 64 * 2**20
+_MESSAGE_TEXT_FIELDS = ("thinking", "tool_name", "tool_call_id")
 
 # What reading a damaged manifest, or one of its small layers, can raise.
 UNREADABLE = (
     OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError,
     PunaError,
 )  # fmt: skip
-
-
-def message_to_json(message: Message) -> dict[str, Any]:
-    optional = {key: getattr(message, key) for key in _TEXTS} | {
-        "images": [b64encode(image).decode() for image in message.images],
-        "tool_calls": [
-            ({"id": call.id} if call.id else {})
-            | {"function": {"index": call.index, "name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ],
-    }
-    entry = {"role": message.role, "content": message.content}
-    return entry | {key: value for key, value in optional.items() if value}
-
-
-def message_from_json(entry: dict[str, Any]) -> Message:
-    thinking, tool_name, tool_call_id = (str(entry.get(key) or "") for key in _TEXTS)
-    return Message(
-        entry["role"].lower(),
-        entry.get("content") or "",
-        thinking,
-        tuple(map(_call, entry.get("tool_calls") or ())),
-        tool_name,
-        tool_call_id,
-        tuple(map(b64decode, entry.get("images") or ())),
-    )
-
-
-def _call(entry: dict[str, Any]) -> ToolCall:
-    function = entry["function"]
-    return ToolCall(
-        str(function.get("name") or ""),
-        dict(function.get("arguments") or {}),
-        str(entry.get("id") or ""),
-        int(function.get("index") or 0),
-    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +68,7 @@ class Layer:
 class Manifest:
     config: Layer
     layers: list[Layer]
-    is_of_known_kind: bool = True  # else it may name blobs in some other way too
+    is_of_known_kind: bool = True  # An unknown kind may refer to blobs in other ways too.
 
     @classmethod
     def parse(cls, data: bytes) -> "Manifest":
@@ -128,8 +91,8 @@ class Manifest:
 
     @property
     def runnable(self) -> "Manifest":
-        """Without the layers that make it a stand-in."""
-        own = [layer for layer in self.layers if layer.media_type not in _KEEPING]
+        """The manifest without the layers that only keep blobs from being pruned."""
+        own = [layer for layer in self.layers if layer.media_type not in _KEEP_ONLY_TYPES]
         return replace(self, layers=own)
 
     @property
@@ -143,7 +106,7 @@ class Manifest:
 
 @dataclass(slots=True)
 class Recipe:
-    """All that a model is made of."""
+    """A model's contents: its small layers parsed, and its large ones by digest."""
 
     files: list[Layer] = field(default_factory=list)  # weights, and layers that we do not read
     config: dict[str, Any] = field(default_factory=dict)
@@ -152,14 +115,14 @@ class Recipe:
     licenses: list[str] = field(default_factory=list)
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
-    in_place: Path | None = None  # weights that lie outside the store; of a split, the first part
+    in_place: Path | None = None  # weights outside the store (the first part, if they are split)
 
     def file(self, media_type: str) -> Layer | None:
         return next((layer for layer in self.files if layer.media_type == media_type), None)
 
     @property
     def weights(self) -> list[Layer]:
-        """Several, if they are the parts of a split GGUF."""
+        """A split GGUF has one layer for each part."""
         return [layer for layer in self.files if layer.media_type == WEIGHTS]
 
 
@@ -167,8 +130,8 @@ class Recipe:
 class StoredModel:
     name: ModelName  # as it is spelt on disk
     path: Path  # of the manifest, or of the GGUF if there is none
-    stamps: tuple[Stamp, ...]  # of `path`, and then of all else that decides what the name means
-    digest: str  # in bare hex: of the variant's manifest, unless the weights are in place
+    stamps: tuple[Stamp, ...]  # `path` comes first, then every other file that affects the name.
+    digest: str  # In bare hex. It is the manifest's digest, unless the weights are in place.
     size: int
     recipe: Recipe
 
@@ -177,13 +140,13 @@ class StoredModel:
         return self.stamps[0].modified_ns / 1e9
 
     def is_current(self) -> bool:
-        """Whether the name still means this. Quick enough for every request."""
+        """Whether the name still means this model. It is cheap enough for every request."""
         return all(stamp.is_current() for stamp in self.stamps)
 
 
 def read_small(path: Path) -> bytes:
-    if path.stat().st_size > _LARGEST_TEXT:
-        raise ValueError(f"{path} is over {_LARGEST_TEXT >> 20} MiB")
+    if path.stat().st_size > _MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is over {_MAX_TEXT_BYTES >> 20} MiB")
     return path.read_bytes()
 
 
@@ -211,7 +174,7 @@ def read_recipe(manifest: Manifest, blobs: Blobs) -> Recipe:
 
 
 def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
-    """Store the small layers, and give the manifest that names them."""
+    """Store the small layers, and return the manifest that names them."""
 
     def add(media_type: str, data: bytes) -> Layer:
         return Layer(media_type, blobs.add(data), len(data))
@@ -225,9 +188,9 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
         (_PARAMETERS, compact_json(recipe.parameters) if recipe.parameters else b""),
         (_MESSAGES, compact_json(messages) if messages else b""),
     ]
-    if any(len(data) > _LARGEST_TEXT for _, data in contents):
+    if any(len(data) > _MAX_TEXT_BYTES for _, data in contents):
         raise BadRequestError(
-            f"a model's messages, or any of its texts, may take at most {_LARGEST_TEXT >> 20} MiB"
+            f"a model's messages, or any of its texts, may take at most {_MAX_TEXT_BYTES >> 20} MiB"
         )
     layers = recipe.files + [add(media_type, data) for media_type, data in contents if data]
     config = recipe.config | {
@@ -236,6 +199,42 @@ def write_recipe(recipe: Recipe, blobs: Blobs) -> Manifest:
         "rootfs": {"type": "layers", "diff_ids": [layer.digest for layer in layers]},
     }
     return Manifest(add(_CONFIG_TYPE, compact_json(config)), layers)
+
+
+def message_to_json(message: Message) -> dict[str, Any]:
+    optional = {key: getattr(message, key) for key in _MESSAGE_TEXT_FIELDS} | {
+        "images": [b64encode(image).decode() for image in message.images],
+        "tool_calls": [
+            ({"id": call.id} if call.id else {})
+            | {"function": {"index": call.index, "name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ],
+    }
+    entry = {"role": message.role, "content": message.content}
+    return entry | {key: value for key, value in optional.items() if value}
+
+
+def message_from_json(entry: dict[str, Any]) -> Message:
+    thinking, tool_name, tool_call_id = (str(entry.get(key) or "") for key in _MESSAGE_TEXT_FIELDS)
+    return Message(
+        entry["role"].lower(),
+        entry.get("content") or "",
+        thinking,
+        tuple(map(_tool_call_from_json, entry.get("tool_calls") or ())),
+        tool_name,
+        tool_call_id,
+        tuple(map(b64decode, entry.get("images") or ())),
+    )
+
+
+def _tool_call_from_json(entry: dict[str, Any]) -> ToolCall:
+    function = entry["function"]
+    return ToolCall(
+        str(function.get("name") or ""),
+        dict(function.get("arguments") or {}),
+        str(entry.get("id") or ""),
+        int(function.get("index") or 0),
+    )
 
 
 def compact_json(value: object) -> bytes:

@@ -23,7 +23,7 @@ Config = dict[str, Any]
 class ModelDirs:
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
-        # For each first part: its digest, and its config or what is wrong with it.
+        # This caches each file's digest, with its config or the reason why it cannot be served.
         self._known: dict[Path, tuple[str, Config | str]] = {}
         self._warnings: set[str] = set()
 
@@ -33,7 +33,7 @@ class ModelDirs:
         return self._read(*entry) if entry else None
 
     def list(self, taken: set[ModelName]) -> Iterator[StoredModel]:
-        """All that can be served, less the folded names that are `taken`."""
+        """Yields the models that can be served, except those whose folded name is `taken`."""
         for key, (name, path) in self._files().items():
             if key in taken:
                 self._warn_once(f"{path} is not served, as the store has a model named {name}")
@@ -44,9 +44,9 @@ class ModelDirs:
                 self._warn_once(f"{error}, so it is not served")
 
     def can_be_listed(self) -> bool:
-        faults: set[OSError] = set()
-        self._files(faults.add)
-        return not faults
+        errors: set[OSError] = set()
+        self._files(errors.add)
+        return not errors
 
     def holds(self, path: Path) -> bool:
         return ".." not in path.parts and any(map(path.is_relative_to, self._roots))
@@ -56,13 +56,13 @@ class ModelDirs:
         digest = digest_in_place(stamps)
         known = self._known.get(path)
         if not known or known[0] != digest:
-            known = self._known[path] = (digest, self._config_or_fault(path))
+            known = self._known[path] = (digest, self._config_or_error(path))
         if isinstance(known[1], str):
             raise ModelFileError(known[1])
         recipe = Recipe(config=dict(known[1]), in_place=path)
         return StoredModel(name, path, stamps, digest, sum(s.size for s in stamps), recipe)
 
-    def _config_or_fault(self, path: Path) -> Config | str:
+    def _config_or_error(self, path: Path) -> Config | str:
         try:
             header = read_whole_header(path)
         except ModelFileError as error:
@@ -73,16 +73,16 @@ class ModelDirs:
         return describe_weights(header)
 
     def _files(
-        self, on_fault: Callable[[OSError], None] | None = None
+        self, on_error: Callable[[OSError], None] | None = None
     ) -> dict[ModelName, tuple[ModelName, Path]]:
-        """By folded name. The first file of a name is its `latest`; others get a longer one."""
+        """Keyed by folded name. The first file of a name is `latest`, and others get other tags."""
         files: dict[ModelName, tuple[ModelName, Path]] = {}
         visited: set[str] = set()
         for root in self._roots:
-            for path in self._walk(root, visited, on_fault or self._report):
-                mark = hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
-                model = _word(stem_of(path)) or mark
-                tags = filter(None, (DEFAULT_TAG, _word(path.parent.name), mark))
+            for path in self._walk(root, visited, on_error or self._report):
+                path_hash = hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
+                model = _name_part(stem_of(path)) or path_hash
+                tags = filter(None, (DEFAULT_TAG, _name_part(path.parent.name), path_hash))
                 names = (ModelName.parse(f"{model}:{tag}") for tag in tags)
                 if name := next((name for name in names if name.folded not in files), None):
                     files[name.folded] = (name, path)
@@ -91,7 +91,7 @@ class ModelDirs:
     def _walk(
         self, root: Path, visited: set[str], report: Callable[[OSError], None]
     ) -> Iterator[Path]:
-        """The first part of each model, in a fixed order."""
+        """Yields the first part of each model, in a fixed order."""
         for folder, subfolders, names in os.walk(root, onerror=report, followlinks=True):
             if (real := os.path.realpath(folder)) in visited:
                 subfolders.clear()
@@ -110,8 +110,8 @@ class ModelDirs:
             log.warning("%s", text)
 
 
-def _word(text: str) -> str:
-    """As much of `text` as a part of a name can hold."""
+def _name_part(text: str) -> str:
+    """Reduces `text` to the characters and the length that a part of a model name allows."""
     letters = unicodedata.normalize("NFKD", text)
     plain = "".join(letter for letter in letters if not unicodedata.combining(letter))
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", plain).strip("-.")[:80]

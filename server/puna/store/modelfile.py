@@ -1,4 +1,4 @@
-"""Reads a Modelfile's text. Every fault names its line, and nothing here opens a file."""
+"""Reads a Modelfile's text. Every error names its line, and nothing here opens a file."""
 
 import json
 import re
@@ -9,39 +9,26 @@ from typing import Any, NamedTuple
 
 from puna.errors import BadRequestError
 from puna.messages.conversation import Message
+from puna.options import RETIRED_OPTIONS
 from puna.util.text import decode_text
 from puna.util.text import with_plain_newlines as with_plain_newlines
 
 ROLES = ("system", "user", "assistant")
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
-# All that is invisible around a word, including what pasting from a web page brings along.
+# These are invisible around a word. Pasting from a web page brings many of them along.
 BLANKS = (
     " \t\v\f\x85\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2008\u2009\u200a"
     "\u200b\u2028\u2029\u205f\u2060\u3000\ufeff" + NO_BREAK_SPACES
 )
 
-RETIRED = frozenset(
-    {
-        "f16_kv",
-        "logits_all",
-        "low_vram",
-        "mirostat",
-        "mirostat_eta",
-        "mirostat_tau",
-        "num_gqa",
-        "numa",
-        "penalize_newline",
-        "tfs_z",
-        "use_mlock",
-        "vocab_only",
-    }
-)
+# Unlike a request, a Modelfile ignores mirostat and refuses embedding_only.
+RETIRED = (RETIRED_OPTIONS - {"embedding_only"}) | {"mirostat", "mirostat_eta", "mirostat_tau"}
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 # `ollama show --modelfile` writes an integer of a million or more in this form.
 _INTEGER_WITH_EXPONENT = re.compile(r"-?[1-9](\.[0-9]+)?e\+(0[6-9]|1[0-8])")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_LARGEST_FLOAT32 = 3.4028235e38
+_MAX_FLOAT32 = 3.4028235e38
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 _KEYWORDS = (
@@ -78,7 +65,7 @@ class Modelfile:
     parser: str | None = None
     requires: str | None = None
     warnings: list[str] = field(default_factory=list, compare=False)
-    # Where each "FROM", "TEMPLATE", "PARAMETER stop" and so on begins, for faults found later.
+    # Where each "FROM", "TEMPLATE", "PARAMETER stop" and so on begins, for errors found later.
     lines: dict[str, list[int]] = field(default_factory=dict, compare=False)
 
 
@@ -91,7 +78,7 @@ def _integer(text: str) -> int:
 
 
 def _decimal(text: str) -> float:
-    if _DECIMAL.fullmatch(text) and abs(float(text)) <= _LARGEST_FLOAT32:
+    if _DECIMAL.fullmatch(text) and abs(float(text)) <= _MAX_FLOAT32:
         return float(text)
     raise ValueError("a number, such as 0.7")
 
@@ -112,6 +99,7 @@ def _json_object(text: str) -> dict[str, Any]:
     raise ValueError('a JSON object on one line, such as {"42": -1.5}')
 
 
+# Each reader's ValueError says what the value must be.
 READERS: dict[type, Callable[[str], Any]] = {
     int: _integer,
     float: _decimal,
@@ -132,7 +120,7 @@ class _Instruction(NamedTuple):
 def parse_modelfile(data: bytes | str, parameter_types: Mapping[str, type]) -> Modelfile:
     """`parameter_types` maps names to int, float, bool, str, list (it may repeat) or dict."""
     if isinstance(data, bytes) and data.startswith(b"GGUF"):
-        raise _fault(
+        raise _error(
             1, "this is a GGUF file, not a Modelfile; write one that says FROM and its path"
         )
     text = data if isinstance(data, str) else decode_text(data)
@@ -150,7 +138,7 @@ def parse_modelfile(data: bytes | str, parameter_types: Mapping[str, type]) -> M
                 f'line {line}: curly quotes are kept as part of the value; to quote it, use "'
             )
     if not modelfile.sources:
-        raise _fault(1, "no FROM line; begin with FROM and a model's name or a GGUF file's path")
+        raise _error(1, "no FROM line; begin with FROM and a model's name or a GGUF file's path")
     return modelfile
 
 
@@ -162,13 +150,13 @@ def _instructions(text: str, parameter_names: Collection[str]) -> Iterator[_Inst
             continue
         keyword, subject = word.upper(), ""
         if keyword not in _KEYWORDS:
-            raise _fault(number, _unknown_instruction(word, parameter_names))
+            raise _error(number, _unknown_instruction(word, parameter_names))
         if keyword in ("PARAMETER", "MESSAGE"):
             subject, gap, rest = _split_word(rest)
             _check_subject(number, keyword, subject, parameter_names)
         if not gap:
-            raise _fault(number, f"{keyword} {subject}".rstrip() + " needs a value on its line")
-        value = _value(number, rest, (following for _, following in lines))
+            raise _error(number, f"{keyword} {subject}".rstrip() + " needs a value on its line")
+        value = _read_value(number, rest, (following for _, following in lines))
         # Where pasting has replaced the space before a value, it has replaced those within it.
         if gap[0] in NO_BREAK_SPACES:
             value = value.translate(_TO_PLAIN_SPACES)
@@ -181,7 +169,7 @@ def _split_word(text: str) -> tuple[str, str, str]:
     return match[1], match[2], match[3]
 
 
-def _value(number: int, first_line: str, following: Iterator[str]) -> str:
+def _read_value(number: int, first_line: str, following: Iterator[str]) -> str:
     """A quoted value runs to the first line that ends with its quotes. There are no escapes."""
     if not first_line.startswith('"'):
         return first_line.rstrip(BLANKS)
@@ -190,7 +178,7 @@ def _value(number: int, first_line: str, following: Iterator[str]) -> str:
     while not lines[-1].rstrip(BLANKS).endswith(quotes):
         line = next(following, None)
         if line is None:
-            raise _fault(number, f"this {quotes} is never closed by a {quotes} at a line's end")
+            raise _error(number, f"this {quotes} is never closed by a {quotes} at a line's end")
         lines.append(line)
     return "\n".join(lines).rstrip(BLANKS).removesuffix(quotes)
 
@@ -200,7 +188,7 @@ def _apply(modelfile: Modelfile, instruction: _Instruction) -> None:
     match keyword:
         case "FROM" | "ADAPTER":
             if not value:
-                raise _fault(line, f"{keyword} needs a value on its line")
+                raise _error(line, f"{keyword} needs a value on its line")
             (modelfile.sources if keyword == "FROM" else modelfile.adapters).append(value)
         case "LICENSE":
             modelfile.licenses.append(value)
@@ -208,7 +196,9 @@ def _apply(modelfile: Modelfile, instruction: _Instruction) -> None:
             modelfile.messages.append(Message(subject, value))
         case "REQUIRES":
             if not _VERSION.fullmatch(value):
-                raise _fault(line, f"REQUIRES needs a version, such as 0.14.0, not {_cite(value)}")
+                raise _error(
+                    line, f"REQUIRES needs a version, such as 0.14.0, not {_excerpt(value)}"
+                )
             modelfile.requires = value.removeprefix("v")
         case "DRAFT":
             modelfile.warnings.append(f"line {line}: DRAFT is not supported, and is ignored")
@@ -229,7 +219,7 @@ def _set_parameter(
         value = READERS[types[name]](text)
     except ValueError as wanted:
         hint = "; a comment needs a line of its own" if "#" in text else ""
-        raise _fault(line, f"{name} must be {wanted}, not {_cite(text)}{hint}") from None
+        raise _error(line, f"{name} must be {wanted}, not {_excerpt(text)}{hint}") from None
     if types[name] is list:
         modelfile.parameters.setdefault(name, []).append(value)
     else:
@@ -239,16 +229,16 @@ def _set_parameter(
 def _check_subject(line: int, keyword: str, subject: str, parameters: Collection[str]) -> None:
     if not subject:
         what = "a role" if keyword == "MESSAGE" else "a name"
-        raise _fault(line, f"{keyword} needs {what} and a value on its line")
+        raise _error(line, f"{keyword} needs {what} and a value on its line")
     if keyword == "MESSAGE" and subject not in ROLES:
         hint = _suggestion(subject.lower(), ROLES) or "; use system, user or assistant"
-        raise _fault(line, f"unknown role {_cite(subject)}{hint}")
+        raise _error(line, f"unknown role {_excerpt(subject)}{hint}")
     if keyword == "PARAMETER" and subject not in parameters and subject not in RETIRED:
         name = re.split("[=:]", subject)[0]
         if name in parameters:
-            raise _fault(line, f"only a space goes between {name} and its value")
+            raise _error(line, f"only a space goes between {name} and its value")
         hint = _suggestion(name.lower(), parameters)
-        raise _fault(line, f"unknown parameter {_cite(subject)}{hint}")
+        raise _error(line, f"unknown parameter {_excerpt(subject)}{hint}")
 
 
 def _unknown_instruction(word: str, parameters: Collection[str]) -> str:
@@ -259,7 +249,7 @@ def _unknown_instruction(word: str, parameters: Collection[str]) -> str:
             f"; a line begins with # or one of {', '.join(_KEYWORDS)}, "
             'and a value of several lines goes between """ and """'
         )
-    return f"unknown instruction {_cite(word)}{hint}"
+    return f"unknown instruction {_excerpt(word)}{hint}"
 
 
 def _suggestion(word: str, valid: Collection[str]) -> str:
@@ -267,9 +257,9 @@ def _suggestion(word: str, valid: Collection[str]) -> str:
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
-def _cite(text: str) -> str:
+def _excerpt(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
-def _fault(line: int, message: str) -> BadRequestError:
+def _error(line: int, message: str) -> BadRequestError:
     return BadRequestError(f"line {line}: {message}")

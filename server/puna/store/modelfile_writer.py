@@ -1,4 +1,4 @@
-"""Write a Modelfile that both Puna and Ollama read.
+"""Writes a Modelfile that both Puna and Ollama read.
 
 The format has no escapes, so it cannot hold a carriage return, nor three quotes at the end of a
 line within a value. Such a text is changed as little as possible, and such a parameter is left
@@ -25,8 +25,8 @@ def write_modelfile(modelfile: Modelfile) -> str:
 def format_parameters(parameters: Mapping[str, Any]) -> str:
     """The `parameters` text of /api/show."""
     return "\n".join(
-        f"{name:<{_NAME_COLUMN}} {_go_quoted(value) if isinstance(value, str) else _spell(value)}"
-        for name, value in _one_by_one(parameters)
+        f"{name:<{_NAME_COLUMN}} {_go_quoted(value) if isinstance(value, str) else _as_text(value)}"
+        for name, value in _flattened(parameters)
     )
 
 
@@ -43,8 +43,8 @@ def _lines(modelfile: Modelfile) -> Iterator[str]:
     for keyword, text in opening:
         if text is not None:
             yield from _instruction(keyword, text)
-    for name, value in _one_by_one(modelfile.parameters):
-        text = _spell(value)
+    for name, value in _flattened(modelfile.parameters):
+        text = _as_text(value)
         if _NAME.fullmatch(name) and _nearest_writable(text) == text:
             yield f"PARAMETER {name} {_quoted(text)}"
         else:
@@ -81,14 +81,14 @@ def _quoted(text: str) -> str:
     return f'"""{text}"""' if '"' in text else f'"{text}"'
 
 
-def _one_by_one(parameters: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _flattened(parameters: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in parameters.items():
         for item in value if isinstance(value, list | tuple) else [value]:
             if item is not None:
                 yield name, item
 
 
-def _spell(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     # Without the ".0", since JSON may have made a float of a parameter that must be whole.

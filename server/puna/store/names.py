@@ -49,7 +49,7 @@ class ModelName:
 
     @property
     def folded(self) -> "ModelName":
-        """Equal for all spellings of one name."""
+        """The name in lower case, which is equal for all of its spellings."""
         return ModelName(*(part.lower() for part in self.parts))
 
     @property

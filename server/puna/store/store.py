@@ -29,88 +29,17 @@ from puna.store.manifests import (
 )
 from puna.store.model_dirs import ModelDirs
 from puna.store.names import ModelName
-from puna.util.disk import AtomicFile, writing_in
+from puna.util.disk import AtomicFile, remove_abandoned_files, writing_in
 from puna.util.stamps import Stamp, Stamped, digest_in_place
 
 log = logging.getLogger(__name__)
 
-_LONGEST_FILE_NAME = 255
-_DELETE_SECONDS = 0.25  # from another program's finding a blob unused to its removing it
-
-
-class Pruner:
-    def __init__(self, trees: ManifestDirs, blobs: Blobs, claims: Claims) -> None:
-        self._trees = trees
-        self._blobs = blobs
-        self._claims = claims
-
-    def needs(self) -> dict[Path, set[str]]:
-        """The blobs of every manifest. Raises PunaError unless those are certainly all."""
-        needs = {}
-        path = None
-        try:
-            for path in self._trees.every_file():
-                try:
-                    needs[path] = needed_by(read_small(path), self._blobs)
-                except FileNotFoundError:
-                    if path.is_symlink():  # else another program has just deleted it
-                        raise
-        except UNREADABLE as error:
-            culprit = getattr(error, "filename", None) or path
-            reason = getattr(error, "strerror", None) or error
-            raise PunaError(f"{culprit} cannot be read and may need one ({reason})") from None
-        return needs
-
-    def needs_of(self, paths: Iterable[Path]) -> set[str]:
-        """Less those of manifests that cannot be read."""
-        digests = set()
-        for path in paths:
-            with suppress(*UNREADABLE):
-                digests |= needed_by(read_small(path), self._blobs)
-        return digests
-
-    @contextmanager
-    def pruning_after(self, paths: Iterable[Path]) -> Iterator[None]:
-        """For a block that removes or replaces these manifests."""
-        digests = set(filter(self._blobs.has, self.needs_of(paths)))
-        for digest in digests:
-            self._blobs.strays.note(digest, 0)  # in case of a kill
-        try:
-            yield
-        finally:
-            self.prune(digests)
-
-    def prune(self, digests: set[str]) -> None:
-        """Remove those of these blobs that are provably unused, or set the time if claimed."""
-        if not digests:
-            return
-        try:
-            needs = self.needs()
-        except PunaError as error:
-            log.warning("no blob was removed, as %s", error)
-            return
-        for path in self._orphaned_conversions(needs, digests):
-            remove_entry(path)
-            digests = digests | needs.pop(path)
-        unused = digests.difference(*needs.values())
-        claimed = self._claims.standing()
-        for digest in unused:
-            if digest in claimed:
-                self._blobs.strays.note(digest, claimed[digest])
-            else:
-                self._blobs.path(digest).unlink(missing_ok=True)
-        self._blobs.strays.forget(digests - (unused & claimed.keys()))
-
-    def _orphaned_conversions(self, needs: dict[Path, set[str]], freed: set[str]) -> list[Path]:
-        """A hidden name only keeps a list's variant from Ollama 0.24, and so goes with the list."""
-        names = {path: self._trees.name_of(path) for path in needs}
-        hidden = {path: f"sha256:{name.tag}" for path, name in names.items() if name.is_hidden}
-        orphans = freed.difference(*(needs[path] for path in needs.keys() - hidden.keys()))
-        return [path for path, digest in hidden.items() if digest in orphans]
+_MAX_FILE_NAME = 255
+_DELETE_SECONDS = 0.25  # Ollama may take this long to remove a blob that it found unused.
 
 
 class Store:
-    """A name that no manifest has may be that of a file in `model_dirs`."""
+    """Looks a name up among the manifests first, and then among the files in `model_dirs`."""
 
     def __init__(self, root: Path, model_dirs: ModelDirs | None = None) -> None:
         self.blobs = Blobs(root / "blobs")
@@ -122,23 +51,24 @@ class Store:
         self._listed: dict[Path, Stamped[StoredModel]] = {}
 
     def read(self, name: ModelName) -> StoredModel:
-        # A manifest may take a file's name. Puna's own writes change the root, in any spelling.
-        rivals = tuple(map(Stamp.of, (self._trees.old.root, *self._trees.places(name))))
+        # A new manifest would override a file in `model_dirs`, so watch where one could appear.
+        # Puna's own writes touch the root, which covers every spelling of the name.
+        watched = tuple(map(Stamp.of, (self._trees.old.root, *self._trees.paths_for(name))))
         while path := self._find(name):
-            with suppress(NotFoundError):  # it has just been deleted, or moved to the other tree
+            with suppress(NotFoundError):  # It was just deleted, or moved to the other tree.
                 return self._read(path)
         if self._model_dirs and (model := self._model_dirs.find(name)):
-            return replace(model, stamps=model.stamps + rivals)
+            return replace(model, stamps=model.stamps + watched)
         raise _not_found(name)
 
     def list(self) -> list[StoredModel]:
-        """Newest first. An unreadable model hides only itself."""
+        """Returns the newest first. An unreadable model is logged and left out."""
         listed, names = {}, self._trees.names()
         for path in (path for name, path in names.items() if not name.is_hidden):
             try:
-                listed[path] = self._read_unless_listed(path)
+                listed[path] = self._read_cached(path)
             except NotFoundError:
-                pass  # deleted a moment ago
+                pass  # It was deleted a moment ago.
             except PunaError as error:
                 log.warning("%s", error)
         self._listed = listed
@@ -148,7 +78,7 @@ class Store:
         return sorted(models, key=lambda model: -model.modified_at)
 
     def takes_lists(self) -> bool:
-        """A list needs the new tree, which would win over all that Ollama 0.24 later writes."""
+        """Lists need the new tree. Puna never creates it, as it overrides what 0.24 writes."""
         return self._trees.has_new
 
     def is_whole(self) -> bool:
@@ -164,10 +94,10 @@ class Store:
             self._require((layer.digest for layer in recipe.files), "upload it again")
             manifest = write_recipe(recipe, self.blobs)
             self._replace(name, manifest.serialize(), "create the model again")
-            self._claims.settle(manifest.digests)
+            self._claims.release(manifest.digests)
 
     def read_manifest(self, name: ModelName) -> bytes:
-        """It may be a list. Raises NotFoundError, too, if the weights are not in the store."""
+        """Returns a manifest or a list. Raises NotFoundError if the weights are in place."""
         path = self._find(name)
         if path and WEIGHTS_PATH.encode() not in (data := read_small(path)):
             return data
@@ -184,7 +114,7 @@ class Store:
             raise BadRequestError(f"the manifest of '{name}' is invalid ({error!r})") from error
         with self._locked():
             self._replace(name, data, "pull the model again", is_pulled=True)
-            self._claims.settle(digests)
+            self._claims.release(digests)
 
     def copy(self, source: ModelName, destination: ModelName) -> None:
         with self._locked():
@@ -208,11 +138,13 @@ class Store:
             if not (entries := self._trees.entries(name)):
                 raise _not_found(name)
             with self._pruner.pruning_after(entries):
-                for path in reversed(entries):  # so that a kill cannot bring an older model back
+                for path in reversed(
+                    entries
+                ):  # In this order, a kill cannot revive an older model.
                     remove_entry(path)
 
     def claim(self, digest: str) -> bool:
-        """Keep a blob from deletes until a model is written with it. False if it is not here."""
+        """Keep a blob from deletes until a model is written with it. False if it is missing."""
         with self._locked():
             if is_here := self.blobs.has(digest):
                 self._claims.add(digest)
@@ -237,24 +169,23 @@ class Store:
             self._pruner.prune(set(map(parse_digest, digests)))
 
     def tidy(self) -> None:
-        """Remove what killed writers left, and the blobs that no model came for."""
-        self.blobs.remove_abandoned_files()
-        self._trees.old.remove_abandoned_files()
-        self._trees.new.remove_abandoned_files()
-        if self.blobs.strays.overdue():
+        """Remove what killed writers left, and the uploads that no model was made of."""
+        for folder in (self.blobs.folder, self._trees.old.root, self._trees.new.root):
+            remove_abandoned_files(folder)
+        if self.blobs.strays.expired():
             with self._locked():
-                self._pruner.prune(self.blobs.strays.overdue())
+                self._pruner.prune(self.blobs.strays.expired())
 
     def _find(self, name: ModelName) -> Path | None:
         try:
-            return self._trees.find(name)
+            return next(iter(self._trees.entries(name)), None)
         except OSError as error:
             raise PunaError(
                 f"model '{name}' cannot be looked up: {error.filename} cannot be read "
                 f"({error.strerror})"
             ) from None
 
-    def _read_unless_listed(self, path: Path) -> Stamped[StoredModel]:
+    def _read_cached(self, path: Path) -> Stamped[StoredModel]:
         if (known := self._listed.get(path)) and known.is_current():
             return known
         read_at = time.time()
@@ -266,10 +197,10 @@ class Store:
     def _read(self, path: Path) -> StoredModel:
         name = self._trees.name_of(path)
         while True:
-            stamp, rivals = Stamp.of(path), list(map(Stamp.of, self._trees.rivals(path)))
-            for rival in rivals:
-                if rival.exists and rival.path.is_file():  # it has come since the search
-                    return self._read(rival.path)
+            stamp, watched = Stamp.of(path), list(map(Stamp.of, self._trees.overriding_paths(path)))
+            for other in watched:
+                if other.exists and other.path.is_file():  # It appeared after the lookup.
+                    return self._read(other.path)
             try:
                 variants = variants_of(read_small(path), self.blobs)
                 variant = choose_variant(variants, self.blobs)
@@ -279,16 +210,16 @@ class Store:
             except UNREADABLE as error:
                 if isinstance(error, FileNotFoundError) and not os.path.lexists(path):
                     raise _not_found(name) from None
-                if stamp.is_current():  # else it was replaced meanwhile, and its layers went
+                if stamp.is_current():  # Otherwise it was replaced meanwhile, so read it again.
                     raise PunaError(
                         f"model '{name}' cannot be read ({type(error).__name__}: {error}); "
                         "pull or create it again"
                     ) from error
         # Ollama may fetch a better variant, or prune this one, and leave the list as it is.
         for each in variants[: variants.index(variant) + 1] if len(variants) > 1 else ():
-            rivals.append(Stamp.of(self.blobs.path(each.digest)))
+            watched.append(Stamp.of(self.blobs.path(each.digest)))
         digest = variant.digest.removeprefix("sha256:")
-        model = StoredModel(name, path, (stamp, *rivals), digest, manifest.size, recipe)
+        model = StoredModel(name, path, (stamp, *watched), digest, manifest.size, recipe)
         return self._with_files_in_place(model, recipe.in_place) if recipe.in_place else model
 
     def _with_files_in_place(self, model: StoredModel, first: Path) -> StoredModel:
@@ -311,28 +242,27 @@ class Store:
     def _replace(
         self, name: ModelName, data: bytes, remedy: str, *, is_pulled: bool = False
     ) -> None:
-        """Only a list goes into the new tree, with a stand-in in the old."""
-        if len(name.host) > _LONGEST_FILE_NAME:
+        """Writes a manifest to the old tree, or a list to the new with a stand-in in the old."""
+        if len(name.host) > _MAX_FILE_NAME:
             raise BadRequestError(
-                f"invalid model name: its host has over {_LONGEST_FILE_NAME} characters"
+                f"invalid model name: its host has over {_MAX_FILE_NAME} characters"
             )
         try:
-            digests = choose_variant(
-                variants_of(data, self.blobs), self.blobs
-            ).manifest.runnable.digests
+            variant = choose_variant(variants_of(data, self.blobs), self.blobs)
+            digests = variant.manifest.runnable.digests
             self._require(sorted(digests), remedy)
             list_blob = self.blobs.add(data) if parse_list(data) else None
             plain = stand_in(data, self.blobs) if list_blob else data
         except (ValueError, FileNotFoundError) as error:
             raise NotFoundError(f"the manifest cannot be stored ({error}); {remedy}") from None
         entries = self._trees.entries(name)
-        new, old = self._trees.places(self._trees.spelling_of(name))
+        new, old = self._trees.paths_for(self._trees.spelling_of(name))
         kept = needed_by(data, self.blobs) if list_blob else Manifest.parse(data).digests
         with self._pruner.pruning_after(entries):
             before = read_small(old) if old.is_file() else None
             self._trees.old.put(old, plain)
             try:
-                if not is_pulled and self._unguarded(digests, old):
+                if not is_pulled and self._at_risk(digests, old):
                     time.sleep(_DELETE_SECONDS)
                 self._require(sorted(digests), f"another program has just deleted it, so {remedy}")
             except NotFoundError:
@@ -345,19 +275,18 @@ class Store:
                     remove_entry(path)
             self.blobs.strays.forget(kept)
 
-    def _unguarded(self, digests: set[str], written: Path) -> set[str]:
-        """Those that a delete may be about to remove. Ollama's takes no lock.
+    def _at_risk(self, digests: set[str], written: Path) -> set[str]:
+        """Returns the blobs that Ollama's delete, which takes no lock, may be about to remove.
 
-        It removes a manifest, and then the blobs that no other names. So it can take only a blob
-        that was here before, and that no manifest names now but the one just `written`.
+        It removes a manifest, and then the blobs that no other manifest names. So a blob is at risk
+        only if it was here before, and no manifest names it now but the one just `written`.
         """
         found = {digest for digest in digests if not self.blobs.strays.has(digest)}
         if not found:
             return found
         files = (*self._trees.old.files(), *self._trees.new.files())
-        return found - self._pruner.needs_of(
-            each for each in files if not _is_among(each, [written])
-        )
+        others = (path for path in files if not _is_among(path, [written]))
+        return found - self._pruner.needs_of(others)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -365,6 +294,77 @@ class Store:
             self._root.mkdir(parents=True, exist_ok=True)
             with FileLock(self._root / ".puna.lock"):
                 yield
+
+
+class Pruner:
+    def __init__(self, trees: ManifestDirs, blobs: Blobs, claims: Claims) -> None:
+        self._trees = trees
+        self._blobs = blobs
+        self._claims = claims
+
+    def needs(self) -> dict[Path, set[str]]:
+        """Returns the blobs that each manifest needs. Raises PunaError if it may miss any."""
+        needs = {}
+        path = None
+        try:
+            for path in self._trees.every_file():
+                try:
+                    needs[path] = needed_by(read_small(path), self._blobs)
+                except FileNotFoundError:
+                    if path.is_symlink():  # A plain file was just deleted by another program.
+                        raise
+        except UNREADABLE as error:
+            culprit = getattr(error, "filename", None) or path
+            reason = getattr(error, "strerror", None) or error
+            raise PunaError(f"{culprit} cannot be read and may need one ({reason})") from None
+        return needs
+
+    def needs_of(self, paths: Iterable[Path]) -> set[str]:
+        """Returns the blobs that these manifests need, skipping any that cannot be read."""
+        digests = set()
+        for path in paths:
+            with suppress(*UNREADABLE):
+                digests |= needed_by(read_small(path), self._blobs)
+        return digests
+
+    @contextmanager
+    def pruning_after(self, paths: Iterable[Path]) -> Iterator[None]:
+        """Wraps a block that removes or replaces these manifests, and prunes their blobs."""
+        digests = set(filter(self._blobs.has, self.needs_of(paths)))
+        for digest in digests:
+            self._blobs.strays.record(digest, 0)  # After a kill, `tidy` finishes the job.
+        try:
+            yield
+        finally:
+            self.prune(digests)
+
+    def prune(self, digests: set[str]) -> None:
+        """Remove the blobs that are provably unused. A claimed one expires with its claim."""
+        if not digests:
+            return
+        try:
+            needs = self.needs()
+        except PunaError as error:
+            log.warning("no blob was removed, as %s", error)
+            return
+        for path in self._orphaned_conversions(needs, digests):
+            remove_entry(path)
+            digests = digests | needs.pop(path)
+        unused = digests.difference(*needs.values())
+        claimed = self._claims.seconds_left()
+        for digest in unused:
+            if digest in claimed:
+                self._blobs.strays.record(digest, claimed[digest])
+            else:
+                self._blobs.path(digest).unlink(missing_ok=True)
+        self._blobs.strays.forget(digests - (unused & claimed.keys()))
+
+    def _orphaned_conversions(self, needs: dict[Path, set[str]], freed: set[str]) -> list[Path]:
+        """A hidden name only stops Ollama 0.24 pruning a variant, so it goes with its list."""
+        names = {path: self._trees.name_of(path) for path in needs}
+        hidden = {path: f"sha256:{name.tag}" for path, name in names.items() if name.is_hidden}
+        orphans = freed.difference(*(needs[path] for path in needs.keys() - hidden.keys()))
+        return [path for path, digest in hidden.items() if digest in orphans]
 
 
 def _not_found(name: ModelName) -> NotFoundError:

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of models' work."""
+"""Small helpers that know nothing about inference."""

@@ -2,7 +2,6 @@
 files that get their name only when they are complete.
 """
 
-import contextlib
 import errno
 import fcntl
 import hashlib
@@ -11,7 +10,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -19,13 +18,12 @@ from typing import BinaryIO
 from puna.errors import ModelFileError, PunaError
 
 _ESCAPE = re.compile(r"^(?:[A-Za-z]:)?/|(?:^|/)\.\.(?:/|$)|\x00")
-
 _PARTIAL_NAME = "puna-{}-partial"
 
 
 def require_free_space(folder: Path, needed_bytes: int, job: str, *, remedy: str = "") -> None:
     """The folder need not exist yet."""
-    free_bytes = shutil.disk_usage(_nearest(folder)).free
+    free_bytes = shutil.disk_usage(_nearest_existing(folder)).free
     if free_bytes < needed_bytes:
         raise PunaError(
             f"not enough disk space: {job} needs {needed_bytes / 1e6:,.0f} MB in {folder}, "
@@ -34,19 +32,19 @@ def require_free_space(folder: Path, needed_bytes: int, job: str, *, remedy: str
 
 
 def share_a_disk(first: Path, second: Path) -> bool:
-    return _nearest(first).stat().st_dev == _nearest(second).stat().st_dev
+    return _nearest_existing(first).stat().st_dev == _nearest_existing(second).stat().st_dev
 
 
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
-    """The system's error for a full disk does not say which."""
+    """Names the folder in errors, because the system's does not say which disk is full."""
     try:
         yield
     except OSError as error:
         raise PunaError(f"cannot write in {folder}: {error.strerror or error}") from error
 
 
-def _nearest(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if each.exists())
 
 
@@ -71,6 +69,8 @@ def relative_path(name: str) -> PurePosixPath:
 
 
 class AtomicFile:
+    """A temporary file that is hashed as it is written, and is given its name by `publish`."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
@@ -87,16 +87,21 @@ class AtomicFile:
     def publish(self, destination: Path) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            self._path.replace(destination)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            with self._path.open("rb") as file, atomic_file_in(destination.parent) as nearby:
-                shutil.copyfileobj(file, nearby, 2**20)
-                nearby.publish(destination)
+        move_file(self._path, destination)
         _sync_folder(destination.parent)
+
+
+def move_file(source: Path, destination: Path) -> None:
+    """Unlike `shutil.move`, this never shows a half-copied file, even across disks."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.replace(destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with source.open("rb") as file, atomic_file_in(destination.parent) as copy:
+            shutil.copyfileobj(file, copy, 2**20)
+            copy.publish(destination)
 
 
 @contextmanager
@@ -108,17 +113,17 @@ def atomic_file_in(folder: Path) -> Iterator[AtomicFile]:
 
 @contextmanager
 def locked_file(folder: Path, name: str, mode: int = 0o666) -> Iterator[tuple[Path, BinaryIO]]:
-    """A new file, which goes unless it is renamed. `name` has a `{}` for a random part.
+    """Creates a file that is deleted unless it is renamed. `name` has a `{}` for a random part.
 
-    It is locked while it is open, so one that is not has lost its writer.
+    The file is locked while it is open, so an unlocked one was left by a writer that died.
     """
     while True:
         path = folder / name.format(uuid.uuid4().hex)
         try:
             with open(path, "xb", opener=partial(os.open, mode=mode)) as file:
-                with contextlib.suppress(OSError):  # some network file systems have no locks
+                with suppress(OSError):  # Some network file systems have no locks.
                     fcntl.flock(file, fcntl.LOCK_EX)
-                if path.exists():  # else it was swept in the instant before the lock
+                if path.exists():  # It may have been swept just before it was locked.
                     yield path, file
                     return
         finally:
@@ -126,7 +131,7 @@ def locked_file(folder: Path, name: str, mode: int = 0o666) -> Iterator[tuple[Pa
 
 
 def remove_if_abandoned(path: Path) -> None:
-    with contextlib.suppress(OSError), path.open("r+b") as file:
+    with suppress(OSError), path.open("r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         path.unlink()
 
@@ -137,8 +142,8 @@ def remove_abandoned_files(folder: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    """So that after a power cut no manifest is there without the blobs that came before it."""
-    with contextlib.suppress(OSError):  # not every file system can
+    """Keeps renames in order, so that a power cut cannot leave a manifest without its blobs."""
+    with suppress(OSError):  # Not every file system can sync a folder.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)

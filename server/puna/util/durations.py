@@ -21,7 +21,7 @@ LONGEST_SECONDS = 200 * 365 * 86400
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, or infinity."""
+    """Returns seconds, or infinity."""
     if isinstance(value, str) and _DURATION.fullmatch(text := value.strip()):
         terms = _TERM.findall(text) or [(text.lstrip("+-"), "s")]
         seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in terms)

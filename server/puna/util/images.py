@@ -1,4 +1,4 @@
-"""Image files: the limits on them, and their pixels. Pillow is imported with the first one."""
+"""Checks image files against the limits, and decodes them. Pillow is imported on first use."""
 
 import io
 import warnings
@@ -13,20 +13,20 @@ if TYPE_CHECKING:
 
 LARGEST_FILE = 32 * 2**20
 MOST_IMAGES = 100
-MOST_PIXELS = 64_000_000
-MOST_PIXELS_IN_ALL = 512_000_000
-NARROWEST = 200  # times as long as wide; a projector would scale a narrower one to nothing
+MAX_PIXELS = 64_000_000
+MAX_TOTAL_PIXELS = 512_000_000
+_MAX_RATIO = 200  # A projector would scale a narrower image's short side to nothing.
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_LONGEST_SIDE = 4096  # more than any projector looks at
-_TOO_MANY_PIXELS = f"is over the limit of {MOST_PIXELS // 10**6} megapixels"
+_MAX_SIDE = 4096  # No projector looks at more.
+_TOO_MANY_PIXELS = f"is over the limit of {MAX_PIXELS // 10**6} megapixels"
 
-# Pillow's own limit is above ours, and would only repeat it.
+# Pillow warns about images that are over our own limit too, and so are refused anyway.
 warnings.filterwarnings("ignore", message=".*could be decompression bomb")
 
 
 def check_images(files: Sequence[bytes]) -> None:
-    """All that can be told without decoding them."""
+    """Checks all that can be known without decoding the pixels."""
     if len(files) > MOST_IMAGES:
         raise BadRequestError(
             f"images: the request has {len(files)}, which is over the limit of {MOST_IMAGES}"
@@ -35,23 +35,23 @@ def check_images(files: Sequence[bytes]) -> None:
     for index, data in enumerate(files):
         with blaming_image(index), _opened(data) as image:
             pixels += image.width * image.height
-    if pixels > MOST_PIXELS_IN_ALL:
+    if pixels > MAX_TOTAL_PIXELS:
         raise BadRequestError(
-            f"images: together they are over the limit of {MOST_PIXELS_IN_ALL // 10**6} megapixels"
+            f"images: together they are over the limit of {MAX_TOTAL_PIXELS // 10**6} megapixels"
         )
 
 
 def read_pixels(data: bytes) -> "Image":
-    """In RGB, upright, and on white where it is transparent. Of an animation, the first frame."""
+    """Returns the first frame in RGB, turned upright, and with white behind any transparency."""
     from PIL import Image, ImageOps
 
     with _opened(data) as stored:
-        stored.draft(None, (_LONGEST_SIDE, _LONGEST_SIDE))
+        stored.draft(None, (_MAX_SIDE, _MAX_SIDE))
         image = ImageOps.exif_transpose(stored)
-        if image.mode == "I;16":  # `convert` would clip it to white
+        if image.mode == "I;16":  # `convert` would clip 16-bit grey to white.
             image = image.point(lambda value: value / 257).convert("L")
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        image.thumbnail((_MAX_SIDE, _MAX_SIDE))
         if image.mode == "RGB":
             return image
         page = Image.new("RGB", image.size, "white")
@@ -61,7 +61,7 @@ def read_pixels(data: bytes) -> "Image":
 
 @contextmanager
 def blaming_image(index: int) -> Iterator[None]:
-    """Errors about an image read on from its name."""
+    """Puts the image's number before an error such as "is damaged"."""
     try:
         yield
     except BadRequestError as error:
@@ -84,14 +84,14 @@ def _opened(data: bytes) -> Iterator["Image"]:
         raise BadRequestError("is not a PNG, JPEG, WebP, GIF or BMP file") from None
     except Image.DecompressionBombError:
         raise BadRequestError(_TOO_MANY_PIXELS) from None
-    except Exception as error:  # Pillow's decoders raise errors of many kinds
+    except Exception as error:  # Pillow's decoders raise errors of many kinds.
         raise BadRequestError(f"is damaged: {str(error)[:200]}") from None
 
 
 def _check_size(width: int, height: int) -> None:
-    if width * height > MOST_PIXELS:
+    if width * height > MAX_PIXELS:
         raise BadRequestError(f"{_TOO_MANY_PIXELS}: it is {width} by {height}")
-    if max(width, height) > NARROWEST * min(width, height):
+    if max(width, height) > _MAX_RATIO * min(width, height):
         raise BadRequestError(
-            f"is {width} by {height}, and one side may be at most {NARROWEST} times the other"
+            f"is {width} by {height}, and one side may be at most {_MAX_RATIO} times the other"
         )

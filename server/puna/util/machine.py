@@ -24,13 +24,13 @@ def usable_cores(root: Path = ROOT) -> int:
             _read(folder / "cpu.cfs_period_us"),
         ]
         if len(limit) == 2 and all(part.isdecimal() and int(part) for part in limit):
-            # Rounded down: threads that wait for each other all stall when one is throttled.
+            # Round down, because the threads all stall when one of them is throttled.
             cores = min(cores, math.floor(int(limit[0]) / int(limit[1])))
     return max(1, cores)
 
 
 def free_memory(root: Path = ROOT) -> int:
-    """Bytes that can be had without swapping or meeting a cgroup's limit. File cache is free."""
+    """Bytes available without swapping or hitting a cgroup's limit. File cache counts as free."""
     free = psutil.virtual_memory().available
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -46,7 +46,7 @@ def free_memory(root: Path = ROOT) -> int:
 
 
 def free_swap(root: Path = ROOT) -> int:
-    """None of it is counted on within a cgroup's limit, which mostly covers swap too."""
+    """Returns 0 under a cgroup's memory limit, because such a limit usually covers swap too."""
     total = psutil.virtual_memory().total
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
@@ -65,12 +65,12 @@ def private_memory(pid: int | None) -> int:
 
 
 def progress_of(pid: int | None) -> object:
-    """Changes for as long as a process reads or fills memory."""
+    """Returns a value that keeps changing while a process reads or fills memory."""
     with suppress(psutil.Error):
         if pid:
             process = psutil.Process(pid)
             resident = process.memory_info().rss
-            with suppress(psutil.Error, AttributeError):  # not every system counts I/O
+            with suppress(psutil.Error, AttributeError):  # Not every system counts I/O.
                 return resident, process.io_counters()
             return resident
     return None

@@ -17,7 +17,7 @@ class MarkerSearch:
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def find(self, text: str) -> Iterator[tuple[int, str]]:
-        """Each position at which a marker starts, with the longest one there. They may overlap."""
+        """Yields each position where a marker starts, with the longest. Matches may overlap."""
         for match in self._starts.finditer(text):
             start = match.start()
             for length in self._lengths[text[start]]:
@@ -26,7 +26,7 @@ class MarkerSearch:
                     break
 
     def split(self, text: str) -> list[str]:
-        """Plain text and markers in turn, starting and ending with plain text."""
+        """Returns plain text and markers alternately, starting and ending with plain text."""
         parts, end = [], 0
         for start, marker in self.find(text):
             if start >= end:

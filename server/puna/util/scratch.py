@@ -1,6 +1,6 @@
-"""Folders for unfinished work. One in the store lets a result move in by a rename.
+"""Scratch folders for unfinished work. From one inside the store, a result moves in by a rename.
 
-A lock file beside each tells one in use from one that a killed server left.
+Each has a lock file beside it, which tells a folder in use from one that a killed server left.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ def scratch_in(root: Path) -> Iterator[Path]:
 
 @asynccontextmanager
 async def large_scratch_in(root: Path) -> AsyncIterator[Path]:
-    """Emptied on a thread, as removing gigabytes takes a while."""
+    """The folder is removed on a thread, because removing gigabytes takes a while."""
     with scratch_in(root) as folder:
         try:
             yield folder
@@ -40,7 +40,7 @@ async def large_scratch_in(root: Path) -> AsyncIterator[Path]:
 
 def sweep_scratch(root: Path) -> None:
     for folder in {path.with_suffix("") for path in root.glob(f"{_PREFIX}*")}:
-        # Timeout is an OSError.
+        # filelock's Timeout, which means that the folder is in use, is an OSError.
         with suppress(OSError), FileLock(folder.with_suffix(".lock"), blocking=False):
             _remove(folder)
 

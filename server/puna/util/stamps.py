@@ -11,17 +11,17 @@ from typing import Generic, Self, TypeVar
 
 Value = TypeVar("Value")
 
-_TICK_SECONDS = 2  # of the coarsest file system's clock
+_TICK_SECONDS = 2  # The coarsest file system (FAT) keeps times to this precision.
 _SAMPLES, _SAMPLE_BYTES = 16, 2**16
 
 
 @dataclass(frozen=True, slots=True)
 class Stamp:
     path: Path
-    size: int = 0  # this and the rest are 0 for a file that is not there
+    size: int = 0  # This and the following fields are 0 for a missing file.
     modified_ns: int = 0
     inode: int = 0
-    changed_ns: int = 0  # which, unlike the modification time, no program can set back
+    changed_ns: int = 0  # Unlike the modification time, no program can set this back.
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -41,14 +41,14 @@ class Stamp:
 
 @dataclass(frozen=True, slots=True)
 class Stamped(Generic[Value]):
-    """What was read from some files."""
+    """A value that was read from files, with the stamps that those files had."""
 
     value: Value
     stamps: tuple[Stamp, ...]
     read_at: float
 
     def is_current(self) -> bool:
-        """A file that was new then may have been written again within the tick, to one size."""
+        """A file read within a tick of its last write may have changed and kept its stamp."""
         settled_ns = (self.read_at - _TICK_SECONDS) * 1e9
         return all(
             max(each.modified_ns, each.changed_ns) < settled_ns and each.is_current()
@@ -57,13 +57,13 @@ class Stamped(Generic[Value]):
 
 
 def fingerprint(stamps: Iterable[Stamp]) -> str:
-    """In hex, of the files' paths, sizes and modification times."""
+    """A hex hash of the files' paths, sizes and modification times."""
     facts = (b"%b\0%d\0%d\0" % (os.fsencode(s.path), s.size, s.modified_ns) for s in stamps)
     return hashlib.sha256(b"".join(facts)).hexdigest()
 
 
 def revision(stamps: Iterable[Stamp]) -> str:
-    """In hex. It tells apart files that have one fingerprint, as after `cp -p` or `rsync -t`.
+    """A hex hash that tells apart files with equal fingerprints, as after `cp -p` or `rsync -t`.
 
     Some file systems keep no change time, and some number inodes anew at each mount. So a sample
     of the contents goes with the change time; hashing them all would take minutes.
@@ -84,5 +84,5 @@ def _revision(stamp: Stamp) -> bytes:
 
 
 def digest_in_place(stamps: Sequence[Stamp]) -> str:
-    """In hex. It stands for the digest of files that are too large to hash."""
+    """A hex hash that stands in for the digest of files that are too large to hash."""
     return hashlib.sha256((fingerprint(stamps) + revision(stamps)).encode()).hexdigest()

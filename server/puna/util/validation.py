@@ -17,10 +17,10 @@ from puna.limits import over_limit
 
 Place = tuple[str | int, ...]  # the keys and indexes that lead to a value
 
-_LONGEST_KEY_SHOWN = 100
+_MAX_KEY_SHOWN = 100
 
 
-def _whole(value: object) -> object:
+def _float_to_int(value: object) -> object:
     """Sliders and JavaScript send 40.0 for 40."""
     return int(value) if isinstance(value, float) and abs(value) < 2**63 else value
 
@@ -34,23 +34,23 @@ def in_lower_case(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
+Integer = Annotated[int, BeforeValidator(_float_to_int)]
 
 
 def field_name(place: Place, within: str = "") -> str:
     steps = (
-        f"[{step}]" if isinstance(step, int) else f".{step[:_LONGEST_KEY_SHOWN]}" for step in place
+        f"[{step}]" if isinstance(step, int) else f".{step[:_MAX_KEY_SHOWN]}" for step in place
     )
     return (within + "".join(steps)).lstrip(".") or "the request body"
 
 
-def _stop_at_first_fault(schema: Any) -> None:
-    """Only one fault is reported, and a list of a million would take seconds to describe."""
+def _stop_at_first_error(schema: Any) -> None:
+    """Only one error is reported, and a list of a million would take seconds to describe."""
     if schema["type"] in ("list", "dict"):
         schema["fail_fast"] = True
     inner = [schema["schema"]] if "schema" in schema else schema.get("fields", {}).values()
     for each in inner:
-        _stop_at_first_fault(each)
+        _stop_at_first_error(each)
 
 
 class Fields(BaseModel):
@@ -61,7 +61,7 @@ class Fields(BaseModel):
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         schema = handler(source)
-        _stop_at_first_fault(schema)
+        _stop_at_first_error(schema)
         return schema
 
     @model_validator(mode="before")
@@ -76,11 +76,11 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            fault = error.errors(include_url=False)[0]
-        raise BadRequestError(f"{field_name(fault['loc'], within)}: {_reason(fault)}")
+            problem = error.errors(include_url=False)[0]
+        raise BadRequestError(f"{field_name(problem['loc'], within)}: {_reason(problem)}")
 
 
-def _reason(fault: ErrorDetails) -> str:
-    if fault["type"] == "too_long":
-        return over_limit(len(fault["input"]), fault["ctx"]["max_length"])
-    return fault["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+def _reason(problem: ErrorDetails) -> str:
+    if problem["type"] == "too_long":
+        return over_limit(len(problem["input"]), problem["ctx"]["max_length"])
+    return problem["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
