@@ -27,9 +27,18 @@ def test_a_marked_file_may_begin_in_any_script(text, encoding):
         ("\ufeffa\nb".encode("utf-16-be")[:-1], "line 2: the text is not valid UTF-16"),
         ("a\n\nb".encode("utf-32-le")[:-1], "line 3: the text is not valid UTF-32-LE"),
         ("\u041f\u0440\u0438 \u0432".encode("utf-16-le"), "line 1: .* no byte order mark"),
-        (b"ab\ncd\0", "line 2: the text has a NUL byte"),
+        (b"ab\ncd\0", "line 2: the text is binary, .* NUL byte"),
     ],
 )
 def test_anything_else_is_refused_with_its_line_and_the_cause(data, message):
     with pytest.raises(BadRequestError, match=f"^notes.txt: {message}.*; save the file as UTF-8$"):
         decode_text(data, "notes.txt")
+
+
+def test_text_that_is_only_passed_on_is_kept_with_a_warning():
+    warnings = []
+    assert decode_text(b"ab\0", "stdin", warn=warnings.append) == "ab\0"
+    assert decode_text(b"caf\xe9", "stdin", warn=warnings.append) == "caf\ufffd"
+    assert warnings == [
+        "stdin is not valid UTF-8 (first at byte 3); what could not be read became U+FFFD"
+    ]
