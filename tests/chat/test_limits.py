@@ -61,13 +61,13 @@ def test_a_runaway_is_known_without_a_clock(source):
         rendered(source)
 
 
-@pytest.mark.parametrize("fault", [OverrunError(TOO_SLOW), WorkerDiedError("killed")])
-def test_a_template_that_met_a_time_out_or_a_death_is_used_the_next_time(monkeypatch, fault):
-    faults = [fault]
+@pytest.mark.parametrize("error", [OverrunError(TOO_SLOW), WorkerDiedError("killed")])
+def test_a_template_that_met_a_time_out_or_a_death_is_used_the_next_time(monkeypatch, error):
+    errors = [error]
 
     async def run(_sandbox, work, _lane):
-        if faults:
-            raise faults.pop()
+        if errors:
+            raise errors.pop()
         return work.args[1](work.args[0])
 
     model = SimpleNamespace(
@@ -86,4 +86,4 @@ def test_a_template_that_met_a_time_out_or_a_death_is_used_the_next_time(monkeyp
 
     monkeypatch.setattr(SandboxClient, "run", run)
     choice = asyncio.run(second_choice())
-    assert (faults, choice.template.origin, choice.fallback) == ([], "gguf", "")
+    assert (errors, choice.template.origin, choice.fallback) == ([], "gguf", "")

@@ -91,7 +91,7 @@ messages = st.lists(st.builds(Message, roles, st.text("ab", max_size=60)), min_s
 
 
 @given(messages, st.integers(10, 300))
-def test_system_messages_and_the_last_stay_in_order_and_the_books_add_up(messages, budget):
+def test_system_messages_and_the_last_stay_in_order_and_the_counts_add_up(messages, budget):
     fitted = fit(messages, budget, limit=budget + 20)
     whole = tuple(messages) if size(messages) <= budget + 20 else drop(messages, budget).messages
     *kept, last = whole

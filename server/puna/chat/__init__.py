@@ -1,1 +1,4 @@
-"""From a conversation to a prompt. Text only: nothing here knows of models or processes."""
+"""Turns a conversation into a prompt, and a model's output back into a reply.
+
+This package works on text alone, and knows nothing of models or processes.
+"""

@@ -1,8 +1,9 @@
-"""Keeps special tokens as text where a request wrote them.
+"""Keeps the special tokens in a request's text from acting as tokens.
 
-Each is broken by a private-use character, the escape, which the tokeniser takes out again. What
-comes from users and tools can spell no control token. Clients write markers on purpose into system
-and assistant messages and into generate's prompt, so there only those that frame turns are broken.
+Each one is broken up with a private-use character, the escape, which the tokeniser removes again.
+In text from users and tools, every control token is broken. Clients put markers into system and
+assistant messages and into generate's prompt on purpose, so there only turn tokens are broken:
+those that open or end a turn.
 """
 
 import json
@@ -10,7 +11,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -25,14 +26,14 @@ _PUNCTUATION = re.compile(r"[^\w -]")
 
 @dataclass(frozen=True, slots=True)
 class Guard:
-    """What must stay text. Each string is a list joined by NUL, which is cheap to send and hash."""
+    """The tokens to escape for a template. Lists are joined by NUL, to send and hash cheaply."""
 
-    control: str = ""  # The vocabulary's control tokens.
-    turns: str = ""  # The end tokens, and those that the template writes around turns.
-    added: str = ""  # The vocabulary's other tokens that match whole.
-    removed: str = ""  # Texts that the template takes out of a message.
-    forged_roles: str = ""  # Words of turn tokens that are no role of the template.
-    own_phrases: str = ""  # A regex for where a model writes turn tokens inside its own reply.
+    control: str = ""  # These are the vocabulary's control tokens.
+    turns: str = ""  # These end a reply, or the template writes them around turns.
+    added: str = ""  # These are the vocabulary's other tokens that match whole.
+    removed: str = ""  # The template removes these texts from a message.
+    forged_roles: str = ""  # These words occur in turn tokens, but are not roles of the template.
+    own_phrases: str = ""  # This regex finds turn tokens that a model writes inside its own reply.
     is_bare: bool = False  # The template adds nothing to a prompt, so the client writes the turns.
 
 
@@ -44,23 +45,24 @@ class Escaped:
 
 
 def escaped(conversation: Conversation, guard: Guard) -> Escaped:
-    breaker = _Breaker(_rules_for(guard), _ESCAPES[0])
-    safe = breaker.conversation(conversation)
-    if not breaker.has_broken:
+    escaper = _Escaper(_rules_for(guard), _ESCAPES[0])
+    safe = escaper.conversation(conversation)
+    if not escaper.has_escaped:
         return Escaped(conversation)
-    # As ASCII JSON shows both an escape and its spellings, one search rules out all of them.
+    # The escape must not occur in the request. ASCII JSON shows both the character and its
+    # backslash spellings as text, so one search covers them all.
     used = json.dumps([conversation.tools, conversation.suffix, *_texts(conversation)])
     used = used.replace("\\\\", "\\")
     unused = (each for each in _ESCAPES if not any(map(used.__contains__, _spellings(each))))
     if (escape := next(unused, None)) is None:
         raise BadRequestError("messages: too many private-use characters beside special tokens")
-    if escape != breaker.escape:
-        safe = _Breaker(breaker.rules, escape).conversation(conversation)
-    return Escaped(safe, escape, tuple(breaker.turn_tokens))
+    if escape != escaper.escape:
+        safe = _Escaper(escaper.rules, escape).conversation(conversation)
+    return Escaped(safe, escape, tuple(escaper.turn_tokens))
 
 
 def prompt_text(rendered: str, escape: str) -> PromptText:
-    """A template that prints data as Python or as ASCII JSON has spelled the escape out."""
+    """Restore the escape where a template has printed it as Python or as ASCII JSON."""
     if escape:
         for spelling in _spellings(escape):
             rendered = rendered.replace(spelling, escape)
@@ -77,7 +79,7 @@ def _texts(conversation: Conversation) -> Iterator[object]:
         yield [(call.id, call.name, call.arguments) for call in each.tool_calls]
 
 
-class _Tokens:
+class _TokenFinder:
     """Finds a set of tokens in a text, and the places where a template could complete one."""
 
     def __init__(self, tokens: Iterable[str], guard: Guard) -> None:
@@ -94,7 +96,7 @@ class _Tokens:
         return bool(self._first.search(text))
 
     def unfinished(self, text: str) -> Iterator[int]:
-        """Where a token starts that a neighbour could finish, as some templates trim and join."""
+        """Find trailing partial tokens, which the next text completes if a template joins them."""
         end = len(text.rstrip())
         for match in self._first.finditer(text, max(0, end - self._longest), end):
             tail = text[match.start() : end]
@@ -103,7 +105,7 @@ class _Tokens:
                 yield match.start()
 
     def interrupted(self, text: str, whole: MarkerSearch) -> set[int]:
-        """Where a token could start once the template has taken something out of its middle."""
+        """Find where a token could form once the template removes a text from its middle."""
         if not any(removed in text for removed in self._removed):
             return set()
         starts = {match.start() for match in self._start.finditer(text)}
@@ -119,23 +121,21 @@ class _Rules:
     def __init__(self, guard: Guard) -> None:
         control, turns = guard.control.split("\0"), guard.turns.split("\0")
         self.is_bare = guard.is_bare
-        self.every = _Tokens([*control, *turns], guard)
-        self.turns = _Tokens(turns, guard)
+        self.all_tokens = _TokenFinder([*control, *turns], guard)
+        self.turns = _TokenFinder(turns, guard)
         self.whole = MarkerSearch([*control, *guard.added.split("\0"), *guard.removed.split("\0")])
         self.own_phrases = re.compile(guard.own_phrases or "(?!)")
         self.forged_roles = set(filter(None, guard.forged_roles.split("\0")))
 
 
-@lru_cache(maxsize=8)
-def _rules_for(guard: Guard) -> _Rules:
-    return _Rules(guard)
+_rules_for = lru_cache(maxsize=8)(_Rules)
 
 
 @dataclass(slots=True)
-class _Breaker:
+class _Escaper:
     rules: _Rules
     escape: str
-    has_broken: bool = False
+    has_escaped: bool = False
     turn_tokens: dict[str, None] = field(default_factory=dict)
 
     def conversation(self, conversation: Conversation) -> Conversation:
@@ -144,10 +144,10 @@ class _Breaker:
 
         def guarded(message: Message) -> Message:
             may_have_markers = message.role in marked
-            # A saved chat is a model's own text too, with all that its user and its tools wrote.
+            # A Modelfile's messages can be a saved chat, so its user and tool turns are escaped.
             is_own = message.is_trusted and (may_have_markers or not conversation.is_chat)
             if is_own or (is_bare and may_have_markers):
-                return self._with_calls_broken(message)
+                return self._with_calls_escaped(message)
             return self._message(message, may_have_markers=may_have_markers)
 
         messages = tuple(map(guarded, conversation.messages))
@@ -158,17 +158,15 @@ class _Breaker:
     def _message(self, message: Message, *, may_have_markers: bool) -> Message:
         texts = message.content + message.thinking + message.tool_name + message.tool_call_id
         is_simple = message.role in _USUAL_ROLES and not message.tool_calls
-        if is_simple and not self.rules.every.may_be_in(texts):
+        if is_simple and not self.rules.all_tokens.may_be_in(texts):
             return message
-        is_reply = message.role == "assistant"
-        content, thinking = (
-            self._marked_text(text, is_reply=is_reply) if may_have_markers else self._text(text)
-            for text in (message.content, message.thinking)
-        )
-        message = self._with_calls_broken(message)
+        marked_text = partial(self._marked_text, is_reply=message.role == "assistant")
+        escape_text = marked_text if may_have_markers else self._text
+        content, thinking = escape_text(message.content), escape_text(message.thinking)
+        message = self._with_calls_escaped(message)
         role = self._role(message.role)
         name, call_id = self._text(message.tool_name), self._text(message.tool_call_id)
-        if not self.has_broken:
+        if not self.has_escaped:
             return message
         return replace(
             message,
@@ -179,7 +177,7 @@ class _Breaker:
             tool_call_id=call_id,
         )
 
-    def _with_calls_broken(self, message: Message) -> Message:
+    def _with_calls_escaped(self, message: Message) -> Message:
         calls = tuple(
             replace(
                 call,
@@ -194,18 +192,19 @@ class _Breaker:
     def _role(self, role: str) -> str:
         """A template may make a token of a role, by `<|{{ role }}|>` or by changing its case."""
         if role in self.rules.forged_roles:
-            return self._cut(role, [0])
-        return self._cut(role, [mark.start() - 1 for mark in _PUNCTUATION.finditer(role)])
+            return self._insert_escapes(role, [0])
+        before_marks = [mark.start() - 1 for mark in _PUNCTUATION.finditer(role)]
+        return self._insert_escapes(role, before_marks)
 
     def _text(self, text: str) -> str:
-        tokens = self.rules.every
+        tokens = self.rules.all_tokens
         if not tokens.may_be_in(text):
             return text
-        return self._cut(
-            text, [*(i for i, _ in tokens.search.find(text)), *self._parts(text, tokens)]
-        )
+        starts = [start for start, _ in tokens.search.find(text)]
+        return self._insert_escapes(text, starts + self._partial_starts(text, tokens))
 
     def _marked_text(self, text: str, *, is_reply: bool = False) -> str:
+        """Escape only the turn tokens, in a text whose other markers are meant to act."""
         if not self.rules.turns.may_be_in(text):
             return text
         found = dict(self.rules.turns.search.find(text))
@@ -213,23 +212,23 @@ class _Breaker:
             for start in range(*phrase.span()):
                 found.pop(start, None)
         self.turn_tokens.update(dict.fromkeys(found.values()))
-        return self._cut(text, [*found, *self._parts(text, self.rules.turns)])
+        return self._insert_escapes(text, [*found, *self._partial_starts(text, self.rules.turns)])
 
-    def _parts(self, text: str, tokens: _Tokens) -> list[int]:
+    def _partial_starts(self, text: str, tokens: _TokenFinder) -> list[int]:
         return [*tokens.unfinished(text), *tokens.interrupted(text, self.rules.whole)]
 
-    def _cut(self, text: str, starts: list[int]) -> str:
+    def _insert_escapes(self, text: str, starts: list[int]) -> str:
         """Put the escape after the character at each of `starts`."""
         if not starts:
             return text
-        self.has_broken = True
+        self.has_escaped = True
         cuts = [0, *(start + 1 for start in sorted(set(starts))), len(text)]
         return self.escape.join(text[start:end] for start, end in pairwise(cuts))
 
     def _data(self, data: Any) -> Any:
-        """One search of its JSON spares a walk through a long list of tools."""
+        """Search the JSON first, which usually saves a walk through a long list of tools."""
         text = json.dumps(data, ensure_ascii=False).replace('\\"', '"') if data else ""
-        return self._walk(data) if next(self.rules.every.search.find(text), None) else data
+        return self._walk(data) if next(self.rules.all_tokens.search.find(text), None) else data
 
     def _walk(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Jinja chat templates, rendered as transformers renders them, with their loops' steps counted."""
+"""Renders Jinja chat templates as transformers does, with a limit on their loop iterations."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -15,22 +15,23 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
-from puna.chat.render_limits import LEAST_STEPS, RenderLimits, RunawayError
+from puna.chat.render_limits import MIN_STEPS, RenderLimits, RunawayError
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message
 
-# No template can spell this name of a filter and of a variable.
-STEPS = "steps left"
-
-LONGEST_PROMPT = 2**26
-_ID_LENGTH = 9  # Mistral's templates refuse any other
-_MOST_BITS = 2**16  # A power that is larger takes too long, in a call that cannot be interrupted.
+# This names a filter and a variable. It has a space in it, so no template can refer to either.
+_STEPS = "steps left"
+_MAX_PROMPT_LENGTH = 2**26
+CALL_ID_LENGTH = 9  # Mistral's templates refuse a call id of any other length.
+_MAX_POWER_BITS = 2**16  # A larger power takes too long, in a call that cannot be interrupted.
 _PROBE = "Zq question"
 _THINKING_KEYS = ("reasoning_content", "thinking")
 _PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought", "tool_plan")
 
 
-def steps_left(count: int) -> Iterator[None]:
+def _steps_left(count: int) -> Iterator[None]:
+    """Yield `count` steps and then raise. It is built from itertools, so a step runs no Python."""
+
     def refuse() -> NoReturn:
         raise RunawayError
 
@@ -38,21 +39,21 @@ def steps_left(count: int) -> Iterator[None]:
 
 
 @pass_context
-def counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
-    return map(itemgetter(0), zip(items, context.parent[STEPS], strict=False))
+def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    return map(itemgetter(0), zip(items, context.parent[_STEPS], strict=False))
 
 
-def rewrite_loops(template: nodes.Template) -> nodes.Template:
+def _rewrite_loops(template: nodes.Template) -> nodes.Template:
     for loop in list(template.find_all(nodes.For)):
-        _leave_when_idle(loop)
-        loop.iter = nodes.Filter(loop.iter, STEPS, [], [], None, None, lineno=loop.lineno)
+        _break_when_idle(loop)
+        loop.iter = nodes.Filter(loop.iter, _STEPS, [], [], None, None, lineno=loop.lineno)
     return template
 
 
-def _leave_when_idle(loop: nodes.For) -> None:
-    """Add the `break` to a search that sets a flag instead, and so is quadratic in a chat's length.
+def _break_when_idle(loop: nodes.For) -> None:
+    """Add a `break` to a search loop that only sets a flag, and so is quadratic in a chat's length.
 
-    If a flag makes one turn of the loop do nothing, nothing can change it for the later turns.
+    Once the flag makes one iteration do nothing, no later iteration can change the flag.
     """
     match loop:
         case nodes.For(
@@ -85,13 +86,13 @@ class _Generation(Extension):
 
 
 class _Environment(SandboxedEnvironment):
-    # Lists may be changed: every render gets data of its own.
+    """Unlike transformers' sandbox, this lets a template change lists: each render gets copies."""
 
     intercepted_binops = frozenset(["**"])
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        are_whole = isinstance(left, int) and isinstance(right, int)
-        if are_whole and (left.bit_length() - 1) * right > _MOST_BITS:
+        are_integers = isinstance(left, int) and isinstance(right, int)
+        if are_integers and (left.bit_length() - 1) * right > _MAX_POWER_BITS:
             raise RunawayError("the template was cut off, as it computes too large a number")
         return super().call_binop(context, operator, left, right)
 
@@ -120,7 +121,7 @@ _ENVIRONMENT = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.filters[STEPS] = counted
+_ENVIRONMENT.filters[_STEPS] = _counted
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
@@ -129,22 +130,16 @@ class JinjaTemplate:
     def __init__(self, source: str) -> None:
         self._mentions_parts = "image" in source
         try:
-            self._template = _ENVIRONMENT.from_string(rewrite_loops(_ENVIRONMENT.parse(source)))
+            self._template = _ENVIRONMENT.from_string(_rewrite_loops(_ENVIRONMENT.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(
                 f"invalid template at line {error.lineno}: {error.message}"
             ) from None
-        except (RecursionError, SyntaxError, ValueError) as error:  # Python's own limits
+        except (RecursionError, SyntaxError, ValueError) as error:  # It hit one of Python's limits.
             raise TemplateError(f"invalid template: {error}") from None
 
     def render(
-        self,
-        conversation: Conversation,
-        *,
-        bos: str,
-        eos: str,
-        open_reply: bool,
-        is_probe: bool = False,
+        self, conversation: Conversation, *, bos: str, eos: str, open_reply: bool, is_probe: bool
     ) -> str:
         variables = {
             "documents": None,
@@ -156,7 +151,7 @@ class JinjaTemplate:
             variables["enable_thinking"] = bool(conversation.think)
         if isinstance(conversation.think, str):
             variables["reasoning_effort"] = conversation.think
-        faults, steps = [], RenderLimits.of(conversation).steps
+        errors, steps = [], RenderLimits.of(conversation).steps
         for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
             try:
                 data = _in_parts(shape) if self._wants_parts else shape
@@ -164,8 +159,8 @@ class JinjaTemplate:
             except RunawayError:
                 raise
             except TemplateError as error:
-                faults.append(str(error))
-        raise TemplateError(faults[0])
+                errors.append(str(error))
+        raise TemplateError(errors[0])
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -180,17 +175,17 @@ class JinjaTemplate:
         plain = {"messages": [{"role": "user", "content": _PROBE}]}
         return self._mentions_parts and not shows(plain) and shows(_in_parts(plain))
 
-    def _render(self, variables: dict[str, Any], steps: int = LEAST_STEPS) -> str:
+    def _render(self, variables: dict[str, Any], steps: int = MIN_STEPS) -> str:
         parts, length = [], 0
         try:
-            for part in self._template.generate(variables | {STEPS: steps_left(steps)}):
+            for part in self._template.generate(variables | {_STEPS: _steps_left(steps)}):
                 parts.append(part)
                 length += len(part)
-                if length > LONGEST_PROMPT:
+                if length > _MAX_PROMPT_LENGTH:
                     raise RunawayError("the template was cut off, as its output has no end")
         except (TemplateError, MemoryError):
             raise
-        except Exception as error:  # a template can reach any fault that Python has
+        except Exception as error:  # A template can raise any exception that Python has.
             reason = f"{type(error).__name__}: {str(error)[:1000]}"
             raise TemplateError(f"the template failed: {reason}") from None
         # A template can spell half a surrogate pair, which no tokenizer takes.
@@ -210,15 +205,15 @@ def _copy(value: object) -> Any:
 
 
 def _shapes(conversation: Conversation, thinking_keys: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    """Messages and tools in the usual shape, and then in those that some templates insist on."""
+    """Yield messages and tools in the usual shape, and then in those that some templates need."""
 
     def usual() -> dict[str, Any]:
         messages = _messages(conversation.messages, thinking_keys)
         return {"messages": messages, "tools": _copy(conversation.tools) or None}
 
     yield usual()
-    if not conversation.tools:
-        yield usual() | {"tools": []}  # looped over without asking whether there are any
+    if not conversation.tools:  # Some templates loop over the tools without a check for None.
+        yield usual() | {"tools": []}
     if any(each.role == "assistant" and not each.thinking for each in conversation.messages):
         shape = usual()
         for entry in shape["messages"]:
@@ -228,23 +223,22 @@ def _shapes(conversation: Conversation, thinking_keys: tuple[str, ...]) -> Itera
     if any(each.tool_calls for each in conversation.messages):
         shape = usual()
         for entry in shape["messages"]:
-            for call in entry.get("tool_calls", ()):  # as text, which is OpenAI's form
+            for call in entry.get("tool_calls", ()):  # Some want OpenAI's form, a JSON string.
                 call["function"]["arguments"] = _to_json(call["function"]["arguments"])
         yield shape
     if any(each.tool_calls and not each.content for each in conversation.messages):
         shape = usual()
         for entry in shape["messages"]:
-            if "tool_calls" in entry:  # looked into without asking whether there is any
+            if "tool_calls" in entry:  # Some templates index into even an empty content.
                 entry["content"] = entry["content"] or " "
         yield shape
 
 
-def _messages(
-    messages: tuple[Message, ...], thinking_keys: tuple[str, ...]
-) -> list[dict[str, Any]]:
-    """Messages in transformers' shape. Results are matched to their calls by id, else in order."""
+def _messages(messages: Iterable[Message], thinking_keys: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Convert to transformers' shape. Results are matched to calls by id, or else in order."""
     entries = []
-    unanswered: dict[str, tuple[str, str]] = {}  # the client's id or ours: our id and the name
+    # This maps a call's id in the request to the id that the template sees, and the tool's name.
+    unanswered: dict[str, tuple[str, str]] = {}
     call_count = 0
     for message in messages:
         entry: dict[str, Any] = {"role": message.role, "content": message.content}
@@ -254,7 +248,7 @@ def _messages(
             entry["tool_calls"], unanswered = [], {}
         for call in message.tool_calls:
             call_count += 1
-            is_usable = len(call.id) == _ID_LENGTH and call.id.isalnum()
+            is_usable = len(call.id) == CALL_ID_LENGTH and call.id.isalnum()
             call_id = call.id if is_usable else f"call{call_count:05d}"
             unanswered[call.id or call_id] = (call_id, call.name)
             function = {"name": call.name, "arguments": _copy(call.arguments)}

@@ -1,6 +1,4 @@
-"""Moves what a template has no place for, such as tools or a system prompt, into turns that it does
-write.
-"""
+"""Moves what a template would drop, such as tools or a system prompt, into turns that it keeps."""
 
 import json
 from collections.abc import Iterator
@@ -16,48 +14,15 @@ _INSTRUCTION = (
 )
 
 
-def with_tools_described(conversation: Conversation, *, takes_system: bool) -> Conversation:
-    tools = "\n".join(_json(tool.get("function", tool)) for tool in conversation.tools)
-    instruction = _INSTRUCTION.format(tools=tools)
-    messages = list(conversation.messages)
-    role = "system" if takes_system else "user"
-    places = [index for index, message in enumerate(messages) if message.role == role]
-    if places:
-        place = places[0 if takes_system else -1]
-        content = f"{messages[place].content}\n\n{instruction}"
-        messages[place] = replace(messages[place], content=content)
-    else:
-        messages.insert(0, Message(role, instruction))
-    plain = (calls_as_text(result_as_text(message)) for message in messages)
-    return replace(conversation, messages=tuple(plain), tools=())
-
-
-def result_as_text(message: Message) -> Message:
-    if message.role != "tool":
-        return message
-    content = f"Result of {message.tool_name or 'the call'}:\n{message.content}"
-    return Message("user", content, images=message.images)
-
-
-def calls_as_text(message: Message) -> Message:
-    calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls)
-    content = "\n".join(filter(None, (message.content, *calls)))
-    return replace(message, content=content, tool_calls=())
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 @dataclass(frozen=True, slots=True)
 class MessageRewrite:
-    """What has to move in one conversation."""
+    """The rewrites that one conversation needs. Calling the object applies them."""
 
-    tools: bool
-    systems: bool
+    describes_tools: bool
+    moves_systems: bool
     takes_system: bool
-    calls: bool
-    results: bool
+    moves_calls: bool
+    moves_results: bool
     loses_results: bool
 
     @classmethod
@@ -69,19 +34,19 @@ class MessageRewrite:
         describes_tools: bool,
     ) -> "MessageRewrite":
         messages = conversation.messages
-        homeless = messages if traits.drops_system else messages[1:]
+        at_risk = messages if traits.drops_system else messages[1:]
         # What a Go template itself leaves out stays out, so that its prompt is Ollama's.
         may_drop = template.is_jinja and (traits.drops_system or traits.drops_some_systems)
-        # Beside tools, a call in plain JSON would teach the model a syntax that is not read back.
+        # If tools are offered, a call in plain JSON would teach a syntax that is not parsed.
         plain = () if conversation.tools else messages
         calls = traits.drops_calls and any(each.tool_calls for each in plain)
         results = traits.drops_results and any(each.role == "tool" for each in plain)
         return cls(
-            tools=describes_tools,
-            systems=may_drop and any(each.role == "system" for each in homeless),
+            describes_tools=describes_tools,
+            moves_systems=may_drop and any(each.role == "system" for each in at_risk),
             takes_system=not traits.drops_system,
-            calls=calls and not traits.reads_go_messages,
-            results=results and not traits.reads_go_messages,
+            moves_calls=calls and not traits.reads_go_messages,
+            moves_results=results and not traits.reads_go_messages,
             loses_results=results and traits.reads_go_messages,
         )
 
@@ -90,27 +55,27 @@ class MessageRewrite:
         if self.loses_results:
             return ["The TEMPLATE has no place for tool results, so they are left out."]
         kinds = {
-            "some system messages": self.systems,
-            "tool calls": self.calls,
-            "tool results": self.results,
+            "some system messages": self.moves_systems,
+            "tool calls": self.moves_calls,
+            "tool results": self.moves_results,
         }
         moved = " or ".join(kind for kind, is_moved in kinds.items() if is_moved)
         return [f"The template has no place for {moved}, so they joined other turns."] * bool(moved)
 
     def __call__(self, conversation: Conversation) -> Conversation:
-        if self.tools:
-            conversation = with_tools_described(conversation, takes_system=self.takes_system)
+        if self.describes_tools:
+            conversation = _with_tools_described(conversation, takes_system=self.takes_system)
         messages = conversation.messages
-        if self.calls:
-            messages = tuple(map(calls_as_text, messages))
-        if self.results:
-            messages = tuple(map(result_as_text, messages))
-        if self.systems:
+        if self.moves_calls:
+            messages = tuple(map(_calls_as_text, messages))
+        if self.moves_results:
+            messages = tuple(map(_result_as_text, messages))
+        if self.moves_systems:
             messages = tuple(self._with_systems_moved(messages))
         return replace(conversation, messages=messages)
 
     def _with_systems_moved(self, messages: tuple[Message, ...]) -> Iterator[Message]:
-        """A late one stays at its point of the chat, so that the turns before it stay cached."""
+        """A late system message keeps its position, so that the turns before it stay cached."""
         leading = tuple(takewhile(lambda each: each.role == "system", messages))
         if leading and self.takes_system:
             yield replace(leading[0], content="\n\n".join(each.content for each in leading))
@@ -128,3 +93,36 @@ class MessageRewrite:
             yield message
         if waiting:
             yield Message("user", "\n\n".join(waiting))
+
+
+def _with_tools_described(conversation: Conversation, *, takes_system: bool) -> Conversation:
+    tools = "\n".join(_json(tool.get("function", tool)) for tool in conversation.tools)
+    instruction = _INSTRUCTION.format(tools=tools)
+    messages = list(conversation.messages)
+    role = "system" if takes_system else "user"
+    places = [index for index, message in enumerate(messages) if message.role == role]
+    if places:
+        place = places[0 if takes_system else -1]
+        content = f"{messages[place].content}\n\n{instruction}"
+        messages[place] = replace(messages[place], content=content)
+    else:
+        messages.insert(0, Message(role, instruction))
+    plain = (_calls_as_text(_result_as_text(message)) for message in messages)
+    return replace(conversation, messages=tuple(plain), tools=())
+
+
+def _result_as_text(message: Message) -> Message:
+    if message.role != "tool":
+        return message
+    content = f"Result of {message.tool_name or 'the call'}:\n{message.content}"
+    return Message("user", content, images=message.images)
+
+
+def _calls_as_text(message: Message) -> Message:
+    calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls)
+    content = "\n".join(filter(None, (message.content, *calls)))
+    return replace(message, content=content, tool_calls=())
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

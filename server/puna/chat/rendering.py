@@ -15,15 +15,16 @@ from puna.messages.conversation import Conversation, Message, PromptText
 ConversationEdit = Callable[[Conversation], Conversation]
 
 _REPLY_GOES_HERE = "PUNA_CONTINUES_HERE"
-# A ballooned prompt must not leave the sandbox: the front would hold it, and a worker tokenise it.
-_AMPLE_CHARACTERS = 2**18
-_GROWTH = 8
-_NAMED_TOKENS = 4
+# A prompt far longer than its chat must not leave the sandbox, as the front process would have to
+# hold it and a worker to tokenise it.
+_BASE_LENGTH = 2**18
+_MAX_GROWTH = 8
+_MAX_TOKENS_IN_WARNING = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Markers:
-    """A vocabulary's special texts."""
+    """The special tokens that rendering needs from a vocabulary."""
 
     bos: str = "<s>"
     eos: str = "</s>"
@@ -51,9 +52,9 @@ def prepare(
     markers: Markers,
     adapt: ConversationEdit | None = None,
 ) -> Callable[[], Rendered]:
-    """Do Puna's part of rendering, and return the template's, which has a limit of time.
+    """Escape the conversation, and return the call that runs the template, for the caller to time.
 
-    `adapt` may move text between roles, as it comes after the escaping.
+    `adapt` runs after the escaping, so it can safely move text from one role to another.
     """
     safe = escaped(conversation, markers.guard)
     if adapt:
@@ -62,27 +63,29 @@ def prepare(
 
 
 def _render_escaped(template: Template, safe: Escaped, markers: Markers) -> Rendered:
-    rendered = _render_or_fold(template, safe.conversation, safe.escape, markers)
+    rendered = _render_with_retry(template, safe, markers)
     if safe.conversation.is_chat or not safe.turn_tokens:
         return rendered
+    tokens = ", ".join(safe.turn_tokens[:_MAX_TOKENS_IN_WARNING])
     warning = (
-        f"Tokens that open or end a turn ({', '.join(safe.turn_tokens[:_NAMED_TOKENS])}) were read "
-        "as plain text. To write the turns yourself, send the prompt with raw: true."
+        f"Tokens that open or end a turn ({tokens}) were read as plain text. "
+        "To write the turns yourself, send the prompt with raw: true."
     )
     return replace(rendered, warning=f"{warning} {rendered.warning}".rstrip())
 
 
-def _render_or_fold(
-    template: Template, conversation: Conversation, escape: str, markers: Markers
-) -> Rendered:
+def _render_with_retry(template: Template, safe: Escaped, markers: Markers) -> Rendered:
+    """If a Jinja template refuses the conversation, try again with strictly alternating turns."""
+    conversation, escape = safe.conversation, safe.escape
     try:
         return Rendered(prompt_text(_render_open(template, conversation, markers), escape))
     except TemplateError as refusal:
-        folded = _folded(conversation)
-        if folded == conversation or not template.is_jinja or isinstance(refusal, RunawayError):
+        if not template.is_jinja or isinstance(refusal, RunawayError):
+            raise
+        if (alternating := _alternating(conversation)) == conversation:
             raise
         try:
-            text = _render_open(template, folded, markers)
+            text = _render_open(template, alternating, markers)
         except TemplateError:
             raise refusal from None
         # A warning is logged, so it repeats only the template's own words, never a message's.
@@ -102,30 +105,30 @@ def render_as_is(
     open_reply: bool = True,
     is_probe: bool = False,
 ) -> str:
-    """A probe shows how the template writes thinking, under whichever name it looks for that."""
+    """Render with no escaping or retry. A probe passes thinking under every name in use."""
     program = compiled(template)
     if isinstance(program, GoTemplate):
-        text = program.render(conversation)  # it decides by itself whether to open a reply
+        text = program.render(conversation)  # A Go template itself decides whether to open a reply.
     else:
         text = program.render(
             conversation, bos=markers.bos, eos=markers.eos, open_reply=open_reply, is_probe=is_probe
         )
-    if len(text) > _AMPLE_CHARACTERS and len(text) > _longest_prompt(template, conversation):
+    if len(text) > _BASE_LENGTH and len(text) > _max_prompt_length(template, conversation):
         raise TemplateError(
             f"the template was cut off, as it made {len(text)} characters of a far shorter chat"
         )
     return text
 
 
-def _longest_prompt(template: Template, conversation: Conversation) -> int:
-    """Room to write the whole template and the tools at every message, and to escape all text."""
-    each = len(template.source) + _GROWTH * len(repr(conversation.tools))
-    own = len(repr(conversation.messages)) + len(conversation.suffix)
-    return _AMPLE_CHARACTERS + len(conversation.messages) * each + _GROWTH * own
+def _max_prompt_length(template: Template, conversation: Conversation) -> int:
+    """Allow for the whole template and the tools at every message, and for escaping all text."""
+    per_message = len(template.source) + _MAX_GROWTH * len(repr(conversation.tools))
+    text_length = len(repr(conversation.messages)) + len(conversation.suffix)
+    return _BASE_LENGTH + len(conversation.messages) * per_message + _MAX_GROWTH * text_length
 
 
 def _render_open(template: Template, conversation: Conversation, markers: Markers) -> str:
-    """Up to where the model writes, which is inside a closing assistant message if there is one."""
+    """Render up to where the model goes on, which is inside a final assistant message if any."""
     *earlier, last = conversation.messages
     if not template.is_jinja or last.role != "assistant" or last.tool_calls:
         return render_as_is(template, conversation, markers)
@@ -139,8 +142,8 @@ def _render_open(template: Template, conversation: Conversation, markers: Marker
     return render_as_is(template, before, markers) + last.content
 
 
-def _folded(conversation: Conversation) -> Conversation:
-    """The same text for a template that wants only user and assistant, strictly in turn."""
+def _alternating(conversation: Conversation) -> Conversation:
+    """Merge the messages into strictly alternating user and assistant turns."""
     turns: list[Message] = []
     for message in conversation.messages:
         if message.role not in ("assistant", "tool"):

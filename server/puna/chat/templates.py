@@ -1,7 +1,8 @@
-"""A template as data, and which one a model uses. Only the sandbox ever runs one."""
+"""Templates as plain data, and the choice of one for a model. Only the sandbox runs templates."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 from puna.messages.conversation import PromptText
@@ -21,15 +22,16 @@ class Template:
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
-    """What sample conversations showed."""
+    """What rendering sample conversations showed about a template."""
 
-    fault: str = ""  # why no conversation can be trusted to it
-    capabilities: frozenset[str] = frozenset()  # of "tools", "thinking" and "insert"
+    fault: str = ""  # If set, this says why the template is unusable.
+    capabilities: frozenset[str] = frozenset()  # It may have "tools", "thinking" and "insert".
     drops_system: bool = False
-    drops_some_systems: bool = False  # it takes one, but not several or a late one
+    drops_some_systems: bool = False  # It keeps one system message, but not several or a late one.
     drops_history: bool = False
-    drops_calls: bool = False  # of earlier turns, in a chat that offers no tools
-    drops_results: bool = False  # likewise
+    # These two are about the earlier calls and results in a chat that offers no tools.
+    drops_calls: bool = False
+    drops_results: bool = False
     reads_go_messages: bool = False  # It is a Go template that goes through `.Messages` itself.
     is_provisional: bool = False  # The samples ran out of time or memory, and may not next time.
 
@@ -48,12 +50,12 @@ CHATML = Template(
 class TemplateChoice:
     template: Template
     traits: TemplateTraits
-    reason: str  # why this one
+    reason: str  # This says why the template was chosen.
     is_base_model: bool = False
 
     @property
     def fallback(self) -> str:
-        """What is wrong whatever the conversation, or nothing."""
+        """The warning that applies to every conversation, or "" if there is none."""
         if self.template.origin == "chatml":
             return f"Puna falls back to the ChatML template, because {self.reason}."
         if self.traits.fault:
@@ -67,7 +69,7 @@ class TemplateChoice:
         return warnings
 
     def lost_systems(self, systems: list[str], prompt: PromptText) -> list[str]:
-        """A warning if a Go template that keeps only some system messages left out one of these."""
+        """Warn if a Go template that keeps only some system messages left out one of these."""
         if self.template.is_jinja or not self.traits.drops_some_systems:
             return []
         text = str(prompt)
@@ -81,7 +83,7 @@ class TemplateChoice:
 @dataclass(frozen=True, slots=True)
 class TemplateChoices:
     usual: TemplateChoice
-    more_capable: TemplateChoice | None = None  # the GGUF's, for what the Modelfile's cannot do
+    more_capable: TemplateChoice | None = None  # The GGUF's does what the Modelfile's cannot.
 
     @property
     def capabilities(self) -> frozenset[str]:
@@ -89,12 +91,12 @@ class TemplateChoices:
         return self.usual.traits.capabilities | more_capable
 
     def for_needs(self, *preferred: set[str]) -> TemplateChoice:
-        """The template for the first set of capabilities that either has."""
+        """Return a template that has the first set of capabilities that either one has."""
         choices = [self.usual, self.more_capable] if self.more_capable else [self.usual]
-        able = (
-            each for needs in preferred for each in choices if needs <= each.traits.capabilities
-        )
-        return next(able, self.usual)
+        for needs, choice in product(preferred, choices):
+            if needs <= choice.traits.capabilities:
+                return choice
+        return self.usual
 
 
 async def choose_template(
@@ -106,29 +108,24 @@ async def choose_template(
 ) -> TemplateChoices:
     """Choose between a Modelfile's `written` template, the GGUF's `built_in` one, and ChatML.
 
-    `renderer` names code in Ollama that replaces the written template, which is then a stand-in.
+    If the model names a `renderer`, Ollama uses built-in code, and `written` is only a placeholder.
     """
     gguf = Template(built_in, "gguf")
     traits = await inspect(gguf) if built_in.strip() else None
     usable = traits if traits and not traits.fault else None
     if usable and renderer:
-        return TemplateChoices(
-            TemplateChoice(gguf, usable, f"it stands in for Ollama's {renderer} renderer")
-        )
+        reason = f"it stands in for Ollama's {renderer} renderer"
+        return TemplateChoices(TemplateChoice(gguf, usable, reason))
     if written:
         own = Template(written, "modelfile")
         usual = TemplateChoice(own, await inspect(own), "the Modelfile has a TEMPLATE")
         reason = "the Modelfile's TEMPLATE cannot do what the request needs"
         return TemplateChoices(usual, TemplateChoice(gguf, usable, reason) if usable else None)
     if usable:
-        return TemplateChoices(
-            TemplateChoice(gguf, usable, "the Modelfile has no TEMPLATE, and the GGUF's works")
-        )
-    chatml = TemplateTraits(drops_calls=True)
+        reason = "the Modelfile has no TEMPLATE, and the GGUF's works"
+        return TemplateChoices(TemplateChoice(gguf, usable, reason))
+    reason = "the model has no chat template"
     if traits:
-        return TemplateChoices(
-            TemplateChoice(CHATML, chatml, f"the GGUF's is broken ({traits.fault})")
-        )
-    return TemplateChoices(
-        TemplateChoice(CHATML, chatml, "the model has no chat template", is_base_model=True)
-    )
+        reason = f"the GGUF's is broken ({traits.fault})"
+    chatml = TemplateTraits(drops_calls=True)
+    return TemplateChoices(TemplateChoice(CHATML, chatml, reason, is_base_model=not traits))

@@ -1,1 +1,1 @@
-"""The process in which templates run, and the front's client of it."""
+"""The child process in which templates run (`main`, `jobs`), and the front's `client` for it."""

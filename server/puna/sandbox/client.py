@@ -15,12 +15,12 @@ from puna.sandbox.jobs import TOO_SLOW
 
 Result = TypeVar("Result")
 
-_MOST_CHILDREN = 8
-_MOST_CHILDREN_PER_LANE = 2
-_ABANDONED_SECONDS = 1
+_MAX_CHILDREN = 8
+_MAX_CHILDREN_PER_LANE = 2
+_CANCEL_GRACE_SECONDS = 1  # A child that is still busy this long after a cancellation is stopped.
 # Rendering takes well under a millisecond, so a burst of requests shares one child. Another is
 # started only for a request that has been held up this long.
-_PATIENCE_SECONDS = 0.25
+_SPAWN_AFTER_SECONDS = 0.25
 
 
 class SandboxClient:
@@ -32,15 +32,14 @@ class SandboxClient:
         self._lanes: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
     async def run(self, work: Callable[[], Result], lane: Hashable) -> Result:
-        """Call one of `jobs` in a child. Raises TemplateError past a limit.
+        """Run a function from `jobs` in a child. Raise TemplateError if it exceeds a limit.
 
-        The jobs of one lane get only some of the children, so slow ones hold up no other lane.
+        Jobs with the same `lane` share a few children, so a slow template holds up no other.
         """
-        places = self._lanes.setdefault(lane, asyncio.Semaphore(_MOST_CHILDREN_PER_LANE))
-        async with places:
+        async with self._lanes.setdefault(lane, asyncio.Semaphore(_MAX_CHILDREN_PER_LANE)):
             try:
                 return await self._run_once(work)
-            except WorkerDiedError:  # it may have been killed before it saw this request
+            except WorkerDiedError:  # The child may have been killed before it saw this request.
                 return await self._run_once(work)
 
     async def close(self) -> None:
@@ -49,14 +48,15 @@ class SandboxClient:
         await asyncio.gather(*(child.life for child in self._children))
 
     async def _run_once(self, work: Callable[[], Result]) -> Result:
-        child = await self._take()
+        child = await self._acquire()
         inbox = child.open(work)
-        # Not in a `finally`: if the caller leaves, the child is still busy until it answers.
+        # A `finally` would be too early: a child stays busy after its caller is cancelled.
         inbox.on_complete = lambda: self._idle.put_nowait(child)
         try:
             result: Result = await inbox.next()
         except asyncio.CancelledError:
-            asyncio.get_running_loop().call_later(_ABANDONED_SECONDS, _stop_if_busy, child, inbox)
+            loop = asyncio.get_running_loop()
+            loop.call_later(_CANCEL_GRACE_SECONDS, _stop_if_busy, child, inbox)
             raise
         except WorkerDiedError:
             if child.exit_code != -signal.SIGPROF:
@@ -64,13 +64,13 @@ class SandboxClient:
             raise OverrunError(TOO_SLOW) from None
         return result
 
-    async def _take(self) -> Child:
+    async def _acquire(self) -> Child:
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_SPAWN_AFTER_SECONDS):
                     child = await self._idle.get()
             except TimeoutError:
-                if len(self._children) < _MOST_CHILDREN:
+                if len(self._children) < _MAX_CHILDREN:
                     return self._start()
             else:
                 if child.is_alive:
@@ -81,7 +81,8 @@ class SandboxClient:
     def _start(self) -> Child:
         child = Child("puna.sandbox.main", "the template sandbox")
         self._children.add(child)
-        watch_for_hangs(child, int, self._hang_timeout)  # it calls whatever it is sent
+        # The child calls whatever it is sent, so `int` serves as a ping.
+        watch_for_hangs(child, int, self._hang_timeout)
         return child
 
 

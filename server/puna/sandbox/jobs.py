@@ -1,4 +1,4 @@
-"""What the sandbox does with a template, and the processor time that each job may take."""
+"""The jobs that the sandbox runs on a template, and the processor time that each job may take."""
 
 import signal
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from puna.chat import rendering
-from puna.chat.render_limits import LEAST_SECONDS, OverrunError, RenderLimits
+from puna.chat.render_limits import MIN_SECONDS, OverrunError, RenderLimits
 from puna.chat.rendering import ConversationEdit, Markers, Rendered
 from puna.chat.templates import Template
 from puna.messages.conversation import Conversation
@@ -14,19 +14,19 @@ from puna.messages.conversation import Conversation
 Result = TypeVar("Result")
 
 TOO_SLOW = "the template was cut off, as it ran for too long; it may loop for ever"
-_GRACE = 1.2
-_MOST_COMPILING_SECONDS = 10
+_KILL_FACTOR = 1.2  # The process is killed once it has used this multiple of a job's limit.
+_MAX_COMPILE_SECONDS = 10
 
 
 def compile_template(template: Template) -> None:
-    """This has a limit of its own, so that a long template gets no more time to loop in."""
-    seconds = min(LEAST_SECONDS + len(template.source) / 10_000, _MOST_COMPILING_SECONDS)
-    _within(seconds, partial(rendering.compiled, template))
+    """Compiling has a limit of its own, so that a long template gets no more time to loop in."""
+    seconds = min(MIN_SECONDS + len(template.source) / 10_000, _MAX_COMPILE_SECONDS)
+    _with_time_limit(seconds, partial(rendering.compiled, template))
 
 
-def sample(template: Template, study: Callable[[Template], Result]) -> Result:
+def sample(template: Template, learn: Callable[[Template], Result]) -> Result:
     compile_template(template)
-    return _within(LEAST_SECONDS, partial(study, template))
+    return _with_time_limit(MIN_SECONDS, partial(learn, template))
 
 
 def render(
@@ -34,22 +34,22 @@ def render(
 ) -> Rendered:
     compile_template(template)
     work = rendering.prepare(template, conversation, markers, adapt)
-    return _within(RenderLimits.of(conversation).seconds, work)
+    return _with_time_limit(RenderLimits.of(conversation).seconds, work)
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, so that no second try at rendering takes it for a refusal."""
+    """This is not an Exception, so that no retry mistakes it for the template's refusal."""
 
 
 def _interrupt(*_: object) -> NoReturn:
     raise _OutOfTime
 
 
-def _within(seconds: float, work: Callable[[], Result]) -> Result:
-    # An interruption keeps the process and what it has compiled, but cannot reach into C. There,
-    # SIGPROF ends the process.
+def _with_time_limit(seconds: float, work: Callable[[], Result]) -> Result:
+    # SIGVTALRM interrupts Python code, which keeps the process and its compiled templates. It
+    # cannot interrupt C code, so SIGPROF kills the process a little later.
     signal.signal(signal.SIGVTALRM, _interrupt)
-    signal.setitimer(signal.ITIMER_PROF, seconds * _GRACE)
+    signal.setitimer(signal.ITIMER_PROF, seconds * _KILL_FACTOR)
     try:
         try:
             signal.setitimer(signal.ITIMER_VIRTUAL, seconds)

@@ -1,7 +1,7 @@
 """The process in which templates run. They come with downloaded models, so none is trusted.
 
-Jinja's sandbox keeps a template from reaching anything, but not from taking for ever or taking all
-memory, even within one filter. The kernel's limits hold wherever it is.
+Jinja's own sandbox limits what a template can access, but not its time or memory, which one filter
+can exhaust. The kernel's limits on this process hold whatever code is running.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from functools import partial
 import puna.chat.inspection
 import puna.chat.message_rewrite
 import puna.chat.output.learning
-import puna.sandbox.jobs  # noqa: F401  # so that no request's time goes to imports
+import puna.sandbox.jobs  # noqa: F401  # These load now, so that no request waits for them.
 from puna.errors import BadRequestError
 from puna.ipc.channel import Cancel, Parent
 
@@ -22,12 +22,12 @@ MEMORY_LIMIT_BYTES = 512 * 2**20
 def _run(work: Callable[[], object]) -> object:
     try:
         return work()
-    except MemoryError:  # outside the template's own steps
+    except MemoryError:  # `jobs` has already handled those from the template itself.
         raise BadRequestError("messages: too large to turn into a prompt") from None
 
 
 def main() -> None:
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses; the time limit remains
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses, but still limits time.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     parent = Parent()
     for request_id, request in parent.requests():

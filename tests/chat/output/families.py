@@ -170,8 +170,8 @@ def written(source, answer):
 
 
 def deltas(expected, pieces):
-    splitter = OutputParser(expected)
-    return [part for piece in pieces for part in splitter.feed(Delta(piece))] + splitter.close()
+    parser = OutputParser(expected)
+    return [part for piece in pieces for part in parser.feed(Delta(piece))] + parser.close()
 
 
 def split(expected, text):

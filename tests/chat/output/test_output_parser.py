@@ -186,7 +186,7 @@ def test_a_sample_call_in_the_prompt_is_not_taken_for_the_end_of_a_real_one():
     assert split(expecting(source), f"<do>[{BOOK}]</do>") == ("", "", BOOKED)
 
 
-def test_a_bound_answer_may_hold_the_marker_that_closes_it():
+def test_a_constrained_answer_may_hold_the_marker_that_closes_it():
     text = '[SAY]{"a": "[/SAY]"}[/SAY]'
     assert split(expecting(SOURCES["list"], is_bound=True), text)[1] == '{"a": "[/SAY]"}'
 
@@ -241,8 +241,8 @@ def test_harmony_has_its_recipient_on_either_side_of_the_channel(header):
 
 
 def test_text_is_held_only_while_it_may_be_a_marker():
-    splitter = OutputParser(expecting(JSON))
-    texts = [[part.text for part in splitter.feed(Delta(each))] for each in ("a <", "u", "p", " b")]
+    parser = OutputParser(expecting(JSON))
+    texts = [[part.text for part in parser.feed(Delta(each))] for each in ("a <", "u", "p", " b")]
     assert texts == [["a "], [], ["<up"], [" b"]]
     [early] = OutputParser(expecting(BARE)).feed(Delta('{"answer": '))
     assert early.text == '{"answer": '
@@ -261,9 +261,9 @@ def test_calls_are_numbered_and_keep_an_id_of_the_models_own_unless_it_is_taken(
 
 
 def test_every_logprob_comes_out_once_and_in_order():
-    splitter, text = OutputParser(expecting(JSON)), f"<muse>a</muse>b<use>{BOOK}</use>"
+    parser, text = OutputParser(expecting(JSON)), f"<muse>a</muse>b<use>{BOOK}</use>"
     fed = [Delta(each, (Logprob(each.encode(), -1),)) for each in text]
-    parts = [part for delta in fed for part in splitter.feed(delta)] + splitter.close()
+    parts = [part for delta in fed for part in parser.feed(delta)] + parser.close()
     assert b"".join(entry.piece for part in parts for entry in part.logprobs) == text.encode()
 
 

@@ -1,4 +1,4 @@
-"""Whatever a reply's grammar lets a model write, the splitter must read as what was asked for."""
+"""Whatever a reply's grammar lets a model write, the parser must read as what was asked for."""
 
 import json
 import random
@@ -105,14 +105,14 @@ def test_a_forced_call_is_always_valid(source, babble):
 
 @pytest.mark.parametrize("name", ["json", "bare", "list", "addressed", "tagged", "harmony"])
 def test_a_format_beside_tools_gives_one_call_or_a_valid_answer(name, babble):
-    kinds = set()
+    types = set()
     for seed in range(10):
         expected = expecting(ALL[name], TOOLS[1:], seed % 2 == 0, is_bound=True, is_parallel=False)
         _, content, calls = split(expected, babble(reply_grammar(expected, VERDICT), seed))
         assert len(calls) + bool(content) == 1
         assert calls or json.loads(content) in ({"ok": True}, {"ok": False})
-        kinds.add(bool(calls))
-    assert kinds == {True, False}
+        types.add(bool(calls))
+    assert types == {True, False}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 """Go's text/template, as Ollama uses it to turn a conversation into a prompt.
 
-Source passes through `lexer` and `parser` to a `syntax_tree`, which `program` compiles to closures.
-`template` runs them on what `data` makes of a conversation.
+`lexer` and `parser` turn source into a `syntax_tree`, and `program` compiles that to closures.
+`template` is the entry point: it runs a program on the Go values that `data` builds from a chat.
 """

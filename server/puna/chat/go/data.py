@@ -1,11 +1,12 @@
 """Messages and tools as Ollama shows them to a template.
 
-A schema's JSON has the keys that Ollama knows in Ollama's order, and then all the others, which
-Ollama would drop.
+In a schema's JSON, the keys that Ollama knows come first, in Ollama's order. The other keys follow,
+although Ollama would drop them. The types have Ollama's names because `printf "%T"` prints them.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from puna.chat.go.text import without_surrogates
@@ -20,22 +21,6 @@ _TYPESCRIPT_TYPES = {
     "null": "null",
     "array": "any[]",
     "object": "Record<string, any>",
-}
-_PROPERTY_KEYS = {
-    "anyOf": "AnyOf",
-    "type": "Type",
-    "items": "Items",
-    "description": "Description",
-    "enum": "Enum",
-    "properties": "Properties",
-    "required": "Required",
-}
-_PARAMETERS_KEYS = {
-    "type": "Type",
-    "$defs": "Defs",
-    "items": "Items",
-    "required": "Required",
-    "properties": "Properties",
 }
 
 
@@ -107,7 +92,7 @@ def _message(message: Message) -> Struct:
 
 
 def _call(call: ToolCall) -> Struct:
-    arguments = Map(_ARGUMENTS, _entries(call.arguments))
+    arguments = Map(_ARGUMENTS, map_entries(call.arguments))
     function = {"Index": call.index, "Name": _string(call.name), "Arguments": arguments}
     return Struct(_CALL, {"ID": _string(call.id), "Function": Struct(_CALLED_FUNCTION, function)})
 
@@ -121,21 +106,21 @@ def _tool(tool: Mapping[str, Any]) -> Struct:
     }
     fields = {
         "Type": _string(tool.get("type")),
-        "Items": _plain(tool.get("items")),
-        "Function": Struct(_FUNCTION, function, _lower_keys(function)),
+        "Items": _from_json(tool.get("items")),
+        "Function": Struct(_FUNCTION, function, _json_fields(function)),
     }
-    return Struct(_TOOL, fields, _lower_keys(fields))
+    return Struct(_TOOL, fields, _json_fields(fields))
 
 
 def _parameters(schema: Mapping[str, Any]) -> Struct:
     fields = {
         "Type": _string(schema.get("type")),
-        "Defs": _plain(schema.get("$defs")),
-        "Items": _plain(schema.get("items")),
+        "Defs": _from_json(schema.get("$defs")),
+        "Items": _from_json(schema.get("items")),
         "Required": Slice.of(_STRINGS, _strings(schema.get("required"))),
         "Properties": _properties(_PROPERTIES, schema.get("properties")),
     }
-    json_fields = _whole_schema(schema, fields, _PARAMETERS_KEYS, always=("type", "properties"))
+    json_fields = _schema_json(schema, fields, always=("type", "properties"))
     return Struct(_PARAMETERS, fields, json_fields)
 
 
@@ -151,52 +136,53 @@ def _property(given: Any) -> Struct:
     fields = {
         "AnyOf": Slice.of(_CHOICES, [_property(choice) for choice in _list(choices)] or None),
         "Type": Slice.of(_TYPE_NAMES, _strings([names] if isinstance(names, str) else names)),
-        "Items": _plain(schema.get("items")),
+        "Items": _from_json(schema.get("items")),
         "Description": _string(schema.get("description")),
-        "Enum": _plain(enum) if isinstance(enum, list) else Slice.of(_ARRAY, None),
+        "Enum": _from_json(enum) if isinstance(enum, list) else Slice.of(_ARRAY, None),
         "Properties": _properties(_NESTED_PROPERTIES, nested) if isinstance(nested, dict) else None,
         "Required": Slice.of(_STRINGS, _strings(schema.get("required"))),
     }
-    return Struct(_PROPERTY, fields, _whole_schema(schema, fields, _PROPERTY_KEYS))
+    return Struct(_PROPERTY, fields, _schema_json(schema, fields))
 
 
-def _whole_schema(
-    schema: Mapping[str, Any],
-    fields: Mapping[str, Value],
-    known_keys: Mapping[str, str],
-    *,
-    always: tuple[str, ...] = (),
+def _schema_json(
+    schema: Mapping[str, Any], fields: Mapping[str, Value], *, always: tuple[str, ...] = ()
 ) -> dict[str, Value]:
-    members = {}
-    for key, name in known_keys.items():
-        given = schema.get(key)
-        if fields[name]:
-            members[key] = fields[name]
-        elif given not in (None, "", []):
-            members[key] = _plain(given)  # a shape that the field cannot hold
-        elif key in always:
-            members[key] = fields[name]
-    return members | _entries({key: schema[key] for key in schema if key not in known_keys})
+    """Return the members of a schema's JSON. Empty ones are left out, except those in `always`."""
+    members, unknown = {}, dict(schema)
+    for name, value in fields.items():
+        key = _json_key(name)
+        given = unknown.pop(key, None)
+        if not value and given not in (None, "", []):
+            members[key] = _from_json(given)  # The Go field's type could not hold this value.
+        elif value or key in always:
+            members[key] = value
+    return members | map_entries(unknown)
 
 
-def _lower_keys(fields: Mapping[str, Value]) -> dict[str, Value]:
-    return {name.lower(): value for name, value in fields.items() if value is not None}
+def _json_fields(fields: Mapping[str, Value]) -> dict[str, Value]:
+    return {_json_key(name): value for name, value in fields.items() if value is not None}
 
 
-def _plain(value: Any) -> Value:
-    """Decoded JSON, as Go would have decoded it."""
+@cache
+def _json_key(field_name: str) -> str:
+    return "$defs" if field_name == "Defs" else field_name[0].lower() + field_name[1:]
+
+
+def _from_json(value: Any) -> Value:
+    """Convert decoded JSON to the values that Go's decoder would have produced."""
     if isinstance(value, dict):
-        return Map(OBJECT, _entries(value))
+        return Map(OBJECT, map_entries(value))
     if isinstance(value, list | tuple):
-        return Slice.of(_ARRAY, [_plain(item) for item in value])
+        return Slice.of(_ARRAY, [_from_json(item) for item in value])
     if isinstance(value, str):
         return without_surrogates(value)
-    # Go makes a float of every number. One that this would round, such as a long id, is spared.
+    # Go decodes every number as a float. An integer that would be rounded, such as an id, is kept.
     return float(value) if type(value) is int and abs(value) <= 2**53 else value
 
 
-def _entries(mapping: Mapping[str, Any]) -> dict[str, Value]:
-    return {_string(key): _plain(value) for key, value in mapping.items()}
+def map_entries(mapping: Mapping[str, Any]) -> dict[str, Value]:
+    return {_string(key): _from_json(value) for key, value in mapping.items()}
 
 
 def _string(value: Any) -> str:
@@ -217,7 +203,7 @@ def _mapping(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-# Last, because a missing key gives an empty property, which takes the functions above to make.
+# This comes last because a missing key yields an empty property, which `_property` has to build.
 _PROPERTIES: GoType = GoType(
     "template.templateProperties", {"String": _object_text}, missing=_property({})
 )

@@ -1,12 +1,13 @@
-"""Go's fmt package. A mistake in a format is printed, as Go does, and not raised."""
+"""Go's fmt package. As in Go, a mistake in a format string is printed rather than raised."""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
-from puna.chat.go.text import quote, spell_magnitude, to_bytes
+from puna.chat.go.text import format_magnitude, quote, to_bytes
 from puna.chat.go.values import (
     COMPOSITES,
     MAX_PRINTF_WIDTH,
@@ -38,6 +39,8 @@ _ARGUMENT_INDEX = re.compile(r"\[([0-9]{1,6})]")
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """One printf directive, such as `%-8.2f`."""
+
     verb: str = "v"
     flags: str = ""
     width: int = 0
@@ -70,22 +73,22 @@ class Spec:
         return " " if " " in self.flags else ""
 
 
-PLAIN = Spec()
+_DEFAULT_SPEC = Spec()
 
 
 def show(value: Value) -> str:
-    """What `{{ value }}` prints."""
+    """Return the text that `{{ value }}` prints."""
     return format_value(printable(value))
 
 
 def printable(value: Value) -> Value:
-    """A template, unlike fmt, names a missing value and looks through a pointer."""
+    """Unlike fmt, a template prints nil as "<no value>" and dereferences pointers."""
     if isinstance(value, Struct) and value.is_pointer:
         return replace(value, type=replace(value.type, name=value.type.name.removeprefix("*")))
     return "<no value>" if value is None else value
 
 
-def format_value(value: Value, spec: Spec = PLAIN) -> str:
+def format_value(value: Value, spec: Spec = _DEFAULT_SPEC) -> str:
     text: str | None
     if spec.verb == "T":
         text = _string(type_name(value), replace(spec, verb="s"))
@@ -171,7 +174,7 @@ def _float(value: float, spec: Spec) -> str:
         return spec.pad(text, may_use_zeros=False)
     sign = spec.sign(math.copysign(1, value) < 0)
     verb = "g" if spec.verb == "v" else spec.verb.lower()
-    digits = spell_magnitude(value, verb, spec.precision, keep_point="#" in spec.flags)
+    digits = format_magnitude(value, verb, spec.precision, keep_point="#" in spec.flags)
     if spec.pads_with_zeros:
         digits = digits.rjust(spec.width - len(sign), "0")
     return spec.pad(sign + (digits.upper() if spec.verb.isupper() else digits))
@@ -213,15 +216,12 @@ def _members(value: Slice | Map | Struct, spec: Spec, separator: str) -> str:
 
 
 def sprint(*values: Value) -> str:
-    def pieces() -> Iterator[str]:
-        previous: Value = ""
-        for value in values:
-            if not isinstance(value, str) and not isinstance(previous, str):
-                yield " "
-            yield format_value(value)
-            previous = value
-
-    return join_bounded("", pieces())
+    """As in Go, a space separates two neighbours if neither is a string."""
+    pieces = (
+        ("" if isinstance(previous, str) or isinstance(value, str) else " ") + format_value(value)
+        for previous, value in pairwise(("", *values))
+    )
+    return join_bounded("", pieces)
 
 
 def sprintln(*values: Value) -> str:
@@ -235,7 +235,7 @@ def sprintf(pattern: Value, *values: Value) -> str:
 
 
 class _Formatter:
-    """Hands one call's arguments to its directives."""
+    """Matches the arguments of one printf call to the directives of its format."""
 
     def __init__(self, values: tuple[Value, ...]) -> None:
         self._values = values
@@ -282,7 +282,7 @@ class _Formatter:
         return format_value(self._take(), spec)
 
     def _size(self, index: str | None, text: str) -> int | None:
-        """A width or precision, written out or, for `*`, taken from the arguments."""
+        """Parse a width or precision. A `*` takes it from the next argument."""
         self._seek(index)
         if text == "*":
             size = self._take() if self._next < len(self._values) else None

@@ -1,4 +1,4 @@
-"""The functions that a template may call: Go's, then Ollama's."""
+"""The functions that a template may call: Go's builtins, and those that Ollama adds."""
 
 from collections.abc import Callable
 from datetime import date, timedelta
@@ -37,10 +37,6 @@ def _equal(left: Value, right: Value) -> bool:
     elif _same_kind(left, right) or left is None or right is None:
         return bool(left == right)
     raise _incomparable(left, right)
-
-
-def _equals_any(left: Value, *candidates: Value) -> bool:
-    return any(_equal(left, candidate) for candidate in candidates)
 
 
 def _less(left: Value, right: Value) -> bool:
@@ -116,10 +112,7 @@ def _position(index: Value, highest: int) -> int:
 
 
 def _escaper(escape: Callable[[str], str]) -> Builtin:
-    def call(*values: Value) -> str:
-        return escape(sprint(*map(printable, values)))
-
-    return Builtin(call, 0, None)
+    return Builtin(lambda *values: escape(sprint(*map(printable, values))), 0, None)
 
 
 def _call(value: Value, *_: Value) -> Value:
@@ -127,7 +120,7 @@ def _call(value: Value, *_: Value) -> Value:
 
 
 def _date(*, days_ago: int) -> Builtin:
-    # Ollama accepts a layout and ignores it.
+    # Ollama accepts a date layout as an argument, and ignores it.
     return Builtin(lambda *_: (date.today() - timedelta(days=days_ago)).isoformat(), 0, None)
 
 
@@ -139,7 +132,7 @@ def _typescript_type(value: Value) -> Value:
 
 BUILTINS = {
     "not": Builtin(lambda value: not value, 1, 1),
-    "eq": Builtin(_equals_any, 2, None),
+    "eq": Builtin(lambda left, *others: any(_equal(left, other) for other in others), 2, None),
     "ne": Builtin(lambda left, right: not _equal(left, right), 2, 2),
     "lt": Builtin(_less, 2, 2),
     "le": Builtin(_less_or_equal, 2, 2),
@@ -160,6 +153,7 @@ BUILTINS = {
     "yesterdayDate": _date(days_ago=1),
     "toTypeScriptType": Builtin(_typescript_type, 1, 1),
 }
-# These two choose which arguments to evaluate, so they are compiled rather than called.
-SHORT_CIRCUITS = {"and": False, "or": True}  # the truth at which each stops
+# These are compiled rather than called, as each stops evaluating at the first argument that has
+# the given truth value.
+SHORT_CIRCUITS = {"and": False, "or": True}
 FUNCTION_NAMES = frozenset({*BUILTINS, *SHORT_CIRCUITS})

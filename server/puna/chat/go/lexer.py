@@ -1,5 +1,5 @@
-"""Cuts a template into tokens, and gives its literals their values. Comments, and the space that
-trim markers remove, end here.
+"""Splits a template into lexemes and evaluates its literals. It also drops comments and the
+whitespace next to trim markers, so the parser sees neither.
 """
 
 import math
@@ -15,15 +15,6 @@ _ESCAPE = re.compile(
 )
 _CONTROLS = {letter: character for character, letter in CONTROL_ESCAPES.items()}
 _LEADING_ZERO = re.compile(r"^([+-]?)0(?=[0-9_])")
-
-
-class Lexeme(NamedTuple):
-    # text, space, field, variable, word, string, character, number, eof, or a mark such as "{{"
-    kind: str
-    text: str
-    offset: int
-
-
 _SPACE = " \t\r\n"
 _OPENING = re.compile(r"\{\{(?P<trim>-[ \t\r\n])?")
 _CLOSING = re.compile(r"[ \t\r\n]-\}\}[ \t\r\n]*|\}\}")
@@ -45,6 +36,14 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _END_OF_NAME = re.compile(r"[ \t\r\n.,|:()]|\}\}|\Z")
+
+
+class Lexeme(NamedTuple):
+    # The kinds are text, space, field, variable, word, string, character, number and eof.
+    # For punctuation, such as "{{", the kind is the text itself.
+    kind: str
+    text: str
+    offset: int
 
 
 def tokenize(source: str) -> Iterator[Lexeme]:

@@ -1,4 +1,4 @@
-"""Build the tree of a template, refusing what Ollama refuses."""
+"""Parses a template into a syntax tree, and rejects the same templates as Ollama."""
 
 from collections import ChainMap
 from collections.abc import Iterator
@@ -6,27 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from puna.chat.go import lexer
+from puna.chat.go import syntax_tree as ast
 from puna.chat.go.functions import FUNCTION_NAMES
 from puna.chat.go.lexer import Lexeme, tokenize
-from puna.chat.go.syntax_tree import (
-    DOT_SLOT,
-    MAIN,
-    ROOT_SLOT,
-    Body,
-    Branch,
-    Chain,
-    Command,
-    Constant,
-    Definition,
-    FunctionNode,
-    Include,
-    Jump,
-    Operand,
-    Pipeline,
-    ReferenceNode,
-    Statement,
-    TextNode,
-)
 from puna.chat.go.values import MAX_NESTING, GoError, excerpt
 
 _NAMED_CONSTANTS = {"true": True, "false": False, "nil": None}
@@ -44,37 +26,38 @@ _KEYWORDS = {
 }
 
 
-def parse(source: str) -> dict[str, Definition]:
+def parse(source: str) -> dict[str, ast.Definition]:
     """Return the main template and those that it defines, by name."""
     return _Parser(source).parse()
 
 
 @dataclass
 class _Scope:
-    """The variables in reach, within one definition.
+    """The variables in scope within one definition.
 
     Go's parser accepts a name in places where it has no value when the template runs: in its own
     declaration, on the left of `=`, and in the else part of the branch that declared it.
+    Such a name is in `known`, but not in `slots`.
     """
 
     known: ChainMap[str, None] = field(default_factory=lambda: ChainMap({"$": None}))
-    slots: ChainMap[str, int] = field(default_factory=lambda: ChainMap({"$": ROOT_SLOT}))
-    slot_count: int = DOT_SLOT + 1
-    dot_slot: int = DOT_SLOT
+    slots: ChainMap[str, int] = field(default_factory=lambda: ChainMap({"$": ast.ROOT_SLOT}))
+    slot_count: int = ast.DOT_SLOT + 1
+    dot_slot: int = ast.DOT_SLOT
     in_range: bool = False
 
     def new_slot(self) -> int:
         self.slot_count += 1
         return self.slot_count - 1
 
-    def declare(self, token: Lexeme) -> ReferenceNode:
+    def declare(self, token: Lexeme) -> ast.Reference:
         self.slots[token.text] = self.new_slot()
         return self.find(token)
 
-    def find(self, token: Lexeme) -> ReferenceNode:
+    def find(self, token: Lexeme) -> ast.Reference:
         if token.text not in self.known:
             raise GoError(f"undefined variable {excerpt(token.text)}", token.offset)
-        return ReferenceNode(token.text, self.slots.get(token.text), (), token.offset)
+        return ast.Reference(token.text, self.slots.get(token.text), (), token.offset)
 
 
 class _Parser:
@@ -83,22 +66,22 @@ class _Parser:
         self._position = 0
         self._depth = 0
         self._scope = _Scope()
-        self._definitions: dict[str, Definition] = {}
+        self._definitions: dict[str, ast.Definition] = {}
 
-    def parse(self) -> dict[str, Definition]:
+    def parse(self) -> dict[str, ast.Definition]:
         body = self._body()
         if (token := self._take()).kind != "eof":
             raise GoError(f"this {{{{ {token.text} }}}} belongs to nothing", token.offset)
-        self._add(MAIN, Definition(body, self._scope.slot_count), 0)
+        self._add(ast.MAIN, ast.Definition(body, self._scope.slot_count), 0)
         return self._definitions
 
-    def _body(self) -> Body:
+    def _body(self) -> ast.Body:
         """Read statements until the next token is `else`, `end` or the end of the source."""
-        statements: list[Statement] = []
+        statements: list[ast.Statement] = []
         while self._peek().kind != "eof":
             token = self._take()
             if token.kind == "text":
-                statements.append(TextNode(token.text))
+                statements.append(ast.Text(token.text))
             elif self._peek().text in ("else", "end"):
                 break
             elif self._peek().text == "define" and self._depth == 0:
@@ -109,7 +92,7 @@ class _Parser:
                 statements.append(self._action())
         return tuple(statements)
 
-    def _action(self) -> Statement:
+    def _action(self) -> ast.Statement:
         match self._peek().text:
             case "if" | "with" | "range":
                 return self._branch(self._take())
@@ -120,10 +103,10 @@ class _Parser:
                 self._expect("}}")
                 if not self._scope.in_range:
                     raise GoError(f"{{{{ {keyword.text} }}}} is outside any range", keyword.offset)
-                return Jump(keyword.text)
+                return ast.Jump(keyword.text)
         return self._pipeline("}}")
 
-    def _branch(self, keyword: Lexeme) -> Branch:
+    def _branch(self, keyword: Lexeme) -> ast.Branch:
         scope = self._scope
         outer_dot, in_range = scope.dot_slot, scope.in_range
         scope.known, scope.slots = scope.known.new_child(), scope.slots.new_child()
@@ -136,10 +119,10 @@ class _Parser:
             scope.dot_slot, scope.in_range, scope.slots = outer_dot, in_range, scope.slots.parents
             otherwise = self._otherwise(keyword)
         scope.known, scope.slots = scope.known.parents, scope.slots.parents
-        return Branch(keyword.text, pipeline, body, otherwise, dot_slot)
+        return ast.Branch(keyword.text, pipeline, body, otherwise, dot_slot)
 
-    def _otherwise(self, keyword: Lexeme) -> Body:
-        body: Body = ()
+    def _otherwise(self, keyword: Lexeme) -> ast.Body:
+        body: ast.Body = ()
         if self._peek().text == "else":
             self._take()
             if self._peek().text == keyword.text != "range":
@@ -157,14 +140,14 @@ class _Parser:
             raise _unexpected(token)
         self._expect("}}")
 
-    def _include(self, keyword: Lexeme) -> Include:
+    def _include(self, keyword: Lexeme) -> ast.Include:
         name = self._template_name()
         if self._peek().kind == "}}":
             raise GoError(f"{keyword.text} needs a value after its name, such as .", keyword.offset)
         pipeline = self._pipeline("}}")
         if keyword.text == "block":
             self._definition(keyword, name)
-        return Include(name, pipeline, keyword.offset)
+        return ast.Include(name, pipeline, keyword.offset)
 
     def _template_name(self) -> str:
         return lexer.string_value(self._expect("string"))
@@ -174,20 +157,20 @@ class _Parser:
         with self._nested(keyword):
             body = self._body()
         self._end(keyword)
-        self._add(name, Definition(body, self._scope.slot_count), keyword.offset)
+        self._add(name, ast.Definition(body, self._scope.slot_count), keyword.offset)
         self._scope = outer_scope
 
-    def _add(self, name: str, definition: Definition, offset: int) -> None:
+    def _add(self, name: str, definition: ast.Definition, offset: int) -> None:
         if name not in self._definitions or _is_blank(self._definitions[name]):
             self._definitions[name] = definition
         elif not _is_blank(definition):
             raise GoError(f"template {excerpt(name)} is defined twice", offset)
 
-    def _pipeline(self, closer: str, *, max_targets: int = 1) -> Pipeline:
+    def _pipeline(self, closer: str, *, max_targets: int = 1) -> ast.Pipeline:
         offset = self._peek().offset
         variables, operator = self._targets(max_targets)
         self._scope.known.update((variable.text, None) for variable in variables)
-        commands: list[Command] = []
+        commands: list[ast.Command] = []
         while self._peek().kind != closer:
             command = self._command()
             if commands and _takes_no_input(command.operands[0]):
@@ -199,7 +182,7 @@ class _Parser:
         if not commands:
             raise GoError("a value is missing here", offset)
         bind = self._scope.declare if operator == ":=" else self._scope.find
-        return Pipeline(tuple(commands), tuple(map(bind, variables)), offset)
+        return ast.Pipeline(tuple(commands), tuple(map(bind, variables)), offset)
 
     def _targets(self, limit: int) -> tuple[list[Lexeme], str]:
         """Read `$x :=`, `$x =` or `$i, $x :=`, if the pipeline opens with one."""
@@ -216,7 +199,7 @@ class _Parser:
         self._position = start
         return [], ""
 
-    def _command(self) -> Command:
+    def _command(self) -> ast.Command:
         offset = self._peek().offset
         operands = []
         while True:
@@ -224,9 +207,9 @@ class _Parser:
             if self._adjacent().kind not in ("space", "|", ")", "}}"):
                 raise _unexpected(self._adjacent())
             if self._peek().kind in ("|", ")", "}}"):
-                return Command(tuple(operands), offset)
+                return ast.Command(tuple(operands), offset)
 
-    def _operand(self) -> Operand:
+    def _operand(self) -> ast.Operand:
         token = self._take()
         term = self._term(token)
         fields = []
@@ -236,23 +219,23 @@ class _Parser:
             return term
         if _takes_no_input(term):
             raise GoError(f"unexpected . after {excerpt(token.text)}", token.offset)
-        if isinstance(term, ReferenceNode):
+        if isinstance(term, ast.Reference):
             return replace(term, fields=(*term.fields, *fields))
-        return Chain(term, tuple(fields), token.offset)
+        return ast.Chain(term, tuple(fields), token.offset)
 
-    def _term(self, token: Lexeme) -> Operand:
+    def _term(self, token: Lexeme) -> ast.Operand:
         match token.kind:
             case "field":
                 fields = (token.text[1:],) if token.text != "." else ()
-                return ReferenceNode(".", self._scope.dot_slot, fields, token.offset)
+                return ast.Reference(".", self._scope.dot_slot, fields, token.offset)
             case "variable":
                 return self._scope.find(token)
             case "string":
-                return Constant(lexer.string_value(token))
+                return ast.Constant(lexer.string_value(token))
             case "character":
-                return Constant(lexer.character_value(token))
+                return ast.Constant(lexer.character_value(token))
             case "number":
-                return Constant(lexer.number_value(token))
+                return ast.Constant(lexer.number_value(token))
             case "word" if token.text not in _KEYWORDS:
                 return _named(token)
             case "(":
@@ -290,12 +273,12 @@ class _Parser:
         return token
 
 
-def _named(token: Lexeme) -> Operand:
+def _named(token: Lexeme) -> ast.Operand:
     if token.text in _NAMED_CONSTANTS:
-        return Constant(_NAMED_CONSTANTS[token.text])
+        return ast.Constant(_NAMED_CONSTANTS[token.text])
     if token.text not in FUNCTION_NAMES:
         raise GoError(f"function {excerpt(token.text)} is not defined", token.offset)
-    return FunctionNode(token.text, token.offset)
+    return ast.Function(token.text, token.offset)
 
 
 def _unexpected(token: Lexeme) -> GoError:
@@ -303,10 +286,10 @@ def _unexpected(token: Lexeme) -> GoError:
     return GoError(f"unexpected {excerpt(token.text)}{hints.get(token.kind, '')}", token.offset)
 
 
-def _takes_no_input(operand: Operand) -> bool:
-    is_dot = isinstance(operand, ReferenceNode) and operand.name == "." and not operand.fields
-    return is_dot or isinstance(operand, Constant)
+def _takes_no_input(operand: ast.Operand) -> bool:
+    is_dot = isinstance(operand, ast.Reference) and operand.name == "." and not operand.fields
+    return is_dot or isinstance(operand, ast.Constant)
 
 
-def _is_blank(definition: Definition) -> bool:
-    return all(isinstance(node, TextNode) and node.text.isspace() for node in definition.body)
+def _is_blank(definition: ast.Definition) -> bool:
+    return all(isinstance(node, ast.Text) and node.text.isspace() for node in definition.body)

@@ -1,7 +1,7 @@
 """The tree of a parsed template, and what Ollama reads from it without running it.
 
-Each variable, and each meaning of the dot, is already resolved to a numbered slot of the running
-template's frame.
+The parser has already resolved every variable, and every use of the dot, to a slot: an index into
+the frame, which is the list of a running template's variables.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-ROOT_SLOT = 0  # $
-DOT_SLOT = 1  # the dot outside any `with` or `range`
-MAIN = ""  # the name of the template that is not inside a `define`
+ROOT_SLOT = 0  # This slot holds `$`.
+DOT_SLOT = 1  # This slot holds the dot outside any `with` or `range`.
+MAIN = ""  # This names the top-level template, which is outside any `define`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,17 +20,17 @@ class Constant:
 
 
 @dataclass(frozen=True, slots=True)
-class ReferenceNode:
+class Reference:
     """`.`, `.A.B`, `$x` or `$x.A.B`."""
 
-    name: str  # "." or the variable's
-    slot: int | None  # None where Go parses the name but finds no such variable when it runs
+    name: str
+    slot: int | None  # This is None if Go parses the name, but finds no such variable at run time.
     fields: tuple[str, ...]
     offset: int
 
 
 @dataclass(frozen=True, slots=True)
-class FunctionNode:
+class Function:
     name: str
     offset: int
 
@@ -52,30 +52,30 @@ class Command:
 
 @dataclass(frozen=True, slots=True)
 class Pipeline:
-    """Commands joined by `|`. With `targets`, as a statement, it prints nothing."""
+    """Commands joined by `|`. A statement that assigns to `targets` prints nothing."""
 
     commands: tuple[Command, ...]
-    targets: tuple[ReferenceNode, ...]
+    targets: tuple[Reference, ...]
     offset: int
 
 
 @dataclass(frozen=True, slots=True)
-class TextNode:
+class Text:
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    keyword: str  # if, with or range
+    keyword: str  # This is "if", "with" or "range".
     pipeline: Pipeline
     body: Body
     otherwise: Body
-    dot_slot: int  # where `with` and `range` put the dot of their body
+    dot_slot: int  # `with` and `range` store the dot of their body here.
 
 
 @dataclass(frozen=True, slots=True)
 class Jump:
-    keyword: str  # break or continue
+    keyword: str  # This is "break" or "continue".
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,13 +91,13 @@ class Definition:
     slot_count: int
 
 
-Operand = Constant | ReferenceNode | FunctionNode | Chain | Pipeline
-Statement = TextNode | Pipeline | Branch | Jump | Include
+Operand = Constant | Reference | Function | Chain | Pipeline
+Statement = Text | Pipeline | Branch | Jump | Include
 Body = tuple[Statement, ...]
 
 
 def mentioned_names(body: Body) -> set[str]:
-    """The fields and variables that `body` reads, in lower case."""
+    """Return the fields and variables that `body` reads, in lower case."""
     names = set()
     for statement in body:
         if isinstance(statement, Branch):
@@ -112,8 +112,8 @@ def has_thinking_tags(body: Body) -> bool:
     opening = closing = ""
     for found in _thinking_bodies(body, over_messages=False):
         first, last = found[0], found[-1]
-        opening = first.text.strip() if isinstance(first, TextNode) else opening
-        closing = last.text.strip() if isinstance(last, TextNode) else closing
+        opening = first.text.strip() if isinstance(first, Text) else opening
+        closing = last.text.strip() if isinstance(last, Text) else closing
     return bool(opening and closing)
 
 
@@ -133,10 +133,10 @@ def _reads_field(node: object, name: str) -> bool:
     return any(found.name == "." and found.fields[:1] == (name,) for found in _references(node))
 
 
-def _references(node: object) -> Iterator[ReferenceNode]:
-    """Those of a node's own pipeline. Like Ollama, this does not look inside `(...).Field`."""
+def _references(node: object) -> Iterator[Reference]:
+    """Yield the references in a node's own pipeline. Like Ollama, skip `(...).Field`."""
     match node:
-        case ReferenceNode():
+        case Reference():
             yield node
         case Branch() | Include():
             yield from _references(node.pipeline)

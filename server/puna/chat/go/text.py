@@ -1,7 +1,7 @@
-"""Go's strings, which are bytes held in `str`, and Go's ways to escape them and to spell
-numbers.
+"""Go's byte strings, and Go's ways of escaping strings and formatting floats.
 
-A byte that is not part of a character is held as a lone surrogate until the prompt is finished.
+A Go string is held in a `str`. A byte that is not part of a character is held as a lone surrogate
+until the prompt is finished.
 """
 
 import math
@@ -11,9 +11,9 @@ from decimal import Decimal
 from urllib.parse import quote_plus
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# Callers hide control-token text behind private-use characters, so no escaper may touch those.
-_FIRST_PLACEHOLDER = "\U000f0000"
-_NOT_PLACEHOLDERS = re.compile(f"[^{_FIRST_PLACEHOLDER}-\U0010ffff]+")
+# `chat.escaping` breaks special tokens with private-use characters, so these must pass unchanged.
+_FIRST_PRIVATE_USE = "\U000f0000"
+_NOT_PRIVATE_USE = re.compile(f"[^{_FIRST_PRIVATE_USE}-\U0010ffff]+")
 _NOT_PLAIN_IN_QUOTES = re.compile(r"""[^ -~]|["'\\]""")
 _NOT_PLAIN_IN_JS = re.compile(r"""[^ -\x7f]|["'\\<>&=]""")
 _HTML_ENTITIES = str.maketrans(
@@ -35,7 +35,7 @@ def without_surrogates(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def mend(text: str) -> str:
+def repair_utf8(text: str) -> str:
     """Rejoin characters that were written byte by byte, and replace the bytes left over."""
     if text.isascii() or not _SURROGATE.search(text):
         return text
@@ -43,7 +43,7 @@ def mend(text: str) -> str:
 
 
 def quote(text: str, *, mark: str = '"', ascii_only: bool = False) -> str:
-    """Spell `text` as a Go literal."""
+    """Return `text` as a Go literal."""
 
     def escape(match: re.Match[str]) -> str:
         character = match[0]
@@ -52,7 +52,7 @@ def quote(text: str, *, mark: str = '"', ascii_only: bool = False) -> str:
             return "\\" + character
         if character in CONTROL_ESCAPES:
             return "\\" + CONTROL_ESCAPES[character]
-        if character >= _FIRST_PLACEHOLDER:
+        if character >= _FIRST_PRIVATE_USE:
             return character
         if character.isprintable() and (character.isascii() or not ascii_only):
             return character
@@ -72,7 +72,7 @@ def escape_js(text: str) -> str:
         character = match[0]
         if character in "\"'\\":
             return "\\" + character
-        if character >= _FIRST_PLACEHOLDER or _SURROGATE.match(character):
+        if character >= _FIRST_PRIVATE_USE or _SURROGATE.match(character):
             return character
         if character.isprintable() and not character.isascii():
             return character
@@ -82,11 +82,11 @@ def escape_js(text: str) -> str:
 
 
 def escape_query(text: str) -> str:
-    return _NOT_PLACEHOLDERS.sub(lambda match: quote_plus(to_bytes(match[0])), text)
+    return _NOT_PRIVATE_USE.sub(lambda match: quote_plus(to_bytes(match[0])), text)
 
 
 def shortest(value: float, *, plain_exponents: range) -> str:
-    """The fewest digits that read back as `value`, with an exponent outside `plain_exponents`."""
+    """Format `value` with the fewest digits, as a plain decimal within `plain_exponents`."""
     sign, digits, scale = Decimal(repr(value)).as_tuple()
     exponent = len(digits) + int(scale) - 1 if value else 0
     significant = "".join(map(str, digits)).rstrip("0") or "0"
@@ -94,8 +94,8 @@ def shortest(value: float, *, plain_exponents: range) -> str:
     return f"{Decimal(scientific):f}" if exponent in plain_exponents else scientific
 
 
-def spell_magnitude(value: float, verb: str, precision: int | None, *, keep_point: bool) -> str:
-    """Spell a finite float without its sign, for one of the verbs b, e, f, g and x."""
+def format_magnitude(value: float, verb: str, precision: int | None, *, keep_point: bool) -> str:
+    """Format a finite float without its sign, for one of the verbs b, e, f, g and x."""
     value = abs(value)
     if verb == "b":
         exponent, fraction = divmod(struct.unpack("<Q", struct.pack("<d", value))[0], 2**52)

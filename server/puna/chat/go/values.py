@@ -1,5 +1,6 @@
-"""Go's values and their JSON, within the limits that make a template fail before it exhausts the
-process. Strings, numbers and booleans are Python's own, and nil is None.
+"""Go's values, their JSON, and the limits that stop a template before it exhausts the process.
+
+Strings, numbers and booleans are Python's own, and nil is None.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _ALSO_ESCAPED = re.compile("[<>&\u2028\u2029\ud800-\udfff]")
 
 
 class GoError(Exception):
-    """A fault, at an offset in the source once some caller knows which."""
+    """An error in a template. The innermost caller that knows its offset fills that in."""
 
     def __init__(self, message: str, offset: int | None = None) -> None:
         super().__init__(message)
@@ -63,17 +64,17 @@ def excerpt(text: str) -> str:
 
 
 class Byte(int):
-    """What indexing a string gives."""
+    """Go's uint8, which is the result of indexing a string."""
 
 
 @dataclass(frozen=True, slots=True)
 class GoType:
     name: str
     methods: Mapping[str, Callable[[Value], Value]] = field(default_factory=dict)
-    # For a map: what a missing key gives, and whether keys keep their order or are sorted.
+    # A map returns `missing` for an absent key, and sorts its keys unless it `keeps_order`.
     missing: Value = None
     keeps_order: bool = False
-    # What stands for the value in JSON, where that is not the value itself.
+    # This replaces the value before it is encoded as JSON, like Go's MarshalJSON.
     json_form: Callable[[Value], Value] | None = None
 
 
@@ -118,7 +119,7 @@ class Map:
 class Struct:
     type: GoType
     fields: dict[str, Value]
-    json_fields: dict[str, Value] | None = None  # where JSON has other keys than `fields`
+    json_fields: dict[str, Value] | None = None  # If set, these replace `fields` in JSON.
 
     @property
     def is_pointer(self) -> bool:
@@ -165,7 +166,7 @@ def select(value: Value, name: str) -> Value:
 
 
 def enumerate_value(value: Value) -> Iterator[tuple[Value, Value]]:
-    """The keys and elements that `range` visits."""
+    """Return the keys and elements that `range` visits."""
     if isinstance(value, Slice):
         return enumerate(value)
     if isinstance(value, Map):
@@ -194,9 +195,8 @@ def to_json(value: Value) -> str:
         case Map():
             return _json_object(value.items())
         case Struct():
-            return _json_object(
-                (value.fields if value.json_fields is None else value.json_fields).items()
-            )
+            members = value.fields if value.json_fields is None else value.json_fields
+            return _json_object(members.items())
     return json.dumps(value)
 
 

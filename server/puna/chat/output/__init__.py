@@ -1,5 +1,6 @@
-"""From a model's text to content, thinking and tool calls, in a format learned from its template.
+"""Splits a model's output into content, thinking and tool calls, in a format learned from its
+template.
 
-`learning` runs in the sandbox and gives a `ReplyFormat`. In the front, `output_parser` reads a
-reply by that format, and `reply_grammar` holds a model to it.
+`learning` runs in the sandbox and returns a `ReplyFormat`. In the front process, `output_parser`
+parses a reply in that format, and `reply_grammar` constrains the model to it.
 """

@@ -1,6 +1,6 @@
-"""Text that arrives in pieces, for parsers written as generators, which yield to wait for more.
+"""A cursor over streamed text, for parsers that are generators and yield to wait for more of it.
 
-No answer depends on where the pieces were cut, and text that has been passed is never read again.
+No result depends on how the text was cut into chunks, and consumed text is never scanned again.
 """
 
 import re
@@ -17,7 +17,7 @@ _SOME_SPACE = re.compile(r"\s{0,64}")
 
 
 class MismatchError(Exception):
-    """The text is not what it began as."""
+    """The text turned out not to be the construct that was being parsed."""
 
 
 class Cursor:
@@ -32,42 +32,42 @@ class Cursor:
         self._position = 0
 
     @property
-    def is_over(self) -> bool:
+    def is_at_end(self) -> bool:
         return self.is_closed and self._position == len(self._text)
 
-    def record(self) -> None:
+    def start_recording(self) -> None:
         self._recorded = []
 
-    def recording(self) -> str:
-        """What has been passed since `record`."""
+    def stop_recording(self) -> str:
+        """Return the text that was consumed since `start_recording`."""
         recorded, self._recorded = self._recorded or [], None
         return "".join(recorded)
 
     def advance(self, count: int) -> str:
-        passed = self._text[self._position : self._position + count]
-        self._position += len(passed)
+        consumed = self._text[self._position : self._position + count]
+        self._position += len(consumed)
         if self._recorded is not None:
-            self._recorded.append(passed)
-        return passed
+            self._recorded.append(consumed)
+        return consumed
 
-    def look(self, pattern: PatternMatcher) -> Parsing[re.Match[str] | None]:
+    def peek(self, pattern: PatternMatcher) -> Parsing[re.Match[str] | None]:
         while not self.is_closed and pattern.partial.fullmatch(self._text, self._position):
             yield
         return pattern.whole.match(self._text, self._position)
 
-    def take(self, pattern: PatternMatcher) -> Parsing[bool]:
-        if found := (yield from self.look(pattern)):
+    def accept(self, pattern: PatternMatcher) -> Parsing[bool]:
+        if found := (yield from self.peek(pattern)):
             self.advance(len(found[0]))
         return bool(found)
 
-    def take_start_of(self, pattern: str) -> Parsing[None]:
-        """Pass as many of the pattern's atoms as are there."""
+    def accept_start_of(self, pattern: str) -> Parsing[None]:
+        """Consume the pattern's atoms up to the first one that is missing."""
         for atom in atoms(pattern):
-            if not (yield from self.take(matcher(atom[0]))):
+            if not (yield from self.accept(matcher(atom[0]))):
                 return
 
-    def run(self, characters: re.Pattern[str]) -> Parsing[str]:
-        """What an expression of bounded length that always matches finds here. It is not passed."""
+    def peek_span(self, characters: re.Pattern[str]) -> Parsing[str]:
+        """Match without consuming. The regex must always match, and have a bounded length."""
         while True:
             found = characters.match(self._text, self._position)
             assert found
@@ -75,8 +75,11 @@ class Cursor:
                 return found[0]
             yield
 
+    def read_span(self, characters: re.Pattern[str]) -> Parsing[str]:
+        return self.advance(len((yield from self.peek_span(characters))))
+
     def ends_after(self, count: int = 0) -> Parsing[bool]:
-        """Whether only space follows the next `count` characters, which have arrived."""
+        """Whether only whitespace follows the next `count` characters, which must have arrived."""
         while True:
             found = _SOME_SPACE.match(self._text, self._position + count)
             if found and found.end() < len(self._text):
@@ -86,7 +89,7 @@ class Cursor:
             yield
 
     def skip_space(self) -> Parsing[str]:
-        """Gives the character after the space without passing it, or nothing at the end."""
+        """Skip whitespace. Return the next character without consuming it, or "" at the end."""
         while True:
             found = _SPACE.match(self._text, self._position)
             self.advance(len(found[0]) if found else 0)
@@ -94,8 +97,8 @@ class Cursor:
                 return self._text[self._position : self._position + 1]
             yield
 
-    def pass_until(self, finder: re.Pattern[str], sink: Callable[[str], None]) -> Parsing[None]:
-        """Hand text over as it comes, up to a find. `finder` also matches at the end."""
+    def read_until(self, finder: re.Pattern[str], sink: Callable[[str], None]) -> Parsing[None]:
+        """Stream text to `sink` up to a match of `finder`, which must also match at the end."""
         while True:
             found = finder.search(self._text, self._position)
             assert found
@@ -106,11 +109,11 @@ class Cursor:
             yield
 
 
-def parse_closed(reading: Parsing[Result]) -> Result:
-    """The result of reading a closed tape, which never has to wait."""
+def parse_closed(parsing: Parsing[Result]) -> Result:
+    """Run a parser on a closed cursor, where it never has to wait, and return its result."""
     try:
-        next(reading)
+        next(parsing)
     except StopIteration as stop:
         result: Result = stop.value
         return result
-    raise AssertionError("the tape is not closed")
+    raise AssertionError("the cursor is not closed")

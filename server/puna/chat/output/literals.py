@@ -1,4 +1,4 @@
-"""Values as models write them: JSON, Python's literals, or JSON with bare keys and odd quotes."""
+"""Parses values as models write them: JSON, Python, or JSON with bare keys and custom quotes."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from puna.chat.output.cursor import Cursor, MismatchError, Parsing, parse_closed
 from puna.chat.output.patterns import finder, matcher
 
-_DEEPEST = 64
+_MAX_DEPTH = 64
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _BARE = re.compile(r"[\w$@.+-]{0,512}")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -23,52 +23,50 @@ _CLOSERS = {"[": "]", "(": ")"}
 @dataclass(frozen=True, slots=True)
 class LiteralReader:
     cursor: Cursor
-    quote: str = ""  # a marker that stands on both sides of a string, which then has no escapes
-    is_bound: bool = False  # a grammar wrote it, so even too large a number must be read
+    quote: str = ""  # This marker may stand on both sides of a string, which then has no escapes.
+    is_bound: bool = False  # Under a grammar, a number that overflows is clamped, not refused.
 
     def value(self, depth: int = 0) -> Parsing[Any]:
         first = yield from self.cursor.skip_space()
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             raise MismatchError
         if first == "{":
             members = {}
             self.cursor.advance(1)
             while (key := (yield from self.next_key())) is not None:
                 members[key] = yield from self.value(depth + 1)
-                yield from self.pass_comma("}")
+                yield from self.skip_comma("}")
             return members
         if first in _CLOSERS:
             items = []
             self.cursor.advance(1)
             while (yield from self.cursor.skip_space()) != _CLOSERS[first]:
                 items.append((yield from self.value(depth + 1)))
-                yield from self.pass_comma(_CLOSERS[first])
+                yield from self.skip_comma(_CLOSERS[first])
             self.cursor.advance(1)
             return items
         if (string := (yield from self._string(first))) is not None:
             return string
-        word = yield from self.cursor.run(_BARE)
+        word = yield from self.cursor.peek_span(_BARE)
         scalar = _scalar(word, self.is_bound)
         self.cursor.advance(len(word))
         return scalar
 
     def next_key(self) -> Parsing[str | None]:
-        """Inside an object, pass a key and its colon, or the brace that closes it."""
+        """Consume an object's next key and its colon, or else its closing brace and return None."""
         first = yield from self.cursor.skip_space()
         if first == "}":
             self.cursor.advance(1)
             return None
         key = yield from self._string(first)
-        if key is None and not (
-            key := self.cursor.advance(len((yield from self.cursor.run(_BARE))))
-        ):
+        if key is None and not (key := (yield from self.cursor.read_span(_BARE))):
             raise MismatchError
         if (yield from self.cursor.skip_space()) != ":":
             raise MismatchError
         self.cursor.advance(1)
         return key
 
-    def pass_comma(self, closer: str) -> Parsing[None]:
+    def skip_comma(self, closer: str) -> Parsing[None]:
         following = yield from self.cursor.skip_space()
         if following == ",":
             self.cursor.advance(1)
@@ -78,25 +76,25 @@ class LiteralReader:
     def _string(self, first: str) -> Parsing[str | None]:
         cursor = self.cursor
         parts: list[str] = []
-        if self.quote and (yield from cursor.take(quote := matcher(self.quote))):
-            yield from cursor.pass_until(finder((self.quote,)), parts.append)
-            if not (yield from cursor.take(quote)):
+        if self.quote and (yield from cursor.accept(quote := matcher(self.quote))):
+            yield from cursor.read_until(finder((self.quote,)), parts.append)
+            if not (yield from cursor.accept(quote)):
                 raise MismatchError
             return "".join(parts)
         if first not in _STRING_STOPS:
             return None
         cursor.advance(1)
         while True:
-            yield from cursor.pass_until(_STRING_STOPS[first], parts.append)
+            yield from cursor.read_until(_STRING_STOPS[first], parts.append)
             if (stop := cursor.advance(1)) == first:
                 return unescape("".join(parts))
             if not stop:
                 raise MismatchError
-            parts += [stop, cursor.advance(len((yield from cursor.run(_ONE_CHARACTER))))]
+            parts += [stop, (yield from cursor.read_span(_ONE_CHARACTER))]
 
 
 def read_literal(text: str, *, is_bound: bool = False) -> Any:
-    """The value that is all of `text`. Raises MismatchError if there is none."""
+    """Parse all of `text` as one value, or raise MismatchError."""
     cursor = Cursor(text, is_closed=True)
     value = parse_closed(LiteralReader(cursor, is_bound=is_bound).value())
     if parse_closed(cursor.skip_space()):
@@ -105,7 +103,7 @@ def read_literal(text: str, *, is_bound: bool = False) -> Any:
 
 
 def unescape(text: str) -> str:
-    """An escape that means nothing stays as written, as in Python."""
+    """Decode backslash escapes. As in Python, an unknown one stays as written."""
 
     def character(found: re.Match[str]) -> str:
         code = found[1]

@@ -1,23 +1,25 @@
-"""Patterns: a template's own text, with private-use characters as holes for what varies.
+"""Patterns are pieces of a template's own text, with private-use characters as placeholders.
 
-Models are loose with whitespace, so a pattern is a row of atoms with any space between them.
+Models are loose with whitespace, so a pattern is matched as a sequence of atoms with any whitespace
+between them. An atom is a marker (such as `<tool_call>` or `[TOOL_CALLS]`), a word, or any other
+single character.
 """
 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-NAME, KEY, ID, INDEX, ARGUMENTS, TEXT, THOUGHT = HOLES = tuple(map(chr, range(0xF0100, 0xF0107)))
-_HOLES = "".join(HOLES)
-HOLE = re.compile(f"([{_HOLES}])")
+_PLACEHOLDERS = "".join(map(chr, range(0xF0100, 0xF0107)))
+NAME, KEY, ID, INDEX, ARGUMENTS, TEXT, THOUGHT = tuple(_PLACEHOLDERS)
+PLACEHOLDER = re.compile(f"([{_PLACEHOLDERS}])")
 
-_MARKER = re.compile(rf"<[^\s<>{_HOLES}]{{1,48}}>|\[/?[A-Z][A-Z_ ]{{2,48}}\]")
+_MARKER = re.compile(rf"<[^\s<>{_PLACEHOLDERS}]{{1,48}}>|\[/?[A-Z][A-Z_ ]{{2,48}}\]")
 _ATOM = re.compile(rf"{_MARKER.pattern}|\w+|\S")
-# Every repeat has a bound, so that deciding on a pattern never needs more than a little text.
-_MOST_SPACE = 64
-_SPACE = rf"\s{{0,{_MOST_SPACE}}}+"
+# Every repetition is bounded, so that a stream is held back only briefly to decide on a match.
+_MAX_SPACE = 64
+_SPACE = rf"\s{{0,{_MAX_SPACE}}}+"
 _WORD = r"[^\s<>\"'=(){}\[\],]"
-_FILLINGS = {ID: r"[\w.:-]{0,64}", INDEX: r"\d{0,6}", ARGUMENTS: r"(?=\{)"}
+_PLACEHOLDER_REGEXES = {ID: r"[\w.:-]{0,64}", INDEX: r"\d{0,6}", ARGUMENTS: r"(?=\{)"}
 
 
 def atoms(pattern: str) -> list[re.Match[str]]:
@@ -29,8 +31,8 @@ def is_marker(atom: str) -> bool:
 
 
 def is_distinct(pattern: str) -> bool:
-    """Whether prose is unlikely to have what the pattern starts with."""
-    return len("".join(HOLE.split(pattern)[0].split())) >= 3
+    """Whether the pattern starts with text that is unlikely to occur in prose."""
+    return len("".join(PLACEHOLDER.split(pattern)[0].split())) >= 3
 
 
 def padding(pattern: str) -> str:
@@ -48,7 +50,7 @@ def from_last_marker(pattern: str) -> str:
 
 
 def shared_start(first: str, second: str) -> tuple[int, int]:
-    """Where the atoms that both start with end, in each."""
+    """Return the offset in each text at which their common leading atoms end."""
     ends = (0, 0)
     for one, other in zip(atoms(first), atoms(second), strict=False):
         if one[0] != other[0]:
@@ -58,7 +60,7 @@ def shared_start(first: str, second: str) -> tuple[int, int]:
 
 
 def shared_end(first: str, second: str) -> tuple[int, int]:
-    """Where the atoms that both end with start, in each, with the space before them."""
+    """Return the offset in each text of their common trailing atoms and the space before those."""
     for one, other in zip(atoms(first)[::-1], atoms(second)[::-1], strict=False):
         if one[0] != other[0]:
             break
@@ -68,33 +70,33 @@ def shared_end(first: str, second: str) -> tuple[int, int]:
 
 @dataclass(frozen=True, slots=True)
 class PatternMatcher:
-    whole: re.Pattern[str]  # its groups are `name`, `key` and `id`, where the pattern has them
-    partial: re.Pattern[str]  # also matches a start of the pattern at the end of the text
+    whole: re.Pattern[str]  # It has the groups `name`, `key` and `id` if the pattern does.
+    partial: re.Pattern[str]  # It also matches a pattern that the end of the text cuts short.
 
 
 @lru_cache(maxsize=1024)
-def matcher(pattern: str, odd: str = "", *, is_padded: bool = False) -> PatternMatcher:
-    """`odd` has characters that a name or a key may have besides the usual ones.
+def matcher(pattern: str, extra_chars: str = "", *, is_padded: bool = False) -> PatternMatcher:
+    """`extra_chars` are allowed in a name or a key, besides the usual characters.
 
-    A padded matcher takes no more space at its start than the pattern has there.
+    With `is_padded`, the match starts with no more whitespace than the pattern does.
     """
-    steps = _steps(pattern, odd, is_padded)
+    steps = _steps(pattern, extra_chars, is_padded)
     whole, named = [], set()
-    for hole, step in steps:
-        group = {NAME: "name", KEY: "key", ID: "id"}.get(hole)
+    for placeholder, step in steps:
+        group = {NAME: "name", KEY: "key", ID: "id"}.get(placeholder)
         whole.append(f"(?P<{group}>{step})" if group and group not in named else step)
         named.add(group)
     return PatternMatcher(re.compile("".join(whole)), re.compile(_partial(steps)))
 
 
 @lru_cache(maxsize=256)
-def finder(patterns: tuple[str, ...], odd: str = "") -> re.Pattern[str]:
-    """Finds the first place where one of the patterns is, or may yet be, with its padding."""
-    choices = (_partial(_steps(pattern, odd, is_padded=True)) for pattern in patterns)
+def finder(patterns: tuple[str, ...], extra_chars: str = "") -> re.Pattern[str]:
+    """Return a regex for the first place where a pattern matches, or could with more text."""
+    choices = (_partial(_steps(pattern, extra_chars, is_padded=True)) for pattern in patterns)
     return re.compile("|".join([*choices, r"\Z"]))
 
 
-def odd_characters(words: list[str]) -> str:
+def unusual_characters(words: list[str]) -> str:
     return "".join(sorted(set(re.sub(_WORD, "", "".join(words)))))
 
 
@@ -102,20 +104,21 @@ def _partial(steps: list[tuple[str, str]]) -> str:
     return "".join(rf"(?:{step}|\Z)" for _, step in steps)
 
 
-def _steps(pattern: str, odd: str, is_padded: bool) -> list[tuple[str, str]]:
-    """Regular expressions that match one after another, each with the hole that it fills."""
-    word = f"(?:{_WORD}|[{re.escape(odd)}])" if odd else _WORD
-    fillings = _FILLINGS | {NAME: word + "{1,128}", KEY: word + "{1,128}?"}
+def _steps(pattern: str, extra_chars: str, is_padded: bool) -> list[tuple[str, str]]:
+    """Return the regexes that match in sequence, each with its placeholder or with ""."""
+    word = f"(?:{_WORD}|[{re.escape(extra_chars)}])" if extra_chars else _WORD
+    regexes = _PLACEHOLDER_REGEXES | {NAME: word + "{1,128}", KEY: word + "{1,128}?"}
     if pattern.endswith(KEY):
-        fillings[KEY] = fillings[NAME]
+        regexes[KEY] = regexes[NAME]
     steps = []
     for index, atom in enumerate(found[0] for found in atoms(pattern)):
         is_first = is_padded and not index
         steps.append(("", rf"\s{{0,{len(padding(pattern))}}}+" if is_first else _SPACE))
-        if atom in fillings:
-            steps.append((atom, fillings[atom]))
+        if atom in regexes:
+            steps.append((atom, regexes[atom]))
         else:
             steps += [("", re.escape(character)) for character in atom]
-    if ending := re.search(r"\w(\s)\s*\Z", pattern):  # or "all\n" would match in "allow"
+    # A pattern that ends in a word needs its whitespace, or else "all\n" would match in "allow".
+    if ending := re.search(r"\w(\s)\s*\Z", pattern):
         steps.append(("", re.escape(ending[1])))
     return steps

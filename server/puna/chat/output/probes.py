@@ -1,4 +1,4 @@
-"""Renders known turns through a template, and finds how it lays out a call's arguments."""
+"""Renders sample turns through a template, and finds how it lays out a call's arguments."""
 
 import re
 from collections.abc import Iterator
@@ -6,29 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from puna.chat.output import patterns
 from puna.chat.output.cursor import Cursor, MismatchError, parse_closed
 from puna.chat.output.literals import LiteralReader, read_literal
-from puna.chat.output.patterns import (
-    ARGUMENTS,
-    ID,
-    INDEX,
-    KEY,
-    NAME,
-    TEXT,
-    THOUGHT,
-    atoms,
-    is_marker,
-    shared_end,
-    shared_start,
-)
-from puna.chat.output.reply_format import Envelope, KeyValuePairs, ValueForm
+from puna.chat.output.patterns import ARGUMENTS, ID, KEY, NAME, TEXT, THOUGHT, atoms, is_marker
+from puna.chat.output.reply_format import Envelope, KeyValuePairs, ValueStyle
 from puna.chat.rendering import Markers, render_as_is
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, ToolCall
 
+# The samples start with "Zq" or "zq", which no real template has, so they are easy to find.
 TOOL = "zq_lookup"
-# In alphabetical order, as some templates sort keys.
+# The keys are in alphabetical order, because some templates sort them.
 STRINGS = {"zq_a": "Zq one", "zq_b": "Zq two"}
 MIXED = {
     "zq_a": 7001,
@@ -40,7 +30,7 @@ MIXED = {
 }
 
 _QUESTION, _ANSWER, _THOUGHT = "Zq question", "Zq answer", "Zq thought"
-_LONGEST_ENDING = 256
+_MAX_ENDING_LENGTH = 256
 _CALL_ID = re.compile(r"Zq0call0\d")
 _PROPERTIES = {key: {"type": "string", "description": "A key"} for key in MIXED}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["zq_a"]}
@@ -48,9 +38,9 @@ _FUNCTION = {"name": TOOL, "description": "Looks keys up", "parameters": _PARAME
 
 _FIRST_KEY, _SECOND_KEY = STRINGS
 _FIRST_VALUE, _SECOND_VALUE = STRINGS.values()
-_MOST_BRACES = 4  # that are tried as the start of an object, going outwards
-# How each of MIXED's values may be spelled.
-_SPELLINGS = (
+_MAX_BRACES = 4  # This many braces before a key are tried as the start of its object.
+# A template may print the values of MIXED in these ways.
+_VALUE_REGEXES = (
     ("number", r"7001(?:\.0)?"),
     ("string", r"(?s)Zq.*qZ"),
     ("boolean", r"(?i)false"),
@@ -61,36 +51,38 @@ _SPELLINGS = (
 
 @dataclass(frozen=True)
 class Prober:
+    """Renders sample replies to one question. All results start right after the question."""
+
     template: Template
     markers: Markers
-    enders: frozenset[str]  # the tokens that end a reply
+    end_texts: frozenset[str]  # These special tokens end a reply.
     has_tools: bool
     think: bool | None
 
     @cached_property
     def prompt(self) -> str:
-        """What follows the question when the model is to answer it."""
+        """The generation prompt, which opens the model's reply."""
         return self._render(open_reply=True)
 
     def turn(self, *calls: dict[str, Any], text: bool = False, thought: bool = False) -> str:
-        """What follows the question when it has been answered, with holes; nothing if refused."""
+        """Render a finished reply, with placeholders. Return "" if the template refuses it."""
         made = (ToolCall(TOOL, each, f"Zq0call0{i}", i) for i, each in enumerate(calls))
         answer = Message("assistant", _ANSWER * text, _THOUGHT * thought, tuple(made))
         turn = self._render(answer, open_reply=False)
         return _CALL_ID.sub(ID, turn.replace(_ANSWER, TEXT).replace(_THOUGHT, THOUGHT))
 
     def around_result(self) -> str:
-        """What follows a call when it has had its result."""
+        """Render a call and its result, and return what follows the tool's name."""
         call = Message("assistant", tool_calls=(ToolCall(TOOL, STRINGS),))
         return self._render(call, Message("tool", _ANSWER), open_reply=False).partition(TOOL)[2]
 
     def after_prompt(self, start: str) -> str:
-        """The part of a turn's start that the model writes."""
+        """Return the part of a turn's start that the model writes."""
         prompt = self.prompt
-        shared, own = shared_start(prompt, start)
+        shared, own = patterns.shared_start(prompt, start)
         if not prompt[shared:].strip():
             return start[own:].removeprefix(prompt[shared:])
-        # Something that only the last question gets may come before the header of the reply.
+        # Some templates add text to the last question only, ahead of the reply's header.
         rest, start = prompt[shared:], start[own:]
         tails = (rest[atom.start() :] for atom in atoms(rest))
         headers = (each for each in tails if is_marker(each) or len(atoms(each)) > 1)
@@ -98,20 +90,20 @@ class Prober:
         return start.partition(header)[2] if header else start
 
     def before_end(self, ending: str) -> str:
-        """The part of a turn's end that the model writes as text."""
+        """Return the part of a turn's end that the model writes as text."""
         prompt = self.prompt
-        # Some templates open the next reply whatever they are told. If their own prose comes
-        # before that, it may end with a sample call, and so look like the end of this one.
-        has_prose = len(prompt) > _LONGEST_ENDING
+        # Some templates always open the next reply. If their own prose comes before that, it may
+        # end with an example call, which would look like the end of this one.
+        has_prose = len(prompt) > _MAX_ENDING_LENGTH
         starts = (atom.start() for atom in atoms(prompt) if not has_prose or is_marker(atom[0]))
         reopening = next((prompt[i:] for i in starts if ending.endswith(prompt[i:])), "")
-        cuts = [ending.index(ender) for ender in self.enders if ender in ending]
+        cuts = [ending.index(end_text) for end_text in self.end_texts if end_text in ending]
         if not cuts:
             ending = ending.removesuffix(reopening)
-        if min(cuts, default=len(ending)) > _LONGEST_ENDING:  # a turn of the template's own follows
-            cuts += [
-                each.start() for each in atoms(ending) if is_marker(each[0]) and each[0] in prompt
-            ]
+        if min(cuts, default=len(ending)) > _MAX_ENDING_LENGTH:
+            # The template has added a turn of its own, which starts with a marker from the prompt.
+            markers = (atom for atom in atoms(ending) if is_marker(atom[0]))
+            cuts += [marker.start() for marker in markers if marker[0] in prompt]
         return ending[: min(cuts, default=len(ending))].rstrip()
 
     def _render(self, *answers: Message, open_reply: bool) -> str:
@@ -129,11 +121,11 @@ class Prober:
 @dataclass(frozen=True, slots=True)
 class ArgumentLayout:
     shape: Envelope | KeyValuePairs | None
-    opening: str = ""  # of pairs: before the first key, and after the last value
-    closing: str = ""
+    opening: str = ""  # With pairs, this precedes the first key.
+    closing: str = ""  # With pairs, this follows the last value.
 
-    def with_holes(self, turn: str) -> str:
-        """The turn with a hole for the arguments of each call, and for each name and number."""
+    def with_placeholders(self, turn: str) -> str:
+        """Put placeholders in place of every call's arguments, name and index."""
         if isinstance(self.shape, KeyValuePairs):
             start = re.escape(self.opening.lstrip() + _FIRST_KEY)
             space = r"\s*" if self.opening[:1].isspace() else ""
@@ -142,11 +134,11 @@ class ArgumentLayout:
         else:
             while span := _outermost(turn):
                 turn = turn[: span[0]] + ARGUMENTS + turn[span[1] :]
-        return _with_holes(turn)
+        return _with_placeholders(turn)
 
 
 def learn_layout(turn: str, mixed_turn: str) -> ArgumentLayout | None:
-    """From a turn with one call of STRINGS, and another with one of MIXED."""
+    """`turn` has one call with the arguments STRINGS, and `mixed_turn` one with MIXED."""
     if not (span := _outermost(turn)):
         return _learn_pairs(turn, mixed_turn)
     start, end, value = span
@@ -156,40 +148,41 @@ def learn_layout(turn: str, mixed_turn: str) -> ArgumentLayout | None:
     inner = next(_objects(text), None)
     if inner and inner[2] == STRINGS:
         text = text[: inner[0]] + ARGUMENTS + text[inner[1] :]
-    else:  # they are in a string
+    else:  # The arguments are JSON inside a string.
         text = re.sub(rf'"\{{.*{_SECOND_VALUE}\W*?\}}"', ARGUMENTS, text, flags=re.DOTALL)
     members = dict(_members(value))
     name_key = next((key for key, each in members.items() if each == TOOL), "")
     arguments_key = next((key for key, each in members.items() if _is_arguments(each)), "")
-    return ArgumentLayout(Envelope(_with_holes(text), name_key, arguments_key, frozenset(members)))
+    envelope = Envelope(_with_placeholders(text), name_key, arguments_key, frozenset(members))
+    return ArgumentLayout(envelope)
 
 
-def _with_holes(text: str) -> str:
+def _with_placeholders(text: str) -> str:
     text = text.replace(TOOL, NAME)
     for atom in reversed(atoms(text)):
         if not is_marker(atom[0]) and re.fullmatch(r"(?:\w*_)?[012]", atom[0]):
-            text = text[: atom.end() - 1] + INDEX + text[atom.end() :]
+            text = text[: atom.end() - 1] + patterns.INDEX + text[atom.end() :]
     return text
 
 
 def _objects(turn: str) -> Iterator[tuple[int, int, Any]]:
-    """The objects around the first key, from the innermost, each with its start and end."""
+    """Yield the start, end and value of each object around the first key, innermost first."""
     start = position = turn.find(_FIRST_KEY)
-    for _ in range(_MOST_BRACES):
+    for _ in range(_MAX_BRACES):
         if (start := turn.rfind("{", 0, max(0, start))) < 0:
             return
         cursor = Cursor(turn[start:], is_closed=True)
-        cursor.record()
+        cursor.start_recording()
         try:
             value = parse_closed(LiteralReader(cursor).value())
         except MismatchError:
             continue
-        if (end := start + len(cursor.recording())) > position:
+        if (end := start + len(cursor.stop_recording())) > position:
             yield start, end, value
 
 
 def _outermost(turn: str) -> tuple[int, int, Any] | None:
-    """The first call's envelope if it has one, or else its arguments, if they are an object."""
+    """Find the first call's envelope, or else its arguments if they are an object."""
     plain = None
     for start, end, value in _objects(turn):
         members = list(_members(value))
@@ -223,31 +216,32 @@ def _learn_pairs(turn: str, mixed_turn: str) -> ArgumentLayout | None:
         return None
     head, before, between, _, rest = found.groups()
     between, rest = between.replace(_FIRST_KEY, KEY), rest.replace(_SECOND_KEY, KEY)
-    after = between[: shared_start(between, rest)[0]]
+    after = between[: patterns.shared_start(between, rest)[0]]
     joint = between.removeprefix(after)
-    cut = shared_end(head, joint)[1]
+    cut = patterns.shared_end(head, joint)[1]
     separator, opening = joint[:cut], joint[cut:]
     if not opening.strip():
         separator, opening = joint, ""
-    string = ValueForm("string", before, after)
-    others = list(_other_forms(mixed_turn, joint))
-    if not any(form.kind == "number" for form in others):
-        others.append(ValueForm("number", before, after))
-    number = next(form for form in others if form.kind == "number")
-    if number.quote and number.after == number.quote:  # its model knows better than to quote it
-        number = ValueForm("number", number.before[:-1], "")
-    usual = {(form.before, form.after) for form in (string, number)}
-    rare = [form for form in others if (form.before, form.after) not in usual]
+    string = ValueStyle("string", before, after)
+    others = list(_other_styles(mixed_turn, joint))
+    if not any(style.json_type == "number" for style in others):
+        others.append(ValueStyle("number", before, after))
+    number = next(style for style in others if style.json_type == "number")
+    if number.quote and number.after == number.quote:
+        # The template quotes numbers, but its model does not.
+        number = ValueStyle("number", number.before[:-1], "")
+    usual = {(style.before, style.after) for style in (string, number)}
+    rare = [style for style in others if (style.before, style.after) not in usual]
     pairs = KeyValuePairs(
         opening + KEY, separator, (string, number, *rare), "&lt;&amp;" in mixed_turn
     )
     return ArgumentLayout(pairs, opening, after)
 
 
-def _other_forms(turn: str, joint: str) -> Iterator[ValueForm]:
+def _other_styles(turn: str, joint: str) -> Iterator[ValueStyle]:
     keys = list(MIXED)
-    for (kind, spelling), key, following in zip(_SPELLINGS, keys, keys[1:], strict=False):
+    for (json_type, regex), key, following in zip(_VALUE_REGEXES, keys, keys[1:], strict=False):
         pair = re.search(f"(?s){key}(.*?){re.escape(joint)}{following}", turn)
-        if pair and (values := list(re.finditer(spelling, pair[1]))):
+        if pair and (values := list(re.finditer(regex, pair[1]))):
             before, after = pair[1][: values[-1].start()], pair[1][values[-1].end() :]
-            yield ValueForm(kind, before, after.replace(key, KEY))
+            yield ValueStyle(json_type, before, after.replace(key, KEY))

@@ -1,9 +1,10 @@
-"""How a model writes its turn, with the formats that rendering cannot show. Every text here is a
-pattern, which may have holes.
+"""Describes how a model writes its reply, and lists the formats that rendering cannot reveal.
 
-reply     = (thinking.opener THOUGHT thinking.closer)? (opener TEXT text_closer | calls)
-calls     = lead arguments tail (next arguments tail)* ending
-arguments = a JSON object | an envelope | pairs
+Every string in a format is a pattern, and so may have placeholders. A reply has this form:
+
+    reply     = (thinking.opener THOUGHT thinking.closer)? (opener TEXT text_closer | calls)
+    calls     = prefix arguments tail (next arguments tail)* ending
+    arguments = a JSON object | an Envelope | KeyValuePairs
 """
 
 import re
@@ -16,7 +17,7 @@ from puna.chat.output.patterns import ARGUMENTS, ID, KEY, NAME
 class ThinkingTags:
     opener: str
     closer: str
-    padding: str = ""  # the space that the model writes before the opener
+    padding: str = ""  # The model writes this whitespace before the opener.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,18 +27,20 @@ class Envelope:
     pattern: str
     name_key: str = "name"
     arguments_key: str = "arguments"
-    keys: frozenset[str] = frozenset()  # all that the template writes
+    keys: frozenset[str] = frozenset()  # These are all the keys that the template writes.
 
 
 @dataclass(frozen=True, slots=True)
-class ValueForm:
-    kind: str  # a JSON Schema type
-    before: str  # from the key to the value
+class ValueStyle:
+    """The text around a value of one JSON type. `before` starts right after the key."""
+
+    json_type: str
+    before: str
     after: str
 
     @property
     def quote(self) -> str:
-        """The character that makes the value a string literal, with escapes, if one does."""
+        """The quotation mark if the value is a string literal with escapes, or else ""."""
         last = self.before[-1:]
         return last if last in ("'", '"') and self.after.startswith(last) else ""
 
@@ -48,26 +51,27 @@ class KeyValuePairs:
 
     key: str
     separator: str
-    forms: tuple[ValueForm, ...]
+    styles: tuple[ValueStyle, ...]
     escapes_html: bool = False
 
-    def form_of(self, kind: str) -> ValueForm:
-        """Kinds that the template writes as it does numbers have no form of their own."""
-        return next(form for each in (kind, "number") for form in self.forms if form.kind == each)
+    def style_of(self, json_type: str) -> ValueStyle:
+        """A type that the template writes like a number has no style of its own."""
+        wanted = (json_type, "number")
+        return next(style for name in wanted for style in self.styles if style.json_type == name)
 
 
 @dataclass(frozen=True, slots=True)
 class CallSyntax:
-    """A lead runs up to a call's arguments, and so has the name, unless an envelope has that."""
+    """A prefix runs up to a call's arguments. It has the tool's name, unless an envelope does."""
 
-    lead: str  # at the start of a reply
-    lead_after_thinking: str
-    lead_after_text: str | None = None  # None if the template writes no text before a call
-    next: str | None = None  # None if it writes only one call
+    prefix: str  # This one is used at the start of a reply.
+    prefix_after_thinking: str
+    prefix_after_text: str | None = None  # It is None if the template writes no text before a call.
+    next: str | None = None  # This is the prefix of later calls, or None if there can be only one.
     tail: str = ""
     ending: str = ""
-    layout: Envelope | KeyValuePairs | None = None  # None for a plain JSON object
-    other_leads: tuple[str, ...] = ()  # that models write, and their template does not
+    layout: Envelope | KeyValuePairs | None = None  # None means a plain JSON object.
+    other_prefixes: tuple[str, ...] = ()  # Models write these, although their template does not.
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,28 +82,28 @@ class ReplyFormat:
     text_opener_after_thinking: str = ""
     text_closer: str = ""
     other_openers: tuple[str, ...] = ()
-    loses_calls: bool = False  # the template leaves earlier calls out of the prompt
+    loses_calls: bool = False  # The template leaves earlier calls out of the prompt.
 
     @property
     def openers(self) -> list[str]:
-        """What may stand before text and is no part of it, longest first."""
+        """The patterns that may precede content without being part of it, longest first."""
         found = {self.text_opener, self.text_opener_after_thinking, *self.other_openers}
         return sorted(filter(str.strip, found), key=len, reverse=True)
 
 
 _ENVELOPE = Envelope(f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}')
-_PYTHON = KeyValuePairs(KEY, ", ", (ValueForm("string", '="', '"'), ValueForm("number", "=", "")))
+_PYTHON = KeyValuePairs(KEY, ", ", (ValueStyle("string", '="', '"'), ValueStyle("number", "=", "")))
 
 
 def _calls(
-    lead: str, following: str, tail: str, ending: str, layout: Envelope | KeyValuePairs
+    prefix: str, following: str, tail: str, ending: str, layout: Envelope | KeyValuePairs
 ) -> CallSyntax:
-    return CallSyntax(lead, lead, lead, following, tail, ending, layout)
+    return CallSyntax(prefix, prefix, prefix, following, tail, ending, layout)
 
 
 BARE_JSON = CallSyntax(ARGUMENTS, ARGUMENTS, None, "\n" + ARGUMENTS, layout=_ENVELOPE)
 
-# For templates that offer tools and do not write calls.
+# If a template offers tools but never writes a call, one of these markers reveals the syntax.
 _CALLS = {
     "<tool_call>": _calls(
         f"<tool_call>\n{ARGUMENTS}", f"\n<tool_call>\n{ARGUMENTS}", "\n</tool_call>", "", _ENVELOPE
@@ -113,16 +117,16 @@ _CALLS = {
 }
 _CALLS |= dict.fromkeys(("<|tool_list_start|>", "List of tools: ["), _CALLS["<|tool_call_start|>"])
 
-# For templates that leave thinking out of earlier turns.
+# If a template leaves thinking out of earlier turns, its source is searched for these tags.
 _THINKING_TAG = re.compile(r"(?i)([<\[]\|?)/?([\w:]*(?:think|thought|reasoning)[\w:]*)(\|?[>\]])")
 _THINKING = (
     ThinkingTags("<think>", "</think>"),
     ThinkingTags("<|inner_prefix|>", "<|inner_suffix|>"),
 )
-# For templates that ask for an answer in tags, and do not put earlier ones in them.
+# Some templates ask for the answer in these tags, but do not wrap earlier answers in them.
 _ANSWER_TAGS = (("<response>", "</response>"), ("<answer>", "</answer>"))
 
-# Harmony's models put the recipient on either side of the channel, and its templates on one.
+# Harmony's models put the recipient on either side of the channel, but its templates show only one.
 _START = "<|start|>assistant"
 _HEADERS = tuple(
     f"{address}{constraint}{ID}<|message|>{ARGUMENTS}"
@@ -133,7 +137,7 @@ _HEADERS = tuple(
 _HARMONY_CALL = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}"
 _HARMONY = ReplyFormat(
     ThinkingTags("<|channel|>analysis<|message|>", "<|end|>"),
-    CallSyntax(_HARMONY_CALL, _START + _HARMONY_CALL, other_leads=_HEADERS),
+    CallSyntax(_HARMONY_CALL, _START + _HARMONY_CALL, other_prefixes=_HEADERS),
     text_opener="<|channel|>final<|message|>",
     text_opener_after_thinking=f"{_START}<|channel|>final<|message|>",
     text_closer="<|end|>",
@@ -163,10 +167,10 @@ def known_thinking(source: str) -> ThinkingTags | None:
     return next((tags for tags in _THINKING if tags.opener in source), None)
 
 
-def with_known_framing(form: ReplyFormat, source: str, results: str) -> ReplyFormat:
-    """`results` is how the template writes those of tools, for which some have the same tags."""
+def with_answer_tags(form: ReplyFormat, source: str, tool_result: str) -> ReplyFormat:
+    """Add the tags that the template asks for, unless they are those around its `tool_result`."""
     for opener, closer in _ANSWER_TAGS:
-        is_asked_for = opener in source and closer in source and opener not in results
+        is_asked_for = opener in source and closer in source and opener not in tool_result
         if form.thinking and not form.openers and is_asked_for:
             return replace(form, other_openers=(opener,), text_closer=closer)
     return form

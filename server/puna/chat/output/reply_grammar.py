@@ -1,27 +1,27 @@
-"""One grammar for a whole reply: free thinking, and then calls or an answer in a given form."""
+"""Builds one grammar for a whole reply: free thinking, and then calls or a constrained answer."""
 
 import json
 import re
 from typing import Any
 
 from puna.chat.output.output_parser import ExpectedOutput
-from puna.chat.output.patterns import ARGUMENTS, HOLE, ID, INDEX, KEY, NAME, padding
-from puna.chat.output.reply_format import CallSyntax, Envelope, KeyValuePairs, ValueForm
+from puna.chat.output.patterns import ARGUMENTS, ID, INDEX, KEY, NAME, PLACEHOLDER, padding
+from puna.chat.output.reply_format import CallSyntax, Envelope, KeyValuePairs, ValueStyle
 from puna.chat.output.tool_schemas import ANNOTATIONS, Schema, ToolSchema
 from puna.errors import BadRequestError
 from puna.messages.generate import Grammar
 
 _SPACE = r"/[ \n]{1,4}/?"
-_FILLINGS = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
+_PLACEHOLDER_REGEXES = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
 _POINTER = re.compile(r'"\$ref": "#(?=[/"])')
-_UNBOUND_KEYWORDS = (
+_UNENFORCEABLE_KEYWORDS = (
     "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties",
     "dependentRequired", "dependentSchemas", "dependencies", "propertyNames", "patternProperties",
 )  # fmt: skip
 
 
 def reply_grammar(expected: ExpectedOutput, answer: Grammar | None) -> Grammar:
-    """Allows `answer` if there is one, and calls to the expected tools if there are any."""
+    """Allow `answer` if there is one, and calls to the expected tools if there are any."""
     form = expected.format
     thinking = form.thinking if expected.may_think or expected.is_thinking else None
     calls = form.calls if expected.tools else None
@@ -30,6 +30,7 @@ def reply_grammar(expected: ExpectedOutput, answer: Grammar | None) -> Grammar:
     if answer and not (calls or thinking or form.openers):
         return answer
     writer = _Writer(expected)
+    # `fresh` has the ways to start a reply, and `later` the ways to go on after thinking.
     fresh, later = [], []
     if answer:
         # The closer is optional, since models end their turn without it as well.
@@ -39,29 +40,28 @@ def reply_grammar(expected: ExpectedOutput, answer: Grammar | None) -> Grammar:
         fresh.append(f"{_padded(opener)} {body}")
         later.append(f"{_text(form.text_opener_after_thinking.lstrip())} {body}")
     if calls:
-        space = padding(calls.lead)
-        fresh.append(f"{_text(space) + '?' if space else ''} {writer.calls(calls, calls.lead)}")
-        later.append(writer.calls(calls, calls.lead_after_thinking))
+        space = padding(calls.prefix)
+        fresh.append(f"{_text(space) + '?' if space else ''} {writer.calls(calls, calls.prefix)}")
+        later.append(writer.calls(calls, calls.prefix_after_thinking))
     starts = [] if expected.is_thinking else fresh
     if thinking:
         opener = "" if expected.is_thinking else _padded(thinking.padding + thinking.opener)
         thought = writer.text_through(thinking.closer.strip())
         starts = [*starts, f"{opener} {thought} {_SPACE} {writer.rule(*later)}"]
     source = "\n".join([f"start: {' | '.join(starts)}", *writer.rules.values()])
-    field = (
-        answer.field if answer and not calls else f"{answer.field} or tools" if answer else "tools"
-    )
-    return Grammar(
-        "lark", source, field, tuple((name, part) for part, name in writer.parts.items())
-    )
+    field = "tools"
+    if answer:
+        field = f"{answer.field} or tools" if calls else answer.field
+    parts = tuple((name, part) for part, name in writer.parts.items())
+    return Grammar("lark", source, field, parts)
 
 
 def _answer_or_bare_call(
     answer: Grammar, calls: CallSyntax, tools: dict[str, ToolSchema]
 ) -> Grammar | None:
-    """One schema for both, as llguidance's lexer cannot follow two that start with a brace."""
+    """Merge both into one schema, as llguidance cannot lex two that start with a brace."""
     envelope = calls.layout
-    is_bare = calls.lead.strip() == ARGUMENTS and answer.syntax == "json"
+    is_bare = calls.prefix.strip() == ARGUMENTS and answer.syntax == "json"
     if not (is_bare and isinstance(envelope, Envelope)):
         return None
     own = {"answer": json.loads(answer.source)}
@@ -77,7 +77,7 @@ def _answer_or_bare_call(
 
 
 class _Writer:
-    """Collects rules in llguidance's Lark. Each method gives an expression that uses them."""
+    """Collects rules in llguidance's Lark. Each method returns an expression that uses them."""
 
     def __init__(self, expected: ExpectedOutput) -> None:
         self.rules: dict[str, str] = {}
@@ -97,17 +97,17 @@ class _Writer:
     def text_through(self, closer: str) -> str:
         return self.rule(f"/(?s:.*)/ {_text(closer)}", attribute="[lazy]")
 
-    def calls(self, syntax: CallSyntax, lead: str) -> str:
+    def calls(self, syntax: CallSyntax, prefix: str) -> str:
         more = ""
         if syntax.next is not None and self._expected.is_parallel:
             more = self._call(syntax, syntax.next) + "*"
-        return f"{self._call(syntax, lead.lstrip())} {more} {self._filled(syntax.ending)}"
+        return f"{self._call(syntax, prefix.lstrip())} {more} {self._filled(syntax.ending)}"
 
-    def _call(self, syntax: CallSyntax, lead: str) -> str:
+    def _call(self, syntax: CallSyntax, prefix: str) -> str:
         layout = syntax.layout
         if isinstance(layout, Envelope):
-            lead = lead.replace(ARGUMENTS, layout.pattern)
-        pattern = lead + (ARGUMENTS if isinstance(layout, KeyValuePairs) else "") + syntax.tail
+            prefix = prefix.replace(ARGUMENTS, layout.pattern)
+        pattern = prefix + (ARGUMENTS if isinstance(layout, KeyValuePairs) else "") + syntax.tail
         choices = []
         for tool in self._expected.tools.values():
             if isinstance(layout, KeyValuePairs):
@@ -120,18 +120,18 @@ class _Writer:
         return self.rule(*choices)
 
     def _filled(self, pattern: str, name: str = "", arguments: str = "") -> str:
-        fillings = _FILLINGS | {ARGUMENTS: arguments}
-        pieces = HOLE.split(pattern.replace(NAME, HOLE.sub("", name)))
-        return " ".join(fillings.get(piece) or _text(piece) for piece in pieces)
+        expressions = _PLACEHOLDER_REGEXES | {ARGUMENTS: arguments}
+        pieces = PLACEHOLDER.split(pattern.replace(NAME, PLACEHOLDER.sub("", name)))
+        return " ".join(expressions.get(piece) or _text(piece) for piece in pieces)
 
     def _json(self, schema: object) -> str:
         return self.part(Grammar("json", json.dumps(schema), "tools"))
 
     def _pairs(self, pairs: KeyValuePairs, tool: ToolSchema) -> str:
-        """Properties in the schema's order, the required ones first, or sorted, as models like."""
+        """Allow the orders that models use: the schema's, required keys first, or sorted."""
         required: list[Any] = []
-        for part in tool.parts(tool.parameters):
-            if keyword := next((each for each in _UNBOUND_KEYWORDS if each in part), None):
+        for part in tool.subschemas(tool.parameters):
+            if keyword := next((each for each in _UNENFORCEABLE_KEYWORDS if each in part), None):
                 raise BadRequestError(
                     f"tools: {keyword} at the top of the parameters of {tool.name} "
                     "cannot be enforced, as this model writes its arguments one by one"
@@ -140,13 +140,14 @@ class _Writer:
         schemas = tool.properties
         schemas |= {key: {} for key in required if isinstance(key, str) and key not in schemas}
         written = {
-            key: self.rule(*self._values(pairs, tool, key, schema))
+            key: self.rule(*self._pair(pairs, tool, key, schema))
             for key, schema in schemas.items()
             if schema is not False
         }
 
         def in_order(keys: list[str]) -> str:
-            from_start = from_pair = self.rule("")  # the rest, before any pair and after one
+            # These rules match the remaining keys, when no pair or some pair has been written.
+            from_start = from_pair = self.rule("")
             for key in reversed(keys):
                 present = f"{written[key]} {from_pair}"
                 first, later = [present], [f"{_text(pairs.separator)} {present}"]
@@ -155,36 +156,31 @@ class _Writer:
                 from_start, from_pair = self.rule(*first), self.rule(*later)
             return from_start
 
-        orders = (
-            list(written),
-            sorted(written, key=lambda key: key not in required),
-            sorted(written),
-        )
+        required_first = sorted(written, key=lambda key: key not in required)
+        orders = (list(written), required_first, sorted(written))
         return self.rule(*dict.fromkeys(map(in_order, orders)))
 
-    def _values(
-        self, pairs: KeyValuePairs, tool: ToolSchema, key: str, schema: object
-    ) -> list[str]:
-        """The ways to write one property."""
+    def _pair(self, pairs: KeyValuePairs, tool: ToolSchema, key: str, schema: object) -> list[str]:
+        """Return the expressions for all the ways to write one property."""
 
-        def around(form: ValueForm) -> tuple[str, str]:
-            return (pairs.key + form.before).replace(KEY, key), form.after.replace(KEY, key)
+        def around(style: ValueStyle) -> tuple[str, str]:
+            return (pairs.key + style.before).replace(KEY, key), style.after.replace(KEY, key)
 
-        string, number = pairs.form_of("string"), pairs.form_of("number")
-        kinds, listed = tool.kinds(schema), tool.bare_strings(schema)
+        string, number = pairs.style_of("string"), pairs.style_of("number")
+        types, listed = tool.types(schema), tool.bare_strings(schema)
         if listed is None or string.quote or not string.after.strip():
-            kind = min(kinds - {"null"}, default="object")
+            json_type = min(types - {"null"}, default="object")
             is_literal = string.quote or not number.after.strip()
-            before, after = around(number if is_literal else pairs.form_of(kind))
+            before, after = around(number if is_literal else pairs.style_of(json_type))
             values = [self._json(_property_schema(tool, schema))]
-            if kinds == {"boolean"} and tool.has_only(schema, "type"):  # as many templates print it
-                values += [_text("True"), _text("False")]
+            if types == {"boolean"} and tool.has_only(schema, "type"):
+                values += [_text("True"), _text("False")]  # Many templates print Python's spelling.
             return [f"{_text(before)} {value} {_text(after)}" for value in values]
         before, after = around(string)
         choices = [_text(before + value + after) for value in listed]
         if not listed:
             choices = [f"{_text(before)} {self.text_through(after.strip())}"]
-        if "null" in kinds and not any("enum" in each for each in tool.parts(schema)):
+        if "null" in types and not any("enum" in each for each in tool.subschemas(schema)):
             choices.append(_text("null".join(around(number))))
         return choices
 
@@ -196,7 +192,7 @@ def _object_schema(parameters: Schema) -> Schema:
 
 
 def _in_either_order(schema: Schema) -> Schema:
-    """Keys are held to their order, and a model that skipped an optional one could not go back."""
+    """Also allow the required keys first, since a grammar cannot go back to a skipped key."""
     properties, required = schema.get("properties"), schema.get("required")
     if not (isinstance(properties, dict) and isinstance(required, list)):
         return schema
@@ -208,9 +204,12 @@ def _in_either_order(schema: Schema) -> Schema:
 
 
 def _any_of(named: dict[str, Schema], choices: list[Schema | str]) -> Schema:
-    """A choice may be, or refer to, one of the named schemas."""
+    """Build a union. A choice is a key of `named`, or a schema that may refer to one."""
     branches = [_reference(each) if isinstance(each, str) else each for each in choices]
-    return {"anyOf": branches, "$defs": {name: _moved(each, name) for name, each in named.items()}}
+    return {
+        "anyOf": branches,
+        "$defs": {name: _rebased(each, name) for name, each in named.items()},
+    }
 
 
 def _reference(name: str) -> Schema:
@@ -218,20 +217,20 @@ def _reference(name: str) -> Schema:
 
 
 def _property_schema(tool: ToolSchema, schema: object) -> object:
-    """A property's schema on its own. If it has references, the whole goes with it."""
+    """Make a property's schema stand alone, with the tool's whole schema if it has references."""
     if not isinstance(schema, dict):
         return {}
     if '"$ref"' not in json.dumps(schema):
         return schema
-    whole = _moved(tool.parameters, "parameters")
-    return _moved(schema, "parameters") | {"$defs": {"parameters": whole}}
+    whole = _rebased(tool.parameters, "parameters")
+    return _rebased(schema, "parameters") | {"$defs": {"parameters": whole}}
 
 
-def _moved(schema: Schema, name: str) -> Schema:
-    """The schema with its references changed for a root that is now under `$defs`."""
+def _rebased(schema: Schema, name: str) -> Schema:
+    """Rewrite a schema's references for a root that has moved to `$defs/<name>`."""
     inner = {key: value for key, value in schema.items() if key not in ("$id", "$schema")}
-    moved: Schema = json.loads(_POINTER.sub(rf"\g<0>/$defs/{name}", json.dumps(inner)))
-    return moved
+    rebased: Schema = json.loads(_POINTER.sub(rf"\g<0>/$defs/{name}", json.dumps(inner)))
+    return rebased
 
 
 def _padded(pattern: str) -> str:

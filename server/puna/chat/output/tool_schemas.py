@@ -1,5 +1,6 @@
-"""Gives the arguments that a model wrote as text or as XML the types of its tool's JSON Schema,
-which may have any shape.
+"""Converts arguments that a model wrote as text or XML to the types in its tool's JSON Schema.
+
+The schema comes from a client unchecked, so any part of it may have any shape.
 """
 
 import json
@@ -17,7 +18,7 @@ ANNOTATIONS = frozenset({
     "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly",
     "$comment", "$schema", "$id", "$defs", "definitions",
 })  # fmt: skip
-_KINDS = {
+_JSON_TYPES = {
     bool: "boolean",
     int: "integer",
     float: "number",
@@ -27,9 +28,8 @@ _KINDS = {
     type(None): "null",
 }
 _COMBINERS = ("anyOf", "oneOf", "allOf")
-
 _TAG = re.compile(r"<(/?)([\w.:$@-]{1,128})>")
-_DEEPEST = 64
+_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,73 +42,74 @@ class ToolSchema:
         return self.properties_of(self.parameters)
 
     def properties_of(self, schema: object) -> dict[str, Any]:
-        parts = self.parts(schema)
-        return {k: v for part in parts for k, v in _mapping(part.get("properties")).items()}
+        members = (_mapping(part.get("properties")) for part in self.subschemas(schema))
+        return {key: value for properties in members for key, value in properties.items()}
 
-    def parts(self, schema: object) -> Iterator[Schema]:
-        """A schema, and each one that it refers to or combines, once."""
+    def subschemas(self, schema: object) -> Iterator[Schema]:
+        """Yield a schema and every schema that it refers to or combines, once each."""
         waiting, seen = [schema], set()
         while waiting:
             part = waiting.pop()
             if isinstance(part, dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
-                waiting.append(self._target(part.get("$ref")))
+                waiting.append(self._resolve(part.get("$ref")))
                 waiting += [each for key in _COMBINERS for each in _items(part.get(key))]
 
-    def kinds(self, schema: object) -> set[str]:
-        """The types that a schema names. None means that it does not say."""
-        kinds: set[str] = set()
-        for part in self.parts(schema):
+    def types(self, schema: object) -> set[str]:
+        """Return the JSON types that a schema names. The set is empty if it names none."""
+        types: set[str] = set()
+        for part in self.subschemas(schema):
             named = part.get("type")
-            kinds.update(each for each in _items(named) or [named] if isinstance(each, str))
-            kinds.update(_KINDS[type(value)] for value in _listed_values(part))
-        return kinds | {"integer"} if "number" in kinds else kinds
+            types.update(each for each in _items(named) or [named] if isinstance(each, str))
+            types.update(_JSON_TYPES[type(value)] for value in _listed_values(part))
+        return types | {"integer"} if "number" in types else types
 
     def bare_strings(self, schema: object) -> list[str] | None:
-        """For a string, or null, that a grammar can bind without quotes: its values, if listed.
+        """Return the listed values of a string that a grammar can constrain without quotes.
 
-        None for any other schema, whose values are then written as JSON.
+        The list is empty if any string will do. For other schemas the result is None, and values
+        are written as JSON. The string may be nullable.
         """
         is_simple = self.has_only(schema, "type", "enum", "const", "$ref", "anyOf")
-        if self.kinds(schema) - {"null"} != {"string"} or not is_simple:
+        if self.types(schema) - {"null"} != {"string"} or not is_simple:
             return None
-        listed = (each for part in self.parts(schema) for each in _listed_values(part))
+        listed = (each for part in self.subschemas(schema) for each in _listed_values(part))
         return [each for each in listed if isinstance(each, str)]
 
     def has_only(self, schema: object, *keywords: str) -> bool:
-        return all(part.keys() <= ANNOTATIONS | {*keywords} for part in self.parts(schema))
+        return all(part.keys() <= ANNOTATIONS | {*keywords} for part in self.subschemas(schema))
 
     def from_text(self, schema: object, text: str) -> Any:
-        """A value that was written with no sign of its type."""
-        kinds = self.kinds(schema)
-        if kinds == {"string"}:
+        """Convert a value that was written with no sign of its type."""
+        types = self.types(schema)
+        if types == {"string"}:
             return text
         try:
             value = read_literal(text)
         except MismatchError:
             return text
-        if "string" in kinds or not kinds:
-            is_meant = not isinstance(value, str) and (not kinds or _KINDS[type(value)] in kinds)
-            return value if is_meant else text
-        return self.typed(schema, value)
+        if "string" in types or not types:
+            is_allowed = not types or _JSON_TYPES[type(value)] in types
+            return value if is_allowed and not isinstance(value, str) else text
+        return self.coerce(schema, value)
 
-    def typed(self, schema: object, value: Any) -> Any:
-        """The value in a type that the schema allows, if it only differs in how it was written."""
-        kinds = self.kinds(schema)
-        if not kinds or value is None or _KINDS[type(value)] in kinds:
+    def coerce(self, schema: object, value: Any) -> Any:
+        """Convert a value to a type that the schema allows, if only its spelling differs."""
+        types = self.types(schema)
+        if not types or value is None or _JSON_TYPES[type(value)] in types:
             return value
-        if isinstance(value, float) and value.is_integer() and "integer" in kinds:
+        if isinstance(value, float) and value.is_integer() and "integer" in types:
             return int(value)
         if not isinstance(value, str):
-            return json.dumps(value, ensure_ascii=False) if "string" in kinds else value
+            return json.dumps(value, ensure_ascii=False) if "string" in types else value
         try:
             inner = read_literal(value)
         except MismatchError:
             return value
-        return inner if _KINDS[type(inner)] in kinds else value
+        return inner if _JSON_TYPES[type(inner)] in types else value
 
-    def _target(self, reference: object) -> object:
+    def _resolve(self, reference: object) -> object:
         if not isinstance(reference, str) or not reference.startswith("#"):
             return None
         target: object = self.parameters
@@ -147,7 +148,7 @@ class _Element:
 
 
 def read_elements(text: str, tool: ToolSchema, schema: object) -> Any:
-    """Raises MismatchError unless `text` is a row of elements, which may be empty."""
+    """Parse zero or more XML elements as a list or an object, or raise MismatchError."""
     first = _TAG.search(text)
     # Some templates put a prefix before every tag.
     prefix = text[: first.start()].strip() if first else text.strip()
@@ -156,7 +157,7 @@ def read_elements(text: str, tool: ToolSchema, schema: object) -> Any:
     text = text.replace(prefix + "<", "<")
     path = [_Element("", 0)]
     for tag in _TAG.finditer(text):
-        if not tag[1] and len(path) < _DEEPEST:
+        if not tag[1] and len(path) < _MAX_DEPTH:
             path.append(_Element(tag[2], tag.end()))
         elif tag[1] and tag[2] == path[-1].name:
             closed = path.pop()
@@ -166,15 +167,17 @@ def read_elements(text: str, tool: ToolSchema, schema: object) -> Any:
             raise MismatchError
     if len(path) > 1:
         raise MismatchError
-    return _value(path[0], tool, schema)
+    return _element_value(path[0], tool, schema)
 
 
-def _value(element: _Element, tool: ToolSchema, schema: object) -> Any:
-    kinds, children = tool.kinds(schema), element.children
-    if not children and (element.text.strip() or not kinds & {"array", "object"}):
+def _element_value(element: _Element, tool: ToolSchema, schema: object) -> Any:
+    types, children = tool.types(schema), element.children
+    if not children and (element.text.strip() or not types & {"array", "object"}):
         return tool.from_text(schema, element.text)
-    if "array" in kinds or (not kinds and all(child.name == "item" for child in children)):
-        items = next((part["items"] for part in tool.parts(schema) if "items" in part), None)
-        return [_value(child, tool, items) for child in children]
+    if "array" in types or (not types and all(child.name == "item" for child in children)):
+        items = next((part["items"] for part in tool.subschemas(schema) if "items" in part), None)
+        return [_element_value(child, tool, items) for child in children]
     properties = tool.properties_of(schema)
-    return {child.name: _value(child, tool, properties.get(child.name)) for child in children}
+    return {
+        child.name: _element_value(child, tool, properties.get(child.name)) for child in children
+    }
