@@ -29,6 +29,144 @@ _THINKING_KEYS = ("reasoning_content", "thinking")
 _PROBED_KEYS = (*_THINKING_KEYS, "reasoning", "thought", "tool_plan")
 
 
+class JinjaTemplate:
+    """Raises TemplateError if `source` is not a valid template."""
+
+    def __init__(self, source: str) -> None:
+        self._mentions_parts = "image" in source
+        try:
+            self._template = _ENVIRONMENT.from_string(_rewrite_loops(_ENVIRONMENT.parse(source)))
+        except jinja2.TemplateSyntaxError as error:
+            message = f"invalid template at line {error.lineno}: {error.message}"
+            raise TemplateError(message) from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # It hit one of Python's limits.
+            raise TemplateError(f"invalid template: {error}") from None
+
+    def render(
+        self, conversation: Conversation, *, bos: str, eos: str, open_reply: bool, is_probe: bool
+    ) -> str:
+        variables = {
+            "documents": None,
+            "add_generation_prompt": open_reply,
+            "bos_token": bos,
+            "eos_token": eos,
+        }
+        if conversation.think is not None:
+            variables["enable_thinking"] = bool(conversation.think)
+        if isinstance(conversation.think, str):
+            variables["reasoning_effort"] = conversation.think
+        errors, steps = [], RenderLimits.of(conversation).steps
+        for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
+            try:
+                data = _in_parts(shape) if self._wants_parts else shape
+                return self._render(variables | data, steps)
+            except RunawayError:
+                raise
+            except TemplateError as error:
+                errors.append(str(error))
+        raise TemplateError(errors[0])
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision models' templates show a message only if its content is a list of parts."""
+
+        def shows(shape: dict[str, Any]) -> bool:
+            try:
+                return _PROBE in self._render({"bos_token": "", "eos_token": ""} | shape)
+            except TemplateError:
+                return False
+
+        plain = {"messages": [{"role": "user", "content": _PROBE}]}
+        return self._mentions_parts and not shows(plain) and shows(_in_parts(plain))
+
+    def _render(self, variables: dict[str, Any], steps: int = MIN_STEPS) -> str:
+        parts, length = [], 0
+        try:
+            for part in self._template.generate(variables | {_STEPS: _steps_left(steps)}):
+                parts.append(part)
+                length += len(part)
+                if length > _MAX_PROMPT_LENGTH:
+                    raise RunawayError("the template was cut off, as its output has no end")
+        except (TemplateError, MemoryError):
+            raise
+        except Exception as error:  # A template can raise any exception that Python has.
+            reason = f"{type(error).__name__}: {str(error)[:1000]}"
+            raise TemplateError(f"the template failed: {reason}") from None
+        # A template can spell half a surrogate pair, which no tokenizer takes.
+        return "".join(parts).encode(errors="replace").decode()
+
+
+def _in_parts(shape: dict[str, Any]) -> dict[str, Any]:
+    messages = [
+        entry | {"content": [{"type": "text", "text": entry["content"]}]}
+        for entry in shape["messages"]
+    ]
+    return shape | {"messages": messages}
+
+
+def _copy(value: object) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def _shapes(conversation: Conversation, thinking_keys: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Yield messages and tools in the usual shape, and then in those that some templates need."""
+
+    def usual() -> dict[str, Any]:
+        messages = _messages(conversation.messages, thinking_keys)
+        return {"messages": messages, "tools": _copy(conversation.tools) or None}
+
+    yield usual()
+    if not conversation.tools:  # Some templates loop over the tools without a check for None.
+        yield usual() | {"tools": []}
+    if any(each.role == "assistant" and not each.thinking for each in conversation.messages):
+        shape = usual()
+        for entry in shape["messages"]:
+            if entry["role"] == "assistant":
+                # Some templates fail unless every reply has this key.
+                entry.setdefault("reasoning_content", "")
+        yield shape
+    if any(each.tool_calls for each in conversation.messages):
+        shape = usual()
+        for entry in shape["messages"]:
+            for call in entry.get("tool_calls", ()):  # Some want OpenAI's form, a JSON string.
+                call["function"]["arguments"] = _to_json(call["function"]["arguments"])
+        yield shape
+    if any(each.tool_calls and not each.content for each in conversation.messages):
+        shape = usual()
+        for entry in shape["messages"]:
+            if "tool_calls" in entry:  # Some templates index into even an empty content.
+                entry["content"] = entry["content"] or " "
+        yield shape
+
+
+def _messages(messages: Iterable[Message], thinking_keys: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Convert to transformers' shape. Results are matched to calls by id, or else in order."""
+    entries = []
+    # This maps a call's id in the request to the id that the template sees, and the tool's name.
+    unanswered: dict[str, tuple[str, str]] = {}
+    call_count = 0
+    for message in messages:
+        entry: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.thinking:
+            entry |= dict.fromkeys(thinking_keys, message.thinking)
+        if message.tool_calls:
+            entry["tool_calls"], unanswered = [], {}
+        for call in message.tool_calls:
+            call_count += 1
+            is_usable = len(call.id) == CALL_ID_LENGTH and call.id.isalnum()
+            call_id = call.id if is_usable else f"call{call_count:05d}"
+            unanswered[call.id or call_id] = (call_id, call.name)
+            function = {"name": call.name, "arguments": _copy(call.arguments)}
+            entry["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+        if message.role == "tool":
+            key = message.tool_call_id
+            key = key if key in unanswered else next(iter(unanswered), key)
+            call_id, name = unanswered.pop(key, (key, ""))
+            entry |= {"name": message.tool_name or name, "tool_call_id": call_id}
+        entries.append(entry)
+    return entries
+
+
 def _steps_left(count: int) -> Iterator[None]:
     """Yield `count` steps and then raise. It is built from itertools, so a step runs no Python."""
 
@@ -124,139 +262,3 @@ _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.filters[_STEPS] = _counted
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-
-
-class JinjaTemplate:
-    def __init__(self, source: str) -> None:
-        self._mentions_parts = "image" in source
-        try:
-            self._template = _ENVIRONMENT.from_string(_rewrite_loops(_ENVIRONMENT.parse(source)))
-        except jinja2.TemplateSyntaxError as error:
-            raise TemplateError(
-                f"invalid template at line {error.lineno}: {error.message}"
-            ) from None
-        except (RecursionError, SyntaxError, ValueError) as error:  # It hit one of Python's limits.
-            raise TemplateError(f"invalid template: {error}") from None
-
-    def render(
-        self, conversation: Conversation, *, bos: str, eos: str, open_reply: bool, is_probe: bool
-    ) -> str:
-        variables = {
-            "documents": None,
-            "add_generation_prompt": open_reply,
-            "bos_token": bos,
-            "eos_token": eos,
-        }
-        if conversation.think is not None:
-            variables["enable_thinking"] = bool(conversation.think)
-        if isinstance(conversation.think, str):
-            variables["reasoning_effort"] = conversation.think
-        errors, steps = [], RenderLimits.of(conversation).steps
-        for shape in _shapes(conversation, _PROBED_KEYS if is_probe else _THINKING_KEYS):
-            try:
-                data = _in_parts(shape) if self._wants_parts else shape
-                return self._render(variables | data, steps)
-            except RunawayError:
-                raise
-            except TemplateError as error:
-                errors.append(str(error))
-        raise TemplateError(errors[0])
-
-    @cached_property
-    def _wants_parts(self) -> bool:
-        """Some vision models' templates show a message only if its content is a list of parts."""
-
-        def shows(shape: dict[str, Any]) -> bool:
-            try:
-                return _PROBE in self._render({"bos_token": "", "eos_token": ""} | shape)
-            except TemplateError:
-                return False
-
-        plain = {"messages": [{"role": "user", "content": _PROBE}]}
-        return self._mentions_parts and not shows(plain) and shows(_in_parts(plain))
-
-    def _render(self, variables: dict[str, Any], steps: int = MIN_STEPS) -> str:
-        parts, length = [], 0
-        try:
-            for part in self._template.generate(variables | {_STEPS: _steps_left(steps)}):
-                parts.append(part)
-                length += len(part)
-                if length > _MAX_PROMPT_LENGTH:
-                    raise RunawayError("the template was cut off, as its output has no end")
-        except (TemplateError, MemoryError):
-            raise
-        except Exception as error:  # A template can raise any exception that Python has.
-            reason = f"{type(error).__name__}: {str(error)[:1000]}"
-            raise TemplateError(f"the template failed: {reason}") from None
-        # A template can spell half a surrogate pair, which no tokenizer takes.
-        return "".join(parts).encode(errors="replace").decode()
-
-
-def _in_parts(shape: dict[str, Any]) -> dict[str, Any]:
-    messages = [
-        entry | {"content": [{"type": "text", "text": entry["content"]}]}
-        for entry in shape["messages"]
-    ]
-    return shape | {"messages": messages}
-
-
-def _copy(value: object) -> Any:
-    return json.loads(json.dumps(value))
-
-
-def _shapes(conversation: Conversation, thinking_keys: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    """Yield messages and tools in the usual shape, and then in those that some templates need."""
-
-    def usual() -> dict[str, Any]:
-        messages = _messages(conversation.messages, thinking_keys)
-        return {"messages": messages, "tools": _copy(conversation.tools) or None}
-
-    yield usual()
-    if not conversation.tools:  # Some templates loop over the tools without a check for None.
-        yield usual() | {"tools": []}
-    if any(each.role == "assistant" and not each.thinking for each in conversation.messages):
-        shape = usual()
-        for entry in shape["messages"]:
-            if entry["role"] == "assistant":
-                entry.setdefault("reasoning_content", "")
-        yield shape
-    if any(each.tool_calls for each in conversation.messages):
-        shape = usual()
-        for entry in shape["messages"]:
-            for call in entry.get("tool_calls", ()):  # Some want OpenAI's form, a JSON string.
-                call["function"]["arguments"] = _to_json(call["function"]["arguments"])
-        yield shape
-    if any(each.tool_calls and not each.content for each in conversation.messages):
-        shape = usual()
-        for entry in shape["messages"]:
-            if "tool_calls" in entry:  # Some templates index into even an empty content.
-                entry["content"] = entry["content"] or " "
-        yield shape
-
-
-def _messages(messages: Iterable[Message], thinking_keys: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Convert to transformers' shape. Results are matched to calls by id, or else in order."""
-    entries = []
-    # This maps a call's id in the request to the id that the template sees, and the tool's name.
-    unanswered: dict[str, tuple[str, str]] = {}
-    call_count = 0
-    for message in messages:
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
-        if message.thinking:
-            entry |= dict.fromkeys(thinking_keys, message.thinking)
-        if message.tool_calls:
-            entry["tool_calls"], unanswered = [], {}
-        for call in message.tool_calls:
-            call_count += 1
-            is_usable = len(call.id) == CALL_ID_LENGTH and call.id.isalnum()
-            call_id = call.id if is_usable else f"call{call_count:05d}"
-            unanswered[call.id or call_id] = (call_id, call.name)
-            function = {"name": call.name, "arguments": _copy(call.arguments)}
-            entry["tool_calls"].append({"id": call_id, "type": "function", "function": function})
-        if message.role == "tool":
-            key = message.tool_call_id
-            key = key if key in unanswered else next(iter(unanswered), key)
-            call_id, name = unanswered.pop(key, (key, ""))
-            entry |= {"name": message.tool_name or name, "tool_call_id": call_id}
-        entries.append(entry)
-    return entries

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import Self
 
 from puna.chat.templates import Template, TemplateTraits
 from puna.messages.conversation import Conversation, Message
@@ -32,7 +33,7 @@ class MessageRewrite:
         template: Template,
         traits: TemplateTraits,
         describes_tools: bool,
-    ) -> "MessageRewrite":
+    ) -> Self:
         messages = conversation.messages
         at_risk = messages if traits.drops_system else messages[1:]
         # What a Go template itself leaves out stays out, so that its prompt is Ollama's.

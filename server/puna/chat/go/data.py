@@ -131,10 +131,10 @@ def _properties(go_type: GoType, given: Any) -> Map:
 
 def _property(given: Any) -> Struct:
     schema = _mapping(given)
-    names, choices, enum = schema.get("type"), schema.get("anyOf"), schema.get("enum")
-    nested = schema.get("properties")
+    names, any_of, enum, nested = map(schema.get, ("type", "anyOf", "enum", "properties"))
+    choices = [_property(choice) for choice in any_of] if isinstance(any_of, list) else None
     fields = {
-        "AnyOf": Slice.of(_CHOICES, [_property(choice) for choice in _list(choices)] or None),
+        "AnyOf": Slice.of(_CHOICES, choices or None),
         "Type": Slice.of(_TYPE_NAMES, _strings([names] if isinstance(names, str) else names)),
         "Items": _from_json(schema.get("items")),
         "Description": _string(schema.get("description")),
@@ -193,10 +193,6 @@ def _strings(value: Any) -> list[str] | None:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return [without_surrogates(item) for item in value]
     return None
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:

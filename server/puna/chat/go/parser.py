@@ -236,8 +236,12 @@ class _Parser:
                 return ast.Constant(lexer.character_value(token))
             case "number":
                 return ast.Constant(lexer.number_value(token))
+            case "word" if token.text in _NAMED_CONSTANTS:
+                return ast.Constant(_NAMED_CONSTANTS[token.text])
+            case "word" if token.text in FUNCTION_NAMES:
+                return ast.Function(token.text, token.offset)
             case "word" if token.text not in _KEYWORDS:
-                return _named(token)
+                raise GoError(f"function {excerpt(token.text)} is not defined", token.offset)
             case "(":
                 with self._nested(token):
                     return self._pipeline(")")
@@ -271,14 +275,6 @@ class _Parser:
             wanted = kind if kind == "}}" else f"a {kind}"
             raise GoError(f"expected {wanted}, not {excerpt(token.text)}", token.offset)
         return token
-
-
-def _named(token: Lexeme) -> ast.Operand:
-    if token.text in _NAMED_CONSTANTS:
-        return ast.Constant(_NAMED_CONSTANTS[token.text])
-    if token.text not in FUNCTION_NAMES:
-        raise GoError(f"function {excerpt(token.text)} is not defined", token.offset)
-    return ast.Function(token.text, token.offset)
 
 
 def _unexpected(token: Lexeme) -> GoError:
