@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from puna.ipc.child import ChildLog
-from puna.metrics import MOST_MODELS, REGISTRY, count_load
+from puna.metrics import MAX_MODELS, REGISTRY, count_load
 
 NOISE = """
 import logging, sys, threading, warnings
@@ -45,14 +45,14 @@ def test_a_name_cannot_forge_a_line_of_text():
 
 
 def test_only_the_latest_models_keep_their_series():
-    for number in range(MOST_MODELS + 5):
+    for number in range(MAX_MODELS + 5):
         count_load(f"m{number}", 1)
         count_load("favourite", 1)
     samples = [sample for family in REGISTRY.collect() for sample in family.samples]
     models = {sample.labels["model"] for sample in samples if "model" in sample.labels}
-    assert models == {"favourite", *(f"m{number}" for number in range(6, MOST_MODELS + 5))}
+    assert models == {"favourite", *(f"m{number}" for number in range(6, MAX_MODELS + 5))}
     loads = REGISTRY.get_sample_value("puna_load_seconds_count", {"model": "favourite"})
-    assert loads == MOST_MODELS + 5
+    assert loads == MAX_MODELS + 5
 
 
 def test_a_childs_traceback_is_one_error(caplog):

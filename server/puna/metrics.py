@@ -16,10 +16,44 @@ from prometheus_client import (
 from puna.messages.generate import CacheSource, Finish, TokenCounts
 from puna.tracing import note, tally
 
-MOST_MODELS = 100  # whose series are kept; a server that makes models all day would have no end
+MAX_MODELS = 100  # Without a limit, a server that creates models all day would leak series.
 
-_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
-_PACES = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+_WAIT_BUCKETS = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    25,
+    60,
+    120,
+    300,
+    600,
+)
+_PER_TOKEN_BUCKETS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.05,
+    0.075,
+    0.1,
+    0.15,
+    0.25,
+    0.5,
+    1,
+    2.5,
+)
 _SOURCES: dict[CacheSource, str] = {"a slot": "slot", "RAM": "ram", "disk": "disk"}
 _ENDINGS = ("stop", "length", "memory", "cancelled", "error")
 
@@ -28,7 +62,7 @@ REGISTRY = CollectorRegistry()
 ProcessCollector(namespace="puna", registry=REGISTRY)
 
 _models: OrderedDict[str, None] = OrderedDict()  # the least recently counted first
-_by_model: list[tuple[Counter | Histogram, Sequence[str]]] = []  # with a second label's values
+_by_model: list[tuple[Counter | Histogram, Sequence[str]]] = []  # and any second label's values
 
 
 def _counter(name: str, meaning: str, label: str = "", values: Sequence[str] = ()) -> Counter:
@@ -44,15 +78,19 @@ def _histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
 
 
 _first_token = _histogram(
-    "puna_time_to_first_token_seconds", "From a request to its first token, with any load.", _WAITS
+    "puna_time_to_first_token_seconds",
+    "From a request to its first token, with any load.",
+    _WAIT_BUCKETS,
 )
 _per_token = _histogram(
-    "puna_time_per_token_seconds", "Each reply's mean time between tokens.", _PACES
+    "puna_time_per_token_seconds", "Each reply's mean time between tokens.", _PER_TOKEN_BUCKETS
 )
-_queue_wait = _histogram("puna_queue_wait_seconds", "How long a request waited for a slot.", _WAITS)
-_loads = _histogram("puna_load_seconds", "How long a model took to load.", _WAITS)
+_queue_wait = _histogram(
+    "puna_queue_wait_seconds", "How long a request waited for a slot.", _WAIT_BUCKETS
+)
+_loads = _histogram("puna_load_seconds", "How long a model took to load.", _WAIT_BUCKETS)
 _replies = _counter("puna_replies_total", "Replies, by how they ended.", "reason", _ENDINGS)
-_read = _counter("puna_tokens_read_total", "Prompt tokens that were computed.")
+_prefilled = _counter("puna_tokens_read_total", "Prompt tokens that were computed.")
 _cached = _counter(
     "puna_tokens_cached_total", "Prompt tokens that were reused.", "source", [*_SOURCES.values()]
 )
@@ -67,7 +105,7 @@ _requests = Counter(
 
 
 def count_request(route: str, status: int) -> None:
-    """`route` is a pattern of the server's, never a client's path."""
+    """`route` must be a route's pattern, because clients' paths would make endless series."""
     _requests.labels(route, str(status)).inc()
 
 
@@ -82,7 +120,7 @@ def count_exit(model: str, *, was_planned: bool) -> None:
 
 def count_token_use(model: str, counts: TokenCounts) -> None:
     model = _tracked(model)
-    _read.labels(model).inc(counts.prefilled)
+    _prefilled.labels(model).inc(counts.prefilled)
     _cached.labels(model, _SOURCES[counts.cached_from]).inc(counts.cached)
     _generated.labels(model).inc(counts.generated)
     _drafted.labels(model).inc(counts.drafted)
@@ -97,7 +135,7 @@ def count_embedded(model: str, tokens: int) -> None:
 
 @contextmanager
 def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable[[Finish], None]]:
-    """Around a reply, from when it is submitted. Gives the function that takes its `Finish`."""
+    """Count a reply from its submission. Call the yielded function with the reply's `Finish`."""
     preparing_ns = time.perf_counter_ns() - started_ns
     ending = "cancelled"
 
@@ -120,7 +158,7 @@ def metered(model: str, prompt_count: int, started_ns: int) -> Iterator[Callable
 
 def _count_finish(model: str, preparing_ns: int, finish: Finish) -> None:
     counts = finish.counts
-    # By the engine's clock: the front sees no first token of a reply that is not streamed.
+    # This uses the engine's clock, as the front sees no first token of an unstreamed reply.
     first_token_ns = preparing_ns + finish.queue_ns + finish.prefill_ns
     _first_token.labels(model).observe(first_token_ns / 1e9)
     _queue_wait.labels(model).observe(finish.queue_ns / 1e9)
@@ -135,7 +173,7 @@ def _tracked(model: str) -> str:
     if model in _models:
         _models.move_to_end(model)
         return model
-    if len(_models) == MOST_MODELS:
+    if len(_models) == MAX_MODELS:
         stalest, _ = _models.popitem(last=False)
         for metric, _ in _by_model:
             metric.remove_by_labels({"model": stalest})

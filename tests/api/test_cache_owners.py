@@ -40,7 +40,7 @@ def post(reply, path, *, client="127.0.0.1", headers=None, by_address=True, **fi
     settings = SimpleNamespace(
         origins=[], address=Address("0.0.0.0"), api_key="", slots=2, cache_by_address=by_address
     )
-    service = SimpleNamespace(settings=settings, generator=SimpleNamespace(reply=reply))
+    service = SimpleNamespace(settings=settings, generator=SimpleNamespace(generate=reply))
 
     async def ask():
         app = create_app(service, responses.OpenReplies())

@@ -14,9 +14,9 @@ from puna.api.routes import embeddings, evaluate, openapi, prompt_cache, status,
 from puna.service import Service
 
 ROUTES = (
-    *(generate, openai, anthropic, embeddings),
-    *(models, tokenize, prompt_cache, evaluate, status, openapi),
-)
+    generate, openai, anthropic, embeddings,  # The busiest come first, as matching is in order.
+    models, tokenize, prompt_cache, evaluate, status, openapi,
+)  # fmt: skip
 
 
 def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
@@ -24,10 +24,10 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
     app = FastAPI(title="Puna", openapi_url=None)
     app.state.service = service
     app.state.replies = replies
-    for module in ROUTES:  # `include_router` would search each module's routes twice
+    for module in ROUTES:  # `include_router` would search each module's routes twice.
         app.router.routes += module.router.routes
     app.add_exception_handler(HTTPException, _routing_error)
-    app.add_middleware(_Faults)
+    app.add_middleware(_ErrorResponses)
     return Guards(Admission(app), service.settings)
 
 
@@ -40,8 +40,8 @@ async def _routing_error(request: Request, error: Exception) -> Response:
     )
 
 
-class _Faults:
-    """Starlette's own handler raises an unforeseen fault again, and uvicorn logs its words."""
+class _ErrorResponses:
+    """Starlette's handler would re-raise, and uvicorn would log text that may be private."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

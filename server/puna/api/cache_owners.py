@@ -25,7 +25,7 @@ _LOCAL = ""
 async def owned_request(
     http: HttpRequest, body: BodyT, translate: Callable[[BodyT], GenerateRequest]
 ) -> GenerateRequest:
-    """The body as a request, with its `cache_owner`."""
+    """Translate the body to a request, and set its `cache_owner`."""
     return await offload_if_large(
         http, lambda: replace(translate(body), cache_owner=cache_owner(http, body))
     )
@@ -36,8 +36,8 @@ def cache_owner(http: HttpRequest, body: CompatBody | OllamaBody) -> str:
     address = _LOCAL
     if http.client and service_of(http).settings.cache_by_address:
         address = address_class(http.client.host, machine.container_networks())
-    limits, _ = body.over(body.options)
-    return owner_digest(address, [*http.headers.getlist(_USER_HEADER), limits.cache_salt])
+    constraints, _ = body.split_options(body.options)
+    return owner_digest(address, [*http.headers.getlist(_USER_HEADER), constraints.cache_salt])
 
 
 def owner_digest(address: str, salts: Sequence[str]) -> str:
@@ -50,7 +50,7 @@ def owner_digest(address: str, salts: Sequence[str]) -> str:
 
 @lru_cache(maxsize=1024)
 def address_class(host: str, own_networks: tuple[machine.Network, ...]) -> str:
-    """One name for all the addresses that one client may have."""
+    """Return one name for all the addresses that a single client may have."""
     address = ip_address(host)
     if isinstance(address, IPv6Address) and address.ipv4_mapped:
         address = address.ipv4_mapped

@@ -28,8 +28,8 @@ from puna.store.names import ModelName
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 2
-_SAVING_SECONDS = 4  # after the default drain, within the ten that Docker allows
-_LAST_WORDS_SECONDS = 0.5  # in which the replies that were cut send their error lines
+_SAVING_SECONDS = 4  # With the default drain, this stays within the ten that Docker allows.
+_ERROR_LINE_SECONDS = 0.5  # Replies that were cut short get this long to send their error lines.
 
 
 def serve(settings: Settings, listener: socket.socket, models_to_pull: list[str]) -> None:
@@ -49,15 +49,15 @@ class _Server(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 server_header=False,
-                proxy_headers=False,  # or a client could name another's address, and use its cache
-                timeout_keep_alive=75,  # above the clients' own, so that they are the ones to close
+                proxy_headers=False,  # A client could claim another's address, and use its cache.
+                timeout_keep_alive=75,  # This outlasts clients' timeouts, so that they close first.
                 timeout_graceful_shutdown=math.ceil(service.settings.drain_timeout) + 2,
             )
         )
         self._service = service
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Replies and transfers get a moment to end, and the rest an error line."""
+        """Let running requests finish within the drain timeout, and end the rest with an error."""
         seconds = self._service.settings.drain_timeout
         log.info("shutting down: running requests have %g s (PUNA_DRAIN_TIMEOUT)", seconds)
         deadline = time.monotonic() + seconds + _SAVING_SECONDS
@@ -65,8 +65,8 @@ class _Server(uvicorn.Server):
         await asyncio.wait([draining], timeout=seconds)
         self._replies.cut()
         closing = asyncio.create_task(self._service.close(deadline - time.monotonic()))
-        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
-        for request in self.server_state.tasks:  # such as those whose bodies are still coming
+        await asyncio.wait([draining], timeout=_ERROR_LINE_SECONDS)
+        for request in self.server_state.tasks:  # Some may still be receiving their bodies.
             request.cancel()
         await asyncio.gather(closing, draining)
 
@@ -79,9 +79,9 @@ def _answering_if_cancelled(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, send)
         except asyncio.CancelledError:
             refusal = error_response(scope["path"], BusyError("the server is shutting down"))
-            # Its answer may have begun, or its client may not be reading.
+            # The response may have begun, or the client may not be reading.
             with contextlib.suppress(RuntimeError, TimeoutError):
-                await asyncio.wait_for(refusal(scope, receive, send), _LAST_WORDS_SECONDS)
+                await asyncio.wait_for(refusal(scope, receive, send), _ERROR_LINE_SECONDS)
 
     return answering
 
@@ -93,9 +93,9 @@ async def _serve(settings: Settings, listener: socket.socket, models_to_pull: li
         if not await _unless_terminated(_pull_all(service, models_to_pull)):
             return
         server = _Server(service)
-        gc.freeze()  # a full collection would otherwise walk every import between two tokens
-        # While one thread computes, another waits this long for the interpreter's lock after each
-        # system call. At Python's 5 ms, to list fifty models beside busy streams takes seconds.
+        gc.freeze()  # Otherwise a full collection would walk every import between two tokens.
+        # While one thread computes, another waits this long for the GIL after each system call.
+        # At Python's default of 5 ms, listing fifty models beside busy streams takes seconds.
         sys.setswitchinterval(1e-4)
         address = Address(settings.address.host, listener.getsockname()[1])
         log.info("Puna is ready on %s, with the models in %s", address.url, settings.models)
@@ -107,7 +107,7 @@ async def _serve(settings: Settings, listener: socket.socket, models_to_pull: li
 
 
 async def _unless_terminated(work: Coroutine[None, None, None]) -> bool:
-    """False if SIGTERM cut it short. A container's first process ignores one it does not handle."""
+    """Return False if SIGTERM cut the work short. As PID 1, we would ignore an unhandled one."""
     loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
     before = signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(task.cancel))
     try:
@@ -127,7 +127,7 @@ async def _pull_all(service: Service, required: list[str]) -> None:
         try:
             await _pull_if_missing(service, name)
         except (PunaError, OSError) as error:
-            # A container would restart for ever, and serve none of the models that it has.
+            # If this were fatal, a container would restart for ever and serve none of its models.
             log.error("%s (PUNA_PULL) was not pulled, and Puna starts without it: %s", name, error)
 
 

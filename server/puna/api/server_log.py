@@ -33,7 +33,7 @@ def _log_uncaught(
 
 
 def _request_id(record: logging.LogRecord) -> str:
-    """A line's own `trace`, if it was given one, outranks that of the code that logs it."""
+    """A record's own `trace`, if it has one, overrides the current task's."""
     trace = getattr(record, "trace", current_trace())
     return trace.id if trace else ""
 
@@ -44,14 +44,14 @@ def _printable(text: str) -> str:
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        """One line, so that no name from a request can forge another or steer a terminal."""
+        """Escape control characters, so that a request cannot forge a line or steer a terminal."""
         line = _printable(super().formatMessage(record).rstrip())
         if request_id := _request_id(record):
             line += f" request_id={request_id}"
         return "\n".join([line, *map(_printable, getattr(record, "traceback", ()))])
 
     def format(self, record: logging.LogRecord) -> str:
-        """An exception's own words come after the message, and may quote a request too."""
+        """An exception's text follows the message, and may quote a request too."""
         return "\n".join(map(_printable, super().format(record).split("\n")))
 
 
@@ -68,6 +68,6 @@ class _Json(logging.Formatter):
             line["request_id"] = request_id
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        elif relayed := getattr(record, "traceback", ()):  # a child's, as lines
+        elif relayed := getattr(record, "traceback", ()):  # A child's traceback comes as lines.
             line["traceback"] = "\n".join(relayed)
         return json.dumps(line)

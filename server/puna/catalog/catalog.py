@@ -1,4 +1,4 @@
-"""From a name to its `Model`, which is remembered for as long as its files do not change."""
+"""Resolves a name to its `Model`, which is cached for as long as its files do not change."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from puna.catalog.model import Model, adapters_of, find_adapter_fault, find_vision_support
+from puna.catalog.model import Model, adapters_of, find_adapter_error, find_vision_support
 from puna.catalog.translations import Translator
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
@@ -23,7 +23,7 @@ from puna.util.stamps import Stamp, fingerprint, revision
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_MODELS = 32
+_MAX_CACHED_MODELS = 32
 _TIDY_SECONDS = 300
 
 
@@ -31,12 +31,12 @@ class Catalog:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._translator = Translator(settings.home / "translations")
-        self._known: dict[str, Model] = {}
-        self._reading = WeakValueDictionary[str, asyncio.Lock]()
+        self._models: dict[str, Model] = {}
+        self._read_locks = WeakValueDictionary[str, asyncio.Lock]()
         self._housekeeping: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        self._housekeeping = asyncio.create_task(self._tidy_now_and_then())
+        self._housekeeping = asyncio.create_task(self._tidy_periodically())
 
     async def close(self) -> None:
         if self._housekeeping:
@@ -44,27 +44,28 @@ class Catalog:
         await self._translator.close()
 
     async def get(self, name: str) -> Model:
-        """The model, ready for a worker to load."""
+        """Return the model, ready for a worker to load."""
         model = await self.describe(name)
         await self.prepare(model)
         return model
 
     async def describe(self, name: str) -> Model:
-        """The model, whose `weights` may not exist until `prepare` has run."""
-        if model := self._remembered(name):
+        """Return the model, whose `weights` may not exist until `prepare` has run."""
+        if model := self._cached(name):
             return model
-        # A burst would read the header once for each request, on every thread that there is.
-        async with self._reading.setdefault(name, asyncio.Lock()):
-            if not (model := self._remembered(name)):
+        # Without the lock, a burst of requests would fill every thread with reads of one header.
+        async with self._read_locks.setdefault(name, asyncio.Lock()):
+            if not (model := self._cached(name)):
                 model = await asyncio.to_thread(self._read, ModelName.parse(name))
-                self._known[name] = model
-                if len(self._known) > _REMEMBERED_MODELS:
-                    del self._known[next(iter(self._known))]
+                self._models[name] = model
+                if len(self._models) > _MAX_CACHED_MODELS:
+                    del self._models[next(iter(self._models))]
         return model
 
     async def prepare(self, model: Model) -> None:
-        if model.adapter_fault:
-            raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_fault}")
+        """Make the files that llama.cpp needs: links to a split GGUF's parts, or a translation."""
+        if model.adapter_error:
+            raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_error}")
         if model.split_blobs:
             await self._translator.link_parts(model.split_blobs, model.weights.path)
         if not model.ollama_layout:
@@ -79,12 +80,12 @@ class Catalog:
         await asyncio.to_thread(self._store.delete, ModelName.parse(name))
         await self._tidy()
 
-    def _remembered(self, name: str) -> Model | None:
-        model = self._known.get(name)
+    def _cached(self, name: str) -> Model | None:
+        model = self._models.get(name)
         return model if model and model.stored.is_current() else None
 
-    async def _tidy_now_and_then(self) -> None:
-        """Ollama, too, may remove the blob of a translation."""
+    async def _tidy_periodically(self) -> None:
+        """A translation's source can go at any time, because Ollama shares the store."""
         while True:
             await self._tidy()
             await asyncio.sleep(_TIDY_SECONDS)
@@ -102,7 +103,7 @@ class Catalog:
             try:
                 return self._examine(stored)
             except (PunaError, OSError):
-                if stored.is_current():  # else it was replaced or deleted meanwhile
+                if stored.is_current():  # Otherwise it was replaced or deleted during the read.
                     raise
 
     def _examine(self, stored: StoredModel) -> Model:
@@ -152,7 +153,7 @@ class Catalog:
             ollama_layout,
             vision,
             adapters,
-            find_adapter_fault(adapters, header),
+            find_adapter_error(adapters, header),
             split_blobs,
         )
 
@@ -165,8 +166,8 @@ class Catalog:
         try:
             return read_stored_parts(paths)
         except (ModelFileError, OSError) as error:
-            fault = f"cannot be read ({error})" if isinstance(error, OSError) else error
+            cause = f"cannot be read ({error})" if isinstance(error, OSError) else error
             raise PunaError(
-                f"the weights file of '{stored.name}' {fault}; "
+                f"the weights file of '{stored.name}' {cause}; "
                 "remove the model, and pull or create it again"
             ) from None

@@ -1,6 +1,4 @@
-"""All that is known of a model without loading it: its weights, vision projector, LoRA adapters and
-pooling.
-"""
+"""What is known of a model without loading it: its weights, vision, adapters and pooling."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,28 @@ from puna.store.manifests import ADAPTER, PROJECTOR, Recipe, StoredModel
 
 _LAST_TOKEN_POOLING = 3
 POOLING_NAMES = {1: "mean", 2: "first token", 3: "last token", 4: "rank"}
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    stored: StoredModel
+    header: Header  # This describes the stored file, with the tensors of all its parts.
+    weights: Weights  # llama.cpp loads these. For a file in Ollama's layout, it is the translation.
+    repairs: list[str]  # Each is a warning about something that Puna works around.
+    end_tokens: frozenset[int]  # The file lists these, but llama.cpp does not read the list.
+    ollama_layout: OllamaLayout | None
+    vision: "VisionSupport"
+    adapters: tuple[Adapter, ...]
+    adapter_error: str
+    split_blobs: tuple[Path, ...] = ()  # the parts of a split GGUF in the store, in order
+
+    @property
+    def name(self) -> str:
+        return str(self.stored.name)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.stored.recipe
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +58,7 @@ def find_vision_support(
     try:
         header = read_header(blobs.path(layer.digest))
     except (ModelFileError, OSError) as error:
-        return VisionSupport(lack=f"its projector {_fault(error)}; pull or create it again")
+        return VisionSupport(lack=f"its projector {_describe(error)}; pull or create it again")
     if lack := why_no_vision(header):
         return VisionSupport(lack=lack)
     return VisionSupport(
@@ -71,46 +91,24 @@ def adapters_of(recipe: Recipe, blobs: Blobs) -> tuple[Adapter, ...]:
     return tuple(Adapter(blobs.path(layer.digest), layer.digest) for layer in layers)
 
 
-def find_adapter_fault(adapters: tuple[Adapter, ...], weights: Header) -> str:
-    """Why one of them cannot be applied, in words that follow "its adapter". Empty if all can."""
-    if adapters and weights.is_reranker:  # llama.cpp would leave its classifier as it is
+def find_adapter_error(adapters: tuple[Adapter, ...], weights: Header) -> str:
+    """Return why an adapter cannot be applied, in words that follow "its adapter", or ""."""
+    if adapters and weights.is_reranker:  # llama.cpp would not apply it to the classifier.
         return "is on a reranker, which takes none"
     try:
         for adapter in adapters:
             check_adapter(read_header(adapter.path), weights)
     except (ModelFileError, OSError) as error:
-        return _fault(error)
+        return _describe(error)
     return ""
 
 
-def _fault(error: ModelFileError | OSError) -> str:
+def _describe(error: ModelFileError | OSError) -> str:
     return f"cannot be read ({error.strerror})" if isinstance(error, OSError) else str(error)
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
-    stored: StoredModel
-    header: Header  # of the file as it is stored, with the tensors of every part
-    weights: Weights  # what llama.cpp is to load: in a dialect, the translation
-    repairs: list[str]  # a warning for each
-    end_tokens: frozenset[int]  # that the file lists, and llama.cpp does not read
-    ollama_layout: OllamaLayout | None
-    vision: VisionSupport
-    adapters: tuple[Adapter, ...]
-    adapter_fault: str
-    split_blobs: tuple[Path, ...] = ()  # of a split GGUF in the store, in order
-
-    @property
-    def name(self) -> str:
-        return str(self.stored.name)
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.stored.recipe
-
-
 def find_pooling(header: Header) -> tuple[EmbeddingSetup, list[str]]:
-    """With a warning for each thing that the file lacks."""
+    """Return how the model pools its tokens, with a warning for each thing that the file lacks."""
     if header.is_reranker:
         template = header.text("tokenizer.chat_template.rerank")
         lack = missing_head(header)
@@ -147,7 +145,7 @@ def _matrix(header: Header, name: str) -> Matrix | None:
 
 
 def missing_head(header: Header) -> str:
-    """Why a reranker's scores would not be the model's own. Empty if they would."""
+    """Return why a reranker's scores would not be the trained model's, or "" if they would."""
     if not (header.tensor("cls.weight") or header.tensor("cls.output.weight")):
         part = "its classifier (cls.*)"
     elif _is_plain_bert(header) and not header.tensor("cls.weight"):

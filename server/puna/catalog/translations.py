@@ -1,6 +1,6 @@
-"""Keeps the translations of GGUFs in Ollama's dialects: one for each source, made on demand.
+"""Translates GGUFs in Ollama's own layout for llama.cpp, on demand, and keeps the results.
 
-<folder>/<hash of the source's path>/source             a link, which dangles once that is gone
+<folder>/<hash of the source's path>/source             a link, which dangles if the source goes
 <folder>/<hash of the source's path>/<hash of the identity>.gguf
 <folder>/<hash of the source's path>/<hash of the identity>.mmproj    its vision tensors, if any
 
@@ -32,7 +32,7 @@ class Translator:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "v1"
         self._running: dict[Path, asyncio.Task[None]] = {}
-        self._turn = asyncio.Lock()  # one at a time, so that the check of free disk holds
+        self._lock = asyncio.Lock()  # Two translations at once would spoil the check of free disk.
 
     def place_for(self, source: Path, identity: str) -> Path:
         return self._folder / _hash(os.fsencode(source)) / f"{_hash(identity.encode())}.gguf"
@@ -54,7 +54,7 @@ class Translator:
             await asyncio.to_thread(link)
 
     async def ensure(self, name: str, source: Path, destination: Path) -> None:
-        """Requests share one translation, which goes on if they leave: they would ask again."""
+        """Requests share one translation. It goes on if they leave, as they would ask again."""
         if destination.exists():
             return
         task = self._running.get(destination)
@@ -68,7 +68,7 @@ class Translator:
         task.result()
 
     def tidy(self) -> None:
-        """Remove translations whose source is gone, and what a kill left. Blocks on the disk."""
+        """Remove translations whose source is gone, and partial files. Blocks on the disk."""
         for folder in self._folder.glob("*"):
             remove_abandoned_files(folder)
             link = folder / _LINK
@@ -85,10 +85,10 @@ class Translator:
     def _forget(self, destination: Path) -> None:
         task = self._running.pop(destination)
         if not task.cancelled():
-            task.exception()  # marks it as seen, in case every request has left
+            task.exception()  # If every request has left, asyncio would log it as never retrieved.
 
     async def _translate(self, name: str, source: Path, destination: Path) -> None:
-        async with self._turn:
+        async with self._lock:
             log.info("translating %s from Ollama's layout, once, into %s", name, destination)
             started = time.monotonic()
             try:
@@ -109,7 +109,7 @@ class Translator:
 async def temporary_translation(
     name: str, source: Path, store_root: Path, suffix: str = ".gguf"
 ) -> AsyncIterator[Path]:
-    """A translation to make a model from, which goes when the block ends."""
+    """Make a translation to create a model from, and remove it when the block ends."""
     async with large_scratch_in(store_root) as scratch:
         destination = scratch / f"translation{suffix}"
         try:

@@ -8,12 +8,13 @@ from puna.config import Settings
 from puna.pool.pool import Pool
 from puna.service.evaluate.evaluator import Evaluator
 from puna.service.inference.embed import Embedder
+from puna.service.inference.generate import Generator
 from puna.service.inference.templating import Templating
 from puna.service.manage.create import Creator
 from puna.service.manage.transfers import Puller
 from puna.service.nodes import Nodes, open_pool
 from puna.service.prompt_cache.migrate_v1 import OldPins
-from puna.service.prompt_cache.pinning import PinningGenerator
+from puna.service.prompt_cache.pinning import PinRestorer
 from puna.service.prompt_cache.records import Pins
 from puna.service.prompt_cache.retention import Retention
 from puna.store.model_dirs import ModelDirs
@@ -22,13 +23,15 @@ from puna.store.store import Store
 
 @dataclass(frozen=True, slots=True)
 class Service:
+    """Everything that the routes call, made once when the server starts."""
+
     settings: Settings
     store: Store
     catalog: Catalog
     templating: Templating
     pool: Pool
     nodes: Nodes
-    generator: PinningGenerator
+    generator: Generator
     creator: Creator
     puller: Puller
     evaluator: Evaluator
@@ -43,12 +46,13 @@ class Service:
         catalog = Catalog(store, settings)
         catalog.start()
         pins = Pins(settings.home, nodes)
-        generator = PinningGenerator(settings, catalog, templating, pool, pins)
+        restorer = PinRestorer(settings, catalog, templating, pool, pins)
+        generator = Generator(settings, catalog, templating, pool, restorer)
         old_pins = OldPins(settings, store, catalog, templating, pool, nodes, pins)
-        retention = Retention(settings, store, catalog, pool, nodes, generator, pins, old_pins)
+        retention = Retention(settings, store, catalog, pool, nodes, restorer, pins, old_pins)
         await retention.open()
         puller = Puller(store, settings)
-        creator = Creator(store, templating, settings, puller.pull)
+        creator = Creator(store, templating, settings, puller)
         evaluator = Evaluator(settings, catalog, pool)
         embedder = Embedder(settings, catalog, pool)
         return cls(

@@ -16,10 +16,10 @@ Result = TypeVar("Result")
 
 class Nodes(Protocol):
     async def at_each_home(self, work: Callable[[Path], Result]) -> list[Result]:
-        """Run this, which may block, on each machine with that machine's PUNA_HOME."""
+        """Run `work`, which may block, on every machine with that machine's PUNA_HOME."""
 
     async def remove_copies(self, files: list[Path]) -> None:
-        """Of these files of the front's, which are gone."""
+        """Remove the nodes' copies of these files, which the front has deleted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +30,11 @@ class _ThisMachine:
         return [await asyncio.to_thread(work, self.home)]
 
     async def remove_copies(self, files: list[Path]) -> None:
-        """It makes none."""
+        """A single machine has no copies."""
 
 
 def open_pool(settings: Settings) -> tuple[Pool, Nodes]:
-    """Needs a running event loop."""
+    """Call this from a running event loop."""
     if not settings.ray_address:
         return Pool(settings), _ThisMachine(settings.home)
     try:

@@ -25,12 +25,12 @@ from puna.options import Stops
 from puna.service.inference.request import GenerateRequest, ToolChoice
 from puna.util.validation import Fields, Integer, in_lower_case
 
-# Claude Code opens its system prompt with this line for Anthropic's accounts. It differs at every
+# Claude Code opens its system prompt with this line, for Anthropic's billing. It differs at every
 # turn, so nothing after it would ever be found in the cache.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-[a-z-]+:[^\n]*\n*")
 _TEXT_SOURCES = ("text", "content")
 _NOT_CONTENT = ("thinking", "redacted_thinking")
-_OF_BUILT_IN_TOOLS = ("_tool_use", "_tool_result")  # how their types end
+_BUILT_IN_TOOL_SUFFIXES = ("_tool_use", "_tool_result")
 
 
 def _as_source(value: object) -> object:
@@ -85,7 +85,7 @@ def messages_of(system: list[ContentBlock], turns: list[AnthropicMessage]) -> tu
 
 
 def _messages(role: str, blocks: list[ContentBlock], field: str) -> Iterator[Message]:
-    """Each tool result is a message of its own, ahead of what else the turn says."""
+    """Each tool result becomes a message of its own, ahead of the rest of the turn."""
     results, calls, parts = [], list[ToolCall](), list[str | bytes]()
     for index, block in enumerate(blocks):
         if block.type == "tool_result":
@@ -94,7 +94,7 @@ def _messages(role: str, blocks: list[ContentBlock], field: str) -> Iterator[Mes
             if not block.name:
                 raise BadRequestError(f"{field}[{index}].name: Field required")
             calls.append(ToolCall(block.name, block.input, block.id, len(calls)))
-        elif block.type.endswith(_OF_BUILT_IN_TOOLS):
+        elif block.type.endswith(_BUILT_IN_TOOL_SUFFIXES):
             warn_once(f"Puna has no built-in tools, so {block.type[:64]!r} blocks are left out")
         elif block.type not in _NOT_CONTENT:
             parts += _content(block, f"{field}[{index}]")
@@ -111,7 +111,7 @@ def _result(block: ContentBlock, field: str) -> Message:
 
 
 def _readable(block: ContentBlock) -> ContentBlock:
-    """A result stays in an agent's history, so to refuse it would refuse every later turn."""
+    """A tool result stays in an agent's history, so refusing it would refuse every later turn."""
     if block.type != "document" or (block.source and block.source.type in _TEXT_SOURCES):
         return block
     warn_once("Puna reads no PDF, so the model is told that a tool's document was left out")
@@ -219,7 +219,7 @@ class CountBody(CompatBody):
             request,
             tool_choice=choice,
             thinking_budget=request.thinking_budget if budget is None else budget,
-            may_drop_thinking=True,  # clients ask it of every model
+            may_drop_thinking=True,  # These clients ask every model to think.
         )
 
     def _tools(self) -> tuple[dict[str, Any], ...]:
@@ -239,5 +239,5 @@ class CountBody(CompatBody):
 
 
 class MessagesBody(CountBody):
-    max_tokens: Integer = Field(ge=0)  # with 0, the prompt is only read into the cache
+    max_tokens: Integer = Field(ge=0)  # With 0, the prompt is only prefilled into the cache.
     stop_sequences: Stops = Field(default_factory=list)

@@ -28,7 +28,7 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
     def __init__(self, body: MessagesBody) -> None:
         self._body = body
         self._blocks: list[JsonObject] = []
-        self._open_kind = ""  # of the block that comes after those
+        self._open_kind = ""  # the type of the open block
         self._texts: list[str] = []
         self._message: JsonObject = {
             "id": new_id("msg_"),
@@ -39,11 +39,11 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
             "stop_sequence": None,
         }
 
-    def read(self, event: ReplyEvent) -> Iterator[JsonObject]:
+    def encode_event(self, event: ReplyEvent) -> Iterator[JsonObject]:
         if isinstance(event, Started):
-            # What the cache has is not known yet. The last event corrects both numbers.
-            self._message["usage"] = _usage(event.prompt_tokens, cached=0, written=0)
-            yield {"type": "message_start", "message": self.whole()}
+            # The cached count is not known yet. The last event corrects both numbers.
+            self._message["usage"] = _usage(event.prompt_tokens, cached=0, generated=0)
+            yield {"type": "message_start", "message": self.final_response()}
         elif isinstance(event, Done):
             yield from self._finish(event)
         else:
@@ -52,10 +52,10 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
             for call in event.tool_calls:
                 yield from self._call(call)
 
-    def whole(self) -> JsonObject:
+    def final_response(self) -> JsonObject:
         return self._message | {"content": list(self._blocks)}
 
-    def filler(self) -> JsonObject:
+    def keep_alive(self) -> JsonObject:
         return {"type": "ping"}
 
     def _write(self, kind: str, text: str) -> Iterator[JsonObject]:
@@ -99,9 +99,9 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
         yield {"type": "message_delta", "delta": ending, "usage": usage}
         yield {"type": "message_stop"}
 
-    def _reason(self, done: Done, written: int) -> str:
+    def _reason(self, done: Done, generated: int) -> str:
         if done.reason == "length":
-            is_full = written < self._body.max_tokens
+            is_full = generated < self._body.max_tokens
             return "model_context_window_exceeded" if is_full else "max_tokens"
         if any(block["type"] == "tool_use" for block in self._blocks):
             return "tool_use"
@@ -113,13 +113,13 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
         return {"type": f"content_block_{name}", "index": len(self._blocks), **fields}
 
 
-def _usage(prompt: int, cached: int, written: int) -> JsonObject:
+def _usage(prompt: int, cached: int, generated: int) -> JsonObject:
     """Unlike OpenAI's, `input_tokens` leaves out what came from the cache."""
     return {
         "input_tokens": prompt - cached,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": cached,
-        "output_tokens": written,
+        "output_tokens": generated,
     }
 
 
@@ -129,7 +129,7 @@ async def create_message(http: Request) -> Response:
     request = await owned_request(
         http, body, lambda it: it.to_request(num_predict=it.max_tokens or 1, stop=it.stop_sequences)
     )
-    events = service_of(http).generator.reply(request)
+    events = service_of(http).generator.generate(request)
     if not body.max_tokens:
         events = without_reply(events)
     return MessageEncoder(body).respond(events, stream=body.stream)

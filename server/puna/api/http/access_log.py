@@ -1,6 +1,4 @@
-"""What is recorded of each request: an id, a line in the log, a count and, with
-OLLAMA_DEBUG_LOG_REQUESTS, its body.
-"""
+"""Gives each request an id, a log line and a count, and can save its body for debugging."""
 
 import asyncio
 import itertools
@@ -20,10 +18,9 @@ from puna.tracing import Trace, begin_trace
 
 log = logging.getLogger(__name__)
 
-ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's clients look, and Anthropic's
+ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's clients read one, and Anthropic's the other.
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_LONGEST_PATH = 200
-
+_MAX_LOGGED_PATH = 200
 _SAVED_ROUTES = ("/api/generate", "/api/chat", "/v1/")
 
 
@@ -47,7 +44,7 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            # uvloop sends the reply at the end of this turn, and it should not wait for the log.
+            # uvloop sends the reply at the end of this iteration, and the log must not delay that.
             seconds = time.perf_counter() - started
             asyncio.get_running_loop().call_soon(_report, scope, trace, status, seconds)
 
@@ -55,7 +52,7 @@ class AccessLog:
 def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     count_request(route.path if (route := scope.get("route")) else "other", status)
     # The query is left out, as some clients put their key there.
-    method, path = scope["method"], scope["raw_path"][:_LONGEST_PATH].decode("latin-1")
+    method, path = scope["method"], scope["raw_path"][:_MAX_LOGGED_PATH].decode("latin-1")
     fields = {
         "duration_ms": round(seconds * 1000, 1),
         "client": scope["client"][0] if scope["client"] else "",
@@ -70,7 +67,7 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
 class RequestLog:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._folder = Path(tempfile.mkdtemp(prefix="puna-requests-"))  # for its owner alone
+        self._folder = Path(tempfile.mkdtemp(prefix="puna-requests-"))  # Its mode is 0700.
         self._numbers = itertools.count(1)
         log.warning("requests are saved in %s, with all their text", self._folder)
 

@@ -7,18 +7,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from puna.errors import BusyError
 from puna.limits import ALL_BODIES, LARGEST_USUAL_BODY
 
-_STARTS_PER_TURN = 8  # of the event loop; each takes about half a millisecond
+_STARTS_PER_ITERATION = 8  # Starting a request holds the event loop for about half a millisecond.
 _HOLDER = "puna.holder"
 
 
 class Admission:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._starts = asyncio.Semaphore(_STARTS_PER_TURN)
+        self._starts = asyncio.Semaphore(_STARTS_PER_ITERATION)
         self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] not in ("GET", "HEAD"):  # so those, as /health, pass a burst
+        if scope["method"] not in ("GET", "HEAD"):  # So /health and its like overtake a burst.
             await self._starts.acquire()
             asyncio.get_running_loop().call_soon(self._starts.release)
         own_bytes = 0

@@ -43,25 +43,25 @@ class Guards:
             app = _refusal(path, 403, message)
         else:
             send = _allowing(origin, send) if origin else send
-            if origin and scope["method"] == "OPTIONS":  # a browser sends no key with this
+            if origin and scope["method"] == "OPTIONS":  # A browser sends no key with a preflight.
                 app = _preflight(headers)
-            elif fault := self._key_fault(headers):
+            elif error := self._key_error(headers):
                 scope[_LACKS_KEY] = True
                 if path not in OPEN_PATHS:
-                    app = _refusal(path, 401, fault)
+                    app = _refusal(path, 401, error)
                     app.headers["WWW-Authenticate"] = "Bearer"
         await app(scope, receive, send)
 
     def _allows(self, origin: str, host: str) -> bool:
-        """A proxy may serve a page and the API under one name. A page that rebinds its own name to
-        this machine looks the same, so that takes a local name or a key.
+        """A proxy may serve a page and the API under one name. DNS rebinding looks the same, so a
+        same-origin request is allowed only with a local name or on a server that has a key.
         """
         if self._origins.fullmatch(origin):
             return True
         is_own = origin in (f"http://{host}", f"https://{host}")
         return is_own and (self._key_digest is not None or _is_local(host))
 
-    def _key_fault(self, headers: Headers) -> str:
+    def _key_error(self, headers: Headers) -> str:
         """Either header will do: Anthropic's clients may send both, one with a placeholder."""
         if self._key_digest is None:
             return ""
@@ -76,7 +76,7 @@ class Guards:
 
 @lru_cache(maxsize=16)
 def _is_local(host_header: str) -> bool:
-    """A page cannot choose these names, so one that rebinds its own to 127.0.0.1 is refused."""
+    """A web page cannot control these names, so one that uses DNS rebinding is refused."""
     try:
         host = Address.parse(host_header).host.lower()
         if host in ("localhost", socket.gethostname().lower()) or host.endswith(_LOCAL_SUFFIXES):
@@ -87,12 +87,12 @@ def _is_local(host_header: str) -> bool:
 
 
 def lacks_key(scope: Scope) -> bool:
-    """For an open route, which tells such a client less."""
+    """Whether a request to an open route came without the key. Such a client is told less."""
     return _LACKS_KEY in scope
 
 
 def _digest(key: str) -> bytes:
-    """Digests are compared, so that the time taken does not tell even the key's length."""
+    """Keys are compared as digests, so that timing does not reveal even their length."""
     return hashlib.sha256(key.encode()).digest()
 
 

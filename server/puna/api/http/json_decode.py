@@ -1,7 +1,7 @@
 """Parses the JSON of a request into values that every later step can handle.
 
-The parser is C, and keeps the interpreter's lock until it calls Python. So the rest works in short
-steps, and the parser has hooks, which lets the event loop run while a thread is here.
+The parser is C, and holds the GIL until it calls Python. It is given hooks, and other steps work
+on short slices, so that the event loop can run while a thread parses a large body.
 """
 
 import json
@@ -19,9 +19,9 @@ from puna.limits import DEEPEST_NESTING, MOST_CONTAINERS, MOST_VALUES
 from puna.util.validation import Place, field_name
 
 _STEP = 2**17  # characters
-_LONGEST_INTEGER = 300  # digits; any float can hold it
+_MAX_INTEGER_DIGITS = 300  # A float can hold any integer of this length.
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_HALF = re.compile(r"[\ud800-\udfff]")  # the parser has joined those that make a pair
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")  # The parser has already joined the pairs.
 _DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # as signed bytes
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
 
@@ -34,7 +34,7 @@ class JsonSize:
 
     @property
     def memory_bytes(self) -> int:
-        """Roughly, once parsed and read into fields."""
+        """Roughly what the body takes once it is parsed and validated."""
         return self.characters + 32 * self.values + 256 * self.containers
 
 
@@ -42,7 +42,7 @@ _request_json_size: ContextVar[JsonSize] = ContextVar("tally")
 
 
 def begin_json_size() -> JsonSize:
-    """From now on this request's texts share the limits, as a call's arguments are JSON in JSON."""
+    """Make all of this request's JSON share the limits, as tool arguments are JSON in JSON."""
     _request_json_size.set(json_size := JsonSize())
     return json_size
 
@@ -59,13 +59,13 @@ def parse_json(data: bytes | bytearray) -> object:
 
 
 def _finite(number: str) -> float:
-    """Python's clients write Infinity for "never" or "no limit", and a reply could not hold it."""
+    """Python clients send Infinity for "never" or "no limit", which a reply's JSON cannot hold."""
     value = float(number)
     return math.copysign(sys.float_info.max, value) if math.isinf(value) else value
 
 
 def _integer(digits: str) -> float:
-    return int(digits) if len(digits) <= _LONGEST_INTEGER else _finite(digits)
+    return int(digits) if len(digits) <= _MAX_INTEGER_DIGITS else _finite(digits)
 
 
 _decoder = json.JSONDecoder(
@@ -77,7 +77,7 @@ _decoder = json.JSONDecoder(
 
 
 def _check_shape(text: str) -> None:
-    """Before anything is built."""
+    """Enforce the limits on depth and size before any value is built."""
     depth, json_size = 0, _request_json_size.get(JsonSize())
     json_size.characters += len(text)
     json_size.values += 1
@@ -116,18 +116,20 @@ def _may_need_mending(text: str) -> bool:
 
 def _mended(value: object, place: Place) -> object:
     if isinstance(value, str):
-        return _without_halves(value)
+        return _without_surrogates(value)
     if isinstance(value, list):
         return [_mended(item, (*place, index)) for index, item in enumerate(value)]
     if isinstance(value, dict):
-        return {_without_halves(key): _mended(item, (*place, key)) for key, item in value.items()}
+        return {
+            _without_surrogates(key): _mended(item, (*place, key)) for key, item in value.items()
+        }
     if isinstance(value, float) and math.isnan(value):
         raise BadRequestError(f"{field_name(place)}: must be a number, and NaN is not one")
     return value
 
 
-def _without_halves(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     if text.isascii():
         return text
     parts = (text[start : start + _STEP] for start in range(0, len(text), _STEP))
-    return "".join(_HALF.sub("\ufffd", part) for part in parts)
+    return "".join(_LONE_SURROGATE.sub("\ufffd", part) for part in parts)

@@ -1,4 +1,4 @@
-"""Writes the JSON of replies. Long lists go in pieces, as the encoder lets nothing else run."""
+"""Writes the JSON of replies. Long lists are written in pieces, as the encoder holds the GIL."""
 
 import asyncio
 import json
@@ -12,9 +12,9 @@ from typing import Any, Generic, TypeVar
 JsonObject = dict[str, Any]
 Item = TypeVar("Item")
 
-TURN_SECONDS = 0.002
+TURN_SECONDS = 0.002  # A request yields the event loop after holding it for this long.
 _ITEMS_AT_ONCE = 64
-_GAP = secrets.token_hex(16)  # where a list is still to be written; no client ever sees it
+_GAP = secrets.token_hex(16)  # It marks where a list is still to be written, and is never sent.
 
 
 class EncodedJson(JsonObject):
@@ -40,9 +40,7 @@ def encode(value: object) -> bytes:
 
 
 def pieces_of(value: object) -> Iterator[bytes]:
-    """An iterator or a `LazyList` in the value is a list, whose items are made as they are
-    needed.
-    """
+    """An iterator or a `LazyList` in the value is written as a list, a few items at a time."""
     if isinstance(value, EncodedJson):
         yield value.data
         return
@@ -67,7 +65,7 @@ def pieces_of(value: object) -> Iterator[bytes]:
 
 
 async def join_yielding(pieces: Iterable[bytes]) -> bytes:
-    """Other requests get their turns while the pieces are made."""
+    """Join the pieces, and let other requests run while they are being made."""
     made, turn_end = [], time.monotonic() + TURN_SECONDS
     for piece in pieces:
         made.append(piece)
@@ -79,6 +77,6 @@ async def join_yielding(pieces: Iterable[bytes]) -> bytes:
 
 def _as_bytes(text: str) -> bytes:
     if not text.isascii():
-        for line_break in "\u2028\u2029\x85":  # some line readers split at these
+        for line_break in "\u2028\u2029\x85":  # Some clients' line readers split at these.
             text = text.replace(line_break, f"\\u{ord(line_break):04x}")
     return text.encode(errors="replace")

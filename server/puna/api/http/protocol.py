@@ -10,11 +10,11 @@ class HttpProtocol(HttpToolsProtocol):
     """Java's client and `curl --http2` offer HTTP/2 with every request. httptools then takes the
     body for the new protocol's first bytes, so such a request is read again without its offer.
 
-    To close while a body is still coming resets the connection, and a client such as urllib then
-    never reads why it was refused. So the rest is read first, and dropped.
+    Closing while a body is still arriving resets the connection, and a client such as urllib then
+    never reads why it was refused. So the rest of the body is read first, and discarded.
     """
 
-    _head_size: int | None = None  # while one is being read
+    _head_size: int | None = None  # It is None unless a request's head is being read.
     _closes_after_body = False
 
     def data_received(self, data: bytes) -> None:
@@ -53,7 +53,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_response_complete()
         is_early = self._closes_after_body and self.cycle.response_complete
         if is_early and not self.transport.is_closing():
-            self.transport.write_eof()  # for a client that reads to the end, and sends no more
+            self.transport.write_eof()  # Some clients stop sending, and read until the end of file.
 
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)

@@ -1,6 +1,4 @@
-"""Routes whose handlers read their own bodies: as JSON, whatever the Content-Type says, and
-compressed or not.
-"""
+"""Reads a request's body as JSON, whatever its Content-Type says, and compressed or not."""
 
 import asyncio
 import contextvars
@@ -26,13 +24,13 @@ CODINGS = ("zstd", "gzip")
 BodyT = TypeVar("BodyT", bound=Fields)
 Result = TypeVar("Result")
 
-_LARGEST_ON_THE_LOOP = 2**16
-# Their own, so that large bodies cannot take all the threads that read the store.
+_MAX_BYTES_ON_LOOP = 2**16
+# Bodies have their own threads, so that large ones cannot take all those that read the store.
 _readers = ThreadPoolExecutor(2, "body")
 
 
 class _Direct(APIRoute):
-    """A handler gets the request and its path's parameters, without the cost of injection."""
+    """Passes a handler the request and its path parameters, without FastAPI's slow injection."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         async def handle(request: Request) -> Response:
@@ -46,16 +44,16 @@ def new_router(prefix: str = "") -> APIRouter:
     return APIRouter(prefix=prefix, route_class=_Direct)
 
 
-def decompress(data: bytes | bytearray, coding: str, most: int) -> bytes:
-    """The first `most` bytes of what `data` holds. No more than that is ever made."""
-    import zstandard  # few servers ever need it
+def decompress(data: bytes | bytearray, coding: str, limit: int) -> bytes:
+    """Return at most `limit` bytes, and never decompress more than that."""
+    import zstandard  # Few servers ever need it.
 
     try:
         if coding == "gzip":
             with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-                return file.read(most)
+                return file.read(limit)
         with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as reader:
-            return reader.read(most)
+            return reader.read(limit)
     except (zstandard.ZstdError, gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise BadRequestError(f"the request body is not valid {coding}: {error}") from None
 
@@ -73,12 +71,12 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
         _check_size(len(data) + len(chunk))
         hold_memory(request.scope, len(data) + len(chunk))
         data += chunk
-    is_packed = coding in CODINGS
-    request.state.is_large = is_packed or len(data) > _LARGEST_ON_THE_LOOP
+    is_compressed = coding in CODINGS
+    request.state.is_large = is_compressed or len(data) > _MAX_BYTES_ON_LOOP
     request.state.json_size = begin_json_size()
 
     def read() -> BodyT:
-        text = decompress(data, coding, LARGEST_BODY + 1) if is_packed else data
+        text = decompress(data, coding, LARGEST_BODY + 1) if is_compressed else data
         _check_size(len(text))
         if not text or text.isspace():
             raise BadRequestError("missing request body")
@@ -88,10 +86,10 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
 
 
 async def offload_if_large(request: Request, work: Callable[[], Result]) -> Result:
-    """For work that grows with the body that was read, and must not hold up other requests."""
+    """Run work that grows with the request's body, on a thread if that body is large."""
     if not request.state.is_large:
         return work()
-    context = contextvars.copy_context()  # the log takes the request's id from it
+    context = contextvars.copy_context()  # The log takes the request's id from it.
     result = await asyncio.get_running_loop().run_in_executor(_readers, context.run, work)
     hold_memory(request.scope, request.state.json_size.memory_bytes)
     return result

@@ -1,6 +1,4 @@
-"""JSON responses, errors in each API's shape, and streams of NDJSON or server-sent events, which
-end when their client leaves.
-"""
+"""JSON responses, errors in each API's shape, and streams that end when their client leaves."""
 
 import asyncio
 import logging
@@ -34,46 +32,45 @@ log = logging.getLogger(__name__)
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 503: "overloaded_error"}
 _OPENAI_CODES = {401: "invalid_api_key"}
-_FIELD = re.compile(r"[a-z_]+[\w.\[\]]*(?=: )")  # with which a message about one begins
+_FIELD = re.compile(r"[a-z_]+[\w.\[\]]*(?=: )")  # An error about a field begins with its name.
 
 KEEP_ALIVE_SECONDS = 3.0
-
 _BYTES_AT_ONCE = 2**18
 
 EventT = TypeVar("EventT")
 
 
-def error_body(path: str, status: int, fault: Exception | str) -> dict[str, Any]:
+def error_body(path: str, status: int, error: Exception | str) -> dict[str, Any]:
     if path.startswith("/v1/messages"):
-        return _anthropic(status, fault)
+        return _anthropic(status, error)
     if path.startswith("/v1/"):
-        return _openai(status, fault)
-    return {"error": str(fault)}
+        return _openai(status, error)
+    return {"error": str(error)}
 
 
 def _type(status: int, types: dict[int, str]) -> str:
     return types.get(status, "invalid_request_error" if status < 500 else "api_error")
 
 
-def _openai(status: int, fault: Exception | str) -> dict[str, Any]:
-    message, code = str(fault), _OPENAI_CODES.get(status)
+def _openai(status: int, error: Exception | str) -> dict[str, Any]:
+    message, code = str(error), _OPENAI_CODES.get(status)
     field = _FIELD.match(message) if status == 400 else None
-    if isinstance(fault, NotFoundError):
+    if isinstance(error, NotFoundError):
         code = "model_not_found"
-    elif isinstance(fault, PromptTooLongError):  # clients know it by these words, or by the code
+    elif isinstance(error, PromptTooLongError):  # Clients recognise this wording, or the code.
         code = "context_length_exceeded"
         message = (
-            f"This model's maximum context length is {fault.limit} tokens. "
-            f"However, your messages resulted in {fault.tokens} tokens."
+            f"This model's maximum context length is {error.limit} tokens. "
+            f"However, your messages resulted in {error.tokens} tokens."
         )
     kind = _type(status, _TYPES)
     return {"error": {"message": message, "type": kind, "param": field and field[0], "code": code}}
 
 
-def _anthropic(status: int, fault: Exception | str) -> dict[str, Any]:
-    message = str(fault)
-    if isinstance(fault, PromptTooLongError):  # Claude Code reads both numbers from these words
-        message = f"prompt is too long: {fault.tokens} tokens > {fault.limit} maximum"
+def _anthropic(status: int, error: Exception | str) -> dict[str, Any]:
+    message = str(error)
+    if isinstance(error, PromptTooLongError):  # Claude Code parses both numbers from this text.
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
     return {"type": "error", "error": {"type": _type(status, _ANTHROPIC_TYPES), "message": message}}
 
 
@@ -84,12 +81,15 @@ def json_response(
 
 
 def error_response(path: str, error: Exception) -> Response:
-    named = _as_reported(error)
-    headers = {"Retry-After": str(named.retry_after)} if isinstance(named, BusyError) else None
-    return json_response(error_body(path, named.status, named), named.status, headers)
+    reported = _report(error)
+    headers = (
+        {"Retry-After": str(reported.retry_after)} if isinstance(reported, BusyError) else None
+    )
+    return json_response(error_body(path, reported.status, reported), reported.status, headers)
 
 
-def _as_reported(error: Exception) -> PunaError:
+def _report(error: Exception) -> PunaError:
+    """Log the error if the server is to blame, and return what the client is told."""
     if isinstance(error, ClientDisconnect):
         return ClientLeftError("the client left")
     if not isinstance(error, PunaError):
@@ -108,7 +108,7 @@ def _as_reported(error: Exception) -> PunaError:
 
 
 class OpenReplies:
-    """The `StreamResponse` that are being sent, so that a shutdown can end each with an error."""
+    """The `StreamResponse`s in progress, so that a shutdown can end each with an error."""
 
     def __init__(self) -> None:
         self.deadlines: set[asyncio.Timeout] = set()
@@ -129,18 +129,18 @@ class Framing:
     """How the lines of a stream go on the wire: here as NDJSON."""
 
     headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/x-ndjson"),)
-    ending = b""  # of a stream that did not fail
+    ending = b""  # It closes a stream that did not fail.
 
     def frame(self, line: JsonObject) -> Iterator[bytes]:
         yield from pieces_of(line)
         yield b"\n"
 
-    def filler(self) -> JsonObject | None:
-        """A line that says nothing, if the format has one."""
+    def keep_alive(self) -> JsonObject | None:
+        """Return a line that only keeps the connection alive, if the format has one."""
         return None
 
     def failure(self, body: JsonObject) -> list[JsonObject]:
-        """The last lines of a stream that failed with this error."""
+        """Return the last lines of a stream that failed with this error body."""
         return [body]
 
 
@@ -150,8 +150,8 @@ _NDJSON = Framing()
 class StreamResponse(Response):
     """Sends `lines` as a stream, or without `stream` only the last of them, as JSON.
 
-    The status waits for the first line, so a fault before it gets its own code; a later one is the
-    last line. If the client leaves, `lines` is closed at once, wherever it is waiting.
+    The status waits for the first line, so an error before that gets its own code. A later error
+    becomes the last line. If the client leaves, `lines` is closed at once, wherever it is waiting.
     """
 
     def __init__(
@@ -179,7 +179,7 @@ class StreamResponse(Response):
                 watcher = asyncio.create_task(watch(presence))
                 replies.deadlines.add(presence)
                 try:
-                    whole = await (self._stream(send) if self._is_streamed else self._fold())
+                    whole = await (self._stream(send) if self._is_streamed else self._last_line())
                 finally:
                     replies.deadlines.remove(presence)
                     watcher.cancel()
@@ -195,7 +195,7 @@ class StreamResponse(Response):
         await send({"type": "http.response.body", "body": self._failure(error)})
         return None
 
-    async def _fold(self) -> Response:
+    async def _last_line(self) -> Response:
         try:
             async for line in self._lines:
                 last = line
@@ -224,31 +224,31 @@ class StreamResponse(Response):
         return None
 
     async def _write(self, send: Send, line: JsonObject) -> None:
-        async with self._writing:  # or a filler could overtake a long line
+        async with self._writing:  # Otherwise a keep-alive line could overtake a long line.
             body = await join_yielding(self._framing.frame(line))
             await send({"type": "http.response.body", "body": body, "more_body": True})
             self._written_at = time.monotonic()
 
     async def _keep_alive(self, send: Send) -> None:
-        """Clients and proxies give up on silence, as while a long prompt or a tool call is read."""
+        """Clients and proxies time out on silence, as during a long prefill or a tool call."""
         while True:
             if (left := self._written_at + KEEP_ALIVE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(left)
             elif self._writing.locked():
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            elif filler := self._framing.filler():
-                await self._write(send, filler)
+            elif line := self._framing.keep_alive():
+                await self._write(send, line)
             else:
                 return
 
     def _failure(self, error: Exception) -> bytes:
-        named = _as_reported(error)
-        lines = self._framing.failure(error_body(self._path, named.status, named))
+        reported = _report(error)
+        lines = self._framing.failure(error_body(self._path, reported.status, reported))
         return b"".join(piece for line in lines for piece in self._framing.frame(line))
 
 
 def spooled_json_response(value: object) -> Response:
-    """Blocks until all is read, so that a fault gets its status."""
+    """Write the whole value to a temporary file first, so that an error gets its HTTP status."""
     with ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile())
         file.writelines(pieces_of(value))
@@ -264,25 +264,25 @@ def spooled_json_response(value: object) -> Response:
 
 
 class StreamEncoder(Framing, ABC, Generic[EventT]):
-    """One reply in one dialect. It does no I/O, and what it streams it also keeps for `whole`.
+    """Encodes one reply for one API, as server-sent events or as a final response. It does no I/O.
 
-    Its filler is an event and not a comment: openai-go has failed on comments, and Codex's idle
-    timer does not see them.
+    Its keep-alive is an event and not an SSE comment: openai-go has failed on comments, and Codex's
+    idle timer does not see them.
     """
 
     headers = (
         (b"content-type", b"text/event-stream"),
         (b"cache-control", b"no-cache"),
-        (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+        (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold events back.
     )
 
     @abstractmethod
-    def read(self, event: EventT) -> Iterable[JsonObject]:
-        """What to stream for the next event."""
+    def encode_event(self, event: EventT) -> Iterable[JsonObject]:
+        """Return the lines to stream for the next event."""
 
     @abstractmethod
-    def whole(self) -> JsonObject:
-        """The reply that is not streamed, once every event has been read."""
+    def final_response(self) -> JsonObject:
+        """Return the unstreamed response, once every event has been encoded."""
 
     def frame(self, line: JsonObject) -> Iterator[bytes]:
         name = f"event: {line['type']}\n" if "type" in line else ""
@@ -294,9 +294,9 @@ class StreamEncoder(Framing, ABC, Generic[EventT]):
         async def lines() -> AsyncGenerator[JsonObject]:
             async with aclosing(events):
                 async for event in events:
-                    for line in self.read(event):
+                    for line in self.encode_event(event):
                         yield line
             if not stream:
-                yield self.whole()
+                yield self.final_response()
 
         return StreamResponse(lines(), stream=stream, framing=self)

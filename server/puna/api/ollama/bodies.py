@@ -5,10 +5,9 @@ from typing import Annotated, Any, get_args
 from pydantic import BeforeValidator, Field
 
 from puna.api.shared.content import decode_images
-from puna.api.shared.fields import ConstraintFields, NamedBody, OllamaFormat
+from puna.api.shared.fields import ConstraintFields, KeepAlive, NamedBody, OllamaFormat
 from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
 from puna.messages.conversation import Message, ThinkLevel, ToolCall
-from puna.util.durations import parse_duration
 from puna.util.images import MOST_IMAGES
 from puna.util.validation import Fields, Integer
 
@@ -64,7 +63,7 @@ class OllamaBody(NamedBody, ConstraintFields):
 
     stream: bool = True
     options: dict[str, Any] = Field(default_factory=dict)
-    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    keep_alive: KeepAlive = None
     format: OllamaFormat = None
     think: Annotated[bool | ThinkLevel | None, BeforeValidator(_think)] = None
     truncate: bool = True

@@ -74,8 +74,8 @@ def _call(call: ToolCall) -> JsonObject:
 
 
 def _request(body: OllamaBody, conversation: Conversation) -> GenerateRequest:
-    limits, options = body.over(body.options)
-    shape = None if body.format is None else schema_grammar(body.format, "format")
+    constraints, options = body.split_options(body.options)
+    schema = None if body.format is None else schema_grammar(body.format, "format")
     return GenerateRequest(
         body.model,
         conversation,
@@ -86,25 +86,25 @@ def _request(body: OllamaBody, conversation: Conversation) -> GenerateRequest:
         top_logprobs=body.top_logprobs if body.logprobs else None,
         stream=body.stream,
         render_only=body.render_only,
-        grammar=limits.to_grammar(shape),
-        thinking_budget=limits.most_thinking,
+        grammar=constraints.to_grammar(schema),
+        thinking_budget=constraints.thinking_limit,
     )
 
 
 class _ReplyFraming(Framing):
-    """Its filler is a line with no text, such as Ollama itself sends."""
+    """Its keep-alive is a line with no text, such as Ollama itself sends."""
 
     def __init__(self, line: Callable[[Delta], JsonObject]) -> None:
         self._line = line
 
-    def filler(self) -> JsonObject:
+    def keep_alive(self) -> JsonObject:
         return self._line(Delta(""))
 
 
 def _respond(
     http: HttpRequest, request: GenerateRequest, wrap: Callable[[Delta], JsonObject]
 ) -> Response:
-    # As in Ollama, an answer that is not a reply is one JSON object even if a stream was asked for.
+    # As in Ollama, a load or a render is answered with one JSON object, even if it asks to stream.
     stream = request.stream and bool(request.conversation.messages) and not request.render_only
 
     def line(delta: Delta) -> JsonObject:
@@ -115,7 +115,7 @@ def _respond(
 
     async def lines() -> AsyncGenerator[JsonObject]:
         unsent: list[Delta] = []
-        async with aclosing(service_of(http).generator.reply(request)) as events:
+        async with aclosing(service_of(http).generator.generate(request)) as events:
             async for event in events:
                 if isinstance(event, Done):
                     yield line(merge_deltas(unsent)) | _final_fields(event, request)

@@ -52,7 +52,7 @@ def show_model(model: Model, choices: TemplateChoices, blobs: Blobs, verbose: bo
     capabilities += ["vision"] if model.vision.projector else []
     if header.is_embedder:
         _, warnings = find_pooling(header)
-        template, origin = "{{ .Prompt }}", "none"  # Ollama's words for a text that stays as it is
+        template, origin = "{{ .Prompt }}", "none"  # This is how Ollama shows no template.
         capabilities = ["rerank" if header.is_reranker else "embedding"]
     optional = {
         "system": recipe.system,
@@ -91,7 +91,7 @@ def _file_warnings(model: Model) -> list[str]:
 
 
 def _details(model: StoredModel) -> JsonObject:
-    """A value of another type would make a typed client refuse the whole list."""
+    """Types are checked, as one odd config would make a typed client refuse the whole list."""
     config = model.recipe.config
     families = config.get("model_families")
 
@@ -100,7 +100,7 @@ def _details(model: StoredModel) -> JsonObject:
         return value if isinstance(value, str) else ""
 
     return {
-        "parent_model": "",  # as in Ollama, only /api/show names it
+        "parent_model": "",  # As in Ollama, only /api/show names it.
         "format": text("model_format"),
         "family": text("model_family"),
         "families": list(map(str, families)) if isinstance(families, list) else [],
@@ -134,9 +134,8 @@ def _modelfile(model: Model, blobs: Blobs) -> str:
         parser=recipe.config.get("parser"),
         requires=recipe.config.get("requires"),
     )
-    return f"# To build on this model, replace FROM with: FROM {model.name}\n\n" + write_modelfile(
-        modelfile
-    )
+    hint = f"# To build on this model, replace FROM with: FROM {model.name}\n\n"
+    return hint + write_modelfile(modelfile)
 
 
 def _model_info(header: Header, verbose: bool) -> JsonObject:
@@ -151,11 +150,7 @@ def _model_info(header: Header, verbose: bool) -> JsonObject:
     def shown_item(item: Any) -> Any:
         return [] if isinstance(item, Array) else shown("", item)
 
-    info = {
-        key: shown(key, value)
-        for key, value in header.metadata.items()
-        if key not in _LEFT_OUT_KEYS
-    }
+    info = {key: shown(key, v) for key, v in header.metadata.items() if key not in _LEFT_OUT_KEYS}
     return info | {"general.parameter_count": header.parameter_count}
 
 
@@ -170,18 +165,16 @@ async def tags(request: Request) -> Response:
 
 @router.get("/api/ps")
 async def running(request: Request) -> Response:
-    loaded_models = [
-        each for each in service_of(request).pool.loaded_models if each.worker.is_loaded
-    ]
+    loaded_models = [m for m in service_of(request).pool.loaded_models if m.worker.is_loaded]
     models = [
-        describe(loaded_model.model.stored)
-        | {
-            "size": loaded_model.worker.footprint.total_bytes,
-            "size_vram": loaded_model.worker.footprint.gpu_bytes,
-            "context_length": loaded_model.num_ctx,
-            "expires_at": timestamp(min(loaded_model.expires_at, time.time() + LONGEST_SECONDS)),
+        {
+            **describe(loaded.model.stored),
+            "size": loaded.worker.footprint.total_bytes,
+            "size_vram": loaded.worker.footprint.gpu_bytes,
+            "context_length": loaded.num_ctx,
+            "expires_at": timestamp(min(loaded.expires_at, time.time() + LONGEST_SECONDS)),
         }
-        for loaded_model in sorted(loaded_models, key=lambda loaded_model: -loaded_model.expires_at)
+        for loaded in sorted(loaded_models, key=lambda loaded: -loaded.expires_at)
     ]
     return json_response({"models": models})
 
@@ -272,9 +265,8 @@ class TransferBody(NamedBody):
 async def pull(request: Request) -> Response:
     body, service = await read_body(request, TransferBody), service_of(request)
     progress = service.puller.pull(body.model, insecure=body.insecure)
-    return StreamResponse(
-        progress_lines(service.retention.reviewing_after(progress)), stream=body.stream
-    )
+    progress = service.retention.reviewing_after(progress)
+    return StreamResponse(progress_lines(progress), stream=body.stream)
 
 
 @router.post("/api/push")

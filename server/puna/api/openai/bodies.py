@@ -17,8 +17,8 @@ from puna.util.validation import Fields, Integer
 Tools = tuple[dict[str, Any], ...]
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-# vLLM's. A client that sends one will parse the reply, and must not get free text.
-_OTHERS_CONSTRAINTS = (
+# These are vLLM's. A client that sends one will parse the reply, so it must not get free text.
+_VLLM_CONSTRAINTS = (
     "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs",
 )  # fmt: skip
 _NESTED = ("function", "json_schema")
@@ -82,7 +82,7 @@ class Variant(Fields):
             data = {"type": data}
         if not isinstance(data, dict):
             return data
-        # Ollama asks for no type, and Go's clients send an empty one for none.
+        # Ollama requires no type, and Go clients send an empty one when they have none.
         kind = data.get("type") or next((key for key in _NESTED if data.get(key)), None)
         nested = data.get(str(kind))
         fields = nested if isinstance(nested, dict) else data
@@ -105,7 +105,7 @@ class ResponseFormat(Variant):
 
 
 def qualified(namespace: str, name: str) -> str:
-    """The one name by which the model knows a tool in a namespace."""
+    """Return the single name by which the model knows a tool in a namespace."""
     return f"{namespace.rstrip('_')}__{name.lstrip('_')}" if namespace else name
 
 
@@ -131,7 +131,7 @@ class OpenAiToolChoice(ToolName):
                     raise BadRequestError("tool_choice: the tool's name is missing")
                 # Unlike "required", which is one call or more, this is exactly one.
                 return ToolChoice("required", qualified(self.namespace, self.name), False)
-            case "any":  # Mistral's word
+            case "any":  # Mistral's clients say this for "required".
                 return ToolChoice("required", is_parallel=is_parallel)
             case mode:
                 return ToolChoice(mode, is_parallel=is_parallel)
@@ -143,7 +143,7 @@ class OpenAiToolChoice(ToolName):
         return tuple(tool for tool in tools if tool["function"]["name"] in names)
 
 
-TokenLimit = Annotated[Integer, Field(ge=-2)]  # as in Ollama, 0 is not set and less is no limit
+TokenLimit = Annotated[Integer, Field(ge=-2)]  # As in Ollama, 0 is unset and less is unlimited.
 
 
 class StreamOptions(Fields):
@@ -158,6 +158,6 @@ class ChoicesBody(CompatBody):
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     repetition_penalty: Amount | None = None  # vLLM's name
 
-    def shape(self) -> Grammar | None:
-        self.refuse(**dict.fromkeys(_OTHERS_CONSTRAINTS, "send response_format, grammar or regex"))
+    def format_grammar(self) -> Grammar | None:
+        self.refuse(**dict.fromkeys(_VLLM_CONSTRAINTS, "send response_format, grammar or regex"))
         return self.response_format.grammar("response_format")

@@ -20,8 +20,8 @@ from puna.api.openai.bodies import (
 from puna.api.openai.choices import ChoicesEncoder, ChoiceState
 from puna.api.shared.content import (
     leave_out_built_in_tools,
-    named,
     report_strictness,
+    short_list,
     warn_once,
     with_tool_names,
 )
@@ -66,14 +66,12 @@ class ChatMessage(Fields):
     def to_message(self, field: str) -> Message:
         role = "tool" if self.role == "function" else self.role
         message = message_of(role, self.content, f"{field}.content")
-        older = (
-            [ChatToolCall.model_construct(function=self.function_call)]
-            if self.function_call
-            else []
-        )
+        functions = [(call.function, call.id) for call in self.tool_calls]
+        if self.function_call and not functions:
+            functions = [(self.function_call, "")]
         calls = tuple(
-            ToolCall(call.function.name, call.function.arguments, call.id, index)
-            for index, call in enumerate(self.tool_calls or older)
+            ToolCall(function.name, function.arguments, call_id, index)
+            for index, (function, call_id) in enumerate(functions)
         )
         return replace(
             message,
@@ -110,7 +108,7 @@ class TemplateSwitches(Fields):
 
 class ChatCompletionBody(ChoicesBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
-    # The model gets them as they came.
+    # Tools stay as plain dictionaries, so that the template gets them exactly as they were sent.
     tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
     tool_choice: OpenAiToolChoice = Field(default_factory=OpenAiToolChoice)
     parallel_tool_calls: bool = True
@@ -138,7 +136,7 @@ class ChatCompletionBody(ChoicesBody):
         tools = self.tool_choice.allowed(self._functions(choice))
         request = self.request_for(
             Conversation(messages, tools, self._think()),
-            self.shape(),
+            self.format_grammar(),
             num_predict=self.max_completion_tokens or self.max_tokens or None,
             repeat_penalty=self.repetition_penalty,
         )
@@ -154,7 +152,7 @@ class ChatCompletionBody(ChoicesBody):
             tool = ChatTool.read(entry, within=f"tools[{index}]")
             if tool.is_built_in:
                 built_in.append(tool.type)
-            elif tool.function and "name" in entry.get("function", ()):  # not in another case
+            elif tool.function and "name" in entry.get("function", ()):  # Templates need that case.
                 report_strictness(choice, is_strict=tool.function.strict)
                 functions.append(entry)
             else:
@@ -165,7 +163,7 @@ class ChatCompletionBody(ChoicesBody):
     def _think(self) -> bool | str | None:
         switches = self.chat_template_kwargs
         if others := switches.model_extra:
-            warn_once(f"templates are not given these chat_template_kwargs: {named(others)}")
+            warn_once(f"templates are not given these chat_template_kwargs: {short_list(others)}")
         level = think_for(self.reasoning.effort or self.reasoning_effort)
         said = (level, self.think, think_for(switches.reasoning_effort), switches.enable_thinking)
         return next((each for each in said if each is not None), None)
@@ -174,7 +172,7 @@ class ChatCompletionBody(ChoicesBody):
 class ChatEncoder(ChoicesEncoder):
     id_prefix = "chatcmpl-"
     chunk_kind = "chat.completion.chunk"
-    whole_kind = "chat.completion"
+    final_kind = "chat.completion"
 
     def __init__(self, body: ChatCompletionBody) -> None:
         super().__init__(body)
@@ -185,7 +183,7 @@ class ChatEncoder(ChoicesEncoder):
     def _streamed(self, choice: ChoiceState, event: ReplyEvent) -> Iterator[JsonObject]:
         entry = self._empty(choice)
         if isinstance(event, Started):
-            # All at once and in order, as the SDKs take a new choice to be the next in their list.
+            # All choices open at once and in order, as the SDKs append each new one to their list.
             for each in self._unopened:
                 yield self._empty(each) | {"delta": {"role": "assistant", "content": ""}}
             self._unopened = []
@@ -205,7 +203,7 @@ class ChatEncoder(ChoicesEncoder):
         delta = {"content": ""}
         return {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _whole(self, choice: ChoiceState) -> JsonObject:
+    def _final(self, choice: ChoiceState) -> JsonObject:
         reply = merge_deltas(choice.deltas)
         calls = [_call(call) for call in reply.tool_calls]
         message = {"role": "assistant", "content": reply.text or (None if calls else "")}
@@ -223,10 +221,9 @@ class ChatEncoder(ChoicesEncoder):
 
 
 def _thinking(delta: Delta) -> JsonObject:
-    """Under Ollama's name and under DeepSeek's, as each has clients that know only it."""
-    return dict.fromkeys(
-        ("reasoning", "reasoning_content") if delta.thinking else (), delta.thinking
-    )
+    """Send Ollama's field and DeepSeek's, as each has clients that know no other."""
+    text = delta.thinking
+    return without_empty({"reasoning": text, "reasoning_content": text})
 
 
 def _call(call: ToolCall) -> JsonObject:

@@ -1,6 +1,4 @@
-"""The choices of chat and text completions: `n` replies to each prompt, run at once and sent as
-one.
-"""
+"""The choices of a completion: `n` replies to each prompt, run together and sent as one."""
 
 import asyncio
 import time
@@ -22,7 +20,7 @@ NumberedEvent = tuple[int, ReplyEvent]
 
 
 def variations(request: GenerateRequest, count: int) -> list[GenerateRequest]:
-    """The first is the request itself. The others must not share its seed, or the model's."""
+    """Return the request and copies of it, which must not share its seed or the Modelfile's."""
     seed = request.options.get("seed")
     seeds: list[float] = [-1] * (count - 1)
     if isinstance(seed, int | float) and seed != -1:
@@ -38,10 +36,10 @@ async def run_concurrently(
     *,
     at_once: int,
 ) -> AsyncGenerator[NumberedEvent]:
-    """Every reply's events, with its number. One fault ends them all.
+    """Yield every reply's events with the reply's number. One error ends them all.
 
-    The scheduler reads a prompt that they share once. More than it has slots for would only fill
-    the queue, ahead of other clients; and where those have filled it, fewer run at once.
+    The scheduler prefills a shared prompt once. Submitting more than it has slots for would only
+    fill the queue ahead of other clients. If the queue is full, fewer run at once.
     """
     if len(requests) == 1:
         async with aclosing(reply(requests[0])) as events:
@@ -94,7 +92,7 @@ class ChoicesEncoder(StreamEncoder[NumberedEvent]):
     ending = b"data: [DONE]\n\n"
     id_prefix: str
     chunk_kind: str
-    whole_kind: str
+    final_kind: str
 
     def __init__(self, body: ChoicesBody, prompts: int = 1) -> None:
         self._n = body.n
@@ -111,31 +109,31 @@ class ChoicesEncoder(StreamEncoder[NumberedEvent]):
 
     @abstractmethod
     def _streamed(self, choice: ChoiceState, event: ReplyEvent) -> Iterator[JsonObject]:
-        """Entries for `choices`, each for a chunk of its own. `choice` has the event already."""
+        """Yield entries for `choices`, one per chunk. `choice` already includes the event."""
 
     @abstractmethod
-    def _whole(self, choice: ChoiceState) -> JsonObject: ...
+    def _final(self, choice: ChoiceState) -> JsonObject: ...
 
     @abstractmethod
     def _empty(self, choice: ChoiceState) -> JsonObject: ...
 
-    def read(self, event: NumberedEvent) -> Iterator[JsonObject]:
-        number, news = event
+    def encode_event(self, event: NumberedEvent) -> Iterator[JsonObject]:
+        number, reply_event = event
         choice = self._choices[number]
-        if isinstance(news, Delta):
-            choice.deltas.append(news)
-        elif isinstance(news, Done):
-            choice.done = news
+        if isinstance(reply_event, Delta):
+            choice.deltas.append(reply_event)
+        elif isinstance(reply_event, Done):
+            choice.done = reply_event
             self._unfinished -= 1
-        yield from map(self._chunk, self._streamed(choice, news))
+        yield from map(self._chunk, self._streamed(choice, reply_event))
         if self._streams_usage and not self._unfinished:
             yield self._head | {"choices": [], "usage": self._usage()}
 
-    def whole(self) -> JsonObject:
-        choices = [self._whole(choice) for choice in self._choices]
-        return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
+    def final_response(self) -> JsonObject:
+        choices = [self._final(choice) for choice in self._choices]
+        return self._head | {"object": self.final_kind, "choices": choices, "usage": self._usage()}
 
-    def filler(self) -> JsonObject:
+    def keep_alive(self) -> JsonObject:
         unfinished = (choice for choice in self._choices if not choice.done)
         return self._chunk(self._empty(next(unfinished, self._choices[0])))
 
@@ -144,7 +142,7 @@ class ChoicesEncoder(StreamEncoder[NumberedEvent]):
         return chunk | {"usage": None} if self._streams_usage else chunk
 
     def _usage(self) -> JsonObject:
-        """A prompt counts once, and as cached only so far as none of its choices had to read it."""
+        """A prompt counts once. A token counts as cached only if no choice had to prefill it."""
         counts = [choice.done.counts for choice in self._choices if choice.done]
         groups = [counts[start : start + self._n] for start in range(0, len(counts), self._n)]
         prompt = sum(group[0].prompt for group in groups)

@@ -19,7 +19,7 @@ from puna.util.validation import Integer
 
 TextOrTokens = str | list[int]
 
-_MOST_CHOICES = 2048
+_MAX_CHOICES = 2048
 
 
 def _is_tokens(value: object) -> bool:
@@ -47,7 +47,7 @@ class CompletionBody(ChoicesBody):
     @field_validator("logprobs", mode="before")
     @classmethod
     def _counted(cls, value: object) -> object:
-        """Some clients send chat's switch."""
+        """Some clients send a boolean, as they would to /v1/chat/completions."""
         return (0 if value else None) if isinstance(value, bool) else value
 
     @property
@@ -55,17 +55,17 @@ class CompletionBody(ChoicesBody):
         return self.echo and self.logprobs is not None
 
     def to_requests(self, cache_owner: str) -> list[GenerateRequest]:
-        """One for each prompt."""
+        """Return a request for each prompt."""
         if self.best_of > self.n:
             raise BadRequestError("best_of: Puna does not rank replies; ask for n with logprobs")
-        if len(self.prompt) * self.n > _MOST_CHOICES:
-            raise BadRequestError(f"prompt: a request may ask for {_MOST_CHOICES} replies at most")
+        if len(self.prompt) * self.n > _MAX_CHOICES:
+            raise BadRequestError(f"prompt: a request may ask for {_MAX_CHOICES} replies at most")
         if self.suffix and (self.echo or not all(isinstance(each, str) for each in self.prompt)):
             raise BadRequestError("suffix: cannot be used with echo, or with token ids")
         common = replace(
             self.request_for(
                 Conversation(()),
-                self.shape(),
+                self.format_grammar(),
                 num_predict=1 if self.max_tokens == 0 else self.max_tokens,
                 repeat_penalty=self.repetition_penalty,
             ),
@@ -85,7 +85,7 @@ class CompletionBody(ChoicesBody):
 
 class CompletionEncoder(ChoicesEncoder):
     id_prefix = "cmpl-"
-    chunk_kind = whole_kind = "text_completion"
+    chunk_kind = final_kind = "text_completion"
 
     def __init__(self, body: CompletionBody, echoes: list[str]) -> None:
         """`echoes` has the text that goes before the replies to each prompt."""
@@ -96,13 +96,13 @@ class CompletionEncoder(ChoicesEncoder):
 
     def _streamed(self, choice: ChoiceState, event: ReplyEvent) -> Iterator[JsonObject]:
         entry = self._empty(choice)
-        if self._body.scores_prompt:  # its scores go first, and they come only with `Done`
+        if self._body.scores_prompt:  # The prompt's scores go first, but arrive only with `Done`.
             first = choice.index - choice.index % self._n
             siblings = self._choices[first : first + self._n]
             if isinstance(event, Started):
                 yield entry
             elif self._body.stream and all(each.done for each in siblings):
-                yield from map(self._whole, siblings)
+                yield from map(self._final, siblings)
         elif isinstance(event, Started):
             yield entry | {"text": self._echoes[choice.index // self._n]}
         elif isinstance(event, Done):
@@ -114,7 +114,7 @@ class CompletionEncoder(ChoicesEncoder):
     def _empty(self, choice: ChoiceState) -> JsonObject:
         return {"index": choice.index, "text": "", "logprobs": None, "finish_reason": None}
 
-    def _whole(self, choice: ChoiceState) -> JsonObject:
+    def _final(self, choice: ChoiceState) -> JsonObject:
         number, reply = choice.index // self._n, merge_deltas(choice.deltas)
         echo, scored = self._echoes[number], self._choices[number * self._n].done
         logprobs = None
@@ -133,7 +133,7 @@ class CompletionEncoder(ChoicesEncoder):
 def _with_prompt_scores(
     echo: str, scores: Sequence[Logprob], reply: Sequence[Logprob]
 ) -> JsonObject:
-    """The first token has no score. It is what the others leave of the text: for BOS, nothing."""
+    """The first token has no score. Its text is what the other pieces leave: nothing, for BOS."""
     text = echo.encode()
     left = len(text) - sum(len(entry.piece) for entry in scores)
     # The pieces are longer than the text where SentencePiece has put a space before it.
@@ -143,7 +143,7 @@ def _with_prompt_scores(
 
 
 class _Columns:
-    """Log-probabilities in the older form, which counts characters from one call to the next."""
+    """Writes logprobs in the completions format. Text offsets run on from one call to the next."""
 
     def __init__(self, offset: int = 0) -> None:
         self._offset = offset
@@ -163,7 +163,7 @@ class _Columns:
 
 
 def _top_logprobs(entry: Logprob | None) -> dict[str, float] | None:
-    """The likeliest tokens, and the chosen one. Of two with one spelling, the likelier stays."""
+    """Return the likeliest tokens and the chosen one. Of two spelt alike, the likelier stays."""
     if entry is None:
         return None
     alternatives: dict[str, float] = {}

@@ -1,6 +1,4 @@
-"""The body of /v1/responses, without the state that OpenAI keeps between requests. Every kind of
-tool is shown to the model as a function.
-"""
+"""The body of /v1/responses. Puna keeps no state between requests, as OpenAI does."""
 
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
@@ -41,7 +39,7 @@ from puna.util.validation import Fields, Integer
 INPUT = "input"  # the one argument of a custom tool, which takes free text
 
 _NOT_STORED = "Puna stores no responses; send the whole conversation in input, with store false"
-_OPENAI_CIPHER = "gAAAAA"  # how reasoning begins that only OpenAI can read
+_OPENAI_CIPHER = "gAAAAA"  # Reasoning that begins with this can be read only by OpenAI.
 
 
 class InputFormat(Fields):
@@ -56,7 +54,7 @@ class ResponseTool(Variant):
     parameters: dict[str, Any] | None = None
     strict: bool = False
     format: InputFormat = Field(default_factory=InputFormat)
-    tools: list["ResponseTool"] = Field(default_factory=list)  # of a namespace
+    tools: list["ResponseTool"] = Field(default_factory=list)  # A namespace has these.
 
     def schema_of_arguments(self) -> dict[str, Any] | None:
         if self.type == "function":
@@ -75,6 +73,8 @@ class _Offer:
 
 
 class Toolbox:
+    """A request's tools. Every kind of tool is shown to the model as a function."""
+
     def __init__(self, declared: dict[str, list[dict[str, Any]]]) -> None:
         """`declared` has each list of tools, by the name of its field."""
         self._offers: dict[str, _Offer] = {}
@@ -92,7 +92,7 @@ class Toolbox:
                     self._add(_Offer(outer.name if is_group else "", tool), field)
                 else:
                     built_in.append(tool.type)
-        if len(self._offers) > MOST_TOOLS:  # with those in namespaces
+        if len(self._offers) > MOST_TOOLS:  # This count includes the tools inside namespaces.
             raise BadRequestError(f"tools: {over_limit(len(self._offers), MOST_TOOLS)}")
         leave_out_built_in_tools(built_in, has_others=bool(self._offers))
 
@@ -107,7 +107,7 @@ class Toolbox:
         )
 
     def item(self, call: ToolCall) -> JsonObject:
-        """The fields of an output item that say what was called, and with what."""
+        """Return the fields of an output item that say what was called, and with what."""
         offer = self._offers[call.name]
         names = {"name": offer.tool.name} | without_empty({"namespace": offer.namespace})
         if offer.tool.type == "function":
@@ -174,9 +174,9 @@ def _message(item: dict[str, Any], field: str) -> Message:
             result = _OutputItem.read(item, within=field)
             message = message_of("tool", result.output, f"{field}.output")
             return replace(message, tool_call_id=result.call_id)
-        case "additional_tools":  # the toolbox has them
+        case "additional_tools":  # `ResponseBody.toolbox` has already read these.
             return Message("assistant")
-        case "web_search_call":  # in a history that began at OpenAI
+        case "web_search_call":  # A history that began at OpenAI may have these.
             warn_once("Puna has no built-in tools, so 'web_search_call' items are left out")
             return Message("assistant")
         case "item_reference":
@@ -185,7 +185,7 @@ def _message(item: dict[str, Any], field: str) -> Message:
 
 
 def _in_turns(messages: list[Message]) -> list[Message]:
-    """A turn's thinking, text and calls are items of their own, and were written as one reply."""
+    """Join an assistant turn's thinking, text and calls, which arrive as separate items."""
     turns: list[Message] = []
     said = (message for message in messages if message != Message("assistant"))
     for role, run in groupby(said, attrgetter("role")):
@@ -206,14 +206,12 @@ def _as_one_turn(items: list[Message]) -> Message:
 
 
 def _with_one_system(messages: list[Message]) -> list[Message]:
-    """Codex opens with instructions and a developer's message, and many templates take one."""
+    """Codex opens with two system messages, and many templates take only one."""
     opening = list(takewhile(lambda each: each.role == "system" and not each.images, messages))
     if len(opening) < 2:
         return messages
-    return [
-        message_from_parts("system", (each.content for each in opening)),
-        *messages[len(opening) :],
-    ]
+    joined = message_from_parts("system", (each.content for each in opening))
+    return [joined, *messages[len(opening) :]]
 
 
 def _as_items(value: object) -> object:
@@ -260,13 +258,13 @@ class ResponseBody(CompatBody):
         report_strictness(choice, is_strict=toolbox.is_strict)
         tools = self.tool_choice.allowed(toolbox.functions())
         conversation = Conversation(self._messages(), tools, think_for(self.reasoning.effort))
-        shape = self.text.format.grammar("text.format")
+        grammar = self.text.format.grammar("text.format")
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return replace(
-            self.request_for(conversation, shape, num_predict=self.max_output_tokens or None),
+            self.request_for(conversation, grammar, num_predict=self.max_output_tokens or None),
             top_logprobs=self.top_logprobs if has_logprobs else None,
             tool_choice=choice,
-            may_drop_thinking=True,  # Codex asks it of every model
+            may_drop_thinking=True,  # Codex asks every model to think.
         )
 
     def _messages(self) -> tuple[Message, ...]:

@@ -1,4 +1,4 @@
-"""A reply as output items, and the events that build them."""
+"""A reply to /v1/responses as output items, and the events that build them."""
 
 import itertools
 import time
@@ -16,14 +16,14 @@ from puna.service.inference.request import Done, GenerateRequest, Started
 
 @dataclass(frozen=True, slots=True)
 class ThinkingCount:
-    """Comes before `Done`."""
+    """An event that comes just before `Done`, with the length of the reply's thinking."""
 
     tokens: int
 
 
 @dataclass(frozen=True, slots=True)
 class _Kind:
-    """An item with one part of text, and the names that differ between the two such items."""
+    """The names that differ between the two items that hold text: reasoning and a message."""
 
     type: str
     id_prefix: str
@@ -75,42 +75,39 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
         self._thinking_tokens = 0
         self._response = _new_response(body, request)
 
-    def read(self, event: ReplyEvent | ThinkingCount) -> Iterator[JsonObject]:
+    def encode_event(self, event: ReplyEvent | ThinkingCount) -> Iterator[JsonObject]:
         if isinstance(event, Delta):
             if event.thinking:
                 yield from self._write(_REASONING, event.thinking, ())
-            if event.text or (
-                event.logprobs and self._open_item and self._open_item.kind is _MESSAGE
-            ):
+            is_in_message = self._open_item and self._open_item.kind is _MESSAGE
+            if event.text or (event.logprobs and is_in_message):
                 yield from self._write(_MESSAGE, event.text, event.logprobs)
             for call in event.tool_calls:
                 yield from self._call(call)
         elif isinstance(event, Started):
-            yield _event("created", response=self.whole())
-            yield self.filler()
+            yield _event("created", response=self.final_response())
+            yield self.keep_alive()
         elif isinstance(event, ThinkingCount):
             self._thinking_tokens = event.tokens
         else:
             yield from self._finish(event)
 
-    def whole(self) -> JsonObject:
+    def final_response(self) -> JsonObject:
         return self._response | {"output": list(self._items)}
 
     def frame(self, line: JsonObject) -> Iterator[bytes]:
         return super().frame(line | {"sequence_number": next(self._numbers)})
 
-    def filler(self) -> JsonObject:
-        return _event("in_progress", response=self.whole())
+    def keep_alive(self) -> JsonObject:
+        return _event("in_progress", response=self.final_response())
 
     def failure(self, body: JsonObject) -> list[JsonObject]:
         """The SDKs raise at an `error`, and Codex reads the cause from the failed response."""
-        error = {
-            "code": body["error"]["code"] or "server_error",
-            "message": body["error"]["message"],
-        }
-        response = self.whole() | {"status": "failed", "error": error}
+        cause = body["error"]
+        error = {"code": cause["code"] or "server_error", "message": cause["message"]}
+        response = self.final_response() | {"status": "failed", "error": error}
         return [
-            {"type": "error", **error, "param": None, "error": body["error"] | error},
+            {"type": "error", **error, "param": None, "error": cause | error},
             _event("failed", response=response),
         ]
 
@@ -132,12 +129,10 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
     def _close(self, status: str = "completed") -> Iterator[JsonObject]:
         if not (open_item := self._open_item):
             return
-        self._open_item, part = None, open_item.part()
-        extra = {"logprobs": part["logprobs"]} if open_item.kind is _MESSAGE else {}
-        yield self._about(
-            open_item, f"{open_item.kind.text_event}.done", text=part["text"], **extra
-        )
-        yield self._about(open_item, f"{open_item.kind.part_event}.done", part=part)
+        self._open_item, kind, part = None, open_item.kind, open_item.part()
+        extra = {"logprobs": part["logprobs"]} if kind is _MESSAGE else {}
+        yield self._about(open_item, f"{kind.text_event}.done", text=part["text"], **extra)
+        yield self._about(open_item, f"{kind.part_event}.done", part=part)
         yield self._done(open_item.item(status))
 
     def _call(self, call: ToolCall) -> Iterator[JsonObject]:
@@ -161,16 +156,16 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
         else:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._response |= {"status": status, "usage": self._usage(done)}
-        yield _event(status, response=self.whole())
+        yield _event(status, response=self.final_response())
 
     def _usage(self, done: Done) -> JsonObject:
-        read, cached, written = done.counts.prompt, done.counts.cached, done.counts.generated
+        prompt, cached, generated = done.counts.prompt, done.counts.cached, done.counts.generated
         return {
-            "input_tokens": read,
+            "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": min(self._thinking_tokens, written)},
-            "total_tokens": read + written,
+            "output_tokens": generated,
+            "output_tokens_details": {"reasoning_tokens": min(self._thinking_tokens, generated)},
+            "total_tokens": prompt + generated,
         }
 
     def _about(self, open_item: _OpenItem, name: str, **fields: object) -> JsonObject:
@@ -191,7 +186,7 @@ def _event(name: str, /, **fields: object) -> JsonObject:
 
 def _new_response(body: ResponseBody, request: GenerateRequest) -> JsonObject:
     choice = body.tool_choice
-    is_mode = not (choice.name or choice.tools)
+    named_choice = choice.model_dump(exclude_unset=True) if choice.name or choice.tools else None
     return {
         "id": new_id("resp_"),
         "object": "response",
@@ -213,9 +208,7 @@ def _new_response(body: ResponseBody, request: GenerateRequest) -> JsonObject:
         "temperature": request.options.get("temperature"),
         "top_p": request.options.get("top_p"),
         "text": {"format": body.text.format.model_dump(by_alias=True, exclude_none=True)},
-        "tool_choice": request.tool_choice.mode
-        if is_mode
-        else choice.model_dump(exclude_unset=True),
+        "tool_choice": named_choice or request.tool_choice.mode,
         "tools": body.tools,
         "truncation": body.truncation,
     }

@@ -21,7 +21,6 @@ from puna.api.openai.responses_stream import ResponseEncoder, ThinkingCount
 from puna.api.shared.replies import ReplyEvent, timestamp, without_reply
 from puna.errors import PunaError
 from puna.messages.generate import Delta
-from puna.pool.worker_client import WorkerClient
 from puna.service import Service
 from puna.service.inference.count_tokens import count_prompt, count_text
 from puna.service.inference.generate import check_token_ids
@@ -37,7 +36,7 @@ router = new_router("/v1")
 async def chat(http: HttpRequest) -> Response:
     body, service = await read_body(http, ChatCompletionBody), service_of(http)
     requests = variations(await owned_request(http, body, ChatCompletionBody.to_request), body.n)
-    events = run_concurrently(service.generator.reply, requests, at_once=service.settings.slots)
+    events = run_concurrently(service.generator.generate, requests, at_once=service.settings.slots)
     return ChatEncoder(body).respond(events, stream=body.stream)
 
 
@@ -52,7 +51,7 @@ async def complete(http: HttpRequest) -> Response:
     echoes = await _echoes(body, service)
 
     def reply(request: GenerateRequest) -> AsyncGenerator[ReplyEvent]:
-        events = service.generator.reply(request)
+        events = service.generator.generate(request)
         return without_reply(events) if body.max_tokens == 0 else events
 
     events = run_concurrently(reply, requests, at_once=service.settings.slots)
@@ -69,9 +68,7 @@ async def _text_of(prompt: TextOrTokens, name: str, service: Service) -> str:
     if isinstance(prompt, str):
         return prompt
     model = await service.catalog.get(name)
-    return await with_vocabulary(
-        model, service.pool, partial(WorkerClient.detokenize, tokens=prompt)
-    )
+    return await with_vocabulary(model, service.pool, lambda worker: worker.detokenize(prompt))
 
 
 @router.post("/responses")
@@ -87,12 +84,12 @@ async def _with_thinking_count(
     request: GenerateRequest, service: Service
 ) -> AsyncGenerator[ReplyEvent | ThinkingCount]:
     thinking = []
-    async with aclosing(service.generator.reply(request)) as events:
+    async with aclosing(service.generator.generate(request)) as events:
         async for event in events:
             if isinstance(event, Delta) and event.thinking:
                 thinking.append(event.thinking)
             elif isinstance(event, Done) and thinking:
-                # A whole reply is not lost for a count, as when its model was deleted meanwhile.
+                # A failed count must not cost the reply. The model may have been deleted meanwhile.
                 with suppress(PunaError):
                     yield ThinkingCount(await count_text("".join(thinking), request.model, service))
             yield event
@@ -122,7 +119,7 @@ async def show_model(http: HttpRequest, name: str) -> Response:
 
 
 def _entry(name: str, model: StoredModel, http: HttpRequest) -> JsonObject:
-    if "anthropic-version" in http.headers:  # whose API has the same paths
+    if "anthropic-version" in http.headers:  # Anthropic's API has the same paths.
         entry = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
         return entry | {"created_at": timestamp(model.modified_at)}
     created_at = int(model.modified_at)

@@ -1,6 +1,4 @@
-"""The routes that embed and rerank. Each vector is encoded as it arrives, so a large reply stalls
-no other.
-"""
+"""The routes that embed and rerank. Vectors are encoded as they arrive, to stall no other reply."""
 
 import base64
 import struct
@@ -13,18 +11,19 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from puna.api.http.json_encode import EncodedJson, JsonObject, encode
 from puna.api.http.request_body import new_router, read_body, service_of
 from puna.api.http.responses import StreamResponse
-from puna.api.shared.fields import NamedBody
+from puna.api.shared.fields import KeepAlive, NamedBody
 from puna.api.shared.replies import without_empty
 from puna.errors import BadRequestError
 from puna.service.inference.embed import EmbedRequest
-from puna.util.durations import parse_duration
 from puna.util.validation import Integer, listed
 
 router = new_router()
 
+_Inputs = list[str] | list[list[int]]
+
 
 def as_numbers(vector: bytes) -> bytes:
-    """A JSON array. Nine digits give a float32 back exactly."""
+    """Write a JSON array. Nine digits are enough to restore a float32 exactly."""
     count = len(vector) // 4
     return b"[%b]" % (b",".join([b"%.9g"] * count) % struct.unpack(f"<{count}f", vector))
 
@@ -38,7 +37,7 @@ def json_array(items: Iterable[bytes]) -> bytes:
 
 
 def with_member(fields: JsonObject, key: str, value: bytes) -> EncodedJson:
-    """`fields`, after a member that is JSON already."""
+    """Encode `fields`, with a first member whose value is already JSON."""
     rest = b"," + encode(fields)[1:] if fields else b"}"
     return EncodedJson(b"".join((b"{", encode(key), b":", value, rest)))
 
@@ -52,7 +51,7 @@ def while_client_waits(reply: Callable[[], Awaitable[JsonObject]]) -> Response:
     return StreamResponse(lines(), stream=False)
 
 
-def _inputs(value: object) -> list[str] | list[list[int]]:
+def _inputs(value: object) -> _Inputs:
     if isinstance(value, str):
         return [value] if value else []
     if isinstance(value, list):
@@ -70,31 +69,26 @@ class EmbedFields(NamedBody):
 
     truncate: bool = True
     options: dict[str, Any] = Field(default_factory=dict)
-    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    keep_alive: KeepAlive = None
+
+    def request_for(self, inputs: _Inputs, **fields: Any) -> EmbedRequest:
+        shared = {"truncate": self.truncate, "options": self.options, "keep_alive": self.keep_alive}
+        return EmbedRequest(self.model, inputs, **(fields | shared))
 
 
 class EmbedBody(EmbedFields):
-    input: Annotated[list[str] | list[list[int]], PlainValidator(_inputs)] = Field(
-        default_factory=list[str]
-    )
+    input: Annotated[_Inputs, PlainValidator(_inputs)] = Field(default_factory=list[str])
     dimensions: Integer = Field(0, ge=0, lt=2**31)
 
     def to_request(self) -> EmbedRequest:
-        return EmbedRequest(
-            self.model,
-            self.input,
-            truncate=self.truncate,
-            dimensions=self.dimensions,
-            options=self.options,
-            keep_alive=self.keep_alive,
-        )
+        return self.request_for(self.input, dimensions=self.dimensions)
 
 
 class OpenAiEmbedBody(EmbedBody):
-    # Here an empty text is one text.
-    input: Annotated[
-        list[str] | list[list[int]], PlainValidator(_inputs), BeforeValidator(listed)
-    ] = Field(default_factory=list[str])
+    # Here an empty string is one input, where /api/embed takes it for none.
+    input: Annotated[_Inputs, PlainValidator(_inputs), BeforeValidator(listed)] = Field(
+        default_factory=list[str]
+    )
     encoding_format: Annotated[
         Literal["float", "base64"], BeforeValidator(lambda name: str(name).lower() or "float")
     ] = "float"
@@ -126,15 +120,7 @@ async def embed(http: Request) -> Response:
 @router.post("/api/embeddings")
 async def embed_one(http: Request) -> Response:
     body = await read_body(http, LegacyEmbedBody)
-    request = EmbedRequest(
-        body.model,
-        _inputs(body.prompt),
-        truncate=body.truncate,
-        normalise=False,
-        options=body.options,
-        keep_alive=body.keep_alive,
-        field_name="prompt",
-    )
+    request = body.request_for(_inputs(body.prompt), normalise=False, field_name="prompt")
 
     async def reply() -> JsonObject:
         outcome = await service_of(http).embedder.embed(request, as_numbers)
@@ -171,7 +157,7 @@ def _text_of(document: object) -> object:
 class RerankBody(EmbedFields):
     query: str = Field(min_length=1)
     documents: list[Annotated[str, BeforeValidator(_text_of)]]
-    top_n: Integer = Field(0, ge=0)  # 0 for all
+    top_n: Integer = Field(0, ge=0)  # 0 means all.
     return_documents: bool = False
 
 
@@ -179,15 +165,7 @@ class RerankBody(EmbedFields):
 @router.post("/v1/rerank")
 async def rerank(http: Request) -> Response:
     body = await read_body(http, RerankBody)
-    request = EmbedRequest(
-        body.model,
-        body.documents,
-        body.query,
-        truncate=body.truncate,
-        options=body.options,
-        keep_alive=body.keep_alive,
-        field_name="documents",
-    )
+    request = body.request_for(body.documents, query=body.query, field_name="documents")
 
     def result(index: int, score: float) -> JsonObject:
         document = {"document": {"text": body.documents[index]}} if body.return_documents else {}

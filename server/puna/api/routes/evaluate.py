@@ -6,18 +6,17 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import Request, Response
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from puna.api.http.json_encode import JsonObject
 from puna.api.http.request_body import new_router, read_body, service_of
 from puna.api.http.responses import StreamResponse, json_response
-from puna.api.shared.fields import NamedBody
+from puna.api.shared.fields import KeepAlive, NamedBody
 from puna.errors import BadRequestError
 from puna.service.evaluate.check import check_model
 from puna.service.evaluate.long_context import LongReport, check_long
 from puna.service.evaluate.perplexity import PerplexityRequest, measure_perplexity
 from puna.service.evaluate.results import EvalProgress, PerplexityResult
-from puna.util.durations import parse_duration
 from puna.util.validation import Integer
 
 router = new_router()
@@ -34,7 +33,7 @@ class PerplexityBody(MeasureBody):
     ctx: Integer = Field(512, ge=4, le=2**24)
     chunks: Annotated[Integer, Field(ge=1)] | None = None
     resume: bool = True
-    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    keep_alive: KeepAlive = None
 
 
 @router.post("/api/perplexity")
@@ -42,16 +41,11 @@ async def perplexity(request: Request) -> Response:
     body = await read_body(request, PerplexityBody)
     if bool(body.model) == bool(body.models):
         raise BadRequestError("either model or models is required")
-    study = PerplexityRequest(
-        body.models or [body.model],
-        body.text,
-        body.ctx,
-        body.chunks,
-        body.options,
-        body.keep_alive,
-        body.resume,
+    models = body.models or [body.model]
+    job = PerplexityRequest(
+        models, body.text, body.ctx, body.chunks, body.options, body.keep_alive, body.resume
     )
-    events = measure_perplexity(service_of(request).evaluator, study)
+    events = measure_perplexity(service_of(request).evaluator, job)
     return StreamResponse(_lines(events), stream=body.stream)
 
 

@@ -1,6 +1,4 @@
-"""/openapi.json. Routes read their own bodies, so FastAPI knows neither their models nor their
-examples, and they are listed here.
-"""
+"""/openapi.json. Routes read their own bodies, unseen by FastAPI, so the bodies are listed here."""
 
 import asyncio
 import re
@@ -16,20 +14,15 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from puna.api.anthropic import bodies as anthropic
-from puna.api.anthropic.bodies import ContentBlock
 from puna.api.http.guards import OPEN_PATHS
 from puna.api.http.request_body import new_router
 from puna.api.http.responses import json_response
 from puna.api.ollama import bodies as ollama
 from puna.api.ollama import models
-from puna.api.ollama.bodies import OllamaBody
-from puna.api.ollama.models import CreateBody
-from puna.api.openai import bodies as wire
 from puna.api.openai import chat, completions
-from puna.api.openai.completions import CompletionBody
+from puna.api.openai.bodies import ContentPart
 from puna.api.openai.responses_body import ResponseBody
 from puna.api.routes import embeddings, evaluate, prompt_cache, tokenize
-from puna.api.routes.embeddings import EmbedBody, RerankBody
 from puna.api.shared.content import as_parts
 from puna.api.shared.fields import CompatBody, NamedBody
 from puna.options import Options
@@ -96,8 +89,7 @@ OPERATIONS = (
     Operation("POST /api/chat", "Reply to a chat", ollama.ChatBody, _CHAT, _LINES),
     Operation("POST /api/embed", "Embed texts", embeddings.EmbedBody, _TEXTS),
     Operation("POST /api/embeddings", "Embed one text, in the older form",
-              embeddings.LegacyEmbedBody,
-              {"model": EMBEDDER, "prompt": _QUESTION}),
+              embeddings.LegacyEmbedBody, {"model": EMBEDDER, "prompt": _QUESTION}),
     Operation("POST /api/rerank", "Rank documents", embeddings.RerankBody, _DOCUMENTS),
 
     Operation("GET /api/tags", "List the stored models"),
@@ -168,29 +160,31 @@ _TEXT = {"type": "string"}
 _TOKENS = _list_of({"type": "integer"})
 _MODE = {"enum": ["auto", "none", "required"]}
 _OPTIONS = {"$ref": _REFERENCE.format(model=Options.__name__)}
+# Validators also accept these forms, which a field's type does not show.
 _OTHER_SHAPES: dict[tuple[type[Fields], str], list[Schema]] = {
-    (OllamaBody, "format"): [{"enum": ["json", ""]}],
+    (ollama.OllamaBody, "format"): [{"enum": ["json", ""]}],
     (Options, "logit_bias"): [_list_of({"type": "array", "minItems": 2, "maxItems": 2})],
-    (RerankBody, "documents"): [_list_of({"anyOf": [_TEXT, _object_with("text")]})],
+    (embeddings.RerankBody, "documents"): [_list_of({"anyOf": [_TEXT, _object_with("text")]})],
     (chat.ChatCompletionBody, "tool_choice"): [_MODE],
     (chat.FunctionCall, "arguments"): [_TEXT],
-    (wire.ContentPart, "image_url"): [_object_with("url")],
-    (CompletionBody, "prompt"): [_TEXT, _TOKENS],
-    (CompletionBody, "logprobs"): [{"type": "boolean"}],
+    (ContentPart, "image_url"): [_object_with("url")],
+    (completions.CompletionBody, "prompt"): [_TEXT, _TOKENS],
+    (completions.CompletionBody, "logprobs"): [{"type": "boolean"}],
     (ResponseBody, "input"): [_TEXT],
     (ResponseBody, "tool_choice"): [_MODE],
-    (ContentBlock, "source"): [_TEXT],
+    (anthropic.ContentBlock, "source"): [_TEXT],
 }
-# Those that the model's own type does not tell, as they are read later or by hand.
+_EMBED_INPUT = {"anyOf": [_TEXT, _list_of(_TEXT), _TOKENS, _list_of(_TOKENS)]}
+# These replace the declared types of fields that are validated later, or by hand.
 _TRUE_SHAPES: dict[tuple[type[Fields], str], Schema] = {
     (Fields, "options"): _OPTIONS,
-    (CreateBody, "parameters"): _OPTIONS,
-    (EmbedBody, "input"): {"anyOf": [_TEXT, _list_of(_TEXT), _TOKENS, _list_of(_TOKENS)]},
+    (models.CreateBody, "parameters"): _OPTIONS,
+    (embeddings.EmbedBody, "input"): _EMBED_INPUT,
 }
 
 
 def body_schemas(bodies: Iterable[type[Fields]]) -> tuple[dict[type[Fields], Schema], Schema]:
-    """A reference for each body, and the components that they refer to."""
+    """Return a reference for each body, and the components that they refer to."""
     kinds: list[type[BaseModel]] = [Options, *bodies]
     references, shared = models_json_schema(
         [(kind, "validation") for kind in dict.fromkeys(kinds)],
@@ -201,6 +195,8 @@ def body_schemas(bodies: Iterable[type[Fields]]) -> tuple[dict[type[Fields], Sch
 
 
 class _AsSent(GenerateJsonSchema):
+    """Describes bodies as clients send them, before the validators have converted them."""
+
     def function_before_schema(
         self, schema: core_schema.BeforeValidatorFunctionSchema
     ) -> JsonSchemaValue:
@@ -218,7 +214,7 @@ class _AsSent(GenerateJsonSchema):
         for (owner, name), shape in _TRUE_SHAPES.items():
             if issubclass(kind, owner) and name in fields:
                 fields[name] = dict(shape)
-        if issubclass(kind, CompatBody):  # any option may stand beside its own fields
+        if issubclass(kind, CompatBody):  # Any option may stand beside such a body's own fields.
             result["allOf"] = [dict(_OPTIONS)]
         return result
 
@@ -273,5 +269,4 @@ def _responses(operation: Operation) -> Schema:
 
 @router.get("/openapi.json")
 async def spec(_: Request) -> Response:
-
     return json_response(await asyncio.to_thread(document))

@@ -22,11 +22,9 @@ from puna.metrics import REGISTRY
 from puna.pool.loaded_models import LoadedModel
 from puna.pool.worker_client import WorkerClient
 
-_SLOTS_TIMEOUT_SECONDS = 1
-
 router = new_router()
 
-_SCRAPE_TIMEOUT_SECONDS = 1
+_WORKER_TIMEOUT_SECONDS = 1  # A worker that takes longer to answer is reported without its slots.
 _GAUGES = {
     "puna_replicas": "Workers that have the model loaded: one, unless on a cluster.",
     "puna_requests_running": "Requests that have a slot.",
@@ -46,7 +44,7 @@ class Occupancy:
 
 
 def occupancies(worker: WorkerClient, slots: int) -> list[Occupancy]:
-    """One for each of its `shares`, from the front's own counts."""
+    """Return the load of each of the worker's replicas, from the front's own counts."""
     slots = slots if worker.is_ready else 0
     takes_all_at_once = worker.load.engine and worker.load.engine.embedding
     found = []
@@ -68,7 +66,7 @@ async def version(_: Request) -> Response:
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    """From the front's own counts, so it never waits for a worker."""
+    """This uses the front's own counts, so it never waits for a worker."""
     service = service_of(request)
     models = [_health_of(each, service.settings.slots) for each in service.pool.loaded_models]
     totals = {
@@ -96,9 +94,7 @@ def _health_of(loaded_model: LoadedModel, slots: int) -> JsonObject:
 
 @router.get("/slots")
 async def slots(request: Request) -> Response:
-    loaded_models = [
-        each for each in service_of(request).pool.loaded_models if each.worker.is_loaded
-    ]
+    loaded_models = [m for m in service_of(request).pool.loaded_models if m.worker.is_loaded]
     per_model = await asyncio.gather(*map(_slots_of, loaded_models))
     return json_response([slot for model_slots in per_model for slot in model_slots])
 
@@ -106,7 +102,7 @@ async def slots(request: Request) -> Response:
 async def _slots_of(loaded_model: LoadedModel) -> list[JsonObject]:
     name = loaded_model.model.name
     try:
-        async with asyncio.timeout(_SLOTS_TIMEOUT_SECONDS):
+        async with asyncio.timeout(_WORKER_TIMEOUT_SECONDS):
             states = await loaded_model.worker.slots()
     except WorkerDiedError:
         return []
@@ -128,14 +124,13 @@ def _slot(state: SlotState) -> JsonObject:
 async def metrics(request: Request) -> Response:
     service = service_of(request)
     workers = [each.worker for each in service.pool.loaded_models if each.worker.is_loaded]
-    readings = await asyncio.gather(
-        *(_read_gauges(each, service.settings.slots) for each in workers)
-    )
+    slot_count = service.settings.slots
+    readings = await asyncio.gather(*(_read_gauges(worker, slot_count) for worker in workers))
     by_model: dict[str, Counter[str]] = {}
     # A name has two workers for a while after it gets new weights.
     for worker, reading in zip(workers, readings, strict=True):
         by_model.setdefault(worker.name, Counter()).update(reading)
-    # A hundred models are 8,000 lines, which replies should not wait for.
+    # A hundred models make 8,000 lines, and replies should not wait while those are written.
     counters = await asyncio.to_thread(generate_latest, REGISTRY)
     page = counters + generate_latest(_Gauges(by_model))
     return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -151,7 +146,7 @@ async def _read_gauges(worker: WorkerClient, slots: int) -> dict[str, int]:
         "puna_model_memory_bytes": worker.footprint.total_bytes,
     }
     try:
-        async with asyncio.timeout(_SCRAPE_TIMEOUT_SECONDS):
+        async with asyncio.timeout(_WORKER_TIMEOUT_SECONDS):
             return reading | {"puna_kv_used_tokens": await worker.used_cells()}
     except (WorkerDiedError, TimeoutError):
         return reading

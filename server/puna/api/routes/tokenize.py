@@ -11,7 +11,7 @@ from puna.messages.worker import Tokenize
 from puna.service.inference.load_request import named_or_only_model, with_vocabulary
 from puna.util.validation import Fields, Integer
 
-_MOST_ON_THE_LOOP = 2**13  # tokens
+_MAX_TOKENS_ON_LOOP = 2**13
 
 router = new_router()
 
@@ -40,7 +40,7 @@ async def tokenize(request: Request) -> Response:
     if body.with_pieces:
         pairs = zip(tokens, pieces, strict=True)
         entries = ({"id": id_, "piece": _shown(piece)} for id_, piece in pairs)
-    if len(tokens) > _MOST_ON_THE_LOOP:
+    if len(tokens) > _MAX_TOKENS_ON_LOOP:
         return await asyncio.to_thread(spooled_json_response, {"tokens": entries})
     return json_response({"tokens": list(entries)})
 
@@ -55,7 +55,7 @@ async def detokenize(request: Request) -> Response:
 
 
 def _shown(piece: bytes) -> str | list[int]:
-    """Text, or the bytes of what is only part of a character."""
+    """Return the piece's text, or its bytes if it is only part of a character."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

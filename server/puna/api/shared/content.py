@@ -20,12 +20,12 @@ _OTHER_URL = re.compile(r"[a-z][a-z0-9+.-]{0,31}:", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-def named(names: Iterable[str]) -> str:
-    """A short list, however many and however long they are."""
+def short_list(names: Iterable[str]) -> str:
+    """List names for a message, within a bound however many and long they are."""
     return ", ".join(sorted({repr(name[:64]) for name in names})[:16])
 
 
-@lru_cache(maxsize=64)  # as the cause comes again at every turn
+@lru_cache(maxsize=64)  # An agent repeats the cause at every turn of its chat.
 def warn_once(warning: str) -> None:
     log.warning("%s", warning)
 
@@ -35,7 +35,7 @@ def decode_images(texts: list[str], field: str) -> tuple[bytes, ...]:
 
 
 def decode_image(text: str, field: str) -> bytes:
-    """The image's file. Line breaks, the URL-safe alphabet and missing padding are all accepted."""
+    """Return the image file. Line breaks, the URL-safe alphabet and missing padding all pass."""
     if header := _DATA_URL.match(text):
         text = text[header.end() :]
     elif _OTHER_URL.match(text):
@@ -51,14 +51,14 @@ def decode_image(text: str, field: str) -> bytes:
 
 
 def as_parts(value: object) -> object:
-    """A string stands for one part of text, and one part for a list of one."""
+    """Accept a string as one text part, and a lone part as a list of one."""
     if isinstance(value, str):
         return [{"type": "text", "text": value}]
     return [value] if isinstance(value, dict) and "type" in value else value
 
 
 def message_from_parts(role: str, parts: Iterable[str | bytes]) -> Message:
-    """One message from its texts and images, in order. A reply's parts are pieces of one text."""
+    """Join texts and images in order. An assistant's parts are pieces of one unbroken text."""
     separator = "" if role == "assistant" else "\n\n"
     content, images = "", list[bytes]()
     for _, neighbours in groupby(filter(None, parts), type):
@@ -71,7 +71,7 @@ def message_from_parts(role: str, parts: Iterable[str | bytes]) -> Message:
 
 
 def with_tool_names(messages: Iterable[Message]) -> tuple[Message, ...]:
-    """A result has only the id of its call, and templates want the tool's name."""
+    """Clients give a tool result only its call's id, but templates want the tool's name."""
     names: dict[str, str] = {}
     named = []
     for message in messages:
@@ -92,7 +92,7 @@ def leave_out_built_in_tools(kinds: list[str], *, has_others: bool) -> None:
     """Agents offer their vendor's tools among their own, and work without them."""
     if not kinds:
         return
-    listed = named(kinds)
+    listed = short_list(kinds)
     if not has_others:
         raise BadRequestError(f"tools: Puna has no built-in tools, such as {listed}")
     warn_once(f"Puna has no built-in tools, so these are not offered to the model: {listed}")

@@ -1,6 +1,4 @@
-"""The request fields that several APIs share: the model's name, options, and what constrains a
-reply.
-"""
+"""The request fields that several APIs share: the model's name, options and constraints."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +13,7 @@ from puna.service.inference.request import GenerateRequest, ToolChoice
 from puna.util.durations import parse_duration
 from puna.util.validation import Fields, Integer
 
+KeepAlive = Annotated[Any, BeforeValidator(parse_duration)]
 Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _LEVELS: dict[Effort | None, bool | str | None] = {
     "": None,
@@ -54,8 +53,8 @@ class ConstraintFields(Fields):
     thinking_budget: Integer | None = None
     cache_salt: str = ""
 
-    def over(self, options: dict[str, Any]) -> tuple["ConstraintFields", dict[str, Any]]:
-        """With those from `options` where the body has none; and the other options."""
+    def split_options(self, options: dict[str, Any]) -> tuple["ConstraintFields", dict[str, Any]]:
+        """Return the constraints, taking from `options` those the body lacks, and the rest."""
         if not any(key.lower() in _CONSTRAINTS for key in options):
             return self, options
         own = {name: getattr(self, name) for name in _CONSTRAINTS & self.model_fields_set}
@@ -63,14 +62,14 @@ class ConstraintFields(Fields):
         return ConstraintFields.read(options, within="options").model_copy(update=own), rest
 
     @property
-    def most_thinking(self) -> int | None:
-        """A negative budget is none."""
+    def thinking_limit(self) -> int | None:
+        """A negative budget means no limit."""
         budget = self.thinking_budget
         return None if budget is None or budget < 0 else budget
 
-    def to_grammar(self, shape: Grammar | None) -> Grammar | None:
-        """`shape` is from the dialect's own field."""
-        given = [shape] if shape else []
+    def to_grammar(self, response_format: Grammar | None) -> Grammar | None:
+        """`response_format` comes from the API's own field for structured output."""
+        given = [response_format] if response_format else []
         given += [Grammar("lark", self.grammar, "grammar")] if self.grammar else []
         given += [Grammar("regex", self.regex, "regex")] if self.regex else []
         if len(given) > 1:
@@ -108,7 +107,7 @@ class CompatBody(ConstraintFields):
     model: str = ""
     stream: bool = False
     options: dict[str, Any] = Field(default_factory=dict)
-    keep_alive: Annotated[Any, BeforeValidator(parse_duration)] = None
+    keep_alive: KeepAlive = None
     truncation: Literal["auto", "disabled"] = "disabled"
     shift: bool = True
 
@@ -119,17 +118,17 @@ class CompatBody(ConstraintFields):
                 raise BadRequestError(f"{name}: {reason}")
 
     def request_for(
-        self, conversation: Conversation, shape: Grammar | None, **renamed: object
+        self, conversation: Conversation, response_format: Grammar | None, **renamed: object
     ) -> GenerateRequest:
-        """`renamed` has the options for which the dialect has a name of its own."""
-        limits, options = self.over(self.options)
+        """`renamed` holds the options for which this API has a name of its own."""
+        constraints, options = self.split_options(self.options)
         extra = self.model_extra or {}
         beside = {key: value for key, value in extra.items() if key in PARAMETER_TYPES}
         if beside:
-            Options.read(beside)  # so that a fault is named as the client wrote it
+            Options.read(beside)  # An error then names the field without "options." before it.
         inside = {key.lower(): value for key, value in options.items()}
         given = {key: value for key, value in (beside | renamed).items() if value not in (None, [])}
-        # These clients never see a warning, and they shorten their history when told to.
+        # Truncation is off by default: these clients see no warnings, but act on the error.
         return GenerateRequest(
             self.model,
             conversation,
@@ -138,8 +137,8 @@ class CompatBody(ConstraintFields):
             truncate=self.truncation == "auto",
             shift=self.shift,
             stream=self.stream,
-            grammar=limits.to_grammar(shape),
-            thinking_budget=limits.most_thinking,
+            grammar=constraints.to_grammar(response_format),
+            thinking_budget=constraints.thinking_limit,
         )
 
 

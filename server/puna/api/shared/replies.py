@@ -49,7 +49,7 @@ def arguments_text(call: ToolCall) -> str:
 
 
 async def without_reply(events: AsyncGenerator[ReplyEvent]) -> AsyncGenerator[ReplyEvent]:
-    """For a limit of no tokens. The engine has been asked for one, which is its least."""
+    """Drop the reply, for a limit of 0 tokens. The engine is asked for 1, which is its minimum."""
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Done):
@@ -59,7 +59,7 @@ async def without_reply(events: AsyncGenerator[ReplyEvent]) -> AsyncGenerator[Re
 
 
 def logprob_entry(entry: Logprob) -> JsonObject:
-    alternatives = [_fields(*rival) for rival in entry.top]
+    alternatives = [_fields(*alternative) for alternative in entry.top]
     return _fields(entry.piece, entry.logprob) | {"top_logprobs": alternatives}
 
 

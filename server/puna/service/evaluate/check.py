@@ -26,12 +26,15 @@ _SAMPLE = Conversation((
 _ROUND_TRIP = "Grüße, 世界! 1234 x_y"
 _MARKER = re.compile(r"<\|[^<>|\s]+\|>|<(?:start|end)_of_turn>")
 
+_REWRITE = "write the TEMPLATE that this model was trained with"
+_RECONVERT = "use a GGUF that was converted with a current llama.cpp"
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     is_fault: bool
     text: str
-    instruction: str  # of the Modelfile, as "TEMPLATE" or "PARAMETER num_ctx"
+    instruction: str  # the Modelfile instruction to change, as "TEMPLATE" or "PARAMETER num_ctx"
     fix: str
 
 
@@ -46,8 +49,8 @@ class CheckReport:
     stop: list[str]
     end_tokens: dict[str, int] = field(default_factory=dict)
     sample: str = ""
-    pooling: str = ""  # of a model that embeds or ranks
-    control_tokens: list[str] = field(default_factory=list)  # those in the sample
+    pooling: str = ""  # It is set for a model that embeds or ranks.
+    control_tokens: list[str] = field(default_factory=list)  # These occur in `sample`.
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -78,9 +81,8 @@ async def check_model(name: str, overrides: Mapping[str, Any], service: Service)
         try:
             report.sample = str((await service.templating.render(bound_template, _SAMPLE)).prompt)
         except TemplateError as error:
-            report.findings.append(
-                Finding(True, f"On a sample chat, {error}", "TEMPLATE", _REWRITE)
-            )
+            text = f"On a sample chat, {error}"
+            report.findings.append(Finding(True, text, "TEMPLATE", _REWRITE))
         report.control_tokens = [text for text in special.control if text in report.sample]
         report.findings += _template_findings(choice, bound_template, report, worker)
         report.findings += await _tokenizer_findings(model, worker)
@@ -90,22 +92,17 @@ async def check_model(name: str, overrides: Mapping[str, Any], service: Service)
     return await with_vocabulary(model, service.pool, examine)
 
 
-_REWRITE = "write the TEMPLATE that this model was trained with"
-_RECONVERT = "use a GGUF that was converted with a current llama.cpp"
-
-
 async def _check_embedder(
     model: Model, options: Options, usable: int, worker: WorkerClient
 ) -> CheckReport:
-    """It has no template and no replies, so its pooling stands in their place."""
+    """An embedder has no template and no replies, so the report shows its pooling instead."""
     setup, warnings = find_pooling(model.header)
     report = CheckReport(model.name, "", "", "", model.header.context_length, usable, [])
     report.pooling = POOLING_NAMES[setup.pooling]
     tokens, _ = await worker.tokenize(Tokenize(_ROUND_TRIP, True, False, False))
     report.sample = setup.rerank_template or await worker.detokenize(tokens)
-    report.control_tokens = [
-        each for each in worker.loaded.special.control if each in report.sample
-    ]
+    control = worker.loaded.special.control
+    report.control_tokens = [text for text in control if text in report.sample]
     report.findings += [Finding(True, text, "FROM", _RECONVERT) for text in warnings]
     report.findings += await _tokenizer_findings(model, worker)
     report.findings += _parameter_findings(model, options)
@@ -115,20 +112,17 @@ async def _check_embedder(
 def _template_findings(
     choice: TemplateChoice, bound_template: BoundTemplate, report: CheckReport, worker: WorkerClient
 ) -> list[Finding]:
-    findings = [
-        Finding(
-            warning == choice.fallback and not choice.is_base_model, warning, "TEMPLATE", _REWRITE
-        )
-        for warning in choice.warnings(has_system=True)
-    ]
+    findings = []
+    for text in choice.warnings(has_system=True):
+        is_fault = text == choice.fallback and not choice.is_base_model
+        findings.append(Finding(is_fault, text, "TEMPLATE", _REWRITE))
     if choice.traits.drops_history:
         text = "The template leaves out the assistant's earlier replies."
         findings.append(Finding(False, text, "TEMPLATE", _REWRITE))
     special = worker.loaded.special
     known = special.control | special.added
-    if foreign := [
-        text for text in dict.fromkeys(_MARKER.findall(report.sample)) if text not in known
-    ]:
+    markers = dict.fromkeys(_MARKER.findall(report.sample))
+    if foreign := [text for text in markers if text not in known]:
         text = f"The template writes {', '.join(foreign)}, which the model has no token for."
         findings.append(Finding(choice.template.origin != "chatml", text, "TEMPLATE", _REWRITE))
     if report.sample and not (bound_template.end_of_turn or report.stop):
@@ -140,10 +134,8 @@ def _template_findings(
 
 async def _tokenizer_findings(model: Model, worker: WorkerClient) -> list[Finding]:
     findings = [Finding(False, repair, "FROM", _RECONVERT) for repair in model.repairs]
-    header = model.header
-    has_pre = header.text("tokenizer.ggml.pre") or "tokenizer.ggml.pre" in dict(
-        model.weights.overrides
-    )
+    header, key = model.header, "tokenizer.ggml.pre"
+    has_pre = header.text(key) or key in dict(model.weights.overrides)
     if header.text("tokenizer.ggml.model") == "gpt2" and not has_pre:
         text = "The GGUF names no pre-tokenizer, so text may be split unlike in training."
         findings.append(Finding(True, text, "FROM", _RECONVERT))

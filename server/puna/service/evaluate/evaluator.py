@@ -1,4 +1,4 @@
-"""Gets a text scored by a model's worker, and keeps that out of the way of other requests."""
+"""Has a model's worker score a text, at a lower priority than every other request."""
 
 import asyncio
 import itertools
@@ -32,24 +32,26 @@ from puna.service.inference.load_request import LoadPlanner, with_vocabulary
 from puna.util.scratch import scratch_in, sweep_scratch
 
 _POLL_SECONDS = 0.03
-# A server that is never idle still gives a batch its turn, after this many times its length.
-_PATIENCE = 9
-_FIRST_BATCH_SECONDS = 0.5  # a guess
+# On a server that is never idle, a batch waits at most this many times as long as it takes to run.
+_MAX_WAIT_RATIO = 9
+_FIRST_BATCH_SECONDS = 0.5  # This is an estimate, used until a batch has been timed.
 
 
-# Keeps scoring out of the way of other requests, to whichever model. Compute threads spin while
-# they wait for each other, so two workers cannot share cores by niceness. Scoring stops instead, in
-# the middle of a batch where llama.cpp can.
 class LowPriority:
+    """Pauses scoring while any model serves another request, even in the middle of a batch.
+
+    Niceness would not do, because compute threads spin while they wait for each other.
+    """
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._turn = asyncio.Lock()  # which is fair, so several runs alternate
+        self._lock = asyncio.Lock()  # It is fair, so several runs alternate.
         self._tasks: set[object] = set()
         self._batch_seconds = _FIRST_BATCH_SECONDS
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """This task's leases are no reason for anyone to wait."""
+        """Mark this task as scoring, so that its leases do not count as other requests."""
         task = asyncio.current_task()
         self._tasks.add(task)
         try:
@@ -58,38 +60,36 @@ class LowPriority:
             self._tasks.discard(task)
 
     async def next_batch(self, child: Link, key: int) -> ScoredBatch:
-        async with self._turn:
-            due = time.monotonic() + _PATIENCE * self._batch_seconds
+        async with self._lock:
+            due = time.monotonic() + _MAX_WAIT_RATIO * self._batch_seconds
             while True:
                 while self._is_anyone_served() and time.monotonic() < due:
                     await asyncio.sleep(_POLL_SECONDS)
                 started = time.monotonic()
-                if batch := await self._attempt(child, key, may_give_way=started < due):
+                if batch := await self._attempt(child, key, is_interruptible=started < due):
                     self._batch_seconds = time.monotonic() - started
                     return batch
 
-    async def _attempt(self, child: Link, key: int, *, may_give_way: bool) -> ScoredBatch | None:
+    async def _attempt(
+        self, child: Link, key: int, *, is_interruptible: bool
+    ) -> ScoredBatch | None:
         with child.open(ScoreBatch(key)) as inbox:
             while True:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS if may_give_way else None):
+                    async with asyncio.timeout(_POLL_SECONDS if is_interruptible else None):
                         batch: ScoredBatch | None = await inbox.next()
                         return batch
                 if self._is_anyone_served():
                     child.tell(Interrupt(key))
-                    may_give_way = False
+                    is_interruptible = False
 
     def _is_anyone_served(self) -> bool:
-        loaded_models = self._pool.loaded_models
-        return any(
-            user not in self._tasks for loaded_model in loaded_models for user in loaded_model.users
-        )
+        users = (user for loaded in self._pool.loaded_models for user in loaded.users)
+        return any(user not in self._tasks for user in users)
 
 
 @dataclass(slots=True)
 class EvaluatedModel:
-    """A model to be measured."""
-
     options: Options
     load_request: LoadRequest
     warnings: list[str]
@@ -118,10 +118,10 @@ class Evaluator:
         self._keys = itertools.count()
         sweep_scratch(self.folder)
 
-    async def subject(
+    async def resolve(
         self, name: str, overrides: Mapping[str, Any], keep_alive: float | None
     ) -> EvaluatedModel:
-        if self._is_on_a_cluster:  # a worker and the front share scratch files
+        if self._is_on_a_cluster:  # The worker and the front must share scratch files.
             raise BadRequestError(
                 "perplexity and the long check do not run on a cluster; "
                 "use a server without --ray, which may share this one's store"
@@ -133,7 +133,7 @@ class Evaluator:
         await self._catalog.prepare(model)
         load_request = self._load_planner.load_request(model, options, keep_alive)
         assert load_request.engine
-        # On a GPU, layers must leave room for a second cache.
+        # On a GPU, the layers must leave room for scoring's own KV cache.
         cells = load_request.engine.cells + max(load_request.placement.cells, SCORING_CELLS)
         load_request = replace(load_request, placement=replace(load_request.placement, cells=cells))
         return EvaluatedModel(options, load_request, [*model.repairs, *unknown_options(overrides)])
@@ -144,61 +144,58 @@ class Evaluator:
         with scratch_in(self.folder) as folder:
             yield folder
 
-    async def load(self, subject: EvaluatedModel) -> ContextLimits:
-        async def measure_room(lease: Lease) -> ContextLimits:
-            usable, _ = self._load_planner.context_length(
-                subject.model, subject.options, lease.loaded_model
-            )
-            # The rest is for the engine's own cache, and for the logits.
-            return ContextLimits(usable, lease.loaded_model.max_affordable_context * 3 // 4)
+    async def load(self, target: EvaluatedModel) -> ContextLimits:
+        async def measure(lease: Lease) -> ContextLimits:
+            loaded = lease.loaded_model
+            usable, _ = self._load_planner.context_length(target.model, target.options, loaded)
+            # The last quarter is for the engine's own KV cache, and for the logits.
+            return ContextLimits(usable, loaded.max_affordable_context * 3 // 4)
 
-        lease, room = await self._pool.lease(subject.load_request, measure_room)
+        lease, limits = await self._pool.lease(target.load_request, measure)
         lease.release_for_a_moment()
-        return room
+        return limits
 
-    async def write_tokens(self, subject: EvaluatedModel, request: WriteTokens) -> Written:
+    async def write_tokens(self, target: EvaluatedModel, request: WriteTokens) -> Written:
         written: Written = await with_vocabulary(
-            subject.model, self._pool, lambda worker: worker.child.call(request)
+            target.model, self._pool, lambda worker: worker.child.call(request)
         )
         return written
 
-    async def score(
-        self, subject: EvaluatedModel, assignment: ScoringTask
-    ) -> AsyncGenerator[ScoredBatch]:
+    async def score(self, target: EvaluatedModel, task: ScoringTask) -> AsyncGenerator[ScoredBatch]:
         """Closing the generator stops the work."""
         with self._priority.joined():
-            while assignment.chunks:
-                lease, key = await self._start(subject, assignment)
-                at_first = assignment.chunks
+            while task.chunks:
+                lease, key = await self._start(target, task)
+                at_first = task.chunks
                 try:
-                    # Each turn ends at least one chunk, or two models could swap for ever.
-                    while assignment.chunks and (
-                        assignment.chunks == at_first or not lease.loaded_model.is_closed
+                    # Each lease finishes at least one chunk, or two models could swap for ever.
+                    while task.chunks and (
+                        task.chunks == at_first or not lease.loaded_model.is_closed
                     ):
                         batch = await self._priority.next_batch(lease.worker.child, key)
-                        assignment = _after(batch, assignment)
+                        task = _after(batch, task)
                         yield batch
                 finally:
                     lease.worker.child.tell(EndScoring(key))
                     lease.release()
 
-    async def _start(self, subject: EvaluatedModel, assignment: ScoringTask) -> tuple[Lease, int]:
+    async def _start(self, target: EvaluatedModel, task: ScoringTask) -> tuple[Lease, int]:
         async def start(lease: Lease) -> int:
             key, loaded_model = next(self._keys), lease.loaded_model
-            loaded_model.num_ctx = loaded_model.num_ctx or assignment.length
-            subject.warn(*loaded_model.warnings_for(subject.load_request))
-            threads = subject.options.threads or 0
-            request = StartScoring(key, assignment, subject.model.adapters, threads)
+            loaded_model.num_ctx = loaded_model.num_ctx or task.length
+            target.warn(*loaded_model.warnings_for(target.load_request))
+            threads = target.options.threads or 0
+            message = StartScoring(key, task, target.model.adapters, threads)
             try:
-                await lease.worker.child.call(request)
+                await lease.worker.child.call(message)
             except BaseException:
                 lease.worker.child.tell(EndScoring(key))
                 raise
             return key
 
-        return await self._pool.lease(subject.load_request, start)
+        return await self._pool.lease(target.load_request, start)
 
 
-def _after(batch: ScoredBatch, assignment: ScoringTask) -> ScoringTask:
-    ended = sum(score.start == assignment.edges[-2] for score in batch.scores)
-    return replace(assignment, chunks=assignment.chunks[ended:])
+def _after(batch: ScoredBatch, task: ScoringTask) -> ScoringTask:
+    ended = sum(score.start == task.edges[-2] for score in batch.scores)
+    return replace(task, chunks=task.chunks[ended:])

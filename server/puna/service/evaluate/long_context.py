@@ -13,7 +13,7 @@ from puna.errors import BadRequestError
 from puna.messages.score import Score, ScoringTask, WriteTokens
 from puna.service.evaluate.check import Finding
 from puna.service.evaluate.evaluator import ContextLimits, EvaluatedModel, Evaluator
-from puna.service.evaluate.results import Estimate, Eta, EvalProgress, is_sound
+from puna.service.evaluate.results import Estimate, Eta, EvalProgress, is_finite
 
 _FILLER_PARTS = (
     ("On Monday", "At dawn", "That evening", "After lunch", "In the spring", "The next day"),
@@ -24,21 +24,22 @@ _FILLER_PARTS = (
     ("and went home.", "before it rained.", "while the children slept.", "and told nobody."),
 )
 
-_MOST_BANDS = 16
-_NARROWEST_BAND = 128
-_SHORTEST, _LONGEST = 4, 2**24
-_BREAKDOWN = 2  # times the perplexity of the bands before
+_MAX_BANDS = 16
+_MIN_BAND = 128
+_MIN_LENGTH, _MAX_LENGTH = 4, 2**24
+_BREAKDOWN = 2  # A band breaks down at this many times the perplexity of the bands before it.
 _STANDARD_ERRORS = 3
 
 
-# Plain English of any length, as hard to predict at its end as near its start. A text that repeated
-# itself would be copied, and a real one has easy and hard parts. In this one, a rise in perplexity
-# is the model's doing.
 def filler(words: int) -> str:
-    """At least this many words, and the same ones every time."""
-    dice = random.Random(0)
+    """Return at least this many words of plain English, the same every time.
+
+    The text is as hard to predict at its end as near its start, so a rise in perplexity is the
+    model's doing. A repeated text would be copied, and a real one has easy and hard parts.
+    """
+    rng = random.Random(0)
     sentences = (
-        " ".join(map(dice.choice, _FILLER_PARTS)) for _ in range(words // len(_FILLER_PARTS) + 1)
+        " ".join(map(rng.choice, _FILLER_PARTS)) for _ in range(words // len(_FILLER_PARTS) + 1)
     )
     return " ".join(sentences)
 
@@ -63,25 +64,25 @@ class LongReport:
 async def check_long(
     evaluator: Evaluator, name: str, options: Mapping[str, Any]
 ) -> AsyncGenerator[EvalProgress | LongReport]:
-    """The report comes last."""
-    subject = await evaluator.subject(name, options, None)
-    length = _length_to_run(subject, await evaluator.load(subject))
+    """Yield progress, and then the report."""
+    target = await evaluator.resolve(name, options, None)
+    length = _length_to_run(target, await evaluator.load(target))
     edges = _edges(length)
     scores: list[Score] = []
     with evaluator.scratch() as scratch:
         text, tokens = await asyncio.to_thread(filler, length), scratch / "tokens"
-        await evaluator.write_tokens(subject, WriteTokens(text, tokens, length))
-        assignment, pace = ScoringTask(tokens, length, range(1), edges), Eta(0, length)
-        yield EvalProgress(subject.model.name, 0, length, None, None, None)
-        async with aclosing(evaluator.score(subject, assignment)) as batches:
+        await evaluator.write_tokens(target, WriteTokens(text, tokens, length))
+        task, eta = ScoringTask(tokens, length, range(1), edges), Eta(0, length)
+        yield EvalProgress(target.model.name, 0, length, None, None, None)
+        async with aclosing(evaluator.score(target, task)) as batches:
             async for batch in batches:
                 scores += batch.scores
-                if not all(map(is_sound, batch.scores)):
-                    break  # a NaN in the KV cache spoils all that follows
+                if not all(map(is_finite, batch.scores)):
+                    break  # A NaN in the KV cache spoils all that follows.
                 latest, read = Estimate.of(scores[-1:]), batch.tokens_read
                 figures = latest.perplexity, latest.standard_error
                 yield EvalProgress(
-                    subject.model.name, read, length, pace.seconds_left(read), *figures
+                    target.model.name, read, length, eta.seconds_left(read), *figures
                 )
     ends = (*edges[1:-1], length)
     bands = [
@@ -89,14 +90,14 @@ async def check_long(
         for score, end in zip(scores, ends, strict=False)
     ]
     breaks_at, findings = find_breakdown(scores)
-    yield LongReport(subject.model.name, length, bands, breaks_at, findings, subject.warnings)
+    yield LongReport(target.model.name, length, bands, breaks_at, findings, target.warnings)
 
 
 def find_breakdown(scores: Sequence[Score]) -> tuple[int | None, list[Finding]]:
-    """The first position from which the model is not to be trusted, and what goes wrong."""
+    """Return the first position from which the model cannot be trusted, and what goes wrong."""
     positions, findings = [], []
-    sound = [score for score in scores if is_sound(score)]
-    if rise := _first_rise(sound):
+    finite = [score for score in scores if is_finite(score)]
+    if rise := _first_rise(finite):
         score, before = rise
         text = (
             f"The perplexity breaks down from position {score.start}: it is "
@@ -105,7 +106,7 @@ def find_breakdown(scores: Sequence[Score]) -> tuple[int | None, list[Finding]]:
         fix = f"set PARAMETER num_ctx {score.start}, or try rope_scaling yarn with a scale to match"
         positions.append(score.start)
         findings.append(Finding(True, text, "PARAMETER num_ctx", fix))
-    if broken := next((score for score in scores if not is_sound(score)), None):
+    if broken := next((score for score in scores if not is_finite(score)), None):
         position = broken.start if broken.broken_at is None else broken.broken_at
         text = f"The logits are not finite at position {position}."
         fix = "try other weights or another quantisation, or a num_ctx below that position"
@@ -127,18 +128,18 @@ def _first_rise(scores: Sequence[Score]) -> tuple[Score, float] | None:
     return None
 
 
-def _length_to_run(subject: EvaluatedModel, room: ContextLimits) -> int:
-    length = min(room)
-    if length < room.usable:
-        subject.warn(f"Memory allows a check of only {length} of {room.usable} tokens.")
-    if not _SHORTEST <= length <= _LONGEST:
+def _length_to_run(target: EvaluatedModel, limits: ContextLimits) -> int:
+    length = min(limits)
+    if length < limits.usable:
+        target.warn(f"Memory allows a check of only {length} of {limits.usable} tokens.")
+    if not _MIN_LENGTH <= length <= _MAX_LENGTH:
         raise BadRequestError(
             f"a context of {length} tokens cannot be checked; "
-            f"set num_ctx from {_SHORTEST} to {_LONGEST}"
+            f"set num_ctx from {_MIN_LENGTH} to {_MAX_LENGTH}"
         )
     return length
 
 
 def _edges(length: int) -> tuple[int, ...]:
-    bands = min(max(1, length // _NARROWEST_BAND), _MOST_BANDS)
+    bands = min(max(1, length // _MIN_BAND), _MAX_BANDS)
     return (*(index * length // bands for index in range(bands)), length - 1)

@@ -1,5 +1,8 @@
-"""Perplexity by llama.cpp's method: whole chunks of a text, and the second half of each scored. A
-journal on disk lets a run go on after an interruption.
+"""Perplexity by llama.cpp's method: a text is cut into chunks, and each second half is scored.
+
+A KL divergence needs all of the first model's logits, which are gigabytes for a whole text. So the
+models that are compared take turns at a few chunks, and only those chunks' logits are kept, on
+disk. The models never have to fit in memory together.
 """
 
 import asyncio
@@ -38,17 +41,18 @@ log = logging.getLogger(__name__)
 _FORMAT = "v1"
 _KEPT_SECONDS = 30 * 86400
 
-_MOST_REFERENCE_BYTES = 2 * 2**30
-_ROUND_STEP = 4  # chunks of the usual length that share a batch
+_MAX_REFERENCE_BYTES = 2 * 2**30
+_ROUND_STEP = 4  # This many chunks of the usual length share a batch.
 
-_LEAST_CHUNKS = 2  # that a text must have, as in llama.cpp
+_MIN_CHUNKS = 2  # llama.cpp refuses a shorter text too.
 _VOCABULARY = "tokenizer.ggml.tokens"
 
 
-# The scores of a run so far, on disk, so that it can go on after an interruption. `v1/<key>.jsonl`
-# has one `Score` to a line. It is removed when its run is complete.
 class Journal:
-    """Every method may block on the disk."""
+    """A run's scores so far, so that it can resume after an interruption. Every method blocks.
+
+    `v1/<key>.jsonl` has one `Score` to a line, and is removed when the run is complete.
+    """
 
     def __init__(self, folder: Path, identity: object) -> None:
         """`identity` is all that the scores depend on."""
@@ -56,7 +60,7 @@ class Journal:
         self._path = folder / _FORMAT / f"{key}.jsonl"
 
     def read(self) -> list[Score]:
-        """Those of the first chunks, up to one that is missing or was torn by a crash."""
+        """Return the first chunks' scores, up to one that is missing or was torn by a crash."""
         found, reader = {}, TypeAdapter(Score)
         with suppress(FileNotFoundError), self._path.open("rb") as lines:
             for line in lines:
@@ -75,7 +79,7 @@ class Journal:
             file.write("".join(f"\n{json.dumps(asdict(score))}" for score in scores))
 
     def finish(self, chunks: int) -> None:
-        """A short run must not cost a longer, interrupted one what that has done."""
+        """Remove the journal, unless it holds the further scores of a longer, interrupted run."""
         if len(self.read()) <= chunks:
             self.remove()
 
@@ -90,19 +94,18 @@ def remove_stale_journals(folder: Path) -> None:
                 path.unlink()
 
 
-# In which order several models score a text. A divergence needs all of the first model's logits,
-# which are gigabytes for a whole text. So models that are compared take turns at a few chunks, and
-# only those chunks' logits are kept, on disk. The models never have to fit in memory together.
 @dataclass(frozen=True, slots=True)
 class Turn:
-    model: int  # its index
+    """The chunks that one model scores before the next model is loaded."""
+
+    model: int  # an index into the request's models
     chunks: range
     reference: ReferenceLogits | None = None
 
 
 def round_length(logits_per_chunk: int, free_disk: int) -> int:
-    """How many chunks' logits to keep at once."""
-    room = min(_MOST_REFERENCE_BYTES, free_disk // 2)
+    """Return how many chunks' logits to keep at once."""
+    room = min(_MAX_REFERENCE_BYTES, free_disk // 2)
     chunks = max(1, room // max(1, logits_per_chunk * PACKED_BYTES))
     return chunks // _ROUND_STEP * _ROUND_STEP or chunks
 
@@ -113,7 +116,7 @@ def plan_turns(
     """`left` is each model's unscored chunks, and `compared` lists those with a divergence."""
     in_rounds = (0, *compared) if compared else ()
     if in_rounds:
-        # After an interruption, the first model reads again what the others still need.
+        # After an interruption, the first model computes again the logits that the others need.
         resume_at, end = min(left[model].start for model in in_rounds), left[0].stop
         for start in range(resume_at, end, round_chunks):
             stop = min(start + round_chunks, end)
@@ -128,8 +131,8 @@ def plan_turns(
 class PerplexityRequest:
     models: list[str]
     text: str
-    length: int  # of a chunk
-    most_chunks: int | None = None
+    length: int  # tokens in a chunk
+    max_chunks: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
     may_resume: bool = True
@@ -142,16 +145,16 @@ class PerplexityRequest:
 
 @dataclass(eq=False, slots=True)
 class _Run:
-    """One model's part in a study."""
+    """One model's part in a request."""
 
-    subject: EvaluatedModel
+    target: EvaluatedModel
     tokens: Path
     written: Written
     chunks: int
     identity: object  # all that its scores depend on
     journal: Journal
     scores: list[Score]
-    is_compared: bool  # with the first
+    is_compared: bool  # Its logits are compared with the first model's.
     resumed: int = field(init=False)
     estimate: Estimate = field(init=False)
 
@@ -160,91 +163,87 @@ class _Run:
 
 
 async def measure_perplexity(
-    evaluator: Evaluator, study: PerplexityRequest
+    evaluator: Evaluator, request: PerplexityRequest
 ) -> AsyncGenerator[EvalProgress | list[PerplexityResult]]:
-    """The results come last. Every fault of the request is raised before the first
-    `EvalProgress`.
-    """
+    """Yield progress, and then the results. A bad request raises before the first yield."""
     # llama-perplexity drops one newline from the end of a file.
-    text = with_plain_newlines(study.text.removeprefix("\ufeff")).removesuffix("\n")
-    study = replace(study, text=text)
-    subjects = [await _subject(evaluator, study, name) for name in study.models]
+    text = with_plain_newlines(request.text.removeprefix("\ufeff")).removesuffix("\n")
+    request = replace(request, text=text)
+    targets = [await _resolve(evaluator, request, name) for name in request.models]
     await asyncio.to_thread(remove_stale_journals, evaluator.folder)
-    await evaluator.load(subjects[0])  # or its vocabulary would take a process of its own
+    await evaluator.load(targets[0])  # Otherwise its vocabulary would start a process of its own.
     with evaluator.scratch() as scratch:
         runs: list[_Run] = []
-        for index, subject in enumerate(subjects):
-            tokens = scratch / f"{index}.tokens"
-            runs.append(
-                await _prepare(evaluator, study, subject, tokens, runs[0] if runs else None)
-            )
-        turns = await asyncio.to_thread(_plan, study, runs, scratch / "reference")
-        async with aclosing(_take_turns(evaluator, study, runs, turns)) as standings:
-            async for standing in standings:
-                yield standing
+        for index, target in enumerate(targets):
+            tokens, baseline = scratch / f"{index}.tokens", runs[0] if runs else None
+            runs.append(await _prepare(evaluator, request, target, tokens, baseline))
+        turns = await asyncio.to_thread(_plan, request, runs, scratch / "reference")
+        async with aclosing(_take_turns(evaluator, request, runs, turns)) as updates:
+            async for progress in updates:
+                yield progress
     results = []
     for run in runs:
         first = runs[0].scores if run.is_compared else []
-        results.append(summarize(run.subject, run.scores, first, study.length, run.resumed))
+        results.append(summarize(run.target, run.scores, first, request.length, run.resumed))
         for warning in results[-1].warnings:
-            log.warning("%s: %s", run.subject.model.name, warning)
+            log.warning("%s: %s", run.target.model.name, warning)
         await asyncio.to_thread(run.journal.finish, run.chunks)
     yield results
 
 
-async def _subject(evaluator: Evaluator, study: PerplexityRequest, name: str) -> EvaluatedModel:
-    options = study.options | {"num_ctx": study.length}
-    subject = await evaluator.subject(name, options, study.keep_alive)
-    model, setup = subject.model, subject.load_request.engine
-    subject.warn(*ineffective_rope_options(model.header, subject.options))
-    longest = longest_context(model.header, subject.options)
-    if longest and study.length > longest:
-        excess = f"A context of {study.length} is more than {ceiling_of(model, longest)}"
+async def _resolve(evaluator: Evaluator, request: PerplexityRequest, name: str) -> EvaluatedModel:
+    options = request.options | {"num_ctx": request.length}
+    target = await evaluator.resolve(name, options, request.keep_alive)
+    model, setup = target.model, target.load_request.engine
+    target.warn(*ineffective_rope_options(model.header, target.options))
+    longest = longest_context(model.header, target.options)
+    if longest and request.length > longest:
+        excess = f"A context of {request.length} is more than {ceiling_of(model, longest)}"
         if model.header.tensor("position_embd.weight"):
             raise BadRequestError(f"{model.name}: {excess}, and it has no positions beyond them")
-        subject.warn(f"{excess}; rope_frequency_scale would stretch it.")
+        target.warn(f"{excess}; rope_frequency_scale would stretch it.")
     if setup and setup.cache_type != "f16":
-        subject.warn(
+        target.warn(
             f"OLLAMA_KV_CACHE_TYPE is {setup.cache_type}, and most published figures are for f16."
         )
-    return subject
+    return target
 
 
 async def _prepare(
     evaluator: Evaluator,
-    study: PerplexityRequest,
-    subject: EvaluatedModel,
+    request: PerplexityRequest,
+    target: EvaluatedModel,
     tokens: Path,
     first: _Run | None,
 ) -> _Run:
-    length, model = study.length, subject.model
-    most = study.most_chunks and max(study.most_chunks, _LEAST_CHUNKS) * length
-    written = await evaluator.write_tokens(subject, WriteTokens(study.text, tokens, most))
-    if written.count < _LEAST_CHUNKS * length:
+    length, model = request.length, target.model
+    most = request.max_chunks and max(request.max_chunks, _MIN_CHUNKS) * length
+    written = await evaluator.write_tokens(target, WriteTokens(request.text, tokens, most))
+    if written.count < _MIN_CHUNKS * length:
         raise BadRequestError(
             f"the text has {written.count} tokens for {model.name}, and needs at least "
-            f"{_LEAST_CHUNKS * length} for a context of {length}; "
+            f"{_MIN_CHUNKS * length} for a context of {length}; "
             "use a longer text or a shorter context"
         )
     whole_chunks = written.count // length
-    chunks = min(study.most_chunks or whole_chunks, whole_chunks)
-    if chunks < (study.most_chunks or 0):
-        subject.warn(f"The text has only {chunks} of the {study.most_chunks} chunks asked for.")
-    is_compared = first is not None and await _is_comparable(subject, written, first)
-    identity = await asyncio.to_thread(_identity, study, subject)
+    chunks = min(request.max_chunks or whole_chunks, whole_chunks)
+    if chunks < (request.max_chunks or 0):
+        target.warn(f"The text has only {chunks} of the {request.max_chunks} chunks asked for.")
+    is_compared = first is not None and await _is_comparable(target, written, first)
+    identity = await asyncio.to_thread(_identity, request, target)
     journal = Journal(evaluator.folder, (identity, first.identity if first and is_compared else ()))
-    if not study.may_resume:
+    if not request.may_resume:
         await asyncio.to_thread(journal.remove)
     scores = (await asyncio.to_thread(journal.read))[:chunks]
-    return _Run(subject, tokens, written, chunks, identity, journal, scores, is_compared)
+    return _Run(target, tokens, written, chunks, identity, journal, scores, is_compared)
 
 
-async def _is_comparable(subject: EvaluatedModel, written: Written, first: _Run) -> bool:
-    headers = subject.model.header, first.subject.model.header
+async def _is_comparable(target: EvaluatedModel, written: Written, first: _Run) -> bool:
+    headers = target.model.header, first.target.model.header
     if written == first.written and await asyncio.to_thread(_share_a_vocabulary, *headers):
         return True
-    subject.warn(
-        f"Its tokens are not those of {first.subject.model.name}, so there is no KL divergence or "
+    target.warn(
+        f"Its tokens are not those of {first.target.model.name}, so there is no KL divergence or "
         "top-token agreement, and the two perplexities are not on one scale."
     )
     return False
@@ -257,21 +256,21 @@ def _share_a_vocabulary(one: Header, other: Header) -> bool:
     return all(own == others for own, others in pairs)
 
 
-def _identity(study: PerplexityRequest, subject: EvaluatedModel) -> object:
-    model, setup = subject.model, subject.load_request.engine
+def _identity(request: PerplexityRequest, target: EvaluatedModel) -> object:
+    model, setup = target.model, target.load_request.engine
     assert setup
     return (
         (model.weights.identity, model.weights.overrides),
         [adapter.digest for adapter in model.adapters],
         (setup.cache_type, setup.flash_attention, metadata.version("llama-cpp-python")),
-        (hashlib.sha256(study.text.encode(errors="replace")).hexdigest(), study.length),
+        (hashlib.sha256(request.text.encode(errors="replace")).hexdigest(), request.length),
     )
 
 
-def _plan(study: PerplexityRequest, runs: list[_Run], path: Path) -> list[Turn]:
+def _plan(request: PerplexityRequest, runs: list[_Run], path: Path) -> list[Turn]:
     path.touch()
-    start, stop = study.edges
-    logits = (stop - start) * runs[0].subject.model.header.length(_VOCABULARY)
+    start, stop = request.edges
+    logits = (stop - start) * runs[0].target.model.header.length(_VOCABULARY)
     left = [range(len(run.scores), run.chunks) for run in runs]
     compared = [index for index, run in enumerate(runs) if run.is_compared]
     round_chunks = round_length(logits, shutil.disk_usage(path).free)
@@ -279,29 +278,28 @@ def _plan(study: PerplexityRequest, runs: list[_Run], path: Path) -> list[Turn]:
 
 
 async def _take_turns(
-    evaluator: Evaluator, study: PerplexityRequest, runs: list[_Run], turns: list[Turn]
+    evaluator: Evaluator, request: PerplexityRequest, runs: list[_Run], turns: list[Turn]
 ) -> AsyncGenerator[EvalProgress]:
-    length = study.length
+    length = request.length
     total = sum(run.chunks for run in runs) * length
     completed = total - sum(len(turn.chunks) for turn in turns) * length
-    pace = Eta(completed, total)
+    eta = Eta(completed, total)
 
-    def standing(run: _Run, tokens: int) -> EvalProgress:
-        figures = run.estimate.perplexity, run.estimate.standard_error
-        return EvalProgress(
-            run.subject.model.name, tokens, total, pace.seconds_left(tokens), *figures
-        )
+    def progress(run: _Run, tokens: int) -> EvalProgress:
+        name, figures = run.target.model.name, run.estimate
+        left = eta.seconds_left(tokens)
+        return EvalProgress(name, tokens, total, left, figures.perplexity, figures.standard_error)
 
-    yield standing(runs[0], completed)
+    yield progress(runs[0], completed)
     for turn in turns:
         run = runs[turn.model]
-        assignment = ScoringTask(run.tokens, length, turn.chunks, study.edges, turn.reference)
-        async with aclosing(evaluator.score(run.subject, assignment)) as batches:
+        task = ScoringTask(run.tokens, length, turn.chunks, request.edges, turn.reference)
+        async with aclosing(evaluator.score(run.target, task)) as batches:
             async for batch in batches:
-                if news := [score for score in batch.scores if score.chunk >= len(run.scores)]:
-                    await asyncio.to_thread(run.journal.append, news)
-                for score in news:
+                if fresh := [score for score in batch.scores if score.chunk >= len(run.scores)]:
+                    await asyncio.to_thread(run.journal.append, fresh)
+                for score in fresh:
                     run.scores.append(score)
                     run.estimate.add(score)
-                yield standing(run, completed + batch.tokens_read - turn.chunks.start * length)
+                yield progress(run, completed + batch.tokens_read - turn.chunks.start * length)
         completed += len(turn.chunks) * length

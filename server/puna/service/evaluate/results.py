@@ -10,17 +10,17 @@ from statistics import median_low
 from puna.messages.score import Score
 from puna.service.evaluate.evaluator import EvaluatedModel
 
-_LARGEST_LOSS = math.log(sys.float_info.max) / 2  # so that a perplexity and its error are finite
-_LEAST_JUMP = math.log(1.75)
+_MAX_LOSS = math.log(sys.float_info.max) / 2  # Below this, a perplexity and its error are finite.
+_MIN_JUMP = math.log(1.75)
 _DEVIATIONS = 3
 _DEVIATIONS_PER_MAD = 1.4826  # for a normal distribution
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 @dataclass(slots=True)
 class Estimate:
-    """Over all the scores that are sound. Each figure is None until there is one."""
+    """Sums over the scores that are finite. Each figure is None until there is such a score."""
 
     count: int = 0
     loss: float = 0
@@ -37,7 +37,7 @@ class Estimate:
         return estimate
 
     def add(self, score: Score) -> None:
-        if is_sound(score):
+        if is_finite(score):
             self.count += score.count
             self.loss += score.loss
             self.squared_loss += score.squared_loss
@@ -51,7 +51,7 @@ class Estimate:
 
     @property
     def standard_error(self) -> float | None:
-        """Of the perplexity, from the spread of the tokens' losses, as llama.cpp gives it."""
+        """The perplexity's error, from the spread of the tokens' losses, as in llama.cpp."""
         if not self.count:
             return None
         mean = self.loss / self.count
@@ -67,17 +67,17 @@ class Estimate:
         return self.agreements / self.compared if self.compared else None
 
 
-def is_sound(score: Score) -> bool:
-    return score.broken_at is None and score.loss < _LARGEST_LOSS * score.count
+def is_finite(score: Score) -> bool:
+    return score.broken_at is None and score.loss < _MAX_LOSS * score.count
 
 
 def mean_losses(scores: Iterable[Score]) -> dict[int, float]:
-    """Of each sound chunk."""
-    return {score.chunk: score.loss / score.count for score in scores if is_sound(score)}
+    """Return the mean loss of each chunk whose score is finite."""
+    return {score.chunk: score.loss / score.count for score in scores if is_finite(score)}
 
 
 def find_jumps(losses: Mapping[int, float]) -> tuple[list[int], float]:
-    """The chunks far above the usual loss, the highest first, and that loss.
+    """Return the chunks far above the usual loss, the highest first, and the usual loss.
 
     Chunks of real text differ, so a jump must also be far outside their spread. Medians measure
     both, as the jumps themselves would raise a mean.
@@ -86,7 +86,7 @@ def find_jumps(losses: Mapping[int, float]) -> tuple[list[int], float]:
         return [], 0
     usual = median_low(losses.values())
     spread = _DEVIATIONS_PER_MAD * median_low(abs(loss - usual) for loss in losses.values())
-    limit = usual + max(_LEAST_JUMP, _DEVIATIONS * spread)
+    limit = usual + max(_MIN_JUMP, _DEVIATIONS * spread)
     jumps = [chunk for chunk, loss in losses.items() if loss > limit]
     return sorted(jumps, key=lambda chunk: -losses[chunk]), usual
 
@@ -104,7 +104,7 @@ class EvalProgress:
 
 
 class Eta:
-    """By the clock, so that it counts loads, and the time given to other requests."""
+    """Estimates the time left by the clock, which includes loads and pauses for other requests."""
 
     def __init__(self, completed: int, total: int) -> None:
         self.total = total
@@ -138,7 +138,7 @@ class PerplexityResult:
 
 
 def summarize(
-    subject: EvaluatedModel,
+    target: EvaluatedModel,
     scores: Sequence[Score],
     first: Sequence[Score],
     length: int,
@@ -146,9 +146,9 @@ def summarize(
 ) -> PerplexityResult:
     """`first` has the first model's scores of the same tokens, or nothing."""
     estimate, losses = Estimate.of(scores), mean_losses(scores)
-    broken = [score for score in scores if not is_sound(score)]
+    broken = [score for score in scores if not is_finite(score)]
     jumps = _jumps(losses, mean_losses(first))
-    warnings = list(subject.warnings)
+    warnings = list(target.warnings)
     if broken:
         warnings.append(
             f"The model's logits are not finite in {len(broken)} of {len(scores)} chunks, which "
@@ -157,8 +157,8 @@ def summarize(
     if jumps:
         warnings.append(f"The perplexity jumps in {_listed(list(jumps.values()))}.")
     return PerplexityResult(
-        subject.model.name,
-        subject.model.stored.size,
+        target.model.name,
+        target.model.stored.size,
         estimate.perplexity,
         estimate.standard_error,
         len(scores),
@@ -174,10 +174,10 @@ def summarize(
 
 
 def _jumps(losses: dict[int, float], first: dict[int, float]) -> dict[int, str]:
-    """Words for each. Against the first model, a jump shows even in a text of uneven difficulty."""
+    """Describe each jump. Against the first model, one shows even in a text of uneven ease."""
 
-    def words(chunk: int, rival: str, loss: float) -> str:
-        return f"chunk {chunk + 1} ({math.exp(losses[chunk]):.4g}, {rival} {math.exp(loss):.4g})"
+    def words(chunk: int, label: str, loss: float) -> str:
+        return f"chunk {chunk + 1} ({math.exp(losses[chunk]):.4g}, {label} {math.exp(loss):.4g})"
 
     above_usual, usual = find_jumps(losses)
     gaps = {chunk: loss - first[chunk] for chunk, loss in losses.items() if chunk in first}
@@ -193,5 +193,5 @@ def _place(score: Score) -> str:
 
 
 def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(items[:_MOST_NAMED]) + more
+    more = f" and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
+    return ", ".join(items[:_MAX_NAMED]) + more

@@ -1,7 +1,6 @@
 """How many tokens a request would take."""
 
 import sys
-import time
 from dataclasses import replace
 
 from puna.errors import PromptTooLongError
@@ -15,7 +14,7 @@ from puna.service.inference.request import GenerateRequest
 
 
 async def count_prompt(request: GenerateRequest, service: Service) -> int:
-    """The whole prompt's length, whether or not it fits. Only images make it load the model."""
+    """Count the whole prompt, whether or not it fits. Only images make this load the weights."""
     request = replace(request, truncate=False)
     if any(message.images for message in request.conversation.messages):
         return await _count_with_weights(request, service)
@@ -33,12 +32,11 @@ async def count_prompt(request: GenerateRequest, service: Service) -> int:
 async def _count_with_weights(request: GenerateRequest, service: Service) -> int:
     model = await service.catalog.describe(request.model)
     try:
-        prepared = await service.generator.prepare(request, model, time.perf_counter_ns())
+        leased, prompt, _ = await service.generator.prepare(request, model)
     except PromptTooLongError as error:
         return error.tokens
-    prepared.lease.release()
-    assert prepared.prompt
-    return len(prepared.prompt.tokens)
+    leased.lease.release()
+    return len(prompt.tokens)
 
 
 async def count_text(text: str, name: str, service: Service) -> int:

@@ -23,23 +23,23 @@ log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
-MOST_INPUTS = 2**16
-_MOST_NUMBERS = 2**26  # in a reply, which as JSON then takes 800 MB
-_FIRST_CELLS = 512  # the worker asks for more when an input needs them
+MAX_INPUTS = 2**16
+_MAX_FLOATS = 2**26  # A reply with this many takes 800 MB as JSON.
+_INITIAL_CELLS = 512  # The worker asks for more when an input needs them.
 _INDICES_NAMED = 8
 
 
 @dataclass(frozen=True, slots=True)
 class EmbedRequest:
     model: str
-    inputs: list[str] | list[list[int]]  # with none, it only loads or unloads the model
-    query: str | None = None  # to rank the inputs by
+    inputs: list[str] | list[list[int]]  # With none, the request only loads or unloads the model.
+    query: str | None = None  # If there is one, the inputs are ranked against it.
     truncate: bool = True
     normalise: bool = True
     dimensions: int = 0
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
-    field_name: Literal["input", "documents", "prompt"] = "input"  # that held the inputs
+    field_name: Literal["input", "documents", "prompt"] = "input"  # Errors name the inputs by it.
 
     @property
     def input_name(self) -> str:
@@ -67,13 +67,13 @@ class Embedder:
     async def embed(
         self, request: EmbedRequest, convert: Callable[[bytes], Value]
     ) -> EmbedResult[Value]:
-        """`convert` gets each vector as it comes, as little-endian float32."""
+        """`convert` receives each vector as it arrives, as little-endian float32."""
         started = time.perf_counter_ns()
         model = await self._catalog.describe(request.model)
         if not request.inputs and request.keep_alive == 0:
             await self._pool.unload(model.weights)
             return EmbedResult([])
-        _require_able(model, request)
+        _require_support(model, request)
         options = merge_options(model.recipe.parameters, request.options)
         setup, pooling_warnings = find_pooling(model.header)
         load_request = self._load_request(model, options, setup, request.keep_alive)
@@ -90,11 +90,10 @@ class Embedder:
             warnings += _cut_warnings(end.cut, request, limit)
             for warning in warnings:
                 log.warning("%s: %s", model.name, warning)
-            lasting = (
-                model.repairs + pooling_warnings + lease.loaded_model.warnings_for(load_request)
-            )
+            logged = model.repairs + pooling_warnings
+            logged += lease.loaded_model.warnings_for(load_request)
             elapsed = time.perf_counter_ns() - started
-            return EmbedResult(values, end.tokens, lasting + warnings, elapsed, waited)
+            return EmbedResult(values, end.tokens, logged + warnings, elapsed, waited)
 
         lease, outcome = await self._pool.lease(load_request, with_worker)
         lease.release()
@@ -105,7 +104,7 @@ class Embedder:
     ) -> LoadRequest:
         load_request = self._load_planner.load_request(model, options, keep_alive)
         assert load_request.engine
-        cells = min(_FIRST_CELLS, model.header.context_length or _FIRST_CELLS)
+        cells = min(_INITIAL_CELLS, model.header.context_length or _INITIAL_CELLS)
         return replace(
             load_request,
             weights=replace(load_request.weights, is_embedding_apart=not model.header.is_embedder),
@@ -119,7 +118,7 @@ def _width(model: Model) -> int:
     return max(1, header.integer(f"{header.architecture}.embedding_length_out", inner))
 
 
-def _require_able(model: Model, request: EmbedRequest) -> None:
+def _require_support(model: Model, request: EmbedRequest) -> None:
     header, is_ranking = model.header, request.query is not None
     refusal = f"{model.name} does not support {'reranking' if is_ranking else 'embeddings'}"
     if is_ranking and not header.is_reranker:
@@ -130,10 +129,10 @@ def _require_able(model: Model, request: EmbedRequest) -> None:
         raise BadRequestError(f"{refusal}: it is a reranker, so use /api/rerank")
     if not header.tensors:
         raise BadRequestError(f"{refusal}: its GGUF has no tensors")
-    most = MOST_INPUTS if is_ranking else min(MOST_INPUTS, _MOST_NUMBERS // _width(model))
-    if len(request.inputs) > most:
+    limit = MAX_INPUTS if is_ranking else min(MAX_INPUTS, _MAX_FLOATS // _width(model))
+    if len(request.inputs) > limit:
         raise BadRequestError(
-            f"{request.field_name}: {len(request.inputs)} texts are over the limit of {most} "
+            f"{request.field_name}: {len(request.inputs)} texts are over the limit of {limit} "
             "in one request to this model"
         )
 
@@ -164,7 +163,7 @@ async def _collect(
         while isinstance(answer := await answers.next(), Vectors):
             values.update((index, convert(vector)) for index, vector in answer.by_index)
             if len(values) < len(work.inputs):
-                await asyncio.sleep(0)  # the next answer may be there already
+                await asyncio.sleep(0)  # `next` does not yield to the loop if an answer is waiting.
     return [values[index] for index in range(len(values))], answer
 
 

@@ -1,12 +1,13 @@
-"""Generate and chat: resolve the model, build the prompt, submit it, and report the reply."""
+"""Generate and chat: resolve the model, build the prompt, submit it, and stream the reply."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 from puna.catalog.catalog import Catalog
 from puna.catalog.model import Model
@@ -18,6 +19,7 @@ from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
 from puna.pool.loaded_models import Lease
 from puna.pool.pool import Pool
+from puna.pool.worker_client import WorkerClient
 from puna.service.inference.context_shift import ContextShifter
 from puna.service.inference.load_request import LoadPlanner
 from puna.service.inference.multimodal import check_prompt_images
@@ -28,99 +30,128 @@ from puna.service.inference.templating import Templating
 
 log = logging.getLogger(__name__)
 
-_WORTH_LOGGING = 64  # tokens in a prompt
+Result = TypeVar("Result")
+
+_MIN_LOGGED_PROMPT = 64  # The cache's part in a prompt of fewer tokens is not worth a log line.
 
 
 @dataclass(slots=True)
-class Prepared:
-    """A request up to the point of submitting it. Whoever has one releases its lease."""
+class LeasedModel:
+    """A loaded model as one request uses it. The holder must release `lease`."""
 
     lease: Lease
     model: Model
     options: Options
     num_ctx: int
     warnings: list[str]
-    load_duration: int
-    prompt: Prompt | None = None
-    shifter: ContextShifter | None = None  # It is there if the chat has old turns that may go.
-    fallback: str = ""  # of the template
-    plan: OutputPlan = field(default_factory=OutputPlan)
+    loaded_at_ns: int
+    template_warning: str = ""  # It was logged when the template was chosen.
+
+
+class PinHooks(Protocol):
+    """What the prompt cache's pins need to know of requests."""
+
+    def preparing(self, model: Model) -> AbstractContextManager[None]:
+        """Surround the load of a request's model, and the building of its prompt."""
+
+    async def restore_for(self, prompt: Prompt, model: Model, worker: WorkerClient) -> None:
+        """Compute any pinned text in this prompt whose snapshots are missing."""
 
 
 class Generator:
     def __init__(
-        self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        templating: Templating,
+        pool: Pool,
+        pins: PinHooks,
     ) -> None:
         self._catalog = catalog
         self._templating = templating
         self._pool = pool
+        self._pins = pins
         self._load_planner = LoadPlanner(settings)
 
-    async def reply(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta | Done]:
-        """`Started`, the reply's parts and one `Done`. Closing the generator frees its slot."""
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta | Done]:
+        """Yield `Started`, the reply's parts and one `Done`. Closing this frees the KV slot."""
         started = time.perf_counter_ns()
         model = await self._catalog.describe(request.model)
-        if not request.conversation.messages and request.keep_alive == 0:
-            await self._pool.unload(model.weights)
-            yield Done("unload")
+        if not request.conversation.messages:
+            yield await self._load_or_unload(request, model)
             return
-        prepared = await self.prepare(request, model, started)
-        lease = prepared.lease
+        leased, prompt, plan = await self.prepare(request, model)
         try:
-            if not (prompt := prepared.prompt):
-                yield Done("load", prepared.warnings)
-            elif request.render_only:
-                text = await _text(request, prompt, lease)
-                yield Done("render", prepared.warnings, rendered=text)
-            else:
-                async with aclosing(_generate(request, prepared, prompt, started)) as events:
-                    async for event in events:
-                        yield event
+            if request.render_only:
+                text = await _prompt_text(request, prompt, leased.lease.worker)
+                yield Done("render", leased.warnings, rendered=text)
+                return
+            if leased.options.prompt_cache != "off":
+                await self._pins.restore_for(prompt, model, leased.lease.worker)
+            async with aclosing(_submit(request, leased, prompt, plan, started)) as events:
+                async for event in events:
+                    yield event
         finally:
-            if prepared.shifter:
-                prepared.shifter.close()
-            lease.release()
+            leased.lease.release()
 
-    async def prepare(self, request: GenerateRequest, model: Model, started: int) -> Prepared:
-        """Load the model, and build the prompt if there is one."""
-        _require_generator(model, "chat" if request.conversation.is_chat else "generate")
-        if request.grammar:
-            check_grammar_length(request.grammar.field, len(request.grammar.source))
-        options = await _options(request, model)
+    async def prepare(
+        self, request: GenerateRequest, model: Model
+    ) -> tuple[LeasedModel, Prompt, OutputPlan]:
+        """Load the model and build the prompt. A bad request is refused before the load."""
+
+        async def build(leased: LeasedModel) -> tuple[LeasedModel, Prompt, OutputPlan]:
+            worker = leased.lease.worker
+            builder = PromptBuilder(request, options, leased.num_ctx, worker, self._templating)
+            prompt = await builder.build(chat_input, model)
+            plan = plan_output(request, chat_input, prompt)
+            leased.warnings += prompt.warnings + plan.warnings
+            leased.template_warning = chat_input.choice.fallback
+            return leased, prompt, plan
+
+        with self._pins.preparing(model):
+            options = await _checked_options(request, model)
+            await check_prompt_images(request.conversation, model)
+            chat_input = await resolve_chat_input(request, model, self._templating)
+            return await self._lease(request, model, options, build)
+
+    async def _load_or_unload(self, request: GenerateRequest, model: Model) -> Done:
+        async def loaded(leased: LeasedModel) -> LeasedModel:
+            return leased
+
+        if request.keep_alive == 0:
+            await self._pool.unload(model.weights)
+            return Done("unload")
+        with self._pins.preparing(model):
+            options = await _checked_options(request, model)
+            leased = await self._lease(request, model, options, loaded)
+        leased.lease.release()
+        return Done("load", leased.warnings)
+
+    async def _lease(
+        self,
+        request: GenerateRequest,
+        model: Model,
+        options: Options,
+        first_use: Callable[[LeasedModel], Awaitable[Result]],
+    ) -> Result:
+        """The pool runs `first_use` again on a new worker if it finds the old one dead."""
         load_request = self._load_planner.load_request(model, options, request.keep_alive)
-        await check_prompt_images(request.conversation, model)
-        has_prompt = bool(request.conversation.messages)
-        chat_input = (
-            await resolve_chat_input(request, model, self._templating) if has_prompt else None
-        )
         await self._catalog.prepare(model)
 
-        async def with_worker(lease: Lease) -> Prepared:
-            num_ctx, warnings = self._load_planner.context_length(
-                model, options, lease.loaded_model
-            )
-            lease.loaded_model.num_ctx = num_ctx
-            warnings += unknown_options(request.options) + lease.loaded_model.warnings_for(
-                load_request
-            )
-            waited = time.perf_counter_ns() - started
-            prepared = Prepared(lease, model, options, num_ctx, model.repairs + warnings, waited)
-            if chat_input:
-                builder = PromptBuilder(request, options, num_ctx, lease.worker, self._templating)
-                prepared.prompt = await builder.build(chat_input, model)
-                prepared.warnings += prepared.prompt.warnings
-                if prepared.prompt.chat:
-                    prepared.shifter = ContextShifter(builder, prepared.prompt)
-                prepared.fallback = chat_input.choice.fallback
-                prepared.plan = plan_output(request, chat_input, prepared.prompt)
-                prepared.warnings += prepared.plan.warnings
-            return prepared
+        async def with_lease(lease: Lease) -> Result:
+            loaded = lease.loaded_model
+            num_ctx, warnings = self._load_planner.context_length(model, options, loaded)
+            loaded.num_ctx = num_ctx
+            warnings = model.repairs + warnings + unknown_options(request.options)
+            warnings += loaded.warnings_for(load_request)
+            now = time.perf_counter_ns()
+            return await first_use(LeasedModel(lease, model, options, num_ctx, warnings, now))
 
-        return (await self._pool.lease(load_request, with_worker))[1]
+        return (await self._pool.lease(load_request, with_lease))[1]
 
 
 def check_token_ids(ids: Collection[int], model: Model, field: str) -> None:
-    """The worker checks them too, but by then a stream has its status."""
+    """The worker checks the ids too, but by then a stream has sent its HTTP status."""
     size = model.header.length("tokenizer.ggml.tokens") if ids else 0
     for token in (min(ids), max(ids)) if size else ():
         if not 0 <= token < size:
@@ -129,50 +160,64 @@ def check_token_ids(ids: Collection[int], model: Model, field: str) -> None:
             )
 
 
-async def _options(request: GenerateRequest, model: Model) -> Options:
+async def _checked_options(request: GenerateRequest, model: Model) -> Options:
+    require_generator(model, "chat" if request.conversation.is_chat else "generate")
+    if request.grammar:
+        check_grammar_length(request.grammar.field, len(request.grammar.source))
+
     def read() -> Options:
         options = merge_options(model.recipe.parameters, request.options)
         check_token_ids(options.logit_bias, model, "options.logit_bias")
         return options
 
-    # Some clients ban a whole script, token by token.
+    # logit_bias can be huge: some clients ban a whole alphabet, token by token.
     return await asyncio.to_thread(read) if request.options.get("logit_bias") else read()
 
 
-def _require_generator(model: Model, job: str) -> None:
+def require_generator(model: Model, job: str) -> None:
     if model.header.is_embedder:
         raise BadRequestError(f"{model.name} does not support {job}: it is an embedding model")
     if not model.header.tensors:
         raise BadRequestError(f"{model.name} does not support {job}: its GGUF has no tensors")
 
 
-async def _generate(
-    request: GenerateRequest, prepared: Prepared, prompt: Prompt, started: int
+async def _submit(
+    request: GenerateRequest, leased: LeasedModel, prompt: Prompt, plan: OutputPlan, started: int
 ) -> AsyncGenerator[Started | Delta | Done]:
-    lease, output_parser = prepared.lease, prepared.plan.output_parser
-    generation = _generation(request, prepared, prompt)
+    worker, parser, shifter = leased.lease.worker, plan.output_parser, None
+    generation = _generation(request, leased, prompt, plan)
+    if prompt.shorten:
+        shifter = ContextShifter(prompt, prompt.shorten, worker, leased.num_ctx)
+        generation = replace(generation, context_limit=shifter.limit)
     if generation.grammar:
-        await lease.worker.compile(generation.grammar)
-    meter = metered(prepared.model.name, len(prompt.tokens), started)
-    with meter as count, lease.worker.generate(generation, lease.release) as events:
-        if prepared.shifter:
-            events.on_answer = prepared.shifter.notice
+        await worker.compile(generation.grammar)
+    with (
+        closing(shifter) if shifter else nullcontext(),
+        metered(leased.model.name, len(prompt.tokens), started) as count,
+        worker.generate(generation, leased.lease.release) as events,
+    ):
+        if shifter:
+            events.on_answer = shifter.on_event
         yield Started(len(prompt.tokens))
         while not isinstance(event := await events.next(), Finish):
             if isinstance(event, Delta):
-                for part in output_parser.feed(event) if output_parser else (event,):
+                for part in parser.feed(event) if parser else (event,):
                     yield part
         count(event)
-    for part in output_parser.close(is_cut=event.reason != "stop") if output_parser else ():
+    for part in parser.close(is_cut=event.reason != "stop") if parser else ():
         yield part
-    yield _done(event, prepared, prompt, started)
+    leased.warnings += shifter.warnings if shifter else []
+    leased.warnings += _ending_warnings(event, leased.options, leased.num_ctx)
+    leased.warnings += plan.ending_warnings()
+    _log_reply(leased, event, len(prompt.tokens))
+    yield _done(event, leased, shifter.prompt if shifter else prompt, started)
 
 
-def _generation(request: GenerateRequest, prepared: Prepared, prompt: Prompt) -> Generation:
-    options, num_ctx = prepared.options, prepared.num_ctx
-    room, limit = max(1, num_ctx - len(prompt.tokens)), None
-    if prepared.shifter:
-        room, limit = num_ctx, prepared.shifter.limit
+def _generation(
+    request: GenerateRequest, leased: LeasedModel, prompt: Prompt, plan: OutputPlan
+) -> Generation:
+    options, num_ctx = leased.options, leased.num_ctx
+    room = num_ctx if prompt.shorten else max(1, num_ctx - len(prompt.tokens))
     sampling = options.sampling(num_ctx)
     if bans := tuple((token, -math.inf) for token in prompt.banned_tokens):
         sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
@@ -181,11 +226,11 @@ def _generation(request: GenerateRequest, prepared: Prepared, prompt: Prompt) ->
         max_tokens=min(options.reply_limit or room, room),
         sampling=sampling,
         stop=(*options.stop, *prompt.stops),
-        end_tokens=prepared.model.end_tokens | prompt.end_tokens,
+        end_tokens=leased.model.end_tokens | prompt.end_tokens,
         top_logprobs=request.top_logprobs,
         scores_prompt=request.scores_prompt,
-        grammar=prepared.plan.grammar,
-        thinking_budget=prepared.plan.thinking_budget,
+        grammar=plan.grammar,
+        thinking_budget=plan.thinking_budget,
         chunk_limit=options.num_batch if options.num_batch > 0 else None,
         threads=options.threads,
         draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
@@ -193,46 +238,45 @@ def _generation(request: GenerateRequest, prepared: Prepared, prompt: Prompt) ->
         cache_owner=request.cache_owner,
         stream=request.stream,
         images=prompt.images,
-        adapters=prepared.model.adapters,
-        context_limit=limit,
+        adapters=leased.model.adapters,
     )
 
 
-def _done(finish: Finish, prepared: Prepared, prompt: Prompt, started: int) -> Done:
-    model, length, shifter = prepared.model, len(prompt.tokens), prepared.shifter
-    warnings = prepared.warnings + (shifter.warnings if shifter else [])
-    warnings += _ending_warnings(finish, prepared.options, prepared.num_ctx)
-    warnings += prepared.plan.ending_warnings()
-    logged_once = (prepared.fallback, *model.repairs, *prepared.lease.loaded_model.warnings)
-    for warning in warnings:
-        if warning not in logged_once:
+def _log_reply(leased: LeasedModel, finish: Finish, prompt_length: int) -> None:
+    model, counts = leased.model, finish.counts
+    logged = (leased.template_warning, *model.repairs, *leased.lease.loaded_model.warnings)
+    for warning in leased.warnings:
+        if warning not in logged:
             log.warning("%s: %s", model.name, warning)
-    if length >= _WORTH_LOGGING or finish.counts.cached_from != "a slot":
-        source = finish.counts.cached_from if finish.counts.cached else "the cache"
-        log.info("%s: %d of %d tokens from %s", model.name, finish.counts.cached, length, source)
-    last = shifter.prompt if shifter else prompt
-    is_bos_added = last.tokens[0] == prepared.lease.worker.loaded.added_bos
+    if prompt_length >= _MIN_LOGGED_PROMPT or counts.cached_from != "a slot":
+        source = counts.cached_from if counts.cached else "the cache"
+        log.info("%s: %d of %d tokens from %s", model.name, counts.cached, prompt_length, source)
+
+
+def _done(finish: Finish, leased: LeasedModel, prompt: Prompt, started: int) -> Done:
+    tokens = text_tokens(prompt.tokens) if prompt.images else prompt.tokens
+    is_bos_added = prompt.tokens[0] == leased.lease.worker.loaded.added_bos
     total_ns = time.perf_counter_ns() - started
     return Done(
         "stop" if finish.reason == "stop" else "length",
-        warnings,
+        leased.warnings,
         finish.counts,
-        Durations(total_ns, prepared.load_duration, finish.prefill_ns, finish.decode_ns),
-        (text_tokens(last.tokens) if last.images else last.tokens)[is_bos_added:] + finish.tokens,
+        Durations(total_ns, leased.loaded_at_ns - started, finish.prefill_ns, finish.decode_ns),
+        tokens[is_bos_added:] + finish.tokens,
         stop_string=finish.stop_string,
         prompt_logprobs=finish.prompt_logprobs,
     )
 
 
-async def _text(request: GenerateRequest, prompt: Prompt, lease: Lease) -> str:
+async def _prompt_text(request: GenerateRequest, prompt: Prompt, worker: WorkerClient) -> str:
     if prompt.is_cut:
-        return await lease.worker.detokenize(prompt.tokens)
-    before = await lease.worker.detokenize(request.context) if request.context else ""
+        return await worker.detokenize(prompt.tokens)
+    before = await worker.detokenize(request.context) if request.context else ""
     return before + str(prompt.text)
 
 
 def _ending_warnings(finish: Finish, options: Options, num_ctx: int) -> list[str]:
-    """Why a reply was cut short, unless it was by a limit that the client set."""
+    """Say why a reply was cut short, unless it reached a limit that the client set."""
     cut = f"The reply was cut after {finish.counts.generated} tokens"
     if finish.reason == "memory":
         return [f"{cut}, because there is no memory for a larger KV cache."]

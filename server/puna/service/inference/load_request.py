@@ -1,6 +1,4 @@
-"""From a request's options and the settings to what it asks of the pool: a loaded model, or its
-vocabulary alone.
-"""
+"""Turns a request's options into what it asks of the pool: a model, or only its vocabulary."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -24,9 +22,9 @@ from puna.service.inference.rope_scaling import (
 )
 from puna.util import machine
 
-_BATCH_SIZE = 512
-_LARGEST_BATCH = 8192
-_UNTOLD_CONTEXT = 4096  # for a model file that does not give its trained length
+_MIN_BATCH_SIZE = 512
+_MAX_BATCH_SIZE = 8192
+_DEFAULT_CONTEXT = 4096  # This serves a model whose file does not state its trained length.
 
 Result = TypeVar("Result")
 
@@ -44,7 +42,7 @@ class LoadPlanner:
         setup = EngineSetup(
             slots=settings.slots,
             cells=max(cells, cells_for_long_rope(model.header)),
-            batch_size=min(max(options.num_batch, _BATCH_SIZE), _LARGEST_BATCH),
+            batch_size=min(max(options.num_batch, _MIN_BATCH_SIZE), _MAX_BATCH_SIZE),
             threads=self._threads,
             flash_attention=settings.flash_attention,
             cache_type=settings.kv_cache_type,
@@ -55,7 +53,7 @@ class LoadPlanner:
             layers=options.num_gpu if options.num_gpu >= 0 else None,
             main_gpu=options.main_gpu if "main_gpu" in options.model_fields_set else None,
             spread=settings.spread,
-            cells=min(asked or 0, longest or _UNTOLD_CONTEXT),
+            cells=min(asked or 0, longest or _DEFAULT_CONTEXT),
         )
         return LoadRequest(
             model.name, model, model.weights, setup, keep_alive, model.header, placement
@@ -64,10 +62,11 @@ class LoadPlanner:
     def context_length(
         self, model: Model, options: Options, loaded_model: LoadedModel
     ) -> tuple[int, list[str]]:
+        """Return the request's effective num_ctx, with any warnings about it."""
         asked, longest = self._asked_length(options), longest_context(model.header, options)
         warnings = ineffective_rope_options(model.header, options)
         if not asked:
-            return min(longest or _UNTOLD_CONTEXT, loaded_model.max_affordable_context), warnings
+            return min(longest or _DEFAULT_CONTEXT, loaded_model.max_affordable_context), warnings
         if longest and asked > longest:
             clamped = f"num_ctx {asked} is more than {ceiling_of(model, longest)}"
             return longest, [*warnings, f"{clamped}, so it was clamped to {longest}."]
@@ -78,7 +77,7 @@ class LoadPlanner:
 
 
 def ceiling_of(model: Model, longest: int) -> str:
-    """Words for a model's longest context."""
+    """Describe a model's maximum context, for a warning or an error."""
     if longest == model.header.context_length:
         return f"the {longest} tokens that this model was trained for"
     return f"the {longest} tokens that this model has with its RoPE options"
@@ -96,6 +95,7 @@ async def named_or_only_model(name: str, catalog: Catalog, pool: Pool) -> Model:
 async def with_vocabulary(
     model: Model, pool: Pool, work: Callable[[WorkerClient], Awaitable[Result]]
 ) -> Result:
+    """Run `work` on a worker that can tokenise for this model. No weights are loaded for it."""
     load_request = LoadRequest(model.name, model, model.weights, engine=None)
     lease, result = await pool.lease(load_request, lambda lease: work(lease.worker))
     lease.release()

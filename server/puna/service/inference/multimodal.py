@@ -1,7 +1,7 @@
 """Puts a request's images into its prompt.
 
-A template sees only text, with a marker for each image. The markers have a random part, which is
-made after the request has come, so that nothing in it can pose as one.
+A template sees only text, with a marker for each image. The markers contain a random number that
+is drawn after the request has arrived, so no text in the request can pose as a marker.
 """
 
 import asyncio
@@ -21,14 +21,6 @@ from puna.util.images import check_images
 _PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
 
 
-@dataclass(frozen=True, slots=True)
-class Spliced:
-    text: PromptText  # with [img-N] for each image
-    tokens: list[int]
-    images: tuple[PlacedImage, ...] = ()
-    warning: str = ""
-
-
 async def check_prompt_images(conversation: Conversation, model: Model) -> None:
     """Refuse what can be refused before the model is loaded."""
     files = _files(conversation)
@@ -45,19 +37,22 @@ async def check_prompt_images(conversation: Conversation, model: Model) -> None:
 
 @dataclass(slots=True)
 class PromptImages:
-    """The images of one request, and the tokens that each takes."""
+    """The images of one request: `measure` them, `mark` their places, then `split` and `splice`."""
 
     _layouts: dict[bytes, ImageLayout] = field(default_factory=dict)
-    _marked: list[bytes] = field(default_factory=list)  # in the latest conversation
+    _marked: list[bytes] = field(default_factory=list)  # the images that `mark` saw last
     _secret: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self._layouts)
 
     async def measure(self, conversation: Conversation, worker: WorkerClient) -> None:
         if files := _files(conversation):
             self._layouts = dict(zip(files, await worker.lay_out(files), strict=True))
-            self._secret = str(secrets.randbits(128))  # digits, which no filter changes
+            self._secret = str(secrets.randbits(128))  # No template filter changes digits.
 
     def mark(self, conversation: Conversation) -> Conversation:
-        """With markers in place of its images."""
+        """Return the conversation with markers in place of its images."""
         if not self._layouts:
             return conversation
         self._marked, numbers = _files(conversation), count()
@@ -67,27 +62,35 @@ class PromptImages:
         )
         return replace(conversation, messages=tuple(messages))
 
-    async def encode(self, prompt: PromptText, context: list[int], worker: WorkerClient) -> Spliced:
-        """`prompt` is the text of the conversation that was marked last."""
-        if not self._layouts:
-            return Spliced(prompt, await worker.encode_prompt(prompt, context))
+    def split(self, prompt: PromptText) -> tuple[list[PromptText], list[int]]:
+        """Return the texts around the markers, and the number of the image at each marker."""
         parts = re.split(rf"\[{self._secret}-([0-9]+)\]", prompt.text)
-        texts, numbers = parts[::2], [int(number) for number in parts[1::2]]
-        pieces = [replace(prompt, text=text) for text in texts]
-        tokens, *later = await worker.encode_pieces(pieces, context)
+        return [replace(prompt, text=text) for text in parts[::2]], list(map(int, parts[1::2]))
+
+    def splice(
+        self, pieces: list[list[int]], numbers: list[int]
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """Join the tokens of the texts from `split`, with the images' tokens between them."""
+        tokens, *later = pieces
         placed = []
         for number, piece in zip(numbers, later, strict=True):
             data = self._marked[number]
             placed.append(PlacedImage(len(tokens), self._layouts[data], data))
             tokens += self._layouts[data].tokens + piece
-        shown = replace(prompt, text=prompt.text.replace(self._secret, "img"))
-        lost = len(self._marked) - len(set(numbers))
-        warning = f"The template left out {lost} of the {len(self._marked)} images." if lost else ""
-        return Spliced(shown, tokens, tuple(placed), warning)
+        return tokens, tuple(placed)
+
+    def readable(self, prompt: PromptText) -> PromptText:
+        """Return the prompt with [img-N] for each marker."""
+        return replace(prompt, text=prompt.text.replace(self._secret, "img"))
+
+    def warnings(self, numbers: list[int]) -> list[str]:
+        total = len(self._marked)
+        lost = total - len(set(numbers))
+        return [f"The template left out {lost} of the {total} images."] if lost else []
 
 
 class _CrowdedOutError(PromptTooLongError):
-    """Of that kind, as agents answer it by shortening their history."""
+    """It is reported as a prompt that is too long, so that agents shorten their history."""
 
     def __init__(self, taken: int, tokens: int, limit: int) -> None:
         super().__init__(tokens, limit)
@@ -113,7 +116,7 @@ def _marked(message: Message, markers: list[str]) -> Message:
         return message
     if IMAGE_PLACE in message.content:
         texts = message.content.split(IMAGE_PLACE)
-        loose = len(markers) + 1 - len(texts)  # truncation took their places with the text's start
+        loose = len(markers) + 1 - len(texts)  # Truncation removed the places of the first images.
         places = ["".join(markers[:loose]), *markers[loose:]]
         return replace(message, content="".join(map(str.__add__, places, texts)), images=())
     named = {int(match[1]) for match in _PLACE.finditer(message.content) if match[1]}

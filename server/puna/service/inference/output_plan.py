@@ -1,4 +1,4 @@
-"""What a request asks of its reply: how it is split, what binds it, and how long it may think."""
+"""How a request's reply is parsed, which grammar constrains it, and how long it may think."""
 
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +13,7 @@ from puna.service.inference.request import GenerateRequest
 
 @dataclass(slots=True)
 class OutputPlan:
-    output_parser: OutputParser | None = None  # None if the reply can only be plain text
+    output_parser: OutputParser | None = None  # A reply that can only be plain text needs none.
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     warnings: list[str] = field(default_factory=list)
@@ -82,7 +82,7 @@ def _callable_tools(request: GenerateRequest) -> dict[str, ToolSchema]:
 
 
 def _written_start(chat_input: ChatInput) -> str:
-    """Of a reply that the client has begun."""
+    """Return the start of the reply, if the client has written one for the model to continue."""
     last = chat_input.conversation.messages[-1]
     return last.content if last.role == "assistant" and not last.tool_calls else ""
 
@@ -99,10 +99,10 @@ def _budget(request: GenerateRequest, expected: ExpectedOutput) -> ThinkingBudge
     form, thinking = expected.format, expected.format.thinking
     if request.thinking_budget is None or not thinking:
         return None
-    # Unless a call may come next, the answer is opened too, so that no more thinking can be.
+    # Unless a tool call may come next, the answer is opened too, so the model cannot think again.
     answer = form.text_opener_after_thinking
     closing = thinking.closer + (answer if answer.strip() and not expected.tools else "")
-    # Where every part of a reply has a header, so has more thinking.
+    # If every part of a reply has a header, then further thinking would begin with one too.
     has_header = form.text_opener.strip() and answer.endswith(form.text_opener)
     header = answer.removesuffix(form.text_opener) if has_header else ""
     return ThinkingBudget(

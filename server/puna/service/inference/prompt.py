@@ -1,8 +1,13 @@
-"""From a request's conversation to tokens that fit the context."""
+"""From a request's conversation to tokens that fit the context.
+
+`resolve_chat_input` chooses the template, before any weights are loaded. `PromptBuilder` then has
+the sandbox render a `PromptText`, has the worker tokenise that, and returns a `Prompt`.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from puna.catalog.model import Model
@@ -10,7 +15,6 @@ from puna.chat.message_rewrite import MessageRewrite
 from puna.chat.output.reply_format import ReplyFormat
 from puna.chat.output.tool_calls import call_marker
 from puna.chat.output.tool_schemas import tools_by_name
-from puna.chat.rendering import Rendered
 from puna.chat.templates import Template, TemplateChoice
 from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
 from puna.errors import BadRequestError, PromptTooLongError
@@ -24,23 +28,28 @@ from puna.service.inference.templating import BoundTemplate, Templating
 
 log = logging.getLogger(__name__)
 
+# Given the reply's length so far, this returns the prompt without the chat's oldest turns.
+Shorten = Callable[[int], Awaitable["Prompt | None"]]
+
 
 @dataclass(slots=True)
 class Prompt:
+    """The tokens to submit, with what the template says about the reply that follows them."""
+
     text: PromptText
     tokens: list[int]
     warnings: list[str] = field(default_factory=list)
+    images: tuple[PlacedImage, ...] = ()
+    is_cut: bool = False  # Tokens were removed, so `tokens` no longer matches `text`.
+    shorten: Shorten | None = None  # It is set if a context shift may drop old turns.
     end_tokens: frozenset[int] = frozenset()
     banned_tokens: frozenset[int] = frozenset()
     stops: tuple[str, ...] = ()
-    is_cut: bool = False  # the tokens are no longer those of the text
-    images: tuple[PlacedImage, ...] = ()
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
-    chat: "RenderedChat | None" = None  # It is set if the reply may push old turns out.
 
 
-class RenderedChat:
-    """Makes prompts of a chat's messages. It remembers their lengths, and the latest prompt."""
+class _Candidates:
+    """Makes the prompts that truncation tries, and remembers their lengths and the latest one."""
 
     def __init__(self, messages: Messages, make: Callable[[Messages], Awaitable[Prompt]]) -> None:
         self.messages = messages
@@ -69,9 +78,9 @@ class ChatInput:
 
     conversation: Conversation
     choice: TemplateChoice
-    is_verbatim: bool  # the one message is the prompt
-    describes_tools: bool = False  # in its messages, as the template has no place for them
-    idle_tools: tuple[dict[str, Any], ...] = ()  # not to be called, but in the earlier prompts
+    is_verbatim: bool  # The only message is the prompt, with no template around it.
+    describes_tools: bool = False  # The template has no place for tools, so a message lists them.
+    idle_tools: tuple[dict[str, Any], ...] = ()  # Earlier prompts had them, but calls are now off.
 
 
 async def resolve_chat_input(
@@ -81,7 +90,7 @@ async def resolve_chat_input(
     conversation, mode = request.conversation, request.tool_choice.mode
     has_called = any(message.tool_calls for message in conversation.messages)
     idle_tools = conversation.tools if mode == "none" and has_called else ()
-    if mode == "none":  # a model that sees tools would write its call as text
+    if mode == "none":  # A model that sees tools would write its call as text.
         conversation = replace(conversation, tools=())
     if not request.raw:
         conversation = replace(conversation, messages=_with_stored_messages(request, model))
@@ -110,7 +119,7 @@ async def resolve_chat_input(
     if missing:
         raise BadRequestError(f"{model.name} does not support {min(missing)}")
     if conversation.think is None and "thinking" in choice.traits.capabilities:
-        # Ollama's default. A Jinja template has one of its own, which transformers leaves to it.
+        # Ollama thinks by default. A Jinja template keeps its own default, as in transformers.
         conversation = replace(conversation, think=None if choice.template.is_jinja else True)
     is_bare = not conversation.is_chat and len(conversation.messages) == 1
     is_verbatim = request.raw or (choice.is_base_model and is_bare)
@@ -150,14 +159,13 @@ class PromptBuilder:
         template = chat_input.choice.template
         bound_template = await self.templating.bind(template, model, self.worker.loaded.special)
         await self.prompt_images.measure(chat_input.conversation, self.worker)
-        if banned := self._call_tokens(
-            chat_input, bound_template
-        ):  # the prompt can then stay as it was
+        # With the call token banned, idle tools can stay in the prompt, which keeps it cached.
+        if banned := self._call_tokens(chat_input, bound_template):
             shown = replace(chat_input.conversation, tools=chat_input.idle_tools)
             chat_input = replace(chat_input, conversation=shown)
         if chat_input.is_verbatim:
             text = PromptText(self.prompt_images.mark(chat_input.conversation).messages[-1].content)
-            prompt = await self._encode(Rendered(text))
+            prompt = await self._tokenize(text)
         else:
             prompt = await self._from_template(chat_input, bound_template)
         # A model's own template knows how its turns end, even in a raw prompt. ChatML does not.
@@ -172,13 +180,11 @@ class PromptBuilder:
             self._cut_tokens(prompt)
         return prompt
 
-    async def shorten(self, prompt: Prompt, reply_length: int) -> Prompt | None:
-        """For a reply that has filled the context: the chat as its next turn would be cut.
+    async def _shorten(self, chat: _Candidates, reply_length: int) -> Prompt | None:
+        """Truncate the chat as its next turn would be, or return None if that frees no room.
 
-        Gives None if no more can be dropped. The new prompt's warnings tell of this cut alone.
+        The new prompt's warnings describe this truncation alone.
         """
-        chat = prompt.chat
-        assert chat
         fitted = await drop_old_messages(
             chat.messages, chat.count, budget=self._budget, reply_length=reply_length
         )
@@ -189,10 +195,10 @@ class PromptBuilder:
             f"The chat was truncated after {reply_length} tokens of the reply, which had filled "
             f"num_ctx {self.num_ctx}: {chat.describe_cut(fitted)}"
         )
-        return replace(shorter, warnings=[warning], chat=chat)
+        return replace(shorter, warnings=[warning])
 
     def _call_tokens(self, chat_input: ChatInput, bound_template: BoundTemplate) -> frozenset[int]:
-        """The token without which idle tools cannot be called, if there is one."""
+        """Return the token that every call of an idle tool must begin with, if there is one."""
         if not chat_input.idle_tools:
             return frozenset()
         special, marker = self.worker.loaded.special, call_marker(bound_template.reply_format)
@@ -201,14 +207,17 @@ class PromptBuilder:
 
     @property
     def _budget(self) -> int:
-        """The most tokens in a prompt that has to be cut, so that the reply has room."""
+        """The maximum length of a truncated prompt, which leaves room for the reply."""
         room = min(self.options.reply_limit or self.num_ctx, self.num_ctx // 4)
         return self.num_ctx - room
 
-    async def _encode(self, rendered: Rendered) -> Prompt:
-        made = await self.prompt_images.encode(rendered.prompt, self.request.context, self.worker)
-        warnings = [warning for warning in (rendered.warning, made.warning) if warning]
-        return Prompt(made.text, made.tokens, warnings, images=made.images)
+    async def _tokenize(self, text: PromptText) -> Prompt:
+        images, context = self.prompt_images, self.request.context
+        if not images:
+            return Prompt(text, await self.worker.encode_prompt(text, context))
+        pieces, numbers = images.split(text)
+        tokens, placed = images.splice(await self.worker.encode_pieces(pieces, context), numbers)
+        return Prompt(images.readable(text), tokens, images.warnings(numbers), placed)
 
     async def _from_template(self, chat_input: ChatInput, bound_template: BoundTemplate) -> Prompt:
         conversation, choice = chat_input.conversation, chat_input.choice
@@ -218,27 +227,29 @@ class PromptBuilder:
 
         async def make(messages: Messages) -> Prompt:
             candidate = self.prompt_images.mark(replace(conversation, messages=messages))
-            return await self._encode(
-                await self.templating.render(bound_template, candidate, adapt)
-            )
+            rendered = await self.templating.render(bound_template, candidate, adapt)
+            prompt = await self._tokenize(rendered.prompt)
+            if rendered.warning:
+                prompt.warnings.insert(0, rendered.warning)
+            return prompt
 
-        # `context` comes first in the prompt, so it is what must go first, and it is only tokens.
+        # `context` is the oldest part of a prompt, and has no messages, so `_cut_tokens` cuts it.
         if self.request.truncate and not self.request.context:
-            prompt = await self._fit(RenderedChat(conversation.messages, make))
+            prompt = await self._fit(_Candidates(conversation.messages, make))
         else:
             prompt = await make(conversation.messages)
         systems = [each.content for each in conversation.messages if each.role == "system"]
-        prompt.warnings[:0] = chat_input.choice.warnings(has_system=bool(systems))
-        prompt.warnings += chat_input.choice.lost_systems(systems, prompt.text) + adapt.warnings
+        prompt.warnings[:0] = choice.warnings(has_system=bool(systems))
+        prompt.warnings += choice.lost_systems(systems, prompt.text) + adapt.warnings
         return prompt
 
-    async def _fit(self, chat: RenderedChat) -> Prompt:
+    async def _fit(self, chat: _Candidates) -> Prompt:
         fitted = await fit_messages(
             chat.messages, chat.count, budget=self._budget, limit=self.num_ctx
         )
         prompt = replace(await chat.prompt(fitted.messages))
         if self.request.shift and has_old_turns(fitted.messages):
-            prompt.chat = chat
+            prompt.shorten = partial(self._shorten, chat)
         reason = f"to fit num_ctx {self.num_ctx} with room for the reply"
         if fitted.dropped_messages:
             prompt.warnings.append(f"The chat was truncated {reason}: {chat.describe_cut(fitted)}")

@@ -1,4 +1,4 @@
-"""The one request type that every dialect translates to, and the end of its reply."""
+"""The one request type that every API translates to, and the events around its reply."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,19 +10,19 @@ from puna.messages.generate import Grammar, Logprob, TokenCounts
 @dataclass(frozen=True, slots=True)
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
-    name: str = ""  # the one tool that is required, or empty for any
-    is_parallel: bool = True  # several calls in a turn are allowed
+    name: str = ""  # With "required", this tool must be called. If it is empty, any will do.
+    is_parallel: bool = True  # A turn may have several calls.
 
 
 @dataclass(frozen=True, slots=True)
 class GenerateRequest:
     model: str
-    conversation: Conversation  # with no messages, it only loads or unloads the model
+    conversation: Conversation  # With no messages, the request only loads or unloads the model.
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
     template: str = ""
     raw: bool = False
-    splits_raw: bool = False  # thinking is kept apart though the prompt is not templated
+    splits_raw: bool = False  # Thinking is parsed out of the reply even though the prompt is raw.
     context: list[int] = field(default_factory=list)
     truncate: bool = True
     shift: bool = True  # Old turns may go when the reply fills the context, if `truncate` allows.
@@ -33,13 +33,13 @@ class GenerateRequest:
     grammar: Grammar | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     thinking_budget: int | None = None
-    may_drop_thinking: bool = False  # if the model cannot think, log that and go on
+    may_drop_thinking: bool = False  # If the model cannot think, that is logged and not refused.
     scores_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Started:
-    """The engine has the request. Only a fault of the server's own can end it badly now."""
+    """The engine has accepted the request. From here on, any error is the server's."""
 
     prompt_tokens: int
 

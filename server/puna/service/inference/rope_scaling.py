@@ -1,8 +1,8 @@
 """A model under the RoPE options: what llama.cpp is told, and how long a context that allows.
 
-The options become overrides of the file's metadata. So they decide, like any other override, which
-names share a worker and which snapshots are believed, and they reach sliding-window layers in just
-the architectures where the file's own settings would.
+The options become overrides of the file's metadata. Like any other override, they decide which
+names share a worker and which snapshots are valid. They reach sliding-window layers in exactly the
+architectures where the file's own settings would.
 """
 
 import math
@@ -12,9 +12,9 @@ from puna.catalog.model import Model
 from puna.gguf.header import Header
 from puna.options import Options
 
-_LONGEST_CONTEXT = 2**31 - 1
-# Those for which llama.cpp's `llama_model_rope_type` is none. Some have a table of positions, and
-# would abort past its end.
+_MAX_CONTEXT = 2**31 - 1
+# llama.cpp's `llama_model_rope_type` is none for these architectures. Some have a table of
+# positions, and would abort past its end.
 _WITHOUT_ROPE = frozenset({
     "arwkv7", "bloom", "glm5-next", "gpt2", "gptj", "inkling2", "inkling2_loop", "jais", "jamba",
     "jina-bert-v2", "kimi-k3", "kimi-k31", "kimi-linear", "mamba", "mamba2", "metis16", "mpt",
@@ -30,7 +30,7 @@ class Rope:
 
     @classmethod
     def of(cls, header: Header) -> "Rope":
-        """With llama.cpp's defaults."""
+        """Read a file's settings, with llama.cpp's defaults for those that it lacks."""
 
         def number(key: str) -> float:
             value = header.metadata.get(f"{header.architecture}.rope.{key}")
@@ -53,7 +53,7 @@ class Rope:
 
 
 def with_rope_options(model: Model, options: Options) -> Model:
-    """The same model if the options change nothing, so that it keeps its worker and snapshots."""
+    """Options that change nothing add no override, so the model keeps its worker and snapshots."""
     if not (_is_asked(options) and _has_rope(model.header)):
         return model
     own = Rope.of(model.header)
@@ -70,7 +70,7 @@ def with_rope_options(model: Model, options: Options) -> Model:
 
 
 def longest_context(header: Header, options: Options) -> int:
-    """The ceiling on num_ctx, or 0 if the file does not give its trained length."""
+    """Return the ceiling on num_ctx, or 0 if the file does not state its trained length."""
     trained = header.context_length
     if not (trained and _is_asked(options) and _has_rope(header)):
         return trained
@@ -78,12 +78,12 @@ def longest_context(header: Header, options: Options) -> int:
     asked = own.under(options)
     length = float(trained)
     if _scales(options) or asked.factor != own.factor:
-        # A scale takes the place of the file's own, so it counts from the length before that one.
+        # The scale replaces the file's own, so it applies to the length before any scaling.
         original = _original_context(header) if own.factor != 1 else 0
         length = (original or trained / own.factor) * asked.factor
-    # A higher base slows the slowest waves by about as much as it is higher.
+    # A higher base lengthens the longest wavelength roughly in proportion.
     length *= max(1, asked.base / own.base)
-    return min(max(1, round(length)), _LONGEST_CONTEXT)
+    return min(max(1, round(length)), _MAX_CONTEXT)
 
 
 def cells_for_long_rope(header: Header) -> int:
@@ -94,7 +94,7 @@ def cells_for_long_rope(header: Header) -> int:
 
 
 def ineffective_rope_options(header: Header, options: Options) -> list[str]:
-    """A warning for RoPE options that cannot have an effect."""
+    """Return a warning if the RoPE options cannot have an effect."""
     if not _is_asked(options):
         return []
     if not _has_rope(header):
@@ -110,7 +110,7 @@ def ineffective_rope_options(header: Header, options: Options) -> list[str]:
 
 
 def _original_context(header: Header) -> int:
-    """The length before the file's own scaling, or 0 if it does not say."""
+    """Return the length before the file's own scaling, or 0 if the file does not state it."""
     return header.integer(f"{header.architecture}.rope.scaling.original_context_length", 0)
 
 

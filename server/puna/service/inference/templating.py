@@ -1,4 +1,4 @@
-"""Template work for the front: done in the sandbox, and remembered where it cannot change."""
+"""Runs templates in the sandbox for the front, and caches the results that cannot change."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_REMEMBERED_RESULTS = 256
+_MAX_CACHED_RESULTS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +37,8 @@ class BoundTemplate:
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
     reply_format: ReplyFormat
-    own_texts: frozenset[tuple[str, str]] = frozenset()  # The Modelfile's, each with its role.
-    fault: str = ""  # Why nothing can be rendered. A raw prompt still works.
+    own_texts: frozenset[tuple[str, str]] = frozenset()  # the Modelfile's (role, text) pairs
+    error: str = ""  # If it is set, nothing can be rendered, and only a raw prompt works.
 
 
 class Templating:
@@ -61,7 +61,7 @@ class Templating:
                     fault=str(error), is_provisional=isinstance(error, OverrunError)
                 )
 
-        if self._provisional_fault(template):
+        if self._provisional_error(template):
             del self._results[template]
         return await self._once(template, work)
 
@@ -87,9 +87,9 @@ class Templating:
 
     async def bind(self, template: Template, model: Model, special: SpecialTokens) -> BoundTemplate:
         async def work() -> BoundTemplate:
-            if fault := self._provisional_fault(template):  # This request has just waited for it.
+            if error := self._provisional_error(template):  # This request has just waited for it.
                 del self._results[template]
-                raise OverrunError(fault)
+                raise OverrunError(error)
             closer, reply_format, traits = None, ReplyFormat(), await self.inspect(template)
             if traits.is_provisional:
                 raise OverrunError(traits.fault)
@@ -106,8 +106,8 @@ class Templating:
             )
             try:
                 guard = await self._sample(template, learn_turns)
-            except RunawayError as error:
-                return _unusable(template, error)
+            except RunawayError as runaway:
+                return _unusable(template, runaway)
             tokens = special.control | special.added
             return BoundTemplate(
                 template,
@@ -121,7 +121,7 @@ class Templating:
 
         try:
             bound_template, recipe = await self._once((template, model.weights), work), model.recipe
-        except OverrunError as error:  # It is caught out here so as not to be remembered.
+        except OverrunError as error:  # It is caught outside `work` so that it is not cached.
             return _unusable(template, error)
         own = {("system", recipe.system), *((each.role, each.content) for each in recipe.messages)}
         return replace(bound_template, own_texts=frozenset(pair for pair in own if pair[1]))
@@ -132,30 +132,24 @@ class Templating:
         conversation: Conversation,
         adapt: ConversationEdit | None = None,
     ) -> Rendered:
-        if bound_template.fault:
-            raise TemplateError(bound_template.fault)
+        if bound_template.error:
+            raise TemplateError(bound_template.error)
         if bound_template.own_texts:
             conversation = _trusting(bound_template.own_texts, conversation)
-        work = partial(
-            jobs.render,
-            bound_template.template,
-            conversation,
-            bound_template.markers,
-            adapt,
-        )
-        return await self._run(bound_template.template, work)
+        template, markers = bound_template.template, bound_template.markers
+        work = partial(jobs.render, template, conversation, markers, adapt)
+        return await self._run(template, work)
 
-    async def _sample(self, template: Template, study: Callable[[Template], Result]) -> Result:
-        return await self._run(template, partial(jobs.sample, template, study))
+    async def _sample(self, template: Template, probe: Callable[[Template], Result]) -> Result:
+        return await self._run(template, partial(jobs.sample, template, probe))
 
     async def _run(self, template: Template, work: Callable[[], Result]) -> Result:
         # Requests can bring any number of templates, so all of those share one lane.
-        return await self._sandbox.run(
-            work, "request" if template.origin == "request" else template
-        )
+        lane = "request" if template.origin == "request" else template
+        return await self._sandbox.run(work, lane)
 
-    def _provisional_fault(self, template: Template) -> str:
-        """Why its last inspection failed, if the next one may not."""
+    def _provisional_error(self, template: Template) -> str:
+        """Return why the template's last inspection failed, if another try might succeed."""
         task = self._results.get(template)
         traits: TemplateTraits = (
             task.result() if task and task.done() and not task.exception() else TemplateTraits()
@@ -163,11 +157,11 @@ class Templating:
         return traits.fault if traits.is_provisional else ""
 
     async def _once(self, key: Hashable, work: Callable[[], Awaitable[Result]]) -> Result:
-        """The result of `work`, shared by all who ask with this key unless it failed."""
+        """Run `work` once for all callers with this key. A failure is not cached."""
         task = self._results.get(key)
         if task is None or (task.done() and task.exception()):
             task = self._results[key] = asyncio.ensure_future(work())
-            if len(self._results) > _REMEMBERED_RESULTS:
+            if len(self._results) > _MAX_CACHED_RESULTS:
                 del self._results[next(iter(self._results))]
         result: Result = await asyncio.shield(task)
         return result
@@ -175,7 +169,7 @@ class Templating:
 
 def _unusable(template: Template, error: TemplateError) -> BoundTemplate:
     return BoundTemplate(
-        template, Markers(), None, frozenset(), (), ReplyFormat(), fault=str(error)
+        template, Markers(), None, frozenset(), (), ReplyFormat(), error=str(error)
     )
 
 

@@ -22,14 +22,14 @@ class Conversion:
         return files
 
     def make(self, source: RawWeights, quantize: str = "") -> Inbox:
-        """Gives `Progress`, then `MadeWeights`."""
+        """The inbox receives any number of `Progress`, and then `MadeWeights`."""
         return self._child.open(MakeWeights(source, quantize, self._scratch))
 
 
 @asynccontextmanager
 async def conversion_in(store_root: Path, label: str) -> AsyncIterator[Conversion]:
-    """Leaving ends the child and removes all it wrote."""
-    await asyncio.to_thread(sweep_scratch, store_root)  # of a killed server that shared the store
+    """Leaving the block ends the child, and removes everything that it wrote."""
+    await asyncio.to_thread(sweep_scratch, store_root)  # A killed server may have left scratch.
     async with large_scratch_in(store_root) as scratch:
         child = Child("puna.convert.main", label)
         try:

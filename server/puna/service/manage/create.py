@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from puna.catalog.translations import temporary_translation
 from puna.chat.templates import Template
@@ -30,6 +30,7 @@ from puna.service.manage.create_sources import (
     with_adapters,
     with_projector,
 )
+from puna.service.manage.transfers import Puller
 from puna.store.blobs import parse_digest
 from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe, describe_weights
 from puna.store.names import ModelName
@@ -48,16 +49,12 @@ _TRANSLATED = (
 )
 
 
-class Pull(Protocol):
-    def __call__(self, text: str, *, insecure: bool) -> AsyncGenerator[Progress]: ...
-
-
 @dataclass(frozen=True, slots=True)
 class CreateRequest:
     name: str
     base: str = ""
     files: dict[str, str] = field(default_factory=dict)  # a digest for each file name
-    adapters: dict[str, str] = field(default_factory=dict)  # likewise
+    adapters: dict[str, str] = field(default_factory=dict)  # a digest for each file name
     quantize: str = ""
     template: str = ""
     system: str = ""
@@ -69,34 +66,34 @@ class CreateRequest:
 
 class Creator:
     def __init__(
-        self, store: Store, templating: Templating, settings: Settings, pull: Pull
+        self, store: Store, templating: Templating, settings: Settings, puller: Puller
     ) -> None:
-        self._pull = pull
+        self._puller = puller
         self._store = store
         self._settings = settings
         self._templating = templating
         sweep_scratch(settings.models)
 
-    async def create(self, creation: CreateRequest) -> AsyncGenerator[Progress]:
+    async def create(self, request: CreateRequest) -> AsyncGenerator[Progress]:
         """Closing the generator stops the work.
 
-        Unless the base must be pulled, all is checked before the first line, so that a fault gets
-        its status code.
+        Unless the base must be pulled, everything is checked before the first line, so that an
+        error gets its HTTP status.
         """
-        name = ModelName.parse(creation.name)
-        async with aclosing(self._pull_if_absent(creation.base)) as pulling:
+        name = ModelName.parse(request.name)
+        async with aclosing(self._pull_if_absent(request.base)) as pulling:
             async for line in pulling:
                 yield line
-        source = await asyncio.to_thread(self._source, creation)
-        quantize = source.quantization_left(creation.quantize)
-        recipe = await self._amended(source.recipe, creation)
-        warnings = [*source.warnings, *unknown_options(creation.parameters)]
-        if images := [image for message in creation.messages for image in message.images]:
-            with _blaming("messages"):
+        source = await asyncio.to_thread(self._source, request)
+        quantize = source.quantization_left(request.quantize)
+        recipe = await self._amended(source.recipe, request)
+        warnings = [*source.warnings, *unknown_options(request.parameters)]
+        if images := [image for message in request.messages for image in message.images]:
+            with _about_field("messages"):
                 await asyncio.to_thread(check_images, images)
         async with AsyncExitStack() as stack:
-            if creation.base:
-                stack.enter_context(self._blaming_loss_of(creation.base, recipe.files))
+            if request.base:
+                stack.enter_context(self._explaining_loss_of(request.base, recipe.files))
             made, projector = None, None
             if quantize and (ollama_layout := source.layout_to_translate()):
                 translation = partial(
@@ -111,80 +108,81 @@ class Creator:
                 conversion = await stack.enter_async_context(
                     conversion_in(self._settings.models, f"the creation of {name}")
                 )
-                news = stack.enter_context(conversion.make(weights, quantize))
-                while isinstance(made := await news.next(), Progress):
+                events = stack.enter_context(conversion.make(weights, quantize))
+                while isinstance(made := await events.next(), Progress):
                     yield _with_bar(made)
                 header = await asyncio.to_thread(read_header, made.path)
-                with _blaming("adapters"):
+                with _about_field("adapters"):
                     await asyncio.to_thread(check_adapters, source, self._store.blobs, header)
                 recipe = _with_weights(recipe, made, header)
                 has_template = recipe.template or header.chat_template
                 if source.checkpoint and not (has_template or header.is_embedder):
                     warnings.append(_NO_TEMPLATE)
-            elif not creation.base:
+            elif not request.base:
                 recipe = replace(recipe, config=recipe.config | describe_weights(source.parts[0]))
             for warning in warnings:
                 yield Progress(f"warning: {warning}")
             yield Progress("writing manifest")
             await asyncio.to_thread(self._write, name, recipe, made, projector)
             if made:
-                await asyncio.to_thread(self._store.retire, creation.files.values())
+                await asyncio.to_thread(self._store.retire, request.files.values())
         yield Progress("success")
 
     async def _pull_if_absent(self, base: str) -> AsyncGenerator[Progress]:
         if not base:
             return
-        with _blaming("from"), suppress(NotFoundError):
+        with _about_field("from"), suppress(NotFoundError):
             await asyncio.to_thread(self._store.read, ModelName.parse(base))
             return
         try:
             # A create has no `insecure`, so the name itself asks for plain http.
-            async with aclosing(self._pull(base, insecure=base.startswith("http://"))) as lines:
+            pulling = self._puller.pull(base, insecure=base.startswith("http://"))
+            async with aclosing(pulling) as lines:
                 async for line in lines:
-                    if line.status != "success":  # which would tell the client that all is done
+                    if line.status != "success":  # The client would take the create for finished.
                         yield line
         except PunaError as error:
-            raise _pull_fault(base, error) from None
+            raise _pull_error(base, error) from None
 
-    def _source(self, creation: CreateRequest) -> ModelSource:
-        source = self._weights(creation)
-        with _blaming("adapters"):
-            source = with_adapters(source, self._store.blobs, creation.adapters)
+    def _source(self, request: CreateRequest) -> ModelSource:
+        source = self._weights(request)
+        with _about_field("adapters"):
+            source = with_adapters(source, self._store.blobs, request.adapters)
             check_adapters(source, self._store.blobs)
-        for field_name, files in (("files", creation.files), ("adapters", creation.adapters)):
-            with _blaming(field_name):
+        for field_name, files in (("files", request.files), ("adapters", request.adapters)):
+            with _about_field(field_name):
                 for name in files:
-                    relative_path(name)  # as in Ollama, even where it never becomes a path
+                    relative_path(name)  # Ollama checks every name, even if it is never a path.
         return source
 
-    def _weights(self, creation: CreateRequest) -> ModelSource:
-        if creation.base:
-            with _blaming("from"):
-                base = ModelName.parse(creation.base)
-                source = stored_source(self._store, base, with_header=bool(creation.quantize))
-            with _blaming("files"):
-                return with_projector(source, self._store.blobs, creation.files)
-        if not creation.files:
+    def _weights(self, request: CreateRequest) -> ModelSource:
+        if request.base:
+            with _about_field("from"):
+                base = ModelName.parse(request.base)
+                source = stored_source(self._store, base, with_header=bool(request.quantize))
+            with _about_field("files"):
+                return with_projector(source, self._store.blobs, request.files)
+        if not request.files:
             raise BadRequestError("neither 'from' nor 'files' was given")
-        with _blaming("files"):
-            return uploaded_source(self._store.blobs, creation.files)
+        with _about_field("files"):
+            return uploaded_source(self._store.blobs, request.files)
 
-    async def _amended(self, recipe: Recipe, creation: CreateRequest) -> Recipe:
-        if creation.template:
-            with _blaming("template"):
-                await self._templating.check_syntax(Template(creation.template, "modelfile"))
+    async def _amended(self, recipe: Recipe, request: CreateRequest) -> Recipe:
+        if request.template:
+            with _about_field("template"):
+                await self._templating.check_syntax(Template(request.template, "modelfile"))
         return replace(
             recipe,
-            config=recipe.config | {key: text for key, text in creation.config.items() if text},
-            template=creation.template or recipe.template,
-            system=creation.system or recipe.system,
-            licenses=recipe.licenses + creation.licenses,
-            parameters=recipe.parameters | _checked(creation.parameters),
-            messages=creation.messages or recipe.messages,
+            config=recipe.config | {key: text for key, text in request.config.items() if text},
+            template=request.template or recipe.template,
+            system=request.system or recipe.system,
+            licenses=recipe.licenses + request.licenses,
+            parameters=recipe.parameters | _checked(request.parameters),
+            messages=request.messages or recipe.messages,
         )
 
     @contextmanager
-    def _blaming_loss_of(self, base: str, layers: list[Layer]) -> Iterator[None]:
+    def _explaining_loss_of(self, base: str, layers: list[Layer]) -> Iterator[None]:
         try:
             yield
         except (PunaError, OSError):
@@ -198,7 +196,7 @@ class Creator:
     def _write(
         self, name: ModelName, recipe: Recipe, made: MadeWeights | None, projector: Path | None
     ) -> None:
-        # One step, so that a client that leaves now cannot leave a blob without its manifest.
+        # This is one uncancellable step, so a client that leaves cannot orphan a blob.
         if made:
             self._store.adopt(made.path, made.digest)
         if projector:
@@ -215,8 +213,8 @@ def _with_weights(recipe: Recipe, made: MadeWeights, header: Header) -> Recipe:
     return replace(recipe, files=files, config=config, in_place=None)
 
 
-def _pull_fault(base: str, error: PunaError) -> PunaError:
-    """A 404 unless a registry may have the model, and something else went wrong."""
+def _pull_error(base: str, error: PunaError) -> PunaError:
+    """The status is 404, unless the registry may have the model and something else went wrong."""
     message = f"from: model '{base}' not found here, and it could not be pulled: {error}"
     if isinstance(error, NotFoundError | UnreachableError | RefusalError):
         return NotFoundError(message)
@@ -224,7 +222,7 @@ def _pull_fault(base: str, error: PunaError) -> PunaError:
 
 
 @contextmanager
-def _blaming(field_name: str) -> Iterator[None]:
+def _about_field(field_name: str) -> Iterator[None]:
     try:
         yield
     except PunaError as error:
@@ -232,13 +230,13 @@ def _blaming(field_name: str) -> Iterator[None]:
 
 
 def _checked(parameters: dict[str, Any]) -> dict[str, Any]:
-    """The known parameters, in the types that Ollama also reads."""
+    """Return the known parameters, in types that Ollama can also read."""
     options = merge_options({}, parameters, within="parameters")
     return options.model_dump(mode="json", exclude_unset=True)
 
 
 def _with_bar(progress: Progress) -> Progress:
-    """Clients draw a bar for each digest. A result has none yet, so its step stands in."""
+    """Clients draw a bar for each digest. The output has none yet, so the status is hashed."""
     if progress.total is None:
         return progress
     digest = hashlib.sha256(progress.status.encode()).hexdigest()
@@ -246,7 +244,7 @@ def _with_bar(progress: Progress) -> Progress:
 
 
 async def receive_blob(store: Store, digest: str, chunks: AsyncIterator[bytes], size: int) -> bool:
-    """False if the store had it already. `size` is 0 if the client has not said."""
+    """Return False if the store already had the blob. `size` is 0 if the client did not send it."""
     digest = parse_digest(digest)
     try:
         if is_new := not await asyncio.to_thread(store.claim, digest):
@@ -269,6 +267,6 @@ async def _write(store: Store, digest: str, chunks: AsyncIterator[bytes]) -> Non
 
 
 async def _drain(chunks: AsyncIterator[bytes]) -> None:
-    """A client that is still sending would see a reset, and not the answer."""
+    """Read the rest of an upload, or its client would see a reset in place of the response."""
     async for _ in chunks:
         pass

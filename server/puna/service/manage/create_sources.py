@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from puna.catalog.model import adapters_of, find_adapter_fault
+from puna.catalog.model import adapters_of, find_adapter_error
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
 from puna.gguf.checks import is_projector
 from puna.gguf.header import TENSOR_TYPES, USUAL_ALIGNMENT, Header, read_header
@@ -26,13 +26,13 @@ _BLOCK_TYPES = {kind for kind, (_, block_values, _) in TENSOR_TYPES.items() if b
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
-    recipe: Recipe  # lacks its weights while there is a checkpoint, or there are several parts
+    recipe: Recipe  # It has no weights yet if they must be converted or joined.
     parts: list[Header] = field(default_factory=list)
     checkpoint: UploadedCheckpoint | None = None
     warnings: list[str] = field(default_factory=list)
 
     def to_convert(self, quantize: str) -> UploadedCheckpoint | GgufParts | None:
-        """None if the weights can be stored as they are."""
+        """Return the converter's input, or None if the weights can be stored as they are."""
         if self.checkpoint or not self.parts:
             return self.checkpoint
         if not quantize and len(self.parts) == 1:
@@ -51,14 +51,14 @@ class ModelSource:
         return ollama_layout
 
     def has_tower_to_translate(self, ollama_layout: OllamaLayout) -> bool:
-        """Whether its only projector is among its weights."""
+        """Whether the vision tower is inside the weights, and no projector file replaces it."""
         header = self.parts[0]
         has_tower = f"{header.architecture}.vision.block_count" in header.metadata
         can_translate = bool(ollama_layout.translation and ollama_layout.translation.projector)
         return has_tower and can_translate and not self.recipe.file(PROJECTOR)
 
     def quantization_left(self, asked: str) -> str:
-        """Empty if the weights have that type already."""
+        """Return the type to quantise to, or "" if the weights have that type already."""
         if not (asked and self.parts):
             return asked
         if asked.upper() == self.parts[0].file_type:
@@ -87,9 +87,9 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> ModelS
     try:
         return ModelSource(recipe, read_stored_parts(paths))
     except (ModelFileError, FileNotFoundError) as error:
-        fault = "is missing" if isinstance(error, OSError) else error
+        cause = "is missing" if isinstance(error, OSError) else error
         raise ModelFileError(
-            f"the weights file of '{name}' {fault}; pull or create it again"
+            f"the weights file of '{name}' {cause}; pull or create it again"
         ) from None
 
 
@@ -119,7 +119,7 @@ def with_projector(source: ModelSource, blobs: Blobs, files: Mapping[str, str]) 
 
 
 def with_adapters(source: ModelSource, blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
-    """They are applied together with any that the source has."""
+    """Add these adapters to any that the source already has."""
     _require_uploaded(blobs, files)
     if peft := next((name for name in files if name.lower().endswith(_PEFT_ENDINGS)), None):
         raise ModelFileError(
@@ -138,11 +138,11 @@ def with_adapters(source: ModelSource, blobs: Blobs, files: Mapping[str, str]) -
 
 
 def check_adapters(source: ModelSource, blobs: Blobs, converted: Header | None = None) -> None:
-    """Those of a checkpoint can be checked only once it is converted."""
+    """A checkpoint's adapters are checked only once its `converted` header is known."""
     adapters = adapters_of(source.recipe, blobs)
     weights = (converted or _whole_header(source, blobs)) if adapters else None
-    if weights and (fault := find_adapter_fault(adapters, weights)):
-        raise ModelFileError(f"the adapter {fault}")
+    if weights and (cause := find_adapter_error(adapters, weights)):
+        raise ModelFileError(f"the adapter {cause}")
 
 
 def _whole_header(source: ModelSource, blobs: Blobs) -> Header | None:
@@ -205,7 +205,7 @@ def _not_weights(name: str, error: ModelFileError) -> ModelFileError:
 
 
 def _one_model(parts: list[Header]) -> list[Header]:
-    """A lone GGUF, or every part of a split one in order."""
+    """Return a lone GGUF, or every part of a split one in order. Refuse anything else."""
     counts = {max(1, part.integer("split.count", 1)) for part in parts}
     if len(counts) != 1 or (counts == {1} and len(parts) > 1):
         raise BadRequestError(f"one GGUF must be the model, but {len(parts)} are")

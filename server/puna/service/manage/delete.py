@@ -12,15 +12,16 @@ log = logging.getLogger(__name__)
 
 async def delete_model(service: Service, name: str) -> None:
     model = None
-    with suppress(PunaError):  # one that cannot be read can still be deleted
+    with suppress(PunaError):  # A model that cannot be read can still be deleted.
         model = await service.catalog.describe(name)
     await service.catalog.delete(name)
     try:
-        await service.retention.after_delete(name, model)  # first, or an idle worker would save
+        # This comes before the unload, at which an idle worker would save its prompts.
+        await service.retention.after_delete(name, model)
     except (PunaError, OSError) as error:
         log.warning("%s was deleted, but %s", name, error)
-    if model and not model.header.path.exists():  # no other name has these weights
-        await service.pool.unload(model.weights)  # a worker that only counts tokens too
+    if model and not model.header.path.exists():  # No other name has these weights.
+        await service.pool.unload(model.weights)  # This also ends a vocabulary-only worker.
     for loaded_model in service.pool.loaded_models:
         if await _has_lost_its_name(service, loaded_model.model):
             await service.pool.unload(loaded_model.model.weights)

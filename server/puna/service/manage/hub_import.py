@@ -21,7 +21,7 @@ from puna.store.names import ModelName
 from puna.store.store import Store
 from puna.util.disk import require_free_space, share_a_disk, writing_in
 
-# In the model's config: the commit that was converted.
+# This key in a model's config holds the commit that was converted.
 _REVISION_KEY = "puna_hub_revision_v1"
 
 
@@ -33,11 +33,11 @@ class HubImporter:
 
     async def pull(self, client: RegistryClient, listing: Listing) -> None:
         """After a failure, the next pull of this name carries on."""
-        work_dir = self._folder / _key(str(listing.name).lower())
+        work_dir = self._folder / _path_key(str(listing.name).lower())
         lock = AsyncFileLock(work_dir.with_suffix(".lock"), run_in_executor=False)
         with writing_in(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-            await lock.acquire()  # a second pull waits here, and then finds nothing left to do
+            await lock.acquire()  # A second pull waits here, and then finds nothing left to do.
         try:
             if await asyncio.to_thread(self._stored_revision, listing.name) != listing.revision:
                 await self._import(client, listing, work_dir)
@@ -48,14 +48,14 @@ class HubImporter:
     async def _import(self, client: RegistryClient, listing: Listing, work_dir: Path) -> None:
         name = listing.name
         repo = f"{name.namespace}/{name.model}"
-        # One for each revision, so that the files of two are never mixed.
-        folder = work_dir / f"checkpoint-{_key(f'{repo}@{listing.revision}')}"
-        await asyncio.to_thread(_make_only, folder)
+        # Each revision has its own folder, so that the files of two are never mixed.
+        folder = work_dir / f"checkpoint-{_path_key(f'{repo}@{listing.revision}')}"
+        await asyncio.to_thread(_make_sole_folder, folder)
         source = HubCheckpoint(repo, name.tag, frozenset(listing.files), folder)
         async with conversion_in(self._store_root, f"the import of {name}") as conversion:
             await self._download(client, listing, source, conversion)
-            with conversion.make(source) as news:
-                while isinstance(event := await news.next(), Progress):
+            with conversion.make(source) as events:
+                while isinstance(event := await events.next(), Progress):
                     client.report(event)
             client.report(Progress("writing manifest"))
             await asyncio.to_thread(self._install, listing, event)
@@ -105,13 +105,13 @@ class HubImporter:
         self._store.write(listing.name, Recipe([Layer(WEIGHTS, made.digest, made.size)], config))
 
 
-def _key(text: str) -> str:
-    """A hash, since a revision is the server's text and must not choose a path."""
+def _path_key(text: str) -> str:
+    """A revision is the server's text, so it is hashed before it becomes part of a path."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def _make_only(folder: Path) -> None:
-    """Makes it, and removes all that is beside it."""
+def _make_sole_folder(folder: Path) -> None:
+    """Make the folder, and remove everything else in its parent."""
     with writing_in(folder.parent):
         folder.mkdir(parents=True, exist_ok=True)
         for other in set(folder.parent.iterdir()) - {folder}:

@@ -42,12 +42,11 @@ from puna.store.names import ModelName
 from puna.store.store import Store
 
 _SECONDS_BETWEEN_LINES = 0.06
+_MAX_ATTEMPTS = 3  # A pull starts over if another process deletes one of its blobs.
 
-_ROUNDS = 3
 
-
-class _Unread:
-    """Of a run of lines about one thing, only the newest is kept."""
+class _UnreadProgress:
+    """Progress that the client has yet to read. A line replaces an earlier one for its step."""
 
     def __init__(self) -> None:
         self._lines: list[Progress] = []
@@ -66,15 +65,15 @@ class _Unread:
         return lines
 
 
-async def reports_of(
-    job: Callable[[Callable[[Progress], None]], Coroutine[None, None, None]],
+async def _run_on_thread(
+    job: Callable[[Report], Coroutine[None, None, None]],
 ) -> AsyncGenerator[Progress]:
-    """The job never waits for its reader, and is cancelled when the generator is closed.
+    """Yield the job's progress. It never waits for the reader, and closing this cancels it.
 
-    It has a thread and a plain asyncio loop: the server's uvloop would buffer 8 MB for each fast
-    stream, and would keep replies waiting behind them.
+    The job has a thread and a plain asyncio loop. The server's uvloop would buffer 8 MB for each
+    fast download, and would keep replies waiting behind them.
     """
-    unread, loop = _Unread(), asyncio.SelectorEventLoop()
+    unread, loop = _UnreadProgress(), asyncio.SelectorEventLoop()
     running = loop.create_task(job(unread.add))
 
     def run() -> None:
@@ -95,7 +94,7 @@ async def reports_of(
                 yield line
         ended.result()
     finally:
-        with suppress(RuntimeError):  # its loop has closed
+        with suppress(RuntimeError):  # The job has ended, and its loop is closed.
             loop.call_soon_threadsafe(running.cancel)
         await asyncio.gather(ended, return_exceptions=True)
 
@@ -120,7 +119,7 @@ class Puller:
                 await fetch(client, name)
             report(Progress("success"))
 
-        async with aclosing(reports_of(job)) as lines:
+        async with aclosing(_run_on_thread(job)) as lines:
             async for line in lines:
                 yield line
 
@@ -136,14 +135,14 @@ class Puller:
         except RefusalError as error:
             if error.code != HTTPStatus.NOT_FOUND:
                 raise RefusalError(f"pull model manifest: {error}", error.code) from None
-            raise NotFoundError(  # clients look for Ollama's words
+            raise NotFoundError(  # Clients look for Ollama's wording.
                 f"pull model manifest: file does not exist: model '{name}' not found "
                 f"on {host_of(client.origin)}"
             ) from None
         await self._pull_manifest(repository, name, variant, data)
 
     async def _from_hub(self, client: RegistryClient, name: ModelName) -> None:
-        """The Hub's registry routes come first, as they give the very model that Ollama gets."""
+        """The Hub's registry routes are tried first, as they serve the model that Ollama gets."""
         client.token = token = await asyncio.to_thread(hub_token, self._settings)
         repository = Repository(client, name)
         try:
@@ -151,7 +150,7 @@ class Puller:
         except UnreachableError:
             raise
         except UpstreamError as error:
-            client.token = token  # a challenge may have replaced it
+            client.token = token  # An authentication challenge may have replaced it.
             await self._from_hub_files(client, name, error)
         else:
             await self._pull_manifest(repository, name, variant, data)
@@ -164,7 +163,7 @@ class Puller:
             await self._importer.pull(client, listing)
             return
         if not isinstance(cause, RefusalError):
-            raise cause  # a fault that will pass is no reason to store another model
+            raise cause  # A transient error is no reason to store a different model.
         sources = dict([await listing.locate_layer(client, *entry) for entry in files.items()])
         client.warn(
             f"no manifest for {name}, as {cause}; taking {quoted(files[WEIGHTS])} "
@@ -194,14 +193,14 @@ class Puller:
         sources: Mapping[Layer, httpx.URL],
         write: Callable[[], None],
     ) -> None:
-        """Claims keep blobs from this server's deletes. What another removes is fetched again."""
+        """Claims protect blobs from our own deletes. If Ollama removes one, it is fetched again."""
         unclaimed = {layer.digest for layer in sources}
 
         def claim() -> None:
             unclaimed.difference_update([each for each in unclaimed if self._store.claim(each)])
 
         try:
-            for _ in range(_ROUNDS):
+            for _ in range(_MAX_ATTEMPTS):
                 await asyncio.to_thread(claim)
                 await download_blobs(client, sources, self._store.blobs)
                 client.report(Progress("verifying sha256 digest"))
@@ -216,10 +215,8 @@ class Puller:
         raise PunaError(f"cannot pull {name}: something keeps deleting its blobs from the store")
 
     def _write_manifest(self, name: ModelName, variant: ManifestVariant, data: bytes) -> None:
-        try:
-            read_recipe(
-                variant.manifest, self._store.blobs
-            )  # before it replaces a model that works
+        try:  # The new model must be readable before it replaces one that works.
+            read_recipe(variant.manifest, self._store.blobs)
         except FileNotFoundError:
             raise
         except UNREADABLE as error:
@@ -265,13 +262,13 @@ async def push_model(
             await repository.put_manifest(data)
         report(Progress("success"))
 
-    async with aclosing(reports_of(job)) as lines:
+    async with aclosing(_run_on_thread(job)) as lines:
         async for line in lines:
             yield line
 
 
 def _to_send(data: bytes, blobs: Blobs) -> tuple[bytes, list[Layer], str]:
-    """The manifest, its blobs, and a warning if that is not all that the name stands for."""
+    """Return the manifest, its blobs, and a warning if some variants cannot be pushed."""
     variants, listed = variants_of(data, blobs), parse_list(data)
     if listed and all(is_whole(each, blobs) for each in variants):
         layers = [layer for each in variants for layer in each.manifest.layers]

@@ -1,1 +1,1 @@
-"""The front's care of saved prompts: to list, warm, pin and expire them."""
+"""The front's side of the prompt cache: listing, warming, pinning and expiring saved prompts."""

@@ -1,6 +1,5 @@
 """Lists and fills the prompt cache."""
 
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -8,7 +7,7 @@ from dataclasses import dataclass, replace
 from puna.errors import BadRequestError
 from puna.messages.progress import Progress
 from puna.service import Service
-from puna.service.prompt_cache.warm import Role, Warmer, asking
+from puna.service.prompt_cache.warm import Role, Warmer, sample_request
 from puna.snapshots.disk_store import VARIANT, StoredBlock
 from puna.store.modelfile import with_plain_newlines
 
@@ -18,15 +17,15 @@ class SavedPrompt:
     id: str
     model: str
     tokens: int
-    size: int  # with what it shares with others; 0 for a pin that has yet to be computed again
+    size: int  # It includes blocks shared with other prompts, and is 0 for a pin not yet computed.
     used_at: float
     is_pinned: bool
 
 
 async def saved_prompts(service: Service) -> tuple[list[SavedPrompt], int]:
-    """The pins and the prompts on disk, the latest first, and the bytes that they take together."""
+    """Return the pins and saved prompts, latest first, and the bytes that they take together."""
     copies = await service.retention.sweep()
-    # Of a block that several nodes have, the one that is pinned or was used last.
+    # If several nodes have a block, the copy that is pinned or was used last stands for it.
     ranked = sorted(copies, key=lambda entry: (entry.is_pinned, entry.used_at))
     entries = {entry.block.name: entry for entry in ranked}.values()
     sizes: dict[str, int] = {}
@@ -34,15 +33,9 @@ async def saved_prompts(service: Service) -> tuple[list[SavedPrompt], int]:
         sizes[block.name] = block.size + sizes.get(block.parent, 0)
 
     def described(entry: StoredBlock) -> SavedPrompt:
-        block = entry.block
-        return SavedPrompt(
-            block.name[:12],
-            block.model,
-            block.end,
-            sizes[block.name],
-            entry.used_at,
-            entry.is_pinned,
-        )
+        block, used_at = entry.block, entry.used_at
+        size = sizes[block.name]
+        return SavedPrompt(block.name[:12], block.model, block.end, size, used_at, entry.is_pinned)
 
     prompts = []
     labelled = {label: entry for entry in entries for label in entry.labels}
@@ -77,14 +70,14 @@ async def warm(
     if not text.strip():
         raise BadRequestError("text: it is empty")
     model = await service.catalog.describe(name)
-    request = asking(name, with_plain_newlines(text), role)
-    prepared = await service.generator.prepare(request, model, time.perf_counter_ns())
+    request = sample_request(name, with_plain_newlines(text), role)
+    leased, _, _ = await service.generator.prepare(request, model)
     try:
-        if prepared.options.prompt_cache != "all":
-            raise BadRequestError(f"{model.name} has prompt_cache {prepared.options.prompt_cache}")
-        warmer = Warmer(model, prepared.lease.worker, service.templating, prepared.num_ctx)
+        if leased.options.prompt_cache != "all":
+            raise BadRequestError(f"{model.name} has prompt_cache {leased.options.prompt_cache}")
+        warmer = Warmer(model, leased.lease.worker, service.templating, leased.num_ctx)
         prefixes = await warmer.plan(text, role)
-        for warning in prepared.warnings:
+        for warning in leased.warnings:
             yield Progress(f"warning: {warning}")
         for index, prefix in enumerate(prefixes):
             async with aclosing(warmer.compute(prefix)) as steps:
@@ -93,7 +86,7 @@ async def warm(
             yield Progress("saving")
             await warmer.keep(prefix, pin=pin, is_variant=index > 0)
         if pin:
-            await service.generator.pin(warmer, text, role, prefixes)
+            await service.retention.restorer.pin(warmer, text, role, prefixes)
         yield Progress("success", total=prefixes[0].length, completed=prefixes[0].length)
     finally:
-        prepared.lease.release()
+        leased.lease.release()

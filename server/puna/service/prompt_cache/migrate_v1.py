@@ -1,4 +1,8 @@
-"""Carries the pins of `cache/v1` over to records, and removes the rest of it."""
+"""Migrates the pins in `cache/v1` to records, and removes the rest, which cannot be restored.
+
+An old pin is an empty `<block>.pin`. Its text exists only as the tokens in the headers of that
+block and its ancestors, so those files stay until the pin has a record or is no longer wanted.
+"""
 
 import asyncio
 import hashlib
@@ -23,30 +27,27 @@ from puna.pool.worker_client import WorkerClient
 from puna.service.inference.load_request import with_vocabulary
 from puna.service.inference.templating import Templating
 from puna.service.nodes import Nodes
-from puna.service.prompt_cache.records import ModelOrigin, Pin, Pins, is_all_in_sight
+from puna.service.prompt_cache.records import ModelOrigin, Pin, Pins, is_all_mounted
 from puna.service.prompt_cache.warm import Role, Warmer
 from puna.store.store import Store
 
 log = logging.getLogger(__name__)
 
 # The magic, a checksum, the parent, the start, and the sizes of the state, the name and the tokens.
-_HEAD = struct.Struct("<8s16x16sI16xQHH")
+_HEADER = struct.Struct("<8s16x16sI16xQHH")
 
-_STAND_IN = "Xq7Xq"  # for the text, to see what a template puts around it
-_UNSURE_TOKENS = 4  # at the end of a text, which may merge with what follows it
+_PLACEHOLDER = "Xq7Xq"  # Rendering this shows what a template puts around a text.
+_UNSURE_TOKENS = 4  # This many tokens at the end of a text may merge with what follows it.
 
-_Reading = tuple[Role, str]
+_RoleAndText = tuple[Role, str]
 
 
-# Reads the pins in `cache/v1`, and removes the rest. Its snapshots can no longer be restored. A pin
-# there is an empty `<block>.pin`. Its text exists only as the tokens in the heads of that block and
-# of those before it, so these files stay until the pin has a record, or is no longer wanted.
 @dataclass(frozen=True, slots=True)
 class OldPin:
     folder: str  # `<weights>-<key>`
     blocks: tuple[str, ...]  # from the last to the first
-    root: str  # the parent of the first, which tells the adapters
-    model: str  # the name under which its worker was loaded, which may be a twin's
+    root: str  # This is the first block's parent, which depends on the adapters.
+    model: str  # The worker was loaded under this name, which may be another with the same weights.
     tokens: tuple[int, ...]
     size: int
     used_at: float
@@ -65,7 +66,7 @@ class OldPin:
 
 
 def migrate(done: Collection[str], home: Path) -> list[OldPin]:
-    """Remove the pins with these ids, and all that no other pin needs. Gives the other pins."""
+    """Remove the pins in `done`, and every file that no other pin needs. Return the other pins."""
     root, pins, size = home / "cache" / "v1", [], 0
     for folder in root.glob("*"):
         try:
@@ -89,7 +90,7 @@ def migrate(done: Collection[str], home: Path) -> list[OldPin]:
 
 def _pins_in(folder: Path, done: Collection[str]) -> list[OldPin]:
     pins = []
-    # Not `glob`, which would find no pin in a folder that it cannot read.
+    # `glob` would hide the error if the folder cannot be read, and the pins would be removed.
     for marker in sorted(path for path in folder.iterdir() if path.suffix == ".pin"):
         if marker.stem in done:
             marker.unlink()
@@ -107,8 +108,8 @@ def _read_pin(marker: Path) -> OldPin:
     while True:
         path = marker.with_name(f"{name}.kv")
         with path.open("rb") as file:
-            _, parent, start, state_size, model_size, tokens_size = _HEAD.unpack(
-                file.read(_HEAD.size)
+            _, parent, start, state_size, model_size, tokens_size = _HEADER.unpack(
+                file.read(_HEADER.size)
             )
             models.append(file.read(model_size).decode(errors="replace"))
             tokens = file.read(tokens_size)
@@ -138,7 +139,7 @@ class OldPins:
     pool: Pool
     nodes: Nodes
     pins: Pins
-    waiting: list[OldPin] = field(default_factory=list)  # for a model that can read their tokens
+    waiting: list[OldPin] = field(default_factory=list)  # No model can detokenise these yet.
     _tried: tuple[object, ...] = ()
 
     async def migrate(self) -> None:
@@ -172,10 +173,10 @@ class OldPins:
 
     async def _adopt(self, old: OldPin, models: list[Model]) -> None:
         """A pin served every name with its weights and adapters, so each of them gets it."""
-        # What follows a "#" was not part of an identity then.
+        # In v1, an identity ended before the "#".
         same = [m for m in models if old.is_of_weights(m.weights.identity.partition("#")[0])]
         heirs = [m for m in same if old.is_of_adapters([each.digest for each in m.adapters])]
-        # The name that it has may stand for other weights, or other adapters, by now.
+        # By now the pin's name may stand for other weights, or other adapters.
         heirs += [m for m in models if m.name == old.model and not (heirs and m in same)]
         if not heirs:
             await self._require_gone(old.model)
@@ -183,7 +184,7 @@ class OldPins:
             return
         heirs.sort(key=lambda model: model.name != old.model)
         readings = [(m, await self._read(old, m)) for m in heirs if m in same or not same]
-        # Under the template of a twin that it was not made for, it can be read only as raw text.
+        # Under another name's template, a pin can be read only as raw text, so prefer a match.
         owners = [(m, each) for m, each in readings if each and each[0] != "raw"]
         owners = owners or [(m, each) for m, each in readings if each]
         if not owners and same:
@@ -200,13 +201,13 @@ class OldPins:
     async def _require_gone(self, name: str) -> None:
         with suppress(NotFoundError):
             await self.catalog.describe(name)
-        if not await asyncio.to_thread(is_all_in_sight, self.settings, self.store):
+        if not await asyncio.to_thread(is_all_mounted, self.settings, self.store):
             raise PunaError("the store, or a folder in PUNA_MODEL_DIRS, cannot be read")
 
-    async def _read(self, old: OldPin, model: Model) -> _Reading | None:
-        """The role and the text for which this model gives the pin's tokens."""
+    async def _read(self, old: OldPin, model: Model) -> _RoleAndText | None:
+        """Find the role and the text that this model turns into the pin's tokens."""
 
-        async def read(worker: WorkerClient) -> _Reading | None:
+        async def read(worker: WorkerClient) -> _RoleAndText | None:
             warmer, tokens = Warmer(model, worker, self.templating, sys.maxsize), list(old.tokens)
             for role, text in await _guesses(warmer, tokens):
                 with suppress(BadRequestError):
@@ -221,20 +222,20 @@ class OldPins:
         except BadRequestError:  # The tokens are outside its vocabulary.
             return None
 
-    async def _read_as_raw(self, old: OldPin, model: Model) -> _Reading:
+    async def _read_as_raw(self, old: OldPin, model: Model) -> _RoleAndText:
         await self.catalog.prepare(model)
         tokens = list(old.tokens)
         return "raw", await with_vocabulary(model, self.pool, lambda w: w.detokenize(tokens))
 
 
-async def _guesses(warmer: Warmer, tokens: list[int]) -> list[_Reading]:
-    """The likeliest first."""
+async def _guesses(warmer: Warmer, tokens: list[int]) -> list[_RoleAndText]:
+    """Return the roles and texts that might have made these tokens, the likeliest first."""
     whole = await warmer.worker.detokenize(tokens)
-    guesses: list[_Reading] = []
+    guesses: list[_RoleAndText] = []
     for role in get_args(Role):
         with suppress(BadRequestError):  # The template has no place for such a text.
-            frame = (await warmer.prefix(_STAND_IN, role)).tokens[:-1]
-            before, _, after = (await warmer.worker.detokenize(frame)).partition(_STAND_IN)
+            frame = (await warmer.prefix(_PLACEHOLDER, role)).tokens[:-1]
+            before, _, after = (await warmer.worker.detokenize(frame)).partition(_PLACEHOLDER)
             text = whole.removeprefix(before).removesuffix(after)
             if before + text + after == whole and text.strip():
                 guesses.append((role, text))

@@ -1,16 +1,16 @@
 """Computes a pin again when its snapshots are missing, or are of other weights or another key.
 
 Only a worker knows its key, so each worker is asked once about each pin of its model. That happens
-while the server is idle, and gives way to any request. A request that has a pin's text waits for
+while the server is idle, and yields to any request. A request that contains a pin's text waits for
 that pin alone, as it would have to compute the same tokens. A model is loaded for its pins only if
-they are known to need it, and no other model is loaded.
+they are known to be stale, and the pool is empty.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -20,14 +20,14 @@ from puna.catalog.catalog import Catalog
 from puna.catalog.model import Model
 from puna.config import Settings
 from puna.errors import BadRequestError, PunaError
-from puna.messages.conversation import Conversation
 from puna.messages.worker import Weights
 from puna.options import merge_options
 from puna.pool.loaded_models import Lease, LoadRequest
 from puna.pool.pool import Pool
 from puna.pool.worker_client import WorkerClient
-from puna.service.inference.generate import Generator, Prepared
-from puna.service.inference.request import GenerateRequest
+from puna.service.inference.generate import require_generator
+from puna.service.inference.load_request import LoadPlanner
+from puna.service.inference.prompt import Prompt
 from puna.service.inference.rope_scaling import longest_context, with_rope_options
 from puna.service.inference.templating import Templating
 from puna.service.prompt_cache.records import ModelOrigin, Pin, Pins
@@ -38,46 +38,48 @@ from puna.store.modelfile import with_plain_newlines
 log = logging.getLogger(__name__)
 
 _Task = tuple[str, str]  # the id of a pin, and the digest of its model
-_BACKGROUND_CHUNK = 64  # tokens in a step, which is the longest that a new request waits
+_BACKGROUND_CHUNK = 64  # A new request waits for at most one step of this many tokens.
 
 
-class PinningGenerator(Generator):
-    """A generator whose requests find the pins that they need."""
+class PinRestorer:
+    """The `Generator` calls `preparing` and `restore_for`, and `Retention` calls the rest."""
 
     def __init__(
-        self,
-        settings: Settings,
-        catalog: Catalog,
-        templating: Templating,
-        pool: Pool,
-        pins: Pins,
+        self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool, pins: Pins
     ) -> None:
-        super().__init__(settings, catalog, templating, pool)
-        self.used: dict[tuple[str, str], Model] = {}  # by name and weights; for `Retention` to take
+        self.used: dict[tuple[str, str], Model] = {}  # by name and weights; `Retention` empties it
         self._settings = settings
+        self._catalog = catalog
+        self._templating = templating
+        self._pool = pool
         self._pins = pins
-        self._missing: set[str] = set()  # ids of pins whose markers were not on the shelf
+        self._load_planner = LoadPlanner(settings)
+        self._missing: set[str] = set()  # the ids of pins whose markers were not on disk
         self._failed: set[_Task] = set()
         self._checked = WeakKeyDictionary[WorkerClient, set[_Task]]()
-        self._turns = WeakValueDictionary[_Task, asyncio.Lock]()
+        self._locks = WeakValueDictionary[_Task, asyncio.Lock]()
         self._background: asyncio.Task[None] | None = None
-        self._arriving = 0  # requests that are being prepared
+        self._preparing_count = 0
 
-    async def prepare(self, request: GenerateRequest, model: Model, started: int) -> Prepared:
-        self.give_way()
-        self._arriving += 1
+    @contextmanager
+    def preparing(self, model: Model) -> Iterator[None]:
+        """Stop background work for a request, which is busy before it holds a lease."""
+        self.cancel_background()
+        self._preparing_count += 1
         try:
-            prepared = await super().prepare(request, model, started)
+            yield
         finally:
-            self._arriving -= 1
+            self._preparing_count -= 1
         self.used[model.name, model.weights.identity] = model
-        try:
-            if self._pins.by_id and not request.render_only:
-                await self._restore_for(prepared)
-        except BaseException:
-            prepared.lease.release()
-            raise
-        return prepared
+
+    async def restore_for(self, prompt: Prompt, model: Model, worker: WorkerClient) -> None:
+        for pin_id, pin in list(self._pins.by_id.items()) if self._settings.cache_disk else ():
+            is_checked = (pin_id, model.stored.digest) in self._checked.get(worker, ())
+            if is_checked or pin.origin.name != model.name:
+                continue
+            pinned, whole = map(with_plain_newlines, (pin.text.strip(), str(prompt.text)))
+            if pinned in whole and worker.load.weights == _weights_of(model):
+                await self._restore(pin, model, worker)
 
     async def pin(
         self, warmer: Warmer, text: str, role: Role, prefixes: list[PromptPrefix]
@@ -95,80 +97,65 @@ class PinningGenerator(Generator):
         self._checked.setdefault(warmer.worker, set()).add((pin.id, model.stored.digest))
 
     def note_labels(self, labels: Collection[str], pins: Mapping[str, Pin]) -> None:
-        """These are the labels on the shelf, and the pins as they were before it was read."""
+        """Find the missing pins. `pins` must have been read before the `labels` on disk were."""
         self._missing = {key for key, pin in pins.items() if not set(pin.labels) <= set(labels)}
         for checked in self._checked.values():
             checked -= {task for task in checked - self._failed if task[0] in self._missing}
 
-    def tend(self, models: Mapping[str, StoredModel]) -> None:
+    def restore_if_idle(self, models: Mapping[str, StoredModel]) -> None:
         """Start on the next pin if the server is idle. `models` has the pins' models, by name."""
         loaded_models = self._pool.loaded_models
         in_use = [loaded_model for loaded_model in loaded_models if loaded_model.users]
         if len(in_use) > 1 or any(loaded_model.is_closed for loaded_model in in_use):
-            self.give_way()  # Requests to embed or to measure do not pass through `prepare`.
+            self.cancel_background()  # Requests to embed or evaluate do not call `preparing`.
         is_working = self._background and not self._background.done()
-        is_busy = is_working or self._arriving or in_use
+        is_busy = is_working or self._preparing_count or in_use
         if is_busy or not self._settings.cache_disk:
             return
         for pin_id, pin in self._pins.by_id.items():
             stored = models.get(pin.origin.name)
             if not stored or (task := (pin_id, stored.digest)) in self._failed:
                 continue
-            own = [
-                each for each in loaded_models if each.model.weights.identity == pin.origin.weights
-            ]
+            own = [m for m in loaded_models if m.model.weights.identity == pin.origin.weights]
             is_stale = pin_id in self._missing or pin.conditions != self._conditions(stored)
             is_unchecked = any(task not in self._checked.get(each.worker, ()) for each in own)
             if is_unchecked or (is_stale and not loaded_models):
-                self._background = asyncio.create_task(self._restore_aside(pin, task))
+                self._background = asyncio.create_task(self._restore_in_background(pin, task))
                 return
 
-    def give_way(self) -> None:
+    def cancel_background(self) -> None:
         if self._background:
             self._background.cancel()
 
-    async def _restore_for(self, prepared: Prepared) -> None:
-        model, worker = prepared.model, prepared.lease.worker
-        if not (prepared.prompt and self._settings.cache_disk):
-            return
-        for pin_id, pin in list(self._pins.by_id.items()):
-            is_checked = (pin_id, model.stored.digest) in self._checked.get(worker, ())
-            if (
-                is_checked
-                or pin.origin.name != model.name
-                or prepared.options.prompt_cache == "off"
-            ):
-                continue
-            text, prompt = map(with_plain_newlines, (pin.text.strip(), str(prepared.prompt.text)))
-            if text in prompt and worker.load.weights == _weights_of(model):
-                await self._restore(pin, model, worker)
-
-    async def _restore_aside(self, pin: Pin, task: _Task) -> None:
+    async def _restore_in_background(self, pin: Pin, task: _Task) -> None:
         async def work(lease: Lease) -> None:
             await self._restore(pin, model, lease.worker)
 
         try:
             model = await self._catalog.describe(pin.origin.name)
             weights, loaded_models = _weights_of(model), self._pool.loaded_models
-            if any(
-                each.worker.load.weights == weights and not each.is_closed for each in loaded_models
-            ):
-                # Such a booking borrows the worker, and leaves its keep_alive alone.
-                lease, _ = await self._pool.lease(
-                    LoadRequest(model.name, model, weights, None), work
-                )
-                lease.release()
+            if any(m.worker.load.weights == weights and not m.is_closed for m in loaded_models):
+                # A request without an engine borrows the worker, and leaves its keep_alive alone.
+                borrow = LoadRequest(model.name, model, weights, None)
+                (await self._pool.lease(borrow, work))[0].release()
             elif not loaded_models:
                 await self._load_for_pins(model)
-            for loaded_model in loaded_models:  # One with other options for its load has no pins.
+            for loaded_model in loaded_models:  # A worker with other load options has no pins.
                 self._checked.setdefault(loaded_model.worker, set()).add(task)
         except PunaError as error:
             self._fail(pin, task, error)
 
     async def _load_for_pins(self, model: Model) -> None:
+        async def set_num_ctx(lease: Lease) -> None:
+            loaded = lease.loaded_model
+            loaded.num_ctx, _ = self._load_planner.context_length(model, options, loaded)
+
         _require_caching(model)
-        request = GenerateRequest(model.name, Conversation(()))
-        lease = (await super().prepare(request, model, time.perf_counter_ns())).lease
+        require_generator(model, "generate")
+        options = merge_options(model.recipe.parameters, {})
+        await self._catalog.prepare(model)
+        load_request = self._load_planner.load_request(model, options, None)
+        lease, _ = await self._pool.lease(load_request, set_num_ctx)
         self.used[model.name, model.weights.identity] = model
         try:
             for pin in list(self._pins.by_id.values()):
@@ -182,7 +169,7 @@ class PinningGenerator(Generator):
     async def _restore(self, pin: Pin, model: Model, worker: WorkerClient) -> None:
         """A failure is logged, and costs only the snapshots."""
         task, checked = (pin.id, model.stored.digest), self._checked.setdefault(worker, set())
-        async with self._turns.setdefault(task, asyncio.Lock()):
+        async with self._locks.setdefault(task, asyncio.Lock()):
             if task in checked:
                 return
             try:
@@ -223,7 +210,7 @@ class PinningGenerator(Generator):
         self._failed.add(task)
 
     def _conditions(self, model: StoredModel) -> str:
-        """What the front knows of a snapshot's key without loading the model."""
+        """Return what the front knows of a snapshot's key without loading the model."""
         settings = self._settings
         return repr((model.digest, _versions(), settings.kv_cache_type, settings.flash_attention))
 

@@ -1,6 +1,4 @@
-"""What is kept on disk about saved prompts: the texts that users pinned, and where each model was
-found.
-"""
+"""The records on disk about saved prompts: users' pinned texts, and where each model was found."""
 
 import asyncio
 import json
@@ -39,14 +37,14 @@ Record = TypeVar("Record", bound=Identified)
 
 
 class Records(Generic[Record]):
-    """Every method blocks on the disk."""
+    """A folder with one JSON file for each record. Every method blocks on the disk."""
 
     def __init__(self, folder: Path, kind: type[Record]) -> None:
         self._folder = folder
         self._kind = kind
 
     def read(self) -> dict[str, Record]:
-        """A file that cannot be read is left as it is, and hides only itself."""
+        """A file that cannot be read is skipped and left as it is."""
         remove_abandoned_files(self._folder)
         records = {}
         for path in self._folder.glob("*.json"):
@@ -89,7 +87,7 @@ class KnownFolder:
         return cls(str(path), stat.st_dev, stat.st_ino)
 
     def is_mounted(self) -> bool:
-        """A bare mount point is an empty folder too, but it is another folder.
+        """Tell this folder from the bare mount point that has its path when a disk is unmounted.
 
         Some file systems change their device numbers at each mount, and others their inodes.
         """
@@ -99,13 +97,13 @@ class KnownFolder:
 
 @dataclass(frozen=True, slots=True)
 class ModelOrigin:
+    """Where a model was found. This tells a deleted model from one on an unmounted disk."""
+
     name: str
-    weights: str  # their identity
-    file: str  # of the weights
-    blobs: KnownFolder | None  # of the store, if a manifest gives the name
-    folders: tuple[
-        KnownFolder, ...
-    ]  # from the file up to its root in PUNA_MODEL_DIRS, if it is in one
+    weights: str  # the weights' identity
+    file: str  # the weights' path
+    blobs: KnownFolder | None  # the store's folder, if the name comes from a manifest
+    folders: tuple[KnownFolder, ...]  # from the file up to its root in PUNA_MODEL_DIRS, if any
 
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:
@@ -120,20 +118,20 @@ class ModelOrigin:
     def id(self) -> str:
         return digest(ascii((folded_name(self.name), self.weights)).encode())
 
-    def is_in_sight(self, settings: Settings) -> bool:
+    def is_reachable(self, settings: Settings) -> bool:
         """Whether the places that had the model are mounted and in use. Blocks on the disk."""
         try:
-            return self._is_store_in_sight(settings) and self._is_folder_in_sight(settings)
+            return self._is_store_reachable(settings) and self._is_folder_reachable(settings)
         except OSError:
             return False
 
-    def _is_store_in_sight(self, settings: Settings) -> bool:
+    def _is_store_reachable(self, settings: Settings) -> bool:
         if not self.blobs:
             return True
         is_same_store = Path(self.blobs.path).samefile(settings.models / "blobs")
         return is_same_store and self.blobs.is_mounted() and _has_manifests(settings)
 
-    def _is_folder_in_sight(self, settings: Settings) -> bool:
+    def _is_folder_reachable(self, settings: Settings) -> bool:
         if not self.folders:
             return True
         file = Path(self.file)
@@ -147,8 +145,8 @@ def folded_name(name: str) -> ModelName:
     return ModelName.parse(name).folded
 
 
-def is_all_in_sight(settings: Settings, store: Store) -> bool:
-    """For a model of unknown origin: whether no place where it may be seems unmounted. Blocks."""
+def is_all_mounted(settings: Settings, store: Store) -> bool:
+    """Whether every place where a model of unknown origin may be seems mounted. Blocks."""
     try:
         has_files = _has_manifests(settings) and all(map(os.listdir, settings.model_dirs))
         return has_files and store.is_whole()
@@ -161,20 +159,20 @@ def _is_served(path: Path, settings: Settings) -> bool:
 
 
 def _has_manifests(settings: Settings) -> bool:
-    """Deleting the last model leaves the folder."""
+    """A mounted store has this folder even after its last model has been deleted."""
     return any(settings.models.glob("manifests*"))
 
 
 @dataclass(frozen=True, slots=True)
 class Pin:
-    origin: ModelOrigin  # of its model
+    origin: ModelOrigin
     role: Role
     text: str
     pinned_at: float
     tokens: int
-    labels: tuple[str, ...] = ()  # of its markers on the shelf, as of its last computation
-    conditions: str = ""  # of that computation
-    is_inherited: bool = False  # It is a twin's copy of an old pin, whose owner is not known.
+    labels: tuple[str, ...] = ()  # Its markers on disk had these when it was last computed.
+    conditions: str = ""  # It was last computed under these, and is stale if they change.
+    is_inherited: bool = False  # It was copied from a v1 pin that several names shared.
 
     @property
     def id(self) -> str:
@@ -188,25 +186,25 @@ class Pins:
         self.by_id: dict[str, Pin] = {}
         self._records = Records(home / "pins" / "v1", Pin)
         self._nodes = nodes
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def load(self) -> None:
-        async with self._turn:
+        async with self._lock:
             self.by_id = await asyncio.to_thread(self._records.read)
 
     async def add(self, pin: Pin) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._write(pin)
 
     async def update(self, pin_id: str, change: Callable[[Pin], Pin]) -> bool:
-        """False if the pin has been removed."""
-        async with self._turn:
+        """Return False if the pin has been removed."""
+        async with self._lock:
             if (pin := self.by_id.get(pin_id)) and (changed := change(pin)) != pin:
                 await self._write(changed)
             return pin is not None
 
     async def remove(self, is_unwanted: Callable[[Pin], bool]) -> None:
-        async with self._turn:
+        async with self._lock:
             for pin_id, pin in list(self.by_id.items()):
                 if is_unwanted(pin):
                     await _on_disk("removed", partial(self._records.remove, pin))
@@ -214,13 +212,13 @@ class Pins:
                     await self.release(pin.labels)
 
     async def clear(self) -> None:
-        """Damaged records go too. The snapshots are for the caller to remove."""
-        async with self._turn:
+        """Remove all records, even damaged ones. The caller must remove the snapshots."""
+        async with self._lock:
             await _on_disk("removed", self._records.clear)
             self.by_id = {}
 
     async def release(self, labels: Collection[str]) -> None:
-        """Make ordinary snapshots of those that no pin needs any more."""
+        """Unpin the snapshots with these labels, unless another pin still needs them."""
         if unused := set(labels).difference(*(pin.labels for pin in self.by_id.values())):
             await self._nodes.at_each_home(partial(_unpin, unused))
 

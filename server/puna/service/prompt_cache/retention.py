@@ -21,7 +21,7 @@ from puna.messages.progress import Progress
 from puna.pool.pool import Pool
 from puna.service.nodes import Nodes
 from puna.service.prompt_cache.migrate_v1 import OldPins
-from puna.service.prompt_cache.pinning import PinningGenerator
+from puna.service.prompt_cache.pinning import PinRestorer
 from puna.service.prompt_cache.records import ModelOrigin, Pins, Records, folded_name
 from puna.snapshots.blocks import expiry_interval
 from puna.snapshots.disk_store import DiskStore, StoredBlock, weights_prefix
@@ -30,7 +30,7 @@ from puna.store.store import Store
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 1  # between two looks, each of which is a `stat` for each model
+_WATCH_SECONDS = 1  # Each check costs one `stat` for each model.
 
 
 class Retention:
@@ -41,7 +41,7 @@ class Retention:
         catalog: Catalog,
         pool: Pool,
         nodes: Nodes,
-        generator: PinningGenerator,
+        restorer: PinRestorer,
         pins: Pins,
         old_pins: OldPins,
     ) -> None:
@@ -50,24 +50,24 @@ class Retention:
         self._catalog = catalog
         self._pool = pool
         self._nodes = nodes
-        self._generator = generator
+        self.restorer = restorer
         self.pins = pins
         self.old_pins = old_pins
         self._records = Records(settings.home / "origins" / "v1", ModelOrigin)
-        self._origins: dict[str, ModelOrigin] = {}  # of snapshots, by id
+        self._origins: dict[str, ModelOrigin] = {}  # the models that may have snapshots, by id
         self._found: dict[str, StoredModel] = {}  # by name, as of the last review
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        """Before any request, as a create could replace the vocabulary that an old pin needs."""
+        """Call this before any request: a create could replace the vocabulary of an old pin."""
         self._origins = await asyncio.to_thread(self._records.read)
         await self.pins.load()
         try:
             await self.old_pins.migrate()
-            shelved = {each for own in await self._nodes.at_each_home(_prefixes) for each in own}
+            on_disk = {each for own in await self._nodes.at_each_home(_prefixes) for each in own}
             for origin in list(self._origins.values()):
-                if weights_prefix(origin.weights) not in shelved:
+                if weights_prefix(origin.weights) not in on_disk:
                     await self._forget(origin)
         except PunaError as error:
             log.warning("saved prompts could not be tidied: %s", error)
@@ -76,27 +76,27 @@ class Retention:
     async def close(self) -> None:
         if self._watching:
             self._watching.cancel()
-        self._generator.give_way()
+        self.restorer.cancel_background()
         await self._note_used()
 
     async def sweep(self) -> list[StoredBlock]:
-        """Remove all that is due to go. Gives the blocks that stay, on all nodes."""
-        async with self._turn:
+        """Remove everything that is due to go, and return the blocks that stay on all nodes."""
+        async with self._lock:
             await self.old_pins.migrate()
             await self._review()
             pins = dict(self.pins.by_id)
             found = await self._nodes.at_each_home(partial(_expire, self._settings.cache_expiry))
             blocks = [entry for own in found for entry in own]
-            self._generator.note_labels({label for each in blocks for label in each.labels}, pins)
+            self.restorer.note_labels({label for each in blocks for label in each.labels}, pins)
             return blocks
 
     async def review(self) -> None:
         """Follow a change of the store at once."""
-        async with self._turn:
+        async with self._lock:
             await self._review()
 
     async def reviewing_after(self, steps: AsyncGenerator[Progress]) -> AsyncGenerator[Progress]:
-        """For a job that may replace a model. Its old prompts are gone before it succeeds."""
+        """Wrap a job that may replace a model, so that its old prompts go before "success"."""
         async with aclosing(steps):
             async for step in steps:
                 if step.status == "success":
@@ -105,21 +105,21 @@ class Retention:
 
     async def after_delete(self, name: str, model: Model | None) -> None:
         """`model` is what the name stood for, if that could be read."""
-        async with self._turn:
+        async with self._lock:
             await self.pins.remove(lambda pin: folded_name(pin.origin.name) == folded_name(name))
             await self.old_pins.remove(lambda old: old.model.lower() == str(folded_name(name)))
             if model:
-                self._generator.used[model.name, model.weights.identity] = model
+                self.restorer.used[model.name, model.weights.identity] = model
             await self._review()
 
     async def clear(self, model: Model | None) -> int:
-        """Forget the pins of this name and the prompts of its weights, or all. Gives the bytes."""
+        """Remove this name's pins and its weights' prompts, or all. Return the bytes freed."""
         weights = model.weights.identity if model else None
-        async with self._turn:
-            self._generator.give_way()
+        async with self._lock:
+            self.restorer.cancel_background()
             if model:
                 await self._review()
-                # The copies that twins have of an old pin would bring its snapshots back.
+                # Other names' copies of an old pin would bring its snapshots back.
                 pins = [pin for pin in self.pins.by_id.values() if pin.origin.weights == weights]
                 own = {pin.text for pin in pins if pin.origin.name == model.name}
                 doubtful = {pin.text for pin in pins if pin.is_inherited} & own
@@ -141,7 +141,7 @@ class Retention:
                     log.warning("saved prompts could not be tidied: %s", error)
             elif await self._note_used() or await self._has_changed():
                 await self.review()
-            self._generator.tend(self._found)
+            self.restorer.restore_if_idle(self._found)
             await asyncio.sleep(min(_WATCH_SECONDS, interval))
 
     async def _has_changed(self) -> bool:
@@ -179,7 +179,7 @@ class Retention:
             if now.id == origin.id:
                 await self._note(now)
                 return
-        if not await asyncio.to_thread(origin.is_in_sight, self._settings):
+        if not await asyncio.to_thread(origin.is_reachable, self._settings):
             return
         is_whole = not origin.blobs or await asyncio.to_thread(self._store.is_whole)
         is_pinned = any(pin.origin == origin for pin in self.pins.by_id.values())
@@ -188,7 +188,7 @@ class Retention:
             await self.pins.remove(lambda pin: pin.origin == origin)
         is_overwritten = model and str(model.header.path) == origin.file
         is_file_gone = not await asyncio.to_thread(Path(origin.file).exists)
-        # While the file is there, a name that cannot be read may have it.
+        # While the file exists, a manifest that cannot be read may still refer to it.
         if is_overwritten or is_file_gone or (is_whole and (model or not is_named)):
             await self._leave_weights(origin)
 
@@ -212,7 +212,7 @@ class Retention:
         await self._forget(origin)
 
     async def _clear_snapshots(self, weights: str | None, *, for_good: bool = False) -> int:
-        """With `for_good`, their workers save no more, and leave after the replies they have."""
+        """With `for_good`, the workers stop saving, and exit after their current replies."""
         for loaded_model in self._pool.loaded_models:
             if weights in (None, loaded_model.model.weights.identity):
                 if for_good:
@@ -226,10 +226,10 @@ class Retention:
         return sum(await self._nodes.at_each_home(partial(_clear, weights)))
 
     async def _note_used(self) -> bool:
-        """Whether one of them is new."""
+        """Record the origins of the models used lately, and return whether any is new."""
         is_new = False
-        while self._generator.used:
-            _, model = self._generator.used.popitem()
+        while self.restorer.used:
+            _, model = self.restorer.used.popitem()
             with suppress(OSError):
                 origin = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
                 if origin != self._origins.get(origin.id):

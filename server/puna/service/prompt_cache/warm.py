@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
@@ -30,8 +30,8 @@ _PROGRESS_SECONDS = 1
 class PromptPrefix:
     """What is saved for one spelling of a text."""
 
-    tokens: list[int]  # with one more than is reused, as a prompt's last token is always computed
-    trimmed_length: int  # how many of them stay the same if a client trims the text's end
+    tokens: list[int]  # The last is never reused, as a prompt's last token is always computed.
+    trimmed_length: int  # This many tokens stay the same if a client trims the text's end.
 
     @property
     def length(self) -> int:
@@ -46,7 +46,7 @@ class PromptPrefix:
 
 @dataclass(frozen=True, slots=True)
 class Warmer:
-    """The caller holds a lease on the worker. A vocabulary alone is enough for planning."""
+    """The caller must hold a lease on the worker. For `plan`, a vocabulary alone is enough."""
 
     model: Model
     worker: WorkerClient
@@ -54,15 +54,13 @@ class Warmer:
     num_ctx: int
 
     async def plan(self, text: str, role: Role) -> list[PromptPrefix]:
-        """The text with plain line breaks, then any other spelling that a client may send."""
+        """Plan for the text with plain line breaks, then for any other spelling of it."""
         plain = with_plain_newlines(text)
         prefixes = [await self.prefix(plain, role)]
         for spelling in dict.fromkeys((text, plain.lstrip(), text.lstrip())):
             with suppress(PromptTooLongError):  # Then no client can send it either.
-                if (
-                    spelling != plain
-                    and (other := await self.prefix(spelling, role)) not in prefixes
-                ):
+                other = prefixes[0] if spelling == plain else await self.prefix(spelling, role)
+                if other not in prefixes:
                     prefixes.append(other)
         return prefixes
 
@@ -99,7 +97,7 @@ class Warmer:
         yield Progress("reading", total=prefix.length, completed=prefix.length)
 
     async def keep(self, prefix: PromptPrefix, *, pin: bool, is_variant: bool = False) -> None:
-        """Wait until it is on disk. Raises PunaError if it is neither there nor on its way."""
+        """Wait until the prefix is on disk. Raises PunaError if the worker does not have it."""
         for tokens in reversed(prefix.prompts):
             label = VARIANT if is_variant and tokens == prefix.tokens else ""
             await self.worker.keep(
@@ -107,7 +105,7 @@ class Warmer:
             )
 
     def labels(self, prefixes: list[PromptPrefix]) -> tuple[str, ...]:
-        """Those that `keep` gives to the markers of a pin. The first is that of the whole text."""
+        """Return the labels that `keep` gives a pin's markers. The whole text's comes first."""
         return tuple(self._label(each) for prefix in prefixes for each in reversed(prefix.prompts))
 
     def _label(self, tokens: list[int]) -> str:
@@ -118,7 +116,7 @@ class Warmer:
         )
 
     async def _encode(self, text: str, role: Role, question: str = " A") -> list[int]:
-        request = asking(self.model.name, text, role, question)
+        request = sample_request(self.model.name, text, role, question)
         options = merge_options(self.model.recipe.parameters, {})
         chat_input = await resolve_chat_input(request, self.model, self.templating)
         builder = PromptBuilder(request, options, self.num_ctx, self.worker, self.templating)
@@ -129,14 +127,13 @@ class Warmer:
         return next((slot.kv_tokens for slot in own), 0)
 
 
-def asking(name: str, text: str, role: Role, question: str = " A") -> GenerateRequest:
-    request = GenerateRequest(
-        name, Conversation(()), truncate=False, render_only=True, raw=role == "raw"
-    )
+def sample_request(name: str, text: str, role: Role, question: str = " A") -> GenerateRequest:
+    """Make a request in which a sample question follows the text."""
     messages = [Message("system", text), Message("user", question.strip())]
     if role != "system":
         messages = [Message("user", text.rstrip() + question)]
-    return replace(request, conversation=Conversation(tuple(messages), is_chat=role != "raw"))
+    conversation = Conversation(tuple(messages), is_chat=role != "raw")
+    return GenerateRequest(name, conversation, truncate=False, raw=role == "raw")
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
