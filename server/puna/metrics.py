@@ -18,42 +18,9 @@ from puna.tracing import note, tally
 
 MAX_MODELS = 100  # Without a limit, a server that creates models all day would leak series.
 
-_WAIT_BUCKETS = (
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    25,
-    60,
-    120,
-    300,
-    600,
-)
-_PER_TOKEN_BUCKETS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.015,
-    0.02,
-    0.03,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    1,
-    2.5,
-)
+# These are histogram buckets in seconds, for waits and for the gaps between tokens.
+_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 _SOURCES: dict[CacheSource, str] = {"a slot": "slot", "RAM": "ram", "disk": "disk"}
 _ENDINGS = ("stop", "length", "memory", "cancelled", "error")
 
@@ -78,17 +45,13 @@ def _histogram(name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
 
 
 _first_token = _histogram(
-    "puna_time_to_first_token_seconds",
-    "From a request to its first token, with any load.",
-    _WAIT_BUCKETS,
+    "puna_time_to_first_token_seconds", "From a request to its first token, with any load.", _WAITS
 )
 _per_token = _histogram(
-    "puna_time_per_token_seconds", "Each reply's mean time between tokens.", _PER_TOKEN_BUCKETS
+    "puna_time_per_token_seconds", "Each reply's mean time between tokens.", _GAPS
 )
-_queue_wait = _histogram(
-    "puna_queue_wait_seconds", "How long a request waited for a slot.", _WAIT_BUCKETS
-)
-_loads = _histogram("puna_load_seconds", "How long a model took to load.", _WAIT_BUCKETS)
+_queue_wait = _histogram("puna_queue_wait_seconds", "How long a request waited for a slot.", _WAITS)
+_loads = _histogram("puna_load_seconds", "How long a model took to load.", _WAITS)
 _replies = _counter("puna_replies_total", "Replies, by how they ended.", "reason", _ENDINGS)
 _prefilled = _counter("puna_tokens_read_total", "Prompt tokens that were computed.")
 _cached = _counter(

@@ -1,4 +1,4 @@
-"""From each dialect's body to the one request."""
+"""From each API's body to the one request."""
 
 import base64
 import json
@@ -198,7 +198,7 @@ def test_a_chats_limit_of_0_is_not_set_as_go_clients_send_it_for_none():
 
 
 @pytest.mark.parametrize(
-    ("dialect", "choice", "expected"),
+    ("translate", "choice", "expected"),
     [
         (chat, "none", ToolChoice("none")),
         (chat, "required", ToolChoice("required")),
@@ -212,12 +212,12 @@ def test_a_chats_limit_of_0_is_not_set_as_go_clients_send_it_for_none():
         ),
     ],
 )
-def test_each_tool_choice_is_understood(dialect, choice, expected):
-    assert dialect(tool_choice=choice).tool_choice == expected
+def test_each_tool_choice_is_understood(translate, choice, expected):
+    assert translate(tool_choice=choice).tool_choice == expected
 
 
 @pytest.mark.parametrize(
-    ("dialect", "fields", "expected"),
+    ("translate", "fields", "expected"),
     [
         (chat, {"response_format": {"type": "json_object"}}, ("json", '{"type": "object"}')),
         (completion, {"regex": "a+"}, ("regex", "a+")),
@@ -229,8 +229,8 @@ def test_each_tool_choice_is_understood(dialect, choice, expected):
         ),
     ],
 )
-def test_each_way_to_bind_a_reply_is_understood(dialect, fields, expected):
-    grammar = dialect(**fields).grammar
+def test_each_way_to_bind_a_reply_is_understood(translate, fields, expected):
+    grammar = translate(**fields).grammar
     assert (grammar.syntax, grammar.source) == expected
 
 
@@ -244,7 +244,7 @@ def test_allowed_tools_are_the_only_ones_offered():
 
 
 @pytest.mark.parametrize(
-    ("dialect", "fields", "think", "budget"),
+    ("translate", "fields", "think", "budget"),
     [
         (chat, {}, None, None),
         (chat, {"reasoning_effort": "none"}, False, None),
@@ -260,8 +260,8 @@ def test_allowed_tools_are_the_only_ones_offered():
         ),
     ],
 )
-def test_each_way_to_ask_for_thinking_is_understood(dialect, fields, think, budget):
-    request = dialect(**fields)
+def test_each_way_to_ask_for_thinking_is_understood(translate, fields, think, budget):
+    request = translate(**fields)
     assert (request.conversation.think, request.thinking_budget) == (think, budget)
 
 
@@ -281,7 +281,7 @@ def showing(part):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "fields", "named"),
+    ("translate", "fields", "named"),
     [
         (chat, {"temperature": "hot"}, "temperature"),
         (chat, {"logit_bias": {"word": 1}}, "logit_bias"),
@@ -324,29 +324,29 @@ def showing(part):
         ),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(dialect, fields, named):
+def test_what_cannot_be_honoured_is_refused_by_name(translate, fields, named):
     with pytest.raises(BadRequestError) as refusal:
-        dialect(**fields)
+        translate(**fields)
     assert str(refusal.value).startswith(f"{named}: ")
 
 
-def damaged(value, dice):
-    if dice.random() < 0.03:
-        return dice.choice([None, True, -1, 0.5, "", "text", [], [[]], [1], {}, {"type": []}])
+def damaged(value, rng):
+    if rng.random() < 0.03:
+        return rng.choice([None, True, -1, 0.5, "", "text", [], [[]], [1], {}, {"type": []}])
     if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if dice.random() > 0.02}
-        return {k.upper() if dice.random() < 0.02 else k: damaged(v, dice) for k, v in kept.items()}
-    return [damaged(item, dice) for item in value] if isinstance(value, list) else value
+        kept = {key: item for key, item in value.items() if rng.random() > 0.02}
+        return {k.upper() if rng.random() < 0.02 else k: damaged(v, rng) for k, v in kept.items()}
+    return [damaged(item, rng) for item in value] if isinstance(value, list) else value
 
 
 @pytest.mark.parametrize(
-    ("dialect", "body"), [(chat, OPENCODE), (response, CODEX), (message, CLAUDE_CODE)]
+    ("translate", "body"), [(chat, OPENCODE), (response, CODEX), (message, CLAUDE_CODE)]
 )
-def test_a_damaged_body_is_read_or_refused_and_never_breaks_the_reader(dialect, body):
-    dice, refusals = random.Random(0), 0
+def test_a_damaged_body_is_read_or_refused_and_never_breaks_the_reader(translate, body):
+    rng, refusals = random.Random(0), 0
     for _ in range(200):
         try:
-            dialect(**{key: damaged(value, dice) for key, value in body.items()})
+            translate(**{key: damaged(value, rng) for key, value in body.items()})
         except BadRequestError:
             refusals += 1
     assert 0 < refusals < 200

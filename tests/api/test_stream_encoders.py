@@ -1,4 +1,4 @@
-"""From the one stream of events to each dialect's, checked against the official clients' types."""
+"""From the one stream of events to each API's, checked against the official clients' types."""
 
 import asyncio
 import json
@@ -115,12 +115,12 @@ def whole_parts(path, whole):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_any_reply_is_valid_and_the_same_whole_or_streamed(path):
-    dice = random.Random(0)
+    rng = random.Random(0)
     words = ["", "", "a", "\n\ndata: ", "é\u2028"]
     for _ in range(15):
         deltas = [
-            Delta(dice.choice(words), (), dice.choice(words), CALLS[: dice.choice([0, 0, 1, 2])])
-            for _ in range(dice.randrange(5))
+            Delta(rng.choice(words), (), rng.choice(words), CALLS[: rng.choice([0, 0, 1, 2])])
+            for _ in range(rng.randrange(5))
         ]
         events = [Started(30), *deltas, DONE]
         lines = data_of(serve(path, events))
@@ -133,7 +133,7 @@ def test_any_reply_is_valid_and_the_same_whole_or_streamed(path):
 
 
 def test_choices_are_opened_in_order_whichever_starts_first():
-    chunks = ChatEncoder(ChatCompletionBody.read(HI | {"n": 3})).read((2, Started(30)))
+    chunks = ChatEncoder(ChatCompletionBody.read(HI | {"n": 3})).encode_event((2, Started(30)))
     assert [chunk["choices"][0]["index"] for chunk in chunks] == [0, 1, 2]
 
 

@@ -66,9 +66,9 @@ def test_a_breakdown_is_the_first_rise_or_the_first_broken_position():
     assert find_breakdown(bands(9, 3, 2.5, 2.7, 3)) == (None, [])
     position, [rise] = find_breakdown(bands(9, 3, 2.5, 2.7, 400, 900))
     assert (position, rise.is_fault) == (400, True)
-    position, [fault] = find_breakdown([*bands(3, 3), score_of([1.0], start=200, broken_at=201)])
+    position, [finding] = find_breakdown([*bands(3, 3), score_of([1.0], start=200, broken_at=201)])
     assert position == 201
-    assert "not finite at position 201" in fault.text
+    assert "not finite at position 201" in finding.text
 
 
 def test_a_journal_keeps_what_came_before_and_after_a_torn_line(tmp_path):

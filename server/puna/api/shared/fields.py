@@ -100,7 +100,7 @@ def read_tool_choice(value: object, *, is_parallel: bool) -> ToolChoice:
 
 
 class CompatBody(ConstraintFields):
-    """Any of Ollama's options may stand beside the dialect's own fields, or in `options`."""
+    """Any of Ollama's options may stand beside the API's own fields, or in `options`."""
 
     model_config = ConfigDict(extra="allow")
 

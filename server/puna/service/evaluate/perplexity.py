@@ -34,7 +34,7 @@ from puna.service.evaluate.evaluator import EvaluatedModel, Evaluator
 from puna.service.evaluate.results import Estimate, Eta, EvalProgress, PerplexityResult, summarize
 from puna.service.inference.load_request import ceiling_of
 from puna.service.inference.rope_scaling import ineffective_rope_options, longest_context
-from puna.store.modelfile import with_plain_newlines
+from puna.util.text import with_plain_newlines
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import httpx
 from puna.config import Settings
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.gguf.header import read_header
-from puna.messages.progress import Progress
-from puna.registry.client import RegistryClient, Report, Repository, registry_origin
+from puna.messages.progress import Progress, ProgressCallback
+from puna.registry.client import RegistryClient, Repository, registry_origin
 from puna.registry.download import download_blobs
 from puna.registry.hub import Listing, hub_origin, hub_token, is_on_hub
 from puna.registry.retries import RefusalError, UnreachableError, host_of, quoted
@@ -66,7 +66,7 @@ class _UnreadProgress:
 
 
 async def _run_on_thread(
-    job: Callable[[Report], Coroutine[None, None, None]],
+    job: Callable[[ProgressCallback], Coroutine[None, None, None]],
 ) -> AsyncGenerator[Progress]:
     """Yield the job's progress. It never waits for the reader, and closing this cancels it.
 
@@ -113,7 +113,7 @@ class Puller:
         else:
             origin, fetch = registry_origin(text, insecure=insecure), self._from_registry
 
-        async def job(report: Report) -> None:
+        async def job(report: ProgressCallback) -> None:
             report(Progress("pulling manifest"))
             async with aclosing(RegistryClient(origin, self._settings, report)) as client:
                 await fetch(client, name)
@@ -250,7 +250,7 @@ async def push_model(
     stored = await asyncio.to_thread(store.read_manifest, name)
     data, layers, warning = await asyncio.to_thread(_to_send, stored, store.blobs)
 
-    async def job(report: Report) -> None:
+    async def job(report: ProgressCallback) -> None:
         report(Progress("retrieving manifest"))
         async with aclosing(RegistryClient(origin, settings, report)) as client:
             repository = Repository(client, name)

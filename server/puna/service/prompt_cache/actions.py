@@ -9,7 +9,7 @@ from puna.messages.progress import Progress
 from puna.service import Service
 from puna.service.prompt_cache.warm import Role, Warmer, sample_request
 from puna.snapshots.disk_store import VARIANT, StoredBlock
-from puna.store.modelfile import with_plain_newlines
+from puna.util.text import with_plain_newlines
 
 
 @dataclass(frozen=True, slots=True)

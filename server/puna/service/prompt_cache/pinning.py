@@ -33,7 +33,7 @@ from puna.service.inference.templating import Templating
 from puna.service.prompt_cache.records import ModelOrigin, Pin, Pins
 from puna.service.prompt_cache.warm import PromptPrefix, Role, Warmer
 from puna.store.manifests import StoredModel
-from puna.store.modelfile import with_plain_newlines
+from puna.util.text import with_plain_newlines
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from puna.service.inference.request import GenerateRequest
 from puna.service.inference.templating import Templating
 from puna.snapshots.blocks import digest
 from puna.snapshots.disk_store import VARIANT
-from puna.store.modelfile import with_plain_newlines
+from puna.util.text import with_plain_newlines
 
 Role = Literal["system", "user", "raw"]
 
