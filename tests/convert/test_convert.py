@@ -183,6 +183,13 @@ def test_the_header_describes_the_model(tmp_path):
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32-be", "latin-1"])
+def test_the_licence_is_found_however_the_card_was_saved(tmp_path, encoding):
+    write_checkpoint(tmp_path / "tiny")
+    (tmp_path / "tiny/README.md").write_text("---\nlicense: mit\n---\nCafé", encoding)
+    assert convert(tmp_path / "tiny").metadata["general.license"] == "mit"
+
+
 @pytest.mark.parametrize("tag", ["Q8_0", "Q4_K_M"])
 def test_the_same_weights_give_the_same_bytes_however_they_are_sharded(tmp_path, tag):
     write_checkpoint(tmp_path / "a/tiny")

@@ -48,7 +48,7 @@ def test_block_sizes_are_those_of_the_gguf_package():
 
 
 @pytest.mark.parametrize(
-    ("data", "fault"),
+    ("data", "cause"),
     [
         (b"", "not a GGUF"),
         (b"<html>Not found</html>", "not a GGUF"),
@@ -71,27 +71,27 @@ def test_block_sizes_are_those_of_the_gguf_package():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_refused_by_its_fault(tmp_path, data, fault):
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, data, cause):
     (tmp_path / "bad").write_bytes(data)
-    with pytest.raises(ModelFileError, match=fault):
+    with pytest.raises(ModelFileError, match=cause):
         read_header(tmp_path / "bad")
 
 
 @pytest.mark.parametrize(
-    ("value", "size", "fault"),
+    ("value", "size", "cause"),
     [
         (array(0, 2**23), 2**23, "array items"),
         (array(STRING, 1, struct.pack("<Q", 2**27)), 2**27, "header is over 256 MiB"),
     ],
     ids=["items", "bytes"],
 )
-def test_values_that_are_too_large_only_together_are_refused(tmp_path, value, size, fault):
+def test_values_that_are_too_large_only_together_are_refused(tmp_path, value, size, cause):
     with (tmp_path / "sparse").open("wb") as file:
         file.write(b"GGUF" + struct.pack("<IQQ", 3, 0, 2))
         for key in "ab":
             file.write(text(key) + value)
             file.truncate(file.seek(size, 1))
-    with pytest.raises(ModelFileError, match=fault):
+    with pytest.raises(ModelFileError, match=cause):
         read_header(tmp_path / "sparse")
 
 

@@ -1,4 +1,4 @@
-"""The tokenizers of BERT and its kin, WordPiece and Unigram, in GGUF's terms."""
+"""Converts an encoder's tokenizer, WordPiece or Unigram, to a GGUF vocabulary."""
 
 import base64
 from dataclasses import dataclass
@@ -12,15 +12,14 @@ from puna.convert.checkpoint import damaged, read_text
 from puna.convert.tokenizer import GgufVocabulary, complete_vocabulary, unsupported_tokenizer
 from puna.convert.tokenizer_files import (
     TOKENIZER_FILE,
+    WORDPIECE_FILE,
     Token,
-    TokenizerConfig,
     TokenizerFile,
+    TokenizerFiles,
     steps_of,
 )
 from puna.errors import ModelFileError
 from puna.llama.wordpiece import WORD_START
-
-WORDPIECE_FILE = "vocab.txt"
 
 _CONTINUATION = "##"
 _ScoredPieces = TypeAdapter(list[tuple[str, Annotated[float, Field(ge=-1e30, le=1e30)]]])
@@ -30,55 +29,61 @@ _ScoredPieces = TypeAdapter(list[tuple[str, Annotated[float, Field(ge=-1e30, le=
 class EncoderTokenIds:
     """The special tokens around a text, or a pair of them."""
 
-    first: int
-    separator: int
-    unknown: int
-    padding: int | None
+    cls: int
+    sep: int
+    unk: int
+    pad: int | None
     separates_twice: bool
 
     def write(self, writer: GGUFWriter) -> None:
-        writer.add_bos_token_id(self.first)
-        writer.add_uint32("tokenizer.ggml.cls_token_id", self.first)  # Ollama's key
-        writer.add_eos_token_id(self.separator)
-        writer.add_sep_token_id(self.separator)
-        writer.add_unk_token_id(self.unknown)
-        if self.padding is not None:
-            writer.add_pad_token_id(self.padding)
+        writer.add_bos_token_id(self.cls)
+        writer.add_uint32("tokenizer.ggml.cls_token_id", self.cls)  # Ollama's key
+        writer.add_eos_token_id(self.sep)
+        writer.add_sep_token_id(self.sep)
+        writer.add_unk_token_id(self.unk)
+        if self.pad is not None:
+            writer.add_pad_token_id(self.pad)
         writer.add_add_bos_token(True)
         writer.add_add_eos_token(True)
         writer.add_add_sep_token(self.separates_twice)
 
 
 def read_encoder_tokenizer(
-    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig, size: int
+    files: TokenizerFiles, size: int
 ) -> tuple[GgufVocabulary, EncoderTokenIds]:
+    tokenizer = files.tokenizer
     if tokenizer and isinstance(tokenizer.model.vocab, list):
         vocabulary = _from_unigram(tokenizer, tokenizer.model.vocab)
-        usual = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>"}
+        defaults = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>"}
     else:
-        vocabulary = _from_wordpiece(folder, tokenizer, settings)
-        usual = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
+        vocabulary = _from_wordpiece(files)
+        defaults = {
+            "cls": "[CLS]",
+            "sep": "[SEP]",
+            "unk": "[UNK]",
+            "pad": "[PAD]",
+            "mask": "[MASK]",
+        }
     ids = {token.text: token_id for token_id, token in vocabulary.tokens.items()}
-    marks: dict[str, int] = {}
-    for role, text in usual.items():
-        text = settings.text_of(role) or text
+    role_ids: dict[str, int] = {}
+    for role, text in defaults.items():
+        text = files.config.text_of(role) or text
         if (token_id := ids.get(text, ids.get(WORD_START + text))) is not None:
             kind = TokenType.UNKNOWN if role == "unk" else TokenType.CONTROL
-            marks[role], vocabulary.tokens[token_id] = token_id, Token(text, kind)
+            role_ids[role], vocabulary.tokens[token_id] = token_id, Token(text, kind)
         elif role not in ("pad", "mask"):
             raise ModelFileError(f"the tokenizer has no {text}, which is its {role}_token")
-    complete_vocabulary(vocabulary, folder, tokenizer, settings, size)
+    complete_vocabulary(vocabulary, files, size)
     separates_twice = vocabulary.algorithm == "t5"
     return vocabulary, EncoderTokenIds(
-        marks["cls"], marks["sep"], marks["unk"], marks.get("pad"), separates_twice
+        role_ids["cls"], role_ids["sep"], role_ids["unk"], role_ids.get("pad"), separates_twice
     )
 
 
-def _from_wordpiece(
-    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig
-) -> GgufVocabulary:
+def _from_wordpiece(files: TokenizerFiles) -> GgufVocabulary:
+    folder, tokenizer, config = files.folder, files.tokenizer, files.config
     lowercases, strips_accents = True, None
-    splits_ideographs = settings.tokenize_chinese_chars
+    splits_ideographs = config.tokenize_chinese_chars
     if tokenizer:
         ids = _wordpiece_ids(tokenizer)
         [normalizer] = steps_of(tokenizer.normalizer)
@@ -91,24 +96,25 @@ def _from_wordpiece(
         raise ModelFileError(f"the checkpoint has no {TOKENIZER_FILE} or {WORDPIECE_FILE}")
     if not splits_ideographs:
         raise unsupported_tokenizer("words of several Chinese characters", "the tokenizer")
-    # transformers lets its own settings overrule tokenizer.json.
-    if settings.do_lower_case is not None:
-        lowercases = settings.do_lower_case
-    if settings.strip_accents is not None:
-        strips_accents = settings.strip_accents
+    # transformers lets tokenizer_config.json override tokenizer.json.
+    if config.do_lower_case is not None:
+        lowercases = config.do_lower_case
+    if config.strip_accents is not None:
+        strips_accents = config.strip_accents
+    elif strips_accents is None:
+        strips_accents = lowercases
 
-    def spelled(text: str) -> str:
+    def gguf_text(text: str) -> str:
+        """WordPiece marks the pieces that continue a word, but GGUF marks those that start one."""
         is_continuation = text.startswith(_CONTINUATION) and text != _CONTINUATION
         return text.removeprefix(_CONTINUATION) if is_continuation else WORD_START + text
 
     return GgufVocabulary(
         "bert",
-        {token_id: Token(spelled(text)) for text, token_id in ids.items()},
-        settings={
+        {token_id: Token(gguf_text(text)) for text, token_id in ids.items()},
+        extra_keys={
             "tokenizer.ggml.normalizer.lowercase": lowercases,
-            "tokenizer.ggml.normalizer.strip_accents": (
-                lowercases if strips_accents is None else strips_accents
-            ),
+            "tokenizer.ggml.normalizer.strip_accents": strips_accents,
         },
     )
 
@@ -136,7 +142,7 @@ def _from_unigram(tokenizer: TokenizerFile, listed: list[object]) -> GgufVocabul
         "t5",
         {token_id: Token(text, score=score) for token_id, (text, score) in enumerate(pieces)},
         adds_space_prefix=True,
-        settings={
+        extra_keys={
             Keys.Tokenizer.REMOVE_EXTRA_WS: True,
             Keys.Tokenizer.PRECOMPILED_CHARSMAP: character_map,
         },

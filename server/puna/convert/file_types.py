@@ -13,8 +13,13 @@ from puna.errors import BadRequestError
 class FileType:
     name: str
     code: LlamaFileType
-    bits_per_weight: float  # rounded up for the mixed types; only to plan disk space
-    matrix_type: TensorType | None = None  # None where llama.cpp chooses a type for each matrix
+    bits_per_weight: float  # This only plans disk space, so mixed types round it up.
+    matrix_type: TensorType | None = None
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether llama.cpp's quantiser chooses a type for each matrix, in a second pass."""
+        return self.matrix_type is None
 
     def bytes_for(self, weight_count: int) -> int:
         return math.ceil(weight_count * self.bits_per_weight / 8)

@@ -14,18 +14,17 @@ from puna.convert.architectures import (
     OUTPUT,
     POSITIONS,
     UNUSED_PREFIXES,
-    EncoderConfig,
     Module,
-    usual_name,
+    plain_name,
 )
 from puna.convert.checkpoint import Floats, StoredTensor, damaged
 from puna.convert.metadata import Metadata
-from puna.convert.model_config import CONFIG_FILE, ModelConfig
+from puna.convert.model_config import CONFIG_FILE, DecoderConfig, EncoderConfig, ModelConfig
 from puna.errors import ModelFileError
 
 _VALUES_AT_ONCE = 2**20
 _F16_MAX = float(np.finfo(np.float16).max)
-_LARGEST_VALUE = {TensorType.F16: _F16_MAX, TensorType.Q8_0: 127 * _F16_MAX}
+_MAX_VALUE = {TensorType.F16: _F16_MAX, TensorType.Q8_0: 127 * _F16_MAX}
 # Older checkpoints saved these, though they follow from the config.
 _DERIVED_SUFFIX = ".rotary_emb.inv_freq"
 
@@ -40,7 +39,7 @@ class PlannedTensor:
     shape: tuple[int, ...]
     type: TensorType
     read: Callable[[], Iterable[Floats]]
-    is_exact: bool = False  # F32 by choice, and not because the file's type does not fit
+    keeps_f32: bool = False  # It is F32 on purpose, so it does not count as a fallback.
 
     @property
     def size_bytes(self) -> int:
@@ -56,20 +55,20 @@ class PlannedTensor:
 
 
 def plan_tensors(
-    description: Metadata, stored: dict[str, StoredTensor], matrix_type: TensorType | None
+    metadata: Metadata, stored: dict[str, StoredTensor], matrix_type: TensorType | None
 ) -> list[PlannedTensor]:
     """Without a `matrix_type`, each matrix keeps the type that it is stored in."""
-    config = description.config
+    config = metadata.config
     if isinstance(config, EncoderConfig):
-        unclaimed = {usual_name(name): tensor for name, tensor in stored.items()}
+        unclaimed = {plain_name(name): tensor for name, tensor in stored.items()}
         plan = _claim(config, config.modules(), unclaimed, matrix_type)
         unused: tuple[str, ...] = UNUSED_PREFIXES
     else:
         unclaimed = _decoder_names(config, stored)
         has_output = f"{OUTPUT.source}.weight" in unclaimed or not config.tie_word_embeddings
-        modules = config.modules(with_output=has_output and not description.pooling)
+        modules = config.modules(with_output=has_output and not metadata.pooling)
         plan = _rope_tensors(config) + _claim(config, modules, unclaimed, matrix_type)
-        unused = (f"{OUTPUT.source}.",)  # of an embedding model
+        unused = (f"{OUTPUT.source}.",)  # An embedding model does not need its output layer.
     if extras := [name for name in unclaimed if not name.startswith(unused)]:
         extra = unclaimed[min(extras)]
         raise ModelFileError(
@@ -79,28 +78,31 @@ def plan_tensors(
     return plan
 
 
-def _decoder_names(config: ModelConfig, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def _decoder_names(
+    config: DecoderConfig, stored: dict[str, StoredTensor]
+) -> dict[str, StoredTensor]:
     embedding, output = f"{EMBEDDING.source}.weight", f"{OUTPUT.source}.weight"
-    prefix = "model." if embedding.removeprefix("model.") in stored else ""  # saved with no head
+    # A model that was saved without its output layer has no prefix on its names.
+    prefix = "model." if embedding.removeprefix("model.") in stored else ""
     named = {prefix + name: stored[name] for name in stored if not name.endswith(_DERIVED_SUFFIX)}
     if config.tie_word_embeddings and embedding not in named and output in named:
         named[embedding] = named.pop(output)  # a tied pair is saved under either name
     return named
 
 
-def _rope_tensors(config: ModelConfig) -> list[PlannedTensor]:
+def _rope_tensors(config: DecoderConfig) -> list[PlannedTensor]:
     if (divisors := config.rope.frequency_divisors(config.head_size)) is None:
         return []
     return [PlannedTensor("rope_freqs.weight", divisors.shape, TensorType.F32, lambda: [divisors])]
 
 
 def _claim(
-    config: ModelConfig | EncoderConfig,
+    config: ModelConfig,
     modules: Iterable[Module],
     unclaimed: dict[str, StoredTensor],
     matrix_type: TensorType | None,
 ) -> list[PlannedTensor]:
-    """Takes each module's tensors out of `unclaimed`."""
+    """Plans each module's tensors, and removes them from `unclaimed`."""
     plan = []
     for module in modules:
         if f"{module.source}.weight" not in unclaimed:
@@ -119,10 +121,10 @@ def _claim(
             if tensor := unclaimed.pop(f"{module.source}.{part}", None):
                 _check_shape(tensor, part_shape)
                 tensor = tensor.from_row(first_row)
-                kind = TensorType.F32 if module.is_exact else _choose_type(tensor, matrix_type)
+                kind = TensorType.F32 if module.keeps_f32 else _choose_type(tensor, matrix_type)
                 read = partial(_read, tensor, kind, head_size)
                 name = f"{module.target}.{part}"
-                plan.append(PlannedTensor(name, tensor.shape, kind, read, module.is_exact))
+                plan.append(PlannedTensor(name, tensor.shape, kind, read, module.keeps_f32))
     return plan
 
 
@@ -136,7 +138,7 @@ def _check_shape(tensor: StoredTensor, expected: tuple[int, ...]) -> None:
 
 def _choose_type(tensor: StoredTensor, matrix_type: TensorType | None) -> TensorType:
     if len(tensor.shape) == 1:
-        return TensorType.F32  # llama.cpp's norms and biases take nothing else
+        return TensorType.F32  # llama.cpp accepts no other type for norms and biases.
     if matrix_type is None:
         return tensor.type
     block_values, _ = GGML_QUANT_SIZES[matrix_type]
@@ -155,7 +157,7 @@ def _check_range(rows: Floats, tensor: StoredTensor, target: TensorType) -> None
     largest = float(np.abs(rows).max())
     if not math.isfinite(largest):
         raise damaged(tensor.path, f"{tensor.name} holds values that are not finite")
-    if largest > _LARGEST_VALUE.get(target, math.inf):
+    if largest > _MAX_VALUE.get(target, math.inf):
         raise OutOfRangeError(
             f"{tensor.name} in {tensor.path.name} holds values too large for {target.name}: "
             "convert to BF16 instead"

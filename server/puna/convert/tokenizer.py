@@ -1,4 +1,4 @@
-"""A checkpoint's tokens and how text is split into them, in GGUF's terms."""
+"""Converts a decoder's tokenizer, byte-level BPE or SentencePiece, to a GGUF vocabulary."""
 
 import re
 from collections.abc import Iterator
@@ -9,107 +9,65 @@ from typing import Literal
 from gguf import GGUFWriter, TokenType
 from pydantic import NonNegativeInt
 
-from puna.convert.checkpoint import WAY_OUT, damaged, read_optional_json
+from puna.convert.checkpoint import GGUF_ADVICE, damaged, read_optional_json
 from puna.convert.model_config import CONFIG_FILE
 from puna.convert.tokenizer_files import (
+    ADDED_TOKENS_FILE,
     SENTENCEPIECE_FILE,
     TOKENIZER_FILE,
     AddedToken,
     Stage,
     Token,
-    TokenizerConfig,
     TokenizerFile,
+    TokenizerFiles,
     read_sentencepiece,
     steps_of,
 )
 from puna.errors import ModelFileError
+from puna.llama.wordpiece import WORD_START
 
 _EACH_DIGIT = r"\p{N}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_PREFIX = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
-_CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_WORDS = rf"{_CONTRACTION}|{_PREFIX}\p{{L}}+"
+_CASED_WORDS = (f"{_PREFIX}{_UPPER}*{_LOWER}+", f"{_PREFIX}{_UPPER}+{_LOWER}*")
 
 _LLAMA3 = "|".join((_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _SPACES))
 _QWEN2 = "|".join((_WORDS, _EACH_DIGIT, _SYMBOLS + r"[\r\n]*", _SPACES))
 _TEKKEN = "|".join((*_CASED_WORDS, _EACH_DIGIT, _SYMBOLS + r"[\r\n/]*", _SPACES))
 
-ADDED_TOKENS_FILE = "added_tokens.json"
-
-_SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-# Checkpoints often leave such markers unflagged, and a user's text must not pass for one.
+# Checkpoints often fail to flag markers like <|end|> as special, which would let users forge them.
 _MARKER = re.compile(r"<([|\N{FULLWIDTH VERTICAL LINE}]).*\1>")
 _NEVER_MERGED = -1e9
 
-
-# Names the way that a byte-level tokenizer splits text before it merges. A GGUF cannot hold the
-# patterns, only the name of a set that is built into llama.cpp.
-@dataclass(frozen=True, slots=True)
-class _Splitting:
-    patterns: tuple[str, ...]
-    ignore_merges: bool = False  # a word that is in the vocabulary is taken whole
-
-
-_NAMES = {
-    _Splitting((_GPT2,)): "gpt-2",
-    _Splitting((_EACH_DIGIT, _GPT2)): "smollm",
-    _Splitting((_LLAMA3,), ignore_merges=True): "llama-bpe",
-    _Splitting((_LLAMA3,)): "smaug-bpe",
-    _Splitting((_QWEN2,)): "qwen2",
-    _Splitting((_TEKKEN,), ignore_merges=True): "tekken",
+# A GGUF cannot hold a pre-tokenizer's patterns, only the name of a set built into llama.cpp.
+# The key's flag is `ignore_merges`, with which a word that is in the vocabulary is taken whole.
+_PRE_TOKENIZER_NAMES: dict[tuple[tuple[str, ...], bool], str] = {
+    ((_GPT2,), False): "gpt-2",
+    ((_EACH_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
 }
-
-
-def pre_tokenizer_name(tokenizer: TokenizerFile) -> str:
-    patterns = tuple(
-        pattern for step in steps_of(tokenizer.pre_tokenizer) for pattern in _patterns_of(step)
-    )
-    splitting = _Splitting(patterns, tokenizer.model.ignore_merges)
-    if splitting not in _NAMES:
-        described = " then ".join(patterns) or "nothing"
-        if splitting.ignore_merges:
-            described += ", with ignore_merges"
-        raise ModelFileError(
-            f"{TOKENIZER_FILE} has an unknown pre-tokenizer (it splits by {described}), "
-            f"so text would be tokenised wrongly: {WAY_OUT}"
-        )
-    return _NAMES[splitting]
-
-
-def _patterns_of(step: Stage) -> Iterator[str]:
-    """A step that is no plain split gives a description, which matches no known pattern."""
-    match step:
-        case Stage(type="ByteLevel"):
-            if step.add_prefix_space:
-                yield "ByteLevel with add_prefix_space"
-            if step.use_regex:
-                yield _GPT2
-        case Stage(type="Digits", individual_digits=True):
-            yield _EACH_DIGIT
-        case Stage(type="Split", behavior="Isolated", invert=False, pattern={"Regex": regex}):
-            yield regex
-        case Stage(type="Split", behavior="Removed", invert=True, pattern={"Regex": regex}):
-            yield regex  # the same split, as the known patterns leave no text between matches
-        case _:
-            yield " ".join(filter(None, (step.type, step.behavior, *step.pattern.values())))
 
 
 @dataclass(slots=True)
 class GgufVocabulary:
-    # GGUF's words for byte-level BPE, SentencePiece's BPE, WordPiece and Unigram.
+    # These are GGUF's names for byte-level BPE, SentencePiece's BPE, WordPiece and Unigram.
     algorithm: Literal["gpt2", "llama", "bert", "t5"]
     tokens: dict[int, Token]
     pre_tokenizer: str = "default"
     merges: list[str] = field(default_factory=list)
     adds_space_prefix: bool = False
-    settings: dict[str, bool | bytes] = field(default_factory=dict)  # by GGUF key
+    extra_keys: dict[str, bool | bytes] = field(default_factory=dict)
 
     @property
     def is_sentencepiece(self) -> bool:
@@ -125,17 +83,16 @@ class GgufVocabulary:
         if self.algorithm in ("llama", "t5"):
             writer.add_token_scores([float(token.score) for token in tokens])
         writer.add_token_merges(self.merges)
-        for key, value in self.settings.items():
+        for key, value in self.extra_keys.items():
             if isinstance(value, bool):
                 writer.add_bool(key, value)
             else:
                 writer.add_array(key, value)
 
 
-def read_vocabulary(
-    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig, size: int
-) -> GgufVocabulary:
-    """Gives exactly `size` tokens, one for each row of the embedding."""
+def read_vocabulary(files: TokenizerFiles, size: int) -> GgufVocabulary:
+    """Returns exactly `size` tokens, one for each row of the embedding."""
+    folder, tokenizer = files.folder, files.tokenizer
     if tokenizer and tokenizer.is_byte_level:
         vocabulary = _from_byte_level(tokenizer)
     elif (folder / SENTENCEPIECE_FILE).exists():
@@ -144,33 +101,31 @@ def read_vocabulary(
         vocabulary = _from_sentencepiece_merges(tokenizer)
     else:
         raise ModelFileError(f"the checkpoint has no {TOKENIZER_FILE} or {SENTENCEPIECE_FILE}")
-    complete_vocabulary(vocabulary, folder, tokenizer, settings, size)
+    complete_vocabulary(vocabulary, files, size)
     return vocabulary
 
 
-def complete_vocabulary(
-    vocabulary: GgufVocabulary,
-    folder: Path,
-    tokenizer: TokenizerFile | None,
-    settings: TokenizerConfig,
-    size: int,
-) -> None:
-    """Adds the added tokens, and fills the rows that are left."""
+def complete_vocabulary(vocabulary: GgufVocabulary, files: TokenizerFiles, size: int) -> None:
+    """Merges in the added tokens, and pads the vocabulary to `size`."""
     if (needed := max(vocabulary.tokens, default=0) + 1) > size:
         raise ModelFileError(
             f"the tokenizer has {needed} tokens, but {CONFIG_FILE} gives a vocab_size of {size}"
         )
     if vocabulary.is_sentencepiece:
         _require_byte_tokens(vocabulary)
-        if settings.add_prefix_space is not None:
-            vocabulary.adds_space_prefix = settings.add_prefix_space
-    for token_id, added in _added_tokens(folder, tokenizer, settings).items():
+        if files.config.add_prefix_space is not None:
+            vocabulary.adds_space_prefix = files.config.add_prefix_space
+    for token_id, added in _added_tokens(files).items():
         if token_id < size:  # a padding token is often added without a row
             _add_token(vocabulary, token_id, added)
     for token_id in range(size):
         if token_id not in vocabulary.tokens:
             vocabulary.tokens[token_id] = Token(f"[PAD{token_id}]", TokenType.UNUSED, _NEVER_MERGED)
     _require_distinct_tokens(vocabulary)
+
+
+def unsupported_tokenizer(feature: str, source: str = TOKENIZER_FILE) -> ModelFileError:
+    return ModelFileError(f"{source} uses {feature}, which is not supported: {GGUF_ADVICE}")
 
 
 def _from_byte_level(tokenizer: TokenizerFile) -> GgufVocabulary:
@@ -181,10 +136,43 @@ def _from_byte_level(tokenizer: TokenizerFile) -> GgufVocabulary:
     return GgufVocabulary(
         "gpt2",
         tokens,
-        pre_tokenizer=pre_tokenizer_name(tokenizer),
+        pre_tokenizer=_pre_tokenizer_name(tokenizer),
         merges=_merges(tokenizer),
-        settings={"tokenizer.ggml.normalizer.nfc": True} if "NFC" in normalizers else {},
+        extra_keys={"tokenizer.ggml.normalizer.nfc": True} if "NFC" in normalizers else {},
     )
+
+
+def _pre_tokenizer_name(tokenizer: TokenizerFile) -> str:
+    steps = steps_of(tokenizer.pre_tokenizer)
+    patterns = tuple(pattern for step in steps for pattern in _patterns_of(step))
+    key = (patterns, tokenizer.model.ignore_merges)
+    if key not in _PRE_TOKENIZER_NAMES:
+        described = " then ".join(patterns) or "nothing"
+        if tokenizer.model.ignore_merges:
+            described += ", with ignore_merges"
+        raise ModelFileError(
+            f"{TOKENIZER_FILE} has an unknown pre-tokenizer (it splits by {described}), "
+            f"so text would be tokenised wrongly: {GGUF_ADVICE}"
+        )
+    return _PRE_TOKENIZER_NAMES[key]
+
+
+def _patterns_of(step: Stage) -> Iterator[str]:
+    """A step that is not a plain split yields its description, which no known pattern equals."""
+    match step:
+        case Stage(type="ByteLevel"):
+            if step.add_prefix_space:
+                yield "ByteLevel with add_prefix_space"
+            if step.use_regex:
+                yield _GPT2
+        case Stage(type="Digits", individual_digits=True):
+            yield _EACH_DIGIT
+        case Stage(type="Split", behavior="Isolated", invert=False, pattern={"Regex": regex}):
+            yield regex
+        case Stage(type="Split", behavior="Removed", invert=True, pattern={"Regex": regex}):
+            yield regex  # This splits alike, as known patterns leave no text between matches.
+        case _:
+            yield " ".join(filter(None, (step.type, step.behavior, *step.pattern.values())))
 
 
 def _from_sentencepiece(path: Path) -> GgufVocabulary:
@@ -236,15 +224,13 @@ def _normalizers(tokenizer: TokenizerFile, supported: set[str]) -> set[str]:
     return used
 
 
-def _added_tokens(
-    folder: Path, tokenizer: TokenizerFile | None, settings: TokenizerConfig
-) -> dict[int, AddedToken]:
-    """Three files may list them; the newer format wins."""
-    oldest = read_optional_json(folder / ADDED_TOKENS_FILE, dict[str, NonNegativeInt])
+def _added_tokens(files: TokenizerFiles) -> dict[int, AddedToken]:
+    """Three files may list added tokens, and the newest format wins."""
+    oldest = read_optional_json(files.folder / ADDED_TOKENS_FILE, dict[str, NonNegativeInt])
     added = {token_id: AddedToken(content=text) for text, token_id in oldest.items()}
-    if tokenizer:
-        added |= {token.id: token for token in tokenizer.added_tokens}
-    return added | settings.added_tokens_decoder
+    if files.tokenizer:
+        added |= {token.id: token for token in files.tokenizer.added_tokens}
+    return added | files.config.added_tokens_decoder
 
 
 def _add_token(vocabulary: GgufVocabulary, token_id: int, added: AddedToken) -> None:
@@ -254,10 +240,10 @@ def _add_token(vocabulary: GgufVocabulary, token_id: int, added: AddedToken) -> 
     if added.special or _MARKER.fullmatch(added.content):
         vocabulary.tokens[token_id] = Token(added.content, TokenType.CONTROL)
     else:
-        # llama.cpp looks for these in the raw text, where a space is still a space.
-        text = added.content
-        if vocabulary.is_sentencepiece:
-            text = text.replace(_SPACE_MARK, " ")
+        # llama.cpp looks for user-defined tokens in the raw text, where a space is still a space.
+        text = (
+            added.content.replace(WORD_START, " ") if vocabulary.is_sentencepiece else added.content
+        )
         vocabulary.tokens[token_id] = Token(text, TokenType.USER_DEFINED)
 
 
@@ -274,7 +260,3 @@ def _require_distinct_tokens(vocabulary: GgufVocabulary) -> None:
         if token.text in seen:
             raise ModelFileError(f"the tokenizer gives two ids to the token {token.text!r}")
         seen.add(token.text)
-
-
-def unsupported_tokenizer(feature: str, source: str = TOKENIZER_FILE) -> ModelFileError:
-    return ModelFileError(f"{source} uses {feature}, which is not supported: {WAY_OUT}")

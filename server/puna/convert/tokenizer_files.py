@@ -1,6 +1,4 @@
-"""Reads what conversion needs of a checkpoint's tokenizer: tokenizer.json and its config,
-SentencePiece's tokenizer.model, or Mistral's tekken.json.
-"""
+"""Parses a checkpoint's tokenizer: tokenizer.json, SentencePiece's model or Mistral's Tekken."""
 
 import struct
 from collections import defaultdict
@@ -13,26 +11,38 @@ from typing import Annotated, Any
 from gguf import TokenType
 from pydantic import Base64Bytes, BaseModel, Field, NonNegativeInt
 
-from puna.convert.checkpoint import damaged, read_bytes, read_json
+from puna.convert.checkpoint import damaged, read_bytes, read_json, read_optional_json
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
-
 SENTENCEPIECE_FILE = "tokenizer.model"
+TEKKEN_FILE = "tekken.json"
+WORDPIECE_FILE = "vocab.txt"
+ADDED_TOKENS_FILE = "added_tokens.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
+TOKENIZER_FILES = (
+    GENERATION_CONFIG_FILE,
+    TOKENIZER_FILE,
+    SENTENCEPIECE_FILE,
+    TEKKEN_FILE,
+    TOKENIZER_CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    ADDED_TOKENS_FILE,
+    WORDPIECE_FILE,
+)
 
-# Field numbers of sentencepiece_model.proto.
+# These are field numbers in sentencepiece_model.proto.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _PIECE_TEXT, _PIECE_SCORE, _PIECE_TYPE = 1, 2, 3
 _TRAINER_ALGORITHM = 3
 _NORMALIZER_ADDS_SPACE = 3
 _ALGORITHMS = {1: "Unigram", 2: "BPE", 3: "Word", 4: "Char"}
-
+# These are the wire types of a protocol buffer.
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
-TEKKEN_FILE = "tekken.json"
-
-# Early files do not list their special tokens.
+# Early Tekken files do not list their special tokens.
 _EARLY_SPECIAL_TOKENS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
     *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]"),
@@ -41,13 +51,13 @@ _EARLY_SPECIAL_TOKENS = (
 )
 # Byte-level BPE spells the bytes that do not print with the characters from U+0100 on.
 _UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_SPELLING = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_CHARACTERS = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 _Count = Annotated[int, Field(ge=0, le=2**22)]
 
 
 class Stage(BaseModel):
-    """A normaliser, pre-tokenizer or post-processor. Which fields count depends on `type`."""
+    """A normaliser, pre-tokenizer or post-processor. Which fields apply depends on `type`."""
 
     type: str
     normalizers: list["Stage"] = []
@@ -112,7 +122,7 @@ class NamedTemplate(BaseModel):
 
 
 class TokenizerConfig(BaseModel):
-    """Also the shape of special_tokens_map.json, which older checkpoints keep apart."""
+    """tokenizer_config.json. The special_tokens_map.json of older checkpoints fits it too."""
 
     bos_token: str | AddedToken | None = None
     eos_token: str | AddedToken | None = None
@@ -150,20 +160,39 @@ class SentencePieceModel:
     adds_space_prefix: bool
 
 
+@dataclass(frozen=True, slots=True)
+class TokenizerFiles:
+    folder: Path
+    tokenizer: TokenizerFile | None  # None if there is only a tokenizer.model or a vocab.txt
+    config: TokenizerConfig
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    config = read_optional_json(folder / TOKENIZER_CONFIG_FILE, TokenizerConfig)
+    tokenizer = None
+    if (folder / TOKENIZER_FILE).exists():
+        tokenizer = read_json(folder / TOKENIZER_FILE, TokenizerFile)
+    elif (folder / TEKKEN_FILE).exists():
+        tokenizer = _read_tekken(folder / TEKKEN_FILE)
+        given = {name: value for name, value in config if value is not None}
+        config = _TEKKEN_DEFAULTS.model_copy(update=given)
+    return TokenizerFiles(folder, tokenizer, config)
+
+
 def read_sentencepiece(path: Path) -> SentencePieceModel:
     try:
-        model = _Message(read_bytes(path))
+        model = _Protobuf(read_bytes(path))
         trainer, normalizer = model.child(_TRAINER), model.child(_NORMALIZER)
         return SentencePieceModel(
             algorithm=_ALGORITHMS[trainer.numbers.get(_TRAINER_ALGORITHM, 1)],
-            tokens=[_token(_Message(piece)) for piece in model.blobs[_PIECES]],
+            tokens=[_token(_Protobuf(piece)) for piece in model.blobs[_PIECES]],
             adds_space_prefix=bool(normalizer.numbers.get(_NORMALIZER_ADDS_SPACE, True)),
         )
     except (ValueError, LookupError, OverflowError, struct.error) as error:
         raise damaged(path, "it is not a whole SentencePiece model") from error
 
 
-class _Message:
+class _Protobuf:
     """A protocol buffer's fields, by number."""
 
     def __init__(self, content: bytes) -> None:
@@ -171,20 +200,20 @@ class _Message:
         self.blobs: defaultdict[int, list[bytes]] = defaultdict(list)
         stream = BytesIO(content)
         while stream.tell() < len(content):
-            field, encoding = divmod(_read_varint(stream), 8)
-            if encoding == _VARINT:
+            field, wire_type = divmod(_read_varint(stream), 8)
+            if wire_type == _VARINT:
                 self.numbers[field] = _read_varint(stream)
                 continue
-            size = _read_varint(stream) if encoding == _SIZED else _FIXED_BYTES[encoding]
+            size = _read_varint(stream) if wire_type == _SIZED else _FIXED_BYTES[wire_type]
             if len(blob := stream.read(size)) < size:
                 raise ValueError("a field runs past the end")
             self.blobs[field].append(blob)
 
-    def child(self, field: int) -> "_Message":
-        return _Message(self.blobs[field][0])
+    def child(self, field: int) -> "_Protobuf":
+        return _Protobuf(self.blobs[field][0])
 
 
-def _token(piece: _Message) -> Token:
+def _token(piece: _Protobuf) -> Token:
     scores = piece.blobs[_PIECE_SCORE]
     return Token(
         text=piece.blobs[_PIECE_TEXT][0].decode(),
@@ -203,39 +232,39 @@ def _read_varint(stream: BytesIO) -> int:
     raise ValueError("a number is too long")
 
 
-TEKKEN_SETTINGS = TokenizerConfig(
+_TEKKEN_DEFAULTS = TokenizerConfig(
     bos_token="<s>", eos_token="</s>", unk_token="<unk>", pad_token="<pad>", add_bos_token=True
 )
 
 
-class _Config(BaseModel):
+class _TekkenConfig(BaseModel):
     pattern: str
     default_vocab_size: _Count
     default_num_special_tokens: _Count
 
 
-class _Piece(BaseModel):
+class _TekkenToken(BaseModel):
     rank: _Count
     token_bytes: Base64Bytes
 
 
-class _SpecialToken(BaseModel):
+class _TekkenSpecialToken(BaseModel):
     rank: _Count
     token_str: str
 
 
 class _Tekken(BaseModel):
-    config: _Config
-    vocab: list[_Piece]
-    special_tokens: list[_SpecialToken] | None = None
+    config: _TekkenConfig
+    vocab: list[_TekkenToken]
+    special_tokens: list[_TekkenSpecialToken] | None = None
 
 
-def read_tekken(path: Path) -> TokenizerFile:
-    """The tokenizer.json that would split text the same way."""
+def _read_tekken(path: Path) -> TokenizerFile:
+    """Returns a tokenizer.json that would split text in the same way."""
     tekken = read_json(path, _Tekken)
     special_count = tekken.config.default_num_special_tokens
     ids = {
-        piece.token_bytes.decode("latin-1").translate(_SPELLING): special_count + piece.rank
+        piece.token_bytes.decode("latin-1").translate(_BYTE_CHARACTERS): special_count + piece.rank
         for piece in sorted(tekken.vocab, key=lambda piece: piece.rank)
         if special_count + piece.rank < tekken.config.default_vocab_size
     }
@@ -258,7 +287,7 @@ def read_tekken(path: Path) -> TokenizerFile:
 
 
 def _merges(ids: dict[str, int]) -> Iterator[str]:
-    """Tekken joins any two neighbours that make a token, the token of the lowest rank first."""
+    """Tekken lists no merges: it joins any neighbours that form a token, lowest rank first."""
     for text in ids:
         cuts = ((text[:cut], text[cut:]) for cut in range(1, len(text)))
         pairs = [pair for pair in cuts if pair[0] in ids and pair[1] in ids]

@@ -1,6 +1,4 @@
-"""The process that translates one GGUF from Ollama's layout, a few megabytes at a time, so that the
-front stays small and quick.
-"""
+"""The child process that rewrites a GGUF from Ollama's layout to llama.cpp's, in small chunks."""
 
 import struct
 from collections.abc import Iterator
@@ -18,8 +16,8 @@ from puna.gguf.header import (
     USUAL_ALIGNMENT,
     Array,
     Header,
-    Tensor,
     read_header,
+    tensor_bytes,
 )
 from puna.gguf.layout_edits import (
     BF16,
@@ -37,77 +35,76 @@ from puna.util.stamps import Stamp
 
 _CHUNK_BYTES = 2**23
 _SPARE_DISK_BYTES = 2**26
-_NEW_SCALARS = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}
+_SCALAR_TYPES = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}  # GGUF type, struct code
 
 
 def write_translation(header: Header, plan: TranslationPlan, destination: Path) -> None:
     with header.path.open("rb") as source:
-        entries = [_text(key) + _value(header, source, v) for key, v in plan.metadata.items()]
+        entries = [_pack_text(k) + _pack_value(header, source, v) for k, v in plan.metadata.items()]
         size = 0
-        for piece in plan.tensors:
-            dimensions = len(piece.shape)
-            place = struct.pack(f"<I{dimensions}QIQ", dimensions, *piece.shape, piece.kind, size)
-            entries.append(_text(piece.name) + place)
-            size += _size(piece) + len(_padding(_size(piece)))
+        for tensor in plan.tensors:
+            dimensions = len(tensor.shape)
+            info = struct.pack(f"<I{dimensions}QIQ", dimensions, *tensor.shape, tensor.kind, size)
+            entries.append(_pack_text(tensor.name) + info)
+            size += tensor.size + len(_padding(tensor.size))
         counts = struct.pack("<IQQ", 3, len(plan.tensors), len(plan.metadata))
         head = b"".join([b"GGUF", counts, *entries])
         needed = len(head) + size + _SPARE_DISK_BYTES
         remedy = "make room, or set PUNA_HOME to a larger disk"
         require_free_space(destination.parent, needed, "the copy", remedy=remedy)
-        with atomic_file_in(destination.parent) as atomic_file:
-            atomic_file.write(head + _padding(len(head)))
-            for piece in plan.tensors:
-                source.seek(header.data_start + piece.source.offset)
-                for chunk in _chunks(source, piece):
-                    atomic_file.write(_recoded(chunk, piece))
-                atomic_file.write(_padding(_size(piece)))
-            atomic_file.publish(destination)
+        with atomic_file_in(destination.parent) as output:
+            output.write(head + _padding(len(head)))
+            for tensor in plan.tensors:
+                source.seek(header.data_start + tensor.source.offset)
+                for chunk in _chunks(source, tensor):
+                    output.write(_convert_chunk(chunk, tensor))
+                output.write(_padding(tensor.size))
+            output.publish(destination)
 
 
-def _value(header: Header, source: BinaryIO, value: Value) -> bytes:
-    """With its type. Kept values are copied as bytes, so no type or odd token changes."""
+def _pack_value(header: Header, source: BinaryIO, value: Value) -> bytes:
+    """Encodes a type and a value. Kept values are copied raw, so that invalid UTF-8 survives."""
     if isinstance(value, str):
-        return struct.pack("<I", STRING) + _text(value)
+        return struct.pack("<I", STRING) + _pack_text(value)
     if isinstance(value, tuple):
-        return struct.pack(f"<IIQ{len(value)}f", ARRAY, _NEW_SCALARS[float][0], len(value), *value)
+        return struct.pack(f"<IIQ{len(value)}f", ARRAY, _SCALAR_TYPES[float][0], len(value), *value)
     if not isinstance(value, Kept):
-        kind, code = _NEW_SCALARS[type(value)]
+        kind, code = _SCALAR_TYPES[type(value)]
         return struct.pack(f"<I{code}", kind, value)
     array = header.metadata[value.key]
     if isinstance(array, Array) and value.length is not None and value.length < array.length:
         source.seek(array.offset)
-        items = _read(source, header.offset_of_item(array, value.length) - array.offset)
+        items = _read_exactly(source, header.offset_of_item(array, value.length) - array.offset)
         return struct.pack("<IIQ", ARRAY, array.kind, value.length) + items
     span = header.spans[value.key]
     source.seek(span.start)
-    return _read(source, len(span))
+    return _read_exactly(source, len(span))
 
 
-def _chunks(source: BinaryIO, piece: OutputTensor) -> Iterator[bytes]:
-    """The source's bytes that the piece keeps, in whole blocks."""
-    kind = piece.source.kind
+def _chunks(source: BinaryIO, tensor: OutputTensor) -> Iterator[bytes]:
+    """Yields the source's bytes that go into the output tensor, in whole blocks."""
+    kind = tensor.source.kind
     if kind not in TENSOR_TYPES:
-        raise ModelFileError(f"its tensor {piece.source.name} is of the unknown type {kind}")
-    kept = Tensor("", piece.shape, kind, 0).size
+        raise ModelFileError(f"its tensor {tensor.source.name} is of the unknown type {kind}")
+    kept = tensor_bytes(tensor.shape, kind)
     if not kept:
         return
-    if piece.half is None:
+    if tensor.half is None:
         unit, total = TENSOR_TYPES[kind][2], kept
     else:
-        unit, total = 2 * Tensor("", piece.shape[:-2], kind, 0).size, 2 * kept  # a pair of rows
+        unit, total = 2 * tensor_bytes(tensor.shape[:-2], kind), 2 * kept  # a pair of rows
     step = unit * max(1, _CHUNK_BYTES // unit)
     for start in range(0, total, step):
-        chunk = _read(source, min(step, total - start))
-        if piece.half is not None:
-            chunk = (
-                np.frombuffer(chunk, np.uint8).reshape(-1, 2, unit // 2)[:, piece.half].tobytes()
-            )
+        chunk = _read_exactly(source, min(step, total - start))
+        if tensor.half is not None:
+            row_pairs = np.frombuffer(chunk, np.uint8).reshape(-1, 2, unit // 2)
+            chunk = row_pairs[:, tensor.half].tobytes()
         yield chunk
 
 
-def _recoded(chunk: bytes, piece: OutputTensor) -> bytes:
-    kind = piece.source.kind
-    if kind == piece.kind:
+def _convert_chunk(chunk: bytes, tensor: OutputTensor) -> bytes:
+    kind = tensor.source.kind
+    if kind == tensor.kind:
         return chunk
     if kind == BF16:
         return bytes(np.frombuffer(chunk, "<u2").astype("<u4") << 16)
@@ -123,18 +120,14 @@ def _recoded(chunk: bytes, piece: OutputTensor) -> bytes:
     return blocks.tobytes()
 
 
-def _read(source: BinaryIO, size: int) -> bytes:
+def _read_exactly(source: BinaryIO, size: int) -> bytes:
     data = source.read(size)
     if len(data) < size:
         raise ModelFileError("its file was cut short while it was read")
     return data
 
 
-def _size(piece: OutputTensor) -> int:
-    return Tensor(piece.name, piece.shape, piece.kind, 0).size
-
-
-def _text(text: str) -> bytes:
+def _pack_text(text: str) -> bytes:
     data = text.encode()
     return struct.pack("<Q", len(data)) + data
 
@@ -152,8 +145,8 @@ def _translate(source: Path, destination: Path) -> None:
         for outdated in folder.glob(f"*{destination.suffix}"):
             outdated.unlink()
         stamp, header = Stamp.of(source), read_header(source)
-        ollama_layout = find_ollama_layout(header)
-        translation = ollama_layout.translation if ollama_layout else None
+        layout = find_ollama_layout(header)
+        translation = layout.translation if layout else None
         if translation and destination.suffix == PROJECTOR_SUFFIX:
             translation = translation.projector
         if translation:

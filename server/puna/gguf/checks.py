@@ -1,5 +1,5 @@
-"""What a header shows to be wrong: faults that a change of metadata mends, projectors that Puna
-cannot run, and LoRA adapters on which llama.cpp would abort.
+"""Finds problems in a header: metadata that can be repaired, projectors that Puna cannot run,
+and LoRA adapters on which llama.cpp would abort.
 """
 
 import math
@@ -11,13 +11,14 @@ from puna.gguf.ollama_layouts import find_ollama_layout
 
 _LLAMA3_END_OF_TEXT, _LLAMA3_END_OF_TURN = 128001, 128009
 
-# The tokens around an image depend on the images before it, and Puna lays out each one alone.
-_NUMBERING = ("hunyuanvl", "minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")
-_ALIGNING = ("deepseek4v",)  # and these depend on its place in the prompt
+# Puna tokenises each image on its own. That is wrong for the projectors that number their images,
+# and for those whose tokens depend on the image's position in the prompt.
+_NUMBERS_IMAGES = ("hunyuanvl", "minicpmv4_6", "minicpmv4_7", "minicpm_ocr_1_0")
+_ALIGNS_IMAGES = ("deepseek4v",)
 
-_HALVES = (".lora_a", ".lora_b")
-_TYPES = ("F32", "F16", "BF16", "Q8_0")
-_ALPHA = "adapter.lora.alpha"
+_LORA_SUFFIXES = (".lora_a", ".lora_b")
+_LORA_TYPES = ("F32", "F16", "BF16", "Q8_0")
+_ALPHA_KEY = "adapter.lora.alpha"
 _FLOAT32_ENTRY = 8  # bytes, with its type
 
 Shape = tuple[int, ...]
@@ -56,66 +57,66 @@ def is_projector(header: HeaderContents) -> bool:
 
 
 def why_no_vision(projector: HeaderContents) -> str:
-    """Why a model with this projector cannot take images, or nothing if it can."""
+    """Returns why a model with this projector cannot take images, or "" if it can."""
     if not any(key.startswith("clip.vision.") for key in projector.metadata):
         return "its projector has no vision encoder"
-    kind = _kind(projector)
-    return f"Puna cannot run projectors of the type {kind}" if kind in _ALIGNING else ""
+    kind = _projector_type(projector)
+    return f"Puna cannot run projectors of the type {kind}" if kind in _ALIGNS_IMAGES else ""
 
 
 def takes_one_image(projector: HeaderContents) -> bool:
-    return _kind(projector) in _NUMBERING
+    return _projector_type(projector) in _NUMBERS_IMAGES
 
 
-def _kind(projector: HeaderContents) -> str:
+def _projector_type(projector: HeaderContents) -> str:
     return projector.text("clip.projector_type") or projector.text("clip.vision.projector_type")
 
 
 def check_adapter(adapter: Header, model: Header) -> None:
-    """Raises ModelFileError, with a message that reads on from the adapter's name."""
-    _check_metadata(adapter)
+    """Errors read like "has no LoRA tensors", so the caller must put a name in front."""
+    _check_lora_keys(adapter)
     architecture, shapes = _as_loaded(model)
     if adapter.architecture != architecture:
         raise ModelFileError(
             f"is for {adapter.architecture[:100]} models, and this one is {architecture[:100]}"
         )
-    pairs = _pairs(adapter)
+    pairs = _lora_pairs(adapter)
     if not pairs:
         raise ModelFileError("has no LoRA tensors")
     for name, (a, b) in pairs.items():
         if name not in shapes:
             raise ModelFileError(f"is for another model: this one has no tensor {name[:100]}")
-        if (_padded(a.shape), _padded(b.shape)) != _halves_of(name, shapes[name], rank=b.shape[0]):
+        if (_as_4d(a.shape), _as_4d(b.shape)) != _lora_shapes(name, shapes[name], rank=b.shape[0]):
             raise ModelFileError(
                 f"is for another model: its halves of {name} have the shapes {a.shape} and "
                 f"{b.shape}, which do not make {shapes[name]}"
             )
 
 
-def _check_metadata(adapter: Header) -> None:
+def _check_lora_keys(adapter: Header) -> None:
     if (adapter.text("general.type"), adapter.text("adapter.type")) != ("adapter", "lora"):
         raise ModelFileError("is a GGUF, but not a LoRA adapter")
     if adapter.length("adapter.alora.invocation_tokens"):
         raise ModelFileError("is an activated LoRA (aLoRA), which Puna cannot apply")
-    if (alpha := adapter.metadata.get(_ALPHA)) is not None:
-        is_float32 = isinstance(alpha, float) and len(adapter.spans[_ALPHA]) == _FLOAT32_ENTRY
+    if (alpha := adapter.metadata.get(_ALPHA_KEY)) is not None:
+        is_float32 = isinstance(alpha, float) and len(adapter.spans[_ALPHA_KEY]) == _FLOAT32_ENTRY
         if not (is_float32 and math.isfinite(alpha)):
-            raise ModelFileError(f"has an {_ALPHA} that is not a finite 32-bit float")
+            raise ModelFileError(f"has an {_ALPHA_KEY} that is not a finite 32-bit float")
 
 
-def _pairs(adapter: Header) -> dict[str, tuple[Tensor, Tensor]]:
+def _lora_pairs(adapter: Header) -> dict[str, tuple[Tensor, Tensor]]:
     tensors = {tensor.name: tensor for tensor in adapter.tensors}
     pairs = {}
     for tensor in adapter.tensors:
         if tensor.name.endswith("_norm.weight"):  # converters keep these, and llama.cpp skips them
             continue
         name = tensor.name.rpartition(".")[0]
-        a, b = (tensors.get(name + half) for half in _HALVES)
-        if not (a and b and tensor.name.endswith(_HALVES)):
+        a, b = (tensors.get(name + suffix) for suffix in _LORA_SUFFIXES)
+        if not (a and b and tensor.name.endswith(_LORA_SUFFIXES)):
             raise ModelFileError(f"has the tensor {tensor.name[:100]}, which is not of a LoRA pair")
-        if tensor.type_name not in _TYPES:
+        if tensor.type_name not in _LORA_TYPES:
             raise ModelFileError(
-                f"has tensors of the type {tensor.type_name}, and not {', '.join(_TYPES)}"
+                f"has tensors of the type {tensor.type_name}, and not {', '.join(_LORA_TYPES)}"
             )
         if not (tensor.shape and all(tensor.shape)):
             raise ModelFileError(f"has the empty tensor {tensor.name[:100]}")
@@ -123,23 +124,23 @@ def _pairs(adapter: Header) -> dict[str, tuple[Tensor, Tensor]]:
     return pairs
 
 
-def _halves_of(name: str, shape: Shape, rank: int) -> tuple[Shape, Shape]:
-    inputs, outputs, *experts = _padded(shape)
-    if name.endswith("token_embd.weight"):  # it is looked up, not multiplied
+def _lora_shapes(name: str, shape: Shape, rank: int) -> tuple[Shape, Shape]:
+    inputs, outputs, *experts = _as_4d(shape)
+    if name.endswith("token_embd.weight"):  # An embedding is looked up, not multiplied.
         return (rank, outputs, *experts), (rank, inputs, *experts)
     return (inputs, rank, *experts), (rank, outputs, *experts)
 
 
-def _padded(shape: Shape) -> Shape:
+def _as_4d(shape: Shape) -> Shape:
     return (*shape, 1, 1, 1, 1)[:4]
 
 
 def _as_loaded(model: Header) -> tuple[str, dict[str, Shape]]:
-    """The architecture and the tensors that llama.cpp sees, which a translation may change."""
-    ollama_layout = find_ollama_layout(model)
-    if not (ollama_layout and ollama_layout.translation):
+    """Returns the architecture and tensor shapes that llama.cpp sees, after any translation."""
+    layout = find_ollama_layout(model)
+    if not (layout and layout.translation):
         return model.architecture, {tensor.name: tensor.shape for tensor in model.tensors}
-    plan = ollama_layout.translation.plan(model)
+    plan = layout.translation.plan(model)
     renamed = plan.metadata["general.architecture"]
     architecture = renamed if isinstance(renamed, str) else model.architecture
-    return architecture, {piece.name: piece.shape for piece in plan.tensors}
+    return architecture, {tensor.name: tensor.shape for tensor in plan.tensors}

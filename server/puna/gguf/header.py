@@ -1,5 +1,6 @@
-"""Reads a GGUF's metadata and tensor list, trusting none of its counts. The gguf package could too,
-but would bring numpy into the front.
+"""Reads a GGUF's metadata and tensor list, trusting none of its counts.
+
+The gguf package could do this too, but it would bring numpy into the front process.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import Any, BinaryIO
 
 from puna.errors import ModelFileError
 
-# Number: name, values in a block, bytes in a block.
+# Each ggml type has a name, the number of values in a block, and the size of a block in bytes.
 TENSOR_TYPES = {
     0: ("F32", 1, 4),
     1: ("F16", 1, 2),
@@ -55,7 +56,7 @@ TENSOR_TYPES = {
     43: ("F8_E4M3", 1, 1),
 }
 
-# The values of general.file_type.
+# The keys are the values of general.file_type.
 FILE_TYPE_NAMES = {
     0: "F32",
     1: "F16",
@@ -104,19 +105,20 @@ TEXT_POOLINGS = (1, 2, 3)  # the mean, the first token and the last
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _SIZE = struct.Struct("<Q")
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
-# Far above any real model's, and low enough that a false count is refused at once.
-_MOST_ENTRIES = 2**17
-_MOST_ARRAY_ITEMS = 2**23  # in all arrays together
-_LARGEST_HEADER = 2**28
-_MOST_VALUES = 2**63 - 1  # in a tensor, as ggml counts them
-_LONGEST_STRING = 2**26
-_WINDOW = 2**18
-_LIKELY_STRING = 64
+# These limits are far above any real model's, yet low enough to refuse a false count at once.
+_MAX_ENTRIES = 2**17
+_MAX_ARRAY_ITEMS = 2**23  # in all arrays together
+_MAX_HEADER_BYTES = 2**28
+_MAX_VALUES = 2**63 - 1  # in a tensor, as ggml counts them
+_MAX_STRING_BYTES = 2**26
+# Arrays of strings are skipped a window at a time, which is sized by a guess at their length.
+_WINDOW_BYTES = 2**18
+_TYPICAL_STRING_BYTES = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Array:
-    """Where an array lies. Vocabularies are large, so arrays are read only on request."""
+    """An array's place in the file. Vocabularies are large, so arrays are read only on request."""
 
     kind: int
     length: int
@@ -136,14 +138,16 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        _, values, size = TENSOR_TYPES.get(self.kind, ("", 1, 0))
-        return math.prod(self.shape) // values * size
+        return tensor_bytes(self.shape, self.kind)
+
+
+def tensor_bytes(shape: tuple[int, ...], kind: int) -> int:
+    _, block_values, block_bytes = TENSOR_TYPES.get(kind, ("", 1, 0))
+    return math.prod(shape) // block_values * block_bytes
 
 
 @dataclass(frozen=True, slots=True)
 class HeaderContents:
-    """What a header lists."""
-
     metadata: dict[str, Any]
     tensors: list[Tensor]
     _by_name: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -175,7 +179,7 @@ class HeaderContents:
 
     @property
     def is_embedder(self) -> bool:
-        """Whether it gives vectors or scores, and no text."""
+        """Whether the model outputs vectors or scores instead of text."""
         return self.pooling >= 0 or "bert" in self.architecture
 
     @property
@@ -190,11 +194,11 @@ class HeaderContents:
 
     def tensor(self, name: str) -> Tensor | None:
         if not self._by_name:
-            self._by_name.update({each.name: each for each in reversed(self.tensors)})
+            self._by_name.update({tensor.name: tensor for tensor in reversed(self.tensors)})
         return self._by_name.get(name)
 
     def length(self, key: str) -> int:
-        """Of an array, or 0."""
+        """Returns the length of an array, or 0 if the key is not one."""
         value = self.metadata.get(key)
         return value.length if isinstance(value, Array) else 0
 
@@ -206,7 +210,7 @@ class HeaderContents:
 @dataclass(frozen=True, slots=True)
 class Header(HeaderContents):
     path: Path
-    data_start: int  # in the file; tensors' offsets count from here
+    data_start: int  # Tensors' offsets count from this position in the file.
     spans: dict[str, range]  # where each key's type and value lie in the file
 
     def offset_of_item(self, array: Array, index: int) -> int:
@@ -216,14 +220,12 @@ class Header(HeaderContents):
             return reader.position
 
     def items(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
-        """Part of an array, read from the file. Empty if there is no such array."""
+        """Reads a slice of an array from the file. A missing array is empty."""
         return list(self.each_item(key, start, stop))
 
     def each_item(self, key: str, start: int = 0, stop: int | None = None) -> Iterator[Any]:
         array = self.metadata.get(key)
-        if not isinstance(array, Array):
-            return
-        if not (wanted := range(array.length)[start:stop]):
+        if not isinstance(array, Array) or not (wanted := range(array.length)[start:stop]):
             return
         with _opened(self.path) as reader:
             reader.position = array.offset
@@ -232,10 +234,10 @@ class Header(HeaderContents):
 
 
 def read_header(path: Path) -> Header:
-    """Raises ModelFileError, with a message that reads on from the file's name."""
+    """Errors read like "is truncated", so the caller must put the file's name in front."""
     with _opened(path) as reader:
         contents = HeaderContents({}, [])
-        spans = _fill(contents, reader)
+        spans = _read_into(contents, reader)
         alignment = contents.integer("general.alignment", USUAL_ALIGNMENT)
         if alignment <= 0 or alignment.bit_count() != 1:
             raise ModelFileError(f"is damaged: its alignment of {alignment} is not a power of two")
@@ -247,24 +249,24 @@ def read_header(path: Path) -> Header:
 
 
 def read_start(file: BinaryIO, size: int) -> HeaderContents:
-    """As much of a header as the first `size` bytes of a file hold, which may be nothing."""
+    """Reads as much of the header as the file's first `size` bytes hold, which may be nothing."""
     contents, reader = HeaderContents({}, []), _Reader(file)
     reader.size = min(reader.size, size)
     with suppress(ModelFileError, struct.error, OverflowError):
-        _fill(contents, reader)
+        _read_into(contents, reader)
     return contents
 
 
-def _fill(contents: HeaderContents, reader: "_Reader") -> dict[str, range]:
-    magic = reader.take(4)
+def _read_into(contents: HeaderContents, reader: "_Reader") -> dict[str, range]:
+    magic = reader.read_bytes(4)
     if magic in _OLD_MAGICS:
         raise ModelFileError("is in the old GGML format; get a GGUF of this model")
     if magic != b"GGUF":
         raise ModelFileError("is not a GGUF file")
     if (version := reader.scalar("I")) not in (2, 3):
         raise ModelFileError(f"is GGUF version {version}; only little-endian 2 and 3 are read")
-    tensor_count = reader.count("tensors", _MOST_ENTRIES)
-    key_count = reader.count("metadata keys", _MOST_ENTRIES)
+    tensor_count = reader.count("tensors", _MAX_ENTRIES)
+    key_count = reader.count("metadata keys", _MAX_ENTRIES)
     spans = {}
     for _ in range(key_count):
         key, start = reader.string(), reader.position
@@ -288,21 +290,21 @@ def _opened(path: Path) -> Iterator["_Reader"]:
 
 
 class _Reader:
-    """It maps nothing: a mapped file that someone overwrites would kill the process."""
+    """Reads without mmap, since overwriting a mapped file would kill this process."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.size = file.seek(0, os.SEEK_END)
         self.position = 0
-        self._items_left = _MOST_ARRAY_ITEMS
+        self._items_left = _MAX_ARRAY_ITEMS
 
-    def take(self, size: int) -> bytes:
+    def read_bytes(self, size: int) -> bytes:
         self._file.seek(self.position)
         self._advance(size)
         return self._file.read(size)
 
     def scalar(self, code: str) -> Any:
-        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+        return struct.unpack(f"<{code}", self.read_bytes(struct.calcsize(f"<{code}")))[0]
 
     def count(self, what: str, limit: int) -> int:
         count: int = self.scalar("Q")
@@ -311,13 +313,14 @@ class _Reader:
         return count
 
     def string(self) -> str:
-        return self.take(self.count("bytes in a string", _LONGEST_STRING)).decode(errors="replace")
+        size = self.count("bytes in a string", _MAX_STRING_BYTES)
+        return self.read_bytes(size).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == STRING:
             return self.string()
         if kind != ARRAY:
-            return self.scalar(_code(kind))
+            return self.scalar(_struct_code(kind))
         array = Array(self.scalar("I"), self.count("array items", self._items_left), self.position)
         if array.kind == ARRAY:
             raise ModelFileError("has an array of arrays, which llama.cpp cannot read")
@@ -327,11 +330,11 @@ class _Reader:
 
     def skip(self, kind: int, count: int) -> None:
         if kind != STRING:
-            self._advance(count * struct.calcsize(f"<{_code(kind)}"))
+            self._advance(count * struct.calcsize(f"<{_struct_code(kind)}"))
             return
         while count:
             self._file.seek(self.position)
-            window = self._file.read(min(_WINDOW, count * _LIKELY_STRING))
+            window = self._file.read(min(_WINDOW_BYTES, count * _TYPICAL_STRING_BYTES))
             offset, size_at = 0, _SIZE.unpack_from
             last = max(0, len(window) - _SIZE.size)
             while count and offset <= last:
@@ -344,7 +347,7 @@ class _Reader:
         if dimensions > 4:
             raise ModelFileError(f"is damaged: a tensor claims {dimensions} dimensions")
         shape = tuple(self.scalar("Q") for _ in range(dimensions))
-        if math.prod(filter(None, shape)) > _MOST_VALUES:
+        if math.prod(filter(None, shape)) > _MAX_VALUES:
             raise ModelFileError(f"is damaged: a tensor claims the shape {shape}")
         return Tensor(name, shape, self.scalar("I"), self.scalar("Q"))
 
@@ -352,11 +355,11 @@ class _Reader:
         self.position += size
         if self.position > self.size:
             raise struct.error
-        if self.position > _LARGEST_HEADER:
-            raise ModelFileError(f"is damaged: its header is over {_LARGEST_HEADER >> 20} MiB")
+        if self.position > _MAX_HEADER_BYTES:
+            raise ModelFileError(f"is damaged: its header is over {_MAX_HEADER_BYTES >> 20} MiB")
 
 
-def _code(kind: int) -> str:
+def _struct_code(kind: int) -> str:
     if kind not in _SCALARS:
         raise ModelFileError(f"is damaged: its header has a value of unknown type {kind}")
     return _SCALARS[kind]

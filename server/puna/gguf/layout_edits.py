@@ -1,4 +1,4 @@
-"""What the translation of each of Ollama's layouts changes, as plain data."""
+"""Plans the translation of each of Ollama's layouts. convert/translate_main writes the result."""
 
 import math
 import re
@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from puna.errors import ModelFileError
-from puna.gguf.header import Header, Tensor
+from puna.gguf.header import Header, Tensor, tensor_bytes
 
 F32, F16, BF16, MXFP4 = 0, 1, 30, 39
 EARLY_MXFP4 = 4
 _MXFP4_FILE = 38
+_VISION_TENSORS = ("v.", "mm.")
 _GEMMA3_VISION_SIZES = (
     "block_count", "embedding_length", "feed_forward_length", "attention.head_count",
     "image_size", "patch_size",
@@ -20,7 +21,7 @@ _GEMMA3_VISION_NAMES = {
     ".post_layernorm.": ".post_ln.",
     ".layer_norm": ".ln",
     ".attn_output.": ".attn_out.",
-    # Crossed, as in early projectors: llama.cpp swaps these two wherever their shapes allow it.
+    # These two are crossed on purpose, as in early projectors, because llama.cpp swaps them back.
     ".mlp.fc1.": ".ffn_down.",
     ".mlp.fc2.": ".ffn_up.",
     "mm.mm_": "mm.",
@@ -29,7 +30,7 @@ _GEMMA3_VISION_NAMES = {
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """The value of a key in the source; of an array, at most `length` items."""
+    """A value copied from the source file. An array is cut to at most `length` items."""
 
     key: str
     length: int | None = None
@@ -37,13 +38,17 @@ class Kept:
 
 @dataclass(frozen=True, slots=True)
 class OutputTensor:
-    """A tensor of the new file. Along its last dimension it may stop short of its source."""
+    """A tensor of the new file. Its last dimension may be shorter than its source's."""
 
     source: Tensor
     name: str
     shape: tuple[int, ...]
     kind: int
     half: int | None = None  # takes the even (0) or odd (1) rows of each expert
+
+    @property
+    def size(self) -> int:
+        return tensor_bytes(self.shape, self.kind)
 
 
 Value = Kept | bool | int | float | str | tuple[float, ...]
@@ -57,20 +62,16 @@ class TranslationPlan:
 
 @dataclass(frozen=True, slots=True)
 class Translation:
-    version: int  # raise it with any change to the file that results
+    version: int  # Raise this whenever the output changes, so that cached copies are remade.
     edit: Callable[[Header, TranslationPlan], None]
-    projector: "Translation | None" = None  # makes one of the vision tensors, if the file has any
+    projector: "Translation | None" = None  # This extracts the vision tensors, if there are any.
 
     def plan(self, header: Header) -> TranslationPlan:
         if header.integer("split.count", 1) > 1:
             raise ModelFileError("it is split into parts")
-        plan = TranslationPlan(
-            {key: Kept(key) for key in header.metadata if key != "general.alignment"},
-            [
-                OutputTensor(tensor, tensor.name, tensor.shape, tensor.kind)
-                for tensor in header.tensors
-            ],
-        )
+        tensors = [OutputTensor(old, old.name, old.shape, old.kind) for old in header.tensors]
+        keys = (key for key in header.metadata if key != "general.alignment")
+        plan = TranslationPlan({key: Kept(key) for key in keys}, tensors)
         self.edit(header, plan)
         return plan
 
@@ -84,7 +85,7 @@ def _edit_gemma3(header: Header, plan: TranslationPlan) -> None:
     keys.setdefault("gemma3.attention.layer_norm_rms_epsilon", 1e-6)
     keys.setdefault("tokenizer.ggml.add_space_prefix", False)
 
-    # Ollama corrects these two as it loads, and knows Google's sizes by their layers.
+    # Ollama corrects softcapping and RoPE as it loads, and tells Google's sizes by layer count.
     layers = header.integer("gemma3.block_count", 0)
     if header.integer("gemma3.attention.sliding_window", 0) < header.context_length:
         if layers == 26:
@@ -95,7 +96,9 @@ def _edit_gemma3(header: Header, plan: TranslationPlan) -> None:
 
     for key in [key for key in keys if key.startswith(("gemma3.vision.", "gemma3.mm."))]:
         del keys[key]
-    plan.tensors = [piece for piece in plan.tensors if not piece.name.startswith(("v.", "mm."))]
+    plan.tensors = [
+        tensor for tensor in plan.tensors if not tensor.name.startswith(_VISION_TENSORS)
+    ]
     _match_vocabulary_to_embedding(header, plan)
 
 
@@ -119,38 +122,36 @@ def _edit_gemma3_projector(header: Header, plan: TranslationPlan) -> None:
         "clip.vision.image_mean": (0.5, 0.5, 0.5),
         "clip.vision.image_std": (0.5, 0.5, 0.5),
     }
-    plan.tensors = [
-        _gemma3_vision_piece(p) for p in plan.tensors if p.name.startswith(("v.", "mm."))
-    ]
-    _matrix(plan, "v.patch_embd.weight")
+    plan.tensors = [_rename_vision(t) for t in plan.tensors if t.name.startswith(_VISION_TENSORS)]
+    _require_matrix(plan, "v.patch_embd.weight")  # This refuses a file without a vision tower.
 
 
-def _gemma3_vision_piece(piece: OutputTensor) -> OutputTensor:
-    name = piece.name
+def _rename_vision(tensor: OutputTensor) -> OutputTensor:
+    name = tensor.name
     for old, new in _GEMMA3_VISION_NAMES.items():
         name = name.replace(old, new)
-    needs_f32 = piece.kind in (F16, BF16) and ("_embd." in name or len(piece.shape) == 1)
-    return replace(piece, name=name, kind=F32 if needs_f32 else piece.kind)
+    needs_f32 = tensor.kind in (F16, BF16) and ("_embd." in name or len(tensor.shape) == 1)
+    return replace(tensor, name=name, kind=F32 if needs_f32 else tensor.kind)
 
 
 def _match_vocabulary_to_embedding(header: Header, plan: TranslationPlan) -> None:
-    rows = _matrix(plan, "token_embd.weight").shape[1]
+    rows = _require_matrix(plan, "token_embd.weight").shape[1]
     size = min(rows, header.length("tokenizer.ggml.tokens"))
     for key in (f"tokenizer.ggml.{name}" for name in ("tokens", "scores", "token_type")):
         if header.length(key):
             plan.metadata[key] = Kept(key, size)
     plan.tensors = [
-        replace(piece, shape=(piece.shape[0], size))
-        if piece.name in ("token_embd.weight", "output.weight") and piece.shape[1:] == (rows,)
-        else piece
-        for piece in plan.tensors
+        replace(tensor, shape=(tensor.shape[0], size))
+        if tensor.name in ("token_embd.weight", "output.weight") and tensor.shape[1:] == (rows,)
+        else tensor
+        for tensor in plan.tensors
     ]
 
 
 def _edit_gpt_oss(_header: Header, plan: TranslationPlan) -> None:
-    plan.tensors = [part for piece in plan.tensors for part in _gpt_oss_pieces(piece)]
+    plan.tensors = [part for tensor in plan.tensors for part in _gpt_oss_tensors(tensor)]
     keys = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in plan.metadata.items()}
-    width = _matrix(plan, "blk.0.ffn_gate_exps.weight").shape[1]
+    width = _require_matrix(plan, "blk.0.ffn_gate_exps.weight").shape[1]
     keys.setdefault("gpt-oss.expert_feed_forward_length", width)
     keys.setdefault("gpt-oss.rope.scaling.type", "yarn")
     plan.metadata = keys | {
@@ -160,30 +161,30 @@ def _edit_gpt_oss(_header: Header, plan: TranslationPlan) -> None:
     }
 
 
-def _gpt_oss_pieces(piece: OutputTensor) -> list[OutputTensor]:
-    """The first files also fuse gate and up, and have types that llama.cpp cannot compute with."""
-    name = piece.name.replace(".attn_out.", ".attn_output.")
+def _gpt_oss_tensors(tensor: OutputTensor) -> list[OutputTensor]:
+    """Early files also fuse gate and up, and use types that llama.cpp cannot compute with."""
+    name = tensor.name.replace(".attn_out.", ".attn_output.")
     name = name.replace(".ffn_norm.", ".post_attention_norm.")
     name = re.sub(r"\.attn_sinks$", ".attn_sinks.weight", name)
-    kind = MXFP4 if piece.kind == EARLY_MXFP4 else piece.kind
-    if kind in (F16, BF16) and (name.endswith(".bias") or len(piece.shape) == 1):
+    kind = MXFP4 if tensor.kind == EARLY_MXFP4 else tensor.kind
+    if kind in (F16, BF16) and (name.endswith(".bias") or len(tensor.shape) == 1):
         kind = F32
-    piece = replace(piece, name=name, kind=kind)
+    tensor = replace(tensor, name=name, kind=kind)
     if ".ffn_gate_up_exps." not in name:
-        return [piece]
-    if len(piece.shape) < 2 or piece.shape[-2] % 2:
-        raise ModelFileError(f"its tensor {name} has the shape {piece.shape}")
-    shape = (*piece.shape[:-2], piece.shape[-2] // 2, piece.shape[-1])
+        return [tensor]
+    if len(tensor.shape) < 2 or tensor.shape[-2] % 2:
+        raise ModelFileError(f"its tensor {name} has the shape {tensor.shape}")
+    shape = (*tensor.shape[:-2], tensor.shape[-2] // 2, tensor.shape[-1])
     return [
-        replace(piece, name=name.replace("gate_up", part), shape=shape, half=half)
+        replace(tensor, name=name.replace("gate_up", part), shape=shape, half=half)
         for half, part in enumerate(("gate", "up"))
     ]
 
 
-def _matrix(plan: TranslationPlan, name: str) -> OutputTensor:
-    for piece in plan.tensors:
-        if piece.name == name and len(piece.shape) > 1:
-            return piece
+def _require_matrix(plan: TranslationPlan, name: str) -> OutputTensor:
+    for tensor in plan.tensors:
+        if tensor.name == name and len(tensor.shape) > 1:
+            return tensor
     raise ModelFileError(f"it has no matrix {name}")
 
 

@@ -16,7 +16,7 @@ def stem_of(path: Path) -> str:
 
 
 def parts_of(path: Path) -> list[Path]:
-    """All the files of the model that this file is part of, whether or not they exist."""
+    """Returns all the files of the model that `path` is part of, whether or not they exist."""
     match = _PART.fullmatch(path.name)
     if not match or not 1 <= int(match["number"]) <= int(match["count"]):
         return [path]
@@ -31,12 +31,12 @@ def read_whole_header(first: Path) -> Header:
 
 
 def as_one(parts: list[Header]) -> Header:
-    """The first part's metadata with the tensors of all."""
+    """Combines the first part's metadata with the tensors of all parts."""
     return replace(parts[0], tensors=[tensor for part in parts for tensor in part.tensors])
 
 
 def read_parts(first: Path) -> list[Header]:
-    """Errors name the part at fault."""
+    """Reads every part's header. An error names the part that caused it."""
     parts = parts_of(first)
     header = _read_part(first)
     count = max(1, header.integer("split.count", 1))
@@ -54,7 +54,7 @@ def read_parts(first: Path) -> list[Header]:
 
 
 def read_stored_parts(blobs: list[Path]) -> list[Header]:
-    """In order. Of several GGUFs that are each whole, Ollama takes the first for the model."""
+    """Returns the parts in order. Of several unsplit GGUFs, only the first counts, as in Ollama."""
     first = read_header(blobs[0])
     if (count := first.integer("split.count", 1)) <= 1:
         return [first]
