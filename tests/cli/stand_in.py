@@ -1,4 +1,4 @@
-"""A scripted server, for replies that a tiny model cannot give: thinking, transfers, faults."""
+"""A scripted server, for replies that a tiny model cannot give: thinking, transfers, errors."""
 
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

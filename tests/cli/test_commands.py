@@ -59,7 +59,7 @@ def test_a_model_is_copied_listed_run_stopped_and_removed(real, puna):
         ("push a/b/c/d", "invalid model name"),
     ],
 )
-def test_any_fault_is_named_on_stderr_and_exits_with_1(real, puna, arguments, named):
+def test_any_error_is_named_on_stderr_and_exits_with_1(real, puna, arguments, named):
     result = puna(*arguments.split())
     assert (result.code, result.out) == (1, "")
     assert named.lower() in result.err.lower()
@@ -98,7 +98,7 @@ def test_ps_says_where_each_model_runs_and_until_when(stand_in, puna):
     ]
 
 
-def test_show_sums_a_model_up_and_gives_its_texts_exactly(real, puna):
+def test_show_sums_a_model_up_and_prints_its_texts_exactly(real, puna):
     system = "[bold]One\n\nTwo\nThree"
     model = real.create(system=system, license="MIT", parameters={"stop": ["a b"]})
     brief = puna("show", model).out
@@ -136,7 +136,7 @@ def test_a_pull_on_a_terminal_has_a_bar_and_takes_no_text_as_markup(stand_in, tm
     )
 
 
-def test_a_pull_that_ends_without_success_is_a_fault(stand_in, puna):
+def test_a_pull_that_ends_without_success_is_an_error(stand_in, puna):
     stand_in.answer("/api/pull", *PULL[:3])
     result = puna("pull", "m")
     assert result.code == 1
@@ -149,7 +149,7 @@ def test_a_push_says_where_the_model_is(stand_in, puna):
     assert stand_in.sent("/api/push") == [{"model": "localhost/team/m", "insecure": False}]
 
 
-def test_help_is_no_fault_and_start_is_serve(puna):
+def test_help_is_not_an_error_and_start_is_serve(puna):
     assert [puna(*words).code for words in ([], ["help"], ["-h"], ["--version"])] == [0] * 4
     assert "--pull" in puna("help", "start").out
 

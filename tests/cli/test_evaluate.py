@@ -186,7 +186,7 @@ def test_a_run_is_counted_in_memory_and_ends_beside_a_reply_that_never_does(real
         (("-o", "rope_frequency_scale=half"), "must be a number"),
     ],
 )
-def test_a_fault_is_named_before_the_run(measure, llama, arguments, words):
+def test_an_error_is_named_before_the_run(measure, llama, arguments, words):
     result = measure(llama, *arguments, text=b"0123456789\n")
     assert (result.code, result.out) == (1, "")
     assert words in result.err

@@ -37,7 +37,7 @@ def last_messages(server):
     return [{"role": each["role"], "content": each["content"]} for each in messages]
 
 
-def test_a_chat_remembers_takes_several_lines_and_outlives_faults(scripted, open_chat):
+def test_a_chat_remembers_takes_several_lines_and_outlives_errors(scripted, open_chat):
     chat = open_chat(scripted.host)
     assert "Fine" in chat.enter("One")
     chat.enter('"""Two\r\r/bye\r  three"""')

@@ -80,7 +80,7 @@ def test_a_pipe_gets_the_text_unchanged(stand_in, puna):
     ("ending", "named"),
     [([{"error": "the worker died"}], "the worker died"), ([DROP], "broke"), ([], "ended before")],
 )
-def test_a_reply_that_breaks_off_keeps_its_text_and_is_a_fault(stand_in, puna, ending, named):
+def test_a_reply_that_breaks_off_keeps_its_text_and_is_an_error(stand_in, puna, ending, named):
     stand_in.answer("/api/generate", {"response": "So far"}, *ending)
     result = puna("run", "m", "Hi")
     assert (result.code, result.out) == (1, "So far\n")
@@ -138,7 +138,7 @@ def test_a_terminal_gets_wrapped_words_and_no_control_characters_of_the_models(s
     assert "\x1b[2J" not in terminal.raw
 
 
-def test_ctrl_c_ends_a_reply_and_is_no_fault(server, tmp_path):
+def test_ctrl_c_ends_a_reply_and_is_not_an_error(server, tmp_path):
     settings = environment(tmp_path, OLLAMA_HOST=f"127.0.0.1:{server.port}")
     with on_terminal(["run", server.create_endless(), "Hi"], settings) as terminal:
         terminal.expect("tock")

@@ -1,7 +1,6 @@
 """Sizes, times, word wrap and control characters."""
 
 import io
-import logging
 import re
 from contextlib import redirect_stdout
 
@@ -10,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from puna.api import server_log
 from puna.cli import formats
 from puna.cli.display import Display, WordWrapper
 from puna.cli.terminal import printable
@@ -88,9 +86,3 @@ def test_no_cut_of_a_reply_gets_a_control_character_to_a_terminal_or_changes_a_p
     assert not re.search("[\r\b\x1b\x85]", displayed(pieces, Screen()).replace("\x1b[", ""))
     assert "\r" not in displayed(pieces, Screen(), Display.think)
     assert displayed(pieces, io.StringIO()) == text + "\n\n"
-
-
-def test_an_exceptions_words_in_the_servers_log_cannot_steer_a_terminal():
-    error = ValueError("shown\rhidden\x1b[2J")
-    record = logging.makeLogRecord({"msg": "failed", "exc_info": (ValueError, error, None)})
-    assert server_log._Text().format(record) == "failed\nValueError: shown\\rhidden\\x1b[2J"

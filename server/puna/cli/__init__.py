@@ -3,7 +3,7 @@
 import sys
 
 from puna.cli.commands import app
-from puna.cli.flags import respelled
+from puna.cli.flags import rewrite_arguments
 from puna.cli.terminal import printable, use_utf8
 from puna.errors import PunaError
 
@@ -13,8 +13,10 @@ _USAGE_ERROR = 2
 def main() -> None:
     use_utf8()
     try:
-        app(respelled(sys.argv[1:]), prog_name="puna")
+        app(rewrite_arguments(sys.argv[1:]), prog_name="puna")
     except (PunaError, OSError) as error:
         sys.exit(printable(f"Error: {error}", sys.stderr))
-    except SystemExit as ending:
-        sys.exit(1 if ending.code == _USAGE_ERROR else ending.code)  # Ollama's code for any fault
+    except SystemExit as exit_:
+        sys.exit(
+            1 if exit_.code == _USAGE_ERROR else exit_.code
+        )  # Ollama exits with 1 for any error.

@@ -1,4 +1,4 @@
-"""The command line's way to a running server."""
+"""The HTTP client through which the commands reach a running server."""
 
 import json
 import ssl
@@ -17,43 +17,43 @@ _LOCAL_HOSTS = ("", "0.0.0.0", "::", "::1", "localhost")
 
 
 class ApiClient:
-    """Every fault, the connection's too, is a PunaError. A field that is None is not sent."""
+    """Raises PunaError for every failure, including the connection's. None fields are not sent."""
 
     def __init__(self, http: httpx.Client) -> None:
         self._http = http
 
     def get(self, path: str, /, **query: str) -> JsonReply:
-        return self._exchange("GET", path, params=query)
+        return self._request("GET", path, params=query)
 
     def call(self, path: str, /, **body: object) -> JsonReply:
-        return self._exchange("POST", path, **_as_json(body))
+        return self._request("POST", path, **_json_body(body))
 
     def delete(self, path: str, /, **body: object) -> JsonReply:
-        return self._exchange("DELETE", path, **_as_json(body))
+        return self._request("DELETE", path, **_json_body(body))
 
     def stream(self, path: str, /, **body: object) -> Generator[JsonReply]:
-        """The lines of a reply, as they come. Closing the generator cancels the request."""
-        with self._response("POST", path, **_as_json(body)) as response:
+        """Yields a reply's lines as they arrive. Closing the generator cancels the request."""
+        with self._response("POST", path, **_json_body(body)) as response:
             last: JsonReply = {}
-            for line in _lines(response.iter_bytes()):
-                last = _parsed(line)
+            for line in _split_lines(response.iter_bytes()):
+                last = _parse_reply(line)
                 yield last
         if not (last.get("done") or last.get("status") == "success"):
             raise PunaError("the server's reply ended before it was complete")
 
     def has_blob(self, digest: str) -> bool:
         try:
-            self._exchange("HEAD", f"/api/blobs/{digest}")
+            self._request("HEAD", f"/api/blobs/{digest}")
         except NotFoundError:
             return False
         return True
 
     def add_blob(self, digest: str, chunks: Iterable[bytes]) -> None:
-        self._exchange("POST", f"/api/blobs/{digest}", content=chunks)
+        self._request("POST", f"/api/blobs/{digest}", content=chunks)
 
-    def _exchange(self, method: str, path: str, **request: Any) -> JsonReply:
+    def _request(self, method: str, path: str, **request: Any) -> JsonReply:
         with self._response(method, path, **request) as response:
-            return _parsed(response.read() or b"{}")
+            return _parse_reply(response.read() or b"{}")
 
     @contextmanager
     def _response(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
@@ -62,7 +62,7 @@ class ApiClient:
             with self._http.stream(method, path, **request) as response:
                 if not response.is_success:
                     response.read()
-                    raise _refusal(response)
+                    raise _error_from(response)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise PunaError(
@@ -93,15 +93,15 @@ def connect(settings: ClientSettings | None = None) -> Iterator[ApiClient]:
         yield ApiClient(http)
 
 
-def _as_json(body: dict[str, object]) -> dict[str, Any]:
+def _json_body(body: dict[str, object]) -> dict[str, Any]:
     fields = {key: value for key, value in body.items() if value is not None}
-    # An argument that is not valid UTF-8 has surrogates, which this spells as JSON's escapes.
+    # An argument that is not valid UTF-8 holds surrogates, which this writes as JSON escapes.
     content = json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")
     return {"content": content, "headers": {"Content-Type": "application/json"}}
 
 
-def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Splits at newlines alone: httpx's own reader also splits at U+0085 and U+2028."""
+def _split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Splits only at newlines, whereas httpx's own reader also splits at U+0085 and U+2028."""
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
@@ -110,7 +110,7 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest
 
 
-def _parsed(data: bytes) -> JsonReply:
+def _parse_reply(data: bytes) -> JsonReply:
     try:
         reply = json.loads(data)
     except ValueError:
@@ -123,13 +123,13 @@ def _parsed(data: bytes) -> JsonReply:
     return reply
 
 
-def _refusal(response: httpx.Response) -> PunaError:
+def _error_from(response: httpx.Response) -> PunaError:
     if response.status_code == httpx.codes.UNAUTHORIZED and "www-authenticate" in response.headers:
         has_key = "authorization" in response.request.headers
-        fault = "refused this API key" if has_key else "needs an API key"
-        return PunaError(f"the server {fault}; set PUNA_API_KEY or PUNA_API_KEY_FILE to its key")
-    kind = NotFoundError if response.status_code == httpx.codes.NOT_FOUND else PunaError
+        problem = "refused this API key" if has_key else "needs an API key"
+        return PunaError(f"the server {problem}; set PUNA_API_KEY or PUNA_API_KEY_FILE to its key")
+    error_type = NotFoundError if response.status_code == httpx.codes.NOT_FOUND else PunaError
     try:
-        return kind(str(response.json()["error"]))
+        return error_type(str(response.json()["error"]))
     except (ValueError, KeyError, TypeError):
-        return kind(f"the server answered {response.status_code}: {response.text[:200]}")
+        return error_type(f"the server answered {response.status_code}: {response.text[:200]}")

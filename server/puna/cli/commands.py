@@ -1,18 +1,21 @@
-"""Every command, with its arguments and its help.
+"""Declares every command, with its arguments and its help.
 
-Each imports its own code when it runs: the server has no use for a client's, nor a client for its.
+A command imports its code only when it runs, so the server and the client never load each other's.
 """
 
 import os
-import time
-from datetime import datetime
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from puna.cli.flags import read_format, read_keep_alive, read_think
 from puna.cli.terminal import printable
 from puna.errors import PunaError
+
+if TYPE_CHECKING:
+    from puna.cli.client import ApiClient
 
 app = typer.Typer(
     add_completion=False,
@@ -20,19 +23,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+cache_app = typer.Typer(help="List, clear or fill the prompt cache.", no_args_is_help=True)
+app.add_typer(cache_app, name="cache")
 
 Insecure = Annotated[bool, typer.Option("--insecure", help="Reach the registry over plain http.")]
 Prefix = Annotated[str, typer.Argument(help="Only the names that start with this.")]
 TextFile = Annotated[Path, typer.Option("--file", "-f", help="The text; - for standard input.")]
-
 OptionFlags = Annotated[
     list[str] | None,
     typer.Option("--option", "-o", metavar="NAME=VALUE", help="Such as rope_frequency_scale=0.5."),
 ]
-
-cache_app = typer.Typer(help="List, clear or fill the prompt cache.", no_args_is_help=True)
-
-app.add_typer(cache_app, name="cache")
 
 
 @app.command("start", hidden=True)
@@ -73,7 +73,6 @@ def run(
     dimensions: Annotated[int, typer.Option(min=0, help="Embedding models: keep this many.")] = 0,
 ) -> None:
     """Answer a prompt, or with none open a chat. Pulls a missing model."""
-    from puna.cli.flags import read_format, read_keep_alive, read_think
     from puna.cli.run import run_model
     from puna.cli.session import Preferences
 
@@ -93,40 +92,36 @@ def run(
 @app.command()
 def ps(prefix: Prefix = "") -> None:
     """List the loaded models."""
-    from puna.cli.client import connect
     from puna.cli.models import print_loaded
 
-    with connect() as client:
+    with _connect() as client:
         print_loaded(client, prefix)
 
 
 @app.command()
 def stop(model: str) -> None:
     """Unload a model."""
-    from puna.cli.client import connect
     from puna.cli.models import stop_model
 
-    with connect() as client:
+    with _connect() as client:
         stop_model(client, model)
 
 
 @app.command()
 def pull(model: str, insecure: Insecure = False) -> None:
     """Download a model from a registry or the Hugging Face Hub."""
-    from puna.cli.client import connect
     from puna.cli.progress import pull_model
 
-    with connect() as client:
+    with _connect() as client:
         pull_model(client, model, insecure=insecure)
 
 
 @app.command()
 def push(model: str, insecure: Insecure = False) -> None:
     """Upload a model to the registry in its name."""
-    from puna.cli.client import connect
     from puna.cli.progress import push_model
 
-    with connect() as client:
+    with _connect() as client:
         push_model(client, model, insecure=insecure)
 
 
@@ -139,11 +134,10 @@ def create(
     quantize: Annotated[str, typer.Option("--quantize", "-q", help="A type such as q4_K_M.")] = "",
 ) -> None:
     """Create a model from a Modelfile. With none, from the weights in this folder."""
-    from puna.cli.client import connect
     from puna.cli.create import create_model, find_modelfile
 
     modelfile, path = find_modelfile(file)
-    with connect() as client:
+    with _connect() as client:
         create_model(client, model, modelfile, path, quantize=quantize)
     print("success")
 
@@ -161,7 +155,6 @@ def show(
     ] = False,
 ) -> None:
     """Show a model."""
-    from puna.cli.client import connect
     from puna.cli.models import print_field, summary
 
     flags = {
@@ -174,31 +167,28 @@ def show(
     fields = [field for field, is_wanted in flags.items() if is_wanted]
     if len(fields) > 1:
         raise PunaError(f"only one of --{' and --'.join(fields)} can be given")
-    with connect() as client:
-        shown = client.call("/api/show", model=model, verbose=verbose and not fields)
+    with _connect() as client:
+        show_info = client.call("/api/show", model=model, verbose=verbose and not fields)
     if fields:
-        print_field(shown, fields[0])
+        print_field(show_info, fields[0])
     else:
-        print(printable(summary(shown, is_verbose=verbose)))
+        print(printable(summary(show_info, is_verbose=verbose)))
 
 
 @app.command("ls", hidden=True)
 @app.command("list")
 def list_(prefix: Prefix = "") -> None:
     """List the stored models. Also `ls`."""
-    from puna.cli.client import connect
     from puna.cli.models import print_stored
 
-    with connect() as client:
+    with _connect() as client:
         print_stored(client, prefix)
 
 
 @app.command()
 def cp(source: str, destination: str) -> None:
     """Give a model a second name."""
-    from puna.cli.client import connect
-
-    with connect() as client:
+    with _connect() as client:
         client.call("/api/copy", source=source, destination=destination)
     print(printable(f"copied '{source}' to '{destination}'"))
 
@@ -206,10 +196,9 @@ def cp(source: str, destination: str) -> None:
 @app.command()
 def rm(models: list[str]) -> None:
     """Remove models."""
-    from puna.cli.client import connect
     from puna.cli.models import remove_model
 
-    with connect() as client:
+    with _connect() as client:
         for model in models:
             remove_model(client, model)
 
@@ -223,11 +212,10 @@ def check(
     option: OptionFlags = None,
 ) -> None:
     """Explain how a model is prompted and why it may misbehave. Exits with 1 on a fault."""
-    from puna.cli.client import connect
     from puna.cli.evaluate import check_target, read_options
 
     options = read_options(option or [])
-    with connect() as client:
+    with _connect() as client:
         if not check_target(client, target, options, is_long=long):
             raise typer.Exit(1)
 
@@ -246,12 +234,18 @@ def perplexity(
     option: OptionFlags = None,
 ) -> None:
     """Measure models on a text, as llama.cpp does. Each is compared with the first."""
-    from puna.cli.client import connect
-    from puna.cli.evaluate import PerplexityOptions, read_options, report_perplexity
+    from puna.cli.evaluate import read_options, report_perplexity
 
-    settings = PerplexityOptions(ctx, chunks, read_options(option or []), not restart, plot, json_)
-    with connect() as client:
-        if not report_perplexity(client, models, file, settings):
+    options = read_options(option or [])
+    body = {
+        "models": models,
+        "ctx": ctx,
+        "chunks": chunks,
+        "options": options,
+        "resume": not restart,
+    }
+    with _connect() as client:
+        if not report_perplexity(client, body, file, plot=plot, is_json=json_):
             raise typer.Exit(1)
 
 
@@ -259,28 +253,18 @@ def perplexity(
 @cache_app.command("list")
 def list_prompts() -> None:
     """List the prompts on disk."""
-    from puna.cli import formats
-    from puna.cli.client import connect
+    from puna.cli.models import print_prompts
 
-    with connect() as client:
-        cache = client.get("/api/cache")
-    rows = [["ID", "MODEL", "TOKENS", "SIZE", "USED", "PINNED"]]
-    for prompt in cache["prompts"]:
-        age = time.time() - datetime.fromisoformat(prompt["used_at"]).timestamp()
-        size, used = formats.size(prompt["size"]), formats.relative_time(-abs(age))
-        pinned = "yes" if prompt["pinned"] else "no"
-        rows.append([prompt["id"], prompt["model"], str(prompt["tokens"]), size, used, pinned])
-    print(printable(formats.table(rows)), end="")
-    print(f"{formats.size(cache['size'])} of {formats.size(cache['limit'])} in use")
+    with _connect() as client:
+        print_prompts(client)
 
 
 @cache_app.command()
 def clear(model: Annotated[str | None, typer.Argument(help="Only this one's.")] = None) -> None:
     """Forget the saved prompts, pinned ones too."""
     from puna.cli import formats
-    from puna.cli.client import connect
 
-    with connect() as client:
+    with _connect() as client:
         print(f"freed {formats.size(client.call('/api/cache/clear', model=model)['freed'])}")
 
 
@@ -295,12 +279,11 @@ def warm(
     ] = "system",
 ) -> None:
     """Read a long system prompt or document ahead of requests."""
-    from puna.cli.client import connect
     from puna.cli.input_files import read_file
     from puna.cli.progress import Steps
 
-    text = read_file(file, keeps_line_breaks=True)  # Clients may send them either way.
-    with connect() as client, Steps(is_logged=False, amount=str) as steps:
+    text = read_file(file)  # Line breaks are kept, since clients may send either kind.
+    with _connect() as client, Steps(is_logged=False, amount=str) as steps:
         lines = client.stream("/api/cache/warm", model=model, text=text, role=role, pin=pin)
         last = steps.follow(lines, shows_success=False)
     print(f"saved {last['total']} tokens{', pinned' if pin else ''}")
@@ -319,3 +302,9 @@ def _root(
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
+
+
+def _connect() -> AbstractContextManager["ApiClient"]:
+    from puna.cli.client import connect
+
+    return connect()

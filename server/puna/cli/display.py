@@ -1,24 +1,20 @@
-"""Shows a reply as it streams, wrapped at words: its thinking, its text, and then its warnings and
-timings.
-"""
+"""Prints a reply as it streams: its thinking, its text, and then its warnings and timings."""
 
-import itertools
 import shutil
 import sys
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from rich.cells import cell_len
 
 from puna.cli import formats
 from puna.cli.client import JsonReply
 from puna.cli.progress import spinner
-from puna.cli.terminal import printable, tell, tell_warnings
+from puna.cli.terminal import print_stderr, print_warnings, printable
 
 _MARGIN = 5  # as in Ollama
-_NARROWEST = 10
+_MIN_COLUMNS = 10
 _TAB = 8
-
 _GREY, _BOLD, _PLAIN = "\x1b[38;5;245m", "\x1b[1m", "\x1b[0m"
 
 
@@ -30,7 +26,7 @@ class WordWrapper:
         self._word = ""
 
     def feed(self, text: str, columns: int) -> str:
-        if columns < _NARROWEST:
+        if columns < _MIN_COLUMNS:
             return text
         return "".join(self._place(character, columns - _MARGIN) for character in text)
 
@@ -68,7 +64,7 @@ class Display:
         self._wrapper = WordWrapper() if wraps_words and self._is_terminal else None
         self._is_thinking = False
         self._last_text = ""
-        self._held = ""  # A last carriage return waits, as a line feed may be next.
+        self._held = ""  # A trailing carriage return is held back, as a line feed may follow.
 
     def think(self, text: str) -> None:
         if text and not self._is_thinking:
@@ -104,32 +100,29 @@ class Display:
 def show_reply(
     lines: Generator[JsonReply], *, wraps_words: bool, hides_thinking: bool, is_verbose: bool
 ) -> JsonReply:
-    """Gives the reply as a message. `lines` come from /api/chat or /api/generate."""
+    """Prints the lines of /api/chat or /api/generate, and returns the reply as a message."""
     display = Display(wraps_words=wraps_words)
     thoughts, texts = [], []
-
-    def take(line: JsonReply) -> tuple[str, str]:
-        message = line.get("message") or line
-        thoughts.append(message.get("thinking", ""))
-        texts.append(message.get("content") or line.get("response", ""))
-        return ("" if hides_thinking else thoughts[-1]), texts[-1]
-
-    with closing(lines):
-        pieces = ((*take(line), line) for line in lines)
+    with closing(lines), ExitStack() as waiting:
         try:
-            with spinner():
-                first = next(each for each in pieces if any(each[:2]) or each[2].get("done"))
-            for thought, text, line in itertools.chain([first], pieces):
-                display.think(thought)
-                display.say(text)
-                last = line
+            waiting.enter_context(spinner())
+            for line in lines:
+                message = line.get("message") or line
+                thought = message.get("thinking", "")
+                text = message.get("content") or line.get("response", "")
+                thoughts.append(thought)
+                texts.append(text)
+                if text or (thought and not hides_thinking):
+                    waiting.close()  # The spinner stops at the first visible output.
+                    display.think("" if hides_thinking else thought)
+                    display.say(text)
         except BaseException:
             display.end_line()
             raise
     display.finish()
-    tell_warnings(last)
+    print_warnings(line)
     if is_verbose:
-        tell(_timings(last))
+        print_stderr(_timings(line))
     return {"role": "assistant", "content": "".join(texts), "thinking": "".join(thoughts) or None}
 
 

@@ -1,28 +1,33 @@
-"""`puna check` and `puna perplexity`."""
+"""`puna check` and `puna perplexity`, and the display of a measurement's progress."""
 
 import json
 import re
 import sys
 import textwrap
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 from puna.cli import formats
 from puna.cli.client import ApiClient, JsonReply
 from puna.cli.create import create_model, read_modelfile
 from puna.cli.input_files import read_file
-from puna.cli.progress import follow_measurement, with_error
-from puna.cli.terminal import printable, tell, tell_warnings, warn
+from puna.cli.progress import stderr_console
+from puna.cli.terminal import print_stderr, print_warnings, printable, warn
 from puna.errors import PunaError
 from puna.options import PARAMETER_TYPES
 from puna.store.modelfile import READERS
+from puna.util.text import with_plain_newlines
 
-_INTERRUPTED = 130
+_EXIT_INTERRUPTED = 130
+_SECONDS_BETWEEN_LINES = 5
 
 
 def read_options(assignments: list[str]) -> dict[str, Any]:
@@ -35,21 +40,21 @@ def read_options(assignments: list[str]) -> dict[str, Any]:
             )
         try:
             options[name] = READERS[PARAMETER_TYPES[name]](text)
-        except ValueError as wanted:
-            raise PunaError(f"--option: {name} must be {wanted}, not {text[:64]!r}") from None
+        except ValueError as expected:
+            raise PunaError(f"--option: {name} must be {expected}, not {text[:64]!r}") from None
     return options
 
 
 def check_target(client: ApiClient, target: str, options: dict[str, Any], *, is_long: bool) -> bool:
-    """Print the report on a model or a Modelfile. False if it has a fault."""
+    """Prints the report on a model or a Modelfile, and returns whether it is free of faults."""
     with _as_model(client, target) as (name, lines):
         report = client.call("/api/check", model=name, options=options)
         print(printable(_overview(target, report)), flush=True)
         findings = report["findings"]
         if is_long:
-            run = follow_measurement(client.stream("/api/check/long", model=name, options=options))
+            run = _follow(client.stream("/api/check/long", model=name, options=options))
             print(_long_overview(run))
-            tell_warnings(run)
+            print_warnings(run)
             findings += run["findings"]
     for finding in findings:
         numbers = lines.get(finding["instruction"])
@@ -64,7 +69,7 @@ def check_target(client: ApiClient, target: str, options: dict[str, Any], *, is_
 
 @contextmanager
 def _as_model(client: ApiClient, target: str) -> Iterator[tuple[str, dict[str, list[int]]]]:
-    """A model's name, and the lines of its instructions if the target is a Modelfile."""
+    """Yields a model's name. A Modelfile becomes a temporary model, with its line numbers."""
     path = Path(target)
     if not path.is_file():
         yield target, {}
@@ -100,49 +105,30 @@ def _overview(target: str, report: dict[str, Any]) -> str:
         "Context": f"{report['usable_context']} tokens usable, {report['trained_context']} trained",
         "Sample": "control tokens are in ⟦ ⟧",
     }
-    if report.get("pooling"):  # it embeds or ranks
-        rows = {"Model": target, "Pooling": report["pooling"]} | {
-            label: rows[label] for label in ("Context", "Sample")
-        }
+    if report.get("pooling"):  # Embedding models and rerankers have no template.
+        kept = {label: rows[label] for label in ("Context", "Sample")}
+        rows = {"Model": target, "Pooling": report["pooling"], **kept}
     tokens = sorted(report["control_tokens"], key=len, reverse=True)
     sample = re.sub("|".join(map(re.escape, tokens)) or "(?!)", r"⟦\g<0>⟧", report["sample"])
     table = "\n".join(f"{label:<14}{text}" for label, text in rows.items())
     return f"{table}\n{textwrap.indent(sample, '  | ', lambda _: True).rstrip()}"
 
 
-@dataclass(frozen=True, slots=True)
-class PerplexityOptions:
-    ctx: int
-    chunks: int | None
-    options: dict[str, Any]
-    may_resume: bool
-    plot: Path | None
-    is_json: bool
-
-
 def report_perplexity(
-    client: ApiClient, models: list[str], file: Path, settings: PerplexityOptions
+    client: ApiClient, body: JsonReply, file: Path, *, plot: Path | None, is_json: bool
 ) -> bool:
-    """False if a model has no finite figure."""
-    draw = _plotter(settings.plot) if settings.plot else None
-    text = read_file(file)
-    lines = client.stream(
-        "/api/perplexity",
-        models=models,
-        text=text,
-        ctx=settings.ctx,
-        chunks=settings.chunks,
-        options=settings.options,
-        resume=settings.may_resume,
-    )
+    """Prints the results, and returns whether every model's perplexity is finite."""
+    draw = _plotter(plot) if plot else None
+    text = with_plain_newlines(read_file(file))
+    lines = client.stream("/api/perplexity", text=text, **body)
     try:
-        results = follow_measurement(lines)["results"]
+        results = _follow(lines)["results"]
     except KeyboardInterrupt:
-        tell("Interrupted. The same command goes on from the last whole chunk.")
-        sys.exit(_INTERRUPTED)
-    # Under the names that were typed, by which a script will look for them.
-    results = [result | {"model": name} for name, result in zip(models, results, strict=True)]
-    if settings.is_json:
+        print_stderr("Interrupted. The same command goes on from the last whole chunk.")
+        sys.exit(_EXIT_INTERRUPTED)
+    # Results get the names as they were typed, because a script will look for those.
+    results = [each | {"model": name} for name, each in zip(body["models"], results, strict=True)]
+    if is_json:
         print("\n".join(map(_as_json, results)))
     else:
         print(printable(_table(results)), end="")
@@ -166,7 +152,7 @@ def _plotter(path: Path) -> Callable[[Sequence[JsonReply]], None]:
 
 
 def _as_json(result: JsonReply) -> str:
-    """In the API, a line with `error` is a fault, so only here does the figure have that name."""
+    """Renames `standard_error` to `error`, a key that the API reserves for failures."""
     renamed = {"error" if key == "standard_error" else key: value for key, value in result.items()}
     return json.dumps(renamed)
 
@@ -181,8 +167,73 @@ def _table(results: list[JsonReply]) -> str:
             formats.size(result["size"]),
             f"{result['tokens_per_second']:.0f}",
             f"{chunks - broken} of {chunks}" if broken else str(chunks),
-            with_error(result["perplexity"], result["standard_error"]),
+            _with_error(result["perplexity"], result["standard_error"]),
             "-" if divergence is None else f"{divergence:.5f}",
             "-" if agreement is None else f"{agreement:.1%}",
         ])  # fmt: skip
     return formats.table(rows if len(results) > 1 else [row[:-2] for row in rows])
+
+
+def _follow(lines: Generator[JsonReply]) -> JsonReply:
+    """Shows a measurement's progress as a bar or as a log, and returns its last line."""
+    console = stderr_console()
+    bar = Progress(
+        TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
+        BarColumn(None, table_column=Column(ratio=1, width=10)),
+        TextColumn("{task.fields[state]}", table_column=Column(no_wrap=True)),
+        console=console,
+        expand=True,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    task = bar.add_task("loading", total=None, state="")
+    log = _ProgressLog()
+    with closing(lines), bar if console.is_interactive else nullcontext():
+        for number, line in enumerate(lines):
+            if line["done"]:
+                continue
+            if not number and line["completed"]:
+                console.out(f"Resuming an interrupted run at {_percent(line)}.", highlight=False)
+            if console.is_interactive:
+                name = printable(line["model"], sys.stderr)
+                counts = {key: line[key] for key in ("completed", "total")}
+                bar.update(task, description=name, state=_state(line), **counts)
+            else:
+                log.show(line)
+    return line
+
+
+class _ProgressLog:
+    """Prints a line every few seconds, and one for each model's first estimate."""
+
+    def __init__(self) -> None:
+        self._due_at = 0.0
+        self._estimated: set[str] = set()
+
+    def show(self, line: JsonReply) -> None:
+        is_new = line["perplexity"] is not None and line["model"] not in self._estimated
+        if is_new:
+            self._estimated.add(line["model"])
+        if is_new or time.monotonic() >= self._due_at:
+            print_stderr(f"{line['model']}  {_state(line)}")
+            self._due_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+
+def _with_error(value: float | None, error: float | None) -> str:
+    if value is None or error is None:
+        return "not finite"
+    return f"{value:.4f} ± {error:.4f}" if value < 1e6 else f"{value:.4e} ± {error:.1e}"
+
+
+def _percent(line: JsonReply) -> str:
+    return f"{100 * line['completed'] // line['total']}%"
+
+
+def _state(line: JsonReply) -> str:
+    parts = [_percent(line)]
+    if line["perplexity"] is not None:
+        parts.append(f"perplexity {_with_error(line['perplexity'], line['standard_error'])}")
+    if seconds := round(line["seconds_left"] or 0):
+        parts.append(f"ETA {formats.duration(seconds * 10**9)}")
+    return "  ".join(parts)

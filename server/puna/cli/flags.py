@@ -1,4 +1,4 @@
-"""Flags as Ollama spells them, and their values."""
+"""Accepts flags as Ollama spells them, and parses their values."""
 
 import json
 from typing import Any
@@ -8,33 +8,24 @@ from puna.util.durations import parse_duration
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _THINK_LEVELS = ("low", "medium", "high", "max")
-# What typer needs for `--switch=false`.
-_SWITCHED_OFF: dict[str, list[str]] = {
-    "--hidethinking": [],
-    "--insecure": [],
-    "--license": [],
-    "--modelfile": [],
-    "--nowordwrap": [],
-    "--parameters": [],
-    "--system": [],
-    "--template": [],
-    "--truncate": ["--no-truncate"],
-    "--verbose": [],
-}
+_RUN_SWITCHES = ("--hidethinking", "--insecure", "--nowordwrap", "--truncate", "--verbose")
+_SHOW_SWITCHES = ("--license", "--modelfile", "--parameters", "--system", "--template")
 
 
-def respelled(arguments: list[str]) -> list[str]:
-    """What typer lacks: `help COMMAND`, a switch with a value, and `--think` without one."""
+def rewrite_arguments(arguments: list[str]) -> list[str]:
+    """Rewrites what typer cannot parse: `help COMMAND`, `--switch=false` and a bare `--think`."""
     if arguments[:1] == ["help"]:
         return [*arguments[1:], "--help"]
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    return [word for each in arguments[:end] for word in _respelled(each)] + arguments[end:]
+    return [word for given in arguments[:end] for word in _rewrite(given)] + arguments[end:]
 
 
-def _respelled(argument: str) -> list[str]:
+def _rewrite(argument: str) -> list[str]:
     flag, _, value = argument.partition("=")
-    if flag in _SWITCHED_OFF and value.lower() in _BOOLEANS:
-        return [flag] if _BOOLEANS[value.lower()] else _SWITCHED_OFF[flag]
+    if flag in _RUN_SWITCHES + _SHOW_SWITCHES and value.lower() in _BOOLEANS:
+        if _BOOLEANS[value.lower()]:
+            return [flag]
+        return ["--no-truncate"] if flag == "--truncate" else []  # The others are off by default.
     return ["--think=true" if argument == "--think" else argument]
 
 
@@ -58,11 +49,11 @@ def read_format(text: str) -> str | dict[str, Any] | None:
 
 
 def read_keep_alive(text: str) -> float | None:
-    """Seconds, or -1 for ever."""
+    """Returns seconds, or -1 for ever."""
     if not text:
         return None
     try:
         seconds = parse_duration(text)
-    except ValueError as wanted:
-        raise PunaError(f"--keepalive {wanted}, not {text!r}") from None
+    except ValueError as error:
+        raise PunaError(f"--keepalive {error}, not {text!r}") from None
     return -1 if seconds == float("inf") else seconds

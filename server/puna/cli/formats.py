@@ -9,7 +9,7 @@ _HOUR, _DAY = 3600, 86400
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Each line ends in a newline. The first row sets the number of columns."""
+    """Ends each line with a newline. All rows must have the same number of cells."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     return "".join(_GAP.join([*map(_padded, row, widths), "\n"]) for row in rows)
 
@@ -51,7 +51,7 @@ def _roughly(seconds: int) -> str:
 
 
 def duration(nanoseconds: int) -> str:
-    """As Go prints one: 1.5ms, 2m3.25s."""
+    """Formats a duration as Go does: 1.5ms, 2m3.25s."""
     for unit, digits in (("ns", 0), ("µs", 3), ("ms", 6)):
         if nanoseconds < 10 ** (digits + 3):
             return _decimal(nanoseconds, digits) + unit

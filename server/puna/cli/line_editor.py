@@ -1,4 +1,4 @@
-"""Reads what the user types, with the history that Ollama keeps, and their own editor on Ctrl-G."""
+"""Reads what the user types in the chat. It shares Ollama's history, and Ctrl-G opens an editor."""
 
 import os
 import shlex
@@ -11,21 +11,21 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.formatted_text import FormattedText
 from prompt_toolkit.history import History
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import KeyBindings
 
-from puna.cli.terminal import tell, warn
+from puna.cli.terminal import print_stderr, warn
 from puna.config import is_off
 from puna.errors import PunaError
+from puna.util.disk import locked_file
+from puna.util.text import decode_text, with_plain_newlines
 
 _LINES_KEPT = 100
-
-_VARIABLES = ("OLLAMA_EDITOR", "VISUAL", "EDITOR")
-
+_EDITOR_VARIABLES = ("OLLAMA_EDITOR", "VISUAL", "EDITOR")
 _QUOTES = '"""'
 
 
 class SharedHistory(History):
-    """While `is_saved` is off, the arrow keys still recall a line but no file gets it."""
+    """While `is_saved` is off, the arrow keys still recall new lines, but they are not written."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class SharedHistory(History):
         try:
             return reversed(self._read())
         except OSError:
-            return []  # `save` names the fault, once the prompt is off the screen
+            return []  # `save` reports the error later, when the prompt is off the screen.
 
     def store_string(self, string: str) -> None:
         if self.is_saved:
@@ -49,7 +49,7 @@ class SharedHistory(History):
         if not lines:
             return
         try:
-            # Read again, as another chat may have added to it.
+            # The file is read again, because another chat may have added to it.
             self._write([*self._read(), *lines][-_LINES_KEPT:])
         except OSError as error:
             self.is_saved = False
@@ -66,42 +66,18 @@ class SharedHistory(History):
         if path.exists() and not path.is_file():
             return  # a link to /dev/null is a common way to keep no history
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".history-")  # mode 0600
-        try:
-            with os.fdopen(descriptor, "w", encoding="utf-8", errors="replace") as file:
-                file.writelines(f"{line}\n" for line in lines)
-            Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with locked_file(path.parent, ".history-{}", mode=0o600) as (temporary, file):
+            file.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
+            file.flush()
+            temporary.replace(path)
 
 
 def _entries(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
-def edited(text: str) -> str:
-    command = _command()
-    with tempfile.TemporaryDirectory(prefix="puna-") as folder:
-        path = Path(folder, "message.txt")
-        path.write_text(text, "utf-8", errors="replace")
-        if code := subprocess.run([*command, path], check=False).returncode:
-            raise PunaError(f"the editor {command[0]!r} exited with {code}")
-        return path.read_text("utf-8-sig", errors="replace").rstrip("\n")
-
-
-def _command() -> list[str]:
-    setting = next(filter(None, (os.environ.get(name, "").strip() for name in _VARIABLES)), "vi")
-    try:
-        command = [setting] if shutil.which(setting) else shlex.split(setting)
-    except ValueError:  # a quote that is not closed
-        command = [setting]
-    if not shutil.which(command[0]):
-        raise PunaError(f"the editor {command[0]!r} was not found; name one in OLLAMA_EDITOR")
-    return command
-
-
-class _EditorWanted(Exception):  # noqa: N818 (it is no error)
-    pass
+class _EditorWanted(Exception):  # noqa: N818 (it is not an error)
+    """Ends the prompt when the user presses Ctrl-G."""
 
 
 class LineEditor:
@@ -110,14 +86,14 @@ class LineEditor:
     def __init__(self) -> None:
         self.history = SharedHistory()
         keys = KeyBindings()
-        keys.add("c-g")(_ask_for_editor)
+        keys.add("c-g")(lambda event: event.app.exit(exception=_EditorWanted()))
         self._prompt: PromptSession[str] = PromptSession(
             history=self.history, key_bindings=keys, enable_suspend=True
         )
 
     @property
     def typed(self) -> str:
-        """What was on the line when it was left."""
+        """The text that was on the line when the last prompt ended."""
         return self._prompt.default_buffer.text
 
     def line(self) -> str:
@@ -132,31 +108,46 @@ class LineEditor:
             lines.append(self._read("... ", f"Close with {_QUOTES} to send"))
         return "\n".join(lines).rstrip().removesuffix(_QUOTES)
 
-    def _read(self, sign: str, hint: str) -> str:
+    def _read(self, prompt: str, hint: str) -> str:
         def placeholder() -> FormattedText:
-            """It must not stay on the screen as if it had been typed."""
+            """Clears the hint at the end, or it would stay on the screen as if typed."""
             return FormattedText([("fg:ansibrightblack", "" if self._prompt.app.is_done else hint)])
 
         draft = ""
         while True:
             try:
                 line = self._prompt.prompt(
-                    sign, default=draft, placeholder=placeholder, prompt_continuation="... "
+                    prompt, default=draft, placeholder=placeholder, prompt_continuation="... "
                 )
             except _EditorWanted:
-                draft = _after_editing(self.typed)
+                draft = self.typed
+                try:
+                    draft = _run_editor(draft)
+                except (PunaError, OSError) as error:
+                    print_stderr(f"Error: {error}")
             else:
                 self.history.save()
                 return line
 
 
-def _ask_for_editor(event: KeyPressEvent) -> None:
-    event.app.exit(exception=_EditorWanted())
+def _run_editor(text: str) -> str:
+    command = _editor_command()
+    with tempfile.TemporaryDirectory(prefix="puna-") as folder:
+        path = Path(folder, "message.txt")
+        path.write_text(text, "utf-8", errors="replace")
+        if code := subprocess.run([*command, path], check=False).returncode:
+            raise PunaError(f"the editor {command[0]!r} exited with {code}")
+        text = decode_text(path.read_bytes(), "the message", warn=warn)
+    return with_plain_newlines(text).rstrip("\n")
 
 
-def _after_editing(text: str) -> str:
+def _editor_command() -> list[str]:
+    settings = (os.environ.get(name, "").strip() for name in _EDITOR_VARIABLES)
+    setting = next(filter(None, settings), "vi")
     try:
-        return edited(text)
-    except (PunaError, OSError) as error:
-        tell(f"Error: {error}")
-        return text
+        command = [setting] if shutil.which(setting) else shlex.split(setting)
+    except ValueError:  # a quote that is not closed
+        command = [setting]
+    if not shutil.which(command[0]):
+        raise PunaError(f"the editor {command[0]!r} was not found; name one in OLLAMA_EDITOR")
+    return command

@@ -1,14 +1,13 @@
-"""`puna list`, `ps`, `stop`, `rm` and `show`."""
+"""`puna list`, `ps`, `stop`, `rm`, `show` and `cache list`."""
 
 import itertools
 import sys
 import time
 from datetime import datetime
-from typing import Any
 
 from puna.cli import formats
 from puna.cli.client import ApiClient, JsonReply
-from puna.cli.terminal import printable, tell_warnings, warn
+from puna.cli.terminal import print_warnings, printable, warn
 from puna.errors import NotFoundError, PunaError
 
 TableRows = list[list[str]]
@@ -19,18 +18,35 @@ _ARRAY_WIDTH = 10
 
 def print_stored(client: ApiClient, prefix: str) -> None:
     rows = [
-        [*_identity(model), formats.relative_time(_seconds_until(model["modified_at"]))]
-        for model in _models(client, "/api/tags", prefix)
+        [*_first_cells(model), formats.relative_time(_seconds_until(model["modified_at"]))]
+        for model in _fetch_models(client, "/api/tags", prefix)
     ]
     _print_table(["NAME", "ID", "SIZE", "MODIFIED"], rows)
 
 
 def print_loaded(client: ApiClient, prefix: str) -> None:
     rows = [
-        [*_identity(model), _processor(model), str(model.get("context_length", 0)), _until(model)]
-        for model in _models(client, "/api/ps", prefix)
+        [
+            *_first_cells(model),
+            _processor(model),
+            str(model.get("context_length", 0)),
+            _until(model),
+        ]
+        for model in _fetch_models(client, "/api/ps", prefix)
     ]
     _print_table(["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"], rows)
+
+
+def print_prompts(client: ApiClient) -> None:
+    cache = client.get("/api/cache")
+    rows = [["ID", "MODEL", "TOKENS", "SIZE", "USED", "PINNED"]]
+    for prompt in cache["prompts"]:
+        age = abs(_seconds_until(prompt["used_at"]))
+        size, used = formats.size(prompt["size"]), formats.relative_time(-age)
+        pinned = "yes" if prompt["pinned"] else "no"
+        rows.append([prompt["id"], prompt["model"], str(prompt["tokens"]), size, used, pinned])
+    print(printable(formats.table(rows)), end="")
+    print(f"{formats.size(cache['size'])} of {formats.size(cache['limit'])} in use")
 
 
 def stop_model(client: ApiClient, model: str) -> None:
@@ -44,16 +60,50 @@ def remove_model(client: ApiClient, model: str) -> None:
     try:
         stop_model(client, model)
     except NotFoundError:
-        pass  # the delete says so
-    except PunaError as error:  # a damaged model may not stop, and is the one most worth removing
+        pass  # The delete will report this.
+    except PunaError as error:  # A damaged model may fail to stop, but must still be removable.
         warn(f"could not stop '{model}': {error}")
     client.delete("/api/delete", model=model)
     print(printable(f"deleted '{model}'"))
 
 
-def _models(client: ApiClient, path: str, prefix: str) -> list[JsonReply]:
+def print_field(show_info: JsonReply, field: str) -> None:
+    text = show_info.get(field) or ""
+    # These two go to a file byte for byte, because an added newline would change the prompt.
+    is_exact = field in ("system", "template") and not sys.stdout.isatty()
+    print(printable(text), end="" if is_exact else "\n")
+
+
+def summary(show_info: JsonReply, *, is_verbose: bool = False) -> str:
+    info = show_info.get("model_info") or {}
+    parameters = (show_info.get("parameters") or "").splitlines()
+    sections = {
+        "Model": _model_rows(show_info, info),
+        "Capabilities": [[name] for name in show_info.get("capabilities") or []],
+        "Projector": _projector_rows(show_info.get("projector_info") or {}),
+        "Parameters": [[*line.split(None, 1), ""][:2] for line in parameters if line.strip()],
+        "Metadata": [[key, _brief(info[key])] for key in sorted(info) if is_verbose],
+        "Tensors": [
+            [tensor["name"], tensor["type"], f"[{' '.join(map(str, tensor['shape']))}]"]
+            for tensor in show_info.get("tensors") or []
+            if is_verbose
+        ],
+        "System": _first_lines(show_info.get("system") or ""),
+        "License": _first_lines(show_info.get("license") or ""),
+    }
+    parts = [
+        f"  {title}\n{formats.table([['', *row] for row in rows])}"
+        for title, rows in sections.items()
+        if rows
+    ]
+    if warnings := show_info.get("warnings"):
+        parts.append("\n    ".join(["  Warnings", *warnings]) + "\n")
+    return "\n".join(parts)
+
+
+def _fetch_models(client: ApiClient, path: str, prefix: str) -> list[JsonReply]:
     reply = client.get(path)
-    tell_warnings(reply)
+    print_warnings(reply)
     models = reply.get("models") or []
     return [model for model in models if model["name"].lower().startswith(prefix.lower())]
 
@@ -63,7 +113,7 @@ def _print_table(header: list[str], rows: list[list[str]]) -> None:
     print(printable(f"{first[:-3]}\n{rest}"), end="")  # Ollama's header ends in a single space
 
 
-def _identity(model: JsonReply) -> list[str]:
+def _first_cells(model: JsonReply) -> list[str]:
     return [model["name"], model["digest"][:12], formats.size(model["size"])]
 
 
@@ -86,79 +136,43 @@ def _processor(model: JsonReply) -> str:
     return f"{cpu_percent}%/{100 - cpu_percent}% CPU/GPU"
 
 
-def print_field(shown: dict[str, Any], field: str) -> None:
-    text = shown.get(field) or ""
-    # These two reach a file byte for byte, as a newline would change the prompt.
-    is_exact = field in ("system", "template") and not sys.stdout.isatty()
-    print(printable(text), end="" if is_exact else "\n")
-
-
-def summary(shown: dict[str, Any], *, is_verbose: bool = False) -> str:
-    info = shown.get("model_info") or {}
-    parameters = (shown.get("parameters") or "").splitlines()
-    sections = {
-        "Model": _model(shown, info),
-        "Capabilities": [[name] for name in shown.get("capabilities") or []],
-        "Projector": _projector(shown.get("projector_info") or {}),
-        "Parameters": [[*line.split(None, 1), ""][:2] for line in parameters if line.strip()],
-        "Metadata": [[key, _brief(info[key])] for key in sorted(info) if is_verbose],
-        "Tensors": [
-            [tensor["name"], tensor["type"], f"[{' '.join(map(str, tensor['shape']))}]"]
-            for tensor in shown.get("tensors") or []
-            if is_verbose
-        ],
-        "System": _opening(shown.get("system") or ""),
-        "License": _opening(shown.get("license") or ""),
-    }
-    parts = [
-        f"  {title}\n{formats.table([['', *row] for row in rows])}"
-        for title, rows in sections.items()
-        if rows
-    ]
-    if warnings := shown.get("warnings"):
-        parts.append("\n    ".join(["  Warnings", *warnings]) + "\n")
-    return "\n".join(parts)
-
-
-def _model(shown: dict[str, Any], info: dict[str, Any]) -> TableRows:
-    details = shown.get("details") or {}
+def _model_rows(show_info: JsonReply, info: JsonReply) -> TableRows:
+    details = show_info.get("details") or {}
     family = info.get("general.architecture", details.get("family"))
-    return _known(
-        {
-            "architecture": family,
-            "parameters": details.get("parameter_size"),
-            "context length": info.get(f"{family}.context_length"),
-            "embedding length": info.get(f"{family}.embedding_length"),
-            "quantization": details.get("quantization_level"),
-            "requires": shown.get("requires"),
-            "template": shown.get("template_source"),
-        }
-    )
+    facts = {
+        "architecture": family,
+        "parameters": details.get("parameter_size"),
+        "context length": info.get(f"{family}.context_length"),
+        "embedding length": info.get(f"{family}.embedding_length"),
+        "quantization": details.get("quantization_level"),
+        "requires": show_info.get("requires"),
+        "template": show_info.get("template_source"),
+    }
+    return _rows_with_values(facts)
 
 
-def _projector(info: dict[str, Any]) -> TableRows:
+def _projector_rows(info: JsonReply) -> TableRows:
     family, count = info.get("general.architecture"), info.get("general.parameter_count")
-    return _known(
-        {
-            "architecture": family,
-            "parameters": count and f"{count / 1e6:.2f}M",
-            "embedding length": info.get(f"{family}.vision.embedding_length"),
-            "dimensions": info.get(f"{family}.vision.projection_dim"),
-        }
-    )
+    facts = {
+        "architecture": family,
+        "parameters": count and f"{count / 1e6:.2f}M",
+        "embedding length": info.get(f"{family}.vision.embedding_length"),
+        "dimensions": info.get(f"{family}.vision.projection_dim"),
+    }
+    return _rows_with_values(facts)
 
 
-def _known(facts: dict[str, object]) -> TableRows:
+def _rows_with_values(facts: dict[str, object]) -> TableRows:
     return [[name, str(value)] for name, value in facts.items() if value]
 
 
-def _opening(text: str) -> TableRows:
+def _first_lines(text: str) -> TableRows:
     lines = [[line.strip()] for line in text.splitlines() if line.strip()]
     return lines if len(lines) <= _LINES_SHOWN else [*lines[:_LINES_SHOWN], ["..."]]
 
 
 def _brief(value: object) -> str:
-    """A value of the GGUF's header on one line, with only the start of an array."""
+    """Formats a GGUF metadata value on one line, showing only the start of an array."""
     if not isinstance(value, list):
         return " ".join(value.splitlines()) if isinstance(value, str) else str(value).lower()
     items = [_brief(item) for item in value[:_ARRAY_WIDTH]]

@@ -1,4 +1,4 @@
-"""The per-chunk curves of a perplexity run, as a picture. Needs the extra `puna[plot]`."""
+"""Plots the per-chunk curves of a perplexity run. It needs the extra `puna[plot]`."""
 
 import math
 import os
@@ -14,12 +14,12 @@ from puna.cli.client import JsonReply
 from puna.errors import PunaError
 
 _FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "webp", "eps")
-_MOST_MARKED = 64  # chunks, beyond which their dots would hide the line
+_MAX_MARKERS = 64  # With more chunks than this, their dots would hide the line.
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def check_destination(path: Path) -> None:
-    """Before the run, which may take hours."""
+    """Call this before the run, which may take hours."""
     if _format(path) not in _FORMATS:
         raise PunaError(f"--plot: {path} must end in one of .{', .'.join(_FORMATS)}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -27,8 +27,8 @@ def check_destination(path: Path) -> None:
 
 
 def draw_curves(results: Sequence[JsonReply], path: Path) -> None:
-    """Models differ far less than chunks do, so a second panel has each against the first."""
-    compared = [each for each in results[1:] if each["kl_divergence"] is not None]
+    """Models differ far less than chunks do, so a second panel compares each with the first."""
+    compared = [result for result in results[1:] if result["kl_divergence"] is not None]
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "puna"}):
         figure = Figure(figsize=(7, 5.5 if compared else 3.5), layout="constrained")
         panels = figure.subplots(2 if compared else 1, sharex=True, squeeze=False)[:, 0]
@@ -37,7 +37,7 @@ def draw_curves(results: Sequence[JsonReply], path: Path) -> None:
             curve = _curve(result)
             _draw(panels[0], result, curve, f"C{index}")
             if compared and (result in compared or not index):
-                excess = [100 * (own / its - 1) for own, its in zip(curve, first, strict=True)]
+                excess = [100 * (own / base - 1) for own, base in zip(curve, first, strict=True)]
                 _draw(panels[1], result, excess, f"C{index}")
         panels[0].set_ylabel("Perplexity of the chunk")
         _use_log_scale_if_wide(panels[0], results)
@@ -60,7 +60,7 @@ def _curve(result: JsonReply) -> list[float]:
 
 
 def _draw(axes: Axes, result: JsonReply, values: list[float], colour: str) -> None:
-    marker = "." if len(values) <= _MOST_MARKED else ""
+    marker = "." if len(values) <= _MAX_MARKERS else ""
     chunks = range(1, len(values) + 1)
     axes.plot(chunks, values, color=colour, marker=marker, linewidth=1.2)
     if jumps := result["jumps"]:

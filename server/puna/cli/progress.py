@@ -1,11 +1,8 @@
-"""Follows a long job, such as a pull or a measurement, on stderr: with bars on a terminal, and with
-lines in a log.
-"""
+"""Shows a transfer's or a create's progress on stderr: bars on a terminal, otherwise lines."""
 
 import sys
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Self
 
 from rich.console import Console, RenderableType
@@ -16,29 +13,22 @@ from rich.text import Text
 
 from puna.cli import formats
 from puna.cli.client import ApiClient, JsonReply
-from puna.cli.terminal import printable, tell
+from puna.cli.terminal import print_stderr, printable
 from puna.store.names import DEFAULT_HOST, DEFAULT_TAG, ModelName
 
 _WARNING = "warning: "
-
-_SECONDS_BETWEEN_LINES = 5
 
 
 def stderr_console() -> Console:
     return Console(stderr=True, force_terminal=sys.stderr.isatty(), markup=False, emoji=False)
 
 
-@contextmanager
-def spinner() -> Iterator[None]:
+def spinner() -> AbstractContextManager[object]:
     console = stderr_console()
-    if not console.is_interactive:
-        yield
-        return
-    with console.status("", spinner_style="none"):
-        yield
+    return console.status("", spinner_style="none") if console.is_interactive else nullcontext()
 
 
-class _Amounts(ProgressColumn):
+class _AmountColumn(ProgressColumn):
     def __init__(self, amount: Callable[[int], str]) -> None:
         super().__init__(Column(width=33, no_wrap=True))
         self._amount = amount
@@ -54,14 +44,14 @@ class _Amounts(ProgressColumn):
         return Text(text)
 
 
-class _Bars(Progress):
+class _StepBars(Progress):
     def __init__(self, amount: Callable[[int], str]) -> None:
         self._spinner = Spinner("dots")
         super().__init__(
             TextColumn("{task.description}", markup=False),
             TextColumn("{task.percentage:3.0f}%"),
             BarColumn(None, table_column=Column(ratio=1)),
-            _Amounts(amount),
+            _AmountColumn(amount),
             console=stderr_console(),
             expand=True,
             redirect_stdout=False,
@@ -71,7 +61,7 @@ class _Bars(Progress):
     def get_renderables(self) -> Iterable[RenderableType]:
         tasks = self.tasks
         is_running = bool(tasks) and self.live.is_started
-        if is_running:  # only what is on the screen can be redrawn
+        if is_running:  # Only the lines that are still on the screen can be redrawn.
             tasks = tasks[-max(1, self.console.height // 2) :]
         for task in tasks:
             if task.total:
@@ -84,12 +74,12 @@ class _Bars(Progress):
 
 
 class Steps:
-    """Without `is_logged`, what is not a terminal gets only the warnings."""
+    """Shows a job's statuses. Unless `is_logged`, a file or a pipe gets only the warnings."""
 
     def __init__(
         self, *, is_logged: bool = True, amount: Callable[[int], str] = formats.size
     ) -> None:
-        self._bars = _Bars(amount)
+        self._bars = _StepBars(amount)
         self._is_live = self._bars.console.is_interactive
         self._is_logged = is_logged and not self._is_live
         self._tasks: dict[tuple[str, str], TaskID] = {}
@@ -108,11 +98,11 @@ class Steps:
             text = printable(status, sys.stderr)
             self._tasks[status, digest] = self._bars.add_task(text, total=None, completed=completed)
             if self._is_logged:
-                tell(f"{status}: {formats.size(total)}" if total else status)
+                print_stderr(f"{status}: {formats.size(total)}" if total else status)
         self._bars.update(self._tasks[status, digest], total=total or None, completed=completed)
 
     def follow(self, lines: Generator[JsonReply], *, shows_success: bool = True) -> JsonReply:
-        """Gives the last line."""
+        """Shows a streamed reply's progress, and returns its last line."""
         with closing(lines):
             for line in lines:
                 status = line.get("status", "")
@@ -126,81 +116,8 @@ class Steps:
         return line
 
     def _warn(self, text: str) -> None:
-        """Through the console, which keeps it above the bars."""
+        """Prints through the console, which keeps the warning above the bars."""
         self._bars.console.out(printable(f"Warning: {text}", sys.stderr), highlight=False)
-
-
-class _Log:
-    """A line every few seconds, and one for each model's first estimate."""
-
-    def __init__(self) -> None:
-        self._due_at = 0.0
-        self._estimated: set[str] = set()
-
-    def show(self, line: JsonReply) -> None:
-        is_new = line["perplexity"] is not None and line["model"] not in self._estimated
-        if is_new:
-            self._estimated.add(line["model"])
-        if is_new or time.monotonic() >= self._due_at:
-            tell(f"{line['model']}  {_state(line)}")
-            self._due_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-
-
-class _Bar(Progress):
-    def __init__(self, console: Console) -> None:
-        super().__init__(
-            TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
-            BarColumn(None, table_column=Column(ratio=1, width=10)),
-            TextColumn("{task.fields[state]}", table_column=Column(no_wrap=True)),
-            console=console,
-            expand=True,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._task = self.add_task("loading", total=None, state="")
-
-    def show(self, line: JsonReply) -> None:
-        self.update(
-            self._task,
-            description=printable(line["model"], sys.stderr),
-            state=_state(line),
-            completed=line["completed"],
-            total=line["total"],
-        )
-
-
-def follow_measurement(lines: Generator[JsonReply]) -> JsonReply:
-    """Gives the last line."""
-    console = stderr_console()
-    meter = _Bar(console) if console.is_interactive else _Log()
-    with closing(lines), meter if isinstance(meter, _Bar) else nullcontext():
-        for number, line in enumerate(lines):
-            if line["done"]:
-                continue
-            if not number and line["completed"]:
-                console.out(f"Resuming an interrupted run at {_percent(line)}.", highlight=False)
-            meter.show(line)
-    return line
-
-
-def with_error(value: float | None, error: float | None) -> str:
-    if value is None or error is None:
-        return "not finite"
-    return f"{value:.4f} ± {error:.4f}" if value < 1e6 else f"{value:.4e} ± {error:.1e}"
-
-
-def _percent(line: JsonReply) -> str:
-    return f"{100 * line['completed'] // line['total']}%"
-
-
-def _state(line: JsonReply) -> str:
-    parts = [_percent(line)]
-    if line["perplexity"] is not None:
-        parts.append(f"perplexity {with_error(line['perplexity'], line['standard_error'])}")
-    if seconds := round(line["seconds_left"] or 0):
-        parts.append(f"ETA {formats.duration(seconds * 10**9)}")
-    return "  ".join(parts)
 
 
 def pull_model(client: ApiClient, model: str, *, insecure: bool) -> None:

@@ -9,12 +9,12 @@ from puna.cli.input_files import named_files
 from puna.cli.line_editor import LineEditor
 from puna.cli.models import print_stored, summary
 from puna.cli.session import Session
-from puna.cli.terminal import printable, tell, warn
+from puna.cli.terminal import print_stderr, printable, warn
 from puna.errors import NotFoundError, PunaError
 from puna.options import PARAMETER_TYPES, merge_options, unknown_options
 from puna.store.modelfile import READERS
 
-TOPICS = {
+_HELP = {
     "": """\
 Commands:
   /set            Change a setting of this chat
@@ -72,9 +72,7 @@ Keys:
 """,
 }
 
-SlashCommand = Callable[[str], None]
-
-# The word after /set: the preference that it sets, and to what.
+# Each of these words after /set assigns a value to a field of `Preferences`.
 _MODES = {
     "verbose": ("is_verbose", True),
     "quiet": ("is_verbose", False),
@@ -86,29 +84,42 @@ _NOUNS = {"license": "license", "system": "system message", "template": "prompt 
 _QUOTED_OR_BARE = re.compile(r'"([^"]+)"(?!\S)|(\S+)')
 
 
-def first_word(text: str) -> tuple[str, str]:
-    word, rest = [*text.split(None, 1), "", ""][:2]
-    return word, rest.strip()
+def converse(session: Session) -> None:
+    editor = LineEditor()
+    commands = _SlashCommands(session, editor)
+    _print_stored_messages(session)
+    while True:
+        line = None
+        try:
+            line = editor.line()
+            word, rest = _split_word(line)
+            if not line.startswith("/"):
+                _send(session, editor.unquoted(line))
+            elif word.lower() in ("/bye", "/exit"):
+                return
+            elif command := commands.by_name.get(word.lower()):
+                command(rest)
+            elif "\n" in line or (session.takes_files and named_files(line)):
+                _send(session, line)  # This is pasted code or an image's path, not a command.
+            else:
+                _print_unknown(word)
+        except KeyboardInterrupt:
+            if line is not None:
+                print()
+            elif not editor.typed:
+                print("Use Ctrl + d or /bye to exit.")
+        except EOFError:
+            return
+        except (PunaError, OSError) as error:
+            print_stderr(f"Error: {error}")
 
 
-def unknown(command: str) -> None:
-    print(printable(f"Unknown command '{command}'. Type /? for help"))
-
-
-def print_stored_messages(session: Session) -> None:
-    for message in session.stored_messages:
-        if message["role"] == "user":
-            print(printable(f">>> {message['content']}"))
-        elif message["role"] == "assistant":
-            print(printable(f"{message['content']}\n"))
-
-
-class SlashCommands:
-    def __init__(self, session: Session, reader: LineEditor) -> None:
+class _SlashCommands:
+    def __init__(self, session: Session, editor: LineEditor) -> None:
         self._session = session
         self._preferences = session.preferences
-        self._reader = reader
-        self.by_name: dict[str, SlashCommand] = {
+        self._editor = editor
+        self.by_name: dict[str, Callable[[str], None]] = {
             "/set": self._set,
             "/show": self._show,
             "/list": lambda prefix: print_stored(session.client, prefix),
@@ -117,8 +128,6 @@ class SlashCommands:
             "/clear": self._clear,
             "/help": _help,
             "/?": _help,
-            "/bye": _leave,
-            "/exit": _leave,
         }
 
     def _load(self, model: str) -> None:
@@ -131,7 +140,7 @@ class SlashCommands:
         except NotFoundError:
             print(printable(f"Couldn't find model '{model}'"))
         else:
-            print_stored_messages(self._session)
+            _print_stored_messages(self._session)
 
     def _save(self, model: str) -> None:
         if len(model.split()) != 1:
@@ -145,7 +154,7 @@ class SlashCommands:
         print("Cleared session context")
 
     def _set(self, text: str) -> None:
-        word, rest = first_word(text)
+        word, rest = _split_word(text)
         word = word.lower()
         with_value = {
             "parameter": self._set_parameter,
@@ -156,7 +165,7 @@ class SlashCommands:
             setattr(self._preferences, *_MODES[word])
             print(f"Set '{word}' mode.")
         elif word in ("history", "nohistory"):
-            self._reader.history.is_saved = word == "history"
+            self._editor.history.is_saved = word == "history"
         elif word == "think":
             self._set_think(rest)
         elif word == "noformat":
@@ -167,10 +176,10 @@ class SlashCommands:
         elif word in with_value or not word:
             _help("parameter" if word == "parameter" else "set")
         else:
-            unknown(f"/set {word}")
+            _print_unknown(f"/set {word}")
 
     def _set_system(self, text: str) -> None:
-        self._preferences.system = self._reader.unquoted(text)
+        self._preferences.system = self._editor.unquoted(text)
         print("Set system message.")
 
     def _set_format(self, text: str) -> None:
@@ -184,86 +193,71 @@ class SlashCommands:
         print(f"Set 'think' mode to '{level}'." if level else "Set 'think' mode.")
 
     def _set_parameter(self, text: str) -> None:
-        name, spelled = first_word(text)
+        name, typed = _split_word(text)
         name = name.lower()
-        if not spelled:
+        if not typed:
             _help("parameter")
             return
         if name not in PARAMETER_TYPES:
             retired = f"The option {name!r} is retired and was ignored."
-            raise PunaError(next(iter(unknown_options({name: spelled})), retired))
+            raise PunaError(next(iter(unknown_options({name: typed})), retired))
         if PARAMETER_TYPES[name] is list:
-            value = [quoted or bare for quoted, bare in _QUOTED_OR_BARE.findall(spelled)]
-            spelled = ", ".join(value)
+            value = [quoted or bare for quoted, bare in _QUOTED_OR_BARE.findall(typed)]
+            typed = ", ".join(value)
         else:
             try:
-                value = READERS[PARAMETER_TYPES[name]](spelled)
-            except ValueError as wanted:
-                raise PunaError(f"{name} must be {wanted}, not {spelled!r}") from None
-        merge_options({}, {name: value})  # refuses now what would fail every later message
+                value = READERS[PARAMETER_TYPES[name]](typed)
+            except ValueError as expected:
+                raise PunaError(f"{name} must be {expected}, not {typed!r}") from None
+        merge_options({}, {name: value})  # A bad value would fail every later message.
         self._preferences.options[name] = value
-        print(printable(f"Set parameter '{name}' to '{spelled}'"))
+        print(printable(f"Set parameter '{name}' to '{typed}'"))
 
     def _show(self, text: str) -> None:
         topic = text.lower()
-        shown = self._session.shown
+        show_info = self._session.show_info
         if self._preferences.system:
-            shown = shown | {"system": self._preferences.system}
+            show_info = show_info | {"system": self._preferences.system}
         if topic == "info":
-            print(printable(summary(shown)))
+            print(printable(summary(show_info)))
         elif topic == "parameters":
             self._show_parameters()
         elif topic in ("modelfile", *_NOUNS):
             missing = f"No {_NOUNS.get(topic, topic)} was specified for this model."
-            print(printable(shown.get(topic) or missing))
+            print(printable(show_info.get(topic) or missing))
         elif topic:
-            unknown(f"/show {text}")
+            _print_unknown(f"/show {text}")
         else:
             _help("show")
 
     def _show_parameters(self) -> None:
-        stored = (self._session.shown.get("parameters") or "(none)").splitlines()
+        stored = (self._session.show_info.get("parameters") or "(none)").splitlines()
         own = [f"{key:<30} {json.dumps(value)}" for key, value in self._preferences.options.items()]
         for owner, lines in (("Model", stored), ("User", own)):
             if lines:
                 print(printable("\n  ".join([f"{owner} defined parameters:", *lines])), end="\n\n")
 
 
+def _split_word(text: str) -> tuple[str, str]:
+    word, rest = [*text.split(None, 1), "", ""][:2]
+    return word, rest.strip()
+
+
+def _print_unknown(command: str) -> None:
+    print(printable(f"Unknown command '{command}'. Type /? for help"))
+
+
+def _print_stored_messages(session: Session) -> None:
+    for message in session.stored_messages:
+        if message["role"] == "user":
+            print(printable(f">>> {message['content']}"))
+        elif message["role"] == "assistant":
+            print(printable(f"{message['content']}\n"))
+
+
 def _help(topic: str) -> None:
     topic = topic.lower().removeprefix("/")
-    tell(TOPICS.get("shortcuts" if topic == "shortcut" else topic, TOPICS[""]))
-
-
-def _leave(_: str) -> None:
-    raise EOFError
-
-
-def converse(session: Session) -> None:
-    reader = LineEditor()
-    commands = SlashCommands(session, reader)
-    print_stored_messages(session)
-    while True:
-        line = None
-        try:
-            line = reader.line()
-            word, rest = first_word(line)
-            if not line.startswith("/"):
-                _send(session, reader.unquoted(line))
-            elif command := commands.by_name.get(word.lower()):
-                command(rest)
-            elif "\n" in line or (session.takes_files and named_files(line)):
-                _send(session, line)  # pasted code, or a picture's path
-            else:
-                unknown(word)
-        except KeyboardInterrupt:
-            if line is not None:
-                print()
-            elif not reader.typed:
-                print("Use Ctrl + d or /bye to exit.")
-        except EOFError:
-            return
-        except (PunaError, OSError) as error:
-            tell(f"Error: {error}")
+    print_stderr(_HELP.get("shortcuts" if topic == "shortcut" else topic, _HELP[""]))
 
 
 def _send(session: Session, text: str) -> None:

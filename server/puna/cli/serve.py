@@ -1,4 +1,4 @@
-"""`puna serve`, up to the point where it has its log, its settings and its port."""
+"""`puna serve`: starts the log, reads the settings and opens the port for api/server."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ from puna.errors import PunaError
 
 log = logging.getLogger(__name__)
 
-_OPEN_FILES = 10240  # the most that every macOS allows
+_MAX_OPEN_FILES = 10240  # the most that every macOS allows
 
 
 def run_server(models_to_pull: list[str]) -> None:
@@ -23,10 +23,10 @@ def run_server(models_to_pull: list[str]) -> None:
     try:
         settings = load_settings()
         has_key = bool(settings.api_key)
-        allow_more_open_files()
+        _raise_open_file_limit()
         with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
             report_access(listener.getsockname()[0], has_key=has_key)
-            # Only now, so that a script's next command finds the port open and waits.
+            # This slow import comes last, so that a script's next command finds the port open.
             from puna.api.server import serve
 
             serve(settings, listener, models_to_pull)
@@ -50,10 +50,10 @@ def report_access(host: str, *, has_key: bool) -> None:
         log.warning("%s is set but empty, so requests need no key", blank[0])
 
 
-def allow_more_open_files() -> None:
-    """Each client takes one, and the usual limits of 256 or 1,024 are below what queues hold."""
+def _raise_open_file_limit() -> None:
+    """Each client needs a descriptor, and the queues hold more than the usual 256 or 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     if 0 <= soft < wanted:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,4 +1,4 @@
-"""One `puna run`: a model, what the user has set, and the conversation so far."""
+"""The state of one `puna run`: a model, the user's preferences, and the conversation so far."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +7,7 @@ from puna.cli.client import ApiClient, JsonReply
 from puna.cli.display import show_reply
 from puna.cli.input_files import attach
 from puna.cli.progress import spinner
-from puna.cli.terminal import tell_warnings
+from puna.cli.terminal import print_warnings
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,16 +29,16 @@ class Session:
         self.client = client
         self.model = model
         self.preferences = preferences
-        self.shown = client.call("/api/show", model=model)
+        self.show_info = client.call("/api/show", model=model)
         self.messages: list[JsonReply] = []
 
     @property
     def stored_messages(self) -> list[JsonReply]:
         """The server puts these in front of every chat."""
-        return self.shown.get("messages") or []
+        return self.show_info.get("messages") or []
 
     def can(self, capability: str) -> bool:
-        return capability in (self.shown.get("capabilities") or [])
+        return capability in (self.show_info.get("capabilities") or [])
 
     @property
     def takes_files(self) -> bool:
@@ -46,14 +46,14 @@ class Session:
 
     def load(self) -> None:
         with spinner():
-            reply = self.client.call("/api/generate", stream=False, **self._request())
-        tell_warnings(reply)
+            reply = self.client.call("/api/generate", stream=False, **self._common_fields())
+        print_warnings(reply)
 
     def switch_to(self, model: str) -> None:
-        """Starts a new conversation. If the model cannot be loaded, the old one goes on."""
+        """Starts a new conversation. If the model cannot be loaded, nothing changes."""
         other = Session(self.client, model, self.preferences)
         other.load()
-        self.model, self.shown, self.messages = other.model, other.shown, []
+        self.model, self.show_info, self.messages = other.model, other.show_info, []
 
     def save_as(self, name: str) -> None:
         messages = self.stored_messages + self.messages
@@ -66,42 +66,33 @@ class Session:
             stream=False,
             **{"from": self.model},
         )
-        self.shown = self.client.call("/api/show", model=self.model)
-        if len(self.stored_messages) == len(messages):  # saved over itself
+        self.show_info = self.client.call("/api/show", model=self.model)
+        if len(self.stored_messages) == len(messages):  # The model was saved over itself.
             self.messages = []
 
-    def embed(self, text: str) -> JsonReply:
-        return self.client.call(
-            "/api/embed",
-            model=self.model,
-            input=text,
-            keep_alive=self.preferences.keep_alive,
-            truncate=self.preferences.truncate,
-            dimensions=self.preferences.dimensions,
-        )
+    def encode(self, path: str, **body: object) -> JsonReply:
+        """Calls /api/embed or /api/rerank."""
+        body |= {"keep_alive": self.preferences.keep_alive, "truncate": self.preferences.truncate}
+        return self.client.call(path, model=self.model, **body)
 
     def generate(self, text: str) -> None:
-        prompt, images = self._with_files(text)
-        self._show("/api/generate", prompt=prompt, images=images)
+        prompt, images = attach(text) if self.takes_files else (text, None)
+        self._stream("/api/generate", prompt=prompt, images=images)
 
     def chat(self, text: str) -> None:
-        """As in Ollama, Ctrl-C keeps the question and drops what there was of the answer."""
-        content, images = self._with_files(text)
+        """As in Ollama, Ctrl-C keeps the question and drops the partial answer."""
+        content, images = attach(text) if self.takes_files else (text, None)
         question = {"role": "user", "content": content, "images": images}
         system = self.preferences.system
-        opening: list[JsonReply] = [{"role": "system", "content": system}] if system else []
+        first: list[JsonReply] = [{"role": "system", "content": system}] if system else []
         try:
-            answer = self._show("/api/chat", messages=[*opening, *self.messages, question])
+            answer = self._stream("/api/chat", messages=[*first, *self.messages, question])
         except KeyboardInterrupt:
             self.messages.append(question)
             raise
         self.messages += [question, answer]
 
-    def _with_files(self, text: str) -> tuple[str, list[str] | None]:
-        text, images = attach(text) if self.takes_files else (text, [])
-        return text, images or None
-
-    def _request(self) -> dict[str, Any]:
+    def _common_fields(self) -> dict[str, Any]:
         return {
             "model": self.model,
             "options": self.preferences.options or None,
@@ -109,9 +100,11 @@ class Session:
             "keep_alive": self.preferences.keep_alive,
         }
 
-    def _show(self, path: str, **body: object) -> JsonReply:
+    def _stream(self, path: str, **body: object) -> JsonReply:
         return show_reply(
-            self.client.stream(path, format=self.preferences.format, **self._request(), **body),
+            self.client.stream(
+                path, format=self.preferences.format, **self._common_fields(), **body
+            ),
             wraps_words=self.preferences.wraps_words,
             hides_thinking=self.preferences.hides_thinking,
             is_verbose=self.preferences.is_verbose,

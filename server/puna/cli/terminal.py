@@ -1,4 +1,4 @@
-"""Text on its way to a terminal or a pipe."""
+"""Writes text safely to a terminal or a pipe."""
 
 import io
 import re
@@ -16,22 +16,22 @@ def use_utf8() -> None:
 
 
 def printable(text: str, stream: TextIO | None = None) -> str:
-    """Unchanged for a pipe. A terminal would obey control characters, so it gets them spelled."""
+    """Escapes control characters for a terminal, which would obey them, but not for a pipe."""
     if not (stream or sys.stdout).isatty():
         return text
     return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text.replace("\r\n", "\n"))
 
 
-def tell(text: str) -> None:
-    """Writes a line to stderr, after all that stdout has been given."""
+def print_stderr(text: str) -> None:
+    """Flushes stdout first, so that the two streams stay in order."""
     sys.stdout.flush()
     print(printable(text, sys.stderr), file=sys.stderr)
 
 
 def warn(text: str) -> None:
-    tell(f"Warning: {text}")
+    print_stderr(f"Warning: {text}")
 
 
-def tell_warnings(reply: Mapping[str, Any]) -> None:
+def print_warnings(reply: Mapping[str, Any]) -> None:
     for warning in reply.get("warnings") or []:
         warn(warning)
