@@ -37,8 +37,6 @@ from puna.util.disk import digest_of
 
 log = logging.getLogger(__name__)
 
-Report = ProgressCallback
-
 _MAX_BODY_BYTES = 4 * 2**20
 TOKEN = re.compile(r"[!-~]+")
 _MAX_REDIRECTS = 10

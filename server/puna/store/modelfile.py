@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from puna.errors import BadRequestError
 from puna.messages.conversation import Message
 from puna.options import RETIRED_OPTIONS
-from puna.util.text import decode_text
-from puna.util.text import with_plain_newlines as with_plain_newlines
+from puna.util.text import decode_text, with_plain_newlines
 
 ROLES = ("system", "user", "assistant")
 NO_BREAK_SPACES = "\u00a0\u2007\u202f"
