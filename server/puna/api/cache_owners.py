@@ -8,7 +8,7 @@ from functools import lru_cache
 from ipaddress import IPv6Address, IPv6Network, ip_address
 from typing import TypeVar
 
-from fastapi import Request as HttpRequest
+from fastapi import Request
 
 from puna.api.http.request_body import offload_if_large, service_of
 from puna.api.ollama.bodies import OllamaBody
@@ -23,7 +23,7 @@ _LOCAL = ""
 
 
 async def owned_request(
-    http: HttpRequest, body: BodyT, translate: Callable[[BodyT], GenerateRequest]
+    http: Request, body: BodyT, translate: Callable[[BodyT], GenerateRequest]
 ) -> GenerateRequest:
     """Translate the body to a request, and set its `cache_owner`."""
     return await offload_if_large(
@@ -31,7 +31,7 @@ async def owned_request(
     )
 
 
-def cache_owner(http: HttpRequest, body: CompatBody | OllamaBody) -> str:
+def cache_owner(http: Request, body: CompatBody | OllamaBody) -> str:
     """The address is the socket's. Any client can write X-Forwarded-For, so that is never read."""
     address = _LOCAL
     if http.client and service_of(http).settings.cache_by_address:

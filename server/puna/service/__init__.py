@@ -9,6 +9,7 @@ from puna.pool.pool import Pool
 from puna.service.evaluate.evaluator import Evaluator
 from puna.service.inference.embed import Embedder
 from puna.service.inference.generate import Generator
+from puna.service.inference.load_request import LoadPlanner
 from puna.service.inference.templating import Templating
 from puna.service.manage.create import Creator
 from puna.service.manage.transfers import Puller
@@ -19,6 +20,7 @@ from puna.service.prompt_cache.records import Pins
 from puna.service.prompt_cache.retention import Retention
 from puna.store.model_dirs import ModelDirs
 from puna.store.store import Store
+from puna.util.scratch import sweep_scratch
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +49,16 @@ class Service:
         catalog.start()
         pins = Pins(settings.home, nodes)
         restorer = PinRestorer(settings, catalog, templating, pool, pins)
-        generator = Generator(settings, catalog, templating, pool, restorer)
+        planner = LoadPlanner(settings)
+        generator = Generator(planner, catalog, templating, pool, restorer)
         old_pins = OldPins(settings, store, catalog, templating, pool, nodes, pins)
         retention = Retention(settings, store, catalog, pool, nodes, restorer, pins, old_pins)
         await retention.open()
+        sweep_scratch(settings.models)  # A server that was killed may have left a conversion.
         puller = Puller(store, settings)
         creator = Creator(store, templating, settings, puller)
         evaluator = Evaluator(settings, catalog, pool)
-        embedder = Embedder(settings, catalog, pool)
+        embedder = Embedder(planner, catalog, pool)
         return cls(
             settings,
             store,

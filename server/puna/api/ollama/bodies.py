@@ -2,14 +2,14 @@
 
 from typing import Annotated, Any, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from puna.api.shared.content import decode_images
 from puna.api.shared.fields import ConstraintFields, KeepAlive, NamedBody, OllamaFormat
-from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
+from puna.limits import MOST_FILES, MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
 from puna.messages.conversation import Message, ThinkLevel, ToolCall
 from puna.util.images import MOST_IMAGES
-from puna.util.validation import Fields, Integer
+from puna.util.validation import Fields, Integer, listed
 
 
 def _think(value: object) -> object:
@@ -97,3 +97,24 @@ class ShowBody(NamedBody):
 class CopyBody(Fields):
     source: str
     destination: str
+
+
+class CreateBody(NamedBody):
+    base: str = Field("", alias="from")
+    files: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
+    adapters: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
+    template: str = ""
+    system: str = ""
+    license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
+    quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
+    renderer: str = ""
+    parser: str = ""
+    requires: str = ""
+    stream: bool = True
+
+
+class TransferBody(NamedBody):
+    insecure: bool = False
+    stream: bool = True

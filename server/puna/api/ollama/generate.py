@@ -4,8 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from fastapi import Request as HttpRequest
-from fastapi import Response
+from fastapi import Request, Response
 
 from puna.api.cache_owners import owned_request
 from puna.api.http.json_encode import JsonObject, LazyList
@@ -24,13 +23,13 @@ router = new_router()
 
 
 @router.post("/api/generate")
-async def generate(http: HttpRequest) -> Response:
+async def generate(http: Request) -> Response:
     body = await read_body(http, GenerateBody)
     return _respond(http, await owned_request(http, body, _generate_request), _response)
 
 
 @router.post("/api/chat")
-async def chat(http: HttpRequest) -> Response:
+async def chat(http: Request) -> Response:
     body = await read_body(http, ChatBody)
     return _respond(http, await owned_request(http, body, _chat_request), _message)
 
@@ -102,7 +101,7 @@ class _ReplyFraming(Framing):
 
 
 def _respond(
-    http: HttpRequest, request: GenerateRequest, wrap: Callable[[Delta], JsonObject]
+    http: Request, request: GenerateRequest, wrap: Callable[[Delta], JsonObject]
 ) -> Response:
     # As in Ollama, a load or a render is answered with one JSON object, even if it asks to stream.
     stream = request.stream and bool(request.conversation.messages) and not request.render_only

@@ -4,22 +4,20 @@ import asyncio
 import logging
 import math
 import time
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import Request, Response
-from pydantic import AliasChoices, BeforeValidator, Field
 
 from puna.api.http.json_encode import JsonObject
 from puna.api.http.request_body import new_router, offload_if_large, read_body, service_of
 from puna.api.http.responses import StreamResponse, json_response, spooled_json_response
-from puna.api.ollama.bodies import CopyBody, OllamaMessage, ShowBody, to_messages
+from puna.api.ollama.bodies import CopyBody, CreateBody, ShowBody, TransferBody, to_messages
 from puna.api.shared.fields import NamedBody
 from puna.api.shared.replies import progress_lines, timestamp, without_empty
 from puna.catalog.model import Model, find_pooling
 from puna.chat.templates import TemplateChoices
 from puna.errors import ModelFileError
 from puna.gguf.header import Array, Header, read_header
-from puna.limits import MOST_FILES, MOST_MESSAGES
 from puna.service.manage.create import CreateRequest, receive_blob
 from puna.service.manage.delete import delete_model
 from puna.service.manage.transfers import push_model
@@ -29,7 +27,6 @@ from puna.store.modelfile import Modelfile
 from puna.store.modelfile_writer import format_parameters, write_modelfile
 from puna.store.names import ModelName
 from puna.util.durations import LONGEST_SECONDS
-from puna.util.validation import listed
 
 log = logging.getLogger(__name__)
 
@@ -218,22 +215,6 @@ async def delete(request: Request) -> Response:
     return Response()
 
 
-class CreateBody(NamedBody):
-    base: str = Field("", alias="from")
-    files: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
-    adapters: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
-    template: str = ""
-    system: str = ""
-    license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
-    parameters: dict[str, Any] = Field(default_factory=dict)
-    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
-    quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
-    renderer: str = ""
-    parser: str = ""
-    requires: str = ""
-    stream: bool = True
-
-
 @router.post("/api/create")
 async def create(request: Request) -> Response:
     body = await read_body(request, CreateBody)
@@ -254,11 +235,6 @@ async def create(request: Request) -> Response:
     service = service_of(request)
     progress = service.retention.reviewing_after(service.creator.create(creation))
     return StreamResponse(progress_lines(progress), stream=body.stream)
-
-
-class TransferBody(NamedBody):
-    insecure: bool = False
-    stream: bool = True
 
 
 @router.post("/api/pull")

@@ -6,8 +6,7 @@ from contextlib import aclosing, suppress
 from functools import partial
 from itertools import chain
 
-from fastapi import Request as HttpRequest
-from fastapi import Response
+from fastapi import Request, Response
 
 from puna.api.cache_owners import cache_owner, owned_request
 from puna.api.http.json_encode import JsonObject
@@ -33,7 +32,7 @@ router = new_router("/v1")
 
 
 @router.post("/chat/completions")
-async def chat(http: HttpRequest) -> Response:
+async def chat(http: Request) -> Response:
     body, service = await read_body(http, ChatCompletionBody), service_of(http)
     requests = variations(await owned_request(http, body, ChatCompletionBody.to_request), body.n)
     events = run_concurrently(service.generator.generate, requests, at_once=service.settings.slots)
@@ -41,7 +40,7 @@ async def chat(http: HttpRequest) -> Response:
 
 
 @router.post("/completions")
-async def complete(http: HttpRequest) -> Response:
+async def complete(http: Request) -> Response:
     body, service = await read_body(http, CompletionBody), service_of(http)
     prompted = await offload_if_large(http, lambda: body.to_requests(cache_owner(http, body)))
     requests = [each for request in prompted for each in variations(request, body.n)]
@@ -72,7 +71,7 @@ async def _text_of(prompt: TextOrTokens, name: str, service: Service) -> str:
 
 
 @router.post("/responses")
-async def respond(http: HttpRequest) -> Response:
+async def respond(http: Request) -> Response:
     body = await read_body(http, ResponseBody)
     toolbox = await offload_if_large(http, body.toolbox)
     request = await owned_request(http, body, partial(ResponseBody.to_request, toolbox=toolbox))
@@ -96,7 +95,7 @@ async def _with_thinking_count(
 
 
 @router.post("/responses/input_tokens")
-async def count_input(http: HttpRequest) -> Response:
+async def count_input(http: Request) -> Response:
     body = await read_body(http, ResponseBody)
     request = await offload_if_large(http, lambda: body.to_request(body.toolbox()))
     count = await count_prompt(request, service_of(http))
@@ -104,21 +103,21 @@ async def count_input(http: HttpRequest) -> Response:
 
 
 @router.get("/models")
-async def list_models(http: HttpRequest) -> Response:
+async def list_models(http: Request) -> Response:
     stored = await asyncio.to_thread(service_of(http).store.list)
     models = [_entry(str(model.name), model, http) for model in stored]
     return json_response({"object": "list", "data": models, "has_more": False})
 
 
 @router.get("/models/{name:path}")
-async def show_model(http: HttpRequest, name: str) -> Response:
+async def show_model(http: Request, name: str) -> Response:
     if not name:
         return await list_models(http)
     model = await asyncio.to_thread(service_of(http).store.read, ModelName.parse(name))
     return json_response(_entry(name, model, http))
 
 
-def _entry(name: str, model: StoredModel, http: HttpRequest) -> JsonObject:
+def _entry(name: str, model: StoredModel, http: Request) -> JsonObject:
     if "anthropic-version" in http.headers:  # Anthropic's API has the same paths.
         entry = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
         return entry | {"created_at": timestamp(model.modified_at)}

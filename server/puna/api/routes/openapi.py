@@ -18,7 +18,6 @@ from puna.api.http.guards import OPEN_PATHS
 from puna.api.http.request_body import new_router
 from puna.api.http.responses import json_response
 from puna.api.ollama import bodies as ollama
-from puna.api.ollama import models
 from puna.api.openai import chat, completions
 from puna.api.openai.bodies import ContentPart
 from puna.api.openai.responses_body import ResponseBody
@@ -96,15 +95,15 @@ OPERATIONS = (
     Operation("HEAD /api/tags", "Check that the store can be listed", replies=()),
     Operation("GET /api/ps", "List the loaded models"),
     Operation("POST /api/show", "Describe a model", ollama.ShowBody, _MODEL),
-    Operation("POST /api/create", "Make a model", models.CreateBody,
+    Operation("POST /api/create", "Make a model", ollama.CreateBody,
               {"model": COPY, "from": GENERATOR, "system": "Be brief."}, _LINES),
     Operation("HEAD /api/blobs/{digest}", "Check that a file is stored", replies=()),
     Operation("POST /api/blobs/{digest}", "Upload a file for a create", bytes, replies=()),
     Operation("POST /api/copy", "Give a model another name", ollama.CopyBody,
               {"source": GENERATOR, "destination": COPY}, ()),
     Operation("DELETE /api/delete", "Delete a model", NamedBody, {"model": COPY}, ()),
-    Operation("POST /api/pull", "Download a model", models.TransferBody, _MODEL, _LINES),
-    Operation("POST /api/push", "Upload a model", models.TransferBody,
+    Operation("POST /api/pull", "Download a model", ollama.TransferBody, _MODEL, _LINES),
+    Operation("POST /api/push", "Upload a model", ollama.TransferBody,
               {"model": f"me/{COPY}"}, _LINES),
 
     Operation("POST /v1/chat/completions", "OpenAI's chat", chat.ChatCompletionBody, _CHAT,
@@ -178,7 +177,7 @@ _EMBED_INPUT = {"anyOf": [_TEXT, _list_of(_TEXT), _TOKENS, _list_of(_TOKENS)]}
 # These replace the declared types of fields that are validated later, or by hand.
 _TRUE_SHAPES: dict[tuple[type[Fields], str], Schema] = {
     (Fields, "options"): _OPTIONS,
-    (models.CreateBody, "parameters"): _OPTIONS,
+    (ollama.CreateBody, "parameters"): _OPTIONS,
     (embeddings.EmbedBody, "input"): _EMBED_INPUT,
 }
 

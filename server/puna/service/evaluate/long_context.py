@@ -67,30 +67,28 @@ async def check_long(
     """Yield progress, and then the report."""
     target = await evaluator.resolve(name, options, None)
     length = _length_to_run(target, await evaluator.load(target))
-    edges = _edges(length)
+    name, edges = target.model.name, _edges(length)
     scores: list[Score] = []
     with evaluator.scratch() as scratch:
         text, tokens = await asyncio.to_thread(filler, length), scratch / "tokens"
         await evaluator.write_tokens(target, WriteTokens(text, tokens, length))
         task, eta = ScoringTask(tokens, length, range(1), edges), Eta(0, length)
-        yield EvalProgress(target.model.name, 0, length, None, None, None)
+        yield EvalProgress(name, 0, length, None, None, None)
         async with aclosing(evaluator.score(target, task)) as batches:
             async for batch in batches:
                 scores += batch.scores
                 if not all(map(is_finite, batch.scores)):
                     break  # A NaN in the KV cache spoils all that follows.
-                latest, read = Estimate.of(scores[-1:]), batch.tokens_read
+                latest, done = Estimate.of(scores[-1:]), batch.tokens_read
                 figures = latest.perplexity, latest.standard_error
-                yield EvalProgress(
-                    target.model.name, read, length, eta.seconds_left(read), *figures
-                )
+                yield EvalProgress(name, done, length, eta.seconds_left(done), *figures)
     ends = (*edges[1:-1], length)
     bands = [
         Band(score.start, end, Estimate.of([score]).perplexity)
         for score, end in zip(scores, ends, strict=False)
     ]
     breaks_at, findings = find_breakdown(scores)
-    yield LongReport(target.model.name, length, bands, breaks_at, findings, target.warnings)
+    yield LongReport(name, length, bands, breaks_at, findings, target.warnings)
 
 
 def find_breakdown(scores: Sequence[Score]) -> tuple[int | None, list[Finding]]:

@@ -10,7 +10,6 @@ from typing import Any, Generic, Literal, TypeVar
 
 from puna.catalog.catalog import Catalog
 from puna.catalog.model import Model, find_pooling, missing_head
-from puna.config import Settings
 from puna.errors import BadRequestError
 from puna.messages.embed import Embed, Embedded, EmbeddingSetup, Vectors
 from puna.metrics import count_embedded
@@ -55,11 +54,11 @@ class EmbedResult(Generic[Value]):
     load_duration: int = 0
 
 
+@dataclass(frozen=True, slots=True)
 class Embedder:
-    def __init__(self, settings: Settings, catalog: Catalog, pool: Pool) -> None:
-        self._catalog = catalog
-        self._pool = pool
-        self._load_planner = LoadPlanner(settings)
+    _load_planner: LoadPlanner
+    _catalog: Catalog
+    _pool: Pool
 
     async def rank(self, request: EmbedRequest) -> EmbedResult[float]:
         return await self.embed(request, lambda score: float(struct.unpack("<f", score)[0]))

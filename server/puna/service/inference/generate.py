@@ -11,7 +11,6 @@ from typing import Protocol, TypeVar
 
 from puna.catalog.catalog import Catalog
 from puna.catalog.model import Model
-from puna.config import Settings
 from puna.errors import BadRequestError
 from puna.limits import check_grammar_length
 from puna.messages.generate import Delta, Finish, Generation, text_tokens
@@ -58,20 +57,13 @@ class PinHooks(Protocol):
         """Compute any pinned text in this prompt whose snapshots are missing."""
 
 
+@dataclass(frozen=True, slots=True)
 class Generator:
-    def __init__(
-        self,
-        settings: Settings,
-        catalog: Catalog,
-        templating: Templating,
-        pool: Pool,
-        pins: PinHooks,
-    ) -> None:
-        self._catalog = catalog
-        self._templating = templating
-        self._pool = pool
-        self._pins = pins
-        self._load_planner = LoadPlanner(settings)
+    _load_planner: LoadPlanner
+    _catalog: Catalog
+    _templating: Templating
+    _pool: Pool
+    _pins: PinHooks
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta | Done]:
         """Yield `Started`, the reply's parts and one `Done`. Closing this frees the KV slot."""

@@ -101,11 +101,9 @@ class Templating:
                     learn_format, capabilities=able, special=special, end_of_turn=closer
                 )
                 reply_format = await self._sample(template, learn)
-            learn_turns = partial(
-                learn_guard, special=special, end_of_turn=closer, form=reply_format
-            )
+            turns = partial(learn_guard, special=special, end_of_turn=closer, form=reply_format)
             try:
-                guard = await self._sample(template, learn_turns)
+                guard = await self._sample(template, turns)
             except RunawayError as runaway:
                 return _unusable(template, runaway)
             tokens = special.control | special.added

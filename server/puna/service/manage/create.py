@@ -37,7 +37,6 @@ from puna.store.names import ModelName
 from puna.store.store import Store
 from puna.util.disk import digest_of_file, relative_path
 from puna.util.images import check_images
-from puna.util.scratch import sweep_scratch
 
 _NO_TEMPLATE = (
     "no chat template came with the checkpoint, so chats will use ChatML. If the folder has a "
@@ -64,15 +63,12 @@ class CreateRequest:
     config: dict[str, str] = field(default_factory=dict)  # renderer, parser, requires
 
 
+@dataclass(frozen=True, slots=True)
 class Creator:
-    def __init__(
-        self, store: Store, templating: Templating, settings: Settings, puller: Puller
-    ) -> None:
-        self._puller = puller
-        self._store = store
-        self._settings = settings
-        self._templating = templating
-        sweep_scratch(settings.models)
+    _store: Store
+    _templating: Templating
+    _settings: Settings
+    _puller: Puller
 
     async def create(self, request: CreateRequest) -> AsyncGenerator[Progress]:
         """Closing the generator stops the work.
@@ -249,7 +245,7 @@ async def receive_blob(store: Store, digest: str, chunks: AsyncIterator[bytes], 
     try:
         if is_new := not await asyncio.to_thread(store.claim, digest):
             await asyncio.to_thread(store.blobs.require_room, size, "the upload")
-            await _write(store, digest, chunks)
+            await _write_blob(store, digest, chunks)
     except PunaError:
         await _drain(chunks)
         raise
@@ -257,7 +253,7 @@ async def receive_blob(store: Store, digest: str, chunks: AsyncIterator[bytes], 
     return is_new
 
 
-async def _write(store: Store, digest: str, chunks: AsyncIterator[bytes]) -> None:
+async def _write_blob(store: Store, digest: str, chunks: AsyncIterator[bytes]) -> None:
     with store.blobs.atomic_file() as atomic_file:
         async for chunk in chunks:
             await asyncio.to_thread(atomic_file.write, chunk)

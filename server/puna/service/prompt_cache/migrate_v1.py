@@ -65,7 +65,7 @@ class OldPin:
         return self.root == (own if digests else key)
 
 
-def migrate(done: Collection[str], home: Path) -> list[OldPin]:
+def _prune(done: Collection[str], home: Path) -> list[OldPin]:
     """Remove the pins in `done`, and every file that no other pin needs. Return the other pins."""
     root, pins, size = home / "cache" / "v1", [], 0
     for folder in root.glob("*"):
@@ -168,7 +168,7 @@ class OldPins:
             await self._remove(unwanted)
 
     async def _remove(self, ids: Collection[str]) -> None:
-        found = await self.nodes.at_each_home(partial(migrate, ids))
+        found = await self.nodes.at_each_home(partial(_prune, ids))
         self.waiting = list({old.id: old for own in found for old in own}.values())
 
     async def _adopt(self, old: OldPin, models: list[Model]) -> None:

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -33,27 +33,19 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1  # Each check costs one `stat` for each model.
 
 
+@dataclass(eq=False)
 class Retention:
-    def __init__(
-        self,
-        settings: Settings,
-        store: Store,
-        catalog: Catalog,
-        pool: Pool,
-        nodes: Nodes,
-        restorer: PinRestorer,
-        pins: Pins,
-        old_pins: OldPins,
-    ) -> None:
-        self._settings = settings
-        self._store = store
-        self._catalog = catalog
-        self._pool = pool
-        self._nodes = nodes
-        self.restorer = restorer
-        self.pins = pins
-        self.old_pins = old_pins
-        self._records = Records(settings.home / "origins" / "v1", ModelOrigin)
+    _settings: Settings
+    _store: Store
+    _catalog: Catalog
+    _pool: Pool
+    _nodes: Nodes
+    restorer: PinRestorer
+    pins: Pins
+    old_pins: OldPins
+
+    def __post_init__(self) -> None:
+        self._records = Records(self._settings.home / "origins" / "v1", ModelOrigin)
         self._origins: dict[str, ModelOrigin] = {}  # the models that may have snapshots, by id
         self._found: dict[str, StoredModel] = {}  # by name, as of the last review
         self._lock = asyncio.Lock()
