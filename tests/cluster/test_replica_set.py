@@ -9,7 +9,7 @@ from puna.cluster.messages import AnswerBatch, Describe, LostError, ReplicaInfo
 from puna.cluster.replica_set import ReplicaSet
 from puna.config import load_settings
 from puna.errors import BadRequestError, WorkerDiedError
-from puna.messages.generate import Delta, Finish, Generation, TokenCounts
+from puna.messages.generate import ContextFull, Delta, Finish, Generation, Shift, TokenCounts
 from puna.messages.sizes import Footprint
 from puna.messages.worker import Keep
 
@@ -43,12 +43,14 @@ class Scripted:
                     self.dead.add(replica)
                 if isinstance(answer, LostError):
                     raise answer
-                yield AnswerBatch([answer], not isinstance(answer, Delta), Footprint(), 0)
+                yield AnswerBatch(
+                    [answer], not isinstance(answer, Delta | ContextFull), Footprint(), 0
+                )
             await asyncio.Event().wait()
         finally:
             self.open -= 1
 
-    async def news(self):
+    async def take_reports(self):
         return []
 
     async def failure(self):
@@ -83,11 +85,11 @@ async def reply(link, *, stream):
     return answers
 
 
-@pytest.mark.parametrize("fault", [LostError("gone"), WorkerDiedError("crashed")])
+@pytest.mark.parametrize("failure", [LostError("gone"), WorkerDiedError("crashed")])
 @pytest.mark.parametrize(("sent", "stream"), [([], True), ([Delta("x")], False)])
 @in_a_loop
-async def test_a_request_that_has_shown_nothing_begins_anew_elsewhere(fault, sent, stream):
-    link, deployment = await linked("ab", [*sent, fault], WHOLE)
+async def test_a_request_that_has_shown_nothing_begins_anew_elsewhere(failure, sent, stream):
+    link, deployment = await linked("ab", [*sent, failure], WHOLE)
     assert await reply(link, stream=stream) == WHOLE
     assert sorted(deployment.asked) == ["a", "b"]
     assert [(share.node, share.generating) for share in link.shares] == [(deployment.asked[1], 0)]
@@ -102,16 +104,16 @@ async def test_a_stream_that_has_begun_ends_with_an_error_that_names_the_node():
 
 
 @pytest.mark.parametrize(
-    ("fault", "tries", "crashes"),
+    ("failure", "tries", "crashes"),
     [(BadRequestError("no"), 1, 0), (WorkerDiedError("no"), 2, 2), (LostError("no"), 3, 0)],
 )
 @in_a_loop
-async def test_no_request_takes_every_replica_down(fault, tries, crashes):
-    link, deployment = await linked("abcd", *[[fault]] * 4)
+async def test_no_request_takes_every_replica_down(failure, tries, crashes):
+    link, deployment = await linked("abcd", *[[failure]] * 4)
     causes = []
     link.members.on_crash = causes.append
     (error,) = await reply(link, stream=True)
-    assert (type(error), len(deployment.asked), causes) == (type(fault), tries, ["no"] * crashes)
+    assert (type(error), len(deployment.asked), causes) == (type(failure), tries, ["no"] * crashes)
 
 
 @in_a_loop
@@ -131,3 +133,40 @@ async def test_a_warmed_prompt_is_not_looked_for_on_a_replica_that_came_later():
     await until(lambda: len(link.shares) == 3)
     assert await link.call(Keep([1, 2], (), pin=True)) is True
     assert sorted(deployment.asked) == ["a", "a", "b", "b"]
+
+
+class Shifting(Scripted):
+    """As in a worker, a reply that fills the context waits for a `Shift` on its own replica."""
+
+    def __init__(self, replicas):
+        super().__init__(replicas, [])
+        self.shifts = {replica: asyncio.Queue() for replica in replicas}
+
+    async def ask(self, replica, request):
+        if isinstance(request, Shift) and replica not in self.dead:
+            self.shifts[replica].put_nowait(request)
+            yield AnswerBatch([None], True, Footprint(), 0)
+        elif isinstance(request, Generation):
+            self.asked.append(replica)
+            yield AnswerBatch([Delta("a"), ContextFull(1)], False, Footprint(), 0)
+            shift = await self.shifts[replica].get()
+            yield AnswerBatch([Delta(f"after {shift.prompt}"), FINISH], True, Footprint(), 0)
+        else:
+            async for batch in super().ask(replica, request):
+                yield batch
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("are_others_lost", [False, True])
+@in_a_loop
+async def test_a_context_shift_reaches_the_replica_that_has_the_reply(stream, are_others_lost):
+    deployment = Shifting("abc")
+    link = ReplicaSet("m", deployment, load_settings())
+    await until(lambda: len(link.shares) == 3)
+    with link.open(Generation([1], 9, stream=stream)) as inbox:
+        assert [await inbox.next(), await inbox.next()] == [Delta("a"), ContextFull(1)]
+        if are_others_lost:
+            deployment.dead = set("abc") - set(deployment.asked)
+        await link.call(Shift("key", [7]))
+        assert [await inbox.next(), await inbox.next()] == [Delta("after [7]"), FINISH]
+    assert len(deployment.asked) == 1

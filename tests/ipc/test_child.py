@@ -39,7 +39,7 @@ def test_a_flood_of_answers_comes_whole_and_leaves_turns_for_others(is_read_late
     assert max(Counter(turns.values()).values()) < 3 * ANSWERS_PER_TURN
 
 
-def test_the_message_of_an_unforeseen_fault_reaches_its_client_and_not_the_log(caplog):
+def test_the_message_of_an_unforeseen_error_reaches_its_client_and_not_the_log(caplog):
     async def scenario():
         async with odd_child() as child:
             with pytest.raises(PunaError) as raised:

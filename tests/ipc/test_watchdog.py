@@ -15,9 +15,9 @@ TIMEOUT = 0.2
 
 
 @asynccontextmanager
-async def watched(patience=1, timeout=TIMEOUT):
+async def watched(timeout_factor=1, timeout=TIMEOUT):
     async with odd_child() as child:
-        child.patience = patience
+        child.timeout_factor = timeout_factor
         watch_for_hangs(child, int, timeout)
         yield child
 
@@ -41,9 +41,9 @@ def test_a_child_that_spins_for_ever_hangs_too():
     asyncio.run(scenario())
 
 
-def test_patience_excuses_a_child_that_waits_but_not_one_that_is_stopped():
+def test_an_infinite_timeout_factor_excuses_a_child_that_waits_but_not_one_that_is_stopped():
     async def scenario():
-        async with watched(patience=math.inf) as child:
+        async with watched(timeout_factor=math.inf) as child:
             await child.call(partial(time.sleep, 3 * TIMEOUT))
             psutil.Process(child.pid).suspend()
             with pytest.raises(WorkerDiedError, match="PUNA_HANG_TIMEOUT"):

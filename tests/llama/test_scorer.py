@@ -10,6 +10,7 @@ import pytest
 
 from puna.errors import PunaError
 from puna.llama.context import Context
+from puna.llama.footprint import footprint
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.scorer import Scorer
@@ -21,8 +22,8 @@ from puna.messages.score import (
     StartScoring,
     WriteTokens,
 )
-from puna.messages.worker import EngineSetup
-from puna.worker.score_runner import Host, ScoreRunner, write_tokens
+from puna.messages.worker import EngineSetup, LoadModel
+from puna.worker.score_runner import ScoreRunner, write_tokens
 from tests.support.random_gguf import ARCHITECTURES, POISON, prompt, write_random_model
 from tests.support.scripted_gguf import BOS
 
@@ -131,15 +132,19 @@ def test_short_of_memory_it_reads_one_chunk_at_a_time_or_says_why_not(load, assi
             return min(demand.essential, most_cells)
 
         answers = []
-        parent = SimpleNamespace(answer=lambda _, work: answers.append(work()))
         setup = EngineSetup(1, 256, 32, 1, None, "f16", None, None)
         with closing(Context(load(), cells=256, slots=1, batch_size=32, threads=1)) as context:
-            scoring = ScoreRunner(
-                Host(parent, setup, context, lambda job: job(), grant, lambda: None)
+            host = SimpleNamespace(
+                on_loop=lambda task, *arguments: task(*arguments),
+                answer_on_loop=lambda _, work: answers.append(work()),
+                ask_for_cells=grant,
+                footprint=lambda: footprint(context),
+                report_footprint=lambda: None,
             )
+            scoring = ScoreRunner(host, context.model, LoadModel("m", None, setup))
             for request in (StartScoring(0, assignment, (), 0), ScoreBatch(0), EndScoring(0)):
-                scoring.dispatch(0, request)
-        assert scoring.buffers == []
+                scoring.take(0, request)
+        assert scoring.buffers() == []
         return answers[-1].scores
 
     together, [alone] = first_batch(10_000), first_batch(600)

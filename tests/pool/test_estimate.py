@@ -141,7 +141,7 @@ def test_a_num_gpu_that_fails_gives_way_to_what_fits():
     placement = PlacementOptions(layers=99)
     failed = plan_layers(EIGHT_B, gpus(5.2), placement)
     assert plan_layers(EIGHT_B, gpus(5.2), after_failure(placement, failed, 1)).gpu_layers == 31
-    assert after_failure(placement, LayerPlan(), 1).most_layers == 0
+    assert after_failure(placement, LayerPlan(), 1).max_layers == 0
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from pathlib import Path
 from puna.errors import PunaError
 from puna.gguf.splits import first_part_in, parts_of
 from puna.ipc.child import Child
+from puna.messages.convert import Translate
 from puna.util.disk import remove_abandoned_files, writing_in
 from puna.util.scratch import large_scratch_in
 
@@ -128,7 +129,7 @@ def _failure(name: str, error: PunaError | OSError) -> PunaError:
 async def _run_child(name: str, source: Path, destination: Path) -> None:
     child = Child("puna.convert.translate_main", f"the translation of {name}")
     try:
-        await child.call((source, destination))
+        await child.call(Translate(source, destination))
     finally:
         child.stop("the translation has ended")
         await asyncio.shield(child.life)

@@ -1,4 +1,4 @@
-"""One loaded model as a Serve application. Ray's errors end here."""
+"""One loaded model as a Serve application. Ray's errors are translated here."""
 
 import asyncio
 import logging
@@ -25,8 +25,8 @@ from puna.pool.loaded_models import LoadRequest
 log = logging.getLogger(__name__)
 
 _SILENCE_SECONDS = 15
-_DRAINING_SECONDS = 600  # for the replies of a replica that is no longer needed
-_FAULTS = (RayError, RayServeException, TimeoutError)
+_DRAINING_SECONDS = 600  # A replica that is no longer needed has this long to finish its replies.
+_RAY_ERRORS = (RayError, RayServeException, TimeoutError)
 
 
 class Deployment:
@@ -38,7 +38,7 @@ class Deployment:
         self._settings = settings
         model = re.sub(r"[^\w.-]+", "-", load_request.name)[-48:]
         self._name = f"{cluster.name}-{model}-{uuid.uuid4().hex[:4]}"
-        self._order = ReplicaSpec(
+        self._spec = ReplicaSpec(
             self._name,
             cluster.name,
             cluster.own_node,
@@ -50,16 +50,16 @@ class Deployment:
         self._handle: Any = None
 
     async def start(self, on_replicas: Callable[[set[str]], None]) -> None:
-        """`on_replicas` is given the ids of all that have loaded, whenever they change."""
+        """`on_replicas` gets the ids of all loaded replicas, whenever they change."""
         loop = asyncio.get_running_loop()
         WATCHERS[self._name] = lambda listed: loop.call_soon_threadsafe(on_replicas, listed)
         try:
             self._handle = await asyncio.to_thread(self._deploy)
-        except (*_FAULTS, RuntimeError, ValueError) as error:
+        except (*_RAY_ERRORS, RuntimeError, ValueError) as error:
             raise PunaError(f"Ray Serve did not deploy it: {error_summary(error)}") from None
 
     async def ask(self, replica: str, request: object) -> AsyncGenerator[AnswerBatch]:
-        """Closing the generator early cancels the request. Raises LostError."""
+        """Closing the generator early cancels the request. It may raise LostError."""
         response, is_over = self._handle.remote(replica, request), False
         try:
             while not is_over:
@@ -69,24 +69,24 @@ class Deployment:
                 yield batch
         except TimeoutError:
             raise LostError(f"it was silent for {_SILENCE_SECONDS} s") from None
-        except _FAULTS as error:
+        except _RAY_ERRORS as error:
             raise LostError(error_summary(error)) from None
         finally:
             if not is_over:
-                with suppress(*_FAULTS):
+                with suppress(*_RAY_ERRORS):
                     response.cancel()
 
-    async def news(self) -> list[ReplicaReport]:
-        """Since the last call."""
-        with suppress(*_FAULTS):
-            taking = self._cluster.source.take_news.remote(self._name)
-            news: list[ReplicaReport] = await asyncio.wait_for(taking, _SILENCE_SECONDS)
-            return news
+    async def take_reports(self) -> list[ReplicaReport]:
+        """Return what the replicas have reported since the last call."""
+        with suppress(*_RAY_ERRORS):
+            taking = self._cluster.front_actor.take_reports.remote(self._name)
+            reports: list[ReplicaReport] = await asyncio.wait_for(taking, _SILENCE_SECONDS)
+            return reports
         return []
 
     async def failure(self) -> str:
         """Why Serve has given up starting replicas, if it has."""
-        with suppress(*_FAULTS):
+        with suppress(*_RAY_ERRORS):
             status = await asyncio.wait_for(asyncio.to_thread(serve.status), _SILENCE_SECONDS)
             if not (own := status.applications.get(self._name)):
                 return "its application was removed from Ray Serve"
@@ -96,13 +96,13 @@ class Deployment:
         return ""
 
     async def remove(self) -> None:
-        """Returns when its replicas have saved their prompts and freed their nodes."""
+        """Return once its replicas have saved their prompts and freed their nodes."""
         WATCHERS.pop(self._name, None)
         try:
             if self._handle:
                 await self._handle.shutdown_async()
             await asyncio.to_thread(serve.delete, self._name)
-        except _FAULTS as error:
+        except _RAY_ERRORS as error:
             log.warning("%s may still be in Ray Serve: %s", self._name, error_summary(error))
 
     def _deploy(self) -> Any:
@@ -112,7 +112,7 @@ class Deployment:
             ray_actor_options={"num_cpus": need.cpus, "num_gpus": need.gpus, "memory": need.memory},
             # Without a share of its own, a replica computes on all of its node's cores.
             **({} if settings.replica_cpus or need.gpus else {"max_replicas_per_node": 1}),
-            max_ongoing_requests=2**20,  # the pool has the limit, and each engine the queue
+            max_ongoing_requests=2**20,  # The pool has the limit, and each engine has a queue.
             autoscaling_config={
                 "min_replicas": settings.min_replicas,
                 "max_replicas": settings.most_replicas,
@@ -130,6 +130,6 @@ class Deployment:
             logging_config={"enable_access_log": False},
         )
         start_serve()
-        target = serve.RunTarget(deployment.bind(self._order), self._name, route_prefix=None)
+        target = serve.RunTarget(deployment.bind(self._spec), self._name, route_prefix=None)
         (handle,) = serve.run_many([target], wait_for_applications_running=False)
         return handle.options(stream=True)

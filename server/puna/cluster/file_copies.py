@@ -36,13 +36,13 @@ MessageT = TypeVar("MessageT")
 
 @dataclass(frozen=True, slots=True)
 class FilePart:
-    path: Path  # on the front
+    path: Path  # This is its path on the front.
     size: int
     digest: str
 
 
 def describe_file(path: Path) -> list[FilePart]:
-    """All the files that opening this one reads. Blocks while it hashes one that is no blob."""
+    """List all the parts of a GGUF. This blocks while it hashes any that is not a blob."""
     return [FilePart(each, each.stat().st_size, _digest(Stamp.of(each))) for each in parts_of(path)]
 
 
@@ -59,13 +59,13 @@ class FileCopies:
         self._own_blobs = own_blobs
 
     def get(self, parts: list[FilePart], read: Callable[[FilePart], Iterable[bytes]]) -> Path:
-        """Where the first of these is on this node. Blocks while any is fetched."""
+        """Return the first part's path on this node. This blocks while any part is fetched."""
         if len(parts) == 1 and self._own_blobs.has(parts[0].digest):
             return self._own_blobs.path(parts[0].digest)
         digests = " ".join(part.digest for part in parts)
         folder = self._folder / hashlib.sha256(digests.encode()).hexdigest()[:32]
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):  # another replica on this node may want them too
+        with FileLock(folder / ".lock"):  # Another replica on this node may want them too.
             remove_abandoned_files(folder)
             for part in parts:
                 if not (folder / part.path.name).exists():
@@ -74,7 +74,7 @@ class FileCopies:
 
 
 def remove_copies(names: Collection[str], home: Path) -> None:
-    """Of the files that had these names on the front."""
+    """Remove the copies of the files that had these names on the front."""
     for path in list(_folder_in(home).glob("*/*")):
         if path.name in names:
             shutil.rmtree(path.parent, ignore_errors=True)
@@ -92,15 +92,15 @@ def _fetch(part: FilePart, read: Callable[[FilePart], Iterable[bytes]], folder: 
             atomic_file.write(chunk)
         if atomic_file.digest != part.digest:
             raise PunaError(
-                f"the copy of {part.path} has the digest {atomic_file.digest}, not "
-                f"{part.digest}, and "
-                "was discarded. If the file is damaged on the front, pull or create the model again"
+                f"the copy of {part.path} has the digest {atomic_file.digest}, not {part.digest}, "
+                "and was discarded. If the file is damaged on the front, pull or create the model "
+                "again"
             )
         atomic_file.publish(folder / part.path.name)
 
 
 def with_paths(message: MessageT, move: Callable[[Path], Path]) -> MessageT:
-    """With every path in its fields and tuples moved. Lists hold tokens, and are not searched."""
+    """Replace every path in a message's fields and tuples. Lists hold tokens, and are skipped."""
     value: Any = message
     if isinstance(value, Path):
         value = move(value)

@@ -1,7 +1,7 @@
 """An actor beside the front, which lives as long as it does.
 
-Replicas read the front's files from it, and leave their news with it. Serve gives the front no way
-to reach one that is loading, and would count a standing request for news as load.
+Replicas read the front's files from it, and leave their reports with it. Serve gives the front no
+way to reach one that is loading, and would count a standing request for reports as load.
 """
 
 import asyncio
@@ -22,8 +22,8 @@ _CHUNKS_AHEAD = 4
 
 class FrontActor:
     def __init__(self) -> None:
-        self._news: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
-        self._hashing = asyncio.Lock()  # so that replicas that start together share one hash
+        self._reports: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
+        self._hashing = asyncio.Lock()  # Replicas that start together then share one hash.
 
     async def describe(self, path: Path) -> list[FilePart]:
         async with self._hashing:
@@ -37,21 +37,21 @@ class FrontActor:
 
         return await asyncio.to_thread(chunk)
 
-    async def report(self, application: str, news: ReplicaReport) -> None:
-        self._news[application].append(news)
+    async def report(self, application: str, report: ReplicaReport) -> None:
+        self._reports[application].append(report)
 
-    async def take_news(self, application: str) -> list[ReplicaReport]:
-        return self._news.pop(application, [])
+    async def take_reports(self, application: str) -> list[ReplicaReport]:
+        return self._reports.pop(application, [])
 
     async def ping(self) -> None:
-        """Fails once the front has gone."""
+        """This fails once the front has gone."""
 
 
-def read_part(source: Any, part: FilePart) -> Iterator[bytes]:
-    """Blocks. The next chunks are on their way while one is hashed and written."""
+def read_part(front_actor: Any, part: FilePart) -> Iterator[bytes]:
+    """Read a file, blocking. The next chunks are on their way while one is hashed and written."""
     asked: deque[Any] = deque()
     for offset in range(0, part.size, _CHUNK_BYTES):
-        asked.append(source.read.remote(part.path, offset))
+        asked.append(front_actor.read.remote(part.path, offset))
         if len(asked) == _CHUNKS_AHEAD:
             yield ray.get(asked.popleft())
     yield from map(ray.get, asked)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from puna.errors import PunaError, WorkerDiedError
+from puna.messages.base import Call
 from puna.messages.generate import TokenCounts
 from puna.messages.sizes import Footprint, Split
 from puna.messages.worker import Loaded
 from puna.pool.estimate import PlacementOptions
 from puna.pool.loaded_models import LoadRequest
 
-# A replica with nothing to say says so this often, which tells a long prompt from a lost node.
+# A replica with no answer yet sends an empty batch this often, so that it is not taken for lost.
 HEARTBEAT_SECONDS = 2
 
 # What a replica tells the front outside any answer: why its load failed, None while that goes on,
@@ -23,17 +24,12 @@ class ReplicaSpec:
     """What each replica of a deployment is to load. Its paths are the front's."""
 
     application: str
-    source: str  # the name of the front's `Source`
+    front_actor: str  # This is the name of the `FrontActor`.
     front_node: str
     load_request: LoadRequest
-    threads: int | None  # None for all of the node's
+    threads: int | None  # None means all of the node's cores.
     has_gpus: bool
     hang_timeout: float
-
-
-@dataclass(frozen=True, slots=True)
-class Describe:
-    """Answered with a `ReplicaInfo`, by the replica itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +43,18 @@ class ReplicaInfo:
     split: Split
 
 
+class Describe(Call[ReplicaInfo]):
+    """The replica answers this itself, and does not pass it to its worker."""
+
+
 @dataclass(frozen=True, slots=True)
 class AnswerBatch:
-    """The answers to one request that were ready together. A fault is one, as on one machine."""
+    """The answers to one request that were ready together. An error is an answer too."""
 
     answers: list[Any]
     is_last: bool
     footprint: Footprint
-    number: int  # among its replica's, as one request's batches may overtake another's
+    number: int  # It orders a replica's batches, as one request's may overtake another's.
 
 
 class AbsentError(WorkerDiedError):

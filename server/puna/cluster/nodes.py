@@ -32,13 +32,15 @@ _TASK_SECONDS = 60
 
 class Cluster:
     def __init__(self, address: str) -> None:
-        """Blocks until it has joined."""
+        """This blocks until the front has joined the cluster."""
         _join(address)
-        self.name = f"puna-{uuid.uuid4().hex[:8]}"  # of this front, as a cluster may have several
+        self.name = f"puna-{uuid.uuid4().hex[:8]}"  # A cluster may have several fronts.
         self.own_node: str = ray.get_runtime_context().get_node_id()
-        self.source: Any = (
+        self.front_actor: Any = (
             ray.remote(FrontActor)
-            .options(name=self.name, max_restarts=-1, max_task_retries=3, **_on(self.own_node))
+            .options(
+                name=self.name, max_restarts=-1, max_task_retries=3, **_pinned_to(self.own_node)
+            )
             .remote()
         )
         start_serve()
@@ -47,7 +49,7 @@ class Cluster:
 
     async def at_each_home(self, work: Callable[[Path], Result]) -> list[Result]:
         async def visit(node: ClusterNode) -> Result:
-            task = ray.remote(_at_home).options(max_retries=0, **_on(node.id)).remote(work)
+            task = ray.remote(_at_home).options(max_retries=0, **_pinned_to(node.id)).remote(work)
             try:
                 result: Result = await asyncio.wait_for(task, _TASK_SECONDS)
             except (RayError, TimeoutError) as error:
@@ -62,7 +64,7 @@ class Cluster:
 
 
 def list_nodes() -> list[ClusterNode]:
-    """Those that are alive. Blocks."""
+    """List the nodes that are alive. This blocks."""
     free = available_resources_per_node()
     return [
         ClusterNode(
@@ -77,7 +79,7 @@ def list_nodes() -> list[ClusterNode]:
 
 
 def start_serve() -> None:
-    """Unless it runs. Its proxies would answer HTTP on every node, where no key is asked for."""
+    """Start Serve unless it runs. Its proxies stay off, as they would answer HTTP with no key."""
     serve.start(proxy_location="Disabled")
 
 
@@ -91,7 +93,7 @@ def error_summary(error: BaseException | str) -> str:
 def _join(address: str) -> None:
     if address != "auto":
         _check_reachable(address)
-    for name in ("ray", "ray.serve"):  # their own handlers would write in another format
+    for name in ("ray", "ray.serve"):  # Their own handlers would write in another format.
         logger = logging.getLogger(name)
         logger.handlers.clear()
         logger.propagate = True
@@ -102,11 +104,10 @@ def _join(address: str) -> None:
     except (RayError, OSError, RuntimeError, ValueError) as error:
         raise PunaError(
             f"cannot join the Ray cluster at {address}: {error_summary(error)}. This machine "
-            "must be "
-            "one of its nodes (see `ray start`), with the same token and version of Ray"
+            "must be one of its nodes (see `ray start`), with the same token and version of Ray"
         ) from None
     finally:
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray's would exit in the middle of a reply
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray's handler would exit in mid-reply.
 
 
 def _check_reachable(address: str) -> None:
@@ -118,7 +119,7 @@ def _check_reachable(address: str) -> None:
         raise PunaError(f"no Ray head answers at {address}: {error}") from None
 
 
-def _on(node: str) -> dict[str, object]:
+def _pinned_to(node: str) -> dict[str, object]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 

@@ -28,7 +28,8 @@ from puna.config import load_settings
 from puna.errors import PunaError
 from puna.ipc.channel import as_puna_error
 from puna.ipc.link import Inbox
-from puna.messages.generate import Generation
+from puna.messages.base import Call
+from puna.messages.generate import CompileGrammar, Generation
 from puna.pool.loaded_models import LoadedModel, LoadedModels
 from puna.pool.loader import Loader
 from puna.pool.memory import cache_setup
@@ -36,49 +37,49 @@ from puna.pool.processes import Processes
 from puna.store.blobs import Blobs
 from puna.util import machine
 
-_BATCHES_PER_SECOND = 200  # from all of a model's replicas, which one front can keep up with
+_BATCHES_PER_SECOND = 200  # One front can keep up with this many from all of a model's replicas.
 
 
 class Replica:
-    async def __init__(self, order: ReplicaSpec) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]  # Serve awaits it
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("puna").setLevel(logging.INFO)
-        self._order = order
+        self._spec = spec
         self._id: str = serve.get_replica_context().replica_id.unique_id
         own = ray.get_runtime_context().get_node_id()
         self._node = next(node for node in list_nodes() if node.id == own)
-        self._paths: dict[Path, Path] = {}  # from the front's to this node's
+        self._paths: dict[Path, Path] = {}  # It maps the front's paths to this node's.
         self._numbers = itertools.count()
         self._open_requests = 0
         self._is_loading = True
         try:
-            self._source = ray.get_actor(order.source, namespace=NAMESPACE)
+            self._front = ray.get_actor(spec.front_actor, namespace=NAMESPACE)
         except ValueError:
             self._leave()
             raise
-        self._attending = asyncio.create_task(self._attend_front())
+        self._watching = asyncio.create_task(self._watch_front())
         try:
-            self._resident = await self._load()
+            self._loaded_model = await self._load()
         except Exception as error:
-            fault = as_puna_error(error)
-            named = type(fault)(f"on the node {self._node.name}: {fault}")
-            await self._source.report.remote(order.application, named)
+            cause = as_puna_error(error)
+            named = type(cause)(f"on the node {self._node.name}: {cause}")
+            await self._front.report.remote(spec.application, named)
             raise
         finally:
             self._is_loading = False
-        self._worker = self._resident.worker
+        self._worker = self._loaded_model.worker
         self._worker.child.label += f" on {self._node.name}"
-        self._worker.on_token_counts = partial(self._source.report.remote, order.application)
+        self._worker.on_token_counts = partial(self._front.report.remote, spec.application)
 
-    async def __call__(self, replica: str, request: object) -> AsyncGenerator[AnswerBatch]:
+    async def __call__(self, replica: str, request: Call[object]) -> AsyncGenerator[AnswerBatch]:
         """Serve cancels this when the front does, which cancels the request in the worker."""
         if replica != self._id or not self._worker.child.is_alive:
             death = self._worker.child.death if replica == self._id else "Ray cannot reach it"
             yield self._batch([AbsentError(death or "its worker has died")], True)
         elif isinstance(request, Describe):
-            yield self._batch([self._description()], True)
+            yield self._batch([self._info()], True)
         else:
-            preparing = asyncio.create_task(self._prepared(request))
+            preparing = asyncio.create_task(self._prepare(request))
             self._open_requests += 1
             try:
                 while not (await asyncio.wait([preparing], timeout=HEARTBEAT_SECONDS))[0]:
@@ -105,93 +106,90 @@ class Replica:
             await worker.child.life
 
     async def _load(self) -> LoadedModel:
-        order, node = self._order, self._node
-        settings = load_settings().model_copy(update={"hang_timeout": order.hang_timeout})
-        if node.total.gpus and not order.has_gpus:  # Ray has promised them to others
+        spec, node = self._spec, self._node
+        settings = load_settings().model_copy(update={"hang_timeout": spec.hang_timeout})
+        if node.total.gpus and not spec.has_gpus:  # Ray has promised the GPUs to others.
             settings = settings.model_copy(update={"llm_library": "cpu"})
         self._copies = FileCopies(settings.home, Blobs(settings.models / "blobs"))
-        load_request = order.load_request
-        assert load_request.engine
-        threads = min(order.threads or max(1, int(node.total.cpus)), machine.usable_cores())
+        load_request = spec.load_request
+        threads = min(spec.threads or max(1, int(node.total.cpus)), machine.usable_cores())
         engine = replace(load_request.engine, threads=threads, cache=cache_setup(settings))
         loader = Loader(settings, LoadedModels(), LoadedModels(), Processes(settings))
-        weights = await asyncio.to_thread(with_paths, load_request.weights, self._fetched)
-        # The lease is never released: keep_alive is the front's affair.
-        return (
-            await loader.load_model(replace(load_request, weights=weights, engine=engine))
-        ).loaded_model
+        weights = await asyncio.to_thread(with_paths, load_request.weights, self._fetch)
+        # The lease is never released: the front handles keep_alive.
+        lease = await loader.load_model(replace(load_request, weights=weights, engine=engine))
+        return lease.loaded_model
 
-    async def _prepared(self, request: object) -> object:
+    async def _prepare(self, request: Call[object]) -> Call[object]:
         try:
-            request = with_paths(request, self._at_hand)
-        except KeyError:  # such as an adapter, which comes with the requests that use it
-            request = await asyncio.to_thread(with_paths, request, self._fetched)
+            request = with_paths(request, self._existing_copy)
+        except KeyError:  # An adapter is fetched by the first request that uses it.
+            request = await asyncio.to_thread(with_paths, request, self._fetch)
         if isinstance(request, Generation) and request.grammar:
-            await self._worker.child.call(request.grammar)  # another replica may have compiled it
+            # The front may have had another replica compile it.
+            await self._worker.call(CompileGrammar(request.grammar))
         return request
 
-    async def _next_batch(self, inbox: Inbox) -> AnswerBatch:
-        answers = []
+    async def _next_batch(self, inbox: Inbox[object]) -> AnswerBatch:
+        answers: list[object] = []
         with suppress(TimeoutError):
             async with asyncio.timeout(HEARTBEAT_SECONDS):
                 answers = await inbox.take_all()
         return self._batch(answers, bool(answers) and inbox.is_complete)
 
     def _gathering_seconds(self) -> float:
-        """Serve never slows a stream's sender, and a batch costs far more than a token in it."""
-        assert self._order.load_request.engine
-        streams = min(self._open_requests, self._order.load_request.engine.slots)
+        """Pace the batches: Serve has no backpressure, and each costs far more than its tokens."""
+        streams = min(self._open_requests, self._spec.load_request.engine.slots)
         replicas: int = serve.get_replica_context().world_size
         return streams * replicas / _BATCHES_PER_SECOND
 
     def _batch(self, answers: list[object], is_last: bool) -> AnswerBatch:
         return AnswerBatch(answers, is_last, self._worker.footprint, next(self._numbers))
 
-    def _description(self) -> ReplicaInfo:
-        loaded_model, setup = self._resident, self._worker.load.engine
-        assert setup
+    def _info(self) -> ReplicaInfo:
+        loaded = self._loaded_model
         return ReplicaInfo(
             self._node.name,
             self._worker.loaded,
-            loaded_model.warnings,
-            loaded_model.max_affordable_context,
-            loaded_model.placement,
-            loaded_model.layers,
-            setup.split,
+            loaded.warnings,
+            loaded.max_affordable_context,
+            loaded.placement,
+            loaded.layers,
+            loaded.split,
         )
 
-    def _at_hand(self, path: Path) -> Path:
-        """Raises KeyError if it is not. A copy goes with its model, which may be created again."""
+    def _existing_copy(self, path: Path) -> Path:
+        """Raise KeyError if there is no copy, as after a model was deleted and created again."""
         if not self._paths[path].exists():
             del self._paths[path]
         return self._paths[path]
 
-    def _fetched(self, path: Path) -> Path:
-        """Blocks."""
-        if self._node.id == self._order.front_node:
+    def _fetch(self, path: Path) -> Path:
+        """Return this node's path for a file of the front's. This blocks while it is copied."""
+        if self._node.id == self._spec.front_node:
             self._paths[path] = path
         elif path not in self._paths:
             try:
-                parts = ray.get(self._source.describe.remote(path))
-                self._paths[path] = self._copies.get(parts, partial(read_part, self._source))
+                parts = ray.get(self._front.describe.remote(path))
+                self._paths[path] = self._copies.get(parts, partial(read_part, self._front))
             except (RayError, OSError) as error:
                 raise PunaError(f"{path} could not be copied: {error_summary(error)}") from None
         return self._paths[path]
 
-    async def _attend_front(self) -> None:
-        """Serve would keep a killed front's models for ever."""
+    async def _watch_front(self) -> None:
+        """Leave when the front is gone, as Serve would keep a killed front's models for ever."""
         while True:
             try:
                 if self._is_loading:
-                    await self._source.report.remote(self._order.application, None)
+                    await self._front.report.remote(self._spec.application, None)
                 else:
-                    await self._source.ping.remote()
+                    await self._front.ping.remote()
             except ActorDiedError:
                 await asyncio.to_thread(self._leave)
                 return
             except RayError:
-                pass  # out of reach, which may pass
+                pass  # The front may be out of reach only for a moment.
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _leave(self) -> None:
-        serve.delete(self._order.application, _blocking=False)
+        serve.delete(self._spec.application, _blocking=False)

@@ -1,7 +1,7 @@
 """A link that looks like one worker's, and leads to all the replicas of a model.
 
-A message goes to any one replica unless it is named here. One that has no answer, or that depends
-on an earlier one as scoring does, cannot be sent.
+A request goes to any one replica, unless `_serve` has a case for it. A message cannot be sent if it
+has no answer, or if it depends on an earlier one, as those of scoring do.
 """
 
 import asyncio
@@ -20,19 +20,19 @@ from puna.config import Settings
 from puna.errors import PunaError, WorkerDiedError
 from puna.ipc.channel import Cancel, as_puna_error
 from puna.ipc.link import Link, ReplicaLoad
-from puna.messages.embed import Embed
+from puna.messages.base import Inference
 from puna.messages.generate import ContextFull, Finish, Generation, Shift, SlotState
 from puna.messages.sizes import Footprint
 from puna.messages.worker import ClearCache, CountCells, Keep, ListSlots, Load
 
-if TYPE_CHECKING:  # which needs Ray
+if TYPE_CHECKING:  # Importing it needs Ray.
     from puna.cluster.deployment import Deployment
 
 log = logging.getLogger(__name__)
 
-_MOST_LOSSES = 3  # of replicas under one request
-_MOST_CRASHES = 2  # of workers under one request, which may be what crashes them
-_SURVEY_SECONDS = 0.8  # within what /slots and /metrics wait, so one silent replica hides no other
+_MAX_LOSSES = 3  # A request fails once it has lost this many replicas.
+_MAX_CRASHES = 2  # This is lower, as the request itself may be what crashes workers.
+_SURVEY_SECONDS = 0.8  # /slots and /metrics wait longer, so a silent replica hides no other.
 
 
 class ReplicaSet(Link):
@@ -42,7 +42,7 @@ class ReplicaSet(Link):
         self.members = Members(name, deployment, self._report_change)
         self._deployment = deployment
         self._settings = settings
-        self._load_id: int | None = None  # once that request has had its `Loaded`
+        self._load_id: int | None = None  # It is set once the `Load` has been answered.
         self._deliveries: dict[int, asyncio.Task[None]] = {}
         self._ending = asyncio.Event()
         self.life = asyncio.create_task(self._live())
@@ -64,15 +64,15 @@ class ReplicaSet(Link):
     def stop(self, reason: str) -> None:
         self._end(WorkerDiedError(reason))
 
-    def retire(self, reason: str, farewell: object, seconds: float) -> None:
-        """Each replica says the farewell to its own worker."""
+    def retire(self, reason: str, exit_request: object, seconds: float) -> None:
+        """Each replica retires its own worker when Serve removes it."""
         self.stop(reason)
 
     def _send(self, request_id: int, request: object) -> None:
         if isinstance(request, Cancel):
             self._deliveries[request_id].cancel()
             return
-        assert request_id in self._inboxes, "what has no answer is about memory, a node's affair"
+        assert request_id in self._inboxes, "a message without an answer cannot go to a replica"
         task = self._deliveries[request_id] = asyncio.create_task(self._serve(request_id, request))
         task.add_done_callback(lambda _: self._deliveries.pop(request_id))
 
@@ -103,17 +103,18 @@ class ReplicaSet(Link):
 
     async def _await_load(self, request_id: int) -> None:
         first, *_ = await self.members.some()
-        loaded = replace(first.description.loaded, footprint=self._footprint())
+        loaded = replace(first.info.loaded, footprint=self._footprint())
         self._receive(request_id, loaded, False)
         self._load_id = request_id
 
     async def _ask_one(self, request_id: int, request: object) -> None:
         """Until a client may have seen a part of the answer, another replica can begin anew."""
         blocks, losses, crashes = _blocks(request, []), 0, 0
-        shown: list[object] = []  # only its first
+        has_shown = False
 
         def show(answer: object, is_last: bool) -> None:
-            shown[:] = shown or [answer]
+            nonlocal has_shown
+            has_shown = True
             self._receive(request_id, answer, is_last)
 
         while True:
@@ -126,7 +127,7 @@ class ReplicaSet(Link):
             except WorkerDiedError as error:
                 losses += 1
                 crashes += not isinstance(error, LostError)
-                if shown or losses == _MOST_LOSSES or crashes == _MOST_CRASHES:
+                if has_shown or losses == _MAX_LOSSES or crashes == _MAX_CRASHES:
                     raise
                 log.warning("a request moves to another replica, as %s", error)
 
@@ -137,13 +138,13 @@ class ReplicaSet(Link):
         blocks: list[int],
         show: Callable[[Any, bool], None],
     ) -> None:
-        """Answers are held until the last, unless they are a stream or want an answer."""
-        is_work = isinstance(request, Generation | Embed)
+        """Hold the answers until the last, unless they are streamed or need a reply."""
+        is_work = isinstance(request, Inference)
         is_stream = isinstance(request, Generation) and request.stream
         is_cached = isinstance(request, Generation) and request.cache_use == "all"
         if is_work:
             member.busy, member.chosen_at = member.busy + 1, time.monotonic()
-        if is_cached:  # at once, as the engine lets a second request wait for the same prefix
+        if is_cached:  # Record it now, as the engine lets a second request wait for this prefix.
             member.prefixes.add(blocks)
         held: list[Any] = []
         try:
@@ -177,7 +178,7 @@ class ReplicaSet(Link):
         await self._ask_each(members, request)
 
     async def _shift(self, request: Shift) -> None:
-        """The replica that has the reply acts on it. If that one is lost, the reply says so."""
+        """Ask all replicas; only the one with the reply acts. If it is lost, the reply fails."""
         asked = [self._last_answer(member, request) for member in self.members.ready]
         await asyncio.gather(*asked, return_exceptions=True)
 
@@ -189,7 +190,7 @@ class ReplicaSet(Link):
         return answers[0]
 
     async def _keep(self, request: Keep) -> bool:
-        """Not on a replica that came after the prompt, as one often does just after a load."""
+        """Skip replicas that joined after the warming, as they often do just after a load."""
         prompt = hash((*request.prompt, request.adapters))
         if not (members := [each for each in self.members.ready if prompt in each.warmed]):
             raise PunaError("it could not be saved: the replicas that computed it are gone")
@@ -204,7 +205,7 @@ class ReplicaSet(Link):
                 task.cancel()
 
     async def _survey(self, request: object) -> dict[Member, Any]:
-        """None for a replica that does not answer at once."""
+        """Ask every replica. One that does not answer at once has None as its answer."""
 
         async def answer_of(member: Member) -> Any:
             with suppress(WorkerDiedError, TimeoutError):
@@ -242,7 +243,7 @@ class ReplicaSet(Link):
             self._ending.set()
 
     async def _live(self) -> None:
-        """A stop does not cut a deployment's start short, or it would be left behind."""
+        """A stop waits for the deployment's start, or the deployment would be left behind."""
         try:
             await self._deployment.start(self.members.update)
         except PunaError as error:
@@ -254,9 +255,9 @@ class ReplicaSet(Link):
         self.members.close()
 
     async def _supervise(self) -> None:
-        patience = self._settings.load_timeout or math.inf
+        timeout = self._settings.load_timeout or math.inf
         try:
-            await self.members.supervise(self._settings.min_replicas, patience)
+            await self.members.supervise(self._settings.min_replicas, timeout)
         except PunaError as error:
             if self._load_id is not None:
                 error = WorkerDiedError(f"{self.label} is gone: {error}")
@@ -265,7 +266,7 @@ class ReplicaSet(Link):
 
 
 def _blocks(request: object, reply: list[int]) -> list[int]:
-    """Of the prompt that a replica's cache could spare this request, and then of its reply."""
+    """The blocks of the prompt and reply that a replica's cache could hold for this request."""
     if not isinstance(request, Generation) or request.cache_use == "off":
         return []
     return blocks_of(request.prompt + reply, (request.adapters, request.cache_owner))

@@ -9,12 +9,12 @@ from puna.errors import BusyError
 from puna.messages.sizes import readable
 from puna.pool.placement import NoRoomError
 
-_MODELS_PER_NODE = 3  # which share its cores, as on one machine
+_MODELS_PER_NODE = 3  # They share the node's cores, as on one machine.
 
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """As Ray counts them."""
+    """Resources as Ray counts them."""
 
     cpus: float
     gpus: float
@@ -46,7 +46,7 @@ def gpus_for(nodes: Sequence[ClusterNode], settings: Settings, *, is_wanted: boo
 def reservation(
     nodes: Sequence[ClusterNode], settings: Settings, gpus: float, memory: int
 ) -> Resources:
-    """Raises if no node could hold it, even with nothing else loaded."""
+    """What a replica reserves. This raises if no node could hold it, even when empty."""
     workers = [node for node in nodes if node.total.cpus]
     if not workers:
         raise BusyError("no node of the Ray cluster has CPUs to give; start one, and try again")

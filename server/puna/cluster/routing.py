@@ -1,6 +1,4 @@
-"""Which replica gets a prompt: the one that has most of it cached, unless that is much busier. Also
-who is told when replicas come and go.
-"""
+"""Sends a prompt to the replica that has most of it cached, unless that replica is much busier."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -8,17 +6,24 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 ROUTING_BLOCK_TOKENS = 16
-_REMEMBERED_BLOCKS = 2**16  # for each replica: a million tokens, in about 8 MB
+_REMEMBERED_BLOCKS = 2**16  # For each replica, this is a million tokens in about 8 MB.
 
+# Each application's watcher is told when its replicas change. This cannot live in `serve_router`,
+# as Serve makes a copy of that module and its globals.
 WATCHERS: dict[str, Callable[[set[str]], object]] = {}
 
 
+def announce(application: str, replicas: set[str]) -> None:
+    if watcher := WATCHERS.get(application):
+        watcher(replicas)
+
+
 def blocks_of(tokens: Sequence[int], seed: Hashable = ()) -> list[int]:
-    """A name for each whole block, which stands for all before it too, and for `seed`."""
-    name, names = hash(seed), []
+    """Hash each whole block, together with all the blocks before it and `seed`."""
+    digest, digests = hash(seed), []
     for end in range(ROUTING_BLOCK_TOKENS, len(tokens) + 1, ROUTING_BLOCK_TOKENS):
-        names.append(name := hash((name, *tokens[end - ROUTING_BLOCK_TOKENS : end])))
-    return names
+        digests.append(digest := hash((digest, *tokens[end - ROUTING_BLOCK_TOKENS : end])))
+    return digests
 
 
 class Prefixes:
@@ -26,10 +31,10 @@ class Prefixes:
 
     def __init__(self, limit: int = _REMEMBERED_BLOCKS) -> None:
         self._limit = limit
-        self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently given first
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # The oldest comes first.
 
     def add(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # so that a prompt's end is forgotten before its start
+        for block in reversed(blocks):  # A prompt's end is then forgotten before its start.
             self._blocks[block] = None
             self._blocks.move_to_end(block)
         while len(self._blocks) > self._limit:
@@ -42,7 +47,7 @@ class Prefixes:
 
 @dataclass(eq=False, kw_only=True)
 class Candidate:
-    busy: int = 0  # requests that its engine has, running or queued
+    busy: int = 0  # This counts its requests that are running or queued.
     chosen_at: float = 0
     prefixes: Prefixes = field(default_factory=Prefixes)
 
@@ -63,10 +68,3 @@ def choose_replica(candidates: Sequence[Chosen], blocks: list[int], slots: int) 
         if each.busy - idlest.busy <= min(held[each] - held[idlest], slots / 2)
     ]
     return min(worthwhile, key=lambda each: (-held[each], each.busy, each.chosen_at))
-
-
-# Who is told of each application's replicas. Serve makes a copy of the router's module, with its
-# globals, so these have to live in another.
-def announce(application: str, replicas: set[str]) -> None:
-    if watcher := WATCHERS.get(application):
-        watcher(replicas)

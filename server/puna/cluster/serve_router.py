@@ -10,7 +10,7 @@ from ray.serve.request_router import PendingRequest, RequestRouter, RunningRepli
 
 from puna.cluster.routing import announce
 
-_PATIENCE_SECONDS = 2
+_WAIT_SECONDS = 2
 
 
 class ChosenReplicaRouter(RequestRouter):  # type: ignore[misc]
@@ -21,12 +21,12 @@ class ChosenReplicaRouter(RequestRouter):  # type: ignore[misc]
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest
     ) -> list[list[RunningReplica]]:
-        """In order of preference. Any but the chosen one answers that this is absent.
+        """Prefer the chosen replica, but after a wait let another answer that it is absent.
 
         Serve would otherwise try a dead replica for ever, and keep the next requests waiting.
         """
         pending_request.routing_context.should_backoff = True
         wanted = pending_request.args[0]
         chosen = [each for each in candidate_replicas if each.replica_id.unique_id == wanted]
-        is_late = time.time() - pending_request.created_at > _PATIENCE_SECONDS
+        is_late = time.time() - pending_request.created_at > _WAIT_SECONDS
         return [chosen, candidate_replicas if is_late or not chosen else []]

@@ -157,4 +157,4 @@ def _translate(source: Path, destination: Path) -> None:
 
 
 if __name__ == "__main__":
-    Parent().serve(lambda paths, _: _translate(*paths))
+    Parent().serve(lambda request, _: _translate(request.source, request.destination))

@@ -1,7 +1,7 @@
-"""The link between the front and a child: length-prefixed pickles over a socket pair.
+"""The pipe's format, which is length-prefixed pickles over a socket pair, and the child's end.
 
 The front sends (id, request). The child sends lists of (id, payload, is_last), so that one message
-can carry a step's news for every request. A payload that is an exception is raised in the front.
+can carry a step's events for every request. A payload that is an exception is raised in the front.
 """
 
 import os
@@ -12,7 +12,7 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -21,8 +21,7 @@ from puna.errors import PrivateError, PunaError
 
 LENGTH = struct.Struct("<I")
 _BACKLOG_BYTES = 32 * 1024
-Answer = tuple[int, Any, bool]
-Tell = Callable[[object], None]  # sends an answer that is not the last
+Answer = tuple[int, object, bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +35,7 @@ def frame(message: object) -> bytes:
 
 
 class Parent:
-    """The child's end. The child exits as soon as a read or a write finds the front gone."""
+    """The front, as a child sees it. The child exits as soon as it finds the front gone."""
 
     def __init__(self) -> None:
         # systemd signals every process of a service. The front ends its children once it has
@@ -56,7 +55,7 @@ class Parent:
                 _exit()
             yield request
 
-    def send(self, answers: list[Answer]) -> None:
+    def send(self, answers: Sequence[Answer]) -> None:
         data = frame(answers)
         try:
             with self._sending:
@@ -65,38 +64,41 @@ class Parent:
             _exit()
 
     def limit_backlog(self) -> None:
-        """For a child that can outrun the front, as each answer waits behind all that is unread."""
+        """Keep a fast child from running far ahead, as each answer waits behind all unread ones."""
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BACKLOG_BYTES)
 
     def answer(self, request_id: int, work: Callable[[], object]) -> None:
-        """Send the result of `work`, or the fault that it raises, as the last answer."""
+        """Send the result of `work`, or the error that it raises, as the last answer."""
         try:
             result = work()
         except Exception as error:
             result = as_puna_error(error)
         self.send([(request_id, result, True)])
 
-    def serve(self, work: Callable[[Any, Tell], object]) -> None:
-        """Answer each request on a thread, so that this one can see the front go, and exit."""
+    def serve(self, work: Callable[[Any, Callable[[object], None]], object]) -> None:
+        """Answer each request on a new thread, so that this thread can notice the front go.
+
+        `work` gets the request, and a function that sends answers before the last.
+        """
         for request_id, request in self.requests():
             if not isinstance(request, Cancel):
-                job = partial(work, request, partial(self._tell, request_id))
+                job = partial(work, request, partial(self._send_event, request_id))
                 threading.Thread(target=self.answer, args=(request_id, job)).start()
 
-    def _tell(self, request_id: int, news: object) -> None:
-        self.send([(request_id, news, False)])
+    def _send_event(self, request_id: int, event: object) -> None:
+        self.send([(request_id, event, False)])
 
 
 def as_puna_error(error: Exception) -> PunaError:
-    """An error that the front can unpickle. One that nobody planned for leaves its traceback."""
+    """Return an error that the front can unpickle, and log the traceback of an unexpected one."""
     if isinstance(error, PunaError):
         return error
-    print_fault(error)
+    print_traceback(error)
     return PrivateError(f"{type(error).__name__}: {error}")
 
 
-def print_fault(error: Exception) -> None:
-    """Its traceback, without a message that could quote a request."""
+def print_traceback(error: Exception) -> None:
+    """Print a traceback, but leave out a message that could quote a request."""
     is_plain = isinstance(error, OSError) or type(error) is PunaError
     frames = "".join(traceback.format_tb(error.__traceback__))
     ending = type(error).__name__ + (f": {error}" if is_plain else "")
@@ -104,4 +106,4 @@ def print_fault(error: Exception) -> None:
 
 
 def _exit() -> NoReturn:
-    os._exit(0)  # other threads may be deep inside llama.cpp, and hold nothing worth saving
+    os._exit(0)  # Other threads may be deep inside llama.cpp, and hold nothing worth saving.

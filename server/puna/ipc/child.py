@@ -1,6 +1,4 @@
-"""The front's end of a child process: it starts it, relays its log, and has the kernel end it with
-the front.
-"""
+"""The front's end of a child process: starting it, relaying its log, and ending it."""
 
 import asyncio
 import contextlib
@@ -28,14 +26,14 @@ relayed_log = logging.getLogger("puna.worker.child_log")
 
 log = logging.getLogger(__name__)
 
-_SET_SIGNAL: int | None = getattr(fcntl, "F_SETSIG", None)  # Linux has it
+_SET_SIGNAL: int | None = getattr(fcntl, "F_SETSIG", None)  # Only Linux has it.
 
 _TRACEBACK_OPENING = "Traceback (most recent call last):"
 _TRACEBACK_LINKS = (
     "During handling of the above exception",
     "The above exception was the direct cause",
 )
-_MOST_TRACEBACK_LINES = 200
+_MAX_TRACEBACK_LINES = 200
 
 _LOG_TAIL_LINES = 8
 _FROZEN_SECONDS = 3
@@ -45,12 +43,11 @@ _HINTS: dict[int, str] = {
 }
 
 
-# Has the kernel end a child with the front, however the front ends. A child exits by itself when
-# its socket closes, but one that is stopped or hung cannot notice.
 class Lifeline:
-    """A pipe that nobody writes to. Its only event is that the front's end closes.
+    """A pipe whose closing makes the kernel kill a child, however the front has ended.
 
-    Unlike PR_SET_PDEATHSIG, it holds before the child has run any code, and is tied to no thread.
+    A child exits by itself when its socket closes, but one that is stopped or hung cannot notice.
+    Unlike PR_SET_PDEATHSIG, this holds before the child has run any code, and is tied to no thread.
     """
 
     def __init__(self) -> None:
@@ -58,7 +55,7 @@ class Lifeline:
 
     @property
     def spawn_options(self) -> dict[str, Any]:
-        """Either keeps Ctrl-C for the front, which ends its children in order."""
+        """Both options keep Ctrl-C from the child, as the front ends its children in order."""
         if _SET_SIGNAL:
             return {"start_new_session": True}
         # A stopped process is hung up on when its group loses its last parent in the session.
@@ -76,7 +73,7 @@ class Lifeline:
 
 
 class ChildLog:
-    """Each line is a record, but a traceback is one error."""
+    """Relays a child's output: each line is a log record, but a whole traceback is one error."""
 
     def __init__(self) -> None:
         self._traceback: list[str] = []
@@ -87,7 +84,7 @@ class ChildLog:
             # Its frames are indented, and the exception that follows them is not.
             if (
                 not (line == _TRACEBACK_OPENING or line[0].isspace())
-                or len(self._traceback) > _MOST_TRACEBACK_LINES
+                or len(self._traceback) > _MAX_TRACEBACK_LINES
             ):
                 lines, self._traceback = self._traceback, []
                 relayed_log.error("%s: %s", label, line, extra={"trace": trace, "traceback": lines})
@@ -96,24 +93,24 @@ class ChildLog:
 
 
 class Child(Link, asyncio.Protocol):
-    """Starts at once. Requests may be opened before the process is up."""
+    """A process that starts at once. Requests may be opened before it is up."""
 
     def __init__(
         self, module: str, label: str, environment: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(label)
         self._environment = {**os.environ, **(environment or {})}
-        for secret in ("PUNA_API_KEY", "RAY_AUTH_TOKEN"):  # children run what models bring
+        for secret in ("PUNA_API_KEY", "RAY_AUTH_TOKEN"):  # Children parse untrusted models.
             self._environment.pop(secret, None)
         self.exit_code: int | None = None
         self._received = bytearray()
-        self._is_behind = False  # with what it has received
+        self._is_reading_paused = False
         self._unsent: list[bytes] = []
         self._transport: asyncio.Transport | None = None
         self._process: asyncio.subprocess.Process | None = None
         self._log_tail: deque[str] = deque(maxlen=_LOG_TAIL_LINES)
         self._stop_reason = ""
-        self._send_off: asyncio.Task[None] | None = None
+        self._exit_timer: asyncio.Task[None] | None = None
         self._disconnected = asyncio.Event()
         self.life = asyncio.create_task(self._live(module))
 
@@ -123,7 +120,7 @@ class Child(Link, asyncio.Protocol):
 
     @property
     def is_retired(self) -> bool:
-        return self._send_off is not None
+        return self._exit_timer is not None
 
     @property
     def place(self) -> str:
@@ -140,22 +137,22 @@ class Child(Link, asyncio.Protocol):
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
 
-    def retire(self, reason: str, farewell: object, seconds: float) -> None:
+    def retire(self, reason: str, exit_request: object, seconds: float) -> None:
         self._death = self._stop_reason = reason
         self._fail_requests()
-        self.tell(farewell)
-        self._send_off = asyncio.create_task(self._kill_if_late(seconds))
+        self.tell(exit_request)
+        self._exit_timer = asyncio.create_task(self._kill_if_late(seconds))
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        if not self._is_behind:
+        if not self._is_reading_paused:
             self._deliver()
 
     def connection_lost(self, _error: Exception | None) -> None:
         self._disconnected.set()
 
     def _deliver(self) -> None:
-        """Past a turn's worth, the rest waits, and so in the end does the child."""
+        """Deliver one turn's answers. Reading pauses for the rest, which slows the child."""
         received, count = self._received, 0
         while len(received) >= LENGTH.size and count < ANSWERS_PER_TURN:
             end = LENGTH.size + LENGTH.unpack_from(received)[0]
@@ -168,11 +165,11 @@ class Child(Link, asyncio.Protocol):
                 self._receive(request_id, answer, is_last)
         assert self._transport
         if count >= ANSWERS_PER_TURN:
-            self._is_behind = True
+            self._is_reading_paused = True
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._deliver)
-        elif self._is_behind:
-            self._is_behind = False
+        elif self._is_reading_paused:
+            self._is_reading_paused = False
             self._transport.resume_reading()
 
     def _send(self, request_id: int, request: object) -> None:
@@ -183,13 +180,13 @@ class Child(Link, asyncio.Protocol):
             self._transport.write(data)
 
     async def _kill_if_late(self, seconds: float) -> None:
-        """Sooner if it has stopped working."""
+        """Kill the process after this long, or sooner if it has stopped working."""
         with contextlib.suppress(psutil.Error):
             activity = ProcessActivity(self.pid) if self.pid else None
             for _ in range(math.ceil(seconds / _FROZEN_SECONDS)):
                 if (await asyncio.wait([self.life], timeout=_FROZEN_SECONDS))[0]:
                     return
-                if not (activity and activity.has_gone_on(_FROZEN_SECONDS)):
+                if not (activity and activity.has_worked(_FROZEN_SECONDS)):
                     break
             log.warning("%s did not exit in time, and was killed", self.label)
             self.stop(self._stop_reason)
@@ -219,7 +216,7 @@ class Child(Link, asyncio.Protocol):
                 **lifeline.spawn_options,
             )
             on_failure.pop_all()
-        with contextlib.suppress(OSError):  # it has ended already, or this kernel is an imitation
+        with contextlib.suppress(OSError):  # It has ended already, or a sandbox lacks the call.
             lifeline.attach(process.pid)
         if self._stop_reason:
             self.stop(self._stop_reason)
@@ -229,19 +226,19 @@ class Child(Link, asyncio.Protocol):
         self._unsent.clear()
         assert process.stdout is not None
         await self._relay_log(process.stdout)
-        await self._disconnected.wait()  # its last answers may still be on their way
+        await self._disconnected.wait()  # Its last answers may still be on their way.
         return await process.wait()
 
     async def _relay_log(self, stream: asyncio.StreamReader) -> None:
         relay = ChildLog()
         while not stream.at_eof():
-            with contextlib.suppress(ValueError):  # a line too long to be worth keeping
+            with contextlib.suppress(ValueError):  # The line is too long to be worth keeping.
                 if line := (await stream.readline()).decode(errors="replace").rstrip():
                     self._log_tail.append(line.strip()[:500])
                     relay.write(self.label, line, self._sole_trace())
 
     def _sole_trace(self) -> Trace | None:
-        """The request that it is working for. With several, none can be named as the cause."""
+        """The trace of its one open request. With several, none can be named as the cause."""
         traces = {each.trace for each in self._inboxes.values()}
         live = [trace for trace in traces if trace and trace.is_open]
         return live[0] if len(live) == 1 else None

@@ -6,27 +6,30 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from puna.errors import PunaError, WorkerDiedError
 from puna.ipc.channel import Cancel
+from puna.messages.base import Call
 from puna.tracing import current_trace
 
-# Answers that are handled before the event loop gets a turn. A fast model would otherwise keep
-# every other request waiting.
+# After this many answers, the event loop gets a turn. A fast model would otherwise keep every
+# other request waiting.
 ANSWERS_PER_TURN = 128
+
+AnswerT = TypeVar("AnswerT")
 
 
 @dataclass(frozen=True, slots=True)
 class ReplicaLoad:
-    """What one replica has of a model's work."""
+    """One replica's part of a model's work."""
 
     node: str
     generating: int
     cells: int
 
 
-class Inbox:
+class Inbox(Generic[AnswerT]):
     """The answers to one request. They wait here for as long as their reader takes."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:
@@ -34,12 +37,12 @@ class Inbox:
         self.is_complete = False
         self.has_succeeded = False
         self.on_complete: Callable[[], None] = lambda: None
-        self.on_answer: Callable[[object], None] = lambda _: None  # It is called before any read.
+        self.on_answer: Callable[[object], None] = lambda _: None  # It is called on arrival.
         self._cancel = cancel
-        self._answers: deque[Any] = deque()
+        self._answers: deque[AnswerT | PunaError] = deque()
         self._arrival: asyncio.Future[None] | None = None
 
-    async def next(self) -> Any:
+    async def next(self) -> AnswerT:
         if self._answers and not len(self._answers) % ANSWERS_PER_TURN:
             await asyncio.sleep(0)
         while not self._answers:
@@ -49,14 +52,14 @@ class Inbox:
             raise answer
         return answer
 
-    async def take_all(self) -> list[Any]:
-        """Those that have come, once there is one. A fault is given, not raised."""
+    async def take_all(self) -> list[AnswerT | PunaError]:
+        """Wait for an answer, and return all that have come. An error is returned, not raised."""
         while not self._answers:
             await self._next_arrival()
         answers, self._answers = self._answers, deque()
         return list(answers)
 
-    def put(self, answer: object, is_last: bool) -> None:
+    def put(self, answer: AnswerT | PunaError, is_last: bool) -> None:
         self._answers.append(answer)
         self.on_answer(answer)
         if self._arrival and not self._arrival.done():
@@ -83,14 +86,14 @@ class Inbox:
 
 
 class Link(ABC):
-    """To a child process, or to a model's replicas on a cluster."""
+    """A link to a child process, or to a model's replicas on a cluster."""
 
-    life: asyncio.Task[None]  # ends when the other end is gone, and has freed its memory
+    life: asyncio.Task[None]  # It ends when the other end is gone, and has freed its memory.
 
     def __init__(self, label: str) -> None:
         self.label = label
-        self.patience = 1.0  # times the hang timeout, for which it may seem to do nothing
-        self._inboxes: dict[int, Inbox] = {}
+        self.timeout_factor = 1.0  # It may seem idle for this many hang timeouts.
+        self._inboxes: dict[int, Inbox[Any]] = {}
         self._ids = itertools.count()
         self._death = ""
 
@@ -101,33 +104,37 @@ class Link(ABC):
     @property
     @abstractmethod
     def place(self) -> str:
-        """Where it runs, for the log."""
+        """Say where the other end runs, for the log."""
 
     @property
     def pid(self) -> int | None:
-        """Of its process, while that runs on this machine."""
+        """The id of its process, while that runs on this machine."""
         return None
 
     @property
     def shares(self) -> list[ReplicaLoad]:
-        """Empty unless it has replicas."""
+        """The load on each of its replicas. A child process has none."""
         return []
 
     @property
     def death(self) -> str:
-        """How it ended, with the tail of its log if that was not by `stop`. Empty until then."""
+        """How it ended, with the tail of its log unless it was stopped. It is empty until then."""
         return self._death
 
-    def open(self, request: object) -> Inbox:
-        """Send a request. Leaving the inbox's `with` block early cancels it."""
+    def open(self, request: Call[AnswerT] | Callable[[], AnswerT]) -> Inbox[AnswerT]:
+        """Send a request. Leaving the inbox's `with` block early cancels it.
+
+        Only the template sandbox takes a function, which it calls.
+        """
         if self._death:
             raise WorkerDiedError(self._death)
         request_id = next(self._ids)
-        inbox = self._inboxes[request_id] = Inbox(lambda: self._cancel(request_id))
+        inbox: Inbox[AnswerT] = Inbox(lambda: self._cancel(request_id))
+        self._inboxes[request_id] = inbox
         self._send(request_id, request)
         return inbox
 
-    async def call(self, request: object) -> Any:
+    async def call(self, request: Call[AnswerT] | Callable[[], AnswerT]) -> AnswerT:
         with self.open(request) as inbox:
             return await inbox.next()
 
@@ -140,8 +147,8 @@ class Link(ABC):
         """End it at once. Open requests fail with `reason`."""
 
     @abstractmethod
-    def retire(self, reason: str, farewell: object, seconds: float) -> None:
-        """Fail open requests with `reason`, and give it time to exit at `farewell`."""
+    def retire(self, reason: str, exit_request: object, seconds: float) -> None:
+        """Fail open requests with `reason`, send `exit_request`, and allow time to obey it."""
 
     @abstractmethod
     def _send(self, request_id: int, request: object) -> None: ...
@@ -156,7 +163,7 @@ class Link(ABC):
         del self._inboxes[request_id]
         self._send(request_id, Cancel())
 
-    def _fail_requests(self, kind: type[PunaError] = WorkerDiedError) -> None:
+    def _fail_requests(self, error_type: type[PunaError] = WorkerDiedError) -> None:
         inboxes, self._inboxes = self._inboxes, {}
         for inbox in inboxes.values():
-            inbox.put(kind(self._death), True)
+            inbox.put(error_type(self._death), True)

@@ -1,1 +1,1 @@
-"""What crosses a pipe. Plain data, cheap to import and to pickle."""
+"""The messages that cross a pipe. They are plain data, and cheap to import and to pickle."""

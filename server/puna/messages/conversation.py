@@ -5,7 +5,8 @@ from operator import attrgetter
 from typing import Any, Literal
 
 ThinkLevel = Literal["low", "medium", "high", "max"]
-# In a message's text, where its next image goes. Half a surrogate pair, which no request can hold.
+# This marks the place of an image in a message's text. It is half of a surrogate pair, which no
+# request can contain.
 IMAGE_PLACE = "\ud800"
 
 
@@ -19,17 +20,17 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    role: str  # in lower case
+    role: str  # It is in lower case.
     content: str = ""
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_name: str = ""
     tool_call_id: str = ""
-    images: tuple[bytes, ...] = ()  # whole files, as the client sent them
-    is_trusted: bool = False  # It is the Modelfile's own text, so its special tokens act.
+    images: tuple[bytes, ...] = ()  # These are whole files, as the client sent them.
+    is_trusted: bool = False  # Special tokens act only in the Modelfile's own messages.
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A long chat is pickled on the event loop, and a dataclass's own way is slow."""
+        """A long chat is pickled on the event loop, and a dataclass's own pickling is slow."""
         return Message, _values_of_message(self)
 
 
@@ -38,18 +39,18 @@ _values_of_message = attrgetter(*(field.name for field in fields(Message)))
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """All that a template sees."""
+    """Everything that a template sees."""
 
     messages: tuple[Message, ...]
-    tools: tuple[dict[str, Any], ...] = ()  # as the client sent them
-    think: bool | str | None = None  # a switch, a level, or not said
+    tools: tuple[dict[str, Any], ...] = ()
+    think: bool | str | None = None  # None means that the request did not say.
     suffix: str = ""
-    is_chat: bool = True  # false for a prompt to /api/generate
+    is_chat: bool = True  # It is False for a prompt to /api/generate.
 
 
 @dataclass(frozen=True, slots=True)
 class PromptText:
-    """A rendered prompt. A special token with `escape` inside it is a user's, and stays text."""
+    """A rendered prompt. A special token that a user typed has `escape` in it, and stays text."""
 
     text: str
     escape: str = ""
@@ -60,10 +61,10 @@ class PromptText:
 
 @dataclass(frozen=True, slots=True)
 class SpecialTokens:
-    """What a template's user needs to know about a vocabulary."""
+    """What the front needs to know about a vocabulary in order to use a template."""
 
     bos: str
     eos: str
-    control: dict[str, int]  # structure, which a user's text must never turn into
-    added: dict[str, int]  # other tokens that match whole, such as <think>
-    ending: frozenset[int]  # those that the model file says end a reply
+    control: dict[str, int]  # A user's text must never turn into one of these.
+    added: dict[str, int]  # These other tokens match whole too, as <think> does.
+    ending: frozenset[int]  # The model file says that these end a reply.

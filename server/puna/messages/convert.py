@@ -3,51 +3,60 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from puna.messages.base import Call
+from puna.messages.progress import Progress
+
 
 @dataclass(frozen=True, slots=True)
 class UploadedCheckpoint:
-    files: dict[str, Path]  # a blob for each name that the client gave
+    files: dict[str, Path]  # It maps each name that the client gave to a blob.
 
 
 @dataclass(frozen=True, slots=True)
 class GgufParts:
-    paths: list[Path]  # in order; only one unless the GGUF is split
+    paths: list[Path]  # A split GGUF has several, in order.
     weight_count: int
     has_own_alignment: bool
 
 
 @dataclass(frozen=True, slots=True)
-class HubCheckpoint:
-    """As a request, it is answered with `NextFiles`."""
+class NextFiles:
+    """The files to download next. The weights come last."""
 
-    repo: str
-    tag: str
-    file_names: frozenset[str]  # of the repository
-    folder: Path  # with those that have been downloaded
+    names: list[str]
+    are_weights: bool = False
+    result_bytes: int = 0  # This is an estimate of the converted file's size.
+    needs_copy: bool = False  # The weights are written once more before they are quantised.
 
 
 @dataclass(frozen=True, slots=True)
-class NextFiles:
-    names: list[str]
-    are_weights: bool = False  # which come last
-    result_bytes: int = 0  # about
-    needs_copy: bool = False  # of the weights, before they are quantised
+class HubCheckpoint(Call[NextFiles]):
+    repo: str
+    tag: str
+    file_names: frozenset[str]  # These are all the files of the repository.
+    folder: Path  # It holds the files that have been downloaded so far.
 
 
 RawWeights = UploadedCheckpoint | HubCheckpoint | GgufParts
 
 
 @dataclass(frozen=True, slots=True)
-class MakeWeights:
-    """Answered with `Progress`, and last with `MadeWeights`."""
+class MadeWeights:
+    path: Path  # The file is in the scratch folder, and has been flushed to the disk.
+    digest: str
+    size: int
 
+
+@dataclass(frozen=True, slots=True)
+class MakeWeights(Call[Progress | MadeWeights]):
     source: RawWeights
     quantize: str
     scratch: Path
 
 
 @dataclass(frozen=True, slots=True)
-class MadeWeights:
-    path: Path  # in the scratch folder, and flushed to the disk
-    digest: str
-    size: int
+class Translate(Call[None]):
+    """Rewrite a GGUF that is in Ollama's layout, so that llama.cpp can load it."""
+
+    source: Path
+    destination: Path

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from puna.messages.base import Inference, RunnerSetup
 from puna.messages.generate import Adapter
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """Where one lies in the model's file."""
+    """Where a matrix lies in the model's file."""
 
     offset: int
     rows: int
@@ -16,33 +17,33 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class EmbeddingSetup:
-    pooling: int  # as a GGUF numbers them
+class EmbeddingSetup(RunnerSetup):
+    pooling: int  # This is the number that GGUF gives the pooling type.
     rerank_template: str = ""
-    segments: tuple[Matrix, Matrix] | None = None  # the embeddings of tokens and of segments
-
-
-@dataclass(frozen=True, slots=True)
-class Embed:
-    """Answered with `Vectors` until each input has its own, and last with `Embedded`."""
-
-    inputs: list[str] | list[list[int]]
-    query: str | None  # for a reranker, whose inputs are documents and whose vectors are scores
-    most_tokens: int
-    truncate: bool
-    input_name: str  # as the client knows an input, with {} for its index
-    normalise: bool = False
-    dimensions: int | None = None
-    threads: int | None = None
-    adapters: tuple[Adapter, ...] = ()
+    segments: tuple[Matrix, Matrix] | None = None  # These embed the tokens and the segments.
 
 
 @dataclass(frozen=True, slots=True)
 class Vectors:
-    by_index: list[tuple[int, bytes]]  # of little-endian float32
+    by_index: list[tuple[int, bytes]]  # Each vector is little-endian float32.
 
 
 @dataclass(frozen=True, slots=True)
 class Embedded:
     tokens: int
-    cut: list[int]  # the indices of the inputs that lost their ends
+    cut: list[int]  # These are the indices of the inputs that were truncated.
+
+
+@dataclass(frozen=True, slots=True)
+class Embed(Inference[Vectors | Embedded]):
+    """`Vectors` come until each input has its own, and `Embedded` comes last."""
+
+    inputs: list[str] | list[list[int]]
+    query: str | None  # With a query, the inputs are documents, and the vectors are their scores.
+    most_tokens: int
+    truncate: bool
+    input_name: str  # Errors name an input by this, with its index in place of {}.
+    normalise: bool = False
+    dimensions: int | None = None
+    threads: int | None = None
+    adapters: tuple[Adapter, ...] = ()

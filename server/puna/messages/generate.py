@@ -4,12 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from puna.messages.base import Call, Inference, RunnerSetup
 from puna.messages.conversation import ToolCall
 
 CacheUse = Literal["all", "read-only", "off"]
 CacheSource = Literal["a slot", "RAM", "disk"]
 
-FIRST_IMAGE_TOKEN = 2**31  # in a prompt, ids from here on stand for the cells of an image
+FIRST_IMAGE_TOKEN = 2**31  # In a prompt, ids from here on stand for the cells of an image.
+
+
+@dataclass(frozen=True, slots=True)
+class GenerateSetup(RunnerSetup):
+    has_slots = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,35 +47,47 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """What a reply must match. Its text may spell out any token but one that ends the reply."""
+    """What a reply must match. It may spell out any token but one that ends the reply."""
 
-    syntax: Literal["json", "lark", "regex"]  # a JSON Schema; Lark or GBNF; a pattern
+    syntax: Literal["json", "lark", "regex"]  # "json" is a JSON Schema; "lark" includes GBNF.
     source: str
-    field: str  # of the request, to name in an error
-    parts: tuple[tuple[str, "Grammar"], ...] = ()  # that a Lark source calls as @name
+    field: str  # Errors name this field of the request.
+    parts: tuple[tuple[str, "Grammar"], ...] = ()  # A Lark source refers to these as @name.
+
+
+@dataclass(frozen=True, slots=True)
+class CompileGrammar(Call[None]):
+    """Get a grammar ready for a `Generation`. It fails if the grammar cannot be enforced."""
+
+    grammar: Grammar
 
 
 @dataclass(frozen=True, slots=True)
 class ThinkingBudget:
-    """Thinking that has taken `tokens` without coming to `closer` has `closing` written for it."""
+    """If thinking takes `tokens` without reaching `closer`, the engine ends it with `closing`."""
 
     tokens: int
-    opener: str  # empty if the prompt leaves the thinking open
+    opener: str  # It is empty if the prompt has opened the thinking.
     closer: str
     closing: str
-    reopener: str = ""  # what would open more thinking, straight after `closer`
+    reopener: str = ""  # Straight after `closer`, this would open more thinking.
 
 
 @dataclass(frozen=True, slots=True)
 class ImageLayout:
-    digest: bytes  # of its file
+    digest: bytes
     size: tuple[int, int]
-    tokens: list[int]  # that it takes in a prompt
+    tokens: list[int]  # These stand for the image in a prompt.
+
+
+@dataclass(frozen=True, slots=True)
+class LayOutImages(Call[list[ImageLayout]]):
+    files: list[bytes]
 
 
 @dataclass(frozen=True, slots=True)
 class PlacedImage:
-    start: int  # of its tokens in the prompt
+    start: int  # Its tokens begin at this index of the prompt.
     layout: ImageLayout
     data: bytes
 
@@ -94,7 +112,7 @@ class ContextFull:
 
 
 @dataclass(frozen=True, slots=True)
-class Shift:
+class Shift(Call[None]):
     """A shorter prompt for a reply that has filled the context. Without one, the reply ends."""
 
     key: str
@@ -103,46 +121,21 @@ class Shift:
 
 
 @dataclass(frozen=True, slots=True)
-class Generation:
-    """A request as the engine sees it."""
-
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling = Sampling()
-    stop: tuple[str, ...] = ()
-    end_tokens: frozenset[int] = frozenset()  # besides the vocabulary's own
-    top_logprobs: int | None = None  # None for no log-probabilities at all
-    scores_prompt: bool = False  # log-probabilities for the prompt's tokens too
-    grammar: Grammar | None = None
-    thinking_budget: ThinkingBudget | None = None
-    chunk_limit: int | None = None  # most prompt tokens in one step
-    threads: int | None = None
-    draft_limit: int | None = 0  # most guessed tokens in one step; None for as many as pay
-    cache_use: CacheUse = "all"
-    cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
-    is_lasting: bool = False  # the prompt is there only to be saved
-    stream: bool = True
-    images: tuple[PlacedImage, ...] = ()
-    adapters: tuple[Adapter, ...] = ()
-    context_limit: ContextLimit | None = None  # Without one, `max_tokens` is sure to fit.
-
-
-@dataclass(frozen=True, slots=True)
 class Logprob:
     piece: bytes
     logprob: float
-    # The same two of the likeliest tokens. Plain tuples, as a reply can have half a million.
+    # These are the likeliest tokens. They are plain tuples, as a reply can have half a million.
     top: tuple[tuple[bytes, float], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """The next part of a reply. The engine gives only text, which the service then splits."""
+    """The next part of a reply. The engine sends only text, which the service then splits."""
 
     text: str
     logprobs: tuple[Logprob, ...] = ()
-    thinking: str = ""  # comes before `text`
-    tool_calls: tuple[ToolCall, ...] = ()  # whole ones, which come after it
+    thinking: str = ""  # It comes before `text`.
+    tool_calls: tuple[ToolCall, ...] = ()  # They are complete, and come after `text`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,16 +156,41 @@ class TokenCounts:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """How a reply ended. "memory" is a cut: the KV cache was full and could not grow."""
+    """How a reply ended. "memory" means that the KV cache was full and could not grow."""
 
     reason: Literal["stop", "length", "memory"]
-    tokens: list[int]  # of the text that was shown
+    tokens: list[int]  # These make up the text that was shown.
     counts: TokenCounts
     queue_ns: int
     prefill_ns: int
     decode_ns: int
-    stop_string: str = ""  # that ended it
-    prompt_logprobs: tuple[Logprob, ...] = ()  # for all of the prompt's tokens but the first
+    stop_string: str = ""
+    prompt_logprobs: tuple[Logprob, ...] = ()  # The prompt's first token has none.
+
+
+@dataclass(frozen=True, slots=True)
+class Generation(Inference[Delta | ContextFull | Finish]):
+    """A request as the engine sees it. Its last answer is a `Finish`."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    end_tokens: frozenset[int] = frozenset()  # These add to the vocabulary's own.
+    top_logprobs: int | None = None  # None asks for no log-probabilities at all.
+    scores_prompt: bool = False  # The prompt's tokens get log-probabilities too.
+    grammar: Grammar | None = None
+    thinking_budget: ThinkingBudget | None = None
+    chunk_limit: int | None = None  # A step prefills at most this many of its tokens.
+    threads: int | None = None
+    draft_limit: int | None = 0  # It caps the draft of a step. None drafts as much as pays.
+    cache_use: CacheUse = "all"
+    cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
+    is_lasting: bool = False  # The prompt is being warmed, and is there only to be saved.
+    stream: bool = True
+    images: tuple[PlacedImage, ...] = ()
+    adapters: tuple[Adapter, ...] = ()
+    context_limit: ContextLimit | None = None  # Without one, `max_tokens` is sure to fit.
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,7 +201,7 @@ class SlotState:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    node: str = ""  # on a cluster
+    node: str = ""  # It is empty except on a cluster.
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,5 +214,5 @@ class KvDemand:
 
 
 def text_tokens(prompt: list[int]) -> list[int]:
-    """Without those that stand for images."""
+    """Leave out the tokens that stand for images."""
     return [token for token in prompt if token < FIRST_IMAGE_TOKEN]

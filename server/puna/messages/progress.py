@@ -22,7 +22,7 @@ ProgressCallback = Callable[[Progress], None]
 
 
 def throttled(report: ProgressCallback) -> ProgressCallback:
-    """Passes on ten reports a second, and every report that finishes an item."""
+    """Pass on ten reports a second, and every report that finishes an item."""
     last_sent = -math.inf
 
     def send(progress: Progress) -> None:

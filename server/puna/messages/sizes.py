@@ -1,10 +1,10 @@
-"""Devices and sizes, as a worker measures them and the pool reckons with them. Sizes are bytes."""
+"""Devices and sizes in bytes, as a worker measures them and the pool plans with them."""
 
 from dataclasses import dataclass
 
 MIB, GIB = 2**20, 2**30
 
-# GPUs by name, each with its count of layers. They take a model's last layers, in this order.
+# A split names GPUs, each with its count of layers. They take a model's last layers, in this order.
 Split = tuple[tuple[str, int], ...]
 
 
@@ -13,27 +13,27 @@ class Gpu:
     name: str
     description: str = ""
     shares_ram: bool = False
-    free: int = 0  # this and `total` are 0 until they are measured
+    free: int = 0  # This and `total` are 0 until they are measured.
     total: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSize:
-    fixed: int  # its weights and its recurrent state
-    per_cell: int = 0  # of the KV cache
+    fixed: int  # This counts the layer's weights and its recurrent state.
+    per_cell: int = 0  # Each cell of the KV cache adds this much.
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryNeeds:
     """What a model would take, before it is loaded."""
 
-    layers: tuple[LayerSize, ...]  # the output layer is the last
-    input_weights: int  # which always stay in RAM
+    layers: tuple[LayerSize, ...]  # The output layer is the last.
+    input_weights: int  # These always stay in RAM.
     largest_tensor: int
-    cells: int  # of the first KV cache
-    compute: int  # with that cache, on each device that has layers
-    host_compute: int = 0  # in RAM as well, if any of those is a GPU
-    tied_weights: int = 0  # of the output layer, which in RAM are the input's own
+    cells: int  # The first KV cache has this many.
+    compute: int  # Each device that has layers needs this work space, with the first cache.
+    host_compute: int = 0  # This much RAM is needed as well, if any layer is on a GPU.
+    tied_weights: int = 0  # The output layer shares these with the input, if it is in RAM.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Footprint:
 
     cells: int = 0
     total_bytes: int = 0
-    mapped_bytes: int = 0  # weights that are read from the file cache, so look free but are not
+    mapped_bytes: int = 0  # Mapped weights lie in the file cache, so they look free but are not.
     ram_growth_per_cell: int = 0
     gpus: tuple[GpuShare, ...] = ()
 

@@ -1,25 +1,21 @@
-"""What the front asks of a model's worker, besides a `Generation`, and what it hears back."""
+"""What the front asks of a worker whatever its job: to load, to tokenise, and to manage memory."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from puna.messages.base import Call, RunnerSetup
 from puna.messages.conversation import PromptText, SpecialTokens
-from puna.messages.embed import EmbeddingSetup
-from puna.messages.generate import Adapter
-from puna.messages.sizes import Footprint, Gpu, Split
+from puna.messages.generate import Adapter, GenerateSetup, KvDemand, SlotState, TokenCounts
+from puna.messages.sizes import Footprint, Gpu, MemoryNeeds, Split
 
 
 @dataclass(frozen=True, slots=True)
 class ProjectorFile:
     path: Path
-    identity: str  # with that of the weights, differs whenever the contents do
+    identity: str  # Together with the weights' identity, it changes whenever the contents do.
     size: int
-
-    @property
-    def likely_memory(self) -> int:
-        """With its work space, which llama.cpp tells only after a real load."""
-        return 2 * self.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,14 +23,18 @@ class Weights:
     """Which model a worker holds. Names that agree on this share the worker."""
 
     path: Path
-    identity: str  # differs whenever the contents do
-    overrides: tuple[tuple[str, float | str], ...] = ()  # of the file's metadata
+    identity: str  # It changes whenever the contents do.
+    overrides: tuple[tuple[str, float | str], ...] = ()  # These replace the file's metadata.
     projector: ProjectorFile | None = None
-    is_embedding_apart: bool = False  # a model that generates embeds in a second worker
+    is_embedding_apart: bool = False  # A model that generates needs a second worker to embed.
+
+    @property
+    def projector_memory(self) -> int:
+        """Estimate it with its work space, which llama.cpp reports only after a real load."""
+        return 2 * self.projector.size if self.projector else 0
 
     @property
     def without_rope_overrides(self) -> "Weights":
-        """Without what the RoPE options changed."""
         kept = tuple(override for override in self.overrides if ".rope." not in override[0])
         return replace(self, overrides=kept)
 
@@ -44,7 +44,7 @@ class CacheSetup:
     home: Path
     ram_bytes: int
     disk_bytes: int
-    expiry: float = math.inf  # seconds without use, after which an unpinned prompt goes
+    expiry: float = math.inf  # An unpinned prompt is removed after this many seconds unused.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +58,13 @@ class EngineSetup:
     use_mmap: bool | None
     cache: CacheSetup
     split: Split = ()
-    outputs: int = 0  # positions of a batch that give logits, if more than replies need
-    embedding: EmbeddingSetup | None = None  # for a worker that embeds or ranks
+    outputs: int = 0  # This many positions of a batch give logits, if more than replies need.
+    runner: RunnerSetup = field(default_factory=GenerateSetup)
 
 
 @dataclass(frozen=True, slots=True)
-class ListDevices:
-    """The first request. Answered with `Devices`, and opens no context on a GPU."""
+class ListDevices(Call["Devices"]):
+    """The first request to a worker. It opens no context on a GPU."""
 
     verbose: bool
 
@@ -76,40 +76,51 @@ class Devices:
 
 
 @dataclass(frozen=True, slots=True)
-class MeasureGpus:
-    """Answered with these GPUs and their memory as of now. Before a `Load`, or after."""
+class MeasureGpus(Call[list[Gpu]]):
+    """Measure the memory of these GPUs now. It may come before a `Load`, or after."""
 
     names: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class DryLoad:
-    """Answered with `MemoryNeeds`. Only before a `Load`."""
-
-    weights: Weights
-    engine: EngineSetup
-
-
-@dataclass(frozen=True, slots=True)
-class Load:
-    """It stays open: `Loaded`, then each `KvDemand`, and the `Footprint` that follows from it."""
-
-    name: str
-    weights: Weights
-    engine: EngineSetup | None  # None for the vocabulary alone
-
-
-@dataclass(frozen=True, slots=True)
 class Loaded:
     special: SpecialTokens
-    added_bos: int | None  # the token that is put before every prompt
+    added_bos: int | None  # This token is put before every prompt.
     footprint: Footprint
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
+class Load(Call[Loaded | KvDemand | Footprint | TokenCounts]):
+    """Its first answer is `Loaded`. It then stays open for what the worker tells the pool.
+
+    That is each `KvDemand`, each new `Footprint`, and the `TokenCounts` of cancelled requests.
+    """
+
+    name: str
+    weights: Weights
+
+
+@dataclass(frozen=True, slots=True)
+class LoadVocabulary(Load):
+    """Read only the vocabulary, which is enough to tokenise."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoadModel(Load):
+    engine: EngineSetup
+
+
+@dataclass(frozen=True, slots=True)
+class DryLoad(Call[MemoryNeeds]):
+    """Measure what a load would take, without reading weights. It must come before a `Load`."""
+
+    load: LoadModel
+
+
+@dataclass(frozen=True, slots=True)
 class KvGrant:
-    """The answer to a `KvDemand`: how many cells the cache may have."""
+    """The pool's reply to a `KvDemand`: how many cells the cache may have."""
 
     cells: int
 
@@ -122,30 +133,26 @@ class LimitSnapshots:
 
 
 @dataclass(frozen=True, slots=True)
-class EncodePrompt:
+class EncodePrompt(Call[list[int]]):
     prompt: PromptText
     context: list[int]
 
 
 @dataclass(frozen=True, slots=True)
-class EncodePieces:
-    """The texts of a prompt, between its images. Answered with the tokens of each."""
+class EncodePieces(Call[list[list[int]]]):
+    """Tokenise the texts that lie between the images of a prompt."""
 
     pieces: list[PromptText]
     context: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class LayOutImages:
-    """Answered with an `ImageLayout` for each file."""
-
-    files: list[bytes]
+class Tokenized(NamedTuple):
+    tokens: list[int]
+    pieces: list[bytes]
 
 
 @dataclass(frozen=True, slots=True)
-class Tokenize:
-    """Answered with the tokens, and their pieces if asked."""
-
+class Tokenize(Call[Tokenized]):
     text: str
     add_special: bool
     parse_special: bool
@@ -153,42 +160,38 @@ class Tokenize:
 
 
 @dataclass(frozen=True, slots=True)
-class Detokenize:
+class Detokenize(Call[str]):
     tokens: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class ListSlots:
-    pass
+class ListSlots(Call[list[SlotState]]):
+    """List what each slot is doing."""
+
+
+class CountCells(Call[int]):
+    """Count the cells of the KV cache that are in use."""
 
 
 @dataclass(frozen=True, slots=True)
-class CountCells:
-    """Answered with the cells of the KV cache that are in use."""
-
-
-@dataclass(frozen=True, slots=True)
-class Keep:
-    """About a lasting prompt. Answered with whether it has reached the disk yet."""
+class Keep(Call[bool]):
+    """Save a warmed prompt, and pin it if asked. The answer is whether it is on the disk yet."""
 
     prompt: list[int]
     adapters: tuple[Adapter, ...]
-    pin: str  # the label of its marker on the shelf, or empty for none
+    pin: str  # This labels the pin's marker on the disk. It is empty for no pin.
 
 
 @dataclass(frozen=True, slots=True)
-class ClearCache:
-    for_good: bool = False  # it saves nothing to disk from now on, not even when it retires
+class ClearCache(Call[None]):
+    for_good: bool = False  # The worker saves nothing to disk from now on, even as it retires.
 
 
-@dataclass(frozen=True, slots=True)
-class Ping:
-    """Answered by the loop that computes, between two steps.
+class Ping(Call[None]):
+    """The loop answers this between two steps, which shows that it has not hung.
 
-    It is answered at once if there is no such loop, or a batch has advanced since the last ping.
+    It is answered at once during the load, or if a batch has advanced since the last ping.
     """
 
 
-@dataclass(frozen=True, slots=True)
 class Retire:
     """Save what the slots hold, and exit."""

@@ -1,6 +1,4 @@
-"""What fits where: the size of a KV cache, and which layers go to which GPU. It is arithmetic on
-sizes that a worker has measured, with no I/O.
-"""
+"""Arithmetic on measured sizes: how large a KV cache may be, and which layers go to which GPU."""
 
 import re
 from bisect import bisect_left
@@ -24,10 +22,10 @@ SLACK_BYTES = 512 * MIB
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.")
 
 INITIAL_CELLS = 4096
-CELL_STEP = 256  # llama.cpp rounds a cache up to this
-RESERVE_BYTES = 256 * MIB  # left for everything else on the machine, and on each GPU
-_MOST_CELLS = 2**31 - CELL_STEP
-_MOST_SNAPSHOT_BYTES = 4 * GIB
+CELL_STEP = 256  # llama.cpp rounds a cache up to a multiple of this.
+RESERVE_BYTES = 256 * MIB  # This is left for other programs, in RAM and on each GPU.
+_MAX_CELLS = 2**31 - CELL_STEP
+_MAX_SNAPSHOT_BYTES = 4 * GIB
 
 # Backends allocate kernels and workspaces as they run, which no dry load sees.
 GPU_MARGIN_BYTES = 512 * MIB
@@ -35,7 +33,7 @@ _SHARE_STEPS = 1000
 
 
 def with_weights(dry: MemoryNeeds, tensors: Mapping[str, int]) -> MemoryNeeds:
-    """A dry load gives only the sum of the weights, as `input_weights`. This shares it out."""
+    """Divide the weights among the layers. A dry load has only their sum, in `input_weights`."""
     output = len(dry.layers) - 1
     sizes: Counter[int] = Counter()
     inputs = 0
@@ -74,17 +72,17 @@ def generous_bound(
     recurrent_states: int,
     has_dense_attention: bool,
 ) -> int:
-    """Well above what any such model takes. With this much RAM to spare, none is measured."""
-    cache = cells * blocks * width * 6  # 16-bit K and V, of wide heads that are not grouped
+    """Well above what any such model takes. With this much RAM free, no dry load is needed."""
+    cache = cells * blocks * width * 6  # This assumes 16-bit K and V, and wide, ungrouped heads.
     states = recurrent_states * blocks * width * 2048
     compute = batch_size * width * (256 + (cells // 8 if has_dense_attention else 0))
-    masks = batch_size * cells * 8  # two, with a sliding window
+    masks = batch_size * cells * 8  # A model with a sliding window has two.
     return 2 * weights + cache + states + compute + masks + SLACK_BYTES
 
 
 def snapshot_bytes(free_bytes: int) -> int:
     """The RAM for each model's snapshots, where no setting gives it."""
-    return min(max(0, free_bytes) // 8, _MOST_SNAPSHOT_BYTES)
+    return min(max(0, free_bytes) // 8, _MAX_SNAPSHOT_BYTES)
 
 
 def snapshot_headroom(spare_ram: int, models: int) -> int:
@@ -98,7 +96,7 @@ def affordable_cells(footprint: Footprint, spare_ram: int, spare_vram: Mapping[s
     The old cache is freed first, but its contents wait in RAM until the new one has them. So a
     move costs a GPU only the difference, and RAM up to the whole size of the new cache.
     """
-    limits = [_MOST_CELLS]
+    limits = [_MAX_CELLS]
     ram, ram_per_cell = spare_ram - RESERVE_BYTES, footprint.ram_growth_per_cell
     for share in footprint.gpus:
         if share.growth_per_cell:
@@ -127,20 +125,20 @@ def grant_cells(demand: KvDemand, affordable: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class PlacementOptions:
-    """What the request and the settings say."""
+    """What the request and the settings say about where a model should go."""
 
-    layers: int | None = None  # exactly this many on GPUs, fitting or not; None for those that fit
-    most_layers: int | None = None
+    layers: int | None = None  # This many go on GPUs even if they do not fit. None is automatic.
+    max_layers: int | None = None
     main_gpu: int | None = None
     spread: bool = False
-    cells: int = 0  # the KV cache that GPUs keep room for, if it is larger than the first
+    cells: int = 0  # GPUs keep room for a KV cache this large, if it exceeds the first one.
 
 
 @dataclass(frozen=True, slots=True)
 class LayerPlan:
     split: Split = ()
     ram: int = 0
-    is_overfull: bool = False  # a GPU has more than is thought to fit
+    is_overfull: bool = False  # A GPU has more layers than are thought to fit.
 
     @property
     def gpu_layers(self) -> int:
@@ -151,10 +149,10 @@ class LayerPlan:
 
 
 def plan_layers(needs: MemoryNeeds, gpus: Sequence[Gpu], placement: PlacementOptions) -> LayerPlan:
-    """As many layers as fit, on as few GPUs as hold them: each hop between two costs time."""
+    """Put as many layers as fit on as few GPUs as hold them, since each hop costs time."""
     cells = max(placement.cells, needs.cells)
     costs = [layer.fixed + layer.per_cell * cells for layer in reversed(needs.layers)]
-    wanted = min(n for n in (len(costs), placement.layers, placement.most_layers) if n is not None)
+    wanted = min(n for n in (len(costs), placement.layers, placement.max_layers) if n is not None)
     # The compute buffer grows with the cache by an unknown part of itself: at most in proportion,
     # and in practice by no more than the cache does.
     growth = (cells - needs.cells) * sum(layer.per_cell for layer in needs.layers)
@@ -185,8 +183,8 @@ def after_failure(
     """What to try when a plan's load has failed. The fourth failure leaves only the CPU."""
     layers = failed.gpu_layers
     steps = [layers - 1 if failed.is_overfull else layers * 3 // 4, layers * 2 // 3, layers // 2]
-    most = steps[failures - 1] if failures <= len(steps) else 0
-    return replace(placement, layers=None, most_layers=most)
+    max_layers = steps[failures - 1] if failures <= len(steps) else 0
+    return replace(placement, layers=None, max_layers=max_layers)
 
 
 def _groups(ranked: list[Gpu], *, spread: bool) -> Iterator[list[Gpu]]:

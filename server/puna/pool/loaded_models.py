@@ -1,6 +1,4 @@
-"""What a request asks of the pool, and the loaded models that it gets: leases, keep_alive and
-eviction.
-"""
+"""What a request asks of the pool, and the loaded models: leases, keep_alive and eviction."""
 
 import asyncio
 import logging
@@ -12,37 +10,43 @@ from dataclasses import dataclass, field
 
 from puna.catalog.model import Model
 from puna.gguf.header import Header
-from puna.messages.sizes import count_layers
+from puna.messages.sizes import Split, count_layers
 from puna.messages.worker import EngineSetup, Weights
 from puna.pool.estimate import PlacementOptions
 from puna.pool.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
 
-
 _MOMENT_SECONDS = 10
 
-# How long a waiting model lets a busy one take new requests. Closing it at once would swap the two
-# for every request, when a moment's wait often finds one idle.
-_PATIENCE_SECONDS = 2
+# A model that waits for room lets a busy one take new requests for this long. Closing the busy one
+# at once would swap the two for every request, when a moment's wait often finds it idle.
+_GRACE_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class LoadRequest:
-    """What a request needs from the pool. `model` is kept for whoever lists the residents."""
+    """Asks the pool for a loaded model. Two of these are equal if they would load it alike."""
 
-    name: str
+    name: str = field(compare=False)
     model: Model
     weights: Weights
-    engine: EngineSetup | None  # None if the vocabulary is enough
-    keep_alive: float | None = None  # None leaves a loaded model's duration alone.
-    header: Header | None = None  # with an engine
-    placement: PlacementOptions = field(default_factory=PlacementOptions)
+    engine: EngineSetup
+    keep_alive: float | None = field(compare=False)  # None leaves the present duration alone.
+    header: Header = field(compare=False)
+    placement: PlacementOptions
 
-    def loads_as(self, other: "LoadRequest") -> bool:
-        """Whether both are for one model, unchanged, with the same options for its load."""
-        own = self.weights, self.engine, self.placement, self.model
-        return own == (other.weights, other.engine, other.placement, other.model)
+
+@dataclass(frozen=True, slots=True)
+class VocabularyRequest:
+    """Asks for a worker that can tokenise. It borrows the loaded model's, if there is one."""
+
+    name: str = field(compare=False)
+    model: Model
+    weights: Weights
+
+
+WorkerRequest = LoadRequest | VocabularyRequest
 
 
 @dataclass(eq=False, slots=True)
@@ -52,65 +56,62 @@ class LoadedModel:
     worker: WorkerClient
     model: Model
     keep_alive: float
-    told_at: float = 0  # when keep_alive was given
-    least_stay: float = 0  # It overrides a shorter keep_alive until the next lease.
-    placement: PlacementOptions | None = None  # by which it was placed, if there are GPUs
-    layers: int = 0  # of the whole model, if it was measured
-    warnings: list[str] = field(default_factory=list)  # of its load, for every reply
+    keep_alive_set_at: float = 0
+    min_keep_alive: float = 0  # It overrides a shorter keep_alive until the next lease.
+    placement: PlacementOptions | None = None  # It is None if there were no GPUs to choose from.
+    split: Split = ()
+    use_mmap: bool | None = None
+    layers: int = 0  # This counts all the model's layers, or is 0 if it was not measured.
+    warnings: list[str] = field(default_factory=list)  # Every reply repeats the load's warnings.
     num_ctx: int = 0
-    max_affordable_context: int = 0  # the most tokens that memory allowed when it was loaded
-    users: list[object] = field(default_factory=list)  # the task that took each lease
-    is_closed: bool = False  # to new requests, as another model is waiting for its place
+    max_affordable_context: int = 0  # Memory allowed this many tokens when it was loaded.
+    users: list[object] = field(default_factory=list)  # These are the tasks that hold leases.
+    is_closed: bool = False  # It takes no new requests, as another model waits for its place.
     idle_since: float = field(default_factory=time.time)
     timer: asyncio.TimerHandle | None = None
 
     @property
     def expires_at(self) -> float:
-        stay = max(self.keep_alive, self.least_stay)
+        stay = max(self.keep_alive, self.min_keep_alive)
         return (time.time() if self.users else self.idle_since) + stay
 
-    def take_note_of(self, load_request: LoadRequest, asked_at: float) -> None:
+    def renew(self, model: Model, keep_alive: float | None, asked_at: float) -> None:
         """A request that waited for its lease does not undo what a later one has said."""
-        if asked_at >= self.told_at:
-            self.model, self.least_stay = load_request.model, 0
-            if load_request.keep_alive is not None:
-                self.keep_alive, self.told_at = load_request.keep_alive, asked_at
+        if asked_at >= self.keep_alive_set_at:
+            self.model, self.min_keep_alive = model, 0
+            if keep_alive is not None:
+                self.keep_alive, self.keep_alive_set_at = keep_alive, asked_at
 
     def dismiss(self, *, for_good: bool = False) -> None:
-        """It leaves when it is next idle. Unless `for_good`, a later keep_alive can keep it on."""
-        self.keep_alive = self.least_stay = 0
-        self.told_at = math.inf if for_good else max(self.told_at, time.monotonic())
+        """Unload it when it is next idle. Unless `for_good`, a later keep_alive can undo that."""
+        self.keep_alive = self.min_keep_alive = 0
+        now = math.inf if for_good else time.monotonic()
+        self.keep_alive_set_at = max(self.keep_alive_set_at, now)
 
-    def is_misplaced_for(self, load_request: LoadRequest) -> bool:
+    def is_misplaced_for(self, request: LoadRequest) -> bool:
         """A request that names no placement takes the model where it is."""
-        asked, setup = load_request.placement, self.worker.load.engine
-        if not (self.placement and setup):
+        asked = request.placement
+        if not self.placement:
             return False
         if asked.main_gpu not in (None, self.placement.main_gpu or 0):
             return True
         if asked.layers is None or asked.layers == self.placement.layers:
             return False
-        return min(asked.layers, self.layers or asked.layers) != count_layers(setup.split)
+        return min(asked.layers, self.layers or asked.layers) != count_layers(self.split)
 
-    def warnings_for(self, load_request: LoadRequest) -> list[str]:
-        setup = self.worker.load.engine
-        assert setup
-        assert load_request.engine
-        if self.is_misplaced_for(load_request) or load_request.engine.use_mmap not in (
-            None,
-            setup.use_mmap,
-        ):
+    def warnings_for(self, request: LoadRequest) -> list[str]:
+        if self.is_misplaced_for(request) or request.engine.use_mmap not in (None, self.use_mmap):
             late = "num_gpu, main_gpu and use_mmap take effect when the model is next loaded."
             return [*self.warnings, late]
         return self.warnings
 
 
 class Lease:
-    """Keeps a worker loaded until it is released, which may be done more than once."""
+    """Keeps a worker loaded until it is released. A second release does nothing."""
 
-    def __init__(self, loaded_model: LoadedModel, on_release: Callable[[], None]) -> None:
-        self.loaded_model = loaded_model
-        self.worker = loaded_model.worker
+    def __init__(self, loaded: LoadedModel, on_release: Callable[[], None]) -> None:
+        self.loaded_model = loaded
+        self.worker = loaded.worker
         self._on_release: Callable[[], None] | None = on_release
 
     def release(self) -> None:
@@ -119,72 +120,68 @@ class Lease:
             on_release()
 
     def release_for_a_moment(self) -> None:
-        """Between the steps of one job, so that a keep_alive of 0 does not load it for each."""
-        if not math.isinf(self.loaded_model.told_at):
-            self.loaded_model.least_stay = _MOMENT_SECONDS
+        """Release between the steps of one job, so that a keep_alive of 0 does not reload each."""
+        if not math.isinf(self.loaded_model.keep_alive_set_at):
+            self.loaded_model.min_keep_alive = _MOMENT_SECONDS
         self.release()
 
 
 class LoadedModels:
     def __init__(self) -> None:
-        self._loaded_models: dict[Weights, LoadedModel] = {}
-        self._leaving: set[asyncio.Task[None]] = set()  # of workers that still hold memory
+        self._by_weights: dict[Weights, LoadedModel] = {}
+        self._leaving: set[asyncio.Task[None]] = set()  # These workers still hold memory.
         self._change = asyncio.Event()
 
     @property
-    def loaded_models(self) -> list[LoadedModel]:
-        return [each for each in self._loaded_models.values() if each.worker.child.is_alive]
+    def alive(self) -> list[LoadedModel]:
+        return [each for each in self._by_weights.values() if each.worker.child.is_alive]
 
     def get(self, weights: Weights) -> LoadedModel | None:
-        loaded_model = self._loaded_models.get(weights)
-        return loaded_model if loaded_model and loaded_model.worker.child.is_alive else None
+        loaded = self._by_weights.get(weights)
+        return loaded if loaded and loaded.worker.child.is_alive else None
 
     def rope_variants_of(self, weights: Weights) -> list[LoadedModel]:
-        """The workers that have these weights, under whatever RoPE options."""
+        """List the workers that have these weights, under whatever RoPE options."""
         own = weights.without_rope_overrides
         return [
-            each
-            for each in self.loaded_models
-            if each.worker.load.weights.without_rope_overrides == own
+            each for each in self.alive if each.worker.load.weights.without_rope_overrides == own
         ]
 
-    def add(self, loaded_model: LoadedModel) -> None:
-        self._loaded_models[loaded_model.worker.load.weights] = loaded_model
-        loaded_model.worker.child.life.add_done_callback(lambda _: self._forget(loaded_model))
+    def add(self, loaded: LoadedModel) -> None:
+        self._by_weights[loaded.worker.load.weights] = loaded
+        loaded.worker.child.life.add_done_callback(lambda _: self._forget(loaded))
 
-    def hold(
-        self, loaded_model: LoadedModel, on_release: Callable[[], None] = lambda: None
-    ) -> Lease:
+    def hold(self, loaded: LoadedModel, on_release: Callable[[], None] = lambda: None) -> Lease:
         user = asyncio.current_task()
-        loaded_model.users.append(user)
+        loaded.users.append(user)
 
         def release() -> None:
-            loaded_model.users.remove(user)
+            loaded.users.remove(user)
             on_release()
-            self._expire_when_due(loaded_model)
+            self._expire_when_due(loaded)
 
-        return Lease(loaded_model, release)
+        return Lease(loaded, release)
 
-    def drop(self, loaded_model: LoadedModel, reason: str) -> None:
-        worker = loaded_model.worker
-        if worker.load.engine and worker.is_loaded:
+    def drop(self, loaded: LoadedModel, reason: str) -> None:
+        worker = loaded.worker
+        if worker.has_weights and worker.is_loaded:
             log.info("unloading %s: %s", worker.name, reason)
         self._leaving.add(worker.child.life)
         worker.child.life.add_done_callback(self._leaving.discard)
         worker.stop(reason)
-        self._forget(loaded_model)
+        self._forget(loaded)
 
     def drop_idle(self, candidates: list[LoadedModel], name: str) -> bool:
-        """The one idle for longest, but last one that was asked to stay for ever. False if none."""
-        idle = [loaded_model for loaded_model in candidates if not loaded_model.users]
+        """Unload the longest idle, if any is idle. Models that were to stay for ever go last."""
+        idle = [loaded for loaded in candidates if not loaded.users]
         if idle:
             first = min(idle, key=lambda each: (math.isinf(each.keep_alive), each.idle_since))
             self.drop(first, f"it made room for {name}")
         return bool(idle)
 
     async def vacate(self, candidates: list[LoadedModel], name: str) -> None:
-        """Wait until one of these has gone. None is stopped in a reply, and none stays for ever."""
-        closing_at = time.monotonic() + _PATIENCE_SECONDS
+        """Unload one of these. If all stay busy, one is closed and finishes its replies first."""
+        closing_at = time.monotonic() + _GRACE_SECONDS
         try:
             while all(each.worker.child.is_alive for each in candidates):
                 if self.drop_idle(candidates, name):
@@ -193,50 +190,50 @@ class LoadedModels:
                 if still_open and time.monotonic() >= closing_at:
                     quietest = min(still_open, key=lambda each: len(each.users))
                     quietest.is_closed = True
-                    closing_at += _PATIENCE_SECONDS
+                    closing_at += _GRACE_SECONDS
                     log.info(
                         "%s will make room for %s after its replies", quietest.worker.name, name
                     )
                     continue
+                timeout = closing_at - time.monotonic() if still_open else None
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        closing_at - time.monotonic() if still_open else None
-                    ):
+                    async with asyncio.timeout(timeout):
                         await self.changed()
         finally:
-            for loaded_model in candidates:
-                loaded_model.is_closed = False
-            self._announce()
+            for loaded in candidates:
+                loaded.is_closed = False
+            self._notify_change()
         await self.settle()
 
     async def changed(self) -> None:
-        """Wait until a resident is idle, open again or gone."""
+        """Wait until a model is idle, open again or gone."""
         await self._change.wait()
 
     async def settle(self) -> None:
+        """Wait until the workers that are leaving have saved their prompts and freed memory."""
         while self._leaving:
             await asyncio.wait(self._leaving)
 
-    def _expire_when_due(self, loaded_model: LoadedModel) -> None:
-        if loaded_model.timer:
-            loaded_model.timer.cancel()
-        if loaded_model.users or not loaded_model.worker.child.is_alive:
+    def _expire_when_due(self, loaded: LoadedModel) -> None:
+        if loaded.timer:
+            loaded.timer.cancel()
+        if loaded.users or not loaded.worker.child.is_alive:
             return
-        self._announce()
-        delay = loaded_model.expires_at - time.time()
+        self._notify_change()
+        delay = loaded.expires_at - time.time()
         if delay <= 0:
-            self.drop(loaded_model, "its keep_alive ran out")
+            self.drop(loaded, "its keep_alive ran out")
         elif math.isfinite(delay):
             loop = asyncio.get_running_loop()
-            loaded_model.timer = loop.call_later(delay, self._expire_when_due, loaded_model)
+            loaded.timer = loop.call_later(delay, self._expire_when_due, loaded)
 
-    def _forget(self, loaded_model: LoadedModel) -> None:
-        if self._loaded_models.get(loaded_model.worker.load.weights) is loaded_model:
-            del self._loaded_models[loaded_model.worker.load.weights]
-        if loaded_model.timer:
-            loaded_model.timer.cancel()
-        self._announce()
+    def _forget(self, loaded: LoadedModel) -> None:
+        if self._by_weights.get(loaded.worker.load.weights) is loaded:
+            del self._by_weights[loaded.worker.load.weights]
+        if loaded.timer:
+            loaded.timer.cancel()
+        self._notify_change()
 
-    def _announce(self) -> None:
+    def _notify_change(self) -> None:
         self._change.set()
         self._change = asyncio.Event()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from puna.config import Settings
 from puna.messages.generate import KvDemand
 from puna.messages.sizes import Gpu, readable
-from puna.messages.worker import CacheSetup
+from puna.messages.worker import CacheSetup, LoadModel
 from puna.pool.estimate import affordable_cells, grant_cells, snapshot_bytes, snapshot_headroom
 from puna.pool.loaded_models import LoadedModels
 from puna.pool.worker_client import WorkerClient
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def cache_setup(settings: Settings) -> CacheSetup:
-    """For the snapshots of each model on this machine."""
+    """The limits on each model's snapshots on this machine."""
     ram = settings.cache_ram
     ram_bytes = snapshot_bytes(machine.free_memory()) if ram is None else int(ram)
     return CacheSetup(settings.home, ram_bytes, int(settings.cache_disk), settings.cache_expiry)
@@ -28,22 +28,22 @@ class Memory:
         self._models = models
         self._gpu_overhead = gpu_overhead
         self._are_snapshots_limited = False
-        self.promised_ram = 0  # to the model that is being loaded
+        self.promised_ram = 0  # It is set aside for the model that is being loaded.
 
     def spare_ram(self, *, if_alone: bool = False) -> int:
-        """`if_alone` gives what there would be with every model unloaded."""
+        """With `if_alone`, return what would be free with every model unloaded."""
         free = machine.free_memory()
         if if_alone:
             return free + sum(machine.private_memory(each.child.pid) for each in self._workers())
         held = sum(
             worker.footprint.mapped_bytes
-            + _cells_on_the_way(worker) * worker.footprint.ram_growth_per_cell
+            + _pending_cells(worker) * worker.footprint.ram_growth_per_cell
             for worker in self._workers()
         )
         return free - held - self.promised_ram
 
     def usable(self, gpus: Sequence[Gpu], *, if_alone: bool = False) -> list[Gpu]:
-        """These GPUs, with only what a model may take as their free memory."""
+        """Return these GPUs, with only what a model may take as their free memory."""
         usable = []
         for gpu in gpus:
             ours = sum(worker.footprint.size_on(gpu.name) for worker in self._workers())
@@ -76,7 +76,7 @@ class Memory:
         """Snapshots only save time, so they keep no model out, and get only what is left."""
         loaded = [worker for worker in self._workers() if worker.is_loaded]
         headroom = snapshot_headroom(self.spare_ram(), len(loaded))
-        setups = [worker.load.engine for worker in loaded if worker.load.engine]
+        setups = [worker.load.engine for worker in loaded if isinstance(worker.load, LoadModel)]
         is_limited = any(headroom < setup.cache.ram_bytes for setup in setups)
         if is_limited and not self._are_snapshots_limited:
             log.info(
@@ -92,25 +92,25 @@ class Memory:
     async def _evict_for(self, worker: WorkerClient, cells: int) -> bool:
         """Unload an idle model, if that is a step toward a cache of this size."""
         footprint, gpus = worker.footprint, await worker.gpus()
-        idle = [
-            loaded_model for loaded_model in self._models.loaded_models if not loaded_model.users
-        ]
+        idle = [each for each in self._models.alive if not each.users]
         ram = spare_ram = self.spare_ram()
         vram = {gpu.name: gpu.free for gpu in self.usable(gpus)}
-        for other in (loaded_model.worker for loaded_model in idle):
+        for other in (each.worker for each in idle):
             ram += other.footprint.mapped_bytes + machine.private_memory(other.child.pid)
             vram = {name: free + other.footprint.size_on(name) for name, free in vram.items()}
         if affordable_cells(footprint, ram, vram) < cells:
             return False
-        if affordable_cells(footprint, spare_ram, vram) >= cells:  # it is a GPU that is short
+        if (
+            affordable_cells(footprint, spare_ram, vram) >= cells
+        ):  # RAM is enough, so a GPU is short.
             idle = [each for each in idle if any(map(each.worker.footprint.size_on, vram))]
         has_dropped = self._models.drop_idle(idle, f"the KV cache of {worker.name}")
         await self._models.settle()
         return has_dropped
 
     def _workers(self) -> list[WorkerClient]:
-        return [loaded_model.worker for loaded_model in self._models.loaded_models]
+        return [each.worker for each in self._models.alive]
 
 
-def _cells_on_the_way(worker: WorkerClient) -> int:
+def _pending_cells(worker: WorkerClient) -> int:
     return max(0, worker.granted_cells - worker.footprint.cells)

@@ -1,11 +1,11 @@
-"""Finds a model its place: measures it, and makes room for it."""
+"""Decides where a model goes: measures it, plans its layers, and unloads others to make room."""
 
 from dataclasses import dataclass, replace
 
 from puna.errors import PunaError
 from puna.gguf.header import Header
 from puna.messages.sizes import Gpu, MemoryNeeds, readable
-from puna.messages.worker import DryLoad, EngineSetup, MeasureGpus
+from puna.messages.worker import DryLoad, EngineSetup, LoadModel, MeasureGpus
 from puna.pool.estimate import (
     RESERVE_BYTES,
     LayerPlan,
@@ -30,7 +30,7 @@ class NoRoomError(PunaError):
 @dataclass(frozen=True, slots=True)
 class PlacementResult:
     plan: LayerPlan
-    layers: int = 0  # of the whole model, if it was measured
+    layers: int = 0  # This counts all the model's layers, or is 0 if it was not measured.
     warnings: tuple[str, ...] = ()
 
 
@@ -41,40 +41,34 @@ class Placer:
         self._processes = processes
 
     async def place(
-        self,
-        load_request: LoadRequest,
-        placement: PlacementOptions,
-        process: Process,
-        most_models: int,
+        self, request: LoadRequest, placement: PlacementOptions, process: Process, max_models: int
     ) -> PlacementResult:
-        """Returns when there is room. Raises NoRoomError, before evicting, if there cannot be."""
-        header, setup = load_request.header, load_request.engine
-        assert header
-        assert setup
+        """Return once there is room. If none can be made, raise NoRoomError and evict nothing."""
+        header, setup = request.header, request.engine
         names = tuple(gpu.name for gpu in process.devices.gpus if placement.layers != 0)
-        vision = (
-            load_request.weights.projector.likely_memory if load_request.weights.projector else 0
-        )
-        if not names and _bound(header, setup) + vision <= self._memory.spare_ram():
-            while len(self._models.loaded_models) >= most_models:
-                await self._models.vacate(self._models.loaded_models, load_request.name)
+        bound = _bound(header, setup) + request.weights.projector_memory
+        if not names and bound <= self._memory.spare_ram():
+            while len(self._models.alive) >= max_models:
+                await self._models.vacate(self._models.alive, request.name)
             return PlacementResult(LayerPlan(ram=_weight_bytes(header)))
 
         child, watch = process.child, self._processes.watch
         whole = replace(setup, split=tuple((name, _ALL_LAYERS) for name in names[:1]))
-        dry = await watch(child, child.call(DryLoad(load_request.weights, whole)))
+        dry = await watch(
+            child, child.call(DryLoad(LoadModel(request.name, request.weights, whole)))
+        )
         needs = with_weights(dry, {tensor.name: tensor.size for tensor in header.tensors})
         while True:
             await self._models.settle()
             gpus = await watch(child, child.call(MeasureGpus(names)))
             plan = plan_layers(needs, self._memory.usable(gpus), placement)
             best = plan_layers(needs, self._memory.usable(gpus, if_alone=True), placement)
-            most_ram = self._memory.spare_ram(if_alone=True)
-            if not best.fits_in(most_ram + machine.free_swap()):
-                raise NoRoomError(_refusal(needs, best, most_ram))
-            in_the_way = self._models.loaded_models
+            max_ram = self._memory.spare_ram(if_alone=True)
+            if not best.fits_in(max_ram + machine.free_swap()):
+                raise NoRoomError(_refusal(needs, best, max_ram))
+            in_the_way = self._models.alive
             has_ram = plan.fits_in(self._memory.spare_ram())
-            if has_ram and len(in_the_way) < most_models:
+            if has_ram and len(in_the_way) < max_models:
                 is_worse = plan.gpu_layers < best.gpu_layers or plan.is_overfull > best.is_overfull
                 in_the_way = [
                     each for each in in_the_way if is_worse and each.worker.footprint.gpus
@@ -83,11 +77,11 @@ class Placer:
                 warnings = self._shortfalls(needs, plan, gpus, placement)
                 if not has_ram:
                     warnings.append(
-                        f"This model needs {readable(plan.ram)} of RAM and {readable(most_ram)} "
+                        f"This model needs {readable(plan.ram)} of RAM and {readable(max_ram)} "
                         "is free, so it relies on swap, and may be very slow."
                     )
                 return PlacementResult(plan, len(needs.layers), tuple(warnings))
-            await self._models.vacate(in_the_way, load_request.name)
+            await self._models.vacate(in_the_way, request.name)
 
     def _shortfalls(
         self, needs: MemoryNeeds, plan: LayerPlan, gpus: list[Gpu], placement: PlacementOptions
@@ -101,7 +95,7 @@ class Placer:
             warnings.append(
                 f"main_gpu {placement.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
             )
-        is_automatic = placement.layers is None and placement.most_layers is None
+        is_automatic = placement.layers is None and placement.max_layers is None
         if gpus and is_automatic and plan.gpu_layers < len(needs.layers):
             free = ", ".join(f"{readable(g.free)} on {g.name}" for g in self._memory.usable(gpus))
             warnings.append(
@@ -129,7 +123,7 @@ def _bound(header: Header, setup: EngineSetup) -> int:
 
 
 def _refusal(needs: MemoryNeeds, plan: LayerPlan, ram: int) -> str:
-    """It starts with Ollama's words, which some clients look for."""
+    """The message starts with Ollama's words, which some clients look for."""
     weights = needs.input_weights - needs.tied_weights + sum(layer.fixed for layer in needs.layers)
     cache = needs.cells * sum(layer.per_cell for layer in needs.layers)
     offloaded = f", of which GPUs can take {plan.gpu_layers} layers" if plan.split else ""

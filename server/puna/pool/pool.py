@@ -9,20 +9,28 @@ from typing import TypeVar
 from puna.config import Settings
 from puna.errors import BusyError, WorkerDiedError
 from puna.messages.worker import Weights
-from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest
+from puna.pool.loaded_models import (
+    Lease,
+    LoadedModel,
+    LoadedModels,
+    LoadRequest,
+    VocabularyRequest,
+    WorkerRequest,
+)
 from puna.pool.loader import Loader
 from puna.pool.processes import Processes
 
 Result = TypeVar("Result")
 MakeLoader = Callable[[Settings, LoadedModels, LoadedModels, Processes], Loader]
+_LoadKey = tuple[Weights, type[WorkerRequest]]
 
-# Starting a process takes a core from the compute threads, so it waits for a lull this long.
-_LULL_SECONDS = 2
+# Starting a process takes a core from the compute threads, so it waits for this much quiet.
+_QUIET_SECONDS = 2
 
 
 @dataclass(slots=True)
 class _PendingLoad:
-    """A load, which its requests share. Its own lease keeps the model until they all have one."""
+    """A load that requests share. Its own lease keeps the model until each of them has one."""
 
     task: asyncio.Task[Lease]
     waiters: int = 0
@@ -30,24 +38,22 @@ class _PendingLoad:
 
 class Pool:
     def __init__(self, settings: Settings, make_loader: MakeLoader = Loader) -> None:
-        """Needs a running event loop."""
-        self._most_requests = settings.slots * settings.most_replicas + settings.max_queue
-        self._models: LoadedModels = LoadedModels()
-        self._vocabularies: LoadedModels = LoadedModels()
+        """This needs a running event loop."""
+        self._max_requests = settings.slots * settings.most_replicas + settings.max_queue
+        self._models = LoadedModels()
+        self._vocabularies = LoadedModels()
         self._processes = Processes(settings)
         self._loader = make_loader(settings, self._models, self._vocabularies, self._processes)
-        self._pending_loads: dict[tuple[Weights, bool], _PendingLoad] = {}
-        self._requests: dict[Weights, int] = {}  # admitted, whether or not they have a worker yet
-        self._lull: asyncio.TimerHandle | None = None
+        self._pending_loads: dict[_LoadKey, _PendingLoad] = {}
+        self._requests: dict[Weights, int] = {}  # It counts those that await a load too.
+        self._spare_timer: asyncio.TimerHandle | None = None
 
     @property
     def loaded_models(self) -> list[LoadedModel]:
-        return self._models.loaded_models
+        return self._models.alive
 
     async def lease(
-        self,
-        load_request: LoadRequest,
-        prepare: Callable[[Lease], Awaitable[Result]],
+        self, request: WorkerRequest, prepare: Callable[[Lease], Awaitable[Result]]
     ) -> tuple[Lease, Result]:
         """Get a loaded worker and `prepare` with it. The caller releases the lease.
 
@@ -56,7 +62,10 @@ class Pool:
         """
         may_retry = True
         while True:
-            lease, was_loaded = await self._admit(load_request)
+            if isinstance(request, VocabularyRequest):
+                lease, was_loaded = await self._admit_vocabulary(request)
+            else:
+                lease, was_loaded = await self._admit(request)
             try:
                 return lease, await prepare(lease)
             except BaseException as error:
@@ -66,16 +75,16 @@ class Pool:
                 may_retry = False
 
     async def unload(self, weights: Weights) -> None:
-        """Unload now, or when the running requests have ended. Its crashes are forgotten too."""
+        """Unload a model now, or once its running requests have ended, and forget its crashes."""
         twins = [replace(weights, is_embedding_apart=each) for each in (False, True)]
         for twin in twins:
             self._loader.crashes.forget(twin)
         for models in (self._models, self._vocabularies):
-            for loaded_model in [each for twin in twins for each in models.rope_variants_of(twin)]:
-                loaded_model.dismiss()
-                if not loaded_model.users:
-                    models.drop(loaded_model, "it was unloaded")
-                    await asyncio.shield(loaded_model.worker.child.life)
+            for loaded in [each for twin in twins for each in models.rope_variants_of(twin)]:
+                loaded.dismiss()
+                if not loaded.users:
+                    models.drop(loaded, "it was unloaded")
+                    await asyncio.shield(loaded.worker.child.life)
 
     async def settle(self) -> None:
         """Wait until the workers that are leaving have saved their prompts and freed memory."""
@@ -83,74 +92,77 @@ class Pool:
 
     async def close(self, saving_seconds: float) -> None:
         for models in (self._models, self._vocabularies):
-            for loaded_model in models.loaded_models:
-                models.drop(loaded_model, "the server is shutting down")
+            for loaded in models.alive:
+                models.drop(loaded, "the server is shutting down")
         self._processes.close()
         await self._processes.ended(saving_seconds)
         await self._models.settle()
 
-    async def _admit(self, load_request: LoadRequest) -> tuple[Lease, bool]:
-        """Also says whether the worker was loaded already."""
-        asked_at, counted = time.monotonic(), 1 if load_request.engine else 0
-        if self._requests.get(load_request.weights, 0) + counted > self._most_requests:
+    async def _admit(self, request: LoadRequest) -> tuple[Lease, bool]:
+        """Return a lease on the model, and whether the model was loaded already."""
+        asked_at, weights = time.monotonic(), request.weights
+        if self._requests.get(weights, 0) >= self._max_requests:
             raise BusyError(
-                f"server busy: {load_request.name} has {self._most_requests} requests running or "
+                f"server busy: {request.name} has {self._max_requests} requests running or "
                 "waiting; try again, or raise OLLAMA_MAX_QUEUE"
             )
 
-        def hold(loaded_model: LoadedModel) -> Lease:
-            is_model = bool(loaded_model.worker.load.engine)
-            # Counting tokens borrows a loaded model's worker, but does not keep it loaded.
-            is_own = is_model == bool(load_request.engine)
-            if is_own:
-                loaded_model.take_note_of(load_request, asked_at)
-
+        def hold(loaded: LoadedModel) -> Lease:
             def on_release() -> None:
-                self._count(load_request.weights, -counted)
-                if is_own:
-                    loaded_model.idle_since = time.time()
+                self._count(weights, -1)
+                loaded.idle_since = time.time()
 
-            return (self._models if is_model else self._vocabularies).hold(loaded_model, on_release)
+            loaded.renew(request.model, request.keep_alive, asked_at)
+            return self._models.hold(loaded, on_release)
 
-        self._count(load_request.weights, counted)
+        self._count(weights, 1)
         try:
-            if loaded_model := await self._loaded(load_request):
-                return hold(loaded_model), True
-            return await self._await_load(load_request, hold), False
+            while loaded := self._loaded_model(weights):
+                if not loaded.users and loaded.is_misplaced_for(request):
+                    self._models.drop(loaded, "a request asked for another num_gpu or main_gpu")
+                elif _is_open(loaded):
+                    return hold(loaded), True
+                else:
+                    await self._models.changed()
+            return await self._await_load(request, hold), False
         except BaseException:
-            self._count(load_request.weights, -counted)
+            self._count(weights, -1)
             raise
 
-    async def _loaded(self, load_request: LoadRequest) -> LoadedModel | None:
-        """The worker that can take this request without a load, if there is one."""
-        while (
-            loaded_model := self._models.get(load_request.weights)
-        ) and loaded_model.worker.is_loaded:
-            if (load_request.weights, True) in self._pending_loads:
-                break
-            if not loaded_model.users and loaded_model.is_misplaced_for(load_request):
-                self._models.drop(loaded_model, "a request asked for another num_gpu or main_gpu")
-            # A task that has a lease already would be waiting for itself.
-            elif not loaded_model.is_closed or asyncio.current_task() in loaded_model.users:
-                return loaded_model
-            elif load_request.engine:
-                await self._models.changed()
-            else:
-                break
-        loaded_model = None if load_request.engine else self._vocabularies.get(load_request.weights)
-        return loaded_model if loaded_model and loaded_model.worker.is_loaded else None
+    async def _admit_vocabulary(self, request: VocabularyRequest) -> tuple[Lease, bool]:
+        """Borrowing a loaded model's worker takes no place in its queue, and does not renew it."""
+        asked_at = time.monotonic()
+
+        def hold(loaded: LoadedModel) -> Lease:
+            def on_release() -> None:
+                self._start_spare_when_idle()
+                loaded.idle_since = time.time()
+
+            loaded.renew(request.model, None, asked_at)
+            return self._vocabularies.hold(loaded, on_release)
+
+        self._start_spare_when_idle()
+        if (loaded := self._loaded_model(request.weights)) and _is_open(loaded):
+            return self._models.hold(loaded, self._start_spare_when_idle), True
+        if (loaded := self._vocabularies.get(request.weights)) and loaded.worker.is_loaded:
+            return hold(loaded), True
+        return await self._await_load(request, hold), False
+
+    def _loaded_model(self, weights: Weights) -> LoadedModel | None:
+        loaded, is_loading = (
+            self._models.get(weights),
+            (weights, LoadRequest) in self._pending_loads,
+        )
+        return loaded if loaded and loaded.worker.is_loaded and not is_loading else None
 
     async def _await_load(
-        self,
-        load_request: LoadRequest,
-        hold: Callable[[LoadedModel], Lease],
+        self, request: WorkerRequest, hold: Callable[[LoadedModel], Lease]
     ) -> Lease:
-        key = load_request.weights, bool(load_request.engine)
+        key = request.weights, type(request)
         if not (pending := self._pending_loads.get(key)):
-            pending = self._pending_loads[key] = _PendingLoad(
-                asyncio.create_task(self._loader.load(load_request))
-            )
-            pending.task.add_done_callback(lambda _: self._end_load(key, pending))
+            task = asyncio.create_task(self._loader.load(request))
+            pending = self._pending_loads[key] = _PendingLoad(task)
+            task.add_done_callback(lambda _: self._end_load(key, pending))
         pending.waiters += 1
         try:
             await asyncio.wait([pending.task])
@@ -159,27 +171,32 @@ class Pool:
             pending.waiters -= 1
             if pending.task.done():
                 self._end_load(key, pending)
-            elif not (pending.waiters or self._models.get(load_request.weights)):
-                # Nobody wants it now, so it evicts nothing. A load that has begun goes on.
+            elif not (pending.waiters or self._models.get(request.weights)):
+                # Nobody wants the model now, so it must evict nothing. A load under way goes on.
                 del self._pending_loads[key]
                 pending.task.cancel()
 
-    def _end_load(self, key: tuple[Weights, bool], pending: _PendingLoad) -> None:
+    def _end_load(self, key: _LoadKey, pending: _PendingLoad) -> None:
         if self._pending_loads.get(key) is pending:
             del self._pending_loads[key]
         if not (pending.waiters or pending.task.cancelled() or pending.task.exception()):
             pending.task.result().loaded_model.idle_since = time.time()
             pending.task.result().release()
-        self._await_lull()
+        self._start_spare_when_idle()
 
     def _count(self, weights: Weights, change: int) -> None:
         if count := self._requests.pop(weights, 0) + change:
             self._requests[weights] = count
-        self._await_lull()
+        self._start_spare_when_idle()
 
-    def _await_lull(self) -> None:
-        if self._lull:
-            self._lull.cancel()
+    def _start_spare_when_idle(self) -> None:
+        if self._spare_timer:
+            self._spare_timer.cancel()
         if not (self._requests or self._pending_loads):
             loop = asyncio.get_running_loop()
-            self._lull = loop.call_later(_LULL_SECONDS, self._processes.replenish)
+            self._spare_timer = loop.call_later(_QUIET_SECONDS, self._processes.start_spare)
+
+
+def _is_open(loaded: LoadedModel) -> bool:
+    """A closed model still serves a task that has a lease, which would else wait for itself."""
+    return not loaded.is_closed or asyncio.current_task() in loaded.users

@@ -1,4 +1,4 @@
-"""Worker processes before they have a model. One is kept ready, as its imports are half a load."""
+"""Worker processes before they have a model. A spare is kept, as imports are half of a load."""
 
 import asyncio
 import logging
@@ -51,19 +51,19 @@ class Processes:
         self._report = asyncio.create_task(self._report_devices(self._spare))
 
     async def take(self, *, use_gpus: bool = True) -> Process:
-        """The spare, or else a new one. It is the caller's to stop."""
+        """Return the spare process, or else a new one. The caller must stop it."""
         if not use_gpus:
             return await self._greet(self._start(use_gpus=False), use_gpus=False)
         spare, self._spare = self._spare, None
         if spare and spare.is_alive:
-            with suppress(WorkerDiedError):  # it may have been killed a moment ago
+            with suppress(WorkerDiedError):  # It may have been killed a moment ago.
                 return await self._greet(spare, use_gpus=True)
         try:
             return await self._greet(self._start(use_gpus=True), use_gpus=True)
         except WorkerDiedError as error:
             return replace(await self.take(use_gpus=False), devices=Devices((), str(error)))
 
-    def replenish(self) -> None:
+    def start_spare(self) -> None:
         if not (self.is_closed or (self._spare and self._spare.is_alive)):
             self._spare = self._start(use_gpus=True)
             self._spare.tell(self._listing)
@@ -86,7 +86,7 @@ class Processes:
             task.cancel()
 
     def close(self) -> None:
-        """Stop those that have not been stopped yet."""
+        """Stop the processes that have not been stopped yet."""
         self.is_closed = True
         for child in self._children:
             if child.is_alive:
@@ -107,7 +107,9 @@ class Processes:
             raise BusyError("the server is shutting down")
         hidden = None if use_gpus and not self._is_cpu_only else _NO_GPUS
         child = Child("puna.worker.main", "a new worker", hidden)
-        child.patience = math.inf  # until it is loaded, as a load has a timeout of its own
+        child.timeout_factor = (
+            math.inf
+        )  # This holds until it is loaded: a load has its own timeout.
         watch_for_hangs(child, Ping(), self._hang_timeout)
         self._children.add(child)
         child.life.add_done_callback(lambda _: self._children.discard(child))

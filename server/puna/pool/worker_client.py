@@ -8,15 +8,16 @@ from functools import partial
 
 from puna.errors import PunaError
 from puna.ipc.channel import as_puna_error
-from puna.ipc.link import Inbox, Link, ReplicaLoad
+from puna.ipc.link import AnswerT, Inbox, Link, ReplicaLoad
+from puna.messages.base import Call, Inference
 from puna.messages.conversation import PromptText
-from puna.messages.embed import Embed
 from puna.messages.generate import (
     Adapter,
-    Generation,
+    CompileGrammar,
     Grammar,
     ImageLayout,
     KvDemand,
+    LayOutImages,
     Shift,
     SlotState,
     TokenCounts,
@@ -30,14 +31,15 @@ from puna.messages.worker import (
     EncodePrompt,
     Keep,
     KvGrant,
-    LayOutImages,
     LimitSnapshots,
     ListSlots,
     Load,
     Loaded,
+    LoadModel,
     MeasureGpus,
     Retire,
     Tokenize,
+    Tokenized,
 )
 from puna.metrics import count_token_use
 
@@ -45,7 +47,7 @@ log = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 30
 _KEEP_POLL_SECONDS = 0.05
-_GPU_PATIENCE = 10  # as what a GPU computes does not show as work of the process
+_GPU_TIMEOUT_FACTOR = 10  # What a GPU computes does not show as work of the process.
 
 
 class WorkerClient:
@@ -56,10 +58,10 @@ class WorkerClient:
         self.name = load.name
         self.load = load
         self.footprint = Footprint()
-        self.granted_cells = 0  # that the KV cache is moving to
-        self.generating = 0  # requests that the engine has, running or queued
-        self.has_finished_a_request = False  # a request, to its end
-        self.is_stopped = False  # on purpose, while it was alive
+        self.granted_cells = 0  # The KV cache is growing to this size.
+        self.generating = 0  # This counts the requests that are running or queued.
+        self.has_finished_a_request = False
+        self.was_stopped = False  # It was stopped on purpose, and did not crash.
         self.on_token_counts: Callable[[TokenCounts], None] = partial(count_token_use, load.name)
         self.child = child
         child.label = f"the worker of {load.name}"
@@ -69,12 +71,20 @@ class WorkerClient:
         self._supervision = asyncio.create_task(self._supervise())
 
     @property
+    def has_weights(self) -> bool:
+        return isinstance(self.load, LoadModel)
+
+    @property
+    def has_slots(self) -> bool:
+        return isinstance(self.load, LoadModel) and self.load.engine.runner.has_slots
+
+    @property
     def is_loaded(self) -> bool:
         return isinstance(self._outcome, Loaded)
 
     @property
     def is_ready(self) -> bool:
-        """A loaded model is not while its last replica is being replaced."""
+        """A loaded model is not ready while its last replica is being replaced."""
         return self.is_loaded and bool(self.child.pid or self.child.shares)
 
     @property
@@ -84,7 +94,7 @@ class WorkerClient:
 
     @property
     def shares(self) -> list[ReplicaLoad]:
-        """One for each replica. On one machine there is one, whose node has no name."""
+        """The load on each replica. One machine counts as one replica, on a node with no name."""
         return self.child.shares or [ReplicaLoad("", self.generating, self.footprint.cells)]
 
     async def wait_until_loaded(self) -> None:
@@ -92,8 +102,10 @@ class WorkerClient:
         if isinstance(self._outcome, PunaError):
             raise self._outcome
 
-    def generate(self, request: Generation | Embed, on_complete: Callable[[], None]) -> Inbox:
-        """`on_complete` is called when the engine is done, however much is still unread."""
+    def generate(
+        self, request: Inference[AnswerT], on_complete: Callable[[], None]
+    ) -> Inbox[AnswerT]:
+        """`on_complete` is called when the worker is done, however much is still unread."""
 
         def complete() -> None:
             self.generating -= 1
@@ -105,94 +117,90 @@ class WorkerClient:
         self.generating += 1
         return inbox
 
+    async def call(self, request: Call[AnswerT]) -> AnswerT:
+        return await self.child.call(request)
+
     async def shift(self, shift: Shift) -> None:
-        """The answer to a `ContextFull`. The reply's events go on where they were coming."""
-        await self.child.call(shift)
+        """Answer a `ContextFull`. The reply's events go on arriving in the same inbox."""
+        await self.call(shift)
 
     async def compile(self, grammar: Grammar) -> None:
-        """Have it ready for a `generate`. Raises BadRequestError if it cannot be enforced."""
-        await self.child.call(grammar)
+        await self.call(CompileGrammar(grammar))
 
     async def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
-        tokens: list[int] = await self.child.call(EncodePrompt(prompt, context))
-        return tokens
+        return await self.call(EncodePrompt(prompt, context))
 
     async def encode_pieces(self, pieces: list[PromptText], context: list[int]) -> list[list[int]]:
-        tokens: list[list[int]] = await self.child.call(EncodePieces(pieces, context))
-        return tokens
+        return await self.call(EncodePieces(pieces, context))
 
     async def lay_out(self, files: list[bytes]) -> list[ImageLayout]:
-        layouts: list[ImageLayout] = await self.child.call(LayOutImages(files))
-        return layouts
+        return await self.call(LayOutImages(files))
 
-    async def tokenize(self, request: Tokenize) -> tuple[list[int], list[bytes]]:
-        tokens, pieces = await self.child.call(request)
-        return tokens, pieces
+    async def tokenize(self, request: Tokenize) -> Tokenized:
+        return await self.call(request)
 
     async def detokenize(self, tokens: list[int]) -> str:
-        text: str = await self.child.call(Detokenize(tokens))
-        return text
+        return await self.call(Detokenize(tokens))
 
     async def slots(self) -> list[SlotState]:
-        states: list[SlotState] = await self.child.call(ListSlots())
-        return states
+        return await self.call(ListSlots())
 
     async def used_cells(self) -> int:
-        cells: int = await self.child.call(CountCells())
-        return cells
+        return await self.call(CountCells())
 
     async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: str) -> None:
-        """Wait until a lasting prompt is on disk."""
-        while not await self.child.call(Keep(prompt, adapters, pin)):
+        """Wait until a warmed prompt is on disk."""
+        while not await self.call(Keep(prompt, adapters, pin)):
             await asyncio.sleep(_KEEP_POLL_SECONDS)
 
     async def clear_cache(self, *, for_good: bool) -> None:
-        await self.child.call(ClearCache(for_good))
+        await self.call(ClearCache(for_good))
 
     async def gpus(self) -> list[Gpu]:
-        """Those that it has layers on, with their memory as of now."""
+        """Measure the GPUs that this worker has layers on."""
         names = tuple(share.name for share in self.footprint.gpus)
-        return await self.child.call(MeasureGpus(names)) if names else []
+        return await self.call(MeasureGpus(names)) if names else []
 
     def limit_snapshots(self, headroom: int) -> None:
         self.child.tell(LimitSnapshots(headroom))
 
     def stop(self, reason: str) -> None:
-        """Its requests fail at once. `child.life` ends once it has saved its prompts."""
+        """Fail its requests at once. `child.life` ends once the worker has saved its prompts."""
         message = f"the worker of {self.name} was stopped: {reason}"
-        if self.is_stopped:  # a kill would cut its saving short
+        if self.was_stopped:  # A kill would cut its saving short.
             return
-        self.is_stopped = self.child.is_alive
-        if self.load.engine and self.is_loaded and self.child.is_alive:
+        self.was_stopped = self.child.is_alive
+        if self.has_weights and self.is_loaded and self.child.is_alive:
             self.child.retire(message, Retire(), _SAVING_SECONDS)
         else:
             self.child.stop(message)
 
     async def _supervise(self) -> None:
         try:
-            news = self.child.open(self.load)
-            self._outcome = loaded = await news.next()
-            self.footprint = loaded.footprint
-            self._has_outcome.set()
+            events = self.child.open(self.load)
             while True:
-                self.child.patience = _GPU_PATIENCE if self.footprint.gpus else 1
-                await self._heed(await news.next())
-        except Exception as error:
-            fault = as_puna_error(error)
-            if not self._outcome or self.child.is_alive:  # it would wait for its grant for ever
-                self.child.stop(str(fault))
-            self._outcome = self._outcome or fault
+                await self._handle(await events.next())
+                self.child.timeout_factor = _GPU_TIMEOUT_FACTOR if self.footprint.gpus else 1
+        except Exception as raised:
+            error = as_puna_error(raised)
+            # A worker that lived on would wait for ever for its next grant.
+            if not self._outcome or self.child.is_alive:
+                self.child.stop(str(error))
+            self._outcome = self._outcome or error
             self._has_outcome.set()
 
-    async def _heed(self, message: TokenCounts | KvDemand | Footprint) -> None:
-        match message:
+    async def _handle(self, event: Loaded | TokenCounts | KvDemand | Footprint) -> None:
+        match event:
+            case Loaded():
+                self._outcome, self.footprint = event, event.footprint
+                self._has_outcome.set()
             case TokenCounts():
-                self.on_token_counts(message)
+                self.on_token_counts(event)
             case KvDemand():
-                self.child.patience = math.inf  # it is the one that waits
-                self.granted_cells = await self._grant(self, message)
+                self.child.timeout_factor = math.inf  # The worker is now waiting for the front.
+                self.granted_cells = await self._grant(self, event)
                 self.child.tell(KvGrant(self.granted_cells))
             case Footprint():
-                if message.cells != self.footprint.cells:
-                    log.info("%s: the KV cache now holds %d tokens", self.name, message.cells)
-                self.footprint, self.granted_cells = message, 0
+                if event.cells != self.footprint.cells:
+                    log.info("%s: the KV cache now holds %d tokens", self.name, event.cells)
+                self.footprint, self.granted_cells = event, 0

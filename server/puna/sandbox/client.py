@@ -86,6 +86,6 @@ class SandboxClient:
         return child
 
 
-def _stop_if_busy(child: Child, inbox: Inbox) -> None:
+def _stop_if_busy(child: Child, inbox: Inbox[Result]) -> None:
     if not inbox.is_complete:
         child.stop("the request that it worked for was cancelled")

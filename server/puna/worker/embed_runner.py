@@ -1,16 +1,12 @@
-"""The loop of a worker whose model embeds or ranks: tokenise a few texts, compute a batch,
-answer.
+"""The runner that embeds or ranks. Each step tokenises a few texts, and computes one batch.
 
-Texts are tokenised here, a slice at a time. On a thread of its own, a large request would hold
-the interpreter's lock against the hundreds of calls that fill each batch.
+Texts are tokenised on the loop, a slice at a time. On a thread of its own, a large request would
+hold the interpreter's lock against the hundreds of calls that fill each batch.
 """
 
-import os
-import queue
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import NoReturn
+from contextlib import closing
+from dataclasses import asdict
 
 import numpy as np
 
@@ -23,30 +19,23 @@ from puna.engine.embedding import (
     TextInputs,
 )
 from puna.errors import BadRequestError, PunaError
-from puna.ipc.channel import Answer, Cancel, Parent, as_puna_error
+from puna.ipc.channel import Answer, Cancel, as_puna_error
 from puna.llama.base_context import ComputeError
-from puna.llama.embedding_context import VectorRows
+from puna.llama.embedding_context import EmbeddingContext, VectorRows
+from puna.llama.footprint import dry_needs
 from puna.llama.model import LlamaModel
-from puna.messages.embed import Embed, Embedded, Vectors
+from puna.messages.embed import Embed, Embedded, EmbeddingSetup, Vectors
 from puna.messages.generate import KvDemand, SlotState
-from puna.messages.sizes import Footprint
-from puna.messages.worker import (
-    ClearCache,
-    CountCells,
-    LimitSnapshots,
-    ListSlots,
-    Load,
-    Ping,
-    Retire,
-)
-from puna.worker.startup import open_embedding_context
+from puna.messages.sizes import Footprint, MemoryNeeds
+from puna.messages.worker import ListSlots, LoadModel
+from puna.worker.runner import Host, MainRunner
 
-_MESSAGE_BYTES = 2**16  # each wakes the front, which takes a core from the compute threads
+_MESSAGE_BYTES = 2**16  # Each message wakes the front, which takes a core from computing.
 
-# An encoder's tokens attend across the whole batch, padded to a multiple of this, so on a CPU
-# a larger one is slower.
+# An encoder's tokens attend across the whole batch, which is padded to a multiple of this. So on a
+# CPU, a larger batch is slower.
 _CPU_BATCH_TOKENS = 256
-_READING_SECONDS = 0.02  # between two batches
+_TOKENIZING_SECONDS = 0.02  # The loop tokenises for this long between two batches.
 
 
 class EmbeddingJob:
@@ -55,14 +44,16 @@ class EmbeddingJob:
         self.inputs: list[EmbedInput] = []
         self.tokens = self.computed_tokens = 0
         if request.query is None:
-            self._unread = texts.read(request.inputs, request.most_tokens, request.input_name)
+            self._untokenized = texts.read(request.inputs, request.most_tokens, request.input_name)
         else:
-            self._unread = pairs.read(request.query, map(str, request.inputs), request.most_tokens)
+            self._untokenized = pairs.read(
+                request.query, map(str, request.inputs), request.most_tokens
+            )
         self._answered = 0
         self._unsent: list[tuple[int, bytes]] = []
 
     @property
-    def is_read(self) -> bool:
+    def is_tokenized(self) -> bool:
         return len(self.inputs) == len(self.request.inputs)
 
     @property
@@ -73,10 +64,10 @@ class EmbeddingJob:
         name = self.request.input_name.format(each.index)
         return name if self.request.query is None else f"{name} with the query"
 
-    def read_one(self) -> None:
-        each = next(self._unread)
+    def tokenize_one(self) -> None:
+        each = next(self._untokenized)
         if each.is_cut and not self.request.truncate:
-            # With Ollama's words, which some clients look for.
+            # These are Ollama's words, which some clients look for.
             raise BadRequestError(
                 f"{self.name_of(each)}: the input length exceeds the context length "
                 f"of {self.request.most_tokens} tokens, and truncate is false"
@@ -84,13 +75,13 @@ class EmbeddingJob:
         self.inputs.append(each)
         self.tokens += len(each.tokens)
 
-    def record(self, piece: InputChunk, row: VectorRows) -> Vectors | None:
-        """Gives the vectors so far, when there are enough for a message or no more will come."""
-        self.computed_tokens += piece.end - piece.start
-        if not piece.is_last:
+    def record(self, chunk: InputChunk, row: VectorRows) -> Vectors | None:
+        """Return the vectors so far, once they fill a message or no more will come."""
+        self.computed_tokens += chunk.end - chunk.start
+        if not chunk.is_last:
             return None
-        vector = self._finished(row)
-        self._unsent.append((piece.input.index, vector))
+        vector = self._encode_vector(row)
+        self._unsent.append((chunk.input.index, vector))
         self._answered += 1
         if not self.is_done and len(self._unsent) * len(vector) < _MESSAGE_BYTES:
             return None
@@ -100,101 +91,85 @@ class EmbeddingJob:
     def summary(self) -> Embedded:
         return Embedded(self.tokens, [each.index for each in self.inputs if each.is_cut])
 
-    def _finished(self, row: VectorRows) -> bytes:
-        vector = row[: self.request.dimensions].astype(np.float64)  # whose squares cannot overflow
+    def _encode_vector(self, row: VectorRows) -> bytes:
+        vector = row[: self.request.dimensions].astype(np.float64)  # Squares fit in float64.
         if self.request.normalise:
             vector /= np.linalg.norm(vector) or 1
         return vector.astype("<f4").tobytes()
 
 
-class EmbedRunner:
-    def __init__(
-        self,
-        parent: Parent,
-        load_id: int,
-        load: Load,
-        model: LlamaModel,
-        grant: Callable[[KvDemand], int],
-    ) -> None:
+class EmbedRunner(MainRunner):
+    def __init__(self, host: Host, model: LlamaModel, load: LoadModel) -> None:
         setup = load.engine
-        assert setup
-        assert setup.embedding
-        self._parent, self._load_id, self._grant = parent, load_id, grant
-        self._context = context = open_embedding_context(model, load.weights, setup)
-        self._slots = setup.slots
-        self._texts = TextInputs(context.model.vocabulary)
-        self._pairs = PairInputs(context.model.vocabulary, setup.embedding.rerank_template)
+        assert isinstance(setup.runner, EmbeddingSetup)
+        self._host, self._slots = host, setup.slots
+        self._context = context = _open_context(model, load)
+        self._texts = TextInputs(model.vocabulary)
+        self._pairs = PairInputs(model.vocabulary, setup.runner.rerank_template)
         batch_tokens = context.capacity if setup.split else min(_CPU_BATCH_TOKENS, context.capacity)
         self._packer = Packer(batch_tokens, context.sequences, context.chunk_tokens)
         self._jobs: dict[int, EmbeddingJob] = {}
-        self._reading: dict[int, EmbeddingJob] = {}  # the first is next
-        self._news: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._tokenizing: dict[int, EmbeddingJob] = {}  # They take turns, in this order.
+
+    @staticmethod
+    def dry_run(model: LlamaModel, load: LoadModel) -> MemoryNeeds:
+        with closing(_open_context(model, load)) as context:
+            return dry_needs(context)
 
     def footprint(self) -> Footprint:
         return self._context.footprint()
 
     def take(self, request_id: int, request: object) -> bool:
-        """On the thread that reads requests. False for one that any model's worker answers."""
         match request:
             case Embed():
-                self._news.put(partial(self._admit, request_id, request))
+                self._host.on_loop(self._admit, request_id, request)
             case Cancel():
-                self._news.put(partial(self._drop, request_id))
+                self._host.on_loop(self._drop, request_id)
             case ListSlots():
-                self._parent.answer(request_id, self._slot_states)
-            case CountCells():
-                self._parent.answer(request_id, lambda: 0)  # it keeps nothing between batches
-            case ClearCache():
-                self._parent.answer(request_id, lambda: None)
-            case Ping():
-                self._news.put(partial(self._parent.answer, request_id, lambda: None))
-            case Retire():
-                os._exit(0)  # it has nothing to save
+                self._host.parent.answer(request_id, self._slot_states)
             case _:
-                return isinstance(request, LimitSnapshots)
+                return False
         return True
 
-    def run(self) -> NoReturn:
-        while True:
-            while not self._jobs or not self._news.empty():
-                self._news.get()()
-            self._read_for_a_while()
-            if batch := self._packer.next_batch():
-                request = self._jobs[batch[0].job].request
-                self._context.use_threads([job.request.threads for job in self._jobs.values()])
-                self._context.use_adapters(request.adapters)
-                self._compute(batch)
+    def step(self) -> float | None:
+        self._tokenize_some()
+        if batch := self._packer.next_batch():
+            request = self._jobs[batch[0].job].request
+            self._context.use_threads([job.request.threads for job in self._jobs.values()])
+            self._context.use_adapters(request.adapters)
+            self._compute(batch)
+        return 0 if self._jobs else None
 
     def _admit(self, job_id: int, request: Embed) -> None:
         self._jobs[job_id] = job = EmbeddingJob(request, self._texts, self._pairs)
-        self._reading = {job_id: job} | self._reading
+        self._tokenizing = {job_id: job} | self._tokenizing
 
     def _drop(self, job_id: int) -> None:
         if job_id == self._packer.long_job:
             self._context.forget(LONG_SEQUENCE)
         self._packer.remove(job_id)
-        self._reading.pop(job_id, None)
+        self._tokenizing.pop(job_id, None)
         self._jobs.pop(job_id, None)
 
     def _fail(self, job_id: int, error: Exception) -> None:
         if job_id in self._jobs:
             self._drop(job_id)
-            self._parent.send([(job_id, as_puna_error(error), True)])
+            self._host.parent.send([(job_id, as_puna_error(error), True)])
 
-    def _read_for_a_while(self) -> None:
-        """A job is computed only once all of it is read, so that a refusal wastes no work."""
-        deadline = time.monotonic() + _READING_SECONDS
-        while self._reading and time.monotonic() < deadline:
-            job_id = next(iter(self._reading))
-            job = self._reading.pop(job_id)
+    def _tokenize_some(self) -> None:
+        """A job is computed only once all of it is tokenised, so that a refusal wastes no work."""
+        deadline = time.monotonic() + _TOKENIZING_SECONDS
+        while self._tokenizing and time.monotonic() < deadline:
+            job_id = next(iter(self._tokenizing))
+            job = self._tokenizing.pop(job_id)
             try:
-                job.read_one()
-                if job.is_read:
+                job.tokenize_one()
+                if job.is_tokenized:
                     self._make_room(job)
                     self._load_adapters(job)
                     self._packer.add(job_id, job.inputs, job.request.adapters)
                 else:
-                    self._reading[job_id] = job
+                    self._tokenizing[job_id] = job
             except Exception as error:
                 self._fail(job_id, error)
 
@@ -203,10 +178,7 @@ class EmbedRunner:
             others = (each.request.adapters for each in self._jobs.values())
             in_use = set(self._context.adapters).union(*others)
             self._context.model.adapters.load(wanted, in_use=in_use)
-            self._report_footprint()
-
-    def _report_footprint(self) -> None:
-        self._parent.send([(self._load_id, self.footprint(), False)])
+            self._host.report_footprint()
 
     def _make_room(self, job: EmbeddingJob) -> None:
         longest = max(job.inputs, key=lambda each: len(each.tokens))
@@ -214,7 +186,7 @@ class EmbedRunner:
         if length <= context.capacity:
             return
         try:
-            cells = self._grant(KvDemand(context.capacity, length, length))
+            cells = self._host.ask_for_cells(KvDemand(context.capacity, length, length))
             if cells < length:
                 raise PunaError(
                     f"{job.name_of(longest)} has {length} tokens, and there is memory for "
@@ -223,10 +195,10 @@ class EmbedRunner:
             self._packer.rewind()
             context.grow(min(cells, job.request.most_tokens))
         finally:
-            self._report_footprint()
+            self._host.report_footprint()
 
     def _compute(self, batch: list[InputChunk]) -> None:
-        """A fault can reach every sequence of a batch, so after one each is tried alone."""
+        """One bad input can spoil a whole batch, so after an error each input is tried alone."""
         try:
             rows = self._context.compute(batch)
             if not np.isfinite(rows).all():
@@ -234,33 +206,54 @@ class EmbedRunner:
         except ComputeError as error:
             self._context.wipe()
             self._packer.rewind()
-            for piece in batch:
-                if job := self._jobs.get(piece.job):
+            for chunk in batch:
+                if job := self._jobs.get(chunk.job):
                     if len(batch) > 1:
-                        self._compute([piece])
+                        self._compute([chunk])
                     else:
-                        self._fail(piece.job, PunaError(f"{job.name_of(piece.input)}: {error}"))
+                        self._fail(chunk.job, PunaError(f"{job.name_of(chunk.input)}: {error}"))
             return
         self._answer(batch, rows)
 
     def _answer(self, batch: list[InputChunk], rows: VectorRows) -> None:
         answers: list[Answer] = []
-        for piece, row in zip(batch, rows, strict=True):
-            job = self._jobs[piece.job]
-            if vectors := job.record(piece, row):
-                answers.append((piece.job, vectors, False))
-            if piece.is_last:
-                self._context.forget(piece.sequence)
+        for chunk, row in zip(batch, rows, strict=True):
+            job = self._jobs[chunk.job]
+            if vectors := job.record(chunk, row):
+                answers.append((chunk.job, vectors, False))
+            if chunk.is_last:
+                self._context.forget(chunk.sequence)
             if job.is_done:
-                del self._jobs[piece.job]
-                answers.append((piece.job, job.summary(), True))
+                del self._jobs[chunk.job]
+                answers.append((chunk.job, job.summary(), True))
         if answers:
-            self._parent.send(answers)
+            self._host.parent.send(answers)
 
     def _slot_states(self) -> list[SlotState]:
-        """A slot for each request, as none has to wait for one."""
+        """Show a busy slot for each request, as no request has to wait for one."""
         busy = [
             SlotState(index, "reading", min(job.computed_tokens, job.tokens), job.tokens)
             for index, job in enumerate(list(self._jobs.values()))
         ]
         return busy + [SlotState(index, "idle", 0) for index in range(len(busy), self._slots)]
+
+
+def _open_context(model: LlamaModel, load: LoadModel) -> EmbeddingContext:
+    weights, setup = load.weights, load.engine
+    assert isinstance(setup.runner, EmbeddingSetup)
+    if weights.is_embedding_apart and not model.can_generate:
+        raise BadRequestError("T5 and diffusion models cannot embed in Puna")
+    second_segment = None
+    if setup.runner.segments:
+        from puna.llama.segments import SecondSegment, Table  # It is slow to import.
+
+        tables = (Table(weights.path, **asdict(each)) for each in setup.runner.segments)
+        second_segment = SecondSegment(*tables).embeddings
+    return EmbeddingContext(
+        model,
+        pooling=setup.runner.pooling,
+        cells=setup.cells,
+        threads=setup.threads,
+        flash_attention=setup.flash_attention,
+        second_segment=second_segment,
+    )

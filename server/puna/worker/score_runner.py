@@ -1,17 +1,15 @@
-"""A worker's side of scoring: contexts beside the engine's, on the same weights and thread."""
+"""The runner that scores a text, in contexts beside the engine's, on the same weights and loop."""
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from puna.errors import PunaError
-from puna.ipc.channel import Parent
-from puna.llama.context import Context
-from puna.llama.footprint import footprint
 from puna.llama.log import Buffer
+from puna.llama.model import LlamaModel
 from puna.llama.scorer import Scorer
 from puna.llama.vocabulary import Vocabulary, windows_of_tokens
 from puna.messages.generate import KvDemand
@@ -21,31 +19,31 @@ from puna.messages.score import (
     Interrupt,
     ScoreBatch,
     ScoringRequest,
-    ScoringTask,
     StartScoring,
     WriteTokens,
     Written,
 )
-from puna.messages.worker import EngineSetup
+from puna.messages.worker import EngineSetup, LoadModel
+from puna.worker.runner import Host, Runner
 from puna.worker.startup import open_context
 
-_BATCH_SIZE = 512  # llama-perplexity's, whatever the engine has
-_NARROWEST = 64  # below this, the CPU's attention is another, slower kernel
+_BATCH_SIZE = 512  # This matches llama-perplexity, whatever the engine's is.
+_MIN_WIDTH = 64  # Below this, attention on a CPU uses another, slower kernel.
 _LOGIT_BYTES = 4
 
 
 @contextmanager
-def _scratch_faults() -> Iterator[None]:
-    """The disk may be full, and a run that is cancelled takes its files with it."""
+def _scratch_errors() -> Iterator[None]:
+    """The disk may be full, and the files of a cancelled run are removed at once."""
     try:
         yield
     except OSError as error:
         raise PunaError(f"a scratch file in PUNA_HOME could not be used: {error}") from None
 
 
-@_scratch_faults()
+@_scratch_errors()
 def write_tokens(vocabulary: Vocabulary, request: WriteTokens) -> Written:
-    """As llama-perplexity reads a text: after a BOS, with special tokens as plain text."""
+    """Tokenise as llama-perplexity does: after a BOS, and with special tokens as plain text."""
     tokenize = partial(vocabulary.tokenize, add_special=False, parse_special=False)
     pending = [vocabulary.bos] if vocabulary.adds_bos else []
     count, digest = 0, hashlib.sha256()
@@ -60,42 +58,30 @@ def write_tokens(vocabulary: Vocabulary, request: WriteTokens) -> Written:
     return Written(count, digest.hexdigest())
 
 
-@dataclass(frozen=True, slots=True)
-class Host:
-    """What scoring needs of the worker that it runs in."""
-
-    parent: Parent
-    setup: EngineSetup
-    context: Context  # the engine's
-    on_the_loop: Callable[[Callable[[], None]], None]
-    grant: Callable[[KvDemand], int]
-    report_footprint: Callable[[], None]
-
-
-class ScoreRunner:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class ScoreRunner(Runner):
+    def __init__(self, host: Host, model: LlamaModel, load: LoadModel) -> None:
+        self._host, self._model, self._setup = host, model, load.engine
         self._scorers: dict[int, Scorer] = {}
-        self._endings: dict[int, ExitStack] = {}
+        self._cleanups: dict[int, ExitStack] = {}
 
-    def dispatch(self, request_id: int, request: ScoringRequest) -> None:
-        """On the thread that reads requests, so that it can stop a batch."""
+    def take(self, request_id: int, request: object) -> bool:
+        if not isinstance(request, ScoringRequest):
+            return False
         host, scorer = self._host, self._scorers.get(request.key)
-        answer = partial(host.parent.answer, request_id)
         match request:
             case StartScoring():
-                host.on_the_loop(partial(answer, partial(self._start, request)))
+                host.answer_on_loop(request_id, partial(self._start, request))
             case ScoreBatch() if scorer:
                 scorer.interruption.clear()
-                host.on_the_loop(partial(answer, _scratch_faults()(scorer.step)))
+                host.answer_on_loop(request_id, _scratch_errors()(scorer.step))
             case Interrupt() if scorer:
                 scorer.interruption.set()
             case EndScoring():
                 if scorer:
                     scorer.interruption.set()
-                host.on_the_loop(partial(self._end, request.key))
+                host.on_loop(self._end, request.key)
+        return True
 
-    @property
     def buffers(self) -> list[Buffer]:
         buffers = []
         for context in (scorer.context for scorer in self._scorers.values()):
@@ -104,30 +90,28 @@ class ScoreRunner:
         return buffers
 
     def _start(self, request: StartScoring) -> None:
-        model = self._host.context.model
         with ExitStack() as stack:
-            stack.callback(self._host.report_footprint)  # which ends the pool's grant
-            setup = self._affordable_setup(request.assignment)
-            stack.enter_context(model.adapters.holding(request.adapters))
-            context = stack.enter_context(closing(open_context(model, setup)[0]))
+            stack.callback(self._host.report_footprint)  # This ends the pool's grant.
+            setup = self._affordable_setup(request.task.length)
+            stack.enter_context(self._model.adapters.holding(request.adapters))
+            context = stack.enter_context(closing(open_context(self._model, setup)[0]))
             context.use_adapters(request.adapters)
             threads = min(request.threads or setup.threads, setup.threads)
-            scorer = stack.enter_context(closing(Scorer(context, request.assignment, threads)))
-            self._scorers[request.key], self._endings[request.key] = scorer, stack.pop_all()
+            scorer = stack.enter_context(closing(Scorer(context, request.task, threads)))
+            self._scorers[request.key], self._cleanups[request.key] = scorer, stack.pop_all()
         self._host.report_footprint()
 
     def _end(self, key: int) -> None:
         if self._scorers.pop(key, None):
-            self._endings.pop(key).close()
+            self._cleanups.pop(key).close()
 
-    def _affordable_setup(self, assignment: ScoringTask) -> EngineSetup:
-        """The usual one, or where memory is short, one chunk at a time in narrow batches."""
-        length = assignment.length
-        usual = min(max(1, SCORING_CELLS // length), _BATCH_SIZE // _NARROWEST)
-        for slots, width in ((usual, _BATCH_SIZE // usual), (1, _NARROWEST)):
+    def _affordable_setup(self, length: int) -> EngineSetup:
+        """Score several chunks at once or, where memory is short, one in narrow batches."""
+        usual = min(max(1, SCORING_CELLS // length), _BATCH_SIZE // _MIN_WIDTH)
+        for slots, width in ((usual, _BATCH_SIZE // usual), (1, _MIN_WIDTH)):
             size = slots * min(width, length)
             setup = replace(
-                self._host.setup, slots=slots, cells=slots * length, batch_size=size, outputs=size
+                self._setup, slots=slots, cells=slots * length, batch_size=size, outputs=size
             )
             if self._is_granted(setup):
                 return setup
@@ -137,13 +121,13 @@ class ScoreRunner:
         )
 
     def _is_granted(self, setup: EngineSetup) -> bool:
-        """The pool deals in KV cells, so the logits are asked for as the cells of their size."""
-        own = footprint(self._host.context)
+        """The pool deals in KV cells, so ask for the logits' memory in cells too."""
+        own = self._host.footprint()
         per_cell = own.ram_growth_per_cell + sum(share.growth_per_cell for share in own.gpus)
-        logits = 2 * self._logit_bytes(setup.outputs)  # as computed, and as given out
+        logits = 2 * self._logit_bytes(setup.outputs)  # llama.cpp holds them twice.
         cells = own.cells + setup.cells + (logits // per_cell if per_cell else 0)
-        return self._host.grant(KvDemand(own.cells, cells, cells)) >= cells
+        return self._host.ask_for_cells(KvDemand(own.cells, cells, cells)) >= cells
 
     def _logit_bytes(self, outputs: int) -> int:
-        size: int = self._host.context.model.vocabulary.size
+        size: int = self._model.vocabulary.size
         return outputs * size * _LOGIT_BYTES

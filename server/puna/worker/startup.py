@@ -1,18 +1,13 @@
-"""What a model's worker opens when it starts."""
+"""How a worker starts: the requests before its load, and the model, context and cache it opens."""
 
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from puna.engine.prefix_cache.tiers import DiskTier, Snapshots, report
 from puna.errors import BadRequestError, PunaError
 from puna.ipc.channel import Parent
 from puna.llama.context import Context
 from puna.llama.devices import list_gpus, measure_gpu
-from puna.llama.embedding_context import EmbeddingContext
-from puna.llama.footprint import dry_needs
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.messages.sizes import Gpu, MemoryNeeds
@@ -23,6 +18,7 @@ from puna.messages.worker import (
     EngineSetup,
     ListDevices,
     Load,
+    LoadModel,
     MeasureGpus,
     Ping,
     Weights,
@@ -30,8 +26,12 @@ from puna.messages.worker import (
 from puna.snapshots.blocks import digest
 
 
-def wait_for_load(parent: Parent, requests: Iterator[tuple[int, Any]]) -> tuple[int, Load]:
-    """Until then, answer what the pool asks in order to place a model."""
+def wait_for_load(
+    parent: Parent,
+    requests: Iterator[tuple[int, object]],
+    dry_run: Callable[[LoadModel], MemoryNeeds],
+) -> tuple[int, Load]:
+    """Answer what the pool asks in order to place a model, until it sends the `Load`."""
     while True:
         request_id, request = next(requests)
         match request:
@@ -44,7 +44,7 @@ def wait_for_load(parent: Parent, requests: Iterator[tuple[int, Any]]) -> tuple[
             case MeasureGpus():
                 parent.answer(request_id, partial(measure_gpus, request))
             case DryLoad():
-                parent.answer(request_id, partial(_dry_load, request))
+                parent.answer(request_id, partial(dry_run, request.load))
 
 
 def measure_gpus(request: MeasureGpus) -> list[Gpu]:
@@ -52,6 +52,7 @@ def measure_gpus(request: MeasureGpus) -> list[Gpu]:
 
 
 def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = False) -> LlamaModel:
+    """Without a `setup`, only the vocabulary is read."""
     return LlamaModel(
         weights.path,
         vocabulary_only=setup is None,
@@ -63,7 +64,7 @@ def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = Fa
 
 
 def open_context(model: LlamaModel, setup: EngineSetup) -> tuple[Context, tuple[str, ...]]:
-    """With a warning if its KV cache is not of the type that was asked for."""
+    """Return the context, with a warning if its KV cache is not of the type that was asked for."""
     if not model.can_generate:
         raise BadRequestError("encoder and diffusion models cannot generate text in Puna")
     of_type = partial(
@@ -82,32 +83,10 @@ def open_context(model: LlamaModel, setup: EngineSetup) -> tuple[Context, tuple[
     if setup.flash_attention is not False:
         try:
             return of_type(cache_type=setup.cache_type), ()
-        except PunaError as error:  # mostly a head size that the type's block does not divide
+        except PunaError as error:  # Usually the type's block does not divide the head size.
             reason = str(error)
     warning = f"The KV cache is f16, not {setup.cache_type} (OLLAMA_KV_CACHE_TYPE): {reason}."
     return of_type(), (warning,)
-
-
-def open_embedding_context(
-    model: LlamaModel, weights: Weights, setup: EngineSetup
-) -> EmbeddingContext:
-    assert setup.embedding
-    if weights.is_embedding_apart and not model.can_generate:
-        raise BadRequestError("T5 and diffusion models cannot embed in Puna")
-    second_segment = None
-    if setup.embedding.segments:
-        from puna.llama.segments import SecondSegment, Table  # slow to import
-
-        tables = (Table(weights.path, **asdict(each)) for each in setup.embedding.segments)
-        second_segment = SecondSegment(*tables).embeddings
-    return EmbeddingContext(
-        model,
-        pooling=setup.embedding.pooling,
-        cells=setup.cells,
-        threads=setup.threads,
-        flash_attention=setup.flash_attention,
-        second_segment=second_segment,
-    )
 
 
 def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Snapshots:
@@ -126,15 +105,3 @@ def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Sna
 def _list_devices(request: ListDevices) -> Devices:
     fault = start_backend(verbose=request.verbose)
     return Devices(tuple(list_gpus()), fault)
-
-
-def _dry_load(request: DryLoad) -> MemoryNeeds:
-    with closing(open_model(request.weights, request.engine, is_dry=True)) as model:
-        if request.engine.embedding:
-            with closing(open_embedding_context(model, request.weights, request.engine)) as pooling:
-                return dry_needs(pooling)
-        context, _ = open_context(model, request.engine)
-        with closing(context):
-            needs = dry_needs(context)
-    projector = request.weights.projector
-    return replace(needs, compute=needs.compute + projector.likely_memory) if projector else needs

@@ -46,10 +46,9 @@ class Occupancy:
 def occupancies(worker: WorkerClient, slots: int) -> list[Occupancy]:
     """Return the load of each of the worker's replicas, from the front's own counts."""
     slots = slots if worker.is_ready else 0
-    takes_all_at_once = worker.load.engine and worker.load.engine.embedding
     found = []
     for share in worker.shares:
-        busy = share.generating if takes_all_at_once else min(share.generating, slots)
+        busy = min(share.generating, slots) if worker.has_slots else share.generating
         found.append(Occupancy(max(slots - busy, 0), busy, share.generating - busy, share.cells))
     return found
 

@@ -77,8 +77,7 @@ class LowPriority:
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS if is_interruptible else None):
-                        batch: ScoredBatch | None = await inbox.next()
-                        return batch
+                        return await inbox.next()
                 if self._is_anyone_served():
                     child.tell(Interrupt(key))
                     is_interruptible = False
@@ -132,7 +131,6 @@ class Evaluator:
         options = merge_options(model.recipe.parameters, overrides)
         await self._catalog.prepare(model)
         load_request = self._load_planner.load_request(model, options, keep_alive)
-        assert load_request.engine
         # On a GPU, the layers must leave room for scoring's own KV cache.
         cells = load_request.engine.cells + max(load_request.placement.cells, SCORING_CELLS)
         load_request = replace(load_request, placement=replace(load_request.placement, cells=cells))

@@ -258,7 +258,6 @@ def _share_a_vocabulary(one: Header, other: Header) -> bool:
 
 def _identity(request: PerplexityRequest, target: EvaluatedModel) -> object:
     model, setup = target.model, target.load_request.engine
-    assert setup
     return (
         (model.weights.identity, model.weights.overrides),
         [adapter.digest for adapter in model.adapters],

@@ -102,12 +102,11 @@ class Embedder:
         self, model: Model, options: Options, setup: EmbeddingSetup, keep_alive: float | None
     ) -> LoadRequest:
         load_request = self._load_planner.load_request(model, options, keep_alive)
-        assert load_request.engine
         cells = min(_INITIAL_CELLS, model.header.context_length or _INITIAL_CELLS)
         return replace(
             load_request,
             weights=replace(load_request.weights, is_embedding_apart=not model.header.is_embedder),
-            engine=replace(load_request.engine, cells=cells, batch_size=cells, embedding=setup),
+            engine=replace(load_request.engine, cells=cells, batch_size=cells, runner=setup),
         )
 
 

@@ -10,7 +10,7 @@ from puna.errors import BadRequestError
 from puna.messages.worker import EngineSetup
 from puna.options import Options
 from puna.pool.estimate import INITIAL_CELLS, PlacementOptions
-from puna.pool.loaded_models import LoadedModel, LoadRequest
+from puna.pool.loaded_models import LoadedModel, LoadRequest, VocabularyRequest
 from puna.pool.memory import cache_setup
 from puna.pool.pool import Pool
 from puna.pool.worker_client import WorkerClient
@@ -96,7 +96,7 @@ async def with_vocabulary(
     model: Model, pool: Pool, work: Callable[[WorkerClient], Awaitable[Result]]
 ) -> Result:
     """Run `work` on a worker that can tokenise for this model. No weights are loaded for it."""
-    load_request = LoadRequest(model.name, model, model.weights, engine=None)
+    load_request = VocabularyRequest(model.name, model, model.weights)
     lease, result = await pool.lease(load_request, lambda lease: work(lease.worker))
     lease.release()
     return result

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from puna.ipc.child import Child
 from puna.ipc.link import Inbox
-from puna.messages.convert import HubCheckpoint, MakeWeights, NextFiles, RawWeights
+from puna.messages.convert import HubCheckpoint, MadeWeights, MakeWeights, NextFiles, RawWeights
+from puna.messages.progress import Progress
 from puna.util.scratch import large_scratch_in, sweep_scratch
 
 
@@ -18,10 +19,9 @@ class Conversion:
     _scratch: Path
 
     async def next_files(self, source: HubCheckpoint) -> NextFiles:
-        files: NextFiles = await self._child.call(source)
-        return files
+        return await self._child.call(source)
 
-    def make(self, source: RawWeights, quantize: str = "") -> Inbox:
+    def make(self, source: RawWeights, quantize: str = "") -> Inbox[Progress | MadeWeights]:
         """The inbox receives any number of `Progress`, and then `MadeWeights`."""
         return self._child.open(MakeWeights(source, quantize, self._scratch))
 

@@ -105,8 +105,9 @@ class Creator:
                     conversion_in(self._settings.models, f"the creation of {name}")
                 )
                 events = stack.enter_context(conversion.make(weights, quantize))
-                while isinstance(made := await events.next(), Progress):
-                    yield _with_bar(made)
+                while isinstance(event := await events.next(), Progress):
+                    yield _with_bar(event)
+                made = event
                 header = await asyncio.to_thread(read_header, made.path)
                 with _about_field("adapters"):
                     await asyncio.to_thread(check_adapters, source, self._store.blobs, header)

@@ -22,7 +22,7 @@ from puna.config import Settings
 from puna.errors import BadRequestError, PunaError
 from puna.messages.worker import Weights
 from puna.options import merge_options
-from puna.pool.loaded_models import Lease, LoadRequest
+from puna.pool.loaded_models import Lease, VocabularyRequest
 from puna.pool.pool import Pool
 from puna.pool.worker_client import WorkerClient
 from puna.service.inference.generate import require_generator
@@ -136,7 +136,7 @@ class PinRestorer:
             weights, loaded_models = _weights_of(model), self._pool.loaded_models
             if any(m.worker.load.weights == weights and not m.is_closed for m in loaded_models):
                 # A request without an engine borrows the worker, and leaves its keep_alive alone.
-                borrow = LoadRequest(model.name, model, weights, None)
+                borrow = VocabularyRequest(model.name, model, weights)
                 (await self._pool.lease(borrow, work))[0].release()
             elif not loaded_models:
                 await self._load_for_pins(model)
