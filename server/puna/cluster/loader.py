@@ -40,12 +40,12 @@ class ClusterLoader(Loader):
         self._settings = settings
 
     async def load_model(self, request: LoadRequest) -> Lease:
-        need = await self._need_of(request)
+        load = LoadModel(request.name, request.weights, request.engine)
+        need = await self._need_of(request, load)
         await self._make_room(need, request.name)
         log.info("deploying %s, with %s for each replica", request.name, need)
         deployment = Deployment(self._cluster, self._settings, request, need)
         link = ReplicaSet(request.name, deployment, self._settings)
-        load = LoadModel(request.name, request.weights, request.engine)
         worker = WorkerClient(link, load, self._memory.grant)
         loaded = self._new_loaded_model(worker, request)
         link.on_change = partial(_copy_replica_info, loaded, link)
@@ -68,8 +68,9 @@ class ClusterLoader(Loader):
             except BusyError as error:
                 self._models.drop(loaded, str(error))
 
-    async def _need_of(self, request: LoadRequest) -> Resources:
-        needs = await self._measure(request)
+    async def _need_of(self, request: LoadRequest, load: LoadModel) -> Resources:
+        sizes = {tensor.name: tensor.size for tensor in request.header.tensors}
+        needs = with_weights(await self._dry_load(load), sizes)
         nodes = await asyncio.to_thread(list_nodes)
         gpus = gpus_for(nodes, self._settings, is_wanted=request.placement.layers != 0)
         # Ray does not know a GPU's size. The node measures it, and finds RAM for what is left over.
@@ -83,15 +84,13 @@ class ClusterLoader(Loader):
             log.warning("%s fits on %d nodes, fewer than PUNA_MIN_REPLICAS", request.name, able)
         return need
 
-    async def _measure(self, request: LoadRequest) -> MemoryNeeds:
+    async def _dry_load(self, load: LoadModel) -> MemoryNeeds:
         """Measure on the front, so that a file that cannot load is never copied to a node."""
         child = (await self._processes.take()).child
         try:
-            load = LoadModel(request.name, request.weights, request.engine)
-            dry = await self._processes.watch(child, child.call(DryLoad(load)))
+            return await self._processes.watch(child, child.call(DryLoad(load)))
         finally:
             child.stop("it has measured a model")
-        return with_weights(dry, {tensor.name: tensor.size for tensor in request.header.tensors})
 
     async def _make_room(self, need: Resources, name: str) -> None:
         """With no model left to unload, Serve waits for a node, which Ray may be able to add."""

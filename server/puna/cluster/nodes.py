@@ -38,9 +38,7 @@ class Cluster:
         self.own_node: str = ray.get_runtime_context().get_node_id()
         self.front_actor: Any = (
             ray.remote(FrontActor)
-            .options(
-                name=self.name, max_restarts=-1, max_task_retries=3, **_pinned_to(self.own_node)
-            )
+            .options(name=self.name, max_restarts=-1, max_task_retries=3, **_on_node(self.own_node))
             .remote()
         )
         start_serve()
@@ -49,7 +47,7 @@ class Cluster:
 
     async def at_each_home(self, work: Callable[[Path], Result]) -> list[Result]:
         async def visit(node: ClusterNode) -> Result:
-            task = ray.remote(_at_home).options(max_retries=0, **_pinned_to(node.id)).remote(work)
+            task = ray.remote(_at_home).options(max_retries=0, **_on_node(node.id)).remote(work)
             try:
                 result: Result = await asyncio.wait_for(task, _TASK_SECONDS)
             except (RayError, TimeoutError) as error:
@@ -119,7 +117,7 @@ def _check_reachable(address: str) -> None:
         raise PunaError(f"no Ray head answers at {address}: {error}") from None
 
 
-def _pinned_to(node: str) -> dict[str, object]:
+def _on_node(node: str) -> dict[str, object]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 

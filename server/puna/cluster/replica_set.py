@@ -19,8 +19,8 @@ from puna.cluster.routing import Prefixes, blocks_of, choose_replica
 from puna.config import Settings
 from puna.errors import PunaError, WorkerDiedError
 from puna.ipc.channel import Cancel, as_puna_error
-from puna.ipc.link import Link, ReplicaLoad
-from puna.messages.base import Inference
+from puna.ipc.link import AnswerT, Link, ReplicaLoad
+from puna.messages.base import Call, Inference
 from puna.messages.generate import ContextFull, Finish, Generation, Shift, SlotState
 from puna.messages.sizes import Footprint
 from puna.messages.worker import ClearCache, CountCells, Keep, ListSlots, Load
@@ -164,12 +164,12 @@ class ReplicaSet(Link):
             show(answer, False)
         show(last, True)
 
-    async def _last_answer(self, member: Member, request: object) -> Any:
-        answers: list[Any] = []
+    async def _last_answer(self, member: Member, request: Call[AnswerT]) -> AnswerT:
+        answers: list[AnswerT | PunaError] = []
         await self._relay(member, request, _blocks(request, []), lambda a, _: answers.append(a))
-        if isinstance(answers[-1], PunaError):
-            raise answers[-1]
-        return answers[-1]
+        if isinstance(last := answers[-1], PunaError):
+            raise last
+        return last
 
     async def _clear(self, request: ClearCache) -> None:
         members = self.members.ready
@@ -196,7 +196,7 @@ class ReplicaSet(Link):
             raise PunaError("it could not be saved: the replicas that computed it are gone")
         return all(await self._ask_each(members, request))
 
-    async def _ask_each(self, members: list[Member], request: object) -> list[Any]:
+    async def _ask_each(self, members: list[Member], request: Call[AnswerT]) -> list[AnswerT]:
         tasks = [asyncio.create_task(self._last_answer(each, request)) for each in members]
         try:
             return await asyncio.gather(*tasks)
@@ -204,12 +204,13 @@ class ReplicaSet(Link):
             for task in tasks:
                 task.cancel()
 
-    async def _survey(self, request: object) -> dict[Member, Any]:
+    async def _survey(self, request: Call[AnswerT]) -> dict[Member, AnswerT | None]:
         """Ask every replica. One that does not answer at once has None as its answer."""
 
-        async def answer_of(member: Member) -> Any:
+        async def answer_of(member: Member) -> AnswerT | None:
             with suppress(WorkerDiedError, TimeoutError):
                 return await asyncio.wait_for(self._last_answer(member, request), _SURVEY_SECONDS)
+            return None
 
         members = self.members.ready
         return dict(zip(members, await asyncio.gather(*map(answer_of, members)), strict=True))

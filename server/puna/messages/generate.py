@@ -113,7 +113,7 @@ class ContextFull:
 
 @dataclass(frozen=True, slots=True)
 class Shift(Call[None]):
-    """A shorter prompt for a reply that has filled the context. Without one, the reply ends."""
+    """A shorter prompt for a reply that has sent `ContextFull`. Without one, the reply ends."""
 
     key: str
     prompt: list[int] | None = None

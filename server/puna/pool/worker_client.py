@@ -10,36 +10,22 @@ from puna.errors import PunaError
 from puna.ipc.channel import as_puna_error
 from puna.ipc.link import AnswerT, Inbox, Link, ReplicaLoad
 from puna.messages.base import Call, Inference
-from puna.messages.conversation import PromptText
 from puna.messages.generate import (
     Adapter,
-    CompileGrammar,
-    Grammar,
-    ImageLayout,
     KvDemand,
-    LayOutImages,
-    Shift,
-    SlotState,
     TokenCounts,
 )
 from puna.messages.sizes import Footprint, Gpu
 from puna.messages.worker import (
-    ClearCache,
-    CountCells,
     Detokenize,
-    EncodePieces,
-    EncodePrompt,
     Keep,
     KvGrant,
     LimitSnapshots,
-    ListSlots,
     Load,
     Loaded,
     LoadModel,
     MeasureGpus,
     Retire,
-    Tokenize,
-    Tokenized,
 )
 from puna.metrics import count_token_use
 
@@ -120,41 +106,13 @@ class WorkerClient:
     async def call(self, request: Call[AnswerT]) -> AnswerT:
         return await self.child.call(request)
 
-    async def shift(self, shift: Shift) -> None:
-        """Answer a `ContextFull`. The reply's events go on arriving in the same inbox."""
-        await self.call(shift)
-
-    async def compile(self, grammar: Grammar) -> None:
-        await self.call(CompileGrammar(grammar))
-
-    async def encode_prompt(self, prompt: PromptText, context: list[int]) -> list[int]:
-        return await self.call(EncodePrompt(prompt, context))
-
-    async def encode_pieces(self, pieces: list[PromptText], context: list[int]) -> list[list[int]]:
-        return await self.call(EncodePieces(pieces, context))
-
-    async def lay_out(self, files: list[bytes]) -> list[ImageLayout]:
-        return await self.call(LayOutImages(files))
-
-    async def tokenize(self, request: Tokenize) -> Tokenized:
-        return await self.call(request)
-
     async def detokenize(self, tokens: list[int]) -> str:
         return await self.call(Detokenize(tokens))
-
-    async def slots(self) -> list[SlotState]:
-        return await self.call(ListSlots())
-
-    async def used_cells(self) -> int:
-        return await self.call(CountCells())
 
     async def keep(self, prompt: list[int], adapters: tuple[Adapter, ...], *, pin: str) -> None:
         """Wait until a warmed prompt is on disk."""
         while not await self.call(Keep(prompt, adapters, pin)):
             await asyncio.sleep(_KEEP_POLL_SECONDS)
-
-    async def clear_cache(self, *, for_good: bool) -> None:
-        await self.call(ClearCache(for_good))
 
     async def gpus(self) -> list[Gpu]:
         """Measure the GPUs that this worker has layers on."""

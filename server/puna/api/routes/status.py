@@ -18,6 +18,7 @@ from puna.api.http.responses import json_response
 from puna.config import OLLAMA_VERSION
 from puna.errors import WorkerDiedError
 from puna.messages.generate import SlotState
+from puna.messages.worker import CountCells, ListSlots
 from puna.metrics import REGISTRY
 from puna.pool.loaded_models import LoadedModel
 from puna.pool.worker_client import WorkerClient
@@ -102,7 +103,7 @@ async def _slots_of(loaded_model: LoadedModel) -> list[JsonObject]:
     name = loaded_model.model.name
     try:
         async with asyncio.timeout(_WORKER_TIMEOUT_SECONDS):
-            states = await loaded_model.worker.slots()
+            states = await loaded_model.worker.call(ListSlots())
     except WorkerDiedError:
         return []
     except TimeoutError:
@@ -146,7 +147,7 @@ async def _read_gauges(worker: WorkerClient, slots: int) -> dict[str, int]:
     }
     try:
         async with asyncio.timeout(_WORKER_TIMEOUT_SECONDS):
-            return reading | {"puna_kv_used_tokens": await worker.used_cells()}
+            return reading | {"puna_kv_used_tokens": await worker.call(CountCells())}
     except (WorkerDiedError, TimeoutError):
         return reading
 

@@ -35,7 +35,7 @@ async def tokenize(request: Request) -> Response:
     body, service = await read_body(request, TokenizeBody), service_of(request)
     model = await named_or_only_model(body.model, service.catalog, service.pool)
     job = Tokenize(body.content, body.add_special, body.parse_special, body.with_pieces)
-    tokens, pieces = await with_vocabulary(model, service.pool, lambda worker: worker.tokenize(job))
+    tokens, pieces = await with_vocabulary(model, service.pool, lambda worker: worker.call(job))
     entries: Iterator[object] = iter(tokens)
     if body.with_pieces:
         pairs = zip(tokens, pieces, strict=True)

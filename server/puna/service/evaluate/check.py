@@ -9,7 +9,7 @@ from puna.catalog.model import POOLING_NAMES, Model, find_pooling
 from puna.chat.templates import TemplateChoice
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, PromptText
-from puna.messages.worker import Tokenize
+from puna.messages.worker import EncodePrompt, Tokenize
 from puna.options import Options, merge_options
 from puna.pool.worker_client import WorkerClient
 from puna.service import Service
@@ -99,7 +99,7 @@ async def _check_embedder(
     setup, warnings = find_pooling(model.header)
     report = CheckReport(model.name, "", "", "", model.header.context_length, usable, [])
     report.pooling = POOLING_NAMES[setup.pooling]
-    tokens, _ = await worker.tokenize(Tokenize(_ROUND_TRIP, True, False, False))
+    tokens, _ = await worker.call(Tokenize(_ROUND_TRIP, True, False, False))
     report.sample = setup.rerank_template or await worker.detokenize(tokens)
     control = worker.loaded.special.control
     report.control_tokens = [text for text in control if text in report.sample]
@@ -139,7 +139,7 @@ async def _tokenizer_findings(model: Model, worker: WorkerClient) -> list[Findin
     if header.text("tokenizer.ggml.model") == "gpt2" and not has_pre:
         text = "The GGUF names no pre-tokenizer, so text may be split unlike in training."
         findings.append(Finding(True, text, "FROM", _RECONVERT))
-    returned = await worker.detokenize(await worker.encode_prompt(PromptText(_ROUND_TRIP), []))
+    returned = await worker.detokenize(await worker.call(EncodePrompt(PromptText(_ROUND_TRIP), [])))
     if _ROUND_TRIP not in returned and not header.is_embedder:
         text = f"The tokenizer turns {_ROUND_TRIP!r} into {returned!r}."
         findings.append(Finding(True, text, "FROM", _RECONVERT))

@@ -155,7 +155,7 @@ class Evaluator:
 
     async def write_tokens(self, target: EvaluatedModel, request: WriteTokens) -> Written:
         written: Written = await with_vocabulary(
-            target.model, self._pool, lambda worker: worker.child.call(request)
+            target.model, self._pool, lambda worker: worker.call(request)
         )
         return written
 
@@ -185,7 +185,7 @@ class Evaluator:
             threads = target.options.threads or 0
             message = StartScoring(key, task, target.model.adapters, threads)
             try:
-                await lease.worker.child.call(message)
+                await lease.worker.call(message)
             except BaseException:
                 lease.worker.child.tell(EndScoring(key))
                 raise

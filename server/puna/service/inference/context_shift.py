@@ -35,10 +35,10 @@ class ContextShifter:
             if shorter := await self._shorten(reply_length):
                 self.prompt = shorter
                 self.warnings += shorter.warnings
-                await worker.shift(Shift(key, shorter.tokens, shorter.images))
+                await worker.call(Shift(key, shorter.tokens, shorter.images))
                 return
         except Exception as error:  # Whatever went wrong, the reply waits for an answer.
             # Warnings are logged, so this one omits the error's text, which may quote the chat.
             self.warnings.append(f"Old turns could not be dropped ({type(error).__name__}).")
         with suppress(PunaError):  # If the worker has died, the reply ends with that error.
-            await worker.shift(Shift(key))
+            await worker.call(Shift(key))

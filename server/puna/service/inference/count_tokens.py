@@ -42,5 +42,5 @@ async def _count_with_weights(request: GenerateRequest, service: Service) -> int
 async def count_text(text: str, name: str, service: Service) -> int:
     job = Tokenize(text, add_special=False, parse_special=False, with_pieces=False)
     model = await service.catalog.get(name)
-    tokens, _ = await with_vocabulary(model, service.pool, lambda worker: worker.tokenize(job))
+    tokens, _ = await with_vocabulary(model, service.pool, lambda worker: worker.call(job))
     return len(tokens)

@@ -13,7 +13,7 @@ from puna.catalog.catalog import Catalog
 from puna.catalog.model import Model
 from puna.errors import BadRequestError
 from puna.limits import check_grammar_length
-from puna.messages.generate import Delta, Finish, Generation, text_tokens
+from puna.messages.generate import CompileGrammar, Delta, Finish, Generation, text_tokens
 from puna.metrics import metered
 from puna.options import Options, merge_options, unknown_options
 from puna.pool.loaded_models import Lease
@@ -182,7 +182,7 @@ async def _submit(
         shifter = ContextShifter(prompt, prompt.shorten, worker, leased.num_ctx)
         generation = replace(generation, context_limit=shifter.limit)
     if generation.grammar:
-        await worker.compile(generation.grammar)
+        await worker.call(CompileGrammar(generation.grammar))
     with (
         closing(shifter) if shifter else nullcontext(),
         metered(leased.model.name, len(prompt.tokens), started) as count,

@@ -14,7 +14,7 @@ from itertools import count
 from puna.catalog.model import Model
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.messages.conversation import IMAGE_PLACE, Conversation, Message, PromptText
-from puna.messages.generate import ImageLayout, PlacedImage
+from puna.messages.generate import ImageLayout, LayOutImages, PlacedImage
 from puna.pool.worker_client import WorkerClient
 from puna.util.images import check_images
 
@@ -48,7 +48,7 @@ class PromptImages:
 
     async def measure(self, conversation: Conversation, worker: WorkerClient) -> None:
         if files := _files(conversation):
-            self._layouts = dict(zip(files, await worker.lay_out(files), strict=True))
+            self._layouts = dict(zip(files, await worker.call(LayOutImages(files)), strict=True))
             self._secret = str(secrets.randbits(128))  # No template filter changes digits.
 
     def mark(self, conversation: Conversation) -> Conversation:

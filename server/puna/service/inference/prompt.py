@@ -20,6 +20,7 @@ from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messag
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.messages.conversation import Conversation, Message, PromptText
 from puna.messages.generate import PlacedImage
+from puna.messages.worker import EncodePieces, EncodePrompt
 from puna.options import Options
 from puna.pool.worker_client import WorkerClient
 from puna.service.inference.multimodal import PromptImages, refuse_to_cut
@@ -214,9 +215,10 @@ class PromptBuilder:
     async def _tokenize(self, text: PromptText) -> Prompt:
         images, context = self.prompt_images, self.request.context
         if not images:
-            return Prompt(text, await self.worker.encode_prompt(text, context))
+            return Prompt(text, await self.worker.call(EncodePrompt(text, context)))
         pieces, numbers = images.split(text)
-        tokens, placed = images.splice(await self.worker.encode_pieces(pieces, context), numbers)
+        encoded = await self.worker.call(EncodePieces(pieces, context))
+        tokens, placed = images.splice(encoded, numbers)
         return Prompt(images.readable(text), tokens, images.warnings(numbers), placed)
 
     async def _from_template(self, chat_input: ChatInput, bound_template: BoundTemplate) -> Prompt:

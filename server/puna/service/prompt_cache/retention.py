@@ -18,6 +18,7 @@ from puna.catalog.model import Model
 from puna.config import Settings
 from puna.errors import NotFoundError, PunaError
 from puna.messages.progress import Progress
+from puna.messages.worker import ClearCache
 from puna.pool.pool import Pool
 from puna.service.nodes import Nodes
 from puna.service.prompt_cache.migrate_v1 import OldPins
@@ -211,7 +212,7 @@ class Retention:
                     loaded_model.dismiss(for_good=True)
                 with suppress(PunaError):  # A worker that has failed holds nothing.
                     await loaded_model.worker.wait_until_loaded()
-                    await loaded_model.worker.clear_cache(for_good=for_good)
+                    await loaded_model.worker.call(ClearCache(for_good))
                 if for_good:
                     await self._pool.unload(loaded_model.worker.load.weights)
         await self._pool.settle()

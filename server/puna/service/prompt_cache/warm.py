@@ -12,6 +12,7 @@ from puna.errors import BadRequestError, PromptTooLongError
 from puna.messages.conversation import Conversation, Message
 from puna.messages.generate import Delta, Generation
 from puna.messages.progress import Progress
+from puna.messages.worker import ListSlots
 from puna.options import merge_options
 from puna.pool.worker_client import WorkerClient
 from puna.service.inference.prompt import PromptBuilder, resolve_chat_input
@@ -123,7 +124,8 @@ class Warmer:
         return (await builder.build(chat_input, self.model)).tokens
 
     async def _count_computed(self, tokens: list[int]) -> int:
-        own = (slot for slot in await self.worker.slots() if slot.prompt_tokens == len(tokens))
+        slots = await self.worker.call(ListSlots())
+        own = (slot for slot in slots if slot.prompt_tokens == len(tokens))
         return next((slot.kv_tokens for slot in own), 0)
 
 
