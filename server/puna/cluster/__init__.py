@@ -8,4 +8,4 @@ import os
 
 # Ray reads these as it is imported.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # a child process execs at once
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Every child process execs at once.

@@ -41,7 +41,7 @@ class Score:
     compared: int = 0  # This counts the positions that the reference has too.
     divergence: float = 0
     agreements: int = 0
-    seconds: float = 0  # It includes the time for the unscored positions before these.
+    seconds: float = 0  # This is llama.cpp's time for these, and the unscored ones before them.
 
 
 @dataclass(frozen=True, slots=True)
