@@ -26,8 +26,8 @@ _UNSET = {"rope_frequency_base": 0, "rope_frequency_scale": 0, "rope_scaling": "
 
 def _biases(value: object) -> dict[int, float]:
     """Reads OpenAI's {"id": bias} or llama-server's [[id, bias]]; a bias of false is a ban."""
-    if isinstance(value, dict | list) and len(value) > limits.MOST_BIASES:
-        raise ValueError(limits.over_limit(len(value), limits.MOST_BIASES))
+    if isinstance(value, dict | list) and len(value) > limits.MAX_BIASES:
+        raise ValueError(limits.over_limit(len(value), limits.MAX_BIASES))
     biases = {}
     pairs = value.items() if isinstance(value, dict) else value
     try:
@@ -50,9 +50,9 @@ def _unset_or_within(low: float, high: float) -> AfterValidator:
 # The bounds keep every logit finite, and every value inside its C type.
 Number = Annotated[float, Field(ge=-1e6, le=1e6)]
 Amount = Annotated[float, Field(ge=0, le=1e6)]
-_Texts = list[Annotated[str, StringConstraints(max_length=limits.LONGEST_STOP)]]
-Stops = Annotated[_Texts, Field(max_length=limits.MOST_STOPS), BeforeValidator(listed)]
-Breakers = Annotated[_Texts, Field(max_length=limits.MOST_BREAKERS), BeforeValidator(listed)]
+_Texts = list[Annotated[str, StringConstraints(max_length=limits.MAX_STOP_LENGTH)]]
+Stops = Annotated[_Texts, Field(max_length=limits.MAX_STOPS), BeforeValidator(listed)]
+Breakers = Annotated[_Texts, Field(max_length=limits.MAX_BREAKERS), BeforeValidator(listed)]
 
 
 class Options(Fields):
@@ -129,8 +129,8 @@ def merge_options(
     parameters: Mapping[str, Any], overrides: Mapping[str, Any], *, within: str = "options"
 ) -> Options:
     """Key by key, a request's options win over the model's parameters, then the defaults."""
-    if len(overrides) > limits.MOST_OPTIONS:
-        raise BadRequestError(f"{within}: {limits.over_limit(len(overrides), limits.MOST_OPTIONS)}")
+    if len(overrides) > limits.MAX_OPTIONS:
+        raise BadRequestError(f"{within}: {limits.over_limit(len(overrides), limits.MAX_OPTIONS)}")
     given = {key.lower(): value for key, value in overrides.items() if value is not None}
     for key, unset in _UNSET.items():
         if key in parameters and given.get(key) == unset:

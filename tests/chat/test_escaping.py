@@ -6,7 +6,7 @@ import pytest
 
 from puna.chat.inspection import find_end_of_turn, inspect, learn_guard
 from puna.chat.output.learning import learn_format
-from puna.chat.rendering import Markers, render
+from puna.chat.rendering import SpecialTexts, render
 from puna.chat.templates import CHATML, Template
 from puna.messages.conversation import Conversation, Message, SpecialTokens, ToolCall
 from puna.util.marker_search import MarkerSearch
@@ -56,7 +56,7 @@ def markers_of(source):
     template = Template(source, "modelfile")
     closer = find_end_of_turn(template, SPECIAL)
     form = learn_format(template, inspect(template).capabilities, SPECIAL, closer)
-    return Markers(guard=learn_guard(template, SPECIAL, closer, form))
+    return SpecialTexts(guard=learn_guard(template, SPECIAL, closer, form))
 
 
 def rendered(source, *messages, **more):

@@ -51,9 +51,9 @@ def test_the_end_of_a_turn_is_never_a_token_that_occurs_inside_one(source, close
 def test_a_template_that_works_only_with_tools_is_not_broken():
     source = "{{ tools[0].function.name }}{{ messages[-1].content }}"
     traits = inspect(Template(source, "gguf"))
-    assert (traits.fault, traits.capabilities) == ("", {"tools"})
+    assert (traits.error, traits.capabilities) == ("", {"tools"})
 
 
 def test_a_template_that_has_no_place_for_some_of_a_chat_is_noticed():
     traits = inspect(Template("{{ messages[-1].content }}", "gguf"))
-    assert (traits.fault, traits.drops_system, traits.drops_history) == ("", True, True)
+    assert (traits.error, traits.drops_system, traits.drops_history) == ("", True, True)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from puna.chat.escaping import Guard
-from puna.chat.rendering import Markers, render
+from puna.chat.rendering import SpecialTexts, render
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, ToolCall
@@ -20,7 +20,7 @@ STRICT = """
 
 
 def rendered(source, *messages, **more):
-    return render(Template(source, "gguf"), Conversation(messages or (HI,), **more), Markers())
+    return render(Template(source, "gguf"), Conversation(messages or (HI,), **more), SpecialTexts())
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_template_renders_as_in_transformers(source, text):
 def test_a_special_token_in_a_tool_is_broken_however_the_template_prints_it(printed):
     conversation = Conversation((Message("user", "Hi"),), ({"name": "a<end>b"},))
     template = Template("{{ " + printed + " }}", "gguf")
-    prompt = render(template, conversation, Markers(guard=Guard(control="<end>"))).prompt
+    prompt = render(template, conversation, SpecialTexts(guard=Guard(control="<end>"))).prompt
     assert "a<end>b" in str(prompt)
     assert "<end>" not in prompt.text
 
@@ -57,7 +57,7 @@ def test_a_special_token_in_a_tool_is_broken_however_the_template_prints_it(prin
 def test_a_special_token_split_over_neighbours_is_broken(pieces):
     conversation = Conversation(tuple(Message("user", piece) for piece in pieces))
     template = Template("{% for m in messages %}{{ m.content | trim }}{% endfor %}", "gguf")
-    prompt = render(template, conversation, Markers(guard=Guard(control="<end>"))).prompt
+    prompt = render(template, conversation, SpecialTexts(guard=Guard(control="<end>"))).prompt
     assert str(prompt).startswith("a<end>b")
     assert "<end>" not in prompt.text
 

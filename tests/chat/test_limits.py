@@ -4,7 +4,7 @@ import jinja2
 import pytest
 
 from puna.chat.render_limits import RunawayError
-from puna.chat.rendering import Markers, render
+from puna.chat.rendering import SpecialTexts, render
 from puna.chat.templates import Template
 from puna.messages.conversation import Conversation, Message
 
@@ -12,7 +12,7 @@ CHAT = Conversation((Message("user", "Hi"),))
 
 
 def rendered(source, conversation=CHAT):
-    return render(Template(source, "modelfile"), conversation, Markers()).prompt.text
+    return render(Template(source, "modelfile"), conversation, SpecialTexts()).prompt.text
 
 
 @pytest.mark.parametrize(

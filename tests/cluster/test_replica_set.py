@@ -73,7 +73,7 @@ async def until(condition):
 async def linked(replicas, *scripts):
     deployment = Scripted(replicas, scripts)
     link = ReplicaSet("m", deployment, load_settings())
-    await until(lambda: len(link.shares) == len(replicas))
+    await until(lambda: len(link.replica_loads) == len(replicas))
     return link, deployment
 
 
@@ -92,7 +92,9 @@ async def test_a_request_that_has_shown_nothing_begins_anew_elsewhere(failure, s
     link, deployment = await linked("ab", [*sent, failure], WHOLE)
     assert await reply(link, stream=stream) == WHOLE
     assert sorted(deployment.asked) == ["a", "b"]
-    assert [(share.node, share.generating) for share in link.shares] == [(deployment.asked[1], 0)]
+    assert [(share.node, share.active_requests) for share in link.replica_loads] == [
+        (deployment.asked[1], 0)
+    ]
 
 
 @in_a_loop
@@ -121,16 +123,16 @@ async def test_leaving_a_request_closes_its_stream_from_the_replica():
     link, deployment = await linked("a", [Delta("x")])
     with link.open(Generation([1], 9)) as inbox:
         await inbox.next()
-        assert (deployment.open, link.shares[0].generating) == (1, 1)
-    await until(lambda: (deployment.open, link.shares[0].generating) == (0, 0))
+        assert (deployment.open, link.replica_loads[0].active_requests) == (1, 1)
+    await until(lambda: (deployment.open, link.replica_loads[0].active_requests) == (0, 0))
 
 
 @in_a_loop
 async def test_a_warmed_prompt_is_not_looked_for_on_a_replica_that_came_later():
     link, deployment = await linked("ab", [FINISH], [FINISH], [True], [True])
-    await link.call(Generation([1, 2], 1, is_lasting=True))
+    await link.call(Generation([1, 2], 1, is_warmup=True))
     link.members.update({"a", "b", "c"})
-    await until(lambda: len(link.shares) == 3)
+    await until(lambda: len(link.replica_loads) == 3)
     assert await link.call(Keep([1, 2], (), pin=True)) is True
     assert sorted(deployment.asked) == ["a", "a", "b", "b"]
 
@@ -162,7 +164,7 @@ class Shifting(Scripted):
 async def test_a_context_shift_reaches_the_replica_that_has_the_reply(stream, are_others_lost):
     deployment = Shifting("abc")
     link = ReplicaSet("m", deployment, load_settings())
-    await until(lambda: len(link.shares) == 3)
+    await until(lambda: len(link.replica_loads) == 3)
     with link.open(Generation([1], 9, stream=stream)) as inbox:
         assert [await inbox.next(), await inbox.next()] == [Delta("a"), ContextFull(1)]
         if are_others_lost:

@@ -14,7 +14,7 @@ from annotated_types import MaxLen
 from puna import limits
 from puna.api.app import ROUTES
 from puna.api.routes.openapi import EMBEDDER, GENERATOR, OPERATIONS
-from puna.util.images import MOST_IMAGES
+from puna.util.images import MAX_IMAGES
 from tests.e2e.examples import create_example_models, lost_workers
 from tests.support.harness import HELLO_TEXT, running, user
 
@@ -77,16 +77,16 @@ def test_the_spec_has_every_route_and_its_examples_work(server):
 def test_too_large_a_body_is_refused_before_any_of_it_is_sent(server):
     for path, operation in READERS.items():
         with connected(server) as connection:
-            headers = {"Content-Length": limits.LARGEST_BODY + 1}
+            headers = {"Content-Length": limits.MAX_BODY_BYTES + 1}
             connection.request(operation.method, path, headers=headers)
             response = connection.getresponse()
             assert (response.status, b"64 MiB" in response.read()) == (413, True), path
 
 
-@pytest.mark.parametrize("sent", [0, limits.LARGEST_BODY + 1])
+@pytest.mark.parametrize("sent", [0, limits.MAX_BODY_BYTES + 1])
 def test_a_refusal_reaches_a_client_that_asks_for_a_close_as_urllib_does(server, sent):
     with connected(server) as connection:
-        headers = {"Connection": "close", "Content-Length": limits.LARGEST_BODY + 1}
+        headers = {"Connection": "close", "Content-Length": limits.MAX_BODY_BYTES + 1}
         connection.request("POST", "/api/chat", bytes(sent), headers)
         with connection.sock.makefile("rb") as answer:
             assert answer.read().startswith(b"HTTP/1.1 413")
@@ -95,7 +95,7 @@ def test_a_refusal_reaches_a_client_that_asks_for_a_close_as_urllib_does(server,
 def test_a_chunked_body_is_refused_at_the_limit_though_it_has_not_ended(server):
     with connected(server) as connection:
         connection.request("POST", "/v1/messages", headers={"Transfer-Encoding": "chunked"})
-        for _ in range((limits.LARGEST_BODY >> 20) + 1):
+        for _ in range((limits.MAX_BODY_BYTES >> 20) + 1):
             connection.send(b"100000\r\n%b\r\n" % (b" " * 2**20))
         response = connection.getresponse()
         assert (response.status, json.load(response)["error"]["type"]) == (413, "request_too_large")
@@ -115,7 +115,7 @@ def test_a_compressed_body_is_read_and_held_to_the_same_limit(server, coding, pa
 
 def test_headers_without_end_are_refused(server):
     with connected(server) as connection, pytest.raises(ConnectionError):
-        connection.send(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 32 * limits.LARGEST_HEAD)
+        connection.send(b"GET / HTTP/1.1\r\nCookie: " + b"a" * 32 * limits.MAX_HEAD_BYTES)
     assert "headers are over the limit of 1 MiB" in server.log
 
 
@@ -150,9 +150,9 @@ def test_every_route_says_what_is_wrong_with_a_malformed_body(server, body, caus
 
 
 def test_a_small_body_that_would_take_gigabytes_is_refused(server):
-    containers = b'{"a": [%b{}]}' % (b"{}," * limits.MOST_CONTAINERS)
+    containers = b'{"a": [%b{}]}' % (b"{}," * limits.MAX_CONTAINERS)
     assert "lists and objects" in refusal(send(server, "/api/chat", containers), 413)
-    third = '{"a": [%s[]]}' % ("[]," * (limits.MOST_CONTAINERS // 3))
+    third = '{"a": [%s[]]}' % ("[]," * (limits.MAX_CONTAINERS // 3))
     calls = [{"type": "function_call", "name": "f", "arguments": third}] * 3
     assert "lists and objects" in refusal(ask(server, "/v1/responses", input=calls), 413)
 
@@ -204,18 +204,18 @@ def test_counts_past_a_limit_are_refused_with_it_in_every_dialect(server):
         message = refusal(ask(server, path, **{field: [item] * (limit + 1)}))
         assert (message.split(":")[0], f"limit of {limit}" in message) == (field, True), message
 
-    over("/v1/responses", "input", {}, limits.MOST_MESSAGES)
+    over("/v1/responses", "input", {}, limits.MAX_MESSAGES)
     for path in (*CHATS, "/api/create"):  # too slow to send to each
-        assert MaxLen(limits.MOST_MESSAGES) in READERS[path].body.model_fields["messages"].metadata
+        assert MaxLen(limits.MAX_MESSAGES) in READERS[path].body.model_fields["messages"].metadata
     for path in (*CHATS, "/v1/responses"):
-        over(path, "tools", {}, limits.MOST_TOOLS)
-    over("/api/generate", "images", "aGk=", MOST_IMAGES)
-    over("/v1/chat/completions", "stop", "x", limits.MOST_STOPS)
-    over("/v1/messages", "stop_sequences", "x", limits.MOST_STOPS)
+        over(path, "tools", {}, limits.MAX_TOOLS)
+    over("/api/generate", "images", "aGk=", MAX_IMAGES)
+    over("/v1/chat/completions", "stop", "x", limits.MAX_STOPS)
+    over("/v1/messages", "stop_sequences", "x", limits.MAX_STOPS)
 
 
 def test_too_large_a_schema_is_refused_by_its_fields_name(server):
-    schema = {"description": "a" * limits.LONGEST_GRAMMAR}
+    schema = {"description": "a" * limits.MAX_GRAMMAR_LENGTH}
     wanted = {"type": "json_schema", "schema": schema}
     forced = {"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "any"}}
     for path, name, fields in (
@@ -231,8 +231,8 @@ def test_too_large_a_schema_is_refused_by_its_fields_name(server):
 @pytest.mark.parametrize("path", GENERATORS)
 def test_a_bad_option_is_a_400_even_where_a_stream_was_asked_for(server, path):
     for name, value in (
-        ("stop", ["x"] * (limits.MOST_STOPS + 1)),
-        ("stop", "x" * (limits.LONGEST_STOP + 1)),
+        ("stop", ["x"] * (limits.MAX_STOPS + 1)),
+        ("stop", "x" * (limits.MAX_STOP_LENGTH + 1)),
         ("temperature", float("inf")),
         ("top_p", -1),
         ("top_k", 1e30),

@@ -99,8 +99,8 @@ class Rig:
         self, *, slots=4, capacity=10_000, ceiling=0, batch_size=512, rewind=None, can_spill=True
     ):
         rewind = rewind or Rewind()
-        self.most_outputs = max(slots, min(batch_size, 32))
-        batcher = Batcher(batch_size=batch_size, most_outputs=self.most_outputs, costs=StepCosts())
+        self.max_outputs = max(slots, min(batch_size, 32))
+        batcher = Batcher(batch_size=batch_size, max_outputs=self.max_outputs, costs=StepCosts())
         self.scheduler = Scheduler(
             slots=slots, capacity=capacity, batcher=batcher, rewind=rewind, can_spill=can_spill
         )
@@ -197,7 +197,7 @@ class Rig:
         (width,) = {len(run.tokens) for run in batch}
         assert 0 < width * len(batch) <= max(self.batch_size, len(self.kv.sequences))
         assert len({run.slot for run in batch}) == len(batch)
-        assert sum(run.outputs for run in batch) <= self.most_outputs
+        assert sum(run.outputs for run in batch) <= self.max_outputs
         for run in batch:
             self._check_width(run, batch)
             histories = self.kv.compute(run)

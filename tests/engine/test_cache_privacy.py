@@ -25,7 +25,7 @@ def stored(request, new_engine, tmp_path_factory):
         setup |= {"RAM": {"slots": 1}, "disk": {"disk": PLENTY}}.get(request.param, {})
         engine = new_engine(architecture, **setup)
         for tokens, fields in requests:
-            engine.run(tokens, 1 if fields.get("is_lasting") else 5, request=fields)
+            engine.run(tokens, 1 if fields.get("is_warmup") else 5, request=fields)
         if request.param == "RAM":
             engine.run([9, 9], 1)
         if request.param == "disk":
@@ -82,7 +82,7 @@ def test_owners_share_nothing(stored, architecture):
 
 @every_architecture
 def test_warmed_text_serves_every_owner_to_the_token(stored, assert_as_alone, architecture):
-    engine = stored(architecture, ([*KNOWN, 5], {"is_lasting": True}))
+    engine = stored(architecture, ([*KNOWN, 5], {"is_warmup": True}))
     for seed, owner in enumerate(("ann", "ann", "bob", "")):
         tokens = [*KNOWN, 60 + seed, *prompt(4, 40)]
         outcome = engine.run(tokens, request={"cache_owner": owner})
@@ -93,7 +93,7 @@ def test_warmed_text_serves_every_owner_to_the_token(stored, assert_as_alone, ar
 def test_what_follows_warmed_text_is_private_and_the_text_is_stored_once(stored):
     text, rest = prompt(5, 520), prompt(6, 300)
     engine = stored(
-        "llama", ([*text, 5], {"is_lasting": True}), (text + rest, {"cache_owner": "ann"})
+        "llama", ([*text, 5], {"is_warmup": True}), (text + rest, {"cache_owner": "ann"})
     )
     assert cached(engine, text + rest, cache_owner="bob") == len(text)
     assert cached(engine, text + rest, cache_owner="ann") == len(text + rest) - 1
@@ -102,12 +102,12 @@ def test_what_follows_warmed_text_is_private_and_the_text_is_stored_once(stored)
 
 def test_a_chat_keeps_its_cache_when_its_start_is_warmed_later(stored):
     text, rest = prompt(5, 520), prompt(6, 300)
-    engine = stored("llama", (text + rest, {}), ([*text, 5], {"is_lasting": True}))
+    engine = stored("llama", (text + rest, {}), ([*text, 5], {"is_warmup": True}))
     assert cached(engine, text + rest) == len(text + rest) - 1
 
 
 def test_warming_a_guess_reuses_no_clients_prompt(stored):
-    assert cached(stored("llama", (SECRET, {})), SECRET, is_lasting=True) == 0
+    assert cached(stored("llama", (SECRET, {})), SECRET, is_warmup=True) == 0
 
 
 @every_architecture
@@ -149,7 +149,7 @@ def test_a_whole_match_computes_one_token_though_a_slot_has_nearly_as_much(store
 
 def test_warming_for_a_model_that_is_deleted_meanwhile_names_that_cause(new_engine):
     engine = new_engine(ram=PLENTY, disk=PLENTY)
-    engine.run(KNOWN, 1, request={"is_lasting": True})
+    engine.run(KNOWN, 1, request={"is_warmup": True})
     engine.snapshots.leave_disk()
     with pytest.raises(PunaError, match="deleted or replaced meanwhile"):
         engine.engine.cache.keep(KNOWN, pin="")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from puna.errors import BadRequestError
-from puna.util.images import LARGEST_FILE, check_images, read_pixels
+from puna.util.images import MAX_IMAGE_BYTES, check_images, read_pixels
 from tests.support.attachments import image_file, saved
 
 KINDS = ["PNG", "JPEG", "WEBP", "GIF", "BMP"]
@@ -44,7 +44,7 @@ def test_a_photo_is_turned_upright_and_a_large_one_scaled():
     ("make", "named"),
     [
         (lambda: [image_file(0)] * 101, "has 101, which is over the limit of 100"),
-        (lambda: [image_file(0) + bytes(LARGEST_FILE)], "32 MiB"),
+        (lambda: [image_file(0) + bytes(MAX_IMAGE_BYTES)], "32 MiB"),
         (lambda: [saved(Image.new("1", (8000, 8000)), "BMP")] * 9, "512 megapixels"),
         (lambda: [b"GIF89a\xff\xff\xff\xff\0\0\0,\0\0\0\0\1\0\1\0\0\2"], "64 megapixels"),
         (lambda: [image_file(0, (201, 1))], "201 by 1"),

@@ -11,7 +11,7 @@ from puna.chat.go.template import GoTemplate
 from puna.chat.output.patterns import ARGUMENTS, ID, INDEX, NAME
 from puna.chat.output.reply_format import ReplyFormat
 from puna.chat.render_limits import RunawayError
-from puna.chat.rendering import Markers, compiled, render, render_as_is
+from puna.chat.rendering import SpecialTexts, compiled, render, render_as_is
 from puna.chat.templates import Template, TemplateTraits
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, SpecialTokens, ToolCall
@@ -55,7 +55,7 @@ def inspect(template: Template) -> TemplateTraits:
     def sample(*messages: Message, tools: bool = False) -> str:
         conversation = Conversation(messages, _TOOLS if tools else ())
         try:
-            return render(template, conversation, Markers()).prompt.text
+            return render(template, conversation, SpecialTexts()).prompt.text
         except TemplateError as error:
             if isinstance(error, RunawayError) and messages == (_QUESTION,) and not tools:
                 raise  # The other samples would each take as long.
@@ -67,7 +67,7 @@ def inspect(template: Template) -> TemplateTraits:
         program = compiled(template)
         plain = sample(_QUESTION)
     except TemplateError as error:
-        return TemplateTraits(fault=str(error))
+        return TemplateTraits(error=str(error))
     with_tools = sample(_QUESTION, tools=True)
     chat = sample(_SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP)
     if isinstance(program, GoTemplate):
@@ -96,7 +96,7 @@ def inspect(template: Template) -> TemplateTraits:
 def find_end_of_turn(template: Template, special: SpecialTokens) -> str | None:
     """Find the special token that closes a final assistant turn and never occurs inside one."""
     tokens = sorted(special.control | special.added, key=len, reverse=True)
-    markers = Markers(special.bos, special.eos)
+    markers = SpecialTexts(special.bos, special.eos)
     inside = "\n".join(_insides_of_turns(template, markers))
     # Many Go templates leave a closing assistant message open, so try an earlier one as well.
     for messages in ((_QUESTION, _ANSWER), (_QUESTION, _ANSWER, _FOLLOW_UP)):
@@ -109,7 +109,7 @@ def find_end_of_turn(template: Template, special: SpecialTokens) -> str | None:
     return next((t for t in _last_tokens(template, markers, tokens) if t not in inside), None)
 
 
-def _last_tokens(template: Template, markers: Markers, tokens: list[str]) -> Iterator[str]:
+def _last_tokens(template: Template, markers: SpecialTexts, tokens: list[str]) -> Iterator[str]:
     """Yield the token that ends a finished chat, even if words separate it from the answer."""
     for closed in _renderings(template, Conversation((_QUESTION, _ANSWER)), markers):
         for opened in _renderings(template, Conversation((_QUESTION,)), markers, open_reply=True):
@@ -118,7 +118,7 @@ def _last_tokens(template: Template, markers: Markers, tokens: list[str]) -> Ite
             yield from (t for t in tokens if tail.endswith(t) and not opened.rstrip().endswith(t))
 
 
-def _insides_of_turns(template: Template, markers: Markers) -> Iterator[str]:
+def _insides_of_turns(template: Template, markers: SpecialTexts) -> Iterator[str]:
     """Yield what the template puts between the thinking, the text and the calls of one turn."""
     thoughtful = replace(_ANSWER, thinking=_THOUGHT)
     caller = replace(thoughtful, content="", tool_calls=_CALLS)
@@ -131,7 +131,11 @@ def _insides_of_turns(template: Template, markers: Markers) -> Iterator[str]:
 
 
 def _renderings(
-    template: Template, conversation: Conversation, markers: Markers, *, open_reply: bool = False
+    template: Template,
+    conversation: Conversation,
+    markers: SpecialTexts,
+    *,
+    open_reply: bool = False,
 ) -> Iterator[str]:
     """Yield at most one rendering. If the template refuses, try with tools added or removed."""
     for tools in (conversation.tools, () if conversation.tools else _TOOLS):
@@ -148,7 +152,7 @@ def learn_guard(
 ) -> Guard:
     """Learn which tokens to escape. Raise RunawayError if a plain question never renders."""
     tokens = special.control | special.added
-    sampler = _Sampler(template, Markers(special.bos, special.eos), MarkerSearch(tokens))
+    sampler = _Sampler(template, SpecialTexts(special.bos, special.eos), MarkerSearch(tokens))
     lone = sampler.lone_prompt()
     turn_tokens = sampler.turn_tokens(form)
     ends = {text for text, token in tokens.items() if token in special.ending}
@@ -172,7 +176,7 @@ def learn_guard(
 @dataclass(frozen=True, slots=True)
 class _Sampler:
     template: Template
-    markers: Markers
+    markers: SpecialTexts
     search: MarkerSearch
 
     def lone_prompt(self) -> str:

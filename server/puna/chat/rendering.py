@@ -23,7 +23,7 @@ _MAX_TOKENS_IN_WARNING = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Markers:
+class SpecialTexts:
     """The special tokens that rendering needs from a vocabulary."""
 
     bos: str = "<s>"
@@ -42,14 +42,14 @@ def compiled(template: Template) -> GoTemplate | JinjaTemplate:
     return JinjaTemplate(template.source) if template.is_jinja else GoTemplate(template.source)
 
 
-def render(template: Template, conversation: Conversation, markers: Markers) -> Rendered:
+def render(template: Template, conversation: Conversation, markers: SpecialTexts) -> Rendered:
     return prepare(template, conversation, markers)()
 
 
 def prepare(
     template: Template,
     conversation: Conversation,
-    markers: Markers,
+    markers: SpecialTexts,
     adapt: ConversationEdit | None = None,
 ) -> Callable[[], Rendered]:
     """Escape the conversation, and return the call that runs the template, for the caller to time.
@@ -62,7 +62,7 @@ def prepare(
     return partial(_render_escaped, template, safe, markers)
 
 
-def _render_escaped(template: Template, safe: Escaped, markers: Markers) -> Rendered:
+def _render_escaped(template: Template, safe: Escaped, markers: SpecialTexts) -> Rendered:
     rendered = _render_with_retry(template, safe, markers)
     if safe.conversation.is_chat or not safe.turn_tokens:
         return rendered
@@ -74,7 +74,7 @@ def _render_escaped(template: Template, safe: Escaped, markers: Markers) -> Rend
     return replace(rendered, warning=f"{warning} {rendered.warning}".rstrip())
 
 
-def _render_with_retry(template: Template, safe: Escaped, markers: Markers) -> Rendered:
+def _render_with_retry(template: Template, safe: Escaped, markers: SpecialTexts) -> Rendered:
     """If a Jinja template refuses the conversation, try again with strictly alternating turns."""
     conversation, escape = safe.conversation, safe.escape
     try:
@@ -100,7 +100,7 @@ def _render_with_retry(template: Template, safe: Escaped, markers: Markers) -> R
 def render_as_is(
     template: Template,
     conversation: Conversation,
-    markers: Markers,
+    markers: SpecialTexts,
     *,
     open_reply: bool = True,
     is_probe: bool = False,
@@ -127,7 +127,7 @@ def _max_prompt_length(template: Template, conversation: Conversation) -> int:
     return _BASE_LENGTH + len(conversation.messages) * per_message + _MAX_GROWTH * text_length
 
 
-def _render_open(template: Template, conversation: Conversation, markers: Markers) -> str:
+def _render_open(template: Template, conversation: Conversation, markers: SpecialTexts) -> str:
     """Render up to where the model goes on, which is inside a final assistant message if any."""
     *earlier, last = conversation.messages
     if not template.is_jinja or last.role != "assistant" or last.tool_calls:

@@ -24,7 +24,7 @@ class Template:
 class TemplateTraits:
     """What rendering sample conversations showed about a template."""
 
-    fault: str = ""  # If set, this says why the template is unusable.
+    error: str = ""  # If set, this says why the template is unusable.
     capabilities: frozenset[str] = frozenset()  # It may have "tools", "thinking" and "insert".
     drops_system: bool = False
     drops_some_systems: bool = False  # It keeps one system message, but not several or a late one.
@@ -54,16 +54,16 @@ class TemplateChoice:
     is_base_model: bool = False
 
     @property
-    def fallback(self) -> str:
+    def fallback_warning(self) -> str:
         """The warning that applies to every conversation, or "" if there is none."""
         if self.template.origin == "chatml":
             return f"Puna falls back to the ChatML template, because {self.reason}."
-        if self.traits.fault:
-            return f"The TEMPLATE is used as written, but {self.traits.fault}."
+        if self.traits.error:
+            return f"The TEMPLATE is used as written, but {self.traits.error}."
         return ""
 
     def warnings(self, *, has_system: bool) -> list[str]:
-        warnings = [self.fallback] if self.fallback else []
+        warnings = [self.fallback_warning] if self.fallback_warning else []
         if has_system and self.traits.drops_system and not self.template.is_jinja:
             warnings.append("The template has no place for a system prompt, so it is left out.")
         return warnings
@@ -112,7 +112,7 @@ async def choose_template(
     """
     gguf = Template(built_in, "gguf")
     traits = await inspect(gguf) if built_in.strip() else None
-    usable = traits if traits and not traits.fault else None
+    usable = traits if traits and not traits.error else None
     if usable and renderer:
         reason = f"it stands in for Ollama's {renderer} renderer"
         return TemplateChoices(TemplateChoice(gguf, usable, reason))
@@ -126,6 +126,6 @@ async def choose_template(
         return TemplateChoices(TemplateChoice(gguf, usable, reason))
     reason = "the model has no chat template"
     if traits:
-        reason = f"the GGUF's is broken ({traits.fault})"
+        reason = f"the GGUF's is broken ({traits.error})"
     chatml = TemplateTraits(drops_calls=True)
     return TemplateChoices(TemplateChoice(CHATML, chatml, reason, is_base_model=not traits))

@@ -9,8 +9,8 @@ from typing import BinaryIO
 
 from puna.cli.terminal import print_stderr, warn
 from puna.errors import PunaError
-from puna.limits import LARGEST_BODY
-from puna.util.images import LARGEST_FILE
+from puna.limits import MAX_BODY_BYTES
+from puna.util.images import MAX_IMAGE_BYTES
 from puna.util.text import decode_text
 
 _MAX_PATH_LENGTH = 1024
@@ -26,9 +26,9 @@ def read_file(path: Path) -> str:
 
 
 def read_text(stream: BinaryIO, name: str) -> str:
-    data = stream.read(LARGEST_BODY + 1)
-    if len(data) > LARGEST_BODY:
-        raise PunaError(f"{name} is over the limit of {LARGEST_BODY >> 20} MiB")
+    data = stream.read(MAX_BODY_BYTES + 1)
+    if len(data) > MAX_BODY_BYTES:
+        raise PunaError(f"{name} is over the limit of {MAX_BODY_BYTES >> 20} MiB")
     return decode_text(data, name, warn=warn)
 
 
@@ -50,8 +50,8 @@ def attach(text: str) -> tuple[str, list[str] | None]:
     """Returns the text without the files' paths, and the files in base64."""
     encoded = []
     for spelling, path in named_files(text).items():
-        if path.stat().st_size > LARGEST_FILE:
-            raise PunaError(f"{path} is over the limit of {LARGEST_FILE >> 20} MiB")
+        if path.stat().st_size > MAX_IMAGE_BYTES:
+            raise PunaError(f"{path} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
         data = path.read_bytes()
         if not _SIGNATURE.match(data):
             raise PunaError(f"{path} is not a JPEG, PNG, WebP, GIF, BMP or WAV file")

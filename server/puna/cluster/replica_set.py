@@ -56,7 +56,7 @@ class ReplicaSet(Link):
         return f"on {', '.join(member.node for member in self.members.ready)}"
 
     @property
-    def shares(self) -> list[ReplicaLoad]:
+    def replica_loads(self) -> list[ReplicaLoad]:
         return [
             ReplicaLoad(each.node, each.busy, each.footprint.cells) for each in self.members.ready
         ]
@@ -92,7 +92,7 @@ class ReplicaSet(Link):
                 case Shift():
                     await self._shift(request)
                     self._receive(request_id, None, True)
-                case Generation(is_lasting=True):
+                case Generation(is_warmup=True):
                     self._receive(request_id, await self._warm(request), True)
                 case Keep():
                     self._receive(request_id, await self._keep(request), True)

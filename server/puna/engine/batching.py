@@ -35,9 +35,9 @@ class Run:
 
 
 class Batcher:
-    def __init__(self, *, batch_size: int, most_outputs: int, costs: StepCosts) -> None:
+    def __init__(self, *, batch_size: int, max_outputs: int, costs: StepCosts) -> None:
         self._batch_size = batch_size
-        self._most_outputs = most_outputs
+        self._max_outputs = max_outputs
         self._costs = costs
         self._shortest_first = False
         self._turns: list[tuple[Adapter, ...]] = []  # The first set of adapters runs in this step.
@@ -80,7 +80,7 @@ class Batcher:
         count = len(decoding)
         drafts = [job.draft.after(job.tokens[length + 1 :]) for _, job, length, _ in decoding]
         certain = min(map(_pending, decoding)) - 1
-        limit = certain + min(spare_cells // count, self._most_outputs // count - 1)
+        limit = certain + min(spare_cells // count, self._max_outputs // count - 1)
         extra = max(certain, best_draft_length(drafts, self._costs.token_cost, limit))
         extra = min(extra, self._batch_size // count - 1)
         runs = []
@@ -99,7 +99,7 @@ class Batcher:
         for slot, job, start, _ in prefilling:
             reach = _next_stop(job, start) - start
             is_scored = job.scores_prompt and start < job.prompt_length
-            width = min(reach, job.chunk_limit, budget, self._most_outputs if is_scored else reach)
+            width = min(reach, job.chunk_limit, budget, self._max_outputs if is_scored else reach)
             if width < reach and runs:
                 continue  # A partial chunk would cost a call of its own and finish nothing.
             if (span := job.span_at(start)) and not span.is_causal:

@@ -42,7 +42,7 @@ class Engine:
             capacity=context.capacity,
             batcher=Batcher(
                 batch_size=context.batch_size,
-                most_outputs=context.most_outputs,
+                max_outputs=context.max_outputs,
                 costs=self._costs,
             ),
             rewind=Rewind(context.model.window, context.model.is_recurrent),

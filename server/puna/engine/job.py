@@ -30,7 +30,7 @@ class Job:
     cache_use: CacheUse = "all"
     # Chats grow and branch at the ends of their messages.
     turn_ends: list[int] = field(default_factory=list)
-    is_lasting: bool = False  # Such a prompt is computed only to be saved.
+    is_warmup: bool = False  # Such a prompt is computed only to be saved.
     scores_prompt: bool = False  # Such a job needs logits for every prompt token.
     adapters: tuple[Adapter, ...] = ()  # Only jobs with equal adapters share cells or batches.
     owner: str | None = ""  # Only jobs of one owner share a prefix. Warmed text has none.
@@ -54,7 +54,7 @@ class Job:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.prompt_ends.add(self.prompt_length)
-        if self.is_lasting:
+        if self.is_warmup:
             self.owner, self.public_length = None, self.prompt_length
 
     @property

@@ -241,7 +241,7 @@ class Scheduler:
             if not (old and resume.source in self._idle and old.owner in (job.owner, None)):
                 continue
             if resume.position >= old.prompt_length - 1:
-                if old.is_lasting:
+                if old.is_warmup:
                     self._spill(resume.source)
                 return resume, resume.source
         empty = (slot for slot in self._idle if not self.kv_slots.tokens[slot])

@@ -160,7 +160,7 @@ class Sequence:
             request.chunk_limit or len(prompt) + request.max_tokens,
             cache_use,
             [end for end, token in enumerate(prompt, 1) if token in self._end_tokens],
-            request.is_lasting,
+            request.is_warmup,
             scores_prompt=request.scores_prompt,
             adapters=request.adapters,
             owner=request.cache_owner,

@@ -25,7 +25,7 @@ class ReplicaLoad:
     """One replica's part of a model's work."""
 
     node: str
-    generating: int
+    active_requests: int
     cells: int
 
 
@@ -112,7 +112,7 @@ class Link(ABC):
         return None
 
     @property
-    def shares(self) -> list[ReplicaLoad]:
+    def replica_loads(self) -> list[ReplicaLoad]:
         """The load on each of its replicas. A child process has none."""
         return []
 

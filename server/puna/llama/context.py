@@ -165,12 +165,12 @@ class Context(BaseContext):
     ) -> None:
         super().__init__(model, threads, flash_attention)
         self.slots = slots
-        self.most_outputs = max(_MIN_OUTPUTS, slots + 1, outputs)
-        self.batch_size = max(batch_size, self.most_outputs)  # llama.cpp aborts if it is less.
+        self.max_outputs = max(_MIN_OUTPUTS, slots + 1, outputs)
+        self.batch_size = max(batch_size, self.max_outputs)  # llama.cpp aborts if it is less.
         params = self._params
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_seq_max = slots + 1
-        params.n_outputs_max = self.most_outputs  # The default takes six times the memory.
+        params.n_outputs_max = self.max_outputs  # The default takes six times the memory.
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
         params.swa_full = True  # A window-sized cache never recycles cells that slots share.
         self._open(cells)

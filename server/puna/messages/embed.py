@@ -40,7 +40,7 @@ class Embed(Inference[Vectors | Embedded]):
 
     inputs: list[str] | list[list[int]]
     query: str | None  # With a query, the inputs are documents, and the vectors are their scores.
-    most_tokens: int
+    max_tokens: int
     truncate: bool
     input_name: str  # Errors name an input by this, with its index in place of {}.
     normalise: bool = False

@@ -186,7 +186,7 @@ class Generation(Inference[Delta | ContextFull | Finish]):
     draft_limit: int | None = 0  # It caps the draft of a step. None drafts as much as pays.
     cache_use: CacheUse = "all"
     cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
-    is_lasting: bool = False  # The prompt is being warmed, and is there only to be saved.
+    is_warmup: bool = False  # The prompt is being warmed, and is there only to be saved.
     stream: bool = True
     images: tuple[PlacedImage, ...] = ()
     adapters: tuple[Adapter, ...] = ()

@@ -45,7 +45,7 @@ class WorkerClient:
         self.load = load
         self.footprint = Footprint()
         self.granted_cells = 0  # The KV cache is growing to this size.
-        self.generating = 0  # This counts the requests that are running or queued.
+        self.active_requests = 0  # This counts the requests that are running or queued.
         self.has_finished_a_request = False
         self.was_stopped = False  # It was stopped on purpose, and did not crash.
         self.on_token_counts: Callable[[TokenCounts], None] = partial(count_token_use, load.name)
@@ -71,7 +71,7 @@ class WorkerClient:
     @property
     def is_ready(self) -> bool:
         """A loaded model is not ready while its last replica is being replaced."""
-        return self.is_loaded and bool(self.child.pid or self.child.shares)
+        return self.is_loaded and bool(self.child.pid or self.child.replica_loads)
 
     @property
     def loaded(self) -> Loaded:
@@ -79,28 +79,30 @@ class WorkerClient:
         return self._outcome
 
     @property
-    def shares(self) -> list[ReplicaLoad]:
+    def replica_loads(self) -> list[ReplicaLoad]:
         """The load on each replica. One machine counts as one replica, on a node with no name."""
-        return self.child.shares or [ReplicaLoad("", self.generating, self.footprint.cells)]
+        return self.child.replica_loads or [
+            ReplicaLoad("", self.active_requests, self.footprint.cells)
+        ]
 
     async def wait_until_loaded(self) -> None:
         await self._has_outcome.wait()
         if isinstance(self._outcome, PunaError):
             raise self._outcome
 
-    def generate(
+    def submit(
         self, request: Inference[AnswerT], on_complete: Callable[[], None]
     ) -> Inbox[AnswerT]:
         """`on_complete` is called when the worker is done, however much is still unread."""
 
         def complete() -> None:
-            self.generating -= 1
+            self.active_requests -= 1
             self.has_finished_a_request |= inbox.has_succeeded
             on_complete()
 
         inbox = self.child.open(request)
         inbox.on_complete = complete
-        self.generating += 1
+        self.active_requests += 1
         return inbox
 
     async def call(self, request: Call[AnswerT]) -> AnswerT:

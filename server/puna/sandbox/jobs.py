@@ -7,7 +7,7 @@ from typing import NoReturn, TypeVar
 
 from puna.chat import rendering
 from puna.chat.render_limits import MIN_SECONDS, OverrunError, RenderLimits
-from puna.chat.rendering import ConversationEdit, Markers, Rendered
+from puna.chat.rendering import ConversationEdit, Rendered, SpecialTexts
 from puna.chat.templates import Template
 from puna.messages.conversation import Conversation
 
@@ -30,7 +30,10 @@ def sample(template: Template, learn: Callable[[Template], Result]) -> Result:
 
 
 def render(
-    template: Template, conversation: Conversation, markers: Markers, adapt: ConversationEdit | None
+    template: Template,
+    conversation: Conversation,
+    markers: SpecialTexts,
+    adapt: ConversationEdit | None,
 ) -> Rendered:
     compile_template(template)
     work = rendering.prepare(template, conversation, markers, adapt)

@@ -21,7 +21,7 @@ import xxhash
 
 BLOCK_TOKENS = 256
 TOKEN_BYTES = 4
-LASTING = 2**32 - 1  # As a `message_end`, this means that no later turn replaces the block.
+NEVER_REPLACED = 2**32 - 1  # As a `message_end`, this means that no later turn replaces the block.
 ANY_TOKEN = 2**32 - 1
 PUBLIC = "0" * 32  # The owner of warmed text, which every client may reuse.
 

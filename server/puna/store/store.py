@@ -163,7 +163,7 @@ class Store:
             self._claims.add(digest)
         self.blobs.adopt(path, digest)
 
-    def retire(self, digests: Iterable[str]) -> None:
+    def prune_uploads(self, digests: Iterable[str]) -> None:
         """Remove uploads that have been converted, once a second create can no longer want them."""
         with self._locked():
             self._pruner.prune(set(map(parse_digest, digests)))

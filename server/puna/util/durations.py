@@ -17,7 +17,7 @@ _NUMBER = r"(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
 _TERM = re.compile(rf"({_NUMBER})({'|'.join(_SECONDS_IN)})")
 _DURATION = re.compile(rf"[-+]?(?:{_NUMBER}|(?:{_TERM.pattern}){{1,8}})")
 # Anything longer is for ever too, which keeps every expiry a date that clients can parse.
-LONGEST_SECONDS = 200 * 365 * 86400
+MAX_DURATION_SECONDS = 200 * 365 * 86400
 
 
 def parse_duration(value: object) -> float:
@@ -28,4 +28,4 @@ def parse_duration(value: object) -> float:
         value = -seconds if text.startswith("-") else seconds
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError('must be seconds or a duration such as "5m" or "1h30m"')
-    return float(value) if 0 <= value <= LONGEST_SECONDS else math.inf
+    return float(value) if 0 <= value <= MAX_DURATION_SECONDS else math.inf

@@ -11,8 +11,8 @@ from puna.errors import BadRequestError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-LARGEST_FILE = 32 * 2**20
-MOST_IMAGES = 100
+MAX_IMAGE_BYTES = 32 * 2**20
+MAX_IMAGES = 100
 MAX_PIXELS = 64_000_000
 MAX_TOTAL_PIXELS = 512_000_000
 _MAX_RATIO = 200  # A projector would scale a narrower image's short side to nothing.
@@ -27,9 +27,9 @@ warnings.filterwarnings("ignore", message=".*could be decompression bomb")
 
 def check_images(files: Sequence[bytes]) -> None:
     """Checks all that can be known without decoding the pixels."""
-    if len(files) > MOST_IMAGES:
+    if len(files) > MAX_IMAGES:
         raise BadRequestError(
-            f"images: the request has {len(files)}, which is over the limit of {MOST_IMAGES}"
+            f"images: the request has {len(files)}, which is over the limit of {MAX_IMAGES}"
         )
     pixels = 0
     for index, data in enumerate(files):
@@ -72,8 +72,8 @@ def blaming_image(index: int) -> Iterator[None]:
 def _opened(data: bytes) -> Iterator["Image"]:
     from PIL import Image, UnidentifiedImageError
 
-    if len(data) > LARGEST_FILE:
-        raise BadRequestError(f"is over the limit of {LARGEST_FILE >> 20} MiB")
+    if len(data) > MAX_IMAGE_BYTES:
+        raise BadRequestError(f"is over the limit of {MAX_IMAGE_BYTES >> 20} MiB")
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             _check_size(*image.size)

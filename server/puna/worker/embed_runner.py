@@ -44,10 +44,10 @@ class EmbeddingJob:
         self.inputs: list[EmbedInput] = []
         self.tokens = self.computed_tokens = 0
         if request.query is None:
-            self._untokenized = texts.read(request.inputs, request.most_tokens, request.input_name)
+            self._untokenized = texts.read(request.inputs, request.max_tokens, request.input_name)
         else:
             self._untokenized = pairs.read(
-                request.query, map(str, request.inputs), request.most_tokens
+                request.query, map(str, request.inputs), request.max_tokens
             )
         self._answered = 0
         self._unsent: list[tuple[int, bytes]] = []
@@ -70,7 +70,7 @@ class EmbeddingJob:
             # These are Ollama's words, which some clients look for.
             raise BadRequestError(
                 f"{self.name_of(each)}: the input length exceeds the context length "
-                f"of {self.request.most_tokens} tokens, and truncate is false"
+                f"of {self.request.max_tokens} tokens, and truncate is false"
             )
         self.inputs.append(each)
         self.tokens += len(each.tokens)
@@ -193,7 +193,7 @@ class EmbedRunner(MainRunner):
                     f"{cells}; lower num_ctx, or free some memory"
                 )
             self._packer.rewind()
-            context.grow(min(cells, job.request.most_tokens))
+            context.grow(min(cells, job.request.max_tokens))
         finally:
             self._host.report_footprint()
 

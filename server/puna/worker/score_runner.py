@@ -85,7 +85,7 @@ class ScoreRunner(Runner):
     def buffers(self) -> list[Buffer]:
         buffers = []
         for context in (scorer.context for scorer in self._scorers.values()):
-            logits = Buffer("CPU", "output", self._logit_bytes(context.most_outputs))
+            logits = Buffer("CPU", "output", self._logit_bytes(context.max_outputs))
             buffers += [*context.buffers, logits]
         return buffers
 

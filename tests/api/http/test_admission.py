@@ -49,8 +49,8 @@ class Crowd:
     ids=["long", "many values", "compressed"],
 )
 def test_large_bodies_share_a_limit_that_keeps_no_small_one_out(monkeypatch, third):
-    monkeypatch.setattr("puna.api.http.admission.ALL_BODIES", 900 * KIB)
-    monkeypatch.setattr("puna.api.http.admission.LARGEST_USUAL_BODY", 200 * KIB)
+    monkeypatch.setattr("puna.api.http.admission.MAX_TOTAL_BODY_BYTES", 900 * KIB)
+    monkeypatch.setattr("puna.api.http.admission.MAX_USUAL_BODY_BYTES", 200 * KIB)
 
     async def run():
         crowd = Crowd()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from puna.api.http import json_decode
 from puna.api.http.json_decode import parse_json
 from puna.errors import BadRequestError, TooLargeError
-from puna.limits import DEEPEST_NESTING
+from puna.limits import MAX_NESTING
 
 TEXTS = st.text('[]{},"\\a\n😀', max_size=8)
 VALUES = st.recursive(
@@ -26,7 +26,7 @@ def depth_of(value):
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(VALUES, st.integers(1, 9))
 def test_only_brackets_outside_strings_count_wherever_the_steps_fall(value, step):
-    for _ in range(DEEPEST_NESTING - depth_of(value)):
+    for _ in range(MAX_NESTING - depth_of(value)):
         value = [value]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_decode, "_STEP", step)
@@ -46,7 +46,7 @@ def test_every_number_can_be_written_back():
 
 
 def test_values_are_counted_before_they_are_built(monkeypatch):
-    monkeypatch.setattr(json_decode, "MOST_VALUES", 4)
+    monkeypatch.setattr(json_decode, "MAX_VALUES", 4)
     assert parse_json(b'[1, 2, ",,,"]') == [1, 2, ",,,"]
     with pytest.raises(TooLargeError, match="4 values"):
         parse_json(b"[1, 2, 3, 4]")

@@ -6,7 +6,7 @@ from puna.chat.inspection import find_end_of_turn, inspect
 from puna.chat.output.learning import learn_format
 from puna.chat.output.output_parser import ExpectedOutput, OutputParser
 from puna.chat.output.tool_schemas import tools_by_name
-from puna.chat.rendering import Markers, render, render_as_is
+from puna.chat.rendering import SpecialTexts, render, render_as_is
 from puna.chat.templates import Template
 from puna.messages.conversation import Conversation, Message, SpecialTokens
 from puna.messages.generate import Delta
@@ -150,7 +150,7 @@ def learned(source):
 
 def prompt(source, tools=TOOLS, think=None):
     conversation = Conversation((QUESTION,), tools, think)
-    return render(template(source), conversation, Markers()).prompt.text
+    return render(template(source), conversation, SpecialTexts()).prompt.text
 
 
 def expecting(source, tools=TOOLS, think=False, **more):
@@ -163,7 +163,7 @@ def written(source, answer):
     """What a model that follows its template writes for this answer."""
     think = bool(answer.thinking)
     conversation = Conversation((QUESTION, answer), TOOLS, think)
-    whole = render_as_is(template(source), conversation, Markers(), open_reply=False)
+    whole = render_as_is(template(source), conversation, SpecialTexts(), open_reply=False)
     start = prompt(source, think=think)
     assert whole.startswith(start)
     return whole.removeprefix(start).partition("<over>")[0]

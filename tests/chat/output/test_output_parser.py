@@ -188,7 +188,7 @@ def test_a_sample_call_in_the_prompt_is_not_taken_for_the_end_of_a_real_one():
 
 def test_a_constrained_answer_may_hold_the_marker_that_closes_it():
     text = '[SAY]{"a": "[/SAY]"}[/SAY]'
-    assert split(expecting(SOURCES["list"], is_bound=True), text)[1] == '{"a": "[/SAY]"}'
+    assert split(expecting(SOURCES["list"], is_constrained=True), text)[1] == '{"a": "[/SAY]"}'
 
 
 def test_a_broken_call_takes_neither_its_neighbours_nor_the_text_after_them():

@@ -93,7 +93,7 @@ def allows(words, compiler):
 @pytest.mark.parametrize("source", ALL.values(), ids=ALL)
 def test_a_forced_call_is_always_valid(source, babble):
     for seed, tools in enumerate([TOOLS, TOOLS[:1], TOOLS[:1], TOOLS[1:]]):
-        expected = expecting(source, tools, think=seed % 2 == 0, is_bound=True)
+        expected = expecting(source, tools, think=seed % 2 == 0, is_constrained=True)
         text = babble(reply_grammar(expected, None), seed)
         _, content, calls = split(expected, text)
         assert calls, text
@@ -107,7 +107,9 @@ def test_a_forced_call_is_always_valid(source, babble):
 def test_a_format_beside_tools_gives_one_call_or_a_valid_answer(name, babble):
     types = set()
     for seed in range(10):
-        expected = expecting(ALL[name], TOOLS[1:], seed % 2 == 0, is_bound=True, is_parallel=False)
+        expected = expecting(
+            ALL[name], TOOLS[1:], seed % 2 == 0, is_constrained=True, is_parallel=False
+        )
         _, content, calls = split(expected, babble(reply_grammar(expected, VERDICT), seed))
         assert len(calls) + bool(content) == 1
         assert calls or json.loads(content) in ({"ok": True}, {"ok": False})
@@ -128,7 +130,7 @@ def test_tagged_arguments_come_once_each_as_listed_required_first_or_sorted(keys
 
     def is_allowed(order):
         pairs = "".join(f"<in={key}>\n{values[key]}\n</in>\n" for key in order)
-        expected = expecting(SOURCES["tagged"], TOOLS, is_bound=True)
+        expected = expecting(SOURCES["tagged"], TOOLS, is_constrained=True)
         return allows(expected, f"<use>\n<fn=plan>\n{pairs}</fn>\n</use>")
 
     assert is_allowed(keys)
@@ -151,7 +153,7 @@ def test_a_forced_call_may_be_written_as_the_model_is_used_to(allows):
 def test_a_forced_number_that_no_float_holds_does_not_cost_the_call(name):
     answer = Message("assistant", tool_calls=(ToolCall("book", {"price": 777}),))
     text = written(SOURCES[name], answer).replace("777", "-1e999")
-    calls = split(expecting(SOURCES[name], is_bound=True), text)[2]
+    calls = split(expecting(SOURCES[name], is_constrained=True), text)[2]
     assert calls == [("book", {"price": -sys.float_info.max})]
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from puna.engine.constraints import ThinkingMeter
 from puna.engine.grammar import compiler
 from puna.errors import BadRequestError
-from puna.limits import LONGEST_GRAMMAR, MOST_OPTIONAL_PROPERTIES
+from puna.limits import MAX_GRAMMAR_LENGTH, MAX_OPTIONAL_PROPERTIES
 from puna.llama.spelling import spell
 from puna.messages.generate import Grammar, ThinkingBudget
 from tests.engine.conftest import grammars_of
@@ -231,7 +231,7 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"$ref": "other.json"}), r"\$ref.*other.json"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
-        (schema_grammar(optional_flags(MOST_OPTIONAL_PROPERTIES + 1)), "properties.*2049"),
+        (schema_grammar(optional_flags(MAX_OPTIONAL_PROPERTIES + 1)), "properties.*2049"),
         (schema_grammar({"type": "string", "pattern": "(?!x)"}), "pattern"),
         (schema_grammar(string(pattern=r"a\b")), "pattern"),
         (schema_grammar(keyed({"pattern": "a", "minLength": 2})), "propertyNames"),
@@ -239,7 +239,7 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
         (schema_grammar({"$ref": "#"}), "no text can match"),
         (Grammar("regex", "(", "format"), "unclosed"),
         (Grammar("lark", "root ::= absent", "format"), "absent"),
-        (Grammar("lark", " " * (LONGEST_GRAMMAR + 1), "format"), "limit"),
+        (Grammar("lark", " " * (MAX_GRAMMAR_LENGTH + 1), "format"), "limit"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_name(vocabulary, grammar, cause):

@@ -51,7 +51,7 @@ class World:
     def warm(self, chat, length):
         if self.setup["disk"] == PLENTY and not self.is_tampered_with:
             tokens = [*self.chats[chat][:length], 5]
-            self.bench.submit(tokens, 1, request={"is_lasting": True})
+            self.bench.submit(tokens, 1, request={"is_warmup": True})
             self.wait()
             while not self.bench.engine.cache.keep(tokens, pin=bool(chat % 2)):
                 self.bench.snapshots.finish_disk_tasks()

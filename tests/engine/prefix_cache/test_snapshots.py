@@ -270,7 +270,7 @@ def test_of_a_prompt_larger_than_the_limit_the_start_is_kept(once, size):
 @every_architecture
 def test_a_pinned_prompt_outlasts_any_other(new_engine, once, size, architecture):
     engine = new_engine(architecture, disk=PLENTY)
-    engine.run(DOCUMENT, 1, request={"is_lasting": True})
+    engine.run(DOCUMENT, 1, request={"is_warmup": True})
     while not engine.engine.cache.keep(DOCUMENT, pin=True):
         pass
     engine.close()
@@ -291,7 +291,7 @@ def test_a_full_disk_costs_only_the_disk_cache(
     engine = new_engine(slots=1, ram=PLENTY, disk=PLENTY)
     with monkeypatch.context() as patch:
         patch.setattr(disk_store, "write_block", fail)
-        engine.run(DOCUMENT, 1, request={"is_lasting": True})
+        engine.run(DOCUMENT, 1, request={"is_warmup": True})
         engine.engine.cache.flush()
         with pytest.raises(PunaError, match="No space left"):
             any(engine.engine.cache.keep(DOCUMENT, pin=True) for _ in iter(int, 1))
@@ -345,7 +345,7 @@ def test_nan_that_a_cancelled_prompt_left_on_disk_fails_no_other(new_engine, onc
 
 
 def warm(engine, tokens, *, pin=True):
-    engine.run(tokens, 1, request={"is_lasting": True})
+    engine.run(tokens, 1, request={"is_warmup": True})
     while not engine.engine.cache.keep(tokens, pin=pin):
         engine.snapshots.finish_disk_tasks()
 
@@ -369,7 +369,7 @@ def test_a_pin_keeps_the_text_and_not_a_chat_about_it(new_engine, once):
 
 def test_a_text_is_warmed_though_a_request_takes_its_slot_at_once(new_engine, once):
     engine, text = new_engine(slots=1, disk=PLENTY), DOCUMENT[:100]
-    engine.submit([*text, 9], 1, request={"is_lasting": True})
+    engine.submit([*text, 9], 1, request={"is_warmup": True})
     engine.run([*text, 8, 8])
     while not engine.engine.cache.keep([*text, 9], pin=True):
         pass

@@ -38,4 +38,4 @@ def test_a_template_that_met_a_time_out_or_a_death_is_used_the_next_time(monkeyp
 
     monkeypatch.setattr(SandboxClient, "run", run)
     choice = asyncio.run(second_choice())
-    assert (errors, choice.template.origin, choice.fallback) == ([], "gguf", "")
+    assert (errors, choice.template.origin, choice.fallback_warning) == ([], "gguf", "")

@@ -19,7 +19,7 @@ from puna.api.shared.content import (
 )
 from puna.api.shared.fields import CompatBody, Effort, schema_grammar, think_for
 from puna.errors import BadRequestError
-from puna.limits import MOST_MESSAGES, MOST_TOOLS
+from puna.limits import MAX_MESSAGES, MAX_TOOLS
 from puna.messages.conversation import Conversation, Message, ToolCall
 from puna.options import Stops
 from puna.service.inference.request import GenerateRequest, ToolChoice
@@ -193,8 +193,8 @@ class CountBody(CompatBody):
     """All that makes the prompt."""
 
     system: Blocks = Field(default_factory=list)
-    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
-    tools: list[AnthropicTool] = Field(default_factory=list, max_length=MOST_TOOLS)
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[AnthropicTool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)

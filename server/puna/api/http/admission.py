@@ -5,7 +5,7 @@ import asyncio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from puna.errors import BusyError
-from puna.limits import ALL_BODIES, LARGEST_USUAL_BODY
+from puna.limits import MAX_TOTAL_BODY_BYTES, MAX_USUAL_BODY_BYTES
 
 _STARTS_PER_ITERATION = 8  # Starting a request holds the event loop for about half a millisecond.
 _HOLDER = "puna.holder"
@@ -26,10 +26,11 @@ class Admission:
         def hold(size: int) -> None:
             nonlocal own_bytes
             others = self._held_bytes - own_bytes
-            if others and size > max(LARGEST_USUAL_BODY, ALL_BODIES - others):
+            if others and size > max(MAX_USUAL_BODY_BYTES, MAX_TOTAL_BODY_BYTES - others):
                 raise BusyError(
                     f"server busy: the requests that are running or waiting may hold "
-                    f"{ALL_BODIES >> 20} MiB, and this one does not fit beside them; try again"
+                    f"{MAX_TOTAL_BODY_BYTES >> 20} MiB, and this one does not fit beside them; "
+                    "try again"
                 )
             own_bytes, self._held_bytes = size, others + size
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from puna.errors import BadRequestError, TooLargeError
-from puna.limits import DEEPEST_NESTING, MOST_CONTAINERS, MOST_VALUES
+from puna.limits import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
 from puna.util.validation import Place, field_name
 
 _STEP = 2**17  # characters
@@ -84,19 +84,17 @@ def _check_shape(text: str) -> None:
     for part in _outside_strings(text):
         changes = array("b", part.encode().translate(_DEPTH_CHANGES, _NOT_STRUCTURE))
         opened, closed = changes.count(1), changes.count(-1)
-        if max(accumulate(changes, initial=depth)) > DEEPEST_NESTING:
-            raise BadRequestError(
-                f"the request body is nested more than {DEEPEST_NESTING} levels deep"
-            )
+        if max(accumulate(changes, initial=depth)) > MAX_NESTING:
+            raise BadRequestError(f"the request body is nested more than {MAX_NESTING} levels deep")
         depth += opened - closed
         json_size.containers += opened
         json_size.values += len(changes) - closed
-        if json_size.containers > MOST_CONTAINERS:
+        if json_size.containers > MAX_CONTAINERS:
             raise TooLargeError(
-                f"the request body is over the limit of {MOST_CONTAINERS} lists and objects"
+                f"the request body is over the limit of {MAX_CONTAINERS} lists and objects"
             )
-        if json_size.values > MOST_VALUES:
-            raise TooLargeError(f"the request body is over the limit of {MOST_VALUES} values")
+        if json_size.values > MAX_VALUES:
+            raise TooLargeError(f"the request body is over the limit of {MAX_VALUES} values")
 
 
 def _outside_strings(text: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from puna.limits import LARGEST_HEAD
+from puna.limits import MAX_HEAD_BYTES
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -28,8 +28,8 @@ class HttpProtocol(HttpToolsProtocol):
         except httptools.HttpParserUpgrade as upgrade:
             if self._offers_upgrade():
                 self._read_again(data[upgrade.args[0] :])
-        if self._head_size is not None and self._head_size > LARGEST_HEAD:
-            self._refuse(f"the request's headers are over the limit of {LARGEST_HEAD >> 20} MiB")
+        if self._head_size is not None and self._head_size > MAX_HEAD_BYTES:
+            self._refuse(f"the request's headers are over the limit of {MAX_HEAD_BYTES >> 20} MiB")
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -15,7 +15,7 @@ from fastapi.routing import APIRoute
 from puna.api.http.admission import hold_memory
 from puna.api.http.json_decode import begin_json_size, parse_json
 from puna.errors import BadRequestError, TooLargeError
-from puna.limits import LARGEST_BODY
+from puna.limits import MAX_BODY_BYTES
 from puna.service import Service
 from puna.util.validation import Fields
 
@@ -76,7 +76,7 @@ async def read_body(request: Request, kind: type[BodyT]) -> BodyT:
     request.state.json_size = begin_json_size()
 
     def read() -> BodyT:
-        text = decompress(data, coding, LARGEST_BODY + 1) if is_compressed else data
+        text = decompress(data, coding, MAX_BODY_BYTES + 1) if is_compressed else data
         _check_size(len(text))
         if not text or text.isspace():
             raise BadRequestError("missing request body")
@@ -96,5 +96,5 @@ async def offload_if_large(request: Request, work: Callable[[], Result]) -> Resu
 
 
 def _check_size(size: int) -> None:
-    if size > LARGEST_BODY:
-        raise TooLargeError(f"the request body is over the limit of {LARGEST_BODY >> 20} MiB")
+    if size > MAX_BODY_BYTES:
+        raise TooLargeError(f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")

@@ -6,9 +6,9 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from puna.api.shared.content import decode_images
 from puna.api.shared.fields import ConstraintFields, KeepAlive, NamedBody, OllamaFormat
-from puna.limits import MOST_FILES, MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
+from puna.limits import MAX_FILES, MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
 from puna.messages.conversation import Message, ThinkLevel, ToolCall
-from puna.util.images import MOST_IMAGES
+from puna.util.images import MAX_IMAGES
 from puna.util.validation import Fields, Integer, listed
 
 
@@ -33,7 +33,7 @@ class OllamaMessage(Fields):
     role: str = ""
     content: str = ""
     thinking: str = ""
-    images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
+    images: list[str] = Field(default_factory=list, max_length=MAX_IMAGES)
     tool_calls: list[OllamaToolCall] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
@@ -69,7 +69,7 @@ class OllamaBody(NamedBody, ConstraintFields):
     truncate: bool = True
     shift: bool = True
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     render_only: bool = Field(False, alias="_debug_render_only")
 
 
@@ -79,13 +79,13 @@ class GenerateBody(OllamaBody):
     system: str = ""
     template: str = ""
     raw: bool = False
-    images: list[str] = Field(default_factory=list, max_length=MOST_IMAGES)
+    images: list[str] = Field(default_factory=list, max_length=MAX_IMAGES)
     context: list[Integer] = Field(default_factory=list)
 
 
 class ChatBody(OllamaBody):
-    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
+    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
 
@@ -101,13 +101,13 @@ class CopyBody(Fields):
 
 class CreateBody(NamedBody):
     base: str = Field("", alias="from")
-    files: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
-    adapters: dict[str, str] = Field(default_factory=dict, max_length=MOST_FILES)
+    files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
+    adapters: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
     template: str = ""
     system: str = ""
     license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
     parameters: dict[str, Any] = Field(default_factory=dict)
-    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MOST_MESSAGES)
+    messages: list[OllamaMessage] = Field(default_factory=list, max_length=MAX_MESSAGES)
     quantize: str = Field("", validation_alias=AliasChoices("quantize", "quantization"))
     renderer: str = ""
     parser: str = ""

@@ -26,7 +26,7 @@ from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel, message_to_jso
 from puna.store.modelfile import Modelfile
 from puna.store.modelfile_writer import format_parameters, write_modelfile
 from puna.store.names import ModelName
-from puna.util.durations import LONGEST_SECONDS
+from puna.util.durations import MAX_DURATION_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ async def running(request: Request) -> Response:
             "size": loaded.worker.footprint.total_bytes,
             "size_vram": loaded.worker.footprint.gpu_bytes,
             "context_length": loaded.num_ctx,
-            "expires_at": timestamp(min(loaded.expires_at, time.time() + LONGEST_SECONDS)),
+            "expires_at": timestamp(min(loaded.expires_at, time.time() + MAX_DURATION_SECONDS)),
         }
         for loaded in sorted(loaded_models, key=lambda loaded: -loaded.expires_at)
     ]

@@ -34,7 +34,7 @@ from puna.api.shared.replies import (
     without_empty,
 )
 from puna.errors import BadRequestError
-from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS
+from puna.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
 from puna.messages.conversation import Conversation, Message, ThinkLevel, ToolCall
 from puna.messages.generate import Delta
 from puna.service.inference.request import GenerateRequest, Started, ToolChoice
@@ -107,15 +107,15 @@ class TemplateSwitches(Fields):
 
 
 class ChatCompletionBody(ChoicesBody):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     # Tools stay as plain dictionaries, so that the template gets them exactly as they were sent.
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: OpenAiToolChoice = Field(default_factory=OpenAiToolChoice)
     parallel_tool_calls: bool = True
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     modalities: list[Literal["text"]] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)

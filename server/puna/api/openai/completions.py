@@ -11,7 +11,7 @@ from puna.api.openai.bodies import ChoicesBody
 from puna.api.openai.choices import ChoicesEncoder, ChoiceState
 from puna.api.shared.replies import ReplyEvent, merge_deltas
 from puna.errors import BadRequestError
-from puna.limits import MOST_TOP_LOGPROBS
+from puna.limits import MAX_TOP_LOGPROBS
 from puna.messages.conversation import Conversation, Message
 from puna.messages.generate import Logprob
 from puna.service.inference.request import Done, GenerateRequest, Started
@@ -30,7 +30,7 @@ class CompletionBody(ChoicesBody):
     prompt: list[TextOrTokens]
     suffix: str = ""
     echo: bool = False
-    logprobs: Integer | None = Field(None, ge=0, le=MOST_TOP_LOGPROBS)
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     max_tokens: Integer | None = Field(None, ge=-1)
     best_of: Integer = 1
 

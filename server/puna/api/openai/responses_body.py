@@ -31,7 +31,7 @@ from puna.api.shared.content import (
 from puna.api.shared.fields import CompatBody, think_for
 from puna.api.shared.replies import arguments_text, without_empty
 from puna.errors import BadRequestError
-from puna.limits import MOST_MESSAGES, MOST_TOOLS, MOST_TOP_LOGPROBS, over_limit
+from puna.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS, over_limit
 from puna.messages.conversation import Conversation, Message, ToolCall
 from puna.service.inference.request import GenerateRequest
 from puna.util.validation import Fields, Integer
@@ -92,8 +92,8 @@ class Toolbox:
                     self._add(_Offer(outer.name if is_group else "", tool), field)
                 else:
                     built_in.append(tool.type)
-        if len(self._offers) > MOST_TOOLS:  # This count includes the tools inside namespaces.
-            raise BadRequestError(f"tools: {over_limit(len(self._offers), MOST_TOOLS)}")
+        if len(self._offers) > MAX_TOOLS:  # This count includes the tools inside namespaces.
+            raise BadRequestError(f"tools: {over_limit(len(self._offers), MAX_TOOLS)}")
         leave_out_built_in_tools(built_in, has_others=bool(self._offers))
 
     @property
@@ -155,7 +155,7 @@ class _OutputItem(Fields):
 
 
 class _MoreTools(Fields):
-    tools: list[dict[str, Any]] = Field(max_length=MOST_TOOLS)
+    tools: list[dict[str, Any]] = Field(max_length=MAX_TOOLS)
 
 
 def _message(item: dict[str, Any], field: str) -> Message:
@@ -224,17 +224,17 @@ class TextConfig(Fields):
 
 class ResponseBody(CompatBody):
     input: Annotated[
-        list[dict[str, Any]], Field(max_length=MOST_MESSAGES), BeforeValidator(_as_items)
+        list[dict[str, Any]], Field(max_length=MAX_MESSAGES), BeforeValidator(_as_items)
     ] = Field(default_factory=list)
     instructions: str = ""
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MOST_TOOLS)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: OpenAiToolChoice = Field(default_factory=OpenAiToolChoice)
     parallel_tool_calls: bool = True
     max_output_tokens: TokenLimit | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
     text: TextConfig = Field(default_factory=TextConfig)
     include: list[str] = Field(default_factory=list)
-    top_logprobs: Integer = Field(0, ge=0, le=MOST_TOP_LOGPROBS)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: dict[str, Any] = Field(default_factory=dict)
 
     def toolbox(self) -> Toolbox:

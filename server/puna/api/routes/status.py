@@ -48,9 +48,11 @@ def occupancies(worker: WorkerClient, slots: int) -> list[Occupancy]:
     """Return the load of each of the worker's replicas, from the front's own counts."""
     slots = slots if worker.is_ready else 0
     found = []
-    for share in worker.shares:
-        busy = min(share.generating, slots) if worker.has_slots else share.generating
-        found.append(Occupancy(max(slots - busy, 0), busy, share.generating - busy, share.cells))
+    for share in worker.replica_loads:
+        busy = min(share.active_requests, slots) if worker.has_slots else share.active_requests
+        found.append(
+            Occupancy(max(slots - busy, 0), busy, share.active_requests - busy, share.cells)
+        )
     return found
 
 
@@ -81,7 +83,7 @@ def _health_of(loaded_model: LoadedModel, slots: int) -> JsonObject:
     each = [asdict(occupancy) for occupancy in occupancies(worker, slots)]
     replicas = [
         {"node": share.node, **counts}
-        for share, counts in zip(worker.shares, each, strict=True)
+        for share, counts in zip(worker.replica_loads, each, strict=True)
         if share.node
     ]
     return {
@@ -139,9 +141,9 @@ async def metrics(request: Request) -> Response:
 async def _read_gauges(worker: WorkerClient, slots: int) -> dict[str, int]:
     running = sum(each.slots_processing for each in occupancies(worker, slots))
     reading = {
-        "puna_replicas": len(worker.shares) if worker.is_ready else 0,
+        "puna_replicas": len(worker.replica_loads) if worker.is_ready else 0,
         "puna_requests_running": running,
-        "puna_requests_queued": max(0, worker.generating - running),
+        "puna_requests_queued": max(0, worker.active_requests - running),
         "puna_kv_capacity_tokens": worker.footprint.cells,
         "puna_model_memory_bytes": worker.footprint.total_bytes,
     }

@@ -8,7 +8,7 @@ from puna.chat.output import patterns, reply_format
 from puna.chat.output.patterns import ARGUMENTS, ID, INDEX, NAME, TEXT, THOUGHT, shared_start
 from puna.chat.output.probes import MIXED, STRINGS, TOOL, ArgumentLayout, Prober, learn_layout
 from puna.chat.output.reply_format import CallSyntax, KeyValuePairs, ReplyFormat, ThinkingTags
-from puna.chat.rendering import Markers
+from puna.chat.rendering import SpecialTexts
 from puna.chat.templates import Template
 from puna.messages.conversation import SpecialTokens
 
@@ -26,7 +26,7 @@ def learn_format(
     tokens = special.control | special.added
     end_texts = {text for text, token in tokens.items() if token in special.ending}
     end_texts.update(filter(None, (special.eos, end_of_turn)))
-    markers = Markers(special.bos, special.eos)
+    markers = SpecialTexts(special.bos, special.eos)
     default = Prober(template, markers, frozenset(end_texts), "tools" in capabilities, think=None)
     # Some templates refuse to have their thinking turned off, or on.
     probers = (replace(default, think=think) for think in (True, False))

@@ -24,7 +24,9 @@ _CLOSERS = {"[": "]", "(": ")"}
 class LiteralReader:
     cursor: Cursor
     quote: str = ""  # This marker may stand on both sides of a string, which then has no escapes.
-    is_bound: bool = False  # Under a grammar, a number that overflows is clamped, not refused.
+    is_constrained: bool = (
+        False  # Under a grammar, a number that overflows is clamped, not refused.
+    )
 
     def value(self, depth: int = 0) -> Parsing[Any]:
         first = yield from self.cursor.skip_space()
@@ -48,7 +50,7 @@ class LiteralReader:
         if (string := (yield from self._string(first))) is not None:
             return string
         word = yield from self.cursor.peek_span(_BARE)
-        scalar = _scalar(word, self.is_bound)
+        scalar = _scalar(word, self.is_constrained)
         self.cursor.advance(len(word))
         return scalar
 
@@ -93,10 +95,10 @@ class LiteralReader:
             parts += [stop, (yield from cursor.read_span(_ONE_CHARACTER))]
 
 
-def read_literal(text: str, *, is_bound: bool = False) -> Any:
+def read_literal(text: str, *, is_constrained: bool = False) -> Any:
     """Parse all of `text` as one value, or raise MismatchError."""
     cursor = Cursor(text, is_closed=True)
-    value = parse_closed(LiteralReader(cursor, is_bound=is_bound).value())
+    value = parse_closed(LiteralReader(cursor, is_constrained=is_constrained).value())
     if parse_closed(cursor.skip_space()):
         raise MismatchError
     return value
@@ -113,11 +115,11 @@ def unescape(text: str) -> str:
     return halves.decode("utf-16", "replace")
 
 
-def _scalar(word: str, is_bound: bool) -> bool | int | float | None:
+def _scalar(word: str, is_constrained: bool) -> bool | int | float | None:
     if word.lower() in _CONSTANTS:
         return _CONSTANTS[word.lower()]
     number = _NUMBER.fullmatch(word)
-    if number and is_bound and math.isinf(float(word)):
+    if number and is_constrained and math.isinf(float(word)):
         return math.copysign(sys.float_info.max, float(word))
     if not number or not math.isfinite(float(word)):
         raise MismatchError

@@ -23,7 +23,7 @@ class ExpectedOutput:
     tools: dict[str, ToolSchema] = field(default_factory=dict)
     is_thinking: bool = False  # The prompt ends inside an open thinking block.
     may_think: bool = True  # If this is false, a grammar allows no new thinking block.
-    is_bound: bool = False  # A grammar constrains the reply.
+    is_constrained: bool = False  # A grammar constrains the reply.
     is_parallel: bool = True
     used_ids: frozenset[str] = frozenset()
 
@@ -122,9 +122,9 @@ class OutputParser:
     def _read_content(self) -> Parsing[None]:
         """Read content up to a call, the content's closer or the end of the reply."""
         cursor = self._cursor
-        prefixes = () if self._expected.is_bound else tool_calls.prefixes_in_text(self._calls)
+        prefixes = () if self._expected.is_constrained else tool_calls.prefixes_in_text(self._calls)
         closer = self._format.text_closer
-        closer = closer if self._expected.is_bound else patterns.through_first_marker(closer)
+        closer = closer if self._expected.is_constrained else patterns.through_first_marker(closer)
         closers = [closer] if is_distinct(closer) else []
         stops = finder((*prefixes, *closers), self._extra_chars)
         while not cursor.is_at_end:
@@ -138,7 +138,7 @@ class OutputParser:
     def _close_text(self, closer: str) -> Parsing[bool]:
         """Under a grammar, or in a format with no openers, the closer counts only at the end."""
         found = yield from self._cursor.peek(matcher(closer, is_padded=True))
-        may_go_on = self._format.openers and not self._expected.is_bound
+        may_go_on = self._format.openers and not self._expected.is_constrained
         if not found or not (may_go_on or (yield from self._cursor.ends_after(len(found[0])))):
             return False
         yield from self._cursor.accept_start_of(self._format.text_closer)
@@ -181,7 +181,7 @@ class OutputParser:
                 continue
             cursor.start_recording()
             cursor.advance(len(found[0]))
-            reader = CallReader(cursor, syntax, tools, self._expected.is_bound)
+            reader = CallReader(cursor, syntax, tools, self._expected.is_constrained)
             is_marked = is_distinct(prefix)
             try:
                 call = yield from reader.read(name, groups.get("id", ""), is_marked=is_marked)

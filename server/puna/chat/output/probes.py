@@ -11,7 +11,7 @@ from puna.chat.output.cursor import Cursor, MismatchError, parse_closed
 from puna.chat.output.literals import LiteralReader, read_literal
 from puna.chat.output.patterns import ARGUMENTS, ID, KEY, NAME, TEXT, THOUGHT, atoms, is_marker
 from puna.chat.output.reply_format import Envelope, KeyValuePairs, ValueStyle
-from puna.chat.rendering import Markers, render_as_is
+from puna.chat.rendering import SpecialTexts, render_as_is
 from puna.chat.templates import Template
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message, ToolCall
@@ -54,7 +54,7 @@ class Prober:
     """Renders sample replies to one question. All results start right after the question."""
 
     template: Template
-    markers: Markers
+    markers: SpecialTexts
     end_texts: frozenset[str]  # These special tokens end a reply.
     has_tools: bool
     think: bool | None

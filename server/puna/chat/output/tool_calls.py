@@ -87,7 +87,7 @@ class CallReader:
     cursor: Cursor
     syntax: CallSyntax
     tools: dict[str, ToolSchema]
-    is_bound: bool  # A grammar constrained the call.
+    is_constrained: bool  # A grammar constrained the call.
 
     def read(self, name: str, call_id: str, *, is_marked: bool) -> Parsing[ToolCall]:
         layout = self.syntax.layout
@@ -99,7 +99,9 @@ class CallReader:
             name, arguments = self._unwrap(layout, fields, name)
             call_id = str(fields.get("id", call_id))
         else:
-            arguments = yield from LiteralReader(self.cursor, is_bound=self.is_bound).value()
+            arguments = yield from LiteralReader(
+                self.cursor, is_constrained=self.is_constrained
+            ).value()
         if isinstance(arguments, str):  # OpenAI's API has the arguments as JSON in a string.
             arguments = read_literal(arguments or "{}")
         if not isinstance(arguments, dict):
@@ -111,7 +113,7 @@ class CallReader:
 
     def _read_envelope(self, envelope: Envelope, is_marked: bool) -> Parsing[dict[str, Any]]:
         """Fail as early as possible, so that JSON which is not a call is not held back."""
-        literals, fields = LiteralReader(self.cursor, is_bound=self.is_bound), {}
+        literals, fields = LiteralReader(self.cursor, is_constrained=self.is_constrained), {}
         self.cursor.advance(1)
         while (key := (yield from literals.next_key())) is not None:
             if not (is_marked or key in _USUAL_KEYS or key in envelope.keys or key in self.tools):
@@ -141,7 +143,11 @@ class CallReader:
 
 class _PairReader:
     def __init__(self, call: CallReader, pairs: KeyValuePairs, tool: ToolSchema) -> None:
-        self._cursor, self._syntax, self._is_bound = call.cursor, call.syntax, call.is_bound
+        self._cursor, self._syntax, self._is_constrained = (
+            call.cursor,
+            call.syntax,
+            call.is_constrained,
+        )
         self._pairs, self._tool = pairs, tool
         self._schemas = tool.properties
         self._extra_chars = patterns.unusual_characters(list(self._schemas))
@@ -175,7 +181,7 @@ class _PairReader:
         schema = self._schemas.get(key)
         if not style.after.strip() and (yield from self._is_literal()):
             quote = "" if self._string.quote else self._string.after.strip()
-            literals = LiteralReader(self._cursor, quote, self._is_bound)
+            literals = LiteralReader(self._cursor, quote, self._is_constrained)
             return self._tool.coerce(schema, (yield from literals.value()))
         if style.before.endswith("\n"):
             yield from self._cursor.read_span(_LINE_END)
@@ -184,9 +190,9 @@ class _PairReader:
         text = yield from self._read_text(style.after.replace(KEY, key), style.quote)
         if style.quote and _ONE_LINE_LITERAL[style.quote].fullmatch(text):
             text = unescape(text)
-        if self._is_bound:
+        if self._is_constrained:
             if not style.quote and self._tool.bare_strings(schema) is None:
-                return read_literal(text, is_bound=True)
+                return read_literal(text, is_constrained=True)
         elif self._pairs.escapes_html:
             text = html.unescape(text)
         if KEY in style.after and self._tool.types(schema) & {"array", "object"}:
@@ -198,7 +204,7 @@ class _PairReader:
 
     def _is_literal(self) -> Parsing[bool]:
         """Whether a value with no closer is a literal. Models quote even where templates do not."""
-        if self._is_bound or self._string.after.strip():
+        if self._is_constrained or self._string.after.strip():
             return True
         return (yield from self._cursor.skip_space()) in ("'", '"')
 

@@ -14,7 +14,7 @@ from puna.engine.grammar.json_schema import UnenforceableError
 from puna.engine.grammar.matcher import GrammarMatcher
 from puna.engine.grammar.schema_rewrite import ADVICE, tightened
 from puna.errors import BadRequestError
-from puna.limits import COMPILING_SECONDS, MOST_OPTIONAL_PROPERTIES, check_grammar_length
+from puna.limits import COMPILING_SECONDS, MAX_OPTIONAL_PROPERTIES, check_grammar_length
 from puna.llama.spelling import spell
 from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Grammar
@@ -25,7 +25,7 @@ _CACHED_GRAMMARS = 64
 # This stack holds the longest chain that a grammar may have, and only touched pages take memory.
 _STACK_BYTES = 2**29
 # Each optional property takes four of the parser's items.
-_MAX_ITEMS_IN_ROW = 10 * MOST_OPTIONAL_PROPERTIES
+_MAX_ITEMS_IN_ROW = 10 * MAX_OPTIONAL_PROPERTIES
 _SPECIAL = b"\xff"  # llguidance marks a token that is not text with this byte.
 # Where whitespace is free nothing is ever forced, so keys would cost a step for each token.
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

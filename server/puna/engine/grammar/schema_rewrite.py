@@ -16,7 +16,7 @@ from puna.engine.grammar.json_schema import (
     restated,
     subschemas_of,
 )
-from puna.limits import MOST_OPTIONAL_PROPERTIES
+from puna.limits import MAX_OPTIONAL_PROPERTIES
 
 ADVICE = "use anyOf, or give the branches a required key that tells them apart"
 _UNIONS = ("oneOf", "anyOf")
@@ -202,10 +202,10 @@ def _check_width(schema: Schema) -> None:
     """Refuse too many optional properties, as compile time grows with their square."""
     required = {name for name in of_type(schema, "required", list) if isinstance(name, str)}
     count = len(of_type(schema, "properties", dict).keys() - required)
-    if count > MOST_OPTIONAL_PROPERTIES:
+    if count > MAX_OPTIONAL_PROPERTIES:
         raise UnenforceableError(
             f"properties: an object has {count} optional ones, which is over the limit of "
-            f"{MOST_OPTIONAL_PROPERTIES}"
+            f"{MAX_OPTIONAL_PROPERTIES}"
         )
 
 

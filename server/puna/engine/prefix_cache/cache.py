@@ -61,7 +61,7 @@ class PrefixCache:
     def spill(self, contents: SlotContents) -> None:
         if self.snapshots.is_on:
             is_anyone_waiting = any(job.generated for job in self._scheduler.running)
-            self._saver.save(contents, is_hurried=is_anyone_waiting and not contents.job.is_lasting)
+            self._saver.save(contents, is_hurried=is_anyone_waiting and not contents.job.is_warmup)
 
     def expire_slots(self) -> None:
         """An expired prompt must not be reused from its slot, or saved from there again."""

@@ -64,7 +64,7 @@ class Restorer:
         for node in match.path:
             job.prompt_ends.update(end for end in node.block.prompt_ends if end <= match.position)
         # The checkpoint may come from a short chat, which was saved only in RAM.
-        if job.is_lasting and self._is_all_or_nothing:
+        if job.is_warmup and self._is_all_or_nothing:
             self._snapshots.write_to_disk(match.path)
         self._scheduler.begin_restore(job, start)
         nodes = deque(match.path[start // BLOCK_TOKENS :])

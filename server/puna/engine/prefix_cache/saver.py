@@ -14,7 +14,7 @@ from puna.messages.generate import Adapter
 from puna.snapshots.blocks import (
     ANY_TOKEN,
     BLOCK_TOKENS,
-    LASTING,
+    NEVER_REPLACED,
     TOKEN_BYTES,
     Block,
     BlockData,
@@ -37,7 +37,7 @@ _MAX_RETRIES = 3  # Without a limit, two idle workers could evict each other's b
 def last_message_end(job: Job) -> int:
     """The next turn repeats the prompt up to here, but often not the reply's opener."""
     last = job.prompt_length - 1
-    if job.turn_ends and last - job.turn_ends[-1] <= _MAX_OPENER and not job.is_lasting:
+    if job.turn_ends and last - job.turn_ends[-1] <= _MAX_OPENER and not job.is_warmup:
         return min(job.turn_ends[-1], last)
     return last
 
@@ -62,14 +62,14 @@ def next_token_of(job: Job, position: int) -> int:
 def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
     """The checkpoints of a job that resumes at `position`, and leaves known text at `branch`."""
     message_end = last_message_end(job)
-    wanted = {last_message_start(job): False, message_end: job.is_lasting}
+    wanted = {last_message_start(job): False, message_end: job.is_warmup}
     if job.turn_ends and job.turn_ends[0] < message_end:
         wanted[job.turn_ends[0]] = True  # This is the end of the system prompt.
     if position + MIN_CHECKPOINT <= branch < message_end:
         wanted[branch] = True
-    least = 1 if job.is_lasting else MIN_CHECKPOINT
-    possible = {job.boundary(end): is_lasting for end, is_lasting in wanted.items()}
-    return {end: is_lasting for end, is_lasting in possible.items() if end >= max(position, least)}
+    least = 1 if job.is_warmup else MIN_CHECKPOINT
+    possible = {job.boundary(end): is_shared for end, is_shared in wanted.items()}
+    return {end: is_shared for end, is_shared in possible.items() if end >= max(position, least)}
 
 
 @dataclass(slots=True)
@@ -123,7 +123,7 @@ class Saver:
     def is_saving(self, tokens: list[int], adapters: tuple[Adapter, ...]) -> bool:
         """Whether this warmed prompt has blocks yet to be copied."""
         jobs = (pending.contents.job for pending in self._pending_saves.values() if pending.steps)
-        own = (job for job in jobs if job.is_lasting and job.adapters == adapters)
+        own = (job for job in jobs if job.is_warmup and job.adapters == adapters)
         return any(job.tokens[: len(tokens)] == tokens for job in own)
 
     def save(self, contents: SlotContents, *, is_hurried: bool = False) -> None:
@@ -152,7 +152,7 @@ class Saver:
                 since = pending.since if pending and pending.steps else now
                 pending = _PendingSave(
                     contents,
-                    0 if contents.job.is_lasting else since,
+                    0 if contents.job.is_warmup else since,
                     self._steps(contents),
                 )
             elif has_lost and pending.retries < _MAX_RETRIES:
@@ -218,8 +218,8 @@ class Saver:
             self._snapshots.write_to_disk([node] if is_for_disk(contents) else [])
             return node
         message_end = last_message_end(job)
-        if job.is_lasting or (with_state and job.checkpoints.get(end)):
-            message_end = LASTING
+        if job.is_warmup or (with_state and job.checkpoints.get(end)):
+            message_end = NEVER_REPLACED
         elif with_state:
             message_end = min(message_end, end)
         data = BlockData(
@@ -251,4 +251,4 @@ def is_for_disk(contents: SlotContents) -> bool:
     """Less than a block is quick to compute again, unless it has an image."""
     job = contents.job
     least = min(BLOCK_TOKENS, job.spans[0].end) if job.spans else BLOCK_TOKENS
-    return contents.length >= (1 if job.is_lasting else least)
+    return contents.length >= (1 if job.is_warmup else least)

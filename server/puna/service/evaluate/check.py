@@ -114,7 +114,7 @@ def _template_findings(
 ) -> list[Finding]:
     findings = []
     for text in choice.warnings(has_system=True):
-        is_fault = text == choice.fallback and not choice.is_base_model
+        is_fault = text == choice.fallback_warning and not choice.is_base_model
         findings.append(Finding(is_fault, text, "TEMPLATE", _REWRITE))
     if choice.traits.drops_history:
         text = "The template leaves out the assistant's earlier replies."

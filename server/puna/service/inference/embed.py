@@ -157,7 +157,7 @@ async def _collect(
     if not work.inputs:
         return [], Embedded(0, [])
     values: dict[int, Value] = {}
-    with lease.worker.generate(work, lambda: None) as answers:
+    with lease.worker.submit(work, lambda: None) as answers:
         while isinstance(answer := await answers.next(), Vectors):
             values.update((index, convert(vector)) for index, vector in answer.by_index)
             if len(values) < len(work.inputs):

@@ -97,7 +97,7 @@ class Generator:
             prompt = await builder.build(chat_input, model)
             plan = plan_output(request, chat_input, prompt)
             leased.warnings += prompt.warnings + plan.warnings
-            leased.template_warning = chat_input.choice.fallback
+            leased.template_warning = chat_input.choice.fallback_warning
             return leased, prompt, plan
 
         with self._pins.preparing(model):
@@ -186,7 +186,7 @@ async def _submit(
     with (
         closing(shifter) if shifter else nullcontext(),
         metered(leased.model.name, len(prompt.tokens), started) as count,
-        worker.generate(generation, leased.lease.release) as events,
+        worker.submit(generation, leased.lease.release) as events,
     ):
         if shifter:
             events.on_answer = shifter.on_event

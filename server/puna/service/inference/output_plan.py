@@ -37,12 +37,12 @@ def plan_output(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt)
         tools,
         is_thinking=_is_thinking(chat_input, prompt, form.thinking),
         may_think=chat_input.conversation.think is not False,
-        is_bound=is_required or bool(request.grammar),
+        is_constrained=is_required or bool(request.grammar),
         is_parallel=choice.is_parallel and not choice.name,
         used_ids=frozenset(call.id for message in messages for call in message.tool_calls),
     )
     grammar = None
-    if expected.is_bound:
+    if expected.is_constrained:
         grammar = reply_grammar(expected, None if is_required else request.grammar)
     has_parts = tools or form.thinking or form.openers
     plan = OutputPlan(

@@ -13,7 +13,7 @@ from puna.chat.inspection import learn_guard
 from puna.chat.output.learning import learn_format
 from puna.chat.output.reply_format import ReplyFormat
 from puna.chat.render_limits import OverrunError, RunawayError
-from puna.chat.rendering import ConversationEdit, Markers, Rendered
+from puna.chat.rendering import ConversationEdit, Rendered, SpecialTexts
 from puna.chat.templates import CHATML_END, Template, TemplateChoices, TemplateTraits
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, SpecialTokens
@@ -32,7 +32,7 @@ class BoundTemplate:
     """A template together with a vocabulary."""
 
     template: Template
-    markers: Markers
+    markers: SpecialTexts
     end_of_turn: str | None
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
@@ -58,7 +58,7 @@ class Templating:
                 return await self._sample(template, inspection.inspect)
             except TemplateError as error:
                 return TemplateTraits(
-                    fault=str(error), is_provisional=isinstance(error, OverrunError)
+                    error=str(error), is_provisional=isinstance(error, OverrunError)
                 )
 
         if self._provisional_error(template):
@@ -79,8 +79,8 @@ class Templating:
                 renderer=model.recipe.config.get("renderer") or "",
                 inspect=inspect,
             )
-            if choices.usual.fallback and not model.header.is_embedder:
-                log.warning("%s: %s", model.name, choices.usual.fallback)
+            if choices.usual.fallback_warning and not model.header.is_embedder:
+                log.warning("%s: %s", model.name, choices.usual.fallback_warning)
             return choices
 
         return await self._once(model.stored.digest, work)
@@ -92,8 +92,8 @@ class Templating:
                 raise OverrunError(error)
             closer, reply_format, traits = None, ReplyFormat(), await self.inspect(template)
             if traits.is_provisional:
-                raise OverrunError(traits.fault)
-            if not traits.fault:
+                raise OverrunError(traits.error)
+            if not traits.error:
                 find = partial(inspection.find_end_of_turn, special=special)
                 closer = await self._sample(template, find)
             if able := traits.capabilities & {"tools", "thinking"}:
@@ -109,7 +109,7 @@ class Templating:
             tokens = special.control | special.added
             return BoundTemplate(
                 template,
-                Markers(special.bos, special.eos, guard),
+                SpecialTexts(special.bos, special.eos, guard),
                 closer,
                 frozenset([tokens[closer]] if closer else ()),
                 # A model that was not made for ChatML spells its marker out.
@@ -152,7 +152,7 @@ class Templating:
         traits: TemplateTraits = (
             task.result() if task and task.done() and not task.exception() else TemplateTraits()
         )
-        return traits.fault if traits.is_provisional else ""
+        return traits.error if traits.is_provisional else ""
 
     async def _once(self, key: Hashable, work: Callable[[], Awaitable[Result]]) -> Result:
         """Run `work` once for all callers with this key. A failure is not cached."""
@@ -167,7 +167,7 @@ class Templating:
 
 def _unusable(template: Template, error: TemplateError) -> BoundTemplate:
     return BoundTemplate(
-        template, Markers(), None, frozenset(), (), ReplyFormat(), error=str(error)
+        template, SpecialTexts(), None, frozenset(), (), ReplyFormat(), error=str(error)
     )
 
 

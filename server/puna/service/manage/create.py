@@ -122,7 +122,7 @@ class Creator:
             yield Progress("writing manifest")
             await asyncio.to_thread(self._write, name, recipe, made, projector)
             if made:
-                await asyncio.to_thread(self._store.retire, request.files.values())
+                await asyncio.to_thread(self._store.prune_uploads, request.files.values())
         yield Progress("success")
 
     async def _pull_if_absent(self, base: str) -> AsyncGenerator[Progress]:

@@ -84,9 +84,9 @@ class Warmer:
     ) -> AsyncGenerator[Progress]:
         for tokens in prefix.prompts:
             generation = Generation(
-                tokens, 1, chunk_limit=chunk_limit, is_lasting=True, adapters=self.model.adapters
+                tokens, 1, chunk_limit=chunk_limit, is_warmup=True, adapters=self.model.adapters
             )
-            with self.worker.generate(generation, lambda: None) as events:
+            with self.worker.submit(generation, lambda: None) as events:
                 while True:
                     try:
                         async with asyncio.timeout(_PROGRESS_SECONDS):
