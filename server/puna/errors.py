@@ -73,4 +73,4 @@ class BusyError(PunaError):
 
     def __init__(self, message: str, *, retry_after: int = 1) -> None:
         super().__init__(message)
-        self.retry_after = retry_after  # in seconds
+        self.retry_after = retry_after  # This is in seconds, as the Retry-After header is.

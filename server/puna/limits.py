@@ -14,16 +14,16 @@ MAX_CONTAINERS = 2**19
 
 MAX_MESSAGES = 100_000
 MAX_TOOLS = 4096
-MAX_FILES = 4096  # in one /api/create
+MAX_FILES = 4096  # One /api/create may name this many files.
 MAX_OPTIONS = 1024
-MAX_BIASES = 2**19  # twice the largest vocabularies
+MAX_BIASES = 2**19  # This is twice the size of the largest vocabularies.
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_BREAKERS = 64  # Each DRY sequence breaker costs a pass over the vocabulary.
 MAX_TOP_LOGPROBS = 20
-MAX_GRAMMAR_LENGTH = 2**20  # in characters, summed over all its parts
-MAX_OPTIONAL_PROPERTIES = 2048  # of one object in a schema that is enforced
-COMPILING_SECONDS = 60  # to compile one grammar
+MAX_GRAMMAR_LENGTH = 2**20  # This counts the characters of all of a grammar's parts.
+MAX_OPTIONAL_PROPERTIES = 2048  # This limits each object in a schema that is enforced.
+COMPILING_SECONDS = 60  # One grammar may take this long to compile.
 
 
 def over_limit(count: int, limit: int) -> str:

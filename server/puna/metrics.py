@@ -28,8 +28,9 @@ disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
 ProcessCollector(namespace="puna", registry=REGISTRY)
 
-_models: OrderedDict[str, None] = OrderedDict()  # the least recently counted first
-_by_model: list[tuple[Counter | Histogram, Sequence[str]]] = []  # and any second label's values
+_models: OrderedDict[str, None] = OrderedDict()  # The least recently counted comes first.
+# Each metric that has a model label is listed with the values of its second label, if any.
+_by_model: list[tuple[Counter | Histogram, Sequence[str]]] = []
 
 
 def _counter(name: str, meaning: str, label: str = "", values: Sequence[str] = ()) -> Counter:

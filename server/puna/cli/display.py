@@ -12,7 +12,7 @@ from puna.cli.client import JsonReply
 from puna.cli.progress import spinner
 from puna.cli.terminal import print_stderr, print_warnings, printable
 
-_MARGIN = 5  # as in Ollama
+_MARGIN = 5  # Ollama leaves as many columns free.
 _MIN_COLUMNS = 10
 _TAB = 8
 _GREY, _BOLD, _PLAIN = "\x1b[38;5;245m", "\x1b[1m", "\x1b[0m"
@@ -54,7 +54,7 @@ class WordWrapper:
         if 0 < width < self._column:
             self._column = width
             return f"\x1b[{width}D\x1b[K\n{self._word}"
-        self._column, self._word = 0, ""  # a word as long as the line has to be cut
+        self._column, self._word = 0, ""  # A word as long as the line has to be cut.
         return "\n"
 
 

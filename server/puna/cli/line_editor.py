@@ -64,7 +64,7 @@ class SharedHistory(History):
     def _write(self, lines: list[str]) -> None:
         path = self._path.resolve()
         if path.exists() and not path.is_file():
-            return  # a link to /dev/null is a common way to keep no history
+            return  # A link to /dev/null is a common way to keep no history.
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked_file(path.parent, ".history-{}", mode=0o600) as (temporary, file):
             file.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
@@ -146,7 +146,7 @@ def _editor_command() -> list[str]:
     setting = next(filter(None, settings), "vi")
     try:
         command = [setting] if shutil.which(setting) else shlex.split(setting)
-    except ValueError:  # a quote that is not closed
+    except ValueError:  # A quote is not closed.
         command = [setting]
     if not shutil.which(command[0]):
         raise PunaError(f"the editor {command[0]!r} was not found; name one in OLLAMA_EDITOR")

@@ -110,7 +110,7 @@ def _fetch_models(client: ApiClient, path: str, prefix: str) -> list[JsonReply]:
 
 def _print_table(header: list[str], rows: list[list[str]]) -> None:
     first, _, rest = formats.table([header, *rows]).partition("\n")
-    print(printable(f"{first[:-3]}\n{rest}"), end="")  # Ollama's header ends in a single space
+    print(printable(f"{first[:-3]}\n{rest}"), end="")  # Ollama's header ends in a single space.
 
 
 def _first_cells(model: JsonReply) -> list[str]:

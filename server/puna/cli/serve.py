@@ -14,7 +14,7 @@ from puna.errors import PunaError
 
 log = logging.getLogger(__name__)
 
-_MAX_OPEN_FILES = 10240  # the most that every macOS allows
+_MAX_OPEN_FILES = 10240  # Every version of macOS allows this many.
 
 
 def run_server(models_to_pull: list[str]) -> None:

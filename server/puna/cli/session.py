@@ -13,7 +13,7 @@ from puna.cli.terminal import print_warnings
 @dataclass(slots=True, kw_only=True)
 class Preferences:
     format: str | dict[str, Any] | None
-    think: bool | str | None  # None leaves it to the server
+    think: bool | str | None  # None leaves it to the server.
     keep_alive: float | None
     hides_thinking: bool
     is_verbose: bool

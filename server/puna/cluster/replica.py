@@ -41,7 +41,7 @@ _BATCHES_PER_SECOND = 200  # One front can keep up with this many from all of a 
 
 
 class Replica:
-    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]  # Serve awaits it.
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("puna").setLevel(logging.INFO)
         self._spec = spec

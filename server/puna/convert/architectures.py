@@ -13,8 +13,8 @@ class Module:
 
     source: str
     target: str
-    shape: tuple[str, ...]  # names of attributes of the model's config
-    takes_bias: bool = False  # llama.cpp refuses a file with a bias that it would not use
+    shape: tuple[str, ...]  # Each size is named by an attribute of the model's config.
+    takes_bias: bool = False  # llama.cpp refuses a file with a bias that it would not use.
     # transformers rotates a head's two halves against each other; some GGUF architectures rotate
     # neighbouring rows, and need them reordered.
     interleave_heads: bool = False
@@ -31,12 +31,12 @@ class DecoderArchitecture:
     layer: tuple[Module, ...]
     # transformers assumes these values for the keys that config.json omits.
     defaults: Mapping[str, int] = field(default_factory=dict)
-    heads_fill_hidden_size: bool = False  # llama.cpp ignores head_dim for this family
+    heads_fill_hidden_size: bool = False  # llama.cpp ignores head_dim for this family.
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderArchitecture:
-    head: tuple[str, str] | None = None  # a reranker's two last layers
+    head: tuple[str, str] | None = None  # These are a reranker's last two layers.
     counts_from_padding: bool = False  # RoBERTa's positions start after the padding token's id.
     gguf_name: str = "bert"
 

@@ -28,7 +28,7 @@ SUBFOLDER_ADVICE = (
     "name, so use `puna create`"
 )
 
-_MAX_FILE_BYTES = 256 * 2**20  # for files that are read whole
+_MAX_FILE_BYTES = 256 * 2**20  # This limits only the files that are read whole.
 _LFS_POINTER_START = b"version https://git-lfs"
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -40,7 +40,7 @@ _MISTRAL_PREFIX = "consolidated"
 _INDEX_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
 
 _LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors format sets this limit.
 _BYTES_PER_VALUE = {"F32": 4, "F16": 2, "BF16": 2}
 
 

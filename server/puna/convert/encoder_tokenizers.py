@@ -37,7 +37,7 @@ class EncoderTokenIds:
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_bos_token_id(self.cls)
-        writer.add_uint32("tokenizer.ggml.cls_token_id", self.cls)  # Ollama's key
+        writer.add_uint32("tokenizer.ggml.cls_token_id", self.cls)  # Ollama reads this key.
         writer.add_eos_token_id(self.sep)
         writer.add_sep_token_id(self.sep)
         writer.add_unk_token_id(self.unk)

@@ -58,7 +58,7 @@ class _PipelineStep(BaseModel):
 
 class _PoolingConfig(BaseModel):
     model_config = ConfigDict(extra="allow")
-    pooling_mode: str | list[str] = []  # older files have a flag for each mode instead
+    pooling_mode: str | list[str] = []  # Older files have a flag for each mode instead.
 
     @property
     def modes(self) -> list[str]:
@@ -76,7 +76,7 @@ class Pooling:
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_pooling_type(self.type)
-        writer.add_bool(f"{writer.arch}.normalize_embeddings", self.normalises)  # Ollama's key
+        writer.add_bool(f"{writer.arch}.normalize_embeddings", self.normalises)  # Ollama reads it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +86,8 @@ class Metadata:
     vocabulary: GgufVocabulary
     special_tokens: SpecialTokenIds | EncoderTokenIds
     cleans_spaces: bool
-    chat_templates: dict[str, str]  # by name, with the main one under "default"
-    license: dict[str, str]  # by GGUF key
+    chat_templates: dict[str, str]  # The keys are names, and the main one is "default".
+    license: dict[str, str]  # The keys are GGUF's.
 
     @property
     def warnings(self) -> list[str]:

@@ -27,7 +27,7 @@ CONFIG_FILE = "config.json"
 # "dynamic" only scales positions past the trained length, which are never served.
 _ROPE_TYPES = ("default", "dynamic", "linear", "yarn", "llama3")
 _MAX_CONTEXT = 2**31 - 1
-_YARN_RAMP = (32, 1, True)  # the defaults of beta_fast, beta_slow and truncate
+_YARN_RAMP = (32, 1, True)  # These are the defaults of beta_fast, beta_slow and truncate.
 _ENCODER_ACTIVATIONS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 
 # These are bounded because lists of such lengths are built before any weight has been seen.
@@ -39,7 +39,7 @@ class RopeConfig(BaseModel):
     """`rope_parameters`, or the older `rope_scaling`, of config.json."""
 
     rope_type: str | None = None
-    type: str | None = None  # the older spelling
+    type: str | None = None  # This is the older name of rope_type.
     rope_theta: PositiveFloat = 10_000
     factor: PositiveFloat = 1
     original_max_position_embeddings: PositiveInt | None = None
@@ -102,7 +102,7 @@ class ConfigIdentity(BaseModel):
     architectures: list[str] | None = None
     model_type: str = ""
     quantization_config: dict[str, Any] | None = None
-    quantization: dict[str, Any] | None = None  # MLX's spelling
+    quantization: dict[str, Any] | None = None  # MLX uses this name.
 
     @property
     def class_name(self) -> str:
@@ -138,9 +138,9 @@ class DecoderConfig(_TransformerConfig):
     rope_parameters: RopeConfig | None = None
     sliding_window: int | None = None
     use_sliding_window: bool | None = None
-    max_window_layers: int | None = None  # Qwen's layers slide only from this one on
+    max_window_layers: int | None = None  # Qwen's layers slide only from this one on.
     layer_types: list[str] | None = None
-    is_causal: bool = True  # some embedding models let each token see the whole text
+    is_causal: bool = True  # Some embedding models let each token see the whole text.
 
     @model_validator(mode="before")
     @classmethod

@@ -86,7 +86,7 @@ def _decoder_names(
     prefix = "model." if embedding.removeprefix("model.") in stored else ""
     named = {prefix + name: stored[name] for name in stored if not name.endswith(_DERIVED_SUFFIX)}
     if config.tie_word_embeddings and embedding not in named and output in named:
-        named[embedding] = named.pop(output)  # a tied pair is saved under either name
+        named[embedding] = named.pop(output)  # A tied pair is saved under either name.
     return named
 
 

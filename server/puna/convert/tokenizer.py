@@ -116,7 +116,7 @@ def complete_vocabulary(vocabulary: GgufVocabulary, files: TokenizerFiles, size:
         if files.config.add_prefix_space is not None:
             vocabulary.adds_space_prefix = files.config.add_prefix_space
     for token_id, added in _added_tokens(files).items():
-        if token_id < size:  # a padding token is often added without a row
+        if token_id < size:  # A padding token is often added without a row of weights.
             _add_token(vocabulary, token_id, added)
     for token_id in range(size):
         if token_id not in vocabulary.tokens:

@@ -97,7 +97,7 @@ class NumberedToken(AddedToken):
 
 class TokenizerModel(BaseModel):
     type: str = "BPE"
-    vocab: dict[str, NonNegativeInt] | list[Any]  # a list in models other than BPE
+    vocab: dict[str, NonNegativeInt] | list[Any]  # Models other than BPE have a list.
     merges: list[str] | list[tuple[str, str]] = []
     unk_token: str | None = None
     continuing_subword_prefix: str | None = None
@@ -163,7 +163,7 @@ class SentencePieceModel:
 @dataclass(frozen=True, slots=True)
 class TokenizerFiles:
     folder: Path
-    tokenizer: TokenizerFile | None  # None if there is only a tokenizer.model or a vocab.txt
+    tokenizer: TokenizerFile | None  # Some models have only a tokenizer.model or a vocab.txt.
     config: TokenizerConfig
 
 
@@ -217,7 +217,7 @@ def _token(piece: _Protobuf) -> Token:
     scores = piece.blobs[_PIECE_SCORE]
     return Token(
         text=piece.blobs[_PIECE_TEXT][0].decode(),
-        type=TokenType(piece.numbers.get(_PIECE_TYPE, 1)),  # GGUF numbers its types the same way
+        type=TokenType(piece.numbers.get(_PIECE_TYPE, 1)),  # GGUF numbers its types the same way.
         score=struct.unpack("<f", scores[0])[0] if scores else 0,
     )
 

@@ -38,7 +38,7 @@ def logprob_of(logits: Logits, token: int, alternatives: int, vocabulary: Vocabu
     total = peak + float(np.log(np.exp(logits - peak).sum()))
 
     def entry(choice: int) -> tuple[bytes, float]:
-        logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity
+        logprob = max(float(logits[choice]) - total, -9999.0)  # JSON has no infinity.
         return vocabulary.piece(choice), logprob
 
     count = min(alternatives, len(logits))

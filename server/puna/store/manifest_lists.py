@@ -16,7 +16,7 @@ from puna.store.manifests import (
 )
 from puna.util.disk import digest_of
 
-_RUNNERS = ("llamacpp", "ggml", "mlx")  # in the order in which Puna prefers them
+_RUNNERS = ("llamacpp", "ggml", "mlx")  # Puna prefers them in this order.
 _OLD_RUNNER = "ggml"
 
 
@@ -24,7 +24,7 @@ _OLD_RUNNER = "ggml"
 class ManifestVariant:
     runner: str
     digest: str
-    data: bytes | None  # None if the manifest is a blob that has not been read, or is not here
+    data: bytes | None  # It is None if the manifest is a blob that is unread or missing.
 
     @property
     def manifest(self) -> Manifest:

@@ -47,8 +47,8 @@ class Layer:
     media_type: str
     digest: str
     size: int
-    parent: str = ""  # the model that it was inherited from
-    name: str = ""  # of a tensor, in an MLX model
+    parent: str = ""  # The layer was inherited from this model.
+    name: str = ""  # In an MLX model, this names a tensor.
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Layer":
@@ -108,14 +108,14 @@ class Manifest:
 class Recipe:
     """A model's contents: its small layers parsed, and its large ones by digest."""
 
-    files: list[Layer] = field(default_factory=list)  # weights, and layers that we do not read
+    files: list[Layer] = field(default_factory=list)  # These are weights and unparsed layers.
     config: dict[str, Any] = field(default_factory=dict)
     template: str = ""
     system: str = ""
     licenses: list[str] = field(default_factory=list)
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
-    in_place: Path | None = None  # weights outside the store (the first part, if they are split)
+    in_place: Path | None = None  # Weights outside the store are here, or their first part is.
 
     def file(self, media_type: str) -> Layer | None:
         return next((layer for layer in self.files if layer.media_type == media_type), None)
@@ -128,8 +128,8 @@ class Recipe:
 
 @dataclass(frozen=True, slots=True)
 class StoredModel:
-    name: ModelName  # as it is spelt on disk
-    path: Path  # of the manifest, or of the GGUF if there is none
+    name: ModelName  # It is spelt as on disk.
+    path: Path  # This is the manifest, or the GGUF if there is no manifest.
     stamps: tuple[Stamp, ...]  # `path` comes first, then every other file that affects the name.
     digest: str  # In bare hex. It is the manifest's digest, unless the weights are in place.
     size: int

@@ -53,7 +53,7 @@ _VERSION = re.compile(rf"v?{_NUMBER}(\.{_NUMBER}(\.{_NUMBER}(-{_LABELS})?(\+{_LA
 
 @dataclass
 class Modelfile:
-    sources: list[str] = field(default_factory=list)  # FROM: the model, then any projector
+    sources: list[str] = field(default_factory=list)  # FROM names the model, then any projector.
     adapters: list[str] = field(default_factory=list)
     template: str | None = None
     system: str | None = None
@@ -112,7 +112,7 @@ READERS: dict[type, Callable[[str], Any]] = {
 class _Instruction(NamedTuple):
     line: int
     keyword: str
-    subject: str  # a parameter's name or a message's role
+    subject: str  # This is a parameter's name or a message's role.
     value: str
 
 

@@ -15,7 +15,7 @@ from pydantic_core import CoreSchema, ErrorDetails
 from puna.errors import BadRequestError
 from puna.limits import over_limit
 
-Place = tuple[str | int, ...]  # the keys and indexes that lead to a value
+Place = tuple[str | int, ...]  # These keys and indexes lead to a value.
 
 _MAX_KEY_SHOWN = 100
 

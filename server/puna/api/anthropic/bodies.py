@@ -198,7 +198,7 @@ class CountBody(CompatBody):
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: OutputFormat | None = None  # the older place of output_config.format
+    output_format: OutputFormat | None = None  # This is output_config.format's older name.
 
     def to_request(self, **options: object) -> GenerateRequest:
         self.refuse(

@@ -28,7 +28,7 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
     def __init__(self, body: MessagesBody) -> None:
         self._body = body
         self._blocks: list[JsonObject] = []
-        self._open_kind = ""  # the type of the open block
+        self._open_block_type = ""
         self._texts: list[str] = []
         self._message: JsonObject = {
             "id": new_id("msg_"),
@@ -61,18 +61,18 @@ class MessageEncoder(StreamEncoder[ReplyEvent]):
     def _write(self, kind: str, text: str) -> Iterator[JsonObject]:
         if not text:
             return
-        if kind != self._open_kind:
+        if kind != self._open_block_type:
             yield from self._close()
-            self._open_kind = kind
+            self._open_block_type = kind
             yield self._event("start", content_block=_EMPTY_BLOCKS[kind])
         self._texts.append(text)
         yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
 
     def _close(self) -> Iterator[JsonObject]:
-        if not (kind := self._open_kind):
+        if not (kind := self._open_block_type):
             return
         block = {"type": kind, kind: "".join(self._texts)}
-        self._open_kind, self._texts = "", []
+        self._open_block_type, self._texts = "", []
         if kind == "thinking":
             block["signature"] = _SIGNATURE
             yield self._event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})

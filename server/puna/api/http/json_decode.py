@@ -18,11 +18,11 @@ from puna.errors import BadRequestError, TooLargeError
 from puna.limits import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
 from puna.util.validation import Place, field_name
 
-_STEP = 2**17  # characters
+_STEP = 2**17  # Each step scans this many characters.
 _MAX_INTEGER_DIGITS = 300  # A float can hold any integer of this length.
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")  # The parser has already joined the pairs.
-_DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # as signed bytes
+_DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # These bytes are signed.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
 
 

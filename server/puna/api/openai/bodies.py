@@ -156,7 +156,7 @@ class ChoicesBody(CompatBody):
     n: Integer = Field(1, ge=1, le=128)
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
-    repetition_penalty: Amount | None = None  # vLLM's name
+    repetition_penalty: Amount | None = None  # This is vLLM's name for repeat_penalty.
 
     def format_grammar(self) -> Grammar | None:
         self.refuse(**dict.fromkeys(_VLLM_CONSTRAINTS, "send response_format, grammar or regex"))

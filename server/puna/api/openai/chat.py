@@ -60,7 +60,7 @@ class ChatMessage(Fields):
     reasoning_content: str = ""
     name: str = ""
     tool_calls: list[ChatToolCall] = Field(default_factory=list)
-    function_call: FunctionCall | None = None  # the older form of one call
+    function_call: FunctionCall | None = None  # Older clients send their one call here.
     tool_call_id: str = ""
 
     def to_message(self, field: str) -> Message:

@@ -36,7 +36,7 @@ from puna.messages.conversation import Conversation, Message, ToolCall
 from puna.service.inference.request import GenerateRequest
 from puna.util.validation import Fields, Integer
 
-INPUT = "input"  # the one argument of a custom tool, which takes free text
+INPUT = "input"  # A custom tool takes free text as this one argument.
 
 _NOT_STORED = "Puna stores no responses; send the whole conversation in input, with store false"
 _OPENAI_CIPHER = "gAAAAA"  # Reasoning that begins with this can be read only by OpenAI.

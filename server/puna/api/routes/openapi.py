@@ -57,11 +57,11 @@ router = new_router()
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    route: str  # a method and a path
+    route: str  # This is a method and a path, as in "GET /health".
     summary: str
     body: type[Fields] | type[bytes] | None = None
     example: dict[str, Any] = field(default_factory=dict)
-    replies: tuple[str, ...] = _JSON  # media types
+    replies: tuple[str, ...] = _JSON  # These are media types.
 
     @property
     def method(self) -> str:

@@ -34,7 +34,7 @@ _RECONVERT = "use a GGUF that was converted with a current llama.cpp"
 class Finding:
     is_fault: bool
     text: str
-    instruction: str  # the Modelfile instruction to change, as "TEMPLATE" or "PARAMETER num_ctx"
+    instruction: str  # This names the Modelfile line to change, such as "PARAMETER num_ctx".
     fix: str
 
 

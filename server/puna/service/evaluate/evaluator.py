@@ -102,8 +102,8 @@ class EvaluatedModel:
 
 
 class ContextLimits(NamedTuple):
-    usable: int  # the context that a request with the same options would have
-    affordable: int  # the longest that there is memory to score
+    usable: int  # A request with the same options would have this context.
+    affordable: int  # There is memory to score a context of this length.
 
 
 class Evaluator:

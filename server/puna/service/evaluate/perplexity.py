@@ -98,7 +98,7 @@ def remove_stale_journals(folder: Path) -> None:
 class Turn:
     """The chunks that one model scores before the next model is loaded."""
 
-    model: int  # an index into the request's models
+    model: int  # This is an index into the request's models.
     chunks: range
     reference: ReferenceLogits | None = None
 
@@ -131,7 +131,7 @@ def plan_turns(
 class PerplexityRequest:
     models: list[str]
     text: str
-    length: int  # tokens in a chunk
+    length: int  # A chunk has this many tokens.
     max_chunks: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
@@ -151,7 +151,7 @@ class _Run:
     tokens: Path
     written: Written
     chunks: int
-    identity: object  # all that its scores depend on
+    identity: object  # This holds everything that the scores depend on.
     journal: Journal
     scores: list[Score]
     is_compared: bool  # Its logits are compared with the first model's.

@@ -13,7 +13,7 @@ from puna.service.evaluate.evaluator import EvaluatedModel
 _MAX_LOSS = math.log(sys.float_info.max) / 2  # Below this, a perplexity and its error are finite.
 _MIN_JUMP = math.log(1.75)
 _DEVIATIONS = 3
-_DEVIATIONS_PER_MAD = 1.4826  # for a normal distribution
+_DEVIATIONS_PER_MAD = 1.4826  # This ratio holds for a normal distribution.
 
 _MAX_NAMED = 8
 

@@ -47,7 +47,7 @@ class EmbedRequest:
 
 @dataclass(frozen=True, slots=True)
 class EmbedResult(Generic[Value]):
-    values: list[Value]  # one for each input
+    values: list[Value]  # There is one for each input.
     tokens: int = 0
     warnings: list[str] = field(default_factory=list)
     total_duration: int = 0

@@ -40,7 +40,7 @@ class PromptImages:
     """The images of one request: `measure` them, `mark` their places, then `split` and `splice`."""
 
     _layouts: dict[bytes, ImageLayout] = field(default_factory=dict)
-    _marked: list[bytes] = field(default_factory=list)  # the images that `mark` saw last
+    _last_marked_images: list[bytes] = field(default_factory=list)
     _secret: str = ""
 
     def __bool__(self) -> bool:
@@ -55,7 +55,7 @@ class PromptImages:
         """Return the conversation with markers in place of its images."""
         if not self._layouts:
             return conversation
-        self._marked, numbers = _files(conversation), count()
+        self._last_marked_images, numbers = _files(conversation), count()
         messages = (
             _marked(each, [f"[{self._secret}-{next(numbers)}]" for _ in each.images])
             for each in conversation.messages
@@ -74,7 +74,7 @@ class PromptImages:
         tokens, *later = pieces
         placed = []
         for number, piece in zip(numbers, later, strict=True):
-            data = self._marked[number]
+            data = self._last_marked_images[number]
             placed.append(PlacedImage(len(tokens), self._layouts[data], data))
             tokens += self._layouts[data].tokens + piece
         return tokens, tuple(placed)
@@ -84,7 +84,7 @@ class PromptImages:
         return replace(prompt, text=prompt.text.replace(self._secret, "img"))
 
     def warnings(self, numbers: list[int]) -> list[str]:
-        total = len(self._marked)
+        total = len(self._last_marked_images)
         lost = total - len(set(numbers))
         return [f"The template left out {lost} of the {total} images."] if lost else []
 

@@ -58,7 +58,7 @@ class Done:
     warnings: list[str] = field(default_factory=list)
     counts: TokenCounts = field(default_factory=TokenCounts)
     durations: Durations | None = None  # It is None if nothing was generated.
-    tokens: list[int] = field(default_factory=list)  # the prompt and the reply
+    tokens: list[int] = field(default_factory=list)  # These are the prompt and then the reply.
     rendered: str = ""
     stop_string: str = ""
     prompt_logprobs: tuple[Logprob, ...] = ()

@@ -25,7 +25,7 @@ _WITHOUT_ROPE = frozenset({
 @dataclass(frozen=True, slots=True)
 class Rope:
     base: float
-    factor: float  # the inverse of the scale
+    factor: float  # This is the inverse of rope_frequency_scale.
     scaling: str
 
     @classmethod

@@ -37,7 +37,8 @@ class BoundTemplate:
     end_tokens: frozenset[int]
     stops: tuple[str, ...]
     reply_format: ReplyFormat
-    own_texts: frozenset[tuple[str, str]] = frozenset()  # the Modelfile's (role, text) pairs
+    # These are the role and the text of each message that the Modelfile supplies.
+    own_texts: frozenset[tuple[str, str]] = frozenset()
     error: str = ""  # If it is set, nothing can be rendered, and only a raw prompt works.
 
 

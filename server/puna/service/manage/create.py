@@ -52,15 +52,15 @@ _TRANSLATED = (
 class CreateRequest:
     name: str
     base: str = ""
-    files: dict[str, str] = field(default_factory=dict)  # a digest for each file name
-    adapters: dict[str, str] = field(default_factory=dict)  # a digest for each file name
+    files: dict[str, str] = field(default_factory=dict)  # It maps file names to digests.
+    adapters: dict[str, str] = field(default_factory=dict)  # It maps file names to digests.
     quantize: str = ""
     template: str = ""
     system: str = ""
     licenses: list[str] = field(default_factory=list)
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
-    config: dict[str, str] = field(default_factory=dict)  # renderer, parser, requires
+    config: dict[str, str] = field(default_factory=dict)  # It holds renderer, parser and requires.
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,8 +44,8 @@ _RoleAndText = tuple[Role, str]
 
 @dataclass(frozen=True, slots=True)
 class OldPin:
-    folder: str  # `<weights>-<key>`
-    blocks: tuple[str, ...]  # from the last to the first
+    folder: str  # Its name has the form `<weights>-<key>`.
+    blocks: tuple[str, ...]  # The last block comes first.
     root: str  # This is the first block's parent, which depends on the adapters.
     model: str  # The worker was loaded under this name, which may be another with the same weights.
     tokens: tuple[int, ...]

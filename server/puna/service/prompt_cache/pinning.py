@@ -37,7 +37,7 @@ from puna.util.text import with_plain_newlines
 
 log = logging.getLogger(__name__)
 
-_Task = tuple[str, str]  # the id of a pin, and the digest of its model
+_Task = tuple[str, str]  # A task is the id of a pin and the digest of its model.
 _BACKGROUND_CHUNK = 64  # A new request waits for at most one step of this many tokens.
 
 
@@ -47,14 +47,15 @@ class PinRestorer:
     def __init__(
         self, settings: Settings, catalog: Catalog, templating: Templating, pool: Pool, pins: Pins
     ) -> None:
-        self.used: dict[tuple[str, str], Model] = {}  # by name and weights; `Retention` empties it
+        # The key is a model's name and weights. `Retention` empties this.
+        self.used: dict[tuple[str, str], Model] = {}
         self._settings = settings
         self._catalog = catalog
         self._templating = templating
         self._pool = pool
         self._pins = pins
         self._load_planner = LoadPlanner(settings)
-        self._missing: set[str] = set()  # the ids of pins whose markers were not on disk
+        self._missing: set[str] = set()  # The markers of the pins with these ids were not on disk.
         self._failed: set[_Task] = set()
         self._checked = WeakKeyDictionary[WorkerClient, set[_Task]]()
         self._locks = WeakValueDictionary[_Task, asyncio.Lock]()

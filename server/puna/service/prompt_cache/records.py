@@ -100,10 +100,10 @@ class ModelOrigin:
     """Where a model was found. This tells a deleted model from one on an unmounted disk."""
 
     name: str
-    weights: str  # the weights' identity
-    file: str  # the weights' path
-    blobs: KnownFolder | None  # the store's folder, if the name comes from a manifest
-    folders: tuple[KnownFolder, ...]  # from the file up to its root in PUNA_MODEL_DIRS, if any
+    weights: str  # This is `Weights.identity`.
+    file: str  # This is the path of the weights.
+    blobs: KnownFolder | None  # This is the store's folder, if the name comes from a manifest.
+    folders: tuple[KnownFolder, ...]  # These lead from the file up to any root in PUNA_MODEL_DIRS.
 
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Self:

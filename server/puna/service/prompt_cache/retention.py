@@ -47,19 +47,19 @@ class Retention:
 
     def __post_init__(self) -> None:
         self._records = Records(self._settings.home / "origins" / "v1", ModelOrigin)
-        self._origins: dict[str, ModelOrigin] = {}  # the models that may have snapshots, by id
-        self._found: dict[str, StoredModel] = {}  # by name, as of the last review
+        self._origins_by_id: dict[str, ModelOrigin] = {}  # These models may have snapshots.
+        self._found: dict[str, StoredModel] = {}  # The last review found these, by name.
         self._lock = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         """Call this before any request: a create could replace the vocabulary of an old pin."""
-        self._origins = await asyncio.to_thread(self._records.read)
+        self._origins_by_id = await asyncio.to_thread(self._records.read)
         await self.pins.load()
         try:
             await self.old_pins.migrate()
             on_disk = {each for own in await self._nodes.at_each_home(_prefixes) for each in own}
-            for origin in list(self._origins.values()):
+            for origin in list(self._origins_by_id.values()):
                 if weights_prefix(origin.weights) not in on_disk:
                     await self._forget(origin)
         except PunaError as error:
@@ -143,7 +143,7 @@ class Retention:
 
     async def _review(self) -> None:
         await self._note_used()
-        watched = [*self._origins.values(), *(pin.origin for pin in self.pins.by_id.values())]
+        watched = [*self._origins_by_id.values(), *(pin.origin for pin in self.pins.by_id.values())]
         self._found = {each.name: m for each in watched if (m := self._found.get(each.name))}
         for origin in dict.fromkeys(watched):
             known = self._found.pop(origin.name, None)
@@ -197,7 +197,7 @@ class Retention:
                 if twin.weights.identity == origin.weights:
                     await self._note(await asyncio.to_thread(ModelOrigin.of, twin, self._settings))
                     self._found[twin.name] = twin.stored
-        others = {each.weights for each in self._origins.values() if each.id != origin.id}
+        others = {each.weights for each in self._origins_by_id.values() if each.id != origin.id}
         if origin.weights not in others and await self._clear_snapshots(
             origin.weights, for_good=True
         ):
@@ -225,21 +225,21 @@ class Retention:
             _, model = self.restorer.used.popitem()
             with suppress(OSError):
                 origin = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
-                if origin != self._origins.get(origin.id):
+                if origin != self._origins_by_id.get(origin.id):
                     await self._note(origin)
                     self._found.pop(origin.name, None)
                     is_new = True
         return is_new
 
     async def _note(self, origin: ModelOrigin) -> None:
-        if self._origins.get(origin.id) != origin:
-            self._origins[origin.id] = origin
+        if self._origins_by_id.get(origin.id) != origin:
+            self._origins_by_id[origin.id] = origin
             if self._settings.cache_disk:
                 with suppress(OSError):  # The worker reports a home that cannot be written.
                     await asyncio.to_thread(self._records.write, origin)
 
     async def _forget(self, origin: ModelOrigin) -> None:
-        self._origins.pop(origin.id, None)
+        self._origins_by_id.pop(origin.id, None)
         with suppress(OSError):
             await asyncio.to_thread(self._records.remove, origin)
 
