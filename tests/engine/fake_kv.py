@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from puna.engine.batching import Batcher
+from puna.engine.costs import StepCosts
 from puna.engine.job import Job, Span
 from puna.engine.kv_slots import Rewind, Share, Spill, common_prefix
 from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
-from puna.engine.speculative import Draft, StepCosts
+from puna.engine.speculative import Draft
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,11 +97,21 @@ class Rig:
     """The engine's loop, around a scheduler and a fake cache that may grow up to `ceiling`."""
 
     def __init__(
-        self, *, slots=4, capacity=10_000, ceiling=0, batch_size=512, rewind=None, can_spill=True
+        self,
+        *,
+        slots=4,
+        capacity=10_000,
+        ceiling=0,
+        batch_size=512,
+        rewind=None,
+        can_spill=True,
+        costs=None,
     ):
         rewind = rewind or Rewind()
         self.max_outputs = max(slots, min(batch_size, 32))
-        batcher = Batcher(batch_size=batch_size, max_outputs=self.max_outputs, costs=StepCosts())
+        batcher = Batcher(
+            batch_size=batch_size, max_outputs=self.max_outputs, costs=costs or StepCosts()
+        )
         self.scheduler = Scheduler(
             slots=slots, capacity=capacity, batcher=batcher, rewind=rewind, can_spill=can_spill
         )

@@ -1,4 +1,4 @@
-from puna.engine.batching import SHORT_CHUNK
+from puna.engine.costs import SHORT_CHUNK
 from puna.engine.kv_slots import Rewind
 from tests.engine.fake_kv import Rig
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.speculative import MAX_DRAFT, NgramProposer, StepCosts, best_draft_length
+from puna.engine.costs import StepCosts
+from puna.engine.speculative import MAX_DRAFT, NgramProposer, best_draft_length
 from tests.support.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}
@@ -87,7 +88,7 @@ def test_one_job_does_not_draft_at_the_cost_of_the_others():
 
 @pytest.mark.parametrize("cap", [0, 2])
 def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap):
-    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
+    monkeypatch.setattr(StepCosts, "record", lambda *_, **__: None)
     engine, loop = new_engine(), {"logit_bias": ((10, 99.0),)}
     engine.engine._costs.token_cost = 0.02
     free = engine.submit([10] * 40, 100, request=DRAFTING, **loop)
@@ -106,7 +107,7 @@ def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap)
 def test_drafts_change_no_token_whether_they_are_right_or_wrong(
     new_engine, assert_as_alone, monkeypatch, architecture, sampling
 ):
-    monkeypatch.setattr(StepCosts, "record", lambda *_: None)  # so that no clock has a say
+    monkeypatch.setattr(StepCosts, "record", lambda *_, **__: None)  # so that no clock has a say
     # With so few tokens to choose from, the reply keeps meeting its own past.
     sampling = {"logit_bias": ((10, 30.0), (11, 27.0)), **sampling}
     engine, tokens = new_engine(architecture, cells=256), prompt(0, 20)

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
+from puna.engine.costs import SHORT_CHUNK, StepCosts
 from puna.engine.job import Job
 from puna.engine.kv_slots import SlotContents, common_prefix
-from puna.engine.speculative import StepCosts, best_draft_length
+from puna.engine.speculative import best_draft_length
 from puna.messages.generate import Adapter
 
-# This is the narrowest batch that gets the CPU's fast attention kernel. Prefill runs in chunks of
-# this size while other jobs are decoding.
-SHORT_CHUNK = 64
 # Changing adapters makes llama.cpp rebuild its graph, so each set runs for this many tokens.
 _ADAPTER_QUANTUM = 8
 
@@ -23,6 +21,7 @@ class Run:
     position: int
     tokens: list[int]
     outputs: int  # This many of the last tokens need logits.
+    is_prefill: bool = False
 
     @property
     def end(self) -> int:
@@ -51,7 +50,7 @@ class Batcher:
         prefilling = [contents for contents in ready if not _is_decoding(contents)]
         batches = [self._decode_runs(decoding, spare_cells)] if decoding else []
         if prefilling:
-            budget = min(SHORT_CHUNK, self._batch_size) if is_anyone_waiting else self._batch_size
+            budget = min(self._costs.chunk_size(beside_decode=is_anyone_waiting), self._batch_size)
             by_width: dict[int, list[Run]] = {}
             for run in self._prefill_runs(prefilling, budget):
                 # A scored run may need all of a batch's outputs, and an image's run is made of
@@ -108,7 +107,7 @@ class Batcher:
                 width = reach - SHORT_CHUNK  # The last chunk is then wide enough to be fast too.
             end = start + width
             outputs = width if is_scored else int(end == len(job.tokens))
-            runs.append(Run(job, slot, start, job.tokens[start:end], outputs))
+            runs.append(Run(job, slot, start, job.tokens[start:end], outputs, is_prefill=True))
             budget -= width
         return runs
 

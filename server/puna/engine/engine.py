@@ -1,20 +1,26 @@
 """The step loop: it asks the scheduler for a plan, runs it on llama.cpp, and emits the events."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 
 from puna.engine.batching import Batcher, Run
+from puna.engine.costs import StepCosts
 from puna.engine.job import Job
 from puna.engine.kv_slots import Edit, Rewind, Share, Trim
 from puna.engine.prefix_cache.cache import PrefixCache
 from puna.engine.prefix_cache.tiers import Snapshots
 from puna.engine.scheduler import Scheduler
 from puna.engine.sequence import Events, NotFiniteError, RunOutputs, Sequence, not_finite
-from puna.engine.speculative import StepCosts
 from puna.engine.vision import PlacedTile, TileEncoder
 from puna.errors import PunaError
 from puna.llama.context import Context, Grid
+from puna.llama.model import LlamaModel
 from puna.messages.generate import Adapter, ContextFull, KvDemand, Shift, TokenCounts
+
+# A first guess at the speed of prefill, until it has been measured.
+_SECONDS_PER_TOKEN_AND_BYTE = 1e-11
+_ABORTABLE_SECONDS = 0.25  # A chunk that may take longer is stopped when its request is cancelled.
 
 
 class Engine:
@@ -35,7 +41,10 @@ class Engine:
         self._grant = grant
         self._sequences: dict[int, Sequence] = {}
         self._paused: dict[int, Sequence] = {}  # These have filled the context, and await a shift.
-        self._costs = StepCosts()
+        self._costs = StepCosts(
+            context.model.size * _SECONDS_PER_TOKEN_AND_BYTE, _chunk_seconds(context.model)
+        )
+        self._interrupted: set[int] = set()
         self._may_have_stale_nan = False  # A job that ended without finite logits may leave one.
         self.scheduler = Scheduler(
             slots=context.slots,
@@ -73,7 +82,12 @@ class Engine:
                 else:
                     self._emit([(request_id, event) for event in sequence.finish("length")])
 
+    def interrupt(self, request_id: int) -> None:
+        """Stop a long chunk of this request. Any thread may call this, and `cancel` must follow."""
+        self._interrupted.add(request_id)
+
     def cancel(self, request_id: int) -> TokenCounts | None:
+        self._interrupted.discard(request_id)
         if not (sequence := self._sequences.get(request_id) or self._unpause(request_id)):
             return None
         job = sequence.job
@@ -127,10 +141,15 @@ class Engine:
         return sequence
 
     def _on_admit(self, job: Job) -> None:
+        slot = self.scheduler.running[job]
+        if self._context.model.window:
+            self.scheduler.check_window(job, self._context.kv.oldest_position(slot))
+            self._sync()
         tiles = self._encoder.placed_tiles(job).items()
         grids = [Grid(span.start, span.end, placed.tile.positions) for span, placed in tiles]
-        self._context.kv.lay_out(self.scheduler.running[job], grids)
+        self._context.kv.lay_out(slot, grids)
         self.cache.on_admit(job)
+        self._sync()
         if job.is_restoring or job.spans:
             self._sequences[job.id].start()
 
@@ -146,12 +165,13 @@ class Engine:
             if isinstance(edit, Share):
                 self._context.kv.share(edit.source, edit.slot, edit.length)
             elif isinstance(edit, Trim):
+                self.cache.on_trim(edit.slot, edit.length)
                 self._context.kv.trim(edit.slot, edit.length)
             else:
                 self.cache.spill(edit.contents)
 
     def _run(self, batch: list[Run]) -> bool:
-        """Compute a batch and sample from it. Returns False if it failed."""
+        """Compute a batch and sample from it. Returns False if it failed or was stopped."""
         for run in batch:
             self._sequences[run.job.id].start()
             if run.job.is_isolated and run.position == 0:
@@ -162,7 +182,10 @@ class Engine:
         except PunaError as error:
             self._fail({run.job: PunaError(str(error)) for run in batch})
             return False
-        self._costs.record(len(batch) * len(batch[0].tokens), time.perf_counter() - started)
+        if last_entries is None:
+            return False
+        tokens, seconds = len(batch) * len(batch[0].tokens), time.perf_counter() - started
+        self._costs.record(tokens, seconds, is_prefill=batch[0].is_prefill)
         self.cache.note_work()
         events: Events = []
         broken = []
@@ -178,10 +201,13 @@ class Engine:
             self._handle_nan(broken)
         return not broken
 
-    def _compute(self, batch: list[Run]) -> list[int]:
+    def _compute(self, batch: list[Run]) -> list[int] | None:
         run = batch[0]
         self._context.use_adapters(run.job.adapters)
         if not (span := run.job.span_at(run.position)):
+            is_long = self._costs.seconds_for(len(run.tokens)) > _ABORTABLE_SECONDS
+            if is_long and run.is_prefill and len(batch) == 1:
+                return self._context.compute_unless(run, lambda: run.job.id in self._interrupted)
             return self._context.compute(batch)
         placed_tile = self._encoder.placed_tiles(run.job)[span]
         rows = self._encoder.rows(run.job, placed_tile)
@@ -239,6 +265,7 @@ class Engine:
         for job in errors:
             slot = self.scheduler.running[job]
             self._end(job, keep=False)
+            self.cache.on_trim(slot, 0)
             self._context.kv.trim(slot, 0)  # A failed call leaves cells that were never counted.
         self._sync()
         self._emit([(job.id, error) for job, error in errors.items()])
@@ -261,3 +288,12 @@ class Engine:
             f"{self._context.capacity}; lower num_ctx, free some memory, or use a smaller model"
         )
         return [(job.id, PunaError(message))]
+
+
+def _chunk_seconds(model: LlamaModel) -> float:
+    """How long a prefill chunk may take while nothing is being decoded."""
+    if not model.gpus:
+        return 4  # The CPU can stop in mid-chunk, so this only bounds a new request's wait.
+    if model.gpu_layers >= model.layers:
+        return 0.7  # A GPU cannot, and a cancellation waits this long.
+    return math.inf  # Each chunk uploads the weights that are in RAM, so fewer chunks are faster.

@@ -110,6 +110,13 @@ class Scheduler:
                 admitted.append(job)
         return admitted
 
+    def check_window(self, job: Job, oldest: int) -> None:
+        """Start a newly admitted job afresh if making room for it has recycled its window."""
+        position = self.computed(job)
+        if position and not 0 <= oldest <= max(0, position - self._rewind.window + 1):
+            self.kv_slots.trim(self.running[job], 0)
+            job.resumed(0, "a slot")
+
     def schedule(self) -> StepPlan:
         unschedulable = None
         if self._can_spill:  # The cache never shrinks, so it grows only for running jobs.

@@ -1,20 +1,9 @@
-"""Speculative decoding: proposes a reply's next tokens from its own past, and decides from measured
-costs how many are worth verifying.
-"""
+"""Speculative decoding: proposes a reply's next tokens, and decides how many to verify."""
 
 import math
 from bisect import bisect_right
-from collections import deque
 from dataclasses import dataclass, field
 from itertools import accumulate
-from statistics import median
-
-_DEFAULT_TOKEN_COST = 0.3
-# Above this cost nothing would be drafted, so no wide batch would ever correct a bad measurement.
-_MAX_TOKEN_COST = 0.7
-_WIDE = 8  # A batch of this many tokens shows what one more costs.
-_SAMPLES = 15
-_WORTH_CHANGING = math.log(1.25)
 
 MAX_DRAFT = 31
 # A step of more than one token costs this much extra, besides each token's own cost.
@@ -26,31 +15,6 @@ _PRIOR_CHANCES = (0.25, 0.4, 0.55, 0.75, 0.88, 0.95)
 _PRIOR_WEIGHT = 3
 _DECAY = 0.97  # Each new observation scales the earlier evidence by this.
 _MAX_NGRAM = 32
-
-
-class StepCosts:
-    def __init__(self) -> None:
-        # This is what one more token adds to a one-token step, whose time mostly goes to reading
-        # the weights. It is near 0 on a GPU, and near 1 on a slow CPU.
-        self.token_cost = _DEFAULT_TOKEN_COST
-        self.seconds_per_token = 1e-3  # This is the speed of prefill.
-        self._singles: deque[float] = deque(maxlen=_SAMPLES)
-        self._wides: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
-
-    def record(self, tokens: int, seconds: float) -> None:
-        if tokens == 1:
-            self._singles.append(seconds)
-        elif tokens >= _WIDE:
-            self._wides.append((tokens, seconds))
-            self.seconds_per_token = median(time / width for width, time in self._wides)
-        if self._wides and len(self._singles) >= 3:
-            step = median(self._singles)
-            added = median((time - step) / (width - 1) for width, time in self._wides)
-            cost = min(max(added / step, 0.02), _MAX_TOKEN_COST)
-            # With most weight types, batch widths move logits a little, so timing noise must not
-            # change them.
-            if abs(math.log(cost / self.token_cost)) > _WORTH_CHANGING:
-                self.token_cost = cost
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,8 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from llama_cpp import llama_cpp as lib
 
@@ -29,11 +30,6 @@ def install_heartbeat(params: lib.llama_context_params) -> None:
     Python. C's `sigemptyset` has the right signature: it clears its argument and returns 0.
     """
     params.abort_callback, params.abort_callback_data = _CLEAR, ctypes.cast(_still, ctypes.c_void_p)
-
-
-def beat() -> None:
-    """Signal progress from a context that has its own abort callback."""
-    _still[0] = 0
 
 
 def has_beaten() -> bool:
@@ -78,6 +74,21 @@ class BaseContext:
             scales = (ctypes.c_float * count)(*[1] * count)
             lib.llama_set_adapters_lora(self.pointer, array, count, scales)
             self.adapters = adapters
+
+    @contextmanager
+    def aborting(self, should_abort: Callable[[], bool]) -> Iterator[None]:
+        """Ask after each operation on the CPU. That is too slow for any but a long batch."""
+
+        def ask(_: object) -> bool:
+            _still[0] = 0
+            return should_abort()
+
+        callback = lib.ggml_abort_callback(ask)
+        lib.llama_set_abort_callback(self.pointer, callback, None)
+        try:
+            yield
+        finally:
+            lib.llama_set_abort_callback(self.pointer, _CLEAR, ctypes.cast(_still, ctypes.c_void_p))
 
     def wipe(self) -> None:
         """Empty the cache, and zero its cells too."""

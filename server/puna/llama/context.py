@@ -3,8 +3,9 @@
 from __future__ import annotations  # The bindings define pointer types only for type checkers.
 
 import ctypes
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import llama_cpp
@@ -13,7 +14,7 @@ from llama_cpp import llama_cpp as lib
 from numpy.typing import NDArray
 
 from puna.errors import PunaError
-from puna.llama.base_context import BaseContext
+from puna.llama.base_context import BaseContext, ComputeError
 from puna.llama.devices import describe_backends, kernels_version
 from puna.llama.model import LlamaModel
 
@@ -28,6 +29,7 @@ Logits = NDArray[np.float32]
 _SCRATCH_CELLS = 256
 _MIN_OUTPUTS = 32  # This leaves room for drafts.
 _ISOLATING_ATTENTION = "Flash Attention over K/V rows enabled"
+_WINDOW_CELLS = re.compile(r"creating +SWA KV cache, size = (\d+) cells")
 _ROPE = ("rope_", "yarn_")
 _CACHE_TYPES = {"f16": lib.GGML_TYPE_F16, "q8_0": lib.GGML_TYPE_Q8_0, "q4_0": lib.GGML_TYPE_Q4_0}
 
@@ -56,7 +58,7 @@ class KvCache:
     Callers count in cells. This class converts to llama.cpp's positions, which differ under M-RoPE.
     """
 
-    def __init__(self, context: BaseContext, slots: int) -> None:
+    def __init__(self, context: Context, slots: int) -> None:
         if not context.memory:
             raise PunaError("this model has no KV cache, so it cannot generate text")
         self._context, self._model = context, context.model
@@ -90,16 +92,25 @@ class KvCache:
         end = -1 if self._model.is_recurrent else self.position(source, length)
         self._grids[slot] = self._grids[source]
         lib.llama_memory_seq_cp(self._memory, source, slot, -1, end)
+        if self._context.has_compact_window:
+            self._unshare_window(slot, self.copy_state(slot))
+
+    def unshare_windows(self) -> None:
+        """Give every slot its own window, after a move to a cache whose window is compact."""
+        states = [self.copy_state(slot) for slot in range(self._scratch)]
+        for slot in range(self._scratch):  # Shared cells could leave no room for the copies.
+            self._unshare_window(slot, self._one_cell_state(slot, self._last_position(slot)))
+        for slot, state in enumerate(states):
+            self._unshare_window(slot, state)
 
     def copy_cells(self, slot: int, start: int, end: int) -> bytearray:
-        """Copy a range of a sequence, without its recurrent state or windows that it has left."""
+        """Copy a range of a sequence, without the window or recurrent state."""
         start, end = self.position(slot, start), self.position(slot, end)
+        # Loading a state replaces the one before, and llama.cpp ignores a window without cells.
+        least = self._one_cell_state(slot, end - 1) if self._model.window else self._no_state
         lib.llama_memory_seq_cp(self._memory, slot, self._scratch, start, end)
-        if self._model.window:  # llama.cpp omits window cells that the last token cannot see.
-            last = lib.llama_memory_seq_pos_max(self._memory, slot)
-            lib.llama_memory_seq_cp(self._memory, slot, self._scratch, last, last + 1)
-        if self._model.is_recurrent:
-            self._set(self._scratch, self._no_state, _PARTIAL)
+        if self._model.needs_checkpoints:
+            self._set(self._scratch, least, _PARTIAL)
         cells = self._get(self._scratch, _WHOLE)
         self.trim(self._scratch, 0)
         return cells
@@ -119,6 +130,23 @@ class KvCache:
 
     def load_state(self, slot: int, state: bytearray) -> bool:
         return self._set(slot, state, _PARTIAL)
+
+    def _last_position(self, slot: int) -> int:
+        return max(0, int(lib.llama_memory_seq_pos_max(self._memory, slot)))
+
+    def _one_cell_state(self, slot: int, position: int) -> bytearray:
+        """A state with only this cell of a slot's window, and no recurrent part."""
+        lib.llama_memory_seq_cp(self._memory, slot, self._scratch, position, position + 1)
+        if self._model.is_recurrent:
+            self._set(self._scratch, self._no_state, _PARTIAL)
+        state = self._get(self._scratch, _PARTIAL)
+        self.trim(self._scratch, 0)
+        return state
+
+    def _unshare_window(self, slot: int, state: bytearray) -> None:
+        """llama.cpp never recycles a shared cell, so shared windows would fill a compact cache."""
+        if not self.load_state(slot, state):
+            raise PunaError("llama.cpp could not copy a sliding window")
 
     def _get(self, slot: int, flags: int) -> bytearray:
         size = lib.llama_state_seq_get_size_ext(self._context.pointer, slot, flags)
@@ -172,7 +200,7 @@ class Context(BaseContext):
         params.n_seq_max = slots + 1
         params.n_outputs_max = self.max_outputs  # The default takes six times the memory.
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
-        params.swa_full = True  # A window-sized cache never recycles cells that slots share.
+        params.swa_full = False
         self._open(cells)
         self.kv = KvCache(self, slots)
 
@@ -192,6 +220,20 @@ class Context(BaseContext):
             last_entries.append(index)
         self._process()
         return last_entries
+
+    def compute_unless(self, run: SlotTokens, is_cancelled: Callable[[], bool]) -> list[int] | None:
+        """As `compute`, but the CPU stops once `is_cancelled`, and leaves the slot as it was."""
+        state = self.kv.copy_state(run.slot) if self.model.is_recurrent and run.position else None
+        try:
+            with self.aborting(is_cancelled):
+                return self.compute([run])
+        except ComputeError:
+            if not is_cancelled():
+                raise
+        if state and not self.kv.load_state(run.slot, state):
+            raise PunaError("llama.cpp could not take an unfinished batch back")
+        self.kv.trim(run.slot, run.position)
+        return None
 
     def compute_tile(self, run: SlotTokens, tile: Tile, rows: Rows, offset: int) -> list[int]:
         """As `compute`, for a run whose tokens stand for a tile's `rows` from `offset` on."""
@@ -231,6 +273,7 @@ class Context(BaseContext):
             return
         state = (ctypes.c_uint8 * lib.llama_state_get_size(self.pointer))()
         size = lib.llama_state_get_data(self.pointer, state, len(state))
+        was_compact = self.has_compact_window
         self.close()  # Closing first means that the two caches never exist together.
         try:
             self._open(cells)
@@ -239,8 +282,13 @@ class Context(BaseContext):
             self._open(self.capacity)
         if lib.llama_state_set_data(self.pointer, state, size) != size:
             raise PunaError("llama.cpp could not move the KV cache to a larger one")
+        if self.has_compact_window and not was_compact:
+            self.kv.unshare_windows()
 
     def _open(self, cells: int) -> None:
         self._create(cells, _SCRATCH_CELLS)
         self.capacity = self.all_cells - _SCRATCH_CELLS
+        # Window layers need cells only for each slot's window and a batch, if that is fewer.
+        window = _WINDOW_CELLS.search("".join(self.captured_log.lines))
+        self.has_compact_window = bool(window and int(window[1]) < self.all_cells)
         self.isolates_sequences = self._has_logged(_ISOLATING_ATTENTION)

@@ -11,10 +11,9 @@ from itertools import pairwise
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from llama_cpp import llama_cpp as lib
 from numpy.typing import NDArray
 
-from puna.llama.base_context import ComputeError, beat
+from puna.llama.base_context import ComputeError
 from puna.llama.context import Context, Logits
 from puna.messages.score import PACKED_BYTES, Score, ScoredBatch, ScoringTask
 
@@ -106,10 +105,6 @@ class Scorer:
         # Dense attention is slower for several sequences, and lets one's NaN reach them all.
         self._sequences = context.slots if context.isolates_sequences else 1
         self.interruption = threading.Event()
-        self._should_abort = lib.ggml_abort_callback(self._is_interrupted)
-        # A recurrent state could not be put back after an abort.
-        if not context.model.is_recurrent:
-            lib.llama_set_abort_callback(context.pointer, self._should_abort, None)
 
     def step(self) -> ScoredBatch | None:
         """Compute one batch. Returns None if `interruption` stopped it, and it must be repeated."""
@@ -132,10 +127,6 @@ class Scorer:
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _is_interrupted(self, _: object) -> bool:
-        beat()
-        return self.interruption.is_set()
-
     def _begin_chunks(self) -> None:
         task, vocabulary = self._task, self.context.model.vocabulary
         chunks, length = self._left[: self._sequences], task.length
@@ -156,7 +147,10 @@ class Scorer:
         ]
         started = time.perf_counter()
         try:
-            last_entries = context.compute(runs)
+            # A recurrent state could not be put back after an abort.
+            is_final = context.model.is_recurrent
+            with nullcontext() if is_final else context.aborting(self.interruption.is_set):
+                last_entries = context.compute(runs)
         except ComputeError:
             if not self.interruption.is_set():
                 raise

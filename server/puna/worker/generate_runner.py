@@ -76,6 +76,7 @@ class GenerateRunner(MainRunner):
                 tiles = self._images.placed_tiles(request.images)
                 host.answer_on_loop(request_id, partial(engine.shift, request, tiles))
             case Cancel():
+                engine.interrupt(request_id)
                 host.on_loop(self._cancel, request_id)
             case CompileGrammar():
                 compile_grammar = partial(self._grammars.compile, request.grammar)

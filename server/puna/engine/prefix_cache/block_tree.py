@@ -31,6 +31,7 @@ class BlockNode:
     is_on_disk: bool = False
     is_being_written: bool = False
     is_pinned: bool = False
+    is_deferred: bool = False  # It goes to disk only when the model is unloaded.
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,13 @@
 
 import time
 
+from puna.engine.costs import StepCosts
 from puna.engine.job import Job
 from puna.engine.kv_slots import SlotContents
 from puna.engine.prefix_cache.restorer import Restorer
 from puna.engine.prefix_cache.saver import Saver, checkpoints_for, is_for_disk
 from puna.engine.prefix_cache.tiers import Snapshots
 from puna.engine.scheduler import Scheduler
-from puna.engine.speculative import StepCosts
 from puna.errors import PunaError
 from puna.llama.context import Context
 from puna.messages.generate import Adapter
@@ -38,6 +38,7 @@ class PrefixCache:
         """Start restoring a newly admitted job's prefix, and plan its checkpoints."""
         if not (self.snapshots.is_on and job.may_reuse):
             return
+        self._saver.finish_checkpoints_for(job, self._scheduler.computed(job))
         if self.snapshots.tree.nodes:
             warmed = self.snapshots.tree.under(job.adapters).public_prefix(pack(job.tokens))
             job.public_length = max(job.public_length, warmed.position)
@@ -54,6 +55,9 @@ class PrefixCache:
         position = self._scheduler.computed(job)
         if position in job.checkpoints and self.snapshots.is_on and not job.is_ephemeral:
             self._saver.checkpoint(self._scheduler.running[job], job, position)
+
+    def on_trim(self, slot: int, length: int) -> None:
+        self._saver.drop_checkpoints(slot, length)
 
     def note_work(self) -> None:
         self._saver.note_work()
@@ -84,8 +88,10 @@ class PrefixCache:
         self.expire_slots()
         if self.snapshots.disk:
             for contents in self._scheduler.savable_slots():
+                self._saver.finish_checkpoints(contents.slot)
                 if is_for_disk(contents):
                     self._saver.save(contents._replace(is_idle=True))
+            self._saver.write_deferred_checkpoints()
             self.snapshots.finish_disk_tasks()
 
     def keep(self, prompt: list[int], adapters: tuple[Adapter, ...] = (), *, pin: str) -> bool:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from puna.engine.costs import StepCosts
 from puna.engine.job import Job
 from puna.engine.kv_slots import SlotContents
 from puna.engine.prefix_cache.block_tree import BlockNode
 from puna.engine.prefix_cache.tiers import Snapshots
-from puna.engine.speculative import StepCosts
 from puna.llama.context import Context
 from puna.messages.generate import Adapter
 from puna.snapshots.blocks import (
@@ -32,6 +32,8 @@ _SHARE_OF_BUSY_TIME = 0.1
 _MAX_STALL_SECONDS = 0.1
 _WORTH_SAVING = 32  # A sequence too short for the disk is saved if it has this many new tokens.
 _MAX_RETRIES = 3  # Without a limit, two idle workers could evict each other's blocks for ever.
+# A checkpoint takes tens of megabytes, so a chat of short turns writes one for this many tokens.
+_DISK_STRIDE = BLOCK_TOKENS
 
 
 def last_message_end(job: Job) -> int:
@@ -95,6 +97,7 @@ class Saver:
         self._model_name = model_name
         self._needs_checkpoints = context.model.needs_checkpoints
         self._pending_saves: dict[int, _PendingSave] = {}
+        self._checkpoints: list[_PendingSave] = []  # These have their state, but not their cells.
         self._losses = 0
         self._credit = 0.0
         self._saved_at = self._busy_at = time.monotonic()
@@ -108,7 +111,7 @@ class Saver:
         # Time overspent is carried over, but unused time is not: it would come as one long stall.
         self._credit = min(self._credit, 0) + _SHARE_OF_BUSY_TIME * (now - self._saved_at)
         delay = None
-        for pending in sorted(self._pending_saves.values(), key=_PendingSave.priority):
+        for pending in sorted(self._all_pending(), key=_PendingSave.priority):
             if pending.steps:
                 wait = min(pending.since + _MAX_DELAY_SECONDS, self._busy_at + _PAUSE_SECONDS) - now
                 delay = max(0, wait if delay is None else min(delay, wait))
@@ -122,22 +125,71 @@ class Saver:
 
     def is_saving(self, tokens: list[int], adapters: tuple[Adapter, ...]) -> bool:
         """Whether this warmed prompt has blocks yet to be copied."""
-        jobs = (pending.contents.job for pending in self._pending_saves.values() if pending.steps)
+        jobs = (pending.contents.job for pending in self._all_pending() if pending.steps)
         own = (job for job in jobs if job.is_warmup and job.adapters == adapters)
         return any(job.tokens[: len(tokens)] == tokens for job in own)
 
     def save(self, contents: SlotContents, *, is_hurried: bool = False) -> None:
         """Save a whole slot now. In a hurry, stop when running replies have waited long enough."""
-        deadline = time.monotonic() + _MAX_STALL_SECONDS
-        for _ in self._steps(contents):
-            if is_hurried and (time.monotonic() > deadline or self._snapshots.is_backed_up):
+        deadline = time.monotonic() + _MAX_STALL_SECONDS if is_hurried else None
+        self.finish_checkpoints(contents.slot, deadline)
+        self._finish(self._steps(contents), deadline)
+
+    def checkpoint(self, slot: int, job: Job, position: int) -> None:
+        """Copy the state of a sequence that now ends at `position`. Its cells can follow later."""
+        contents = SlotContents(slot, job, position, is_idle=True)
+        tree = self._snapshots.tree.under(job.adapters, job.owner)
+        saved = tree.latest_checkpoint(pack(job.tokens), position)
+        if saved.position == position and not job.is_warmup:
+            self._snapshots.use(saved.path)
+            return
+        steps = self._steps(contents, self._kv.copy_state(slot))
+        self._checkpoints.append(
+            _PendingSave(contents, 0 if job.is_warmup else time.monotonic(), steps)
+        )
+
+    def finish_checkpoints(self, slot: int, deadline: float | None = None) -> None:
+        for pending in self._unfinished_checkpoints():
+            if pending.contents.slot == slot and pending.steps:
+                self._finish(pending.steps, deadline)
+
+    def finish_checkpoints_for(self, job: Job, computed: int) -> None:
+        """Complete those from which this job could resume beyond what it has computed."""
+        for pending in self._unfinished_checkpoints():
+            _, source, length, _ = pending.contents
+            is_shared = source.owner in (job.owner, None) and source.adapters == job.adapters
+            is_useful = length > computed and source.tokens[:length] == job.tokens[:length]
+            if pending.steps and is_shared and is_useful:
+                self._finish(pending.steps)
+
+    def drop_checkpoints(self, slot: int, length: int) -> None:
+        """Give up those whose cells a slot is about to lose."""
+        self._checkpoints = [
+            each
+            for each in self._checkpoints
+            if each.contents.slot != slot or each.contents.length <= length
+        ]
+
+    def write_deferred_checkpoints(self) -> None:
+        blocks = self._snapshots.tree.nodes.values()
+        self._snapshots.write_to_disk([node for node in blocks if node.is_deferred])
+
+    def _all_pending(self) -> list[_PendingSave]:
+        return [*self._unfinished_checkpoints(), *self._pending_saves.values()]
+
+    def _unfinished_checkpoints(self) -> list[_PendingSave]:
+        # A job stops being saved if the cache is cleared while it runs.
+        self._checkpoints = [
+            each for each in self._checkpoints if each.steps and each.contents.may_be_saved
+        ]
+        return self._checkpoints
+
+    def _finish(self, steps: Iterator[None], deadline: float | None = None) -> None:
+        for _ in steps:
+            if deadline and (time.monotonic() > deadline or self._snapshots.is_backed_up):
                 return
             if self._snapshots.is_backed_up:
                 self._snapshots.finish_disk_tasks()
-
-    def checkpoint(self, slot: int, job: Job, position: int) -> None:
-        """Save a running job's sequence, which must end at `position`, with its state."""
-        self.save(SlotContents(slot, job, position, is_idle=True))
 
     def _review(self, savable_slots: list[SlotContents], now: float) -> None:
         old, has_lost = self._pending_saves, self._losses != self._snapshots.losses
@@ -174,8 +226,11 @@ class Saver:
             self._credit -= time.monotonic() - started
         return self._credit > 0
 
-    def _steps(self, contents: SlotContents) -> Iterator[None]:
-        """Save a slot, yielding after each block. It stops early if a block finds no room."""
+    def _steps(self, contents: SlotContents, state: bytearray | None = None) -> Iterator[None]:
+        """Save a slot, yielding after each block. It stops early if a block finds no room.
+
+        `state` is that of a checkpoint which the slot has since gone beyond.
+        """
         snapshots, job = self._snapshots, contents.job
         tree = snapshots.tree.under(job.adapters, job.owner)
         sequence = pack(job.tokens[: contents.length])
@@ -197,17 +252,24 @@ class Saver:
                 return
             tokens = sequence[start * TOKEN_BYTES : end * TOKEN_BYTES]
             with_state = is_checkpoint and end == contents.length
-            path.append(self._block(contents, tree.parent_after(path), start, tokens, with_state))
+            parent = tree.parent_after(path)
+            path.append(self._block(contents, parent, start, tokens, with_state, state))
             yield
         if snapshots.holds(path[-1]):
             cutoff = last_message_start(job) if self._needs_checkpoints else last_message_end(job)
             for node in tree.replaced_by(path, cutoff):
                 # A copy in RAM does not replace one on disk.
-                if not (is_short and node.is_on_disk):
+                if not ((is_short or path[-1].is_deferred) and node.is_on_disk):
                     snapshots.discard(node)
 
     def _block(
-        self, contents: SlotContents, parent: str, start: int, tokens: bytes, with_state: bool
+        self,
+        contents: SlotContents,
+        parent: str,
+        start: int,
+        tokens: bytes,
+        with_state: bool,
+        state: bytearray | None,
     ) -> BlockNode:
         job, end = contents.job, start + len(tokens) // TOKEN_BYTES
         owner = self._snapshots.tree.under(job.adapters, job.owner).owner
@@ -215,7 +277,8 @@ class Saver:
         name = block_name(parent, start, tokens, with_state, owner, next_token)
         if node := self._snapshots.tree.nodes.get(name):
             self._snapshots.use([node])
-            self._snapshots.write_to_disk([node] if is_for_disk(contents) else [])
+            is_due = is_for_disk(contents) and (job.is_warmup or not node.is_deferred)
+            self._snapshots.write_to_disk([node] if is_due else [])
             return node
         message_end = last_message_end(job)
         if job.is_warmup or (with_state and job.checkpoints.get(end)):
@@ -224,7 +287,7 @@ class Saver:
             message_end = min(message_end, end)
         data = BlockData(
             self._kv.copy_cells(contents.slot, start, end),
-            self._kv.copy_state(contents.slot) if with_state else bytearray(),
+            (state or self._kv.copy_state(contents.slot)) if with_state else bytearray(),
         )
         # Without its checkpoint, the blocks before it are of no use either.
         seconds = self._costs.seconds_per_token * (end if with_state else end - start)
@@ -244,7 +307,23 @@ class Saver:
             ends,
             next_token,
         )
-        return self._snapshots.add(block, data, for_disk=is_for_disk(contents))
+        is_deferred = is_for_disk(contents) and self._may_defer(job, block)
+        node = self._snapshots.add(block, data, for_disk=is_for_disk(contents) and not is_deferred)
+        node.is_deferred = is_deferred
+        return node
+
+    def _may_defer(self, job: Job, block: Block) -> bool:
+        """Whether a follow-up's checkpoint can stay in RAM, as one just before it is on disk."""
+        is_follow_up = block.is_checkpoint and job.cached and block.message_end != NEVER_REPLACED
+        if not (is_follow_up and self._snapshots.has_ram_for(block)):
+            return False
+        tree = self._snapshots.tree.under(job.adapters, job.owner)
+        return any(
+            node.block.is_checkpoint
+            and (node.is_on_disk or node.is_being_written)
+            and block.end - node.block.end < _DISK_STRIDE
+            for node in tree.prefixes_of(pack(job.tokens[: block.end]))
+        )
 
 
 def is_for_disk(contents: SlotContents) -> bool:

@@ -118,6 +118,10 @@ class Snapshots:
     def is_backed_up(self) -> bool:
         return self._backlog_bytes > max(self._ram_limit, _MIN_BACKLOG_BYTES)
 
+    def has_ram_for(self, block: Block) -> bool:
+        """Whether this block is small enough to be likely to stay in RAM."""
+        return 8 * block.size <= self._ram_limit
+
     def limit_ram(self, headroom: int) -> None:
         """Allow this much more RAM than is in use, within the initial limit."""
         self._ram_limit = min(self.ram_bytes + headroom, self._initial_ram_limit)
@@ -248,7 +252,7 @@ class Snapshots:
         if node.is_on_disk or node.is_being_written:
             return
         if self.disk and node.data:
-            node.is_being_written = True
+            node.is_being_written, node.is_deferred = True, False
             self._backlog_bytes += node.block.size
             self._disk_tasks.append((self.disk.write(node.block, node.data), node))
 
