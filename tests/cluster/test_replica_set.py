@@ -31,9 +31,7 @@ class Scripted:
         if replica in self.dead:
             raise LostError("it is dead")
         if isinstance(request, Describe):
-            yield AnswerBatch(
-                [ReplicaInfo(replica, None, [], 0, None, 0, ())], True, Footprint(), 0
-            )
+            yield AnswerBatch([ReplicaInfo(replica, None, [], 0, None)], True, Footprint(), 0)
             return
         self.asked.append(replica)
         self.open += 1

@@ -19,10 +19,11 @@ def describe(folder, **machine):
     return {"DESCRIBED_MACHINE": str(path), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def create_deep(server, blocks):
-    """Each block takes 1.2 MiB, nearly all of it for the first KV cache."""
+def create_deep(server, blocks, **model):
+    """Each block takes 1.2 MiB, nearly all of it for the first KV cache, and 48 KiB an expert."""
     with patch.object(random_gguf, "LAYERS", blocks):
-        return server.create_from(random_gguf.write_random_model(server.folder / "deep.gguf"))
+        path = random_gguf.write_random_model(server.folder / "deep.gguf", **model)
+        return server.create_from(path)
 
 
 def loaded(server):

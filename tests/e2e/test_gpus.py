@@ -5,7 +5,8 @@ import re
 import pytest
 
 from puna.messages.sizes import MIB
-from puna.pool.estimate import GPU_MARGIN_BYTES, RESERVE_BYTES
+from puna.pool.estimate import RESERVE_BYTES
+from puna.pool.planner import GPU_MARGIN_BYTES
 from tests.e2e.machines import GREEDY, create_deep, describe, loaded
 from tests.support.harness import HELLO_TEXT
 
@@ -38,7 +39,7 @@ def test_a_model_takes_one_gpu_if_it_can_and_else_more(new_server, tmp_path):
     assert on_cpu["context"] == on_gpu["context"]
 
 
-def test_the_overhead_is_kept_free_and_the_cache_stays_within_the_gpu(new_server, tmp_path):
+def test_the_overhead_is_kept_free_and_a_prompt_fails_only_if_ram_is_short(new_server, tmp_path):
     machine = describe(tmp_path, gpus=[gpu(116)])
     server = new_server(OLLAMA_GPU_OVERHEAD=str(100 * MIB), **machine)
     model = create_deep(server, 16)
@@ -48,8 +49,13 @@ def test_the_overhead_is_kept_free_and_the_cache_stays_within_the_gpu(new_server
     assert 14 * MIB < entry["size_vram"] <= 16 * MIB < entry["size"]
 
     (tmp_path / f"GPU0.{server.process.pid}").write_text(str(256 * MIB))  # another program's
+    describe(tmp_path, gpus=[gpu(116)], ram=RESERVE_BYTES)
     error = server.error(500, "/api/generate", model=model, **LONG)
     assert "there is memory for only 4096" in error
+
+    describe(tmp_path, gpus=[gpu(116)])
+    assert server.generate(model, **LONG)["prompt_eval_count"] == 5001
+    assert loaded(server)[model]["size_vram"] == 0
 
 
 def test_models_spread_if_asked_and_an_idle_one_gives_way_to_a_cache(new_server, tmp_path):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from puna.llama.footprint import footprint
+from puna.llama.footprint import dry_needs
 from puna.llama.log import start_backend
 from puna.messages.worker import CacheSetup, EngineSetup, Weights
 from puna.worker.startup import open_context, open_model
@@ -60,7 +60,7 @@ def test_a_cache_that_cannot_be_quantised_is_f16_with_a_warning(
         with closing(open_model(weights, setup)) as model:
             context, warnings = open_context(model, setup)
             with closing(context):
-                return footprint(context).ram_growth_per_cell, warnings
+                return dry_needs(context).layers[0].cache.per_cell, warnings
 
     (size, warnings), (full_size, _) = opened("q8_0"), opened("f16")
     if reason:

@@ -7,8 +7,8 @@ import pytest
 from puna.errors import BusyError
 from puna.messages.worker import Weights
 from puna.pool.crash_backoff import CrashBackoff
-from puna.pool.estimate import PlacementOptions
 from puna.pool.loaded_models import LoadRequest
+from puna.pool.planner import PlacementOptions
 
 WEIGHTS = Weights(Path("m.gguf"), "sha256:1")
 REQUEST = LoadRequest("m:latest", "first version", WEIGHTS, None, None, None, PlacementOptions())

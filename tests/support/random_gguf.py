@@ -35,11 +35,11 @@ def prompt(seed, length):
 
 
 def write_random_model(
-    path, architecture="llama", *, poisoned=False, kinds=None, context_length=8192
+    path, architecture="llama", *, poisoned=False, kinds=None, context_length=8192, experts=0
 ):
     """`llama` sees everything, `gemma2` has a window, `mamba` is recurrent, `jamba` is hybrid.
 
-    `qwen2vl` has M-RoPE.
+    `qwen2vl` has M-RoPE. A `llama` may have `experts`, of which a token uses two.
     """
     dice = np.random.default_rng(0)
 
@@ -53,6 +53,9 @@ def write_random_model(
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_feed_forward_length(0 if architecture == "mamba" else WIDTH)
     writer.add_head_count(0 if architecture == "mamba" else 1)
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
     if architecture == "gemma2":
         writer.add_sliding_window(WINDOW)
     if architecture == "qwen2vl":
@@ -73,13 +76,17 @@ def write_random_model(
     writer.add_tensor("token_embd.weight", embedding)
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
     for layer in range(LAYERS):
-        for name, tensor in _layer(architecture, layer, weights).items():
+        for name, tensor in _layer(architecture, layer, weights, experts).items():
             writer.add_tensor(f"blk.{layer}.{name}", tensor)
     return finish_gguf(writer)
 
 
-def _layer(architecture, layer, weights):
+def _layer(architecture, layer, weights, experts=0):
     norms, shapes = dict.fromkeys(_NORMS[architecture], WIDTH), _ATTENTION
+    if experts:
+        shapes = {name: shape for name, shape in shapes.items() if name.startswith("attn")}
+        shapes |= {f"ffn_{name}_exps": (experts, WIDTH, WIDTH) for name in ("gate", "up", "down")}
+        shapes["ffn_gate_inp"] = experts, WIDTH
     if architecture == "mamba":
         shapes = _MAMBA
     if (architecture, layer) == ("jamba", 0):

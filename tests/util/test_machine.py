@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from puna.util.machine import free_memory, free_swap, usable_cores
+from puna.util.machine import free_memory, free_swap, memory_budget, usable_cores
 
 
 @pytest.fixture
@@ -59,3 +59,28 @@ def test_free_memory_is_within_the_cgroups_limit_and_counts_the_file_cache(machi
 def test_swap_counts_only_where_no_cgroup_limits_memory(machine, monkeypatch, limit, swap):
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=700))
     assert free_swap(machine("0::/", {"sys/fs/cgroup/memory.max": limit})) == swap
+
+
+CAPACITY = "sys/devices/system/cpu/cpu{}/cpu_capacity"
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"sys/devices/cpu_atom/cpus": "3-6,7"}, 3),
+        ({"sys/devices/cpu_atom/cpus": "0-15"}, 8),  # The mask has only efficiency cores.
+        ({CAPACITY.format(n): str(c) for n, c in enumerate([380] * 4 + [870] * 3 + [1024])}, 4),
+    ],
+)
+def test_efficiency_cores_get_no_threads(machine, files, cores):
+    assert usable_cores(machine("", files)) == cores
+
+
+@pytest.mark.parametrize(("total_gib", "budget_gib"), [(8, 6), (16, 14), (64, 56)])
+def test_a_mac_counts_all_its_ram_but_the_systems_share(monkeypatch, total_gib, budget_gib):
+    memory = SimpleNamespace(total=total_gib * 2**30, available=2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(psutil, "MACOS", False)
+    assert memory_budget() is None
+    monkeypatch.setattr(psutil, "MACOS", True)
+    assert (memory_budget(), free_swap()) == (budget_gib * 2**30, memory.total)

@@ -25,16 +25,17 @@ def print_stored(client: ApiClient, prefix: str) -> None:
 
 
 def print_loaded(client: ApiClient, prefix: str) -> None:
+    models = _fetch_models(client, "/api/ps", prefix)
+    header = ["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"]
     rows = [
-        [
-            *_first_cells(model),
-            _processor(model),
-            str(model.get("context_length", 0)),
-            _until(model),
-        ]
-        for model in _fetch_models(client, "/api/ps", prefix)
+        [*_first_cells(each), _processor(each), str(each.get("context_length", 0)), _until(each)]
+        for each in models
     ]
-    _print_table(["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"], rows)
+    # The table stays Ollama's unless there is more to say than "100% CPU".
+    if any(placements := [_placement(each) for each in models]):
+        header.append("PLACEMENT")
+        rows = [[*row, placement] for row, placement in zip(rows, placements, strict=True)]
+    _print_table(header, rows)
 
 
 def print_prompts(client: ApiClient) -> None:
@@ -124,6 +125,17 @@ def _seconds_until(moment: str) -> float:
 def _until(model: JsonReply) -> str:
     seconds = _seconds_until(model["expires_at"])
     return formats.relative_time(seconds) if seconds > 0 else "Stopping..."
+
+
+def _placement(model: JsonReply) -> str:
+    if not (placement := model.get("placement")):
+        return ""
+    layers = placement["layers"]
+    parts = [f"{gpu['layers']}/{layers} layers on {gpu['name']}" for gpu in placement["gpus"]]
+    if placement["paged"] or (parts and placement["cpu_experts_size"]):
+        where = "paged from disk" if placement["paged"] else "in RAM"
+        parts.append(f"{formats.size(placement['cpu_experts_size'])} of experts {where}")
+    return ", ".join(parts)
 
 
 def _processor(model: JsonReply) -> str:

@@ -14,9 +14,10 @@ from puna.config import Settings
 from puna.errors import BusyError
 from puna.messages.sizes import Gpu, MemoryNeeds
 from puna.messages.worker import DryLoad, LoadModel
-from puna.pool.estimate import RESERVE_BYTES, PlacementOptions, plan_layers, with_weights
+from puna.pool.estimate import RESERVE_BYTES, with_weights
 from puna.pool.loaded_models import Lease, LoadedModel, LoadedModels, LoadRequest
 from puna.pool.loader import Loader
+from puna.pool.planner import PlacementOptions, plan_layers
 from puna.pool.processes import Processes
 from puna.pool.worker_client import WorkerClient
 
@@ -69,15 +70,14 @@ class ClusterLoader(Loader):
                 self._models.drop(loaded, str(error))
 
     async def _need_of(self, request: LoadRequest, load: LoadModel) -> Resources:
-        sizes = {tensor.name: tensor.size for tensor in request.header.tensors}
-        needs = with_weights(await self._dry_load(load), sizes)
+        needs = with_weights(await self._dry_load(load), request.header)
         nodes = await asyncio.to_thread(list_nodes)
         gpus = gpus_for(nodes, self._settings, is_wanted=request.placement.layers != 0)
         # Ray does not know a GPU's size. The node measures it, and finds RAM for what is left over.
         plan = plan_layers(
             needs, [_BOUNDLESS_GPU] if gpus else [], PlacementOptions(request.placement.layers)
         )
-        memory = plan.ram + request.weights.projector_memory + RESERVE_BYTES
+        memory = plan.ram + RESERVE_BYTES
         need = reservation(nodes, self._settings, gpus, memory)
         able = sum(node.total.covers(need) for node in nodes)
         if able < self._settings.min_replicas and not (self._settings.replica_cpus or gpus):
@@ -113,5 +113,4 @@ def _copy_replica_info(loaded: LoadedModel, link: ReplicaSet) -> None:
         return
     loaded.max_affordable_context = min(replica.max_affordable_context for replica in replicas)
     loaded.warnings = list(dict.fromkeys(text for each in replicas for text in each.warnings))
-    first = replicas[0]
-    loaded.placement, loaded.layers, loaded.split = first.placement, first.layers, first.split
+    loaded.placement = replicas[0].placement

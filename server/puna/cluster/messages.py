@@ -6,10 +6,10 @@ from typing import Any
 from puna.errors import PunaError, WorkerDiedError
 from puna.messages.base import Call
 from puna.messages.generate import TokenCounts
-from puna.messages.sizes import Footprint, Split
+from puna.messages.sizes import Footprint
 from puna.messages.worker import Loaded
-from puna.pool.estimate import PlacementOptions
 from puna.pool.loaded_models import LoadRequest
+from puna.pool.planner import PlacementOptions
 
 # A replica with no answer yet sends an empty batch this often, so that it is not taken for lost.
 HEARTBEAT_SECONDS = 2
@@ -39,8 +39,6 @@ class ReplicaInfo:
     warnings: list[str]
     max_affordable_context: int
     placement: PlacementOptions | None
-    layers: int
-    split: Split
 
 
 class Describe(Call[ReplicaInfo]):

@@ -154,8 +154,6 @@ class Replica:
             loaded.warnings,
             loaded.max_affordable_context,
             loaded.placement,
-            loaded.layers,
-            loaded.split,
         )
 
     def _existing_copy(self, path: Path) -> Path:

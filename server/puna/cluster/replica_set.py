@@ -224,7 +224,8 @@ class ReplicaSet(Link):
 
     def _footprint(self) -> Footprint:
         parts = [member.footprint for member in self.members.ready]
-        return Footprint(
+        return replace(
+            parts[0] if parts else Footprint(),
             cells=sum(part.cells for part in parts),
             total_bytes=sum(part.total_bytes for part in parts),
             gpus=tuple(share for part in parts for share in part.gpus),

@@ -26,7 +26,7 @@ class StepCosts:
         # the weights. It is near 0 on a GPU, and near 1 on a slow CPU.
         self.token_cost = _DEFAULT_TOKEN_COST
         self.seconds_per_token = seconds_per_token  # This is the usual speed of prefill.
-        self._chunk_seconds = chunk_seconds
+        self.chunk_seconds = chunk_seconds
         # The latest chunks predict the next one best, as attention slows down along a prompt.
         self._wide_pace = seconds_per_token
         self._latest_chunk = (1, seconds_per_token)
@@ -43,7 +43,7 @@ class StepCosts:
             short = min(SHORT_CHUNK, (_MAX_GAP_SECONDS - 2 * step) / pace)
             tokens = max(_MIN_CHUNK, short, (_MAX_GAP_STEPS - 2) * step / pace)
         else:
-            tokens = max(_MIN_CHUNK_ALONE, min(self._chunk_seconds / self._wide_pace, 2**20))
+            tokens = max(_MIN_CHUNK_ALONE, min(self.chunk_seconds / self._wide_pace, 2**20))
         multiple = SHORT_CHUNK if tokens >= SHORT_CHUNK else _MIN_CHUNK
         return int(tokens) // multiple * multiple
 

@@ -119,6 +119,7 @@ class Engine:
         if plan.demand:
             self._context.grow(self._grant(plan.demand))
             self.scheduler.capacity = self._context.capacity
+            self._costs.chunk_seconds = _chunk_seconds(self._context.model)  # Weights may move.
             return
         if plan.unschedulable:
             self._emit(self._end_unschedulable(plan.unschedulable))
@@ -294,6 +295,6 @@ def _chunk_seconds(model: LlamaModel) -> float:
     """How long a prefill chunk may take while nothing is being decoded."""
     if not model.gpus:
         return 4  # The CPU can stop in mid-chunk, so this only bounds a new request's wait.
-    if model.gpu_layers >= model.layers:
+    if model.layout.is_all_on_gpus(model.layers):
         return 0.7  # A GPU cannot, and a cancellation waits this long.
     return math.inf  # Each chunk uploads the weights that are in RAM, so fewer chunks are faster.

@@ -267,7 +267,8 @@ class Scheduler:
     def _demand(self) -> KvDemand:
         wanted = self._cells_wanted()
         idle_cells = self.kv_slots.used - self.kv_slots.cells_of(list(self.running.values()))
-        return KvDemand(self.capacity, wanted - idle_cells, wanted)
+        longest = max((len(job.tokens) for job in self.running), default=0)
+        return KvDemand(self.capacity, wanted - idle_cells, wanted, longest)
 
     def _spill_idle(self) -> None:
         """Move idle sequences out until the running jobs fit, the least recently used first."""

@@ -16,6 +16,7 @@ from puna.messages.generate import Adapter
 _still = (ctypes.c_uint8 * 128)()  # It is as large as any sigset_t.
 _CLEAR = ctypes.cast(ctypes.CDLL(None).sigemptyset, lib.ggml_abort_callback)
 
+_HAS_FLASH_ATTENTION = "Flash Attention enabled"
 _FLASH_ATTENTION = {
     None: lib.LLAMA_FLASH_ATTN_TYPE_AUTO,
     True: lib.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -59,6 +60,23 @@ class BaseContext:
         params.kv_unified = True
         params.no_perf = True
         install_heartbeat(params)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """llama.cpp computes this many of a batch's tokens at a time."""
+        return int(self._params.n_ubatch)
+
+    @property
+    def window_cells(self) -> int:
+        """The size at which llama.cpp stops enlarging a sliding window's cache."""
+        params = self._params
+        cells = self.model.window * params.n_seq_max + params.n_ubatch
+        return 2**31 if params.swa_full else -(-cells // 256) * 256
+
+    @property
+    def has_flash_attention(self) -> bool:
+        is_asked = self._params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        return is_asked or self._has_logged(_HAS_FLASH_ATTENTION)
 
     def use_threads(self, asked: Sequence[int | None]) -> None:
         """Takes each running request's `num_thread`, which must slow no request that has none."""

@@ -17,6 +17,7 @@ from puna.errors import PunaError
 from puna.llama.base_context import BaseContext, ComputeError
 from puna.llama.devices import describe_backends, kernels_version
 from puna.llama.model import LlamaModel
+from puna.messages.sizes import Layout
 
 if TYPE_CHECKING:  # Only a worker with a projector loads its library.
     from puna.llama.projector import Rows, Tile
@@ -28,6 +29,7 @@ Logits = NDArray[np.float32]
 # These cells lie beyond the capacity, so that a whole block can be loaded to use a part of it.
 _SCRATCH_CELLS = 256
 _MIN_OUTPUTS = 32  # This leaves room for drafts.
+_PIPELINED_MICRO_BATCHES = 4  # Several GPUs overlap only within a batch of several parts.
 _ISOLATING_ATTENTION = "Flash Attention over K/V rows enabled"
 _WINDOW_CELLS = re.compile(r"creating +SWA KV cache, size = (\d+) cells")
 _ROPE = ("rope_", "yarn_")
@@ -196,7 +198,10 @@ class Context(BaseContext):
         self.max_outputs = max(_MIN_OUTPUTS, slots + 1, outputs)
         self.batch_size = max(batch_size, self.max_outputs)  # llama.cpp aborts if it is less.
         params = self._params
-        params.n_batch = params.n_ubatch = self.batch_size
+        params.n_ubatch = self.batch_size
+        if model.is_pipelined and not outputs:
+            self.batch_size *= _PIPELINED_MICRO_BATCHES
+        params.n_batch = self.batch_size
         params.n_seq_max = slots + 1
         params.n_outputs_max = self.max_outputs  # The default takes six times the memory.
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
@@ -267,18 +272,24 @@ class Context(BaseContext):
         code = llama_cpp.__version__, kernels_version(), describe_backends(self.model.gpus)
         return repr((*code, params.type_k, params.type_v, attention, rope))
 
-    def grow(self, cells: int) -> None:
-        """Move to a larger cache, keeping shared prefixes shared. On failure the old size stays."""
+    def grow(self, cells: int, layout: Layout | None = None) -> None:
+        """Move to a larger cache, keeping shared prefixes shared. On failure the old size stays.
+
+        With a `layout`, the weights move there first, to make room.
+        """
         if cells <= self.capacity:
             return
         state = (ctypes.c_uint8 * lib.llama_state_get_size(self.pointer))()
         size = lib.llama_state_get_data(self.pointer, state, len(state))
         was_compact = self.has_compact_window
         self.close()  # Closing first means that the two caches never exist together.
+        old_layout = self.model.layout
         try:
+            self.model.move(layout or old_layout)
             self._open(cells)
         except PunaError as error:
             print(f"the KV cache stays at {self.capacity} tokens: {error}", file=sys.stderr)
+            self.model.move(old_layout)
             self._open(self.capacity)
         if lib.llama_state_set_data(self.pointer, state, size) != size:
             raise PunaError("llama.cpp could not move the KV cache to a larger one")

@@ -13,14 +13,13 @@ from puna.errors import PunaError
 from puna.llama.base_context import BaseContext, ComputeError
 from puna.llama.footprint import footprint
 from puna.llama.model import LlamaModel
-from puna.messages.sizes import Footprint
+from puna.messages.sizes import Footprint, Growth
 
 VectorRows = NDArray[np.float32]
 
 _CHUNK_TOKENS = 512
 _SEQUENCES, _RECURRENT_SEQUENCES = 64, 8  # A recurrent sequence's state takes megabytes.
 _FLOATS = ctypes.POINTER(ctypes.c_float)
-_HAS_FLASH_ATTENTION = "Flash Attention enabled"
 
 
 class SequenceTokens(Protocol):
@@ -100,18 +99,17 @@ class EmbeddingContext(BaseContext):
         # The compute buffer holds a whole input, with a mask and maybe a score for each token pair.
         heads = lib.llama_model_n_head(self.model.pointer)
         longest: int = lib.llama_model_n_ctx_train(self.model.pointer)
-        is_asked = self._params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        per_pair = 4 if is_asked or self._has_logged(_HAS_FLASH_ATTENTION) else 4 * (heads + 1)
+        per_pair = 4 if self.has_flash_attention else 4 * (heads + 1)
 
-        def growth_per_cell(gpu: str | None) -> int:
+        def growth(gpu: str | None) -> Growth:
             size = sum(buffer.size for buffer in self.buffers if buffer.gpu == gpu)
             computes = gpu or not measured.gpus
-            return size // self.capacity + (per_pair if computes else 4) * longest
+            return Growth(size // self.capacity + (per_pair if computes else 4) * longest)
 
         return replace(
             measured,
-            ram_growth_per_cell=growth_per_cell(None),
-            gpus=tuple(replace(s, growth_per_cell=growth_per_cell(s.name)) for s in measured.gpus),
+            ram_growth=growth(None),
+            gpus=tuple(replace(share, growth=growth(share.name)) for share in measured.gpus),
         )
 
     def _add(self, run: SequenceTokens) -> None:

@@ -2,81 +2,133 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from llama_cpp import llama_cpp as lib
 
 from puna.llama.base_context import BaseContext
 from puna.llama.devices import list_gpus
 from puna.llama.log import Buffer
-from puna.messages.sizes import MIB, Footprint, GpuShare, LayerSize, MemoryNeeds
+from puna.messages.sizes import MIB, Footprint, GpuShare, Growth, LayerSize, MemoryNeeds, Workspace
 
-# A cache logs each layer that it has, and then its size.
+# A cache logs whether it is a window's, each layer that it has, and then its size.
 _CACHE = re.compile(
-    r"layer +(?P<layer>\d+): dev = |^(?P<cache>\w+): size = +(?P<mib>[\d.]+) MiB \(", re.MULTILINE
+    r"(?P<window> SWA KV cache)|layer +(?P<layer>\d+): dev = (?P<device>\S+)"
+    r"|^(?P<cache>\w+): size = +(?P<mib>[\d.]+) MiB \( *(?P<cells>\d+)",
+    re.MULTILINE,
 )
+_MASK_BYTES = 8  # Each pair of a batch's token and a cell has this much in masks.
+_SCORE_BYTES = 4  # Without flash attention, each head also has a score for each pair.
+
+
+class _LayerCache(NamedTuple):
+    layer: int
+    gpu: str | None
+    growth: Growth
+    state: int
 
 
 def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
     """Sum the buffers that exist, as llama.cpp's count of "offloaded" layers is only its intent."""
-    model = context.model
+    model, layout = context.model, context.model.layout
     beside_weights = [*context.buffers, *model.adapters.buffers, *others]
-    buffers = model.buffers + beside_weights
-
-    def growth_per_cell(gpu: str | None) -> int:
-        sizes = Counter[str]()
-        for buffer in context.buffers:
-            if buffer.gpu == gpu:
-                sizes[buffer.purpose] += buffer.size
-        # Only a part of the compute buffer grows with the cache, and llama.cpp does not say which.
-        return -(-(sizes["KV"] + min(sizes["KV"], sizes["compute"])) // context.all_cells)
-
+    buffers, movable = model.buffers + beside_weights, model.buffers + context.buffers
+    caches = list(_layer_caches(context))
+    # The pool has measured how a GPU's work space grows, but may have measured nothing for RAM.
     shares = [
-        GpuShare(gpu.name, _size(buffers, gpu.name), growth_per_cell(gpu.name), gpu.shares_ram)
+        GpuShare(
+            gpu.name,
+            _size(buffers, gpu.name),
+            _sum(each.growth for each in caches if each.gpu == gpu.name),
+            gpu.shares_ram,
+            _size(movable, gpu.name),
+        )
         for gpu in list_gpus()
         if any(buffer.gpu == gpu.name for buffer in buffers)
     ]
+    in_ram = [each.growth for each in caches if each.gpu is None]
+    if any(each.growth != Growth() for each in caches):
+        in_ram.append(Growth(_workspace_per_cell(context)))
     copied = sum(buffer.size for buffer in model.buffers if not buffer.is_mapped)
-    # With every layer on GPUs, RAM has only the input, and Ollama's clients expect "100% GPU".
-    is_all_on_gpus = bool(shares) and model.gpu_layers >= model.layers
+    mapped = max(0, model.size - copied - layout.paged_bytes)
+    places = [None, *(share.name for share in shares if share.shares_ram)]
     return Footprint(
         cells=context.capacity,
+        # With all on GPUs, RAM has only the input, and Ollama's clients expect "100% GPU".
         total_bytes=(
             sum(share.size for share in shares)
-            if is_all_on_gpus
+            if shares and layout.is_all_on_gpus(model.layers)
             else model.size + sum(buffer.size for buffer in beside_weights)
         ),
-        mapped_bytes=max(0, model.size - copied),
-        ram_growth_per_cell=growth_per_cell(None),
+        mapped_bytes=mapped,
+        ram_growth=_sum(in_ram),
         gpus=tuple(shares),
+        window_cells=context.window_cells - (context.all_cells - context.capacity),
+        layers=model.layers,
+        layout=layout,
+        has_moved=model.has_moved,
+        movable_ram=mapped + sum(b.size for b in movable if b.gpu in places and not b.is_mapped),
     )
 
 
 def dry_needs(context: BaseContext) -> MemoryNeeds:
-    """The needs of a dry load with all layers on one device. All weights count as the input's."""
-    fixed, per_cell = Counter[int](), Counter[int]()
-    members: list[int] = []
-    for match in _CACHE.finditer("".join(context.captured_log.lines)):
-        if match["layer"]:
-            members.append(int(match["layer"]))
-            continue
-        members = members or list(range(context.model.layers - 1))
-        for layer in members:
-            size = int(float(match["mib"]) * MIB) // len(members)
-            if "recurrent" in match["cache"]:
-                fixed[layer] += size
-            else:
-                per_cell[layer] += -(-size // context.all_cells)
-        members = []
-    computing = [buffer for buffer in context.buffers if buffer.purpose == "compute"]
-    in_ram = _size(computing, None)
-    on_gpu = sum(buffer.size for buffer in computing) - in_ram
-    return MemoryNeeds(
-        tuple(LayerSize(fixed[index], per_cell[index]) for index in range(context.model.layers)),
-        input_weights=context.model.size,
-        largest_tensor=0,
-        cells=context.all_cells,
-        compute=on_gpu or in_ram,
-        host_compute=in_ram if on_gpu else 0,
+    """The needs of one dry context. All weights count as the input's."""
+    caches = list(_layer_caches(context))
+    layers = tuple(
+        LayerSize(
+            weights=0,
+            cache=_sum(each.growth for each in caches if each.layer == index),
+            state=sum(each.state for each in caches if each.layer == index),
+        )
+        for index in range(context.model.layers)
     )
+    compute = Counter[str | None]()
+    for buffer in context.buffers:
+        compute[buffer.gpu] += buffer.size if buffer.purpose == "compute" else 0
+    in_ram = compute.pop(None, 0)
+    on_gpu = max(compute.values(), default=0)
+    workspace = Workspace(
+        context.micro_batch_size,
+        device=on_gpu or in_ram,
+        host=in_ram if on_gpu else 0,
+        window_cells=context.window_cells,
+    )
+    return MemoryNeeds(layers, context.model.size, context.all_cells, workspace)
+
+
+def _layer_caches(context: BaseContext) -> Iterator[_LayerCache]:
+    members: dict[int, str] = {}
+    is_window = False
+    for match in _CACHE.finditer("".join(context.captured_log.lines)):
+        if match["window"]:
+            is_window = True
+        elif match["layer"]:
+            members[int(match["layer"])] = match["device"]
+        else:
+            members = members or dict.fromkeys(range(context.model.layers - 1), "CPU")
+            size, cells = int(float(match["mib"]) * MIB) // len(members), int(match["cells"])
+            state, growth = 0, Growth(-(-size // context.all_cells))
+            if "recurrent" in match["cache"]:
+                state, growth = size, Growth()
+            elif is_window and cells <= context.window_cells:
+                growth = Growth(per_window_cell=-(-size // cells))
+            for layer, device in members.items():
+                yield _LayerCache(layer, Buffer(device, "KV", size).gpu, growth, state)
+            members, is_window = {}, False
+
+
+def _workspace_per_cell(context: BaseContext) -> int:
+    """Bound how the work space in RAM grows: by its masks and scores, and at most in proportion."""
+    heads: int = 0 if context.has_flash_attention else lib.llama_model_n_head(context.model.pointer)
+    size = _size([buffer for buffer in context.buffers if buffer.purpose == "compute"], None)
+    per_pair = _MASK_BYTES + _SCORE_BYTES * heads
+    return min(context.micro_batch_size * per_pair, -(-size // context.all_cells))
+
+
+def _sum(parts: Iterable[Growth]) -> Growth:
+    growths = list(parts)
+    return Growth(sum(g.per_cell for g in growths), sum(g.per_window_cell for g in growths))
 
 
 def _size(buffers: list[Buffer], gpu: str | None) -> int:

@@ -15,6 +15,8 @@ _DEBUG, _WARNING, _ERROR, _CONTINUED = 1, 3, 4, 5
 _NO_CONCERN = (
     "possible training context overflow",  # the cache's size says nothing of one slot's length
     "using full-size SWA cache",  # which Puna asks for
+    "dummy tokens",  # said of a dry load that skips the vocabulary
+    "tensor overrides to CPU are used with mmap",  # which lets experts be paged, and move quickly
     "cannot use buft",  # said of each tensor of an adapter, beside repacked weights
     # What it says when scoring gives up a batch for a request. ggml's status 1 is "aborted".
     "failed with error 1\n",

@@ -5,18 +5,20 @@ from __future__ import annotations  # The bindings define pointer types only for
 import ctypes
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.llama.devices import device_array
-from puna.llama.log import Buffer, capture_log
+from puna.llama.devices import _call, device_array
+from puna.llama.log import Buffer, CapturedLog, capture_log
 from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Adapter
-from puna.messages.sizes import Split, count_layers
+from puna.messages.sizes import Experts, Layout
 
 _KEPT_UNUSED = 4
 
@@ -39,6 +41,19 @@ def override_array(overrides: Mapping[str, float | str]) -> Any:
     return array
 
 
+def _experts_pattern(experts: Collection[Experts]) -> bytes:
+    """It is kept short, because llama.cpp compiles it again for every tensor."""
+    layers: dict[str, list[str]] = {}
+    for each in experts:
+        layers.setdefault(each.kind, []).append(str(each.layer))
+    names = (rf"blk\.({'|'.join(numbers)})\.{kind}\." for kind, numbers in layers.items())
+    return "|".join(names).encode()
+
+
+class _BufferOverride(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
 class Adapters:
     """The LoRA adapters that are loaded beside one model's weights.
 
@@ -57,6 +72,8 @@ class Adapters:
         return [buffer for _, buffers in self._loaded.values() for buffer in buffers]
 
     def pointer(self, adapter: Adapter) -> lib.llama_adapter_lora_p:
+        if adapter not in self._loaded:  # It was freed when the weights moved.
+            self._loaded[adapter] = self._read(adapter)
         return self._loaded[adapter][0]
 
     def load(self, wanted: Collection[Adapter], *, in_use: Collection[Adapter]) -> None:
@@ -98,43 +115,56 @@ class LlamaModel:
         *,
         vocabulary_only: bool = False,
         overrides: Mapping[str, float | str] | None = None,
-        split: Split = (),
+        layout: Layout | None = None,
         use_mmap: bool | None = None,
         is_dry: bool = False,
+        is_movable: bool = False,
     ) -> None:
         """A dry model, and any context of it, allocates nothing and only reports sizes."""
-        params = lib.llama_model_default_params()
-        params.vocab_only = vocabulary_only
-        params.no_alloc = is_dry
-        params.n_gpu_layers = self.gpu_layers = count_layers(split)
-        self.gpus = [name for name, _ in split]
-        # llama.cpp keeps these pointers. Shares that are counts of layers divide them exactly.
-        self._devices = device_array(self.gpus)
-        self._shares = (ctypes.c_float * lib.llama_max_devices())(*(count for _, count in split))
-        params.devices, params.tensor_split = ctypes.addressof(self._devices), self._shares
-        if is_dry:
-            params.load_mode = lib.LLAMA_LOAD_MODE_NONE
-        elif use_mmap is not None:
-            params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if use_mmap else lib.LLAMA_LOAD_MODE_NONE
-        if overrides:
-            params.kv_overrides = override_array(overrides)
-        with capture_log() as captured_log:
-            pointer = lib.llama_model_load_from_file(os.fsencode(path), params)
-        if not pointer:
-            raise PunaError(f"llama.cpp says: {captured_log.cause}")
-        self.pointer = pointer
-        self.vocabulary = Vocabulary(pointer)
-        self.buffers = captured_log.buffers()
-        # This counts the output layer too.
-        self.layers = sum(_PLACED in line for line in captured_log.lines)
+        self._path, self._overrides, self._use_mmap = path, overrides, use_mmap
+        self._vocabulary_only = vocabulary_only
+        self._kept: list[object] = []  # llama.cpp keeps pointers into its parameters.
+        self._file_state = _file_state(path) if is_movable else None
+        self._first_layout = layout or Layout()
+        if is_movable:
+            # Other threads use the vocabulary while the weights move, so a dry twin holds it.
+            with ThreadPoolExecutor(1) as thread:
+                twin = thread.submit(self._read, Layout(), is_dry=True)
+                self._load(self._first_layout)
+            self.lasting_pointer, _ = twin.result()
+        else:
+            self._load(self._first_layout, is_dry=is_dry)
+            self.lasting_pointer = self.pointer
+        pointer = self.pointer
         self.size = lib.llama_model_size(pointer)
-        self.adapters = Adapters(pointer)
         # With M-RoPE, an image is a grid that takes fewer positions than cells.
         self.has_grid = lib.llama_model_rope_type(pointer) in _GRID_ROPES
         self.window = lib.llama_model_n_swa(pointer)
         self.is_recurrent = bool(
             lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer)
         )
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.lasting_pointer)
+
+    @property
+    def gpus(self) -> list[str]:
+        return self.layout.gpus
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Whether llama.cpp may have several GPUs work on different parts of a batch at once."""
+        return len(self.gpus) > 1 and self.layout.is_all_on_gpus(self.layers)
+
+    @property
+    def can_move(self) -> bool:
+        """A move reads the file again, so the file must not have been removed or changed."""
+        return self._file_state is not None and self._file_state == _file_state(self._path)
+
+    @property
+    def has_moved(self) -> bool:
+        return self.layout != self._first_layout
 
     @property
     def needs_checkpoints(self) -> bool:
@@ -143,9 +173,7 @@ class LlamaModel:
 
     @property
     def can_be_saved(self) -> bool:
-        text = ctypes.create_string_buffer(64)
-        lib.llama_model_meta_val_str(self.pointer, b"general.architecture", text, len(text))
-        return text.value.decode(errors="replace") not in _INDIVISIBLE
+        return self._architecture() not in _INDIVISIBLE
 
     @property
     def can_generate(self) -> bool:
@@ -153,5 +181,70 @@ class LlamaModel:
             lib.llama_model_has_encoder(self.pointer) or lib.llama_model_is_diffusion(self.pointer)
         )
 
-    def close(self) -> None:
+    def without_vocabulary(self) -> dict[str, float | str]:
+        """The overrides that make a dry load of this model skip its vocabulary."""
+        size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self.pointer))
+        return {"tokenizer.ggml.model": "no_vocab", f"{self._architecture()}.vocab_size": size}
+
+    def move(self, layout: Layout) -> None:
+        """Load the weights again, elsewhere. No context may be open. A failure changes nothing."""
+        if layout == self.layout:
+            return
         lib.llama_model_free(self.pointer)
+        try:
+            self._load(layout)
+        except PunaError:
+            self._load(self.layout)
+            raise
+
+    def close(self) -> None:
+        if self.lasting_pointer is not self.pointer:
+            lib.llama_model_free(self.lasting_pointer)
+        lib.llama_model_free(self.pointer)
+
+    def _architecture(self) -> str:
+        text = ctypes.create_string_buffer(64)
+        lib.llama_model_meta_val_str(self.pointer, b"general.architecture", text, len(text))
+        return text.value.decode(errors="replace")
+
+    def _load(self, layout: Layout, *, is_dry: bool = False) -> None:
+        self.pointer, captured_log = self._read(layout, is_dry=is_dry)
+        self.layout = layout
+        self.buffers = captured_log.buffers()
+        self.layers = sum(_PLACED in line for line in captured_log.lines)  # The output counts too.
+        self.adapters = Adapters(self.pointer)
+
+    def _read(self, layout: Layout, *, is_dry: bool) -> tuple[lib.llama_model_p, CapturedLog]:
+        params = lib.llama_model_default_params()
+        params.vocab_only, params.no_alloc = self._vocabulary_only, is_dry
+        params.n_gpu_layers = layout.gpu_layers
+        devices = device_array(layout.gpus)
+        # Shares that are counts of layers divide the layers exactly.
+        shares = (ctypes.c_float * lib.llama_max_devices())(*(count for _, count in layout.split))
+        params.devices, params.tensor_split = ctypes.addressof(devices), shares
+        in_ram = (_BufferOverride * 2)()  # An empty pattern ends the array.
+        if layout.split and layout.ram_experts:
+            in_ram[0].pattern = _experts_pattern(layout.ram_experts)
+            in_ram[0].buffer_type = _call("cpu_buffer_type", ctypes.c_void_p)
+            params.tensor_buft_overrides = ctypes.addressof(in_ram)
+        self._kept += devices, shares, in_ram
+        if is_dry or self._use_mmap is False:
+            params.load_mode = lib.LLAMA_LOAD_MODE_NONE
+        elif self._use_mmap or layout.is_paged:
+            params.load_mode = lib.LLAMA_LOAD_MODE_MMAP
+        # Repacking would copy the weights into memory that cannot be paged from the file.
+        params.use_extra_bufts = not layout.is_paged
+        if self._overrides:
+            params.kv_overrides = override_array(self._overrides)
+        with capture_log() as captured_log:
+            pointer = lib.llama_model_load_from_file(os.fsencode(self._path), params)
+        if not pointer:
+            raise PunaError(f"llama.cpp says: {captured_log.cause}")
+        return pointer, captured_log
+
+
+def _file_state(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None

@@ -60,8 +60,8 @@ class Projector:
         self._model = model
         self._encoding = threading.Lock()  # mtmd has one buffer for the result.
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu = bool(model.gpus)
-        params.device = device_array(model.gpus)[0]
+        gpu = model.layout.projector_gpu
+        params.use_gpu, params.device = bool(gpu), device_array([gpu] if gpu else [])[0]
         params.n_threads, params.print_timings = threads, False
         self._open(path, params)
         if not mtmd.mtmd_support_vision(self.pointer) or (model.has_grid and model.window):
@@ -92,7 +92,7 @@ class Projector:
 
     def encode(self, tile: Tile) -> Rows:
         """Returns one embedding for each of the tile's tokens."""
-        shape = tile.length, lib.llama_model_n_embd_inp(self._model.pointer)
+        shape = tile.length, lib.llama_model_n_embd_inp(self._model.lasting_pointer)
         with self._encoding, capture_log() as captured_log:
             if mtmd.mtmd_encode_chunk(self.pointer, tile.pointer) != 0:
                 raise PunaError(f"llama.cpp says: {captured_log.cause}")
@@ -104,11 +104,13 @@ class Projector:
 
     def _open(self, path: Path, params: mtmd.mtmd_context_params) -> None:
         with capture_log() as captured_log:
-            pointer = mtmd.mtmd_init_from_file(os.fsencode(path), self._model.pointer, params)
+            pointer = mtmd.mtmd_init_from_file(
+                os.fsencode(path), self._model.lasting_pointer, params
+            )
         if not pointer:
             raise PunaError(f"llama.cpp says: {captured_log.cause}")
         self.pointer = pointer
-        weights = Buffer(next(iter(self._model.gpus), "CPU"), "model", path.stat().st_size)
+        weights = Buffer(self._model.layout.projector_gpu or "CPU", "model", path.stat().st_size)
         self.buffers = [weights, *captured_log.buffers()]
 
     def _part(self, owner: _Owner, index: int) -> Tile | list[int]:

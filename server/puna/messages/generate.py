@@ -211,6 +211,8 @@ class KvDemand:
     capacity: int
     essential: int
     wanted: int
+    longest: int = 0  # One reply needs this many by itself, so taking turns would not help.
+    failures: int = 0  # This many earlier grants for this demand could not be allocated.
 
 
 def text_tokens(prompt: list[int]) -> list[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from puna.messages.base import Call, RunnerSetup
 from puna.messages.conversation import PromptText, SpecialTokens
 from puna.messages.generate import Adapter, GenerateSetup, KvDemand, SlotState, TokenCounts
-from puna.messages.sizes import Footprint, Gpu, MemoryNeeds, Split
+from puna.messages.sizes import Experts, Footprint, Gpu, Layout, MemoryNeeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class EngineSetup:
     cache_type: str
     use_mmap: bool | None
     cache: CacheSetup
-    split: Split = ()
+    layout: Layout = field(default_factory=Layout)
     outputs: int = 0  # This many positions of a batch give logits, if more than replies need.
     runner: RunnerSetup = field(default_factory=GenerateSetup)
 
@@ -116,6 +116,8 @@ class DryLoad(Call[MemoryNeeds]):
     """Measure what a load would take, without reading weights. It must come before a `Load`."""
 
     load: LoadModel
+    gpus: tuple[str, ...] = ()
+    experts: tuple[Experts, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +125,7 @@ class KvGrant:
     """The pool's reply to a `KvDemand`: how many cells the cache may have."""
 
     cells: int
+    layout: Layout | None = None  # The weights must first move to this, to make room.
 
 
 @dataclass(frozen=True, slots=True)

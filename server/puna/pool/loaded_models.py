@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from puna.catalog.model import Model
 from puna.gguf.header import Header
-from puna.messages.sizes import Split, count_layers
+from puna.messages.sizes import Footprint, MemoryNeeds, readable
 from puna.messages.worker import EngineSetup, Weights
-from puna.pool.estimate import PlacementOptions
+from puna.pool.planner import PlacementOptions
 from puna.pool.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
@@ -59,12 +59,13 @@ class LoadedModel:
     keep_alive_set_at: float = 0
     min_keep_alive: float = 0  # It overrides a shorter keep_alive until the next lease.
     placement: PlacementOptions | None = None  # It is None if there were no GPUs to choose from.
-    split: Split = ()
+    needs: MemoryNeeds | None = None  # It is None if the model was too small to need measuring.
+    gpus: tuple[str, ...] = ()  # Its weights may move to any of these.
     use_mmap: bool | None = None
-    layers: int = 0  # This counts all the model's layers, or is 0 if it was not measured.
     warnings: list[str] = field(default_factory=list)  # Every reply repeats the load's warnings.
     num_ctx: int = 0
     max_affordable_context: int = 0  # Memory allowed this many tokens when it was loaded.
+    max_context_in_place: int = 0  # It allowed this many without moving weights to RAM.
     users: list[object] = field(default_factory=list)  # These are the tasks that hold leases.
     is_closed: bool = False  # It takes no new requests, as another model waits for its place.
     idle_since: float = field(default_factory=time.time)
@@ -97,13 +98,33 @@ class LoadedModel:
             return True
         if asked.layers is None or asked.layers == self.placement.layers:
             return False
-        return min(asked.layers, self.layers or asked.layers) != count_layers(self.split)
+        footprint = self.worker.footprint
+        return min(asked.layers, footprint.layers) != footprint.layout.gpu_layers
+
+    def move_warnings(self) -> list[str]:
+        """A reply asks for these at its end, as its own prompt may have moved the weights."""
+        footprint = self.worker.footprint
+        if not footprint.has_moved or footprint.layout.is_all_on_gpus(footprint.layers):
+            return []
+        return [
+            "A long context outgrew the GPU's memory, so weights moved to RAM. Until this model is "
+            f"unloaded, it has {describe_layout(footprint)}."
+        ]
 
     def warnings_for(self, request: LoadRequest) -> list[str]:
         if self.is_misplaced_for(request) or request.engine.use_mmap not in (None, self.use_mmap):
             late = "num_gpu, main_gpu and use_mmap take effect when the model is next loaded."
             return [*self.warnings, late]
         return self.warnings
+
+
+def describe_layout(footprint: Footprint) -> str:
+    layout = footprint.layout
+    words = f"{layout.gpu_layers} of {footprint.layers} layers on the GPU"
+    if not layout.ram_experts:
+        return words
+    where = "paged from its file" if layout.is_paged else "in RAM"
+    return f"{words}, and {readable(layout.ram_expert_bytes)} of experts {where}"
 
 
 class Lease:

@@ -12,7 +12,6 @@ from puna.messages.sizes import readable
 from puna.messages.worker import LoadModel, LoadVocabulary, Weights
 from puna.metrics import count_exit, count_load
 from puna.pool.crash_backoff import CrashBackoff
-from puna.pool.estimate import LayerPlan, PlacementOptions, after_failure
 from puna.pool.loaded_models import (
     Lease,
     LoadedModel,
@@ -20,9 +19,11 @@ from puna.pool.loaded_models import (
     LoadRequest,
     VocabularyRequest,
     WorkerRequest,
+    describe_layout,
 )
 from puna.pool.memory import Memory
 from puna.pool.placement import NoRoomError, PlacementResult, Placer
+from puna.pool.planner import PlacementOptions, Plan, after_failure
 from puna.pool.processes import Process, Processes, StalledError
 from puna.pool.worker_client import WorkerClient
 
@@ -62,7 +63,7 @@ class Loader:
         self._placer = Placer(models, self._memory, processes)
         # These locks are fair, which keeps the loads in order.
         self._model_lock, self._vocabulary_lock = asyncio.Lock(), asyncio.Lock()
-        self._oom_plans: dict[Weights, LayerPlan] = {}  # With these, a GPU ran out in a reply.
+        self._oom_plans: dict[Weights, Plan] = {}  # With these, a GPU ran out in a reply.
 
     async def load(self, request: WorkerRequest) -> Lease:
         self.crashes.raise_if_backing_off(request)
@@ -124,7 +125,9 @@ class Loader:
             try:
                 return await self._attempt_load(request, attempt)
             except PunaError as error:
-                has_used_gpus = attempt.result.plan.split if attempt.result else attempt.has_gpus
+                has_used_gpus = (
+                    attempt.result.plan.layout.split if attempt.result else attempt.has_gpus
+                )
                 if isinstance(error, _NOT_GPU_ERRORS) or not has_used_gpus:
                     if attempt.errors:
                         raise type(error)(
@@ -133,35 +136,36 @@ class Loader:
                     raise
                 log.warning("%s failed on the GPU, and gets fewer layers: %s", request.name, error)
                 errors = [*attempt.errors, str(error)]
-                plan = attempt.result.plan if attempt.result else LayerPlan()
+                plan = attempt.result.plan if attempt.result else Plan()
                 attempt = _Attempt(after_failure(attempt.placement, plan, len(errors)), errors)
 
     async def _attempt_load(self, request: LoadRequest, attempt: _Attempt) -> Lease:
         await self._models.settle()  # A worker that is leaving may be saving this model's prompts.
-        process = await self._processes.take(use_gpus=attempt.placement.max_layers != 0)
+        process = await self._processes.take(use_gpus=attempt.placement.max_gpu_weights != 0)
         gpus, start_error = process.devices.gpus, process.devices.fault
         attempt.has_gpus = bool(gpus) and attempt.placement.layers != 0
         try:
             limit = self._limit or _MODELS_PER_GPU * max(1, len(gpus))
             result = await self._placer.place(request, attempt.placement, process, limit)
             attempt.result = result
-            if attempt.has_gpus and len(result.plan.split) < len(gpus):
+            if attempt.has_gpus and len(result.plan.layout.split) < len(gpus):
                 # Measuring left a context on each GPU, which only an exit frees.
                 process.child.stop("it has measured the GPUs")
                 await asyncio.shield(process.child.life)
-                process = await self._processes.take(use_gpus=bool(result.plan.split))
+                process = await self._processes.take(use_gpus=bool(result.plan.layout.split))
             lease = await self._start(request, result.plan, process)
+            loaded = lease.loaded_model
+            loaded.placement = request.placement if gpus or attempt.errors else None
+            loaded.needs, loaded.gpus = result.needs, tuple(gpu.name for gpu in gpus)
+            await self._memory.limit_context(loaded)
         except BaseException:
             process.child.stop(_ABANDONED)
             await asyncio.shield(process.child.life)
             raise
-        loaded = lease.loaded_model
-        loaded.placement = request.placement if gpus or attempt.errors else None
-        loaded.layers = result.layers
         loaded.warnings = [*result.warnings, *loaded.worker.loaded.warnings]
         if attempt.errors:
-            layers = result.plan.gpu_layers
-            where = f"has {layers} of {result.layers} layers on it" if layers else "runs on the CPU"
+            footprint = loaded.worker.footprint
+            where = f"has {describe_layout(footprint)}" if footprint.gpus else "runs on the CPU"
             loaded.warnings.append(f"The GPU failed, so this model {where}: {attempt.errors[0]}")
         elif start_error and not gpus and request.placement.layers != 0:
             loaded.warnings.append(
@@ -169,12 +173,14 @@ class Loader:
             )
         return lease
 
-    async def _start(self, request: LoadRequest, plan: LayerPlan, process: Process) -> Lease:
+    async def _start(self, request: LoadRequest, plan: Plan, process: Process) -> Lease:
         log.info("loading %s, with %d threads", request.name, request.engine.threads)
-        load = LoadModel(request.name, request.weights, replace(request.engine, split=plan.split))
+        setup = replace(request.engine, layout=plan.layout)
+        if setup.runner.has_slots:
+            setup = replace(setup, batch_size=max(setup.batch_size, plan.batch_size))
+        load = LoadModel(request.name, request.weights, setup)
         worker = WorkerClient(process.child, load, self._memory.grant)
         loaded = self._new_loaded_model(worker, request)
-        loaded.split = plan.split
         self._models.add(loaded)
         lease = self._models.hold(loaded)
         self._memory.promised_ram = plan.ram
@@ -182,20 +188,18 @@ class Loader:
             await self._processes.watch(process.child, worker.wait_until_loaded())
         finally:
             self._memory.promised_ram = 0
-        affordable = await self._memory.affordable_cells(worker)
-        loaded.max_affordable_context = max(worker.footprint.cells, affordable)
         self._memory.share_out_snapshots()
         worker.child.life.add_done_callback(lambda _: self._after_exit(request, loaded, plan))
         return lease
 
-    def _after_exit(self, request: LoadRequest, loaded: LoadedModel, plan: LayerPlan) -> None:
+    def _after_exit(self, request: LoadRequest, loaded: LoadedModel, plan: Plan) -> None:
         worker = loaded.worker
         if worker.has_finished_a_request:
             self.crashes.forget(worker.load.weights)
         if not worker.was_stopped:
             # Of the names that share the worker, the last to be asked for is the likeliest cause.
             self._count_crash(replace(request, model=loaded.model), worker.child.death)
-        if plan.split and _OUT_OF_MEMORY.search(worker.child.death):
+        if plan.layout.split and _OUT_OF_MEMORY.search(worker.child.death):
             self._oom_plans[worker.load.weights] = plan
         self._memory.share_out_snapshots()
 

@@ -1,25 +1,18 @@
 """Decides where a model goes: measures it, plans its layers, and unloads others to make room."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from puna.errors import PunaError
 from puna.gguf.header import Header
-from puna.messages.sizes import Gpu, MemoryNeeds, readable
+from puna.messages.sizes import Gpu, Layout, MemoryNeeds, readable
 from puna.messages.worker import DryLoad, EngineSetup, LoadModel, MeasureGpus
-from puna.pool.estimate import (
-    RESERVE_BYTES,
-    LayerPlan,
-    PlacementOptions,
-    generous_bound,
-    plan_layers,
-    with_weights,
-)
+from puna.pool.estimate import RESERVE_BYTES, experts_in, generous_bound, with_weights
 from puna.pool.loaded_models import LoadedModels, LoadRequest
 from puna.pool.memory import Memory
+from puna.pool.planner import PlacementOptions, Plan, plan_model
 from puna.pool.processes import Process, Processes
 from puna.util import machine
 
-_ALL_LAYERS = 2**16
 _RECURRENT_KEYS = (".ssm.", ".wkv.", ".kda.", ".shortconv.")
 
 
@@ -29,8 +22,8 @@ class NoRoomError(PunaError):
 
 @dataclass(frozen=True, slots=True)
 class PlacementResult:
-    plan: LayerPlan
-    layers: int = 0  # This counts all the model's layers, or is 0 if it was not measured.
+    plan: Plan
+    needs: MemoryNeeds | None = None  # It is None if the model was too small to need measuring.
     warnings: tuple[str, ...] = ()
 
 
@@ -50,41 +43,38 @@ class Placer:
         if not names and bound <= self._memory.spare_ram():
             while len(self._models.alive) >= max_models:
                 await self._models.vacate(self._models.alive, request.name)
-            return PlacementResult(LayerPlan(ram=_weight_bytes(header)))
+            layout = Layout(ram_experts=experts_in(header))
+            return PlacementResult(Plan(layout, _weight_bytes(header)))
 
         child, watch = process.child, self._processes.watch
-        whole = replace(setup, split=tuple((name, _ALL_LAYERS) for name in names[:1]))
-        dry = await watch(
-            child, child.call(DryLoad(LoadModel(request.name, request.weights, whole)))
-        )
-        needs = with_weights(dry, {tensor.name: tensor.size for tensor in header.tensors})
+        load = LoadModel(request.name, request.weights, setup)
+        dry = await watch(child, child.call(DryLoad(load, names, experts_in(header))))
+        needs = with_weights(dry, header)
         while True:
             await self._models.settle()
             gpus = await watch(child, child.call(MeasureGpus(names)))
-            plan = plan_layers(needs, self._memory.usable(gpus), placement)
-            best = plan_layers(needs, self._memory.usable(gpus, if_alone=True), placement)
-            max_ram = self._memory.spare_ram(if_alone=True)
+            ram, max_ram = self._memory.spare_ram(), self._memory.spare_ram(if_alone=True)
+            plan = plan_model(needs, self._memory.usable(gpus), placement, ram)
+            best = plan_model(needs, self._memory.usable(gpus, if_alone=True), placement, max_ram)
             if not best.fits_in(max_ram + machine.free_swap()):
                 raise NoRoomError(_refusal(needs, best, max_ram))
             in_the_way = self._models.alive
-            has_ram = plan.fits_in(self._memory.spare_ram())
-            if has_ram and len(in_the_way) < max_models:
-                is_worse = plan.gpu_layers < best.gpu_layers or plan.is_overfull > best.is_overfull
+            if plan.fits_in(ram) and not plan.layout.is_paged and len(in_the_way) < max_models:
+                is_worse = (
+                    plan.gpu_weights < best.gpu_weights or plan.is_overfull > best.is_overfull
+                )
                 in_the_way = [
                     each for each in in_the_way if is_worse and each.worker.footprint.gpus
                 ]
             if not in_the_way:
-                warnings = self._shortfalls(needs, plan, gpus, placement)
-                if not has_ram:
-                    warnings.append(
-                        f"This model needs {readable(plan.ram)} of RAM and {readable(max_ram)} "
-                        "is free, so it relies on swap, and may be very slow."
-                    )
-                return PlacementResult(plan, len(needs.layers), tuple(warnings))
+                warnings = self._shortfalls(needs, plan, gpus, placement) + _ram_warnings(plan, ram)
+                return PlacementResult(
+                    plan, needs.with_batch_size(plan.batch_size), tuple(warnings)
+                )
             await self._models.vacate(in_the_way, request.name)
 
     def _shortfalls(
-        self, needs: MemoryNeeds, plan: LayerPlan, gpus: list[Gpu], placement: PlacementOptions
+        self, needs: MemoryNeeds, plan: Plan, gpus: list[Gpu], placement: PlacementOptions
     ) -> list[str]:
         warnings = [
             f"The GPU {gpu.name} reports no memory, so it may have failed to start."
@@ -95,14 +85,37 @@ class Placer:
             warnings.append(
                 f"main_gpu {placement.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
             )
-        is_automatic = placement.layers is None and placement.max_layers is None
-        if gpus and is_automatic and plan.gpu_layers < len(needs.layers):
-            free = ", ".join(f"{readable(g.free)} on {g.name}" for g in self._memory.usable(gpus))
+        layout, layers = plan.layout, len(needs.layers)
+        if not gpus or placement.layers is not None or placement.max_gpu_weights is not None:
+            return warnings
+        free = ", ".join(f"{readable(g.free)} on {g.name}" for g in self._memory.usable(gpus))
+        advice = "A lower num_ctx or a smaller model would be faster."
+        if layout.gpu_layers < layers:
             warnings.append(
-                f"Only {plan.gpu_layers} of {len(needs.layers)} layers fit in GPU memory ({free}), "
-                "so the rest run on the CPU. A lower num_ctx or a smaller model would be faster."
+                f"Only {layout.gpu_layers} of {layers} layers fit in GPU memory ({free}), "
+                f"so the rest run on the CPU. {advice}"
+            )
+        elif layout.ram_experts:
+            warnings.append(
+                f"{readable(layout.ram_expert_bytes)} of experts do not fit in GPU memory "
+                f"({free}), so they run on the CPU. {advice}"
             )
         return warnings
+
+
+def _ram_warnings(plan: Plan, ram: int) -> list[str]:
+    if not plan.fits_in(ram):
+        return [
+            f"This model needs {readable(plan.ram)} of RAM and {readable(ram)} "
+            "is free, so it relies on swap, and may be very slow."
+        ]
+    if plan.layout.is_paged:
+        return [
+            f"This model's {readable(plan.layout.paged_bytes)} of experts do not fit in the "
+            f"{readable(ram)} of free RAM beside the rest, so they are paged from its file, "
+            "and the disk sets its speed."
+        ]
+    return []
 
 
 def _weight_bytes(header: Header) -> int:
@@ -122,15 +135,17 @@ def _bound(header: Header, setup: EngineSetup) -> int:
     )
 
 
-def _refusal(needs: MemoryNeeds, plan: LayerPlan, ram: int) -> str:
+def _refusal(needs: MemoryNeeds, plan: Plan, ram: int) -> str:
     """The message starts with Ollama's words, which some clients look for."""
-    weights = needs.input_weights - needs.tied_weights + sum(layer.fixed for layer in needs.layers)
-    cache = needs.cells * sum(layer.per_cell for layer in needs.layers)
-    offloaded = f", of which GPUs can take {plan.gpu_layers} layers" if plan.split else ""
+    layers, workspace = needs.layers, needs.whole
+    weights = needs.input_weights - needs.tied_weights + sum(each.all_weights for each in layers)
+    cache = sum(each.state + each.cache.at(needs.cells, workspace.window_cells) for each in layers)
+    compute = workspace.on_device(needs.cells) + needs.projector
+    offloaded = f", of which GPUs can take {plan.layout.gpu_layers} layers" if plan.vram else ""
     return (
         f"model requires more system memory ({readable(plan.ram + RESERVE_BYTES)}) than is "
         f"available ({readable(ram)}). It has {readable(weights)} of weights, {readable(cache)} of "
-        f"KV cache and {readable(needs.compute)} of work space{offloaded}; "
+        f"KV cache and {readable(compute)} of work space{offloaded}; "
         f"{readable(RESERVE_BYTES)} is kept free. Use a smaller model, quantisation or num_ctx, "
         "or free some memory"
     )

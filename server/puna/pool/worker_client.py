@@ -38,14 +38,17 @@ _GPU_TIMEOUT_FACTOR = 10  # What a GPU computes does not show as work of the pro
 
 class WorkerClient:
     def __init__(
-        self, child: Link, load: Load, grant: "Callable[[WorkerClient, KvDemand], Awaitable[int]]"
+        self,
+        child: Link,
+        load: Load,
+        grant: "Callable[[WorkerClient, KvDemand], Awaitable[KvGrant]]",
     ) -> None:
         """`child` has listed its devices, and has loaded nothing."""
         self.name = load.name
         self.load = load
         self.footprint = Footprint()
-        self.granted_cells = 0  # The KV cache is growing to this size.
         self.active_requests = 0  # This counts the requests that are running or queued.
+        self.granted_ram = 0  # It is set aside while the KV cache grows.
         self.has_finished_a_request = False
         self.was_stopped = False  # It was stopped on purpose, and did not crash.
         self.on_token_counts: Callable[[TokenCounts], None] = partial(count_token_use, load.name)
@@ -158,9 +161,8 @@ class WorkerClient:
                 self.on_token_counts(event)
             case KvDemand():
                 self.child.timeout_factor = math.inf  # The worker is now waiting for the front.
-                self.granted_cells = await self._grant(self, event)
-                self.child.tell(KvGrant(self.granted_cells))
+                self.child.tell(await self._grant(self, event))
             case Footprint():
                 if event.cells != self.footprint.cells:
                     log.info("%s: the KV cache now holds %d tokens", self.name, event.cells)
-                self.footprint, self.granted_cells = event, 0
+                self.footprint, self.granted_ram = event, 0

@@ -1,5 +1,6 @@
 """The cores, memory and network that this process really has, and what its children use."""
 
+import ctypes
 import math
 import os
 import socket
@@ -14,9 +15,13 @@ import psutil
 ROOT = Path("/")
 Network = IPv4Network | IPv6Network
 
+_MIN_MACOS_RESERVE = 2 * 2**30
+# Arm's little cores have under half the capacity of the largest, and its middle cores more.
+_MIN_CAPACITY_SHARE = 0.6
+
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical cores in the affinity mask, within the cgroup's CPU quota."""
+    """Physical performance cores in the affinity mask, within the cgroup's CPU quota."""
     cores = _physical_cores(root)
     for folder in _cgroups(root, "cpu"):
         limit = _read(folder / "cpu.max").split() or [
@@ -27,6 +32,18 @@ def usable_cores(root: Path = ROOT) -> int:
             # Round down, because the threads all stall when one of them is throttled.
             cores = min(cores, math.floor(int(limit[0]) / int(limit[1])))
     return max(1, cores)
+
+
+def memory_budget() -> int | None:
+    """The RAM that models may have on macOS, or None on a system whose free memory means more.
+
+    macOS fills its RAM, and compresses or swaps what other programs hold as soon as there is need.
+    So what it calls available is far below what Metal can have.
+    """
+    if not psutil.MACOS:
+        return None
+    total: int = psutil.virtual_memory().total
+    return total - max(total // 8, _MIN_MACOS_RESERVE)
 
 
 def free_memory(root: Path = ROOT) -> int:
@@ -47,7 +64,9 @@ def free_memory(root: Path = ROOT) -> int:
 
 def free_swap(root: Path = ROOT) -> int:
     """Returns 0 under a cgroup's memory limit, because such a limit usually covers swap too."""
-    total = psutil.virtual_memory().total
+    total: int = psutil.virtual_memory().total
+    if psutil.MACOS:  # It adds swap files as it needs them.
+        return total
     for folder in _cgroups(root, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdecimal() and int(limit) < total:
@@ -103,14 +122,35 @@ def _network(address: str, netmask: str | None) -> Network:
 
 
 def _physical_cores(root: Path) -> int:
-    # Two hardware threads share one core's vector units, so a second adds only waiting.
+    """Threads advance in step, so an efficiency core or a second hardware thread only delays."""
+    if psutil.MACOS and (cores := _sysctl("hw.perflevel0.physicalcpu")):
+        return cores
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    cpus = root / "sys/devices/system/cpu"
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0)}
+    cpus = folders.keys() - _cpu_list(_read(root / "sys/devices/cpu_atom/cpus")) or folders.keys()
+    capacities = {cpu: int(_read(folders[cpu] / "cpu_capacity") or 0) for cpu in cpus}
+    least = _MIN_CAPACITY_SHARE * max(capacities.values())
     return len({
-        _read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
-        for cpu in os.sched_getaffinity(0)
+        _read(folders[cpu] / "topology/thread_siblings_list") or str(cpu)
+        for cpu in cpus
+        if capacities[cpu] >= least
     })  # fmt: skip
+
+
+def _cpu_list(text: str) -> set[int]:
+    """Parse a list such as `0-3,8`."""
+    ranges = (part.split("-") for part in text.split(",") if part)
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def _sysctl(name: str) -> int:
+    """Return 0 if macOS has no such value."""
+    value = ctypes.c_int()
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    arguments = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), *arguments)
+    return value.value
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

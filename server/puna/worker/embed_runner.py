@@ -106,7 +106,7 @@ class EmbedRunner(MainRunner):
         self._context = context = _open_context(model, load)
         self._texts = TextInputs(model.vocabulary)
         self._pairs = PairInputs(model.vocabulary, setup.runner.rerank_template)
-        batch_tokens = context.capacity if setup.split else min(_CPU_BATCH_TOKENS, context.capacity)
+        batch_tokens = context.capacity if model.gpus else min(_CPU_BATCH_TOKENS, context.capacity)
         self._packer = Packer(batch_tokens, context.sequences, context.chunk_tokens)
         self._jobs: dict[int, EmbeddingJob] = {}
         self._tokenizing: dict[int, EmbeddingJob] = {}  # They take turns, in this order.
@@ -186,7 +186,7 @@ class EmbedRunner(MainRunner):
         if length <= context.capacity:
             return
         try:
-            cells = self._host.ask_for_cells(KvDemand(context.capacity, length, length))
+            cells = self._host.ask_for_cells(KvDemand(context.capacity, length, length)).cells
             if cells < length:
                 raise PunaError(
                     f"{job.name_of(longest)} has {length} tokens, and there is memory for "

@@ -26,6 +26,7 @@ from puna.messages.worker import (
     ClearCache,
     CountCells,
     Keep,
+    KvGrant,
     LimitSnapshots,
     ListSlots,
     LoadModel,
@@ -50,7 +51,7 @@ class GenerateRunner(MainRunner):
             open_snapshots(self._context, load.weights, load.engine.cache),
             model_name=load.name,
             emit=self._emit,
-            grant=self._ask_for_cells,
+            grant=self._grow,
         )
         self.warnings = [*warnings, *self._images.warnings]
         host.parent.limit_backlog()
@@ -58,12 +59,13 @@ class GenerateRunner(MainRunner):
     @staticmethod
     def dry_run(model: LlamaModel, load: LoadModel) -> MemoryNeeds:
         with closing(open_context(model, load.engine)[0]) as context:
-            needs = dry_needs(context)
-        return replace(needs, compute=needs.compute + load.weights.projector_memory)
+            return dry_needs(context)
 
     def footprint(self) -> Footprint:
         others = [buffer for runner in self._host.runners for buffer in runner.buffers()]
-        return footprint(self._context, [*self._images.buffers, *others])
+        measured = footprint(self._context, [*self._images.buffers, *others])
+        # Another runner's context would be left without its weights.
+        return replace(measured, can_move=self._context.model.can_move and not others)
 
     def take(self, request_id: int, request: object) -> bool:
         host, engine, answer = self._host, self._engine, self._host.parent.answer
@@ -96,7 +98,9 @@ class GenerateRunner(MainRunner):
             case LimitSnapshots():
                 host.on_loop(engine.cache.snapshots.limit_ram, request.headroom)
             case Retire():
-                host.grants.put(0)  # The loop may be waiting for a grant that will not come.
+                host.grants.put(
+                    KvGrant(0)
+                )  # The loop may be waiting for a grant that will not come.
                 host.on_loop(self._retire)
             case _:
                 return False
@@ -127,9 +131,17 @@ class GenerateRunner(MainRunner):
         answers = [(id_, each, not isinstance(each, Delta | ContextFull)) for id_, each in events]
         self._host.parent.send(answers)
 
-    def _ask_for_cells(self, demand: KvDemand) -> int:
-        self._may_have_grown = True
-        return self._host.ask_for_cells(demand)
+    def _grow(self, demand: KvDemand) -> int:
+        """Grow the cache as the pool allows. If a GPU has less room than it said, ask again."""
+        context, self._may_have_grown = self._context, True
+        while True:
+            grant = self._host.ask_for_cells(demand)
+            if grant.layout and not context.model.can_move:
+                return context.capacity
+            context.grow(grant.cells, grant.layout)
+            if context.capacity >= min(grant.cells, demand.longest):
+                return context.capacity
+            demand = replace(demand, failures=demand.failures + 1)
 
     def _clear_cache(self, request: ClearCache) -> None:
         self._engine.clear_cache()

@@ -9,7 +9,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -24,6 +24,7 @@ from puna.messages.sizes import MemoryNeeds
 from puna.messages.worker import (
     ClearCache,
     CountCells,
+    DryLoad,
     KvGrant,
     LimitSnapshots,
     ListSlots,
@@ -34,6 +35,7 @@ from puna.messages.worker import (
     Ping,
     Retire,
 )
+from puna.worker.dry_load import measure
 from puna.worker.embed_runner import EmbedRunner
 from puna.worker.generate_runner import GenerateRunner
 from puna.worker.runner import Host, MainRunner, Runner
@@ -54,7 +56,7 @@ RUNNERS: dict[type[RunnerSetup], tuple[type[MainRunner], list[MakeRunner]]] = {
 class Worker:
     def __init__(self, parent: Parent) -> None:
         requests = parent.requests()
-        load_id, self._load = wait_for_load(parent, requests, _dry_run)
+        load_id, self._load = wait_for_load(parent, requests, _dry_load)
         self._parent, self._host = parent, Host(parent, load_id)
         # Reading starts before the load, so that the process ends with the front even during one.
         threading.Thread(target=self._read, args=(requests,), daemon=True).start()
@@ -108,7 +110,7 @@ class Worker:
                 case Ping():
                     host.answer_on_loop(request_id, lambda: None)
                 case KvGrant():
-                    host.grants.put(request.cells)
+                    host.grants.put(request)
                 case MeasureGpus():  # The loop may be waiting for a grant that depends on this.
                     self._parent.answer(request_id, partial(measure_gpus, request))
                 case _ if host.runners:
@@ -140,10 +142,9 @@ class Worker:
                 raise PunaError(f"this worker has no runner for {type(request).__name__}")
 
 
-def _dry_run(load: LoadModel) -> MemoryNeeds:
-    main_runner, _ = RUNNERS[type(load.engine.runner)]
-    with closing(open_model(load.weights, load.engine, is_dry=True)) as model:
-        return main_runner.dry_run(model, load)
+def _dry_load(request: DryLoad) -> MemoryNeeds:
+    main_runner, _ = RUNNERS[type(request.load.engine.runner)]
+    return measure(request, main_runner.dry_run)
 
 
 def main() -> None:

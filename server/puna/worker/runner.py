@@ -13,7 +13,7 @@ from puna.llama.log import Buffer
 from puna.llama.model import LlamaModel
 from puna.messages.generate import KvDemand, TokenCounts
 from puna.messages.sizes import Footprint, MemoryNeeds
-from puna.messages.worker import LoadModel
+from puna.messages.worker import KvGrant, LoadModel
 
 
 class Runner(ABC):
@@ -59,7 +59,7 @@ class Host:
         self.runners: list[Runner] = []
         self.footprint: Callable[[], Footprint] = Footprint
         self.tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self.grants: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.grants: queue.SimpleQueue[KvGrant] = queue.SimpleQueue()
 
     def on_loop(self, task: Callable[..., object], *arguments: object) -> None:
         """Run a task between two steps, on the one thread that may use a llama.cpp context."""
@@ -68,7 +68,7 @@ class Host:
     def answer_on_loop(self, request_id: int, work: Callable[[], object]) -> None:
         self.on_loop(self.parent.answer, request_id, work)
 
-    def ask_for_cells(self, demand: KvDemand) -> int:
+    def ask_for_cells(self, demand: KvDemand) -> KvGrant:
         """Wait for the pool's grant, which it holds for this worker until the next footprint."""
         self.report(demand)
         return self.grants.get()

@@ -121,12 +121,15 @@ class ScoreRunner(Runner):
         )
 
     def _is_granted(self, setup: EngineSetup) -> bool:
-        """The pool deals in KV cells, so ask for the logits' memory in cells too."""
+        """The pool deals in cells of the main KV cache, so ask for as many as take this memory."""
         own = self._host.footprint()
-        per_cell = own.ram_growth_per_cell + sum(share.growth_per_cell for share in own.gpus)
-        logits = 2 * self._logit_bytes(setup.outputs)  # llama.cpp holds them twice.
-        cells = own.cells + setup.cells + (logits // per_cell if per_cell else 0)
-        return self._host.ask_for_cells(KvDemand(own.cells, cells, cells)) >= cells
+        growths = [own.ram_growth, *(share.growth for share in own.gpus)]
+        window_cells = self._model.window * (setup.slots + 1) + setup.batch_size
+        size = sum(growth.at(setup.cells, window_cells) for growth in growths)
+        size += 2 * self._logit_bytes(setup.outputs)  # llama.cpp holds them twice.
+        per_cell = sum(growth.per_cell for growth in growths)
+        cells = own.cells + (size // per_cell if per_cell else setup.cells)
+        return self._host.ask_for_cells(KvDemand(own.cells, cells, cells)).cells >= cells
 
     def _logit_bytes(self, outputs: int) -> int:
         size: int = self._model.vocabulary.size

@@ -18,7 +18,6 @@ from puna.messages.worker import (
     EngineSetup,
     ListDevices,
     Load,
-    LoadModel,
     MeasureGpus,
     Ping,
     Weights,
@@ -29,7 +28,7 @@ from puna.snapshots.blocks import digest
 def wait_for_load(
     parent: Parent,
     requests: Iterator[tuple[int, object]],
-    dry_run: Callable[[LoadModel], MemoryNeeds],
+    dry_load: Callable[[DryLoad], MemoryNeeds],
 ) -> tuple[int, Load]:
     """Answer what the pool asks in order to place a model, until it sends the `Load`."""
     while True:
@@ -44,7 +43,7 @@ def wait_for_load(
             case MeasureGpus():
                 parent.answer(request_id, partial(measure_gpus, request))
             case DryLoad():
-                parent.answer(request_id, partial(dry_run, request.load))
+                parent.answer(request_id, partial(dry_load, request))
 
 
 def measure_gpus(request: MeasureGpus) -> list[Gpu]:
@@ -57,9 +56,10 @@ def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = Fa
         weights.path,
         vocabulary_only=setup is None,
         overrides=dict(weights.overrides),
-        split=setup.split if setup else (),
+        layout=setup.layout if setup else None,
         use_mmap=setup.use_mmap if setup else None,
         is_dry=is_dry,
+        is_movable=bool(setup and setup.runner.has_slots and setup.layout.split and not is_dry),
     )
 
 

@@ -2,6 +2,7 @@
 
 `ram` is the bytes for its workers. Each of `gpus` is a device that llama.cpp takes for a GPU: it
 places layers there and allocates from it, but the memory and the arithmetic are the CPU's.
+`gpu_margin` replaces the planner's, and `mac_ram` is counted as a Mac's budget.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import os
 import sys
 from contextlib import suppress
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_int, c_size_t, c_void_p
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,13 +22,25 @@ GPU_TYPE, ERROR_LEVEL = 1, 4
 # Places in the structs of ggml-backend-impl.h, in pointers.
 DEVICE = SimpleNamespace(
     size=17, name=0, description=1, memory=2, type=3, props=4, start=5, buffer_type=6,
-    from_host=8, supports_buffer_type=10,
+    from_host=8, supports_buffer_type=10, offloads=11,
 )  # fmt: skip
 BUFFER_TYPE = SimpleNamespace(size=10, name=0, allocate=1, is_host=7, device=8)
 BUFFER = SimpleNamespace(size=15, free=0, type=14)
 BACKEND = SimpleNamespace(size=18, device=17)
 
+MIN_OFFLOADED_BATCH = 32
+
 kept_alive = []
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("shape", ctypes.c_int64 * 4),
+        ("strides", c_size_t * 4),
+        ("operation", c_int),
+    )
 
 
 def described(key, default=None):
@@ -51,6 +65,17 @@ def limit_ram():
     psutil.swap_memory = lambda: SimpleNamespace(free=described("swap", 0))
 
 
+def describe_front():
+    if margin := described("gpu_margin"):
+        from puna.pool import planner
+
+        planner.GPU_MARGIN_BYTES = margin
+    if total := described("mac_ram"):
+        from puna.util import machine
+
+        machine.memory_budget = lambda: total
+
+
 def fields(address, layout):
     return (c_void_p * layout.size).from_address(address)
 
@@ -58,6 +83,14 @@ def fields(address, layout):
 def callback(function, result, *arguments):
     kept_alive.append(CFUNCTYPE(result, *arguments)(function))
     return ctypes.cast(kept_alive[-1], c_void_p)
+
+
+def offloads(name_of, _device, operation):
+    """Like a real GPU, it computes wide batches even with weights in RAM, which are copied."""
+    tensor = Tensor.from_address(operation)
+    name = ctypes.string_at(name_of(tensor.operation))
+    batch = tensor.shape[2 if name in (b"MUL_MAT_ID", b"ADD_ID", b"ROPE") else 1]
+    return name != b"GET_ROWS" and batch >= MIN_OFFLOADED_BATCH
 
 
 class Gpu:
@@ -81,6 +114,8 @@ class Gpu:
         device[DEVICE.buffer_type] = callback(lambda _: own_type, c_void_p, c_void_p)
         supports = callback(lambda _, other: other == own_type, c_bool, c_void_p, c_void_p)
         device[DEVICE.supports_buffer_type] = supports
+        is_offloaded = partial(offloads, cache(partial(call, "ggml_op_name")))
+        device[DEVICE.offloads] = callback(is_offloaded, c_bool, c_void_p, c_void_p)
         device[DEVICE.from_host] = kind[BUFFER_TYPE.is_host] = None
         kind[BUFFER_TYPE.allocate] = callback(self.allocate, c_void_p, c_void_p, c_size_t)
         kind[BUFFER_TYPE.device] = ctypes.addressof(device)
@@ -157,6 +192,7 @@ def add_gpus():
 
 if "serve" in sys.orig_argv:
     limit_ram()
+    describe_front()
 elif "puna.worker.main" in sys.orig_argv and described("gpus"):  # noqa: SIM102
     if os.environ.get("CUDA_VISIBLE_DEVICES") != "-1":
         add_gpus()

@@ -147,7 +147,7 @@ class Evaluator:
             loaded = lease.loaded_model
             usable, _ = self._load_planner.context_length(target.model, target.options, loaded)
             # The last quarter is for the engine's own KV cache, and for the logits.
-            return ContextLimits(usable, loaded.max_affordable_context * 3 // 4)
+            return ContextLimits(usable, loaded.max_context_in_place * 3 // 4)
 
         lease, limits = await self._pool.lease(target.load_request, measure)
         lease.release_for_a_moment()

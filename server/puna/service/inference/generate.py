@@ -200,7 +200,7 @@ async def _submit(
         yield part
     leased.warnings += shifter.warnings if shifter else []
     leased.warnings += _ending_warnings(event, leased.options, leased.num_ctx)
-    leased.warnings += plan.ending_warnings()
+    leased.warnings += plan.ending_warnings() + leased.lease.loaded_model.move_warnings()
     _log_reply(leased, event, len(prompt.tokens))
     yield _done(event, leased, shifter.prompt if shifter else prompt, started)
 
@@ -236,7 +236,8 @@ def _generation(
 
 def _log_reply(leased: LeasedModel, finish: Finish, prompt_length: int) -> None:
     model, counts = leased.model, finish.counts
-    logged = (leased.template_warning, *model.repairs, *leased.lease.loaded_model.warnings)
+    loaded = leased.lease.loaded_model
+    logged = (leased.template_warning, *model.repairs, *loaded.warnings, *loaded.move_warnings())
     for warning in leased.warnings:
         if warning not in logged:
             log.warning("%s: %s", model.name, warning)

@@ -9,9 +9,10 @@ from puna.config import Settings
 from puna.errors import BadRequestError
 from puna.messages.worker import EngineSetup
 from puna.options import Options
-from puna.pool.estimate import INITIAL_CELLS, PlacementOptions
+from puna.pool.estimate import INITIAL_CELLS
 from puna.pool.loaded_models import LoadedModel, LoadRequest, VocabularyRequest
 from puna.pool.memory import cache_setup
+from puna.pool.planner import PlacementOptions
 from puna.pool.pool import Pool
 from puna.pool.worker_client import WorkerClient
 from puna.service.inference.rope_scaling import (
@@ -53,6 +54,7 @@ class LoadPlanner:
             layers=options.num_gpu if options.num_gpu >= 0 else None,
             main_gpu=options.main_gpu if "main_gpu" in options.model_fields_set else None,
             spread=settings.spread,
+            may_page=options.use_mmap is not False,
             cells=min(asked or 0, longest or _DEFAULT_CONTEXT),
         )
         return LoadRequest(
