@@ -31,7 +31,7 @@ from puna.util.text import decode_text
 log = logging.getLogger(__name__)
 
 # Clients and registries compare this with Ollama's numbers, so it is the version that Puna follows.
-OLLAMA_VERSION = "0.24.0"
+OLLAMA_VERSION = "0.33.0"
 DEFAULT_PORT = 11434
 MAX_SLOTS = 255  # llama.cpp allows 256 sequences, and snapshots need one of them.
 _DEFAULT_MAX_REPLICAS = 4
@@ -247,13 +247,15 @@ class Settings(LogSettings, ClientSettings):
     cache_disk: Size = Field(ByteSize(20 * 2**30), alias="PUNA_CACHE_DISK")
     cache_expiry: Seconds = Field(7 * 86400, alias="PUNA_CACHE_EXPIRY")
     cache_by_address: bool = Field(True, alias="PUNA_CACHE_BY_ADDRESS")
-    transfer_streams: int = Field(4, alias="OLLAMA_MAX_TRANSFER_STREAMS", ge=0)
+    transfer_streams: int | None = Field(None, alias="OLLAMA_MAX_TRANSFER_STREAMS", ge=0)
     stall_timeout: Seconds = Field(30, alias="PUNA_STALL_TIMEOUT", gt=0, le=86400)
     hub_endpoint: str = Field("https://huggingface.co", alias="HF_ENDPOINT")
     hub_offline: bool = Field(False, alias="HF_HUB_OFFLINE")
     hub_token: str = Field("", alias="HF_TOKEN", repr=False)
+    older_hub_token: str = Field("", alias="HUGGING_FACE_HUB_TOKEN", repr=False)
     hub_token_path: Folder | None = Field(None, alias="HF_TOKEN_PATH")
-    hub_home: Folder = Field(Path("~/.cache/huggingface"), alias="HF_HOME")
+    hub_home: Folder | None = Field(None, alias="HF_HOME")
+    xdg_cache_home: Folder = Field(Path("~/.cache"), alias="XDG_CACHE_HOME")
     debug: Annotated[bool, BeforeValidator(_debug_level)] = Field(False, alias="OLLAMA_DEBUG")
     pull: Annotated[tuple[str, ...], NoDecode, _split_at(r",\s")] = Field(
         (), alias="PUNA_PULL", validate_default=False

@@ -12,7 +12,7 @@ from tests.support.scripted_gguf import CHATML, write_model
 
 def test_the_root_and_the_version_are_what_clients_probe_for(server):
     assert server.http.get("/").text == "Ollama is running"
-    assert server.get("/api/version") == {"version": "0.24.0"}
+    assert server.get("/api/version") == {"version": "0.33.0"}
     assert server.http.head("/api/tags").status_code == 200
     assert (server.http.get("/nope").status_code, server.http.get("/api/chat").status_code) == (
         404,

@@ -48,7 +48,9 @@ class Puna:
 @pytest.fixture(autouse=True)
 def _own_environment(tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("OLLAMA_", "PUNA_", "HF_")) or name.lower().endswith("_proxy"):
+        if name.startswith(
+            ("OLLAMA_", "PUNA_", "HF_", "HUGGING_FACE_", "XDG_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("puna.registry.retries.RETRY_PAUSES_SECONDS", (0, 0))

@@ -19,7 +19,7 @@ from puna.registry import client
 from puna.registry.auth import Challenge
 from puna.registry.client import registry_origin
 from puna.registry.retries import parse_retry_after
-from tests.support.fake_registry import Reply, fake_registry
+from tests.support.fake_registry import Reply, digest_of, fake_registry
 from tests.support.harness import running
 
 
@@ -61,6 +61,35 @@ def test_a_challenge_is_signed_with_a_key_that_is_made_once(puna, registry, name
     query = parse_qs(urlsplit(registry.requests("token")[0].path).query)
     assert list(query) == ["nonce", "scope", "service", "ts"]
     assert (query["service"], query["scope"]) == (["fake"], ["a:pull,push", "b:pull"])
+
+
+def test_a_basic_challenge_is_answered_if_it_names_a_realm(puna, registry, name):
+    registry.tokens = set()
+    challenge = f'Basic realm="{registry.realm}",service="hub",scope="a:pull"'
+    registry.faults["manifest"] = [Reply(401, {"WWW-Authenticate": challenge})]
+    puna.pull(name)
+    assert ["service=hub" in each.path for each in registry.requests("token")] == [True]
+
+
+def test_a_tag_that_needs_a_newer_ollama_says_what_to_do(puna, registry, name):
+    registry.faults["manifest"] = [Reply(412, body=b"Requires a newer version of Ollama.")]
+    with pytest.raises(
+        UpstreamError, match=r"Ollama 0\.33\.0.*Upgrade Puna.*hf\.co.*412 \(Requires"
+    ):
+        puna.pull(name)
+    assert registry.seen[0].headers["User-Agent"].startswith("ollama/0.33.0 (")
+
+
+@pytest.mark.parametrize("points_to_itself", [False, True])
+def test_a_200_with_a_location_leads_to_the_blob(puna, registry, name, weights, points_to_itself):
+    there = f"{registry.storage_url}/storage/{digest_of(weights)}"
+    pointer = Reply(200, {"Location": there})
+    if points_to_itself:
+        pointer = Reply(200, {"Location": f"/v2/team/tiny/blobs/{digest_of(weights)}"}, weights)
+    registry.faults["blob"] = [pointer]
+    lines = puna.pull(name)
+    assert puna.weights(name) == weights
+    assert not any(line.status.startswith("warning") for line in lines)
 
 
 def test_a_key_that_cannot_be_read_is_named_and_left(puna, registry, name, tmp_path):

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
@@ -78,6 +80,33 @@ def test_a_gated_repo_takes_the_saved_login(puna, mirror, tmp_path, encoding):
     assert puna.pull("hf.co/me/tiny")[-1].status == "success"
 
 
+@pytest.mark.parametrize("variable", ["HUGGING_FACE_HUB_TOKEN", "XDG_CACHE_HOME"])
+def test_a_login_is_found_where_huggingface_hub_finds_it(
+    puna, mirror, tmp_path, monkeypatch, variable
+):
+    mirror.token = "hf_member"
+    (tmp_path / "huggingface").mkdir()
+    (tmp_path / "huggingface/token").write_text("hf_member")
+    monkeypatch.setenv("HF_TOKEN", "")
+    monkeypatch.setenv(variable, "hf_member" if "TOKEN" in variable else str(tmp_path))
+    assert puna.pull("hf.co/me/tiny")[-1].status == "success"
+
+
+def test_an_expired_login_is_not_reported_as_a_missing_model(puna, mirror, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_old")
+    expired = (401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+    mirror.failures = [expired, expired]
+    with pytest.raises(UpstreamError, match=r"has expired.*hf auth login"):
+        puna.pull("hf.co/me/tiny")
+
+
+def test_a_used_up_rate_limit_is_waited_for(puna, mirror):
+    mirror.failures = [(429, {"RateLimit": '"api";r=0;t=1'})]
+    started, lines = time.monotonic(), puna.pull("hf.co/me/tiny")
+    assert time.monotonic() - started >= 1
+    assert any(line.status.endswith("trying again in 1 s") for line in lines)
+
+
 def test_a_malformed_token_is_refused_and_not_shown(puna, mirror, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret\nmore")
     with pytest.raises(PunaError, match=r"^HF_TOKEN(?!.*secret)"):
@@ -113,17 +142,44 @@ def test_a_large_file_is_known_by_the_hash_on_its_redirect(puna, hub, weights):
     ],
 )
 def test_a_tag_is_a_quantisation_or_a_file(tag, file):
-    assert choose(tag) == {WEIGHTS: file, PROJECTOR: "mmproj-F16.gguf"}
+    assert choose(tag) == {WEIGHTS: [file], PROJECTOR: ["mmproj-F16.gguf"]}
 
 
 def test_a_tag_that_cannot_be_pulled_gets_the_way_out():
     with pytest.raises(NotFoundError, match="tags are BF16, F16, IQ4_XS, Q4_0,"):
         choose("Q2_K")
-    with pytest.raises(ModelFileError, match=r"split GGUF.*PUNA_MODEL_DIRS"):
-        choose("BF16")
+    with pytest.raises(ModelFileError, match=r"lacks its part BF16/M-BF16-00002-of-00002\.gguf"):
+        choose("BF16", FILES[:1])
+
+
+@pytest.mark.parametrize("tag", ["bf16", "M-BF16", "M-BF16-00002-of-00002.gguf"])
+def test_a_split_gguf_is_chosen_with_all_its_parts_in_order(tag):
+    assert choose(tag)[WEIGHTS] == FILES[:2]
+
+
+@pytest.mark.parametrize(
+    ("best", "others"),
+    [
+        ("m-Q3_K_M", "m-Q2_K m-Q3_K_S m-IQ3_XXS m-IQ1_S"),
+        ("m-IQ4_XS", "m-Q3_K_L m-Q5_K_S m-F16"),
+        ("m-UD-Q4_K_M", "m-Q8_0"),
+        ("m-Q4_K_M-00001-of-00001", "m-Q8_0"),
+        ("m-Q2_K", "mtp-m-Q8_0 MTP/m-MTP-Q8_0 eagle3-m-Q4_K_M dflash-m-Q8_0 imatrix_m"),
+        ("m-MTP-Q6_K", "mtp-m-Q4_K_M m.imatrix"),
+        ("m-imatrix-Q4_K_M", "m-Q8_0"),
+    ],
+)
+def test_without_a_tag_the_best_whole_model_is_chosen(best, others):
+    files = sorted(f"{name}.gguf" for name in (best, *others.split()))
+    assert choose("latest", files) == {WEIGHTS: [f"{best}.gguf"]}
+
+
+def test_a_draft_head_is_not_taken_for_the_quantisation_that_was_asked_for():
+    with pytest.raises(NotFoundError, match=r"tags are Q4_K_M$"):
+        choose("Q8_0", ["m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"])
 
 
 def test_a_checkpoint_is_converted_unless_the_gguf_asked_for_is_beside_it():
     files = ["config.json", "model.safetensors", "vocabulary.gguf"]
     assert choose("latest", files) == choose("F16", [*files, "m-Q8_0.gguf"]) == {}
-    assert choose("Q8_0", [*files, "m-Q8_0.gguf"]) == {WEIGHTS: "m-Q8_0.gguf"}
+    assert choose("Q8_0", [*files, "m-Q8_0.gguf"]) == {WEIGHTS: ["m-Q8_0.gguf"]}

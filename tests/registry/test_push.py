@@ -1,9 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.store.manifests import WEIGHTS, Layer, Recipe
 from puna.store.names import ModelName
-from tests.support.fake_registry import Cut, digest_of
+from tests.support.fake_registry import Cut, Reply, digest_of
+from tests.support.harness import eventually
 
 
 @pytest.fixture
@@ -36,6 +39,35 @@ def test_a_push_sends_each_blob_in_parts_and_then_the_very_manifest(
     registry.seen.clear()
     puna.push(mine)
     assert registry.requests("start") == []
+
+
+@pytest.mark.parametrize("has_own_realm", [False, True])
+def test_the_host_of_an_upload_gets_a_token_of_its_own(puna, registry, mine, has_own_realm):
+    registry.tokens, registry.upload_url = set(), registry.storage_url
+    realm = f"{registry.upload_url}/token" if has_own_realm else registry.realm
+    registry.faults["upload"] = [Reply(401, {"WWW-Authenticate": f'Bearer realm="{realm}"'})]
+    assert puna.push(mine)[-1].status == "success"
+    first, *later = (each.headers["Authorization"] for each in registry.requests("upload"))
+    assert first is None
+    assert len(set(later) - {registry.requests("start")[0].headers["Authorization"]}) == 1
+
+
+@pytest.mark.parametrize(("setting", "at_once"), [("", 6), ("2", 2)])
+def test_parts_go_to_the_storage_host_in_parallel(
+    puna, registry, mine, weights, monkeypatch, setting, at_once
+):
+    monkeypatch.setenv("OLLAMA_MAX_TRANSFER_STREAMS", setting)
+    registry.redirects_uploads = True
+    registry.faults["part"] = [registry.stall(500) for _ in range(at_once)]
+    with ThreadPoolExecutor() as threads:
+        pushed = threads.submit(puna.push, mine)
+        eventually(lambda: not registry.faults["part"])
+        stalled = len(registry.requests("upload")), len(registry.requests("part"))
+        registry.release()
+        lines = pushed.result()
+    assert stalled == (at_once, at_once)
+    assert registry.blobs[digest_of(weights)] == weights
+    assert all(line.completed <= line.total for line in lines if line.digest)
 
 
 def test_an_inherited_layer_is_mounted_and_not_sent(puna, registry, name, store_as, weights):

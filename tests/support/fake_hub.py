@@ -26,7 +26,8 @@ class FakeHub:
     repos: dict[str, Path]
     url: str = ""
     token: str | None = None  # if set, every repository is gated behind it
-    failures: list[int] = field(default_factory=list)  # statuses for the next requests
+    # The next requests get these statuses, or pairs of a status and its headers.
+    failures: list = field(default_factory=list)
     cut_at: dict[str, int] = field(default_factory=dict)  # by file: hang up at this offset
     corrupted: set[str] = field(default_factory=set)  # files served with a wrong last byte
     honours_ranges: bool = True
@@ -71,7 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         route = _FILE.fullmatch(path) or _INFO.fullmatch(path)
         if hub.failures:
-            self._send(hub.failures.pop(0))
+            failure = hub.failures.pop(0)
+            self._send(*(failure if isinstance(failure, tuple) else [failure]))
         elif not route or route["repo"] not in hub.repos:
             self._send(401, {"X-Error-Code": "RepoNotFound"})
         elif route.re is _INFO:

@@ -68,6 +68,7 @@ class FakeRegistry:
 
     def __init__(self):
         self.host = self.url = self.storage_url = self.realm = ""
+        self.upload_url = ""  # where upload sessions are, if not at the registry
         self.manifests, self.blobs, self.uploads = {}, {}, {}
         self.owned = set()  # (repo, digest)
         self.tokens = None  # if a set, a request needs one of them, which /token adds to
@@ -199,7 +200,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _token(self):
         key, _, signature = (self.headers["Authorization"] or "").partition(":")
         nothing = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
-        signed = f"GET,{self.registry.url}{self.path},{nothing}".encode()
+        scheme = self.registry.url.partition(":")[0]
+        signed = f"GET,{scheme}://{self.headers['Host']}{self.path},{nothing}".encode()
         try:
             public = load_ssh_public_key(f"ssh-ed25519 {key}".encode())
             public.verify(base64.b64decode(signature), signed)
@@ -275,7 +277,8 @@ class _Handler(BaseHTTPRequestHandler):
         return Reply(201)
 
     def _session_url(self, repo, key):
-        return f"{self.registry.url}/v2/{repo}/blobs/uploads/{key}?state=a%2Fb"
+        host = self.registry.upload_url or self.registry.url
+        return f"{host}/v2/{repo}/blobs/uploads/{key}?state=a%2Fb"
 
     def _other(self):
         return Reply(404)

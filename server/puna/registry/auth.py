@@ -36,10 +36,10 @@ class Challenge:
     @classmethod
     def parse(cls, header: str) -> Self | None:
         """Returns None unless this WWW-Authenticate header says where to get a token."""
-        if not (bearer := _BEARER.search(header)):
-            return None
+        # Bearer is preferred, but any scheme may name the realm: Hugging Face uses Basic.
+        bearer = _BEARER.search(header)
         fields: dict[str, str] = {}
-        for name, in_quotes, bare in _PARAMETER.findall(header, bearer.end()):
+        for name, in_quotes, bare in _PARAMETER.findall(header, bearer.end() if bearer else 0):
             fields.setdefault(name.lower(), re.sub(r"\\(.)", r"\1", in_quotes) or bare)
         with suppress(httpx.InvalidURL, UnicodeError):
             if (realm := httpx.URL(fields.get("realm", ""))).is_absolute_url:

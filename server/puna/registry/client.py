@@ -58,14 +58,16 @@ class HttpCall:
     body: Callable[[], bytes | AsyncIterable[bytes]] = bytes
     read_timeout: float | None = None  # The default is PUNA_STALL_TIMEOUT.
     is_final: Callable[[httpx.Response], bool] = lambda _: False  # True stops at a redirect.
+    gets_blob: bool = False  # A registry may point to a blob with a 200, as well as a redirect.
 
 
 class RegistryClient:
     def __init__(self, origin: httpx.URL, settings: Settings, report: ProgressCallback) -> None:
         self.origin = origin
-        self.streams = max(1, settings.transfer_streams)
+        self._streams = settings.transfer_streams
         self.report = report
-        self.token = ""
+        # Only these hosts may ask for a token, and each is sent only its own.
+        self._tokens = {host_of(origin): ""}
         self.stall_seconds = settings.stall_timeout
         self._clients: dict[str | None, httpx.AsyncClient] = {}  # by proxy
         self._renewal = asyncio.Lock()
@@ -75,6 +77,16 @@ class RegistryClient:
     async def aclose(self) -> None:
         for client in self._clients.values():
             await client.aclose()
+
+    def streams(self, default: int) -> int:
+        return default if self._streams is None else max(1, self._streams)
+
+    def use_token(self, token: str) -> None:
+        self._tokens[host_of(self.origin)] = token
+
+    def trust_upload_host(self, url: httpx.URL) -> None:
+        """Lets the host that the registry has named for an upload ask for a token."""
+        self._tokens.setdefault(host_of(url), "")
 
     def warn(self, message: str) -> None:
         if message not in self._warnings:
@@ -94,30 +106,30 @@ class RegistryClient:
     @asynccontextmanager
     async def open(self, call: HttpCall) -> AsyncIterator[httpx.Response]:
         """Does not retry. Raises unless the response is a success, or a final redirect."""
-        token = self.token
-        response = await self._follow(call, token and f"Bearer {token}")
+        tokens = dict(self._tokens)
+        response = await self._follow(call, _as_headers(tokens))
+        host = host_of(response.url)
         challenge = Challenge.parse(response.headers.get("www-authenticate", ""))
-        is_challenged = response.status_code == HTTPStatus.UNAUTHORIZED and self._owns(response.url)
-        if is_challenged and challenge:
+        if challenge and response.status_code == HTTPStatus.UNAUTHORIZED and host in tokens:
             await response.aclose()
             async with self._renewal:
-                if self.token == token:  # Otherwise another stream has just renewed it.
-                    self.token = await self._fetch_token(challenge)
-            response = await self._follow(call, f"Bearer {self.token}")
+                if self._tokens[host] == tokens[host]:  # Otherwise another stream has renewed it.
+                    self._tokens[host] = await self._fetch_token(challenge, host)
+            response = await self._follow(call, _as_headers(self._tokens))
         async with aclosing(response):
             await self._require_success(response)
             with map_httpx_errors(host_of(response.url), has_answered=True):
                 yield response
 
-    async def _fetch_token(self, challenge: Challenge) -> str:
-        if not self._owns(challenge.realm):
+    async def _fetch_token(self, challenge: Challenge, host: str) -> str:
+        if host_of(challenge.realm) not in (host, host_of(self.origin)):
             raise RefusalError(
-                f"{host_of(self.origin)} sends Puna to {challenge.realm.scheme}://"
-                f"{host_of(challenge.realm)} for a token, but only its own address may see the key",
+                f"{host} sends Puna to {host_of(challenge.realm)} for a token, "
+                "but only its own address may see the key",
                 HTTPStatus.UNAUTHORIZED,
             )
         url = challenge.token_url()
-        signature = await asyncio.to_thread(sign, url)
+        signature = {host_of(url): await asyncio.to_thread(sign, url)}
         async with aclosing(await self._follow(HttpCall("GET", url), signature)) as response:
             await self._require_success(response)
             body = await self._read(response)
@@ -128,10 +140,13 @@ class RegistryClient:
                 return token
         raise RefusalError(f"{host_of(url)} gave no usable token", HTTPStatus.UNAUTHORIZED)
 
-    async def _follow(self, call: HttpCall, authorization: str) -> httpx.Response:
+    async def _follow(self, call: HttpCall, credentials: Mapping[str, str]) -> httpx.Response:
+        """`credentials` has the Authorization header for each host that may be sent one."""
         for _ in range(_MAX_REDIRECTS + 1):
-            response = await self._send(call, authorization if self._owns(call.url) else "")
-            if not response.has_redirect_location or call.is_final(response):
+            response = await self._send(call, credentials.get(host_of(call.url), ""))
+            if call.gets_blob and call.url.host == self.origin.host and _points_elsewhere(response):
+                call = replace(call, gets_blob=False)  # The next 200 is the blob itself.
+            elif not response.has_redirect_location or call.is_final(response):
                 return response
             await response.aclose()
             call = replace(call, url=location_of(response))
@@ -163,18 +178,13 @@ class RegistryClient:
         self._has_answered = True
         return response
 
-    def _owns(self, url: httpx.URL) -> bool:
-        """Whether credentials may go there: the same host and port, and no less protection."""
-        is_same = (url.raw_host, url.port) == (self.origin.raw_host, self.origin.port)
-        return is_same and url.scheme in ("https", self.origin.scheme)
-
     async def _require_success(self, response: httpx.Response) -> None:
         if response.is_success or response.has_redirect_location:
             return
         error = status_error(response, await self._read(response))
         if response.status_code not in _DENIED:
             raise error
-        if not self._owns(response.url):
+        if host_of(response.url) not in self._tokens:
             raise TransientError(str(error))  # A retry gets a new link, if this one expired.
         raise RefusalError(
             f"unauthorized: {error}; check the name, and that your account there has access "
@@ -217,7 +227,8 @@ class Repository:
             variant = ManifestVariant("", digest_of(data), data) if listed is None else listed[0]
         if not variant.data:
             url = httpx.URL(f"{self._root}/blobs/{variant.digest}")
-            variant = replace(variant, data=(await self.client.call(HttpCall("GET", url)))[1])
+            call = HttpCall("GET", url, gets_blob=True)
+            variant = replace(variant, data=(await self.client.call(call))[1])
         with self._reading_manifest():
             Manifest.parse(variant.data or b"")
             if digest_of(variant.data or b"") != variant.digest:
@@ -238,6 +249,15 @@ class Repository:
                 f"({type(error).__name__}: {quoted(str(error))})",
                 HTTPStatus.OK,
             ) from None
+
+
+def _as_headers(tokens: Mapping[str, str]) -> dict[str, str]:
+    return {host: f"Bearer {token}" for host, token in tokens.items() if token}
+
+
+def _points_elsewhere(response: httpx.Response) -> bool:
+    has_location = response.status_code == HTTPStatus.OK and response.headers.get("location")
+    return bool(has_location) and location_of(response) != response.url
 
 
 def parse_url(text: str, base: httpx.URL | None = None) -> httpx.URL | None:

@@ -26,6 +26,7 @@ from puna.util.disk import short_digest
 _BLOB = "sha256:"
 _SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
 _GIT_HASHES = {40: "sha1", 64: "sha256"}  # by the length of an id
+_STREAMS = 4
 _BATCH_BYTES = 2**19
 _FLUSH_SECONDS = 0.1
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-\d+/(\d{1,20}|\*)")
@@ -199,7 +200,7 @@ class _Download:
         self._report(self._partial.completed)
         try:
             async with asyncio.TaskGroup() as streams:
-                for number in range(min(self._client.streams, len(waiting))):
+                for number in range(min(self._client.streams(_STREAMS), len(waiting))):
                     streams.create_task(stream(is_first=number == 0))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -219,7 +220,9 @@ class _Download:
         if start >= end:
             return
         headers = {"Range": f"bytes={start}-{end - 1}"}
-        call = HttpCall("GET", self._file.url, headers, read_timeout=self._file.read_timeout)
+        call = HttpCall(
+            "GET", self._file.url, headers, read_timeout=self._file.read_timeout, gets_blob=True
+        )
         async with self._client.open(call) as response:
             offset = self._first_byte(response)
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -19,7 +20,8 @@ from puna.store.manifests import UNREADABLE
 Result = TypeVar("Result")
 
 RETRY_PAUSES_SECONDS = (0.25, 1.0, 2.0, 4.0, 8.0)
-_MAX_PAUSE_SECONDS = 120
+_MAX_PAUSE_SECONDS = 300  # The Hub counts requests in windows of this length.
+_USED_UP_LIMIT = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,12})")
 _QUOTED_CHARACTERS = 300
 _TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
@@ -63,7 +65,8 @@ async def retrying(
                 raise UpstreamError(
                     f"{error}; it asks to be tried again in {error.pause_seconds:.0f} s"
                 ) from error
-            warn(f"{error}; trying again")
+            when = f" in {error.pause_seconds:.0f} s" if error.pause_seconds >= 1 else ""
+            warn(f"{error}; trying again{when}")
             # The jitter keeps streams that failed together from retrying together.
             pause = RETRY_PAUSES_SECONDS[failures] * random.uniform(0.75, 1.25)
             await asyncio.sleep(max(pause, error.pause_seconds))
@@ -76,14 +79,22 @@ def host_of(url: httpx.URL) -> str:
 
 
 def status_error(response: httpx.Response, body: bytes) -> UpstreamError:
-    code, reason = response.status_code, _reason(body)
+    code = response.status_code
+    reason = _reason(body) or quoted(response.headers.get("x-error-message", ""))
     message = f"{host_of(response.url)} answered with status {code}"
     message += f" ({reason})" if reason else ""
     if code in _TRANSIENT_STATUSES or (
         response.is_server_error and code != HTTPStatus.NOT_IMPLEMENTED
     ):
-        return TransientError(message, parse_retry_after(response.headers.get("retry-after", "")))
+        return TransientError(message, _requested_pause(response))
     return RefusalError(message, code)
+
+
+def _requested_pause(response: httpx.Response) -> float:
+    """The Hub's RateLimit header has the requests that remain, and the seconds until more do."""
+    limit = _USED_UP_LIMIT.search(response.headers.get("ratelimit", ""))
+    retry_after = parse_retry_after(response.headers.get("retry-after", ""))
+    return max(retry_after, float(limit[1]) if limit else 0)
 
 
 def parse_retry_after(text: str) -> float:

@@ -1,4 +1,4 @@
-"""Sends one blob to a registry, a part at a time."""
+"""Sends one blob to a registry, in parts."""
 
 import asyncio
 import hashlib
@@ -21,6 +21,7 @@ from puna.util.disk import digest_of_file, short_digest
 MIN_PART_BYTES = 100 * 10**6  # These are Ollama's sizes, which its registry is known to accept.
 _MAX_PART_BYTES = 1000 * 10**6
 _PART_COUNT = 16
+_STREAMS = 16
 _CHUNK = 2**18
 _MAX_SESSIONS = 3
 _TIMEOUT_FACTOR = 10  # A registry may store or hash all that it got before it answers.
@@ -40,7 +41,9 @@ class Upload:
         self._client = repository.client
         self._layer = layer
         self._path = path
-        self._part_hash = b""  # the MD5 of the last part that was read to its end
+        # These are the MD5 of each part, and how much of it has been sent, by the part's offset.
+        self._part_hashes: dict[int, bytes] = {}
+        self._sent: dict[int, int] = {}
         self._timeout = _TIMEOUT_FACTOR * self._client.stall_seconds
 
     async def run(self) -> None:
@@ -87,32 +90,49 @@ class Upload:
             source = f"{parent.namespace}/{parent.model}"
             url = url.copy_merge_params({"from": source, "mount": self._layer.digest})
         response, _ = await self._client.call(HttpCall("POST", url))
-        return None if response.status_code == HTTPStatus.CREATED else _next_url(response)
+        return None if response.status_code == HTTPStatus.CREATED else self._next_url(response)
 
     async def _fill_session(self, url: httpx.URL) -> None:
+        self._sent.clear()
         size = self._layer.size
         step = min(max(size // _PART_COUNT, MIN_PART_BYTES), _MAX_PART_BYTES)
         offsets = range(0, size, step)
-        hash_of_hashes = hashlib.md5(usedforsecurity=False)
-        for offset in offsets:
-            url = await self._send_part(url, offset, min(offset + step, size))
-            hash_of_hashes.update(self._part_hash)
+        streams = asyncio.Semaphore(self._client.streams(_STREAMS))
+        # Each part's URL comes with the answer to the last one, so only the parts that the
+        # registry redirects to a storage host can overlap.
+        try:
+            async with asyncio.TaskGroup() as puts:
+                for offset in offsets:
+                    await streams.acquire()
+                    url, put = await self._offer_part(url, offset, min(offset + step, size))
+                    if put:
+                        task = puts.create_task(self._client.call(put))
+                        task.add_done_callback(lambda _: streams.release())
+                    else:
+                        streams.release()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        hashes = b"".join(self._part_hashes[offset] for offset in offsets)
+        hash_of_hashes = hashlib.md5(hashes, usedforsecurity=False)
         etag = f"{hash_of_hashes.hexdigest()}-{len(offsets)}"  # This is S3's multipart ETag.
         # Append to the registry's query without re-encoding it, because it may be signed.
         added = str(httpx.QueryParams(digest=self._layer.digest, etag=etag)).encode()
         url = url.copy_with(query=b"&".join(filter(None, (url.query, added))))
         await self._client.call(HttpCall("PUT", url, _BINARY, read_timeout=self._timeout))
 
-    async def _send_part(self, url: httpx.URL, start: int, end: int) -> httpx.URL:
+    async def _offer_part(
+        self, url: httpx.URL, start: int, end: int
+    ) -> tuple[httpx.URL, HttpCall | None]:
+        """Returns the next URL, and the request that is left to make if the part was redirected."""
         content = partial(self._read, start, end)
         headers = _BINARY | {"Content-Length": str(end - start)}
         placed = headers | {"Content-Range": f"{start}-{end - 1}", "X-Redirect-Uploads": "1"}
         patch = HttpCall("PATCH", url, placed, content, self._timeout, is_final=_is_to_storage)
         response, _ = await self._client.call(patch)
+        put = None
         if _is_to_storage(response):
             put = HttpCall("PUT", location_of(response), headers, content, self._timeout)
-            await self._client.call(put)
-        return _next_url(response)
+        return self._next_url(response), put
 
     async def _read(self, start: int, end: int) -> AsyncIterator[bytes]:
         md5 = hashlib.md5(usedforsecurity=False)
@@ -127,9 +147,16 @@ class Upload:
             return data
 
         for offset in range(start, end, _CHUNK):
-            self._report(offset)
+            self._sent[start] = offset - start
+            self._report(sum(self._sent.values()))
             yield await asyncio.to_thread(read, offset, min(_CHUNK, end - offset))
-        self._part_hash = md5.digest()
+        self._part_hashes[start], self._sent[start] = md5.digest(), end - start
+
+    def _next_url(self, response: httpx.Response) -> httpx.URL:
+        header = _NEXT_LOCATION if _NEXT_LOCATION in response.headers else "location"
+        url = location_of(response, header)
+        self._client.trust_upload_host(url)
+        return url
 
     def _damaged(self, reason: str) -> PunaError:
         return PunaError(f"cannot push {self._path} ({reason}); pull or create the model again")
@@ -143,8 +170,3 @@ class Upload:
 
 def _is_to_storage(response: httpx.Response) -> bool:
     return response.status_code == HTTPStatus.TEMPORARY_REDIRECT
-
-
-def _next_url(response: httpx.Response) -> httpx.URL:
-    header = _NEXT_LOCATION if _NEXT_LOCATION in response.headers else "location"
-    return location_of(response, header)

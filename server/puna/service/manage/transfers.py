@@ -10,9 +10,9 @@ from http import HTTPStatus
 
 import httpx
 
-from puna.config import Settings
+from puna.config import OLLAMA_VERSION, Settings
 from puna.errors import BadRequestError, ModelFileError, NotFoundError, PunaError, UpstreamError
-from puna.gguf.header import read_header
+from puna.gguf.splits import as_one, read_stored_parts
 from puna.messages.progress import Progress, ProgressCallback
 from puna.registry.client import RegistryClient, Repository, registry_origin
 from puna.registry.download import download_blobs
@@ -133,6 +133,14 @@ class Puller:
         try:
             variant, data = await repository.get_manifest()
         except RefusalError as error:
+            if error.code == HTTPStatus.PRECONDITION_FAILED:
+                raise RefusalError(
+                    f"pull model manifest: {name} is not offered to Ollama {OLLAMA_VERSION} on "
+                    "this system, which is what Puna stands in for. Upgrade Puna, or pull another "
+                    "tag, or a GGUF of the model as hf.co/USER/REPO. A newer Ollama can also pull "
+                    f"it into the same store. The cause: {error}",
+                    error.code,
+                ) from None
             if error.code != HTTPStatus.NOT_FOUND:
                 raise RefusalError(f"pull model manifest: {error}", error.code) from None
             raise NotFoundError(  # Clients look for Ollama's wording.
@@ -143,14 +151,15 @@ class Puller:
 
     async def _from_hub(self, client: RegistryClient, name: ModelName) -> None:
         """The Hub's registry routes are tried first, as they serve the model that Ollama gets."""
-        client.token = token = await asyncio.to_thread(hub_token, self._settings)
+        token = await asyncio.to_thread(hub_token, self._settings)
+        client.use_token(token)
         repository = Repository(client, name)
         try:
             variant, data = await repository.get_manifest()
         except UnreachableError:
             raise
         except UpstreamError as error:
-            client.token = token  # An authentication challenge may have replaced it.
+            client.use_token(token)  # An authentication challenge may have replaced it.
             await self._from_hub_files(client, name, error)
         else:
             await self._pull_manifest(repository, name, variant, data)
@@ -164,9 +173,10 @@ class Puller:
             return
         if not isinstance(cause, RefusalError):
             raise cause  # A transient error is no reason to store a different model.
-        sources = dict([await listing.locate_layer(client, *entry) for entry in files.items()])
+        entries = [(kind, file) for kind, names in files.items() for file in names]
+        sources = dict([await listing.locate_layer(client, *entry) for entry in entries])
         client.warn(
-            f"no manifest for {name}, as {cause}; taking {quoted(files[WEIGHTS])} "
+            f"no manifest for {name}, as {cause}; taking {quoted(files[WEIGHTS][0])} "
             "with the template that is in it"
         )
         await self._install(client, name, sources, partial(self._write_files, name, list(sources)))
@@ -230,8 +240,11 @@ class Puller:
         self._store.write_manifest(name, data)
 
     def _write_files(self, name: ModelName, layers: list[Layer]) -> None:
+        parts = [
+            self._store.blobs.path(each.digest) for each in layers if each.media_type == WEIGHTS
+        ]
         try:
-            header = read_header(self._store.blobs.path(layers[0].digest))
+            header = as_one(read_stored_parts(parts))
         except ModelFileError as error:
             raise ModelFileError(f"its file {error}") from None
         self._store.write(name, Recipe(layers, describe_weights(header)))
