@@ -39,9 +39,19 @@ def load(tmp_path_factory):
         folder = tmp_path_factory.mktemp("vision")
         model = LlamaModel(write_seeing_model(folder / "model.gguf", architecture))
         path = write_projector(folder / "projector.gguf", kind)
-        return model, Projector(path, model, threads=1, batch_size=512)
+        with pytest.MonkeyPatch.context() as patch:  # Small images keep these tests quick.
+            patch.setattr("puna.llama.projector._MIN_IMAGE_TOKENS", {})
+            return model, Projector(path, model, threads=1, batch_size=512)
 
     return load
+
+
+@pytest.mark.parametrize(("max_pixels", "tokens"), [(None, 1024), (4096, 16)])
+def test_qwen_vl_scales_an_image_up_if_its_projector_allows(load, tmp_path, max_pixels, tokens):
+    model, _ = load("qwen2vl_merger", "qwen2vl")
+    path = write_projector(tmp_path / "projector.gguf", "qwen2vl_merger", max_pixels=max_pixels)
+    parts = Projector(path, model, threads=1, batch_size=512).cut((16, 16))
+    assert [part.length for part in parts if not isinstance(part, list)] == [tokens]
 
 
 class Viewer(Bench):

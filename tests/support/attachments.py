@@ -31,7 +31,7 @@ def write_seeing_model(path, architecture="llama"):
     return write_random_model(path, architecture, kinds=vocabulary(["\n\n"], _FRAMES))
 
 
-def write_projector(path, kind="idefics3", *, seed=0, width=WIDTH):
+def write_projector(path, kind="idefics3", *, seed=0, width=WIDTH, max_pixels=None):
     """A tile of 32 by 32 pixels takes 64 tokens."""
     weights = _random_weights(seed)
     writer = gguf.GGUFWriter(path, "clip")
@@ -51,6 +51,8 @@ def write_projector(path, kind="idefics3", *, seed=0, width=WIDTH):
     writer.add_vision_image_std([0.5] * 3)
     writer.add_vision_projector_scale_factor(2)
     writer.add_vision_use_gelu(True)
+    if max_pixels:
+        writer.add_uint32("clip.vision.image_max_pixels", max_pixels)
 
     shapes = {
         f"v.blk.0.{name}.weight": (n * _VISION_WIDTH, _VISION_WIDTH) for name, n in _LAYER.items()

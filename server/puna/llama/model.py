@@ -173,7 +173,7 @@ class LlamaModel:
 
     @property
     def can_be_saved(self) -> bool:
-        return self._architecture() not in _INDIVISIBLE
+        return self.architecture() not in _INDIVISIBLE
 
     @property
     def can_generate(self) -> bool:
@@ -184,7 +184,7 @@ class LlamaModel:
     def without_vocabulary(self) -> dict[str, float | str]:
         """The overrides that make a dry load of this model skip its vocabulary."""
         size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self.pointer))
-        return {"tokenizer.ggml.model": "no_vocab", f"{self._architecture()}.vocab_size": size}
+        return {"tokenizer.ggml.model": "no_vocab", f"{self.architecture()}.vocab_size": size}
 
     def move(self, layout: Layout) -> None:
         """Load the weights again, elsewhere. No context may be open. A failure changes nothing."""
@@ -202,7 +202,7 @@ class LlamaModel:
             lib.llama_model_free(self.lasting_pointer)
         lib.llama_model_free(self.pointer)
 
-    def _architecture(self) -> str:
+    def architecture(self) -> str:
         text = ctypes.create_string_buffer(64)
         lib.llama_model_meta_val_str(self.pointer, b"general.architecture", text, len(text))
         return text.value.decode(errors="replace")

@@ -22,6 +22,8 @@ from puna.llama.model import LlamaModel
 Rows = NDArray[np.float32]
 
 _LARGE_SIZE = (4096, 4096)
+# Qwen-VL locates and counts objects badly in fewer tokens, so small images are scaled up.
+_MIN_IMAGE_TOKENS = {"qwen2vl": 1024, "qwen3vl": 1024, "qwen3vlmoe": 1024}
 
 
 class _Owner:
@@ -63,6 +65,7 @@ class Projector:
         gpu = model.layout.projector_gpu
         params.use_gpu, params.device = bool(gpu), device_array([gpu] if gpu else [])[0]
         params.n_threads, params.print_timings = threads, False
+        params.image_min_tokens = _MIN_IMAGE_TOKENS.get(model.architecture(), -1)
         self._open(path, params)
         if not mtmd.mtmd_support_vision(self.pointer) or (model.has_grid and model.window):
             mtmd.mtmd_free(self.pointer)
@@ -107,6 +110,10 @@ class Projector:
             pointer = mtmd.mtmd_init_from_file(
                 os.fsencode(path), self._model.lasting_pointer, params
             )
+        if not pointer and params.image_min_tokens > 0 and "min_pixels" in captured_log.cause:
+            params.image_min_tokens = -1  # The projector's own maximum is below our minimum.
+            self._open(path, params)
+            return
         if not pointer:
             raise PunaError(f"llama.cpp says: {captured_log.cause}")
         self.pointer = pointer
