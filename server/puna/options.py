@@ -62,7 +62,7 @@ class Options(Fields):
     min_p: Amount = 0
     typical_p: Amount = 1
     seed: Integer = -1
-    repeat_penalty: Amount = 1.1
+    repeat_penalty: Amount = 1
     repeat_last_n: Integer = 64
     presence_penalty: Number = 0
     frequency_penalty: Number = 0

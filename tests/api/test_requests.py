@@ -139,7 +139,7 @@ def test_a_request_like_claude_codes_keeps_all_but_what_changes_at_every_turn():
         Message("user", "Go on."),
         Message("user", "The date changed."),
     )
-    assert (request.conversation.tools, request.conversation.think) == ((LS_TOOL,), "high")
+    assert (request.conversation.tools, request.conversation.think) == ((LS_TOOL,), "xhigh")
     assert (request.may_drop_thinking, request.truncate) == (True, False)
 
 
@@ -155,7 +155,7 @@ def test_a_request_like_codexs_becomes_turns_and_functions():
     )
     patch, ls = (tool["function"] for tool in conversation.tools)
     assert "start: A" in patch["parameters"]["properties"]["input"]["description"]
-    assert (ls, conversation.think) == (LS | {"name": "fs__ls"}, "low")
+    assert (ls, conversation.think) == (LS | {"name": "fs__ls"}, "minimal")
 
 
 def test_codexs_tools_may_come_as_an_item_and_its_past_searches_are_left_out():

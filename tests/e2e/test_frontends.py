@@ -138,6 +138,8 @@ def test_a_model_with_a_bare_config_has_every_field_that_clients_read(server):
 
     (listed,) = [each for each in server.get("/api/tags")["models"] if each["name"] == name]
     assert (listed["model"], listed["details"].pop("families")) == (name, [])
+    lengths = [listed["details"].pop(key) for key in ("context_length", "embedding_length")]
+    assert lengths == [2048, 64]
     assert set(listed["details"].values()) == {""}
     shown = server.call("/api/show", model=name)
     assert "completion" in shown["capabilities"]

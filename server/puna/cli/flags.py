@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from puna.errors import PunaError
+from puna.messages.conversation import THINK_LEVELS
 from puna.util.durations import parse_duration
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
-_THINK_LEVELS = ("low", "medium", "high", "max")
 _RUN_SWITCHES = ("--hidethinking", "--insecure", "--nowordwrap", "--truncate", "--verbose")
 _SHOW_SWITCHES = ("--license", "--modelfile", "--parameters", "--system", "--template")
 
@@ -31,8 +31,8 @@ def _rewrite(argument: str) -> list[str]:
 
 def read_think(text: str) -> bool | str:
     word = text.lower() or "true"
-    if word not in (*_BOOLEANS, *_THINK_LEVELS):
-        raise PunaError(f"think must be true, false, {', '.join(_THINK_LEVELS)}, not {text!r}")
+    if word not in (*_BOOLEANS, *THINK_LEVELS):
+        raise PunaError(f"think must be true, false, {', '.join(THINK_LEVELS)}, not {text!r}")
     return _BOOLEANS.get(word, word)
 
 

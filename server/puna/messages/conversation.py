@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any
 
-ThinkLevel = Literal["low", "medium", "high", "max"]
+# These are in rising order. Every model that thinks takes them, and some have names of their own.
+THINK_LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 # This marks the place of an image in a message's text. It is half of a surrogate pair, which no
 # request can contain.
 IMAGE_PLACE = "\ud800"

@@ -12,6 +12,7 @@ from puna.service.inference.generate import Generator
 from puna.service.inference.load_request import LoadPlanner
 from puna.service.inference.templating import Templating
 from puna.service.manage.create import Creator
+from puna.service.manage.listing import Lister
 from puna.service.manage.transfers import Puller
 from puna.service.nodes import Nodes, open_pool
 from puna.service.prompt_cache.migrate_v1 import OldPins
@@ -36,6 +37,7 @@ class Service:
     generator: Generator
     creator: Creator
     puller: Puller
+    lister: Lister
     evaluator: Evaluator
     embedder: Embedder
     retention: Retention
@@ -69,6 +71,7 @@ class Service:
             generator,
             creator,
             puller,
+            Lister(catalog, templating),
             evaluator,
             embedder,
             retention,

@@ -1,21 +1,15 @@
 """The bodies of Ollama's requests."""
 
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from puna.api.shared.content import decode_images
-from puna.api.shared.fields import ConstraintFields, KeepAlive, NamedBody, OllamaFormat
+from puna.api.shared.fields import ConstraintFields, KeepAlive, NamedBody, OllamaFormat, Think
 from puna.limits import MAX_FILES, MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
-from puna.messages.conversation import Message, ThinkLevel, ToolCall
+from puna.messages.conversation import Message, ToolCall
 from puna.util.images import MAX_IMAGES
 from puna.util.validation import Fields, Integer, listed
-
-
-def _think(value: object) -> object:
-    if not (isinstance(value, bool) or value in get_args(ThinkLevel)):
-        raise ValueError('must be true, false, "low", "medium", "high" or "max"')
-    return value
 
 
 class OllamaFunction(Fields):
@@ -65,7 +59,7 @@ class OllamaBody(NamedBody, ConstraintFields):
     options: dict[str, Any] = Field(default_factory=dict)
     keep_alive: KeepAlive = None
     format: OllamaFormat = None
-    think: Annotated[bool | ThinkLevel | None, BeforeValidator(_think)] = None
+    think: Think = None
     truncate: bool = True
     shift: bool = True
     logprobs: bool = False

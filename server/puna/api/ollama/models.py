@@ -4,6 +4,8 @@ import asyncio
 import logging
 import math
 import time
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import Request, Response
@@ -16,11 +18,13 @@ from puna.api.shared.fields import NamedBody
 from puna.api.shared.replies import progress_lines, timestamp, without_empty
 from puna.catalog.model import Model, find_pooling
 from puna.chat.templates import TemplateChoices
-from puna.errors import ModelFileError
+from puna.chat.thinking import ThinkingControls
+from puna.errors import ModelFileError, TemplateError
 from puna.gguf.header import Array, Header, read_header
 from puna.messages.sizes import Footprint
 from puna.service.manage.create import CreateRequest, receive_blob
 from puna.service.manage.delete import delete_model
+from puna.service.manage.listing import ModelFacts, facts_of
 from puna.service.manage.transfers import push_model
 from puna.store.blobs import Blobs
 from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel, message_to_json
@@ -41,17 +45,27 @@ def describe(model: StoredModel) -> JsonObject:
     return {"name": name, "model": name, "digest": model.digest, "details": _details(model)}
 
 
-def show_model(model: Model, choices: TemplateChoices, blobs: Blobs, verbose: bool) -> JsonObject:
+def _list_entry(model: StoredModel, facts: ModelFacts) -> JsonObject:
+    entry = describe(model) | {"size": model.size, "modified_at": timestamp(model.modified_at)}
+    lengths = {"context_length": facts.context_length, "embedding_length": facts.embedding_length}
+    entry["details"] = _details(model) | without_empty(lengths)
+    return entry | without_empty({"capabilities": list(facts.capabilities)})
+
+
+def show_model(
+    model: Model,
+    choices: TemplateChoices,
+    thinking: ThinkingControls | None,
+    blobs: Blobs,
+    verbose: bool,
+) -> JsonObject:
     """With `verbose`, the GGUF's arrays are iterators."""
     recipe, header, choice = model.recipe, model.header, choices.usual
     warnings = choice.warnings(has_system=bool(recipe.system))
     template, origin = choice.template.source, str(choice.template.origin)
-    capabilities = ["completion", *sorted(choices.capabilities)]
-    capabilities += ["vision"] if model.vision.projector else []
     if header.is_embedder:
         _, warnings = find_pooling(header)
         template, origin = "{{ .Prompt }}", "none"  # This is how Ollama shows no template.
-        capabilities = ["rerank" if header.is_reranker else "embedding"]
     optional = {
         "system": recipe.system,
         "license": "\n".join(recipe.licenses),
@@ -59,6 +73,7 @@ def show_model(model: Model, choices: TemplateChoices, blobs: Blobs, verbose: bo
         "parameters": format_parameters(recipe.parameters),
         **{key: recipe.config.get(key) for key in ("renderer", "parser", "requires")},
         "warnings": _file_warnings(model) + warnings,
+        "thinking": thinking and asdict(thinking),
         "projector_info": _projector_info(model, blobs, verbose),
     }
     weights = recipe.file(WEIGHTS)
@@ -72,7 +87,7 @@ def show_model(model: Model, choices: TemplateChoices, blobs: Blobs, verbose: bo
             {"name": tensor.name, "type": tensor.type_name, "shape": tensor.shape}
             for tensor in header.tensors
         ],
-        "capabilities": capabilities,
+        "capabilities": list(facts_of(model, choices).capabilities),
         "modified_at": timestamp(model.stored.modified_at),
     }
 
@@ -154,11 +169,10 @@ def _model_info(header: Header, verbose: bool) -> JsonObject:
 
 @router.api_route("/api/tags", methods=["GET", "HEAD"])
 async def tags(request: Request) -> Response:
-    models = [
-        describe(model) | {"size": model.size, "modified_at": timestamp(model.modified_at)}
-        for model in await asyncio.to_thread(service_of(request).store.list)
-    ]
-    return json_response({"models": models})
+    service = service_of(request)
+    models = await asyncio.to_thread(service.store.list)
+    facts = await service.lister.facts(models)
+    return json_response({"models": list(map(_list_entry, models, facts))})
 
 
 @router.get("/api/ps")
@@ -197,9 +211,13 @@ async def show(request: Request) -> Response:
     body, service = await read_body(request, ShowBody), service_of(request)
     model = await service.catalog.describe(body.model)
     choices = await service.templating.choices(model)
+    thinking = None
+    if not model.header.is_embedder:
+        with suppress(TemplateError):  # The warnings say what is wrong with the template.
+            thinking = await service.templating.thinking_controls(choices.for_needs({"thinking"}))
     respond = spooled_json_response if body.verbose else json_response
     return await asyncio.to_thread(
-        lambda: respond(show_model(model, choices, service.store.blobs, body.verbose))
+        lambda: respond(show_model(model, choices, thinking, service.store.blobs, body.verbose))
     )
 
 
@@ -259,6 +277,12 @@ async def pull(request: Request) -> Response:
     progress = service.puller.pull(body.model, insecure=body.insecure)
     progress = service.retention.reviewing_after(progress)
     return StreamResponse(progress_lines(progress), stream=body.stream)
+
+
+@router.post("/api/me")
+async def account(_: Request) -> Response:
+    """`ollama push` stops if this fails. To clients, an empty name means "not signed in"."""
+    return json_response({"name": "", "email": ""})
 
 
 @router.post("/api/push")

@@ -25,7 +25,7 @@ from puna.api.shared.content import (
     warn_once,
     with_tool_names,
 )
-from puna.api.shared.fields import Effort, think_for
+from puna.api.shared.fields import Effort, Think, think_for
 from puna.api.shared.replies import (
     ReplyEvent,
     arguments_text,
@@ -35,7 +35,7 @@ from puna.api.shared.replies import (
 )
 from puna.errors import BadRequestError
 from puna.limits import MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
-from puna.messages.conversation import Conversation, Message, ThinkLevel, ToolCall
+from puna.messages.conversation import Conversation, Message, ToolCall
 from puna.messages.generate import Delta
 from puna.service.inference.request import GenerateRequest, Started, ToolChoice
 from puna.util.validation import Fields, Integer, in_lower_case
@@ -119,7 +119,7 @@ class ChatCompletionBody(ChoicesBody):
     modalities: list[Literal["text"]] = Field(default_factory=list)
     reasoning_effort: Effort | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
-    think: bool | ThinkLevel | None = None
+    think: Think = None
     chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
 
     def to_request(self) -> GenerateRequest:

@@ -20,6 +20,7 @@ from puna.api.openai.bodies import (
     message_of,
     qualified,
 )
+from puna.api.openai.compaction import read_compaction
 from puna.api.shared.content import (
     function_tool,
     leave_out_built_in_tools,
@@ -174,7 +175,7 @@ def _message(item: dict[str, Any], field: str) -> Message:
             result = _OutputItem.read(item, within=field)
             message = message_of("tool", result.output, f"{field}.output")
             return replace(message, tool_call_id=result.call_id)
-        case "additional_tools":  # `ResponseBody.toolbox` has already read these.
+        case "additional_tools" | "compaction_trigger":  # `ResponseBody` acts on these itself.
             return Message("assistant")
         case "web_search_call":  # A history that began at OpenAI may have these.
             warn_once("Puna has no built-in tools, so 'web_search_call' items are left out")
@@ -237,6 +238,11 @@ class ResponseBody(CompatBody):
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     metadata: dict[str, Any] = Field(default_factory=dict)
 
+    @property
+    def asks_to_compact(self) -> bool:
+        """Codex asks with an item of the input, where other clients use /responses/compact."""
+        return any(item.get("type") == "compaction_trigger" for item in self.input)
+
     def toolbox(self) -> Toolbox:
         """For some models, Codex sends its tools as an item of the input."""
         declared = {"tools": self.tools}
@@ -269,7 +275,10 @@ class ResponseBody(CompatBody):
 
     def _messages(self) -> tuple[Message, ...]:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        messages += (_message(item, f"input[{index}]") for index, item in enumerate(self.input))
+        for index, item in enumerate(self.input):
+            field = f"input[{index}]"
+            is_summary = item.get("type") == "compaction"
+            messages += read_compaction(item, field) if is_summary else [_message(item, field)]
         if not (turns := _in_turns(messages)):
             raise BadRequestError("input: must have a message")
         return with_tool_names(_with_one_system(turns))

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from puna.api.http.json_encode import JsonObject, LazyList
 from puna.api.http.responses import StreamEncoder
+from puna.api.openai.compaction import compaction_item
 from puna.api.openai.responses_body import ResponseBody, Toolbox
 from puna.api.shared.replies import ReplyEvent, logprob_entry, new_id, without_empty
 from puna.messages.conversation import ToolCall
 from puna.messages.generate import Delta, Logprob
 from puna.service.inference.request import Done, GenerateRequest, Started
+from puna.service.inference.summarise import Summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,10 @@ class _OpenItem:
         return item | without_empty({"encrypted_content": "".join(self.texts)})
 
 
-class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
+ResponseEvent = ReplyEvent | ThinkingCount | Summary
+
+
+class ResponseEncoder(StreamEncoder[ResponseEvent]):
     def __init__(self, body: ResponseBody, request: GenerateRequest, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
         self._numbers = itertools.count()
@@ -75,7 +80,7 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
         self._thinking_tokens = 0
         self._response = _new_response(body, request)
 
-    def encode_event(self, event: ReplyEvent | ThinkingCount) -> Iterator[JsonObject]:
+    def encode_event(self, event: ResponseEvent) -> Iterator[JsonObject]:
         if isinstance(event, Delta):
             if event.thinking:
                 yield from self._write(_REASONING, event.thinking, ())
@@ -89,6 +94,10 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
             yield self.keep_alive()
         elif isinstance(event, ThinkingCount):
             self._thinking_tokens = event.tokens
+        elif isinstance(event, Summary):
+            item = compaction_item(event)
+            yield self._added(item)
+            yield self._done(item)
         else:
             yield from self._finish(event)
 
@@ -178,6 +187,13 @@ class ResponseEncoder(StreamEncoder[ReplyEvent | ThinkingCount]):
     def _done(self, item: JsonObject) -> JsonObject:
         self._items.append(item)
         return _event("output_item.done", output_index=len(self._items) - 1, item=item)
+
+
+class CompactionEncoder(ResponseEncoder):
+    def final_response(self) -> JsonObject:
+        response = super().final_response()
+        kept = {key: response[key] for key in ("id", "created_at", "output", "usage")}
+        return kept | {"object": "response.compaction"}
 
 
 def _event(name: str, /, **fields: object) -> JsonObject:

@@ -16,7 +16,7 @@ from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
 from puna.api.openai.choices import run_concurrently, variations
 from puna.api.openai.completions import CompletionBody, CompletionEncoder, TextOrTokens
 from puna.api.openai.responses_body import ResponseBody
-from puna.api.openai.responses_stream import ResponseEncoder, ThinkingCount
+from puna.api.openai.responses_stream import CompactionEncoder, ResponseEncoder, ThinkingCount
 from puna.api.shared.replies import ReplyEvent, timestamp, without_reply
 from puna.errors import PunaError
 from puna.messages.generate import Delta
@@ -25,6 +25,7 @@ from puna.service.inference.count_tokens import count_prompt, count_text
 from puna.service.inference.generate import check_token_ids
 from puna.service.inference.load_request import with_vocabulary
 from puna.service.inference.request import Done, GenerateRequest
+from puna.service.inference.summarise import summarise
 from puna.store.manifests import StoredModel
 from puna.store.names import ModelName
 
@@ -75,8 +76,19 @@ async def respond(http: Request) -> Response:
     body = await read_body(http, ResponseBody)
     toolbox = await offload_if_large(http, body.toolbox)
     request = await owned_request(http, body, partial(ResponseBody.to_request, toolbox=toolbox))
-    events = _with_thinking_count(request, service_of(http))
-    return ResponseEncoder(body, request, toolbox).respond(events, stream=body.stream)
+    encoder, service = ResponseEncoder(body, request, toolbox), service_of(http)
+    if body.asks_to_compact:
+        return encoder.respond(summarise(request, service.generator), stream=body.stream)
+    return encoder.respond(_with_thinking_count(request, service), stream=body.stream)
+
+
+@router.post("/responses/compact")
+async def compact(http: Request) -> Response:
+    body = await read_body(http, ResponseBody)
+    toolbox = await offload_if_large(http, body.toolbox)
+    request = await owned_request(http, body, partial(ResponseBody.to_request, toolbox=toolbox))
+    events = summarise(request, service_of(http).generator)
+    return CompactionEncoder(body, request, toolbox).respond(events, stream=False)
 
 
 async def _with_thinking_count(

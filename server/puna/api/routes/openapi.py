@@ -105,6 +105,7 @@ OPERATIONS = (
     Operation("POST /api/pull", "Download a model", ollama.TransferBody, _MODEL, _LINES),
     Operation("POST /api/push", "Upload a model", ollama.TransferBody,
               {"model": f"me/{COPY}"}, _LINES),
+    Operation("POST /api/me", "Say that there is no account, which lets `ollama push` go on"),
 
     Operation("POST /v1/chat/completions", "OpenAI's chat", chat.ChatCompletionBody, _CHAT,
               _EVENTS),
@@ -112,6 +113,7 @@ OPERATIONS = (
               _PROMPT, _EVENTS),
     Operation("POST /v1/responses", "OpenAI's responses", ResponseBody, _INPUT, _EVENTS),
     Operation("POST /v1/responses/input_tokens", "Count a response's input", ResponseBody, _INPUT),
+    Operation("POST /v1/responses/compact", "Summarise a response's input", ResponseBody, _INPUT),
     Operation("POST /v1/embeddings", "OpenAI's embeddings", embeddings.OpenAiEmbedBody, _TEXTS),
     Operation("POST /v1/rerank", "Rank documents", embeddings.RerankBody, _DOCUMENTS),
     Operation("GET /v1/models", "List the models, for OpenAI's or Anthropic's clients"),

@@ -14,13 +14,7 @@ from puna.util.durations import parse_duration
 from puna.util.validation import Fields, Integer
 
 KeepAlive = Annotated[Any, BeforeValidator(parse_duration)]
-Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_LEVELS: dict[Effort | None, bool | str | None] = {
-    "": None,
-    "none": False,
-    "minimal": "low",
-    "xhigh": "high",
-}
+Effort = Literal["", "none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
 
 
 class NamedBody(Fields):
@@ -32,6 +26,16 @@ class NamedBody(Fields):
         """The `ollama` command sends both fields, and leaves one of them empty."""
         self.model = self.model or self.name
         return self
+
+
+def _think(value: object) -> object:
+    """A level's name is checked later, against those of the model."""
+    if not (isinstance(value, bool) or (isinstance(value, str) and value)):
+        raise ValueError('must be true, false, or a level such as "low" or "high"')
+    return value
+
+
+Think = Annotated[bool | str | None, BeforeValidator(_think)]
 
 
 def _schema(value: object) -> object:
@@ -143,4 +147,4 @@ class CompatBody(ConstraintFields):
 
 
 def think_for(effort: Effort | None) -> bool | str | None:
-    return _LEVELS.get(effort, effort)
+    return False if effort == "none" else effort or None

@@ -96,7 +96,7 @@ class Generator:
             builder = PromptBuilder(request, options, leased.num_ctx, worker, self._templating)
             prompt = await builder.build(chat_input, model)
             plan = plan_output(request, chat_input, prompt)
-            leased.warnings += prompt.warnings + plan.warnings
+            leased.warnings += [*chat_input.warnings, *prompt.warnings, *plan.warnings]
             leased.template_warning = chat_input.choice.fallback_warning
             return leased, prompt, plan
 

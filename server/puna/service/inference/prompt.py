@@ -82,6 +82,7 @@ class ChatInput:
     is_verbatim: bool  # The only message is the prompt, with no template around it.
     describes_tools: bool = False  # The template has no place for tools, so a message lists them.
     idle_tools: tuple[dict[str, Any], ...] = ()  # Earlier prompts had them, but calls are now off.
+    warnings: tuple[str, ...] = ()
 
 
 async def resolve_chat_input(
@@ -120,11 +121,19 @@ async def resolve_chat_input(
     if missing:
         raise BadRequestError(f"{model.name} does not support {min(missing)}")
     if conversation.think is None and "thinking" in choice.traits.capabilities:
-        # Ollama thinks by default. A Jinja template keeps its own default, as in transformers.
-        conversation = replace(conversation, think=None if choice.template.is_jinja else True)
+        conversation = replace(conversation, think=True)
+    warnings = []
+    if isinstance(level := conversation.think, str):
+        controls = await templating.thinking_controls(choice)
+        conversation = replace(conversation, think=controls.nearest(level))
+        if controls.levels and conversation.think != level:
+            used = "its default" if conversation.think is True else repr(conversation.think)
+            warnings.append(f"The model has no thinking level {level!r}, so it uses {used}.")
     is_bare = not conversation.is_chat and len(conversation.messages) == 1
     is_verbatim = request.raw or (choice.is_base_model and is_bare)
-    return ChatInput(conversation, choice, is_verbatim, describes_tools, idle_tools)
+    return ChatInput(
+        conversation, choice, is_verbatim, describes_tools, idle_tools, tuple(warnings)
+    )
 
 
 def _check_tool_choice(request: GenerateRequest) -> None:

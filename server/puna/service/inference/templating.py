@@ -14,7 +14,14 @@ from puna.chat.output.learning import learn_format
 from puna.chat.output.reply_format import ReplyFormat
 from puna.chat.render_limits import OverrunError, RunawayError
 from puna.chat.rendering import ConversationEdit, Rendered, SpecialTexts
-from puna.chat.templates import CHATML_END, Template, TemplateChoices, TemplateTraits
+from puna.chat.templates import (
+    CHATML_END,
+    Template,
+    TemplateChoice,
+    TemplateChoices,
+    TemplateTraits,
+)
+from puna.chat.thinking import ThinkingControls, learn_controls
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, SpecialTokens
 from puna.sandbox import jobs
@@ -85,6 +92,12 @@ class Templating:
             return choices
 
         return await self._once(model.stored.digest, work)
+
+    async def thinking_controls(self, choice: TemplateChoice) -> ThinkingControls:
+        if "thinking" not in choice.traits.capabilities:
+            return ThinkingControls()
+        template = choice.template
+        return await self._once((template, "think"), lambda: self._sample(template, learn_controls))
 
     async def bind(self, template: Template, model: Model, special: SpecialTokens) -> BoundTemplate:
         async def work() -> BoundTemplate:
