@@ -41,6 +41,8 @@ _TOOLS = ({"type": "function", "function": _FUNCTION},)
 _THINKING_WORDS = re.compile(
     r"enable_thinking|reasoning_content|reasoning_effort|\bthinking\b|think>|\[/?THINK\]"
 )
+# A renderer's template has this if it shares its source, or its tags, with a model that thinks.
+_NEVER_THINKS = "set never_thinks = true"
 _NAMED_ROLE = re.compile(r"""(?i)role['"\]]*\s*(?:==)?\s*['"](\w+)['"]""")
 _MAX_ROLES = 12
 _WORD = re.compile(r"[\w-]+")
@@ -74,7 +76,8 @@ def inspect(template: Template) -> TemplateTraits:
         capabilities = program.capabilities
     else:
         can_call = {"tools"} if "zq_lookup" in with_tools else set()
-        can_think = {"thinking"} if _THINKING_WORDS.search(template.source) else set()
+        thinks = _THINKING_WORDS.search(template.source) and _NEVER_THINKS not in template.source
+        can_think = {"thinking"} if thinks else set()
         capabilities = frozenset(can_call | can_think)
     if _QUESTION.content not in plain + with_tools + chat and _FOLLOW_UP.content not in chat:
         reason = errors[0] if errors else "the template drops the user's text"

@@ -16,6 +16,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
 from puna.chat.render_limits import MIN_STEPS, RenderLimits, RunawayError
+from puna.chat.renderers.context import go_json, renderer_variables
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message
 
@@ -94,6 +95,16 @@ class JinjaTemplate:
             raise TemplateError(f"the template failed: {reason}") from None
         # A template can spell half a surrogate pair, which no tokenizer takes.
         return "".join(parts).encode(errors="replace").decode()
+
+
+class RendererTemplate(JinjaTemplate):
+    """One of Puna's own templates for Ollama's renderers, which have variables of their own."""
+
+    def render(
+        self, conversation: Conversation, *, bos: str, eos: str, open_reply: bool, is_probe: bool
+    ) -> str:
+        variables = renderer_variables(conversation) | {"add_generation_prompt": open_reply}
+        return self._render(variables, RenderLimits.of(conversation).steps)
 
 
 def _in_parts(shape: dict[str, Any]) -> dict[str, Any]:
@@ -259,6 +270,7 @@ _ENVIRONMENT = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols], optimized=False
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters["json"] = go_json
 _ENVIRONMENT.filters[_STEPS] = _counted
 _ENVIRONMENT.globals["raise_exception"] = _refuse
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

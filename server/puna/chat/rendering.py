@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 from puna.chat.escaping import Escaped, Guard, escaped, prompt_text
 from puna.chat.go.template import GoTemplate
-from puna.chat.jinja import JinjaTemplate
+from puna.chat.jinja import JinjaTemplate, RendererTemplate
 from puna.chat.render_limits import RunawayError
 from puna.chat.templates import Template
 from puna.errors import TemplateError
@@ -39,6 +39,8 @@ class Rendered:
 
 @lru_cache(maxsize=32)
 def compiled(template: Template) -> GoTemplate | JinjaTemplate:
+    if template.origin == "renderer":
+        return RendererTemplate(template.source)
     return JinjaTemplate(template.source) if template.is_jinja else GoTemplate(template.source)
 
 
@@ -130,7 +132,8 @@ def _max_prompt_length(template: Template, conversation: Conversation) -> int:
 def _render_open(template: Template, conversation: Conversation, markers: SpecialTexts) -> str:
     """Render up to where the model goes on, which is inside a final assistant message if any."""
     *earlier, last = conversation.messages
-    if not template.is_jinja or last.role != "assistant" or last.tool_calls:
+    decides_itself = not template.is_jinja or template.origin == "renderer"
+    if decides_itself or last.role != "assistant" or last.tool_calls:
         return render_as_is(template, conversation, markers)
     if last.content:
         marked = replace(last, content=last.content + _REPLY_GOES_HERE)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Literal
 
+from puna.chat import renderers
 from puna.messages.conversation import PromptText
 
-Origin = Literal["request", "modelfile", "gguf", "chatml"]
+Origin = Literal["request", "modelfile", "gguf", "renderer", "chatml"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,8 @@ CHATML = Template(
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
     "chatml",
 )
+# Ollama shows this for a model without a template, and its renderers' models often store it.
+_BARE_PROMPT = Template("{{ .Prompt }}", "modelfile")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +55,13 @@ class TemplateChoice:
     traits: TemplateTraits
     reason: str  # This says why the template was chosen.
     is_base_model: bool = False
+    refusal: str = ""  # If set, the model has no usable template, and only a raw prompt works.
 
     @property
     def fallback_warning(self) -> str:
         """The warning that applies to every conversation, or "" if there is none."""
+        if self.refusal:
+            return f"Only raw prompts work, because {self.refusal}."
         if self.template.origin == "chatml":
             return f"Puna falls back to the ChatML template, because {self.reason}."
         if self.traits.error:
@@ -108,7 +114,8 @@ async def choose_template(
 ) -> TemplateChoices:
     """Choose between a Modelfile's `written` template, the GGUF's `built_in` one, and ChatML.
 
-    If the model names a `renderer`, Ollama uses built-in code, and `written` is only a placeholder.
+    If the model names a `renderer`, Ollama uses built-in code and ignores `written`. The GGUF's
+    template stands in for that code, or else the one that Puna has for it.
     """
     gguf = Template(built_in, "gguf")
     traits = await inspect(gguf) if built_in.strip() else None
@@ -116,6 +123,17 @@ async def choose_template(
     if usable and renderer:
         reason = f"it stands in for Ollama's {renderer} renderer"
         return TemplateChoices(TemplateChoice(gguf, usable, reason))
+    if source := renderers.find(renderer):
+        own = Template(source, "renderer")
+        reason = f"it is Puna's own for Ollama's {renderer} renderer"
+        return TemplateChoices(TemplateChoice(own, await inspect(own), reason))
+    if renderer and "".join(written.split()) in ("", "{{.Prompt}}"):
+        refusal = (
+            f"Puna has no template for the renderer {renderer[:128]!r}, and the model has no "
+            "working one of its own; upgrade Puna, or create the model with a TEMPLATE"
+        )
+        choice = TemplateChoice(_BARE_PROMPT, TemplateTraits(), refusal, refusal=refusal)
+        return TemplateChoices(choice)
     if written:
         own = Template(written, "modelfile")
         usual = TemplateChoice(own, await inspect(own), "the Modelfile has a TEMPLATE")

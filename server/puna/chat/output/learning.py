@@ -40,7 +40,8 @@ def learn_format(
     if not on.has_tools:
         return found
     if calls := learner.calls():
-        return replace(found, calls=calls)
+        other_calls = reply_format.asked_calls(template.source, calls)
+        return replace(found, calls=calls, other_calls=other_calls)
     calls = reply_format.known_calls(template.source, frozenset(tokens))
     return replace(found, calls=calls, loses_calls=TOOL not in off.turn(STRINGS))
 

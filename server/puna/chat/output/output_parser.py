@@ -35,6 +35,8 @@ class OutputParser:
         self.extra_calls: list[str] = []  # These were dropped because parallel calls are off.
         self._expected, self._format = expected, expected.format
         self._calls = expected.format.calls if expected.tools else None
+        self._other_calls = expected.format.other_calls if self._calls else None
+        self._other_prefixes = tool_calls.prefixes_in_text(self._other_calls)
         self._extra_chars = patterns.unusual_characters(list(expected.tools))
         self._ids = set(expected.used_ids)
         self._call_count = 0
@@ -126,7 +128,7 @@ class OutputParser:
         closer = self._format.text_closer
         closer = closer if self._expected.is_constrained else patterns.through_first_marker(closer)
         closers = [closer] if is_distinct(closer) else []
-        stops = finder((*prefixes, *closers), self._extra_chars)
+        stops = finder((*prefixes, *self._other_prefixes, *closers), self._extra_chars)
         while not cursor.is_at_end:
             yield from cursor.read_until(stops, self._texts.append)
             outcome = yield from self._read_calls(prefixes, is_in_text=True)
@@ -149,7 +151,11 @@ class OutputParser:
         """Return True after a call, False after a false start, and None if no prefix matched."""
         if not (syntax := self._calls):
             return None
-        if not (outcome := (yield from self._read_call(syntax, prefixes, is_in_text))):
+        outcome = yield from self._read_call(syntax, prefixes, is_in_text)
+        if outcome is None and prefixes and self._other_calls:
+            syntax = self._other_calls
+            outcome = yield from self._read_call(syntax, self._other_prefixes, is_in_text)
+        if not outcome:
             return outcome
         following = tool_calls.next_prefixes(syntax)
         while outcome:

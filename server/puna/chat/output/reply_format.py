@@ -83,6 +83,7 @@ class ReplyFormat:
     text_closer: str = ""
     other_openers: tuple[str, ...] = ()
     loses_calls: bool = False  # The template leaves earlier calls out of the prompt.
+    other_calls: CallSyntax | None = None  # The prompt asks for this syntax, but shows `calls`.
 
     @property
     def openers(self) -> list[str]:
@@ -158,6 +159,13 @@ def known_format(source: str) -> ReplyFormat | None:
 def known_calls(source: str, vocabulary: frozenset[str]) -> CallSyntax:
     signs = [sign for sign in _CALLS if sign in source] or sorted(_CALLS.keys() & vocabulary)
     return _CALLS[signs[0]] if signs else BARE_JSON
+
+
+def asked_calls(source: str, written: CallSyntax) -> CallSyntax | None:
+    """Return the JSON syntax if the template's instructions ask for it, yet it writes tags."""
+    is_asked_for = '<tool_call>\\n{"name"' in source
+    is_pairs = isinstance(written.layout, KeyValuePairs)
+    return _CALLS["<tool_call>"] if is_asked_for and is_pairs else None
 
 
 def known_thinking(source: str) -> ThinkingTags | None:

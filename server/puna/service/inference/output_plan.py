@@ -90,9 +90,12 @@ def _written_start(chat_input: ChatInput) -> str:
 def _is_thinking(chat_input: ChatInput, prompt: Prompt, thinking: ThinkingTags | None) -> bool:
     if not thinking:
         return False
-    if start := _written_start(chat_input).lstrip():
-        return start.startswith(thinking.opener) and thinking.closer.strip() not in start
-    return prompt.text.text.rstrip().endswith(thinking.opener)
+    # A template may end the prompt with the opener, or with the last message's unfinished thinking.
+    thought = chat_input.conversation.messages[-1].thinking.strip()
+    if prompt.text.text.rstrip().removesuffix(thought).rstrip().endswith(thinking.opener):
+        return True
+    start = _written_start(chat_input).lstrip()
+    return start.startswith(thinking.opener) and thinking.closer.strip() not in start
 
 
 def _budget(request: GenerateRequest, expected: ExpectedOutput) -> ThinkingBudget | None:

@@ -111,6 +111,8 @@ async def resolve_chat_input(
         preferred = [needs | {"tools"}] if idle_tools else []
         fallbacks = [needs - {"thinking"}] if request.may_drop_thinking else []
         choice = choices.for_needs(*preferred, needs, *fallbacks)
+    if choice.refusal and not request.raw:
+        raise BadRequestError(f"{model.name}: {choice.refusal}")
     missing = needs - choice.traits.capabilities
     if "thinking" in missing and request.may_drop_thinking:
         log.info("%s: thinking was asked for and dropped, as the model cannot think", model.name)

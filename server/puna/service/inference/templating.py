@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from puna.catalog.model import Model
-from puna.chat import inspection, templates
+from puna.chat import inspection, renderers, templates
 from puna.chat.inspection import learn_guard
 from puna.chat.output.learning import learn_format
 from puna.chat.output.reply_format import ReplyFormat
@@ -74,24 +74,31 @@ class Templating:
         return await self._once(template, work)
 
     async def choices(self, model: Model) -> TemplateChoices:
+        header, renderer = model.header, str(model.recipe.config.get("renderer") or "")
+        if not (renderer or model.recipe.template or header.chat_template):
+            renderer = renderers.implied_renderer(header.architecture)
+        if renderer == "gemma4":
+            renderer = renderers.gemma4_variant(model.name, header.parameter_count)
+        key = (model.stored.digest, renderer)
+
         async def inspect(template: Template) -> TemplateTraits:
             traits = await self.inspect(template)
             if traits.is_provisional:
-                self._results.pop(model.stored.digest, None)
+                self._results.pop(key, None)
             return traits
 
         async def work() -> TemplateChoices:
             choices = await templates.choose_template(
                 written=model.recipe.template,
-                built_in=model.header.chat_template,
-                renderer=model.recipe.config.get("renderer") or "",
+                built_in=header.chat_template,
+                renderer=renderer,
                 inspect=inspect,
             )
-            if choices.usual.fallback_warning and not model.header.is_embedder:
+            if choices.usual.fallback_warning and not header.is_embedder:
                 log.warning("%s: %s", model.name, choices.usual.fallback_warning)
             return choices
 
-        return await self._once(model.stored.digest, work)
+        return await self._once(key, work)
 
     async def thinking_controls(self, choice: TemplateChoice) -> ThinkingControls:
         if "thinking" not in choice.traits.capabilities:
