@@ -2,13 +2,16 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-dev serve test test-cluster test-fuzz test-frontends bench
+.PHONY: install install-dev wheel serve test test-wheel test-cluster test-fuzz test-frontends bench
 
 install:
 	@$(PYTHON) scripts/install.py
 
 install-dev:
 	@$(PYTHON) scripts/install.py dev
+
+wheel:
+	@$(PYTHON) -m scripts.portable_wheel $(GPUS)
 
 serve: install
 	@exec $(BIN)/puna serve --pull $(MODEL)
@@ -19,6 +22,9 @@ test: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-wheel: install-dev
+	$(BIN)/pytest tests/wheel
 
 test-cluster:
 	@$(PYTHON) scripts/install.py dev cluster

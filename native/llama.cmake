@@ -1,15 +1,5 @@
 # Included at the start of llama.cpp's build.
 
-# The bindings force `common` on and ignore -DLLAMA_BUILD_COMMON=OFF. It is C++ that ctypes cannot
-# reach, and 40% of the compile time.
-set(LLAMA_BUILD_COMMON OFF)
-
-# GCC leaves the short loops of ggml's attention rolled, which makes it take half as long again
-# where ours does not replace it. The arithmetic is the same. Clang unrolls by default.
-add_compile_options(
-    "$<$<AND:$<OR:$<COMPILE_LANG_AND_ID:C,GNU>,$<COMPILE_LANG_AND_ID:CXX,GNU>>,$<STREQUAL:$<TARGET_PROPERTY:NAME>,ggml-cpu>>:-funroll-loops>"
-)
-
 set(PUNA_NATIVE_DIR ${CMAKE_CURRENT_LIST_DIR})
 
 function(puna_compile_with target source)
@@ -31,31 +21,47 @@ function(puna_digest_sources result)
 endfunction()
 
 # Put our kernels between ggml's dispatcher and its own. No source is patched.
-function(puna_add_kernels)
-    if(NOT TARGET ggml-cpu OR MSVC)
-        return()
-    endif()
+function(puna_add_kernels targets)
     set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/ggml/src/ggml-cpu)
-    foreach(source attention.cpp matmul.cpp version.cpp)
-        target_sources(ggml-cpu PRIVATE ${PUNA_NATIVE_DIR}/${source})
-        puna_compile_with(ggml-cpu ${PUNA_NATIVE_DIR}/${source} -ffp-contract=off)
+    set(kernels attention.cpp matmul.cpp version.cpp)
+    list(TRANSFORM kernels PREPEND ${PUNA_NATIVE_DIR}/)
+    foreach(target ${targets})
+        target_sources(${target} PRIVATE ${kernels})
+        # GCC leaves the short loops of ggml's attention rolled, which makes it take half as long
+        # again where ours does not replace it. The arithmetic is the same. Clang unrolls by default.
+        target_compile_options(${target} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-funroll-loops>")
     endforeach()
+    # A source's options hold for every target in the folder.
+    list(GET targets 0 any)
+    puna_compile_with(${any} "${kernels}" -ffp-contract=off)
     puna_digest_sources(version)
-    puna_compile_with(ggml-cpu ${PUNA_NATIVE_DIR}/version.cpp -DPUNA_KERNELS_VERSION="${version}")
+    puna_compile_with(${any} ${PUNA_NATIVE_DIR}/version.cpp -DPUNA_KERNELS_VERSION="${version}")
     puna_compile_with(
-        ggml-cpu ${cpu}/ggml-cpu.c
+        ${any} ${cpu}/ggml-cpu.c
         -Dggml_compute_forward_flash_attn_ext=puna_attention
         -Dggml_compute_forward_mul_mat_tiled=puna_matmul
     )
+    # Intel's AMX would take the weights from our kernels, and it changes its own with the width.
+    puna_compile_with(${any} ${cpu}/ggml-cpu.cpp -U__AMX_INT8__)
+    # Its F16 tiles fill the registers already, and are slower unrolled.
+    puna_compile_with(
+        ${any} ${cpu}/llamafile/sgemm.cpp "$<$<CXX_COMPILER_ID:GNU>:-fno-unroll-loops>"
+    )
+endfunction()
+
+function(puna_change_targets)
+    # There is one CPU backend, `ggml-cpu`, or else one for each variant, as `ggml-cpu-haswell`.
+    get_directory_property(targets DIRECTORY ggml/src BUILDSYSTEM_TARGETS)
+    list(FILTER targets INCLUDE REGEX "^ggml-cpu")
+    list(FILTER targets EXCLUDE REGEX "-feats$")
+    if(targets)
+        puna_add_kernels("${targets}")
+    elseif(GGML_CPU)
+        message(FATAL_ERROR "llama.cpp has no CPU backend to take Puna's kernels.")
+    endif()
     puna_compile_with(
         llama ${CMAKE_CURRENT_SOURCE_DIR}/src/llama-kv-cache.cpp
         -include ${PUNA_NATIVE_DIR}/rows_by_position.h
     )
-    # Intel's AMX would take the weights from our kernels, and it changes its own with the width.
-    puna_compile_with(ggml-cpu ${cpu}/ggml-cpu.cpp -U__AMX_INT8__)
-    # Its F16 tiles fill the registers already, and are slower unrolled.
-    puna_compile_with(
-        ggml-cpu ${cpu}/llamafile/sgemm.cpp "$<$<CXX_COMPILER_ID:GNU>:-fno-unroll-loops>"
-    )
 endfunction()
-cmake_language(DEFER CALL puna_add_kernels)
+cmake_language(DEFER CALL puna_change_targets)

@@ -239,6 +239,7 @@ class Settings(LogSettings, ClientSettings):
     gpu_overhead: Size = Field(ByteSize(0), alias="OLLAMA_GPU_OVERHEAD")
     spread: bool = Field(False, alias="OLLAMA_SCHED_SPREAD")
     llm_library: str = Field("", alias="OLLAMA_LLM_LIBRARY")
+    vulkan: bool | None = Field(None, alias="OLLAMA_VULKAN")
     load_timeout: Seconds = Field(300, alias="OLLAMA_LOAD_TIMEOUT")
     hang_timeout: Seconds = Field(30, alias="PUNA_HANG_TIMEOUT")
     drain_timeout: Seconds = Field(5, alias="PUNA_DRAIN_TIMEOUT", ge=0, le=86400)

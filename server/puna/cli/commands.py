@@ -296,9 +296,9 @@ def _root(
 ) -> None:
     """A model server that replaces Ollama without a change to any client."""
     if version:
-        from importlib import metadata
+        from puna.cli.version import show_version
 
-        print(f"puna version {metadata.version('puna')}")
+        show_version()
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())

@@ -5,7 +5,7 @@ calls, but their library has them.
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -13,9 +13,37 @@ from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
 from puna.messages.sizes import Gpu
+from puna.util.bundle import library_folder
 
-_DISCRETE, _INTEGRATED = 1, 2  # of ggml_backend_dev_type
+_DISCRETE, INTEGRATED = 1, 2  # of ggml_backend_dev_type
 _METAL = "MTL"  # calls itself discrete
+_CPU_VARIANT = "libggml-cpu-"
+
+
+@dataclass(frozen=True, slots=True)
+class CpuBackend:
+    variant: str
+    library: ctypes.CDLL
+
+
+@cache
+def load_cpu_backend() -> CpuBackend:
+    """A build for one machine has it linked in, and a wheel has several variants.
+
+    Call it before all else: with no backend, llama.cpp would seek one in the current folder.
+    """
+    if ggml_backend("reg_by_name", c_void_p, b"CPU"):
+        return CpuBackend("native", lib._lib)
+    paths = library_folder().glob(f"{_CPU_VARIANT}*.so")
+    variants = {path: ctypes.CDLL(str(path)) for path in paths}
+    scores = {path: library.ggml_backend_score() for path, library in variants.items()}
+    if not any(scores.values()):
+        raise PunaError("this build of Puna has no code for this processor: install from source")
+    best = max(scores, key=scores.__getitem__)
+    start = variants[best].ggml_backend_init
+    start.restype = c_void_p
+    ggml_backend("register", None, c_void_p(start()))
+    return CpuBackend(best.stem.removeprefix(_CPU_VARIANT), variants[best])
 
 
 def list_gpus() -> list[Gpu]:
@@ -27,7 +55,7 @@ def measure_gpu(name: str) -> Gpu:
     """Opens a context on it, which takes some of its memory for as long as the process lives."""
     gpu, pointer = _named(name)
     free, total = c_size_t(), c_size_t()
-    _call("dev_memory", None, pointer, ctypes.byref(free), ctypes.byref(total))
+    ggml_backend("dev_memory", None, pointer, ctypes.byref(free), ctypes.byref(total))
     return replace(gpu, free=free.value, total=total.value)
 
 
@@ -44,12 +72,12 @@ def _named(name: str) -> tuple[Gpu, c_void_p]:
 
 @cache
 def _found() -> dict[str, tuple[Gpu, c_void_p]]:
-    count = _call("dev_count", c_size_t)
-    devices = [c_void_p(_call("dev_get", c_void_p, c_size_t(index))) for index in range(count)]
-    for kind in (_DISCRETE, _INTEGRATED):  # an integrated GPU would only slow a discrete one
-        if of_kind := [each for each in devices if _call("dev_type", c_int, each) == kind]:
+    count = ggml_backend("dev_count", c_size_t)
+    devices = [c_void_p(ggml_backend("dev_get", c_void_p, c_size_t(at))) for at in range(count)]
+    for kind in (_DISCRETE, INTEGRATED):  # an integrated GPU would only slow a discrete one
+        if of_kind := [each for each in devices if ggml_backend("dev_type", c_int, each) == kind]:
             # A build with two backends lists a card twice, so only the first backend's count.
-            backends = [_call("dev_backend_reg", c_void_p, each) for each in of_kind]
+            backends = [ggml_backend("dev_backend_reg", c_void_p, each) for each in of_kind]
             kept = [each for each, its in zip(of_kind, backends, strict=True) if its == backends[0]]
             gpus = [(_describe(each, kind), each) for each in kept]
             return {gpu.name: (gpu, pointer) for gpu, pointer in gpus}
@@ -58,13 +86,13 @@ def _found() -> dict[str, tuple[Gpu, c_void_p]]:
 
 def _describe(device: c_void_p, kind: int) -> Gpu:
     name, description = (
-        _call(text, c_char_p, device).decode(errors="replace")
+        ggml_backend(text, c_char_p, device).decode(errors="replace")
         for text in ("dev_name", "dev_description")
     )
-    return Gpu(name, description, shares_ram=kind == _INTEGRATED or name.startswith(_METAL))
+    return Gpu(name, description, shares_ram=kind == INTEGRATED or name.startswith(_METAL))
 
 
-def _call(name: str, result: Any, *arguments: object) -> Any:
+def ggml_backend(name: str, result: Any, *arguments: object) -> Any:
     function = lib._lib[f"ggml_backend_{name}"]
     function.restype = result
     return function(*arguments)
@@ -72,7 +100,7 @@ def _call(name: str, result: Any, *arguments: object) -> Any:
 
 def kernels_version() -> str | None:
     """A digest of the sources in `native/`, or None in a build without our kernels."""
-    function = getattr(lib._lib, "puna_kernels_version", None)
+    function = getattr(load_cpu_backend().library, "puna_kernels_version", None)
     if function is None:
         return None
     function.restype = c_char_p

@@ -10,6 +10,8 @@ from functools import cache
 
 from llama_cpp import llama_cpp as lib
 
+from puna.llama.devices import load_cpu_backend
+
 # ggml's levels; the bindings' own logger has outdated ones.
 _DEBUG, _WARNING, _ERROR, _CONTINUED = 1, 3, 4, 5
 _NO_CONCERN = (
@@ -47,6 +49,7 @@ class Buffer:
 class CapturedLog:
     lines: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    is_quiet: bool = False  # its reader tells of the errors
 
     @property
     def cause(self) -> str:
@@ -71,9 +74,9 @@ _callbacks: list[object] = []  # kept alive for llama.cpp
 
 @cache
 def start_backend(*, verbose: bool = False) -> str:
-    """Start llama.cpp, sending its warnings (or everything) to standard error.
+    """Start llama.cpp on the CPU, sending its warnings (or everything) to standard error.
 
-    Gives the reason why a GPU backend did not start, if one did not.
+    Gives the reason why a GPU backend that is linked in did not start, if one did not.
     """
 
     def on_log(level: int, data: bytes, _user_data: object) -> None:
@@ -85,12 +88,13 @@ def start_backend(*, verbose: bool = False) -> str:
             if _state.level == _ERROR:
                 captured_log.errors.append(text.strip())
         is_concern = _state.level >= _WARNING and not any(each in text for each in _NO_CONCERN)
-        if verbose or is_concern:
+        if verbose or (is_concern and not (captured_log and captured_log.is_quiet)):
             sys.stderr.write(text)
 
     _callbacks.append(callback := lib.llama_log_callback(on_log))
     lib.llama_log_set(callback, None)
     with capture_log() as captured_log:
+        load_cpu_backend()
         lib.llama_backend_init()
     return captured_log.cause if captured_log.errors else ""
 
@@ -101,9 +105,9 @@ def log_callback() -> object:
 
 
 @contextmanager
-def capture_log() -> Iterator[CapturedLog]:
+def capture_log(*, quiet: bool = False) -> Iterator[CapturedLog]:
     """Collect what llama.cpp logs on this thread."""
-    _state.captured_log = CapturedLog()
+    _state.captured_log = CapturedLog(is_quiet=quiet)
     try:
         yield _state.captured_log
     finally:

@@ -14,7 +14,7 @@ from typing import Any
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import PunaError
-from puna.llama.devices import _call, device_array
+from puna.llama.devices import device_array, ggml_backend
 from puna.llama.log import Buffer, CapturedLog, capture_log
 from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Adapter
@@ -225,7 +225,7 @@ class LlamaModel:
         in_ram = (_BufferOverride * 2)()  # An empty pattern ends the array.
         if layout.split and layout.ram_experts:
             in_ram[0].pattern = _experts_pattern(layout.ram_experts)
-            in_ram[0].buffer_type = _call("cpu_buffer_type", ctypes.c_void_p)
+            in_ram[0].buffer_type = ggml_backend("cpu_buffer_type", ctypes.c_void_p)
             params.tensor_buft_overrides = ctypes.addressof(in_ram)
         self._kept += devices, shares, in_ram
         if is_dry or self._use_mmap is False:

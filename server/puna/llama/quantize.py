@@ -33,8 +33,10 @@ def quantize(
     # Loading the library is slow, and most conversions do without it.
     from llama_cpp import llama_cpp
 
+    from puna.llama.devices import load_cpu_backend
     from puna.llama.model import override_array
 
+    load_cpu_backend()
     log = _Log(on_progress)
     on_log = llama_cpp.llama_log_callback(lambda _level, text, _context: log.read(text))
     parameters = llama_cpp.llama_model_quantize_default_params()

@@ -67,12 +67,17 @@ class ListDevices(Call["Devices"]):
     """The first request to a worker. It opens no context on a GPU."""
 
     verbose: bool
+    library: str = ""  # OLLAMA_LLM_LIBRARY
+    vulkan: bool | None = None  # OLLAMA_VULKAN
 
 
 @dataclass(frozen=True, slots=True)
 class Devices:
     gpus: tuple[Gpu, ...]
     fault: str = ""  # why a GPU backend did not start
+    unused: tuple[str, ...] = ()  # why each that has no driver or no GPU is not used
+    cpu_variant: str = ""
+    kernels: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,8 @@ from puna.config import Settings
 from puna.errors import BusyError, PunaError, WorkerDiedError
 from puna.ipc.child import Child
 from puna.ipc.watchdog import watch_for_hangs
-from puna.messages.worker import Devices, ListDevices, Ping
+from puna.messages.worker import Devices, Ping
+from puna.pool.hardware import describe_hardware, device_listing, is_cpu_only
 from puna.util import machine
 
 log = logging.getLogger(__name__)
@@ -20,13 +21,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _STALL_CHECKS = 4
-# A backend starts with the process, before it can be told to leave the GPUs alone.
-_NO_GPUS = {
-    "CUDA_VISIBLE_DEVICES": "-1",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "GGML_DISABLE_VULKAN": "1",
-    "GGML_METAL_DEVICES": "0",
-}
+# A linked backend starts with the process, before it can be told to leave the GPUs alone.
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_METAL_DEVICES": "0"}
 
 
 class StalledError(PunaError):
@@ -43,8 +39,9 @@ class Processes:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.load_timeout or math.inf
         self._hang_timeout = settings.hang_timeout
-        self._listing = ListDevices(settings.debug)
-        self._is_cpu_only = settings.llm_library.lower().startswith("cpu")
+        self._listing = device_listing(settings)
+        self._is_cpu_only = is_cpu_only(settings)
+        self._settings = settings
         self._children: set[Child] = set()
         self.is_closed = False
         self._spare: Child | None = self._start(use_gpus=True)
@@ -116,8 +113,9 @@ class Processes:
         return child
 
     async def _greet(self, child: Child, *, use_gpus: bool) -> Process:
+        listing = self._listing if use_gpus else replace(self._listing, library="cpu")
         try:
-            devices = await self.watch(child, child.call(self._listing))
+            devices = await self.watch(child, child.call(listing))
         except BaseException:
             child.stop("it is not needed")
             raise
@@ -126,12 +124,5 @@ class Processes:
     async def _report_devices(self, child: Child) -> None:
         with suppress(PunaError):  # a death is in the log already
             devices: Devices = await child.call(self._listing)
-            gpus = ", ".join(f"{gpu.name} ({gpu.description})" for gpu in devices.gpus)
-            if self._is_cpu_only:
-                log.info("models run on the CPU, as OLLAMA_LLM_LIBRARY says")
-            elif gpus:
-                log.info("GPUs: %s", gpus)
-            elif devices.fault:
-                log.warning("models run on the CPU, as a GPU failed to start: %s", devices.fault)
-            else:
-                log.info("models run on the CPU, as this build of llama.cpp finds no GPU")
+            for level, line in describe_hardware(devices, self._settings):
+                log.log(level, "%s", line)

@@ -6,8 +6,9 @@ from functools import partial
 from puna.engine.prefix_cache.tiers import DiskTier, Snapshots, report
 from puna.errors import BadRequestError, PunaError
 from puna.ipc.channel import Parent
+from puna.llama.backends import start_gpu_backend
 from puna.llama.context import Context
-from puna.llama.devices import list_gpus, measure_gpu
+from puna.llama.devices import kernels_version, list_gpus, load_cpu_backend, measure_gpu
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.messages.sizes import Gpu, MemoryNeeds
@@ -23,6 +24,7 @@ from puna.messages.worker import (
     Weights,
 )
 from puna.snapshots.blocks import digest
+from puna.util.bundle import library_folder
 
 
 def wait_for_load(
@@ -104,4 +106,11 @@ def open_snapshots(context: Context, weights: Weights, setup: CacheSetup) -> Sna
 
 def _list_devices(request: ListDevices) -> Devices:
     fault = start_backend(verbose=request.verbose)
-    return Devices(tuple(list_gpus()), fault)
+    passed = start_gpu_backend(library_folder(), wanted=request.library, vulkan=request.vulkan)
+    return Devices(
+        tuple(list_gpus()),
+        fault or "; ".join(passed.faults),
+        tuple(passed.unused),
+        load_cpu_backend().variant,
+        kernels_version(),
+    )

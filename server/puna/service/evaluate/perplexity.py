@@ -14,7 +14,6 @@ import time
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import asdict, dataclass, field, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from puna.service.evaluate.evaluator import EvaluatedModel, Evaluator
 from puna.service.evaluate.results import Estimate, Eta, EvalProgress, PerplexityResult, summarize
 from puna.service.inference.load_request import ceiling_of
 from puna.service.inference.rope_scaling import ineffective_rope_options, longest_context
+from puna.util.bundle import bindings_version
 from puna.util.text import with_plain_newlines
 
 log = logging.getLogger(__name__)
@@ -261,7 +261,7 @@ def _identity(request: PerplexityRequest, target: EvaluatedModel) -> object:
     return (
         (model.weights.identity, model.weights.overrides),
         [adapter.digest for adapter in model.adapters],
-        (setup.cache_type, setup.flash_attention, metadata.version("llama-cpp-python")),
+        (setup.cache_type, setup.flash_attention, bindings_version()),
         (hashlib.sha256(request.text.encode(errors="replace")).hexdigest(), request.length),
     )
 

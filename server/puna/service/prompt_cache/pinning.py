@@ -33,6 +33,7 @@ from puna.service.inference.templating import Templating
 from puna.service.prompt_cache.records import ModelOrigin, Pin, Pins
 from puna.service.prompt_cache.warm import PromptPrefix, Role, Warmer
 from puna.store.manifests import StoredModel
+from puna.util.bundle import bindings_version
 from puna.util.text import with_plain_newlines
 
 log = logging.getLogger(__name__)
@@ -227,4 +228,4 @@ def _weights_of(model: Model) -> Weights:
 
 @cache
 def _versions() -> tuple[str, str]:
-    return version("puna"), version("llama-cpp-python")
+    return version("puna"), bindings_version()
