@@ -1,47 +1,60 @@
 # docker build -t puna .
+# docker build -t puna:vulkan --build-arg VARIANT=vulkan .
 # docker build -t puna:cuda --build-arg VARIANT=cuda .
 # docker build -t puna:cluster --build-arg EXTRAS=cluster .
 ARG VARIANT=cpu
-ARG CUDA_VERSION=12.8.1
 
-# Each variant has a base to build on and one to run on, with the same Python.
-FROM debian:trixie-slim AS cpu-build
-FROM debian:trixie-slim AS cpu-run
-
-FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu24.04 AS cuda-build
-ENV BACKEND_ARGS=-DGGML_CUDA=ON
-FROM nvidia/cuda:${CUDA_VERSION}-runtime-ubuntu24.04 AS cuda-run
-
-
-FROM ${VARIANT}-build AS llama
+FROM debian:trixie-slim AS base
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        build-essential ca-certificates python3-venv
+        ca-certificates curl python3 \
+    && rm -rf /var/lib/apt/lists/*
+
+
+FROM base AS tools
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-venv
+
+
+FROM tools AS build
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
 WORKDIR /src
-COPY pyproject.toml ./
-COPY native native
-COPY scripts/install.py scripts/portable_wheel.py scripts/
+COPY . .
+ARG VARIANT
 ARG CMAKE_ARGS=""
-RUN python3 -m scripts.portable_wheel /wheels $BACKEND_ARGS $CMAKE_ARGS
+# With the cache, a change in Puna's Python compiles nothing.
+RUN --mount=type=cache,target=/root/.cache/puna python3 -m scripts.portable_wheel "$VARIANT"
 
 
-FROM llama AS packages
-COPY README.md LICENSE ./
-COPY server server
+# `--build-context wheel=dist` takes its place, for a wheel that is already built.
+FROM scratch AS wheel
+COPY --from=build /src/dist /
+
+
+FROM tools AS packages
+COPY --from=wheel / /wheel
 ARG EXTRAS=""
-# The wheel has a second copy of the libraries, for linking against, which is large with CUDA.
 RUN python3 -m venv /opt/puna \
-    && /opt/puna/bin/pip install --no-cache-dir /wheels/*.whl ".${EXTRAS:+[$EXTRAS]}" \
-    && rm -rf /opt/puna/lib/python3.*/site-packages/lib
+    && /opt/puna/bin/pip install --no-cache-dir "$(echo /wheel/*.whl)${EXTRAS:+[$EXTRAS]}"
 
 
-FROM ${VARIANT}-run
-# User 1000 has the home that it has in Ollama's image, where compose files mount its volume.
+FROM base AS cpu
+
+# Mesa has the drivers for AMD's and Intel's GPUs.
+FROM base AS vulkan
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        ca-certificates curl libgomp1 python3 \
-    && rm -rf /var/lib/apt/lists/* \
-    && groupadd --non-unique --gid 1000 puna \
+        libvulkan1 mesa-vulkan-drivers \
+    && rm -rf /var/lib/apt/lists/*
+
+# The wheel brings NVIDIA's libraries, and the Container Toolkit the driver.
+FROM base AS cuda
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+
+FROM ${VARIANT}
+# User 1000 has the home that it has in Ollama's image, where compose files mount its volume.
+RUN groupadd --non-unique --gid 1000 puna \
     && useradd --non-unique --uid 1000 --gid 1000 --home-dir /home/ubuntu --create-home puna \
     && chmod 755 /root
 COPY --from=packages /opt/puna /opt/puna

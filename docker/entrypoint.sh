@@ -75,8 +75,9 @@ if [ "${owner%:*}" = 0 ]; then
     exec "$PUNA" "$@"
 fi
 
-# Groups from group_add are kept, as they may be what opens a GPU.
-groups=$({ echo "${owner#*:}" && id -G | tr ' ' '\n' | grep -vx 0; } | paste -sd,)
+# Groups from group_add are kept, and those of the GPUs' device files added, as they open a GPU.
+others=$({ id -G && stat --format %g /dev/dri/render* 2>/dev/null; } | tr ' ' '\n' | sed /^0$/d)
+groups=$(echo "${owner#*:}" $others | tr ' ' ,)
 as_owner="setpriv --reuid ${owner%:*} --regid ${owner#*:} --groups $groups --no-new-privs"
 if $as_owner true 2>/dev/null; then
     for folder in "$HOME/.ollama" "$store" "$store/blobs" "$store/manifests" "$home"; do

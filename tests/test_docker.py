@@ -38,6 +38,7 @@ def home():
 
 def start(home, *arguments, **settings):
     script = (DOCKER / "entrypoint.sh").read_text().replace("/opt/puna/bin", str(home))
+    script = script.replace("/dev/dri", str(home / "dri"))
     return subprocess.run(
         ["sh", "-c", script, "ollama", *arguments],
         env={"HOME": str(home), "PATH": os.environ["PATH"], **settings},
@@ -67,6 +68,15 @@ def test_a_new_volume_goes_to_a_plain_user_and_stays_with_it(home):
 def test_the_server_runs_as_the_stores_owner(home, place):
     store_of(home / place, 1234)
     assert start(home, "serve", OLLAMA_MODELS=str(home / place)).stdout == "1234:1235 serve\n"
+
+
+@as_root
+def test_the_server_may_open_a_gpu_that_the_container_was_given(home):
+    (home / "dri").mkdir()
+    (home / "dri/renderD128").touch()
+    os.chown(home / "dri/renderD128", 0, 992)
+    write_script(home / "puna", "id -G")
+    assert start(home, "serve").stdout == "1000 992\n"
 
 
 @as_root
