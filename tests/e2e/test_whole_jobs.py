@@ -72,7 +72,7 @@ def test_a_model_in_ollamas_dialect_is_quantised_and_answers_alike(server):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "cause"), [("qwen25vl", "hf.co/ggml-org/Qwen2.5-VL"), ("gptoss", "no matrix")]
+    ("architecture", "cause"), [("mllama", "llama3.2-vision"), ("gptoss", "no matrix")]
 )
 def test_a_dialect_that_cannot_be_translated_is_not_quantised(server, architecture, cause):
     base = server.create_from(write_header(server.folder / "m.gguf", architecture, tensors=["x"]))

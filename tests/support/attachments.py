@@ -69,6 +69,14 @@ def write_projector(path, kind="idefics3", *, seed=0, width=WIDTH, max_pixels=No
             "mm.input_projection.weight": (_VISION_WIDTH, width),
             "mm.soft_emb_norm.weight": (_VISION_WIDTH,),
         },
+        "mlp": {
+            "v.position_embd.weight": ((_SIDE // _PATCH) ** 2 + 1, _VISION_WIDTH),
+            "v.class_embd": (_VISION_WIDTH,),
+            "mm.0.weight": (width, _VISION_WIDTH),
+            "mm.0.bias": (width,),
+            "mm.2.weight": (width, width),
+            "mm.2.bias": (width,),
+        },
         "qwen2vl_merger": {
             "v.patch_embd.weight.1": shapes["v.patch_embd.weight"],
             "mm.0.weight": (merged, merged),

@@ -16,7 +16,7 @@ from puna.gguf.ollama_layouts import find_ollama_layout
 from puna.gguf.splits import as_one, parts_of, read_stored_parts, read_whole_header
 from puna.messages.worker import Weights
 from puna.store.blobs import parse_digest
-from puna.store.manifests import PROJECTOR, StoredModel
+from puna.store.manifests import StoredModel
 from puna.store.names import ModelName
 from puna.store.store import Store
 from puna.util.stamps import Stamp, fingerprint, revision
@@ -68,13 +68,12 @@ class Catalog:
             raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_error}")
         if model.split_blobs:
             await self._translator.link_parts(model.split_blobs, model.weights.path)
-        if not model.ollama_layout:
-            return
-        if not model.ollama_layout.translation:
-            raise ModelFileError(f"{model.name} cannot run in Puna. {model.ollama_layout.refusal}")
-        await self._translator.ensure(model.name, model.header.path, model.weights.path)
-        if (projector := model.weights.projector) and not model.recipe.file(PROJECTOR):
-            await self._translator.ensure(model.name, model.header.path, projector.path)
+        if layout := model.ollama_layout:
+            if not layout.translation:
+                raise ModelFileError(f"{model.name} cannot run in Puna. {layout.refusal}")
+            await self._translator.ensure(model.name, model.header.path, model.weights.path)
+        if (projector := model.vision.projector) and model.vision.source:
+            await self._translator.ensure(model.name, model.vision.source, projector.path)
 
     async def delete(self, name: str) -> None:
         await asyncio.to_thread(self._store.delete, ModelName.parse(name))
@@ -132,7 +131,9 @@ class Catalog:
             path = self._translator.place_for_parts(split_blobs)
         overrides = tuple((each.key, each.value) for each in repairs)
         weights = Weights(path, identity + suffix, overrides)
-        vision = find_vision_support(stored.recipe, header, weights, self._store.blobs)
+        vision = find_vision_support(
+            stored.recipe, header, weights, self._store.blobs, self._translator.place_for
+        )
         adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         warnings = [repair.warning for repair in repairs]

@@ -1,5 +1,6 @@
 """What is known of a model without loading it: its weights, vision, adapters and pooling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,12 @@ class Model:
         return str(self.stored.name)
 
     @property
+    def loaded_architecture(self) -> str:
+        """The prefix of the keys that llama.cpp reads, which a translation may have changed."""
+        translation = self.ollama_layout and self.ollama_layout.translation
+        return translation.architecture_of(self.header) if translation else self.header.architecture
+
+    @property
     def recipe(self) -> Recipe:
         return self.stored.recipe
 
@@ -46,10 +53,15 @@ class VisionSupport:
     projector: ProjectorFile | None = None
     lack: str = "it has no vision projector"
     takes_one_image: bool = False
+    source: Path | None = None  # If the projector is a translation, it is made from this file.
 
 
 def find_vision_support(
-    recipe: Recipe, header: Header, weights: Weights, blobs: Blobs
+    recipe: Recipe,
+    header: Header,
+    weights: Weights,
+    blobs: Blobs,
+    place_for: Callable[[Path, str], Path],
 ) -> VisionSupport:
     layer = recipe.file(PROJECTOR)
     if not layer:
@@ -61,6 +73,10 @@ def find_vision_support(
         return VisionSupport(lack=f"its projector {_describe(error)}; pull or create it again")
     if lack := why_no_vision(header):
         return VisionSupport(lack=lack)
+    if (layout := find_ollama_layout(header)) and layout.translation:
+        identity = f"{layer.digest}+v{layout.translation.version}"
+        copy = ProjectorFile(place_for(header.path, identity), identity, layer.size)
+        return VisionSupport(copy, "", source=header.path)
     return VisionSupport(
         ProjectorFile(header.path, layer.digest, layer.size), "", takes_one_image(header)
     )
@@ -78,12 +94,12 @@ def _vision_within(header: Header, weights: Weights) -> VisionSupport:
             "pull a GGUF of it that was made for llama.cpp, with its mmproj"
         )
     try:
-        size = sum(piece.source.size for piece in translation.plan(header).tensors)
+        size = sum(tensor.size for tensor in translation.plan(header).tensors)
     except ModelFileError as error:
         return VisionSupport(lack=f"its vision tensors cannot be translated, as {error}")
     identity = f"v{translation.version}"
     path = weights.path.with_suffix(f".{identity}{PROJECTOR_SUFFIX}")
-    return VisionSupport(ProjectorFile(path, identity, size), "")
+    return VisionSupport(ProjectorFile(path, identity, size), "", source=header.path)
 
 
 def adapters_of(recipe: Recipe, blobs: Blobs) -> tuple[Adapter, ...]:

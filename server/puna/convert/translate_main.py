@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 from filelock import FileLock
+from gguf import GGMLQuantizationType, quants
 
 from puna.errors import ModelFileError
 from puna.gguf.header import (
@@ -16,19 +17,21 @@ from puna.gguf.header import (
     USUAL_ALIGNMENT,
     Array,
     Header,
+    Tensor,
     read_header,
     tensor_bytes,
 )
-from puna.gguf.layout_edits import (
-    BF16,
+from puna.gguf.ollama_layouts import PROJECTOR_SUFFIX, find_ollama_layout
+from puna.gguf.translation_plan import (
     EARLY_MXFP4,
-    F16,
+    F32,
+    MXFP4,
     Kept,
     OutputTensor,
+    Selection,
     TranslationPlan,
     Value,
 )
-from puna.gguf.ollama_layouts import PROJECTOR_SUFFIX, find_ollama_layout
 from puna.ipc.channel import Parent
 from puna.util.disk import atomic_file_in, remove_abandoned_files, require_free_space, writing_in
 from puna.util.stamps import Stamp
@@ -36,6 +39,8 @@ from puna.util.stamps import Stamp
 _CHUNK_BYTES = 2**23
 _SPARE_DISK_BYTES = 2**26
 _SCALAR_TYPES = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}  # GGUF type, struct code
+_ITEM_TYPES = _SCALAR_TYPES | {int: (5, "i")}
+_UINT8 = 0
 
 
 def write_translation(header: Header, plan: TranslationPlan, destination: Path) -> None:
@@ -55,9 +60,12 @@ def write_translation(header: Header, plan: TranslationPlan, destination: Path) 
         with atomic_file_in(destination.parent) as output:
             output.write(head + _padding(len(head)))
             for tensor in plan.tensors:
-                source.seek(header.data_start + tensor.source.offset)
-                for chunk in _chunks(source, tensor):
-                    output.write(_convert_chunk(chunk, tensor))
+                for part in tensor.sources:
+                    source.seek(header.data_start + part.offset)
+                    for chunk in _chunks(source, part, tensor.selection):
+                        output.write(
+                            chunk if tensor.is_unchanged else _convert(chunk, part, tensor)
+                        )
                 output.write(_padding(tensor.size))
             output.publish(destination)
 
@@ -67,8 +75,13 @@ def _pack_value(header: Header, source: BinaryIO, value: Value) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", STRING) + _pack_text(value)
     if isinstance(value, tuple):
-        return struct.pack(f"<IIQ{len(value)}f", ARRAY, _SCALAR_TYPES[float][0], len(value), *value)
+        kind, code = _ITEM_TYPES[type(value[0])]
+        return struct.pack(f"<IIQ{len(value)}{code}", ARRAY, kind, len(value), *value)
+    if isinstance(value, bytes):
+        return struct.pack("<IIQ", ARRAY, _UINT8, len(value)) + value
     if not isinstance(value, Kept):
+        if isinstance(value, int) and not 0 <= value < 2**32:
+            raise ModelFileError(f"its header gives the size {value}")
         kind, code = _SCALAR_TYPES[type(value)]
         return struct.pack(f"<I{code}", kind, value)
     array = header.metadata[value.key]
@@ -81,36 +94,38 @@ def _pack_value(header: Header, source: BinaryIO, value: Value) -> bytes:
     return _read_exactly(source, len(span))
 
 
-def _chunks(source: BinaryIO, tensor: OutputTensor) -> Iterator[bytes]:
-    """Yields the source's bytes that go into the output tensor, in whole blocks."""
-    kind = tensor.source.kind
-    if kind not in TENSOR_TYPES:
-        raise ModelFileError(f"its tensor {tensor.source.name} is of the unknown type {kind}")
-    kept = tensor_bytes(tensor.shape, kind)
-    if not kept:
-        return
-    if tensor.half is None:
-        unit, total = TENSOR_TYPES[kind][2], kept
-    else:
-        unit, total = 2 * tensor_bytes(tensor.shape[:-2], kind), 2 * kept  # a pair of rows
+def _chunks(source: BinaryIO, part: Tensor, selection: Selection | None) -> Iterator[bytes]:
+    """Yields the bytes that are selected from one tensor of the source, in whole blocks."""
+    if part.kind not in TENSOR_TYPES:
+        raise ModelFileError(f"its tensor {part.name} is of the unknown type {part.kind}")
+    block = TENSOR_TYPES[part.kind][1]
+    taken = selection or Selection(block, 1, (0,))
+    run_bytes = tensor_bytes((taken.run,), part.kind)
+    unit = run_bytes * taken.period
+    if not unit or taken.run % block or part.size % unit:
+        raise ModelFileError(f"its tensor {part.name} has the shape {part.shape}")
     step = unit * max(1, _CHUNK_BYTES // unit)
-    for start in range(0, total, step):
-        chunk = _read_exactly(source, min(step, total - start))
-        if tensor.half is not None:
-            row_pairs = np.frombuffer(chunk, np.uint8).reshape(-1, 2, unit // 2)
-            chunk = row_pairs[:, tensor.half].tobytes()
+    for start in range(0, part.size, step):
+        chunk = _read_exactly(source, min(step, part.size - start))
+        if selection:
+            runs = np.frombuffer(chunk, np.uint8).reshape(-1, taken.period, run_bytes)
+            chunk = runs[:, taken.picks].tobytes()
         yield chunk
 
 
-def _convert_chunk(chunk: bytes, tensor: OutputTensor) -> bytes:
-    kind = tensor.source.kind
-    if kind == tensor.kind:
+def _convert(chunk: bytes, part: Tensor, tensor: OutputTensor) -> bytes:
+    if part.kind == tensor.kind:
         return chunk
-    if kind == BF16:
-        return bytes(np.frombuffer(chunk, "<u2").astype("<u4") << 16)
-    if kind == F16:
-        return np.frombuffer(chunk, "<f2").astype("<f4").tobytes()
-    assert kind == EARLY_MXFP4
+    if (part.kind, tensor.kind) == (EARLY_MXFP4, MXFP4):
+        return _reorder_mxfp4(chunk)
+    try:
+        values = quants.dequantize(np.frombuffer(chunk, np.uint8), GGMLQuantizationType(part.kind))
+    except (NotImplementedError, ValueError):
+        raise ModelFileError(f"its tensor {part.name} is of the type {part.type_name}") from None
+    return values.astype("<f4" if tensor.kind == F32 else "<f2").tobytes()
+
+
+def _reorder_mxfp4(chunk: bytes) -> bytes:
     # After its scale, a block has 32 values of four bits. Ollama had them in order; ggml's byte i
     # holds the values i and i + 16.
     blocks = np.frombuffer(chunk, np.uint8).reshape(-1, 17).copy()

@@ -32,6 +32,19 @@ class Repair:
 
 
 def find_repairs(header: Header) -> list[Repair]:
+    return _llama3_repairs(header) + _nemotron_repairs(header)
+
+
+def _nemotron_repairs(header: Header) -> list[Repair]:
+    """Ollama's converter does not recognise Nemotron's pre-tokenizer, and its runner needs none."""
+    is_nemotron = header.architecture in ("nemotron_h", "nemotron_h_moe")
+    if not (is_nemotron and header.text("tokenizer.ggml.pre") == "default"):
+        return []
+    warning = "This Nemotron GGUF names no pre-tokenizer; Puna repaired it to pixtral."
+    return [Repair("tokenizer.ggml.pre", "pixtral", warning)]
+
+
+def _llama3_repairs(header: Header) -> list[Repair]:
     """Early Llama 3 files split text wrongly, and do not know the token that ends a turn."""
     if header.architecture != "llama":
         return []
@@ -140,7 +153,5 @@ def _as_loaded(model: Header) -> tuple[str, dict[str, Shape]]:
     layout = find_ollama_layout(model)
     if not (layout and layout.translation):
         return model.architecture, {tensor.name: tensor.shape for tensor in model.tensors}
-    plan = layout.translation.plan(model)
-    renamed = plan.metadata["general.architecture"]
-    architecture = renamed if isinstance(renamed, str) else model.architecture
-    return architecture, {tensor.name: tensor.shape for tensor in plan.tensors}
+    tensors = layout.translation.plan(model).tensors
+    return layout.translation.architecture_of(model), {each.name: each.shape for each in tensors}

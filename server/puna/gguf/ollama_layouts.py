@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO
 
+from puna.gguf import layout_edits as edits
 from puna.gguf.header import STRING, Array, HeaderContents, read_start
-from puna.gguf.layout_edits import GEMMA3, GPT_OSS, Translation
+from puna.gguf.translation_plan import Translation
 
 _MEDIA_KEYS = r"(vision|audio|mm)\."
 _MEDIA_TENSORS = r"^(v|a|mm)\."
@@ -26,11 +27,10 @@ class OllamaLayout:
 
     family: str
     architectures: tuple[str, ...]
+    translation: Translation | None  # None if llama.cpp cannot compute the family
     keys: str = ""  # a pattern for what follows "<architecture>." in a key
     tensors: str = ""  # a pattern to search for in tensor names
     predicate: Callable[[HeaderContents], bool] | None = None
-    hf_repo: str = ""  # a repository on hf.co that has this family in llama.cpp's layout
-    translation: Translation | None = None
 
     def matches(self, contents: HeaderContents) -> bool:
         if contents.architecture not in self.architectures:
@@ -45,10 +45,11 @@ class OllamaLayout:
 
     @property
     def refusal(self) -> str:
-        """Whole sentences that say what to pull instead. The caller adds the model's name."""
-        problem = f"Ollama publishes {self.family} in a GGUF layout that llama.cpp cannot load."
-        example = f", such as hf.co/{self.hf_repo}" if self.hf_repo else ", if there is one"
-        return f"{problem} Pull a GGUF of it that was made for llama.cpp instead{example}."
+        """Whole sentences for a family without a translation. The caller adds the model's name."""
+        return (
+            f"Ollama publishes {self.family} in a GGUF layout that llama.cpp cannot load. "
+            "Pull a GGUF of it that was made for llama.cpp instead, if there is one."
+        )
 
 
 def _has_charsmap_as_text(contents: HeaderContents) -> bool:
@@ -73,94 +74,94 @@ def _is_unfinished_gemma3(contents: HeaderContents) -> bool:
     )
 
 
+def _is_qwen3_next(contents: HeaderContents) -> bool:
+    """Ollama 0.24 converts it under qwen3.5's name, but leaves beta and alpha in one tensor."""
+    endings = {tensor.name.split(".", 2)[-1] for tensor in contents.tensors}
+    return "ssm_dt" in endings and (
+        contents.architecture == "qwen3next" or "ssm_ba.weight" in endings
+    )
+
+
+def _lacks_projector_type(contents: HeaderContents) -> bool:
+    keys = contents.metadata
+    is_typed = "clip.projector_type" in keys or "clip.vision.projector_type" in keys
+    return not is_typed and contents.tensor("mm.0.weight") is not None
+
+
 # The first layout that matches wins.
 OLLAMA_LAYOUTS = (
-    OllamaLayout(
-        "embeddinggemma",
-        ("gemma3",),
-        tensors=r"^dense\.0\.",
-        hf_repo="ggml-org/embeddinggemma-300M-qat-q4_0-GGUF",
-    ),
+    OllamaLayout("embeddinggemma", ("gemma3",), edits.EMBEDDING_GEMMA, tensors=r"^dense\.0\."),
     OllamaLayout(
         "gemma3",
         ("gemma3",),
+        edits.GEMMA3,
         keys=rf"{_MEDIA_KEYS}|rope\.(local|global)\.",
         tensors=_MEDIA_TENSORS,
         predicate=_is_unfinished_gemma3,
-        hf_repo="ggml-org/gemma-3-4b-it-GGUF",
-        translation=GEMMA3,
     ),
-    OllamaLayout("gpt-oss", ("gptoss",), hf_repo="ggml-org/gpt-oss-20b-GGUF", translation=GPT_OSS),
     OllamaLayout(
         "gemma3n",
         ("gemma3n",),
+        edits.GEMMA3N,
+        keys=r"rope\.freq_base_local",
         tensors=_MEDIA_TENSORS,
         predicate=_has_uneven_embeddings,
-        hf_repo="ggml-org/gemma-3n-E4B-it-GGUF",
     ),
     OllamaLayout(
         "gemma4",
         ("gemma4",),
+        edits.GEMMA4,
         keys=_MEDIA_KEYS,
         tensors=rf"{_MEDIA_TENSORS}|^model\.vision_tower\.",
         predicate=_has_sentencepiece,
-        hf_repo="ggml-org/gemma-4-E4B-it-GGUF",
     ),
-    OllamaLayout("qwen2.5vl", ("qwen25vl",), hf_repo="ggml-org/Qwen2.5-VL-7B-Instruct-GGUF"),
+    OllamaLayout("gpt-oss", ("gptoss",), edits.GPT_OSS),
+    OllamaLayout("qwen2.5vl", ("qwen25vl",), edits.QWEN25_VL),
     OllamaLayout(
         "qwen3-vl",
         ("qwen3vl", "qwen3vlmoe"),
+        edits.QWEN3_VL,
         keys=rf"{_MEDIA_KEYS}|mrope_sections",
         tensors=_MEDIA_TENSORS,
-        hf_repo="ggml-org/Qwen3-VL-2B-Instruct-GGUF",
+    ),
+    OllamaLayout(
+        "qwen3-next", ("qwen3next", "qwen35moe"), edits.QWEN3_NEXT, predicate=_is_qwen3_next
     ),
     OllamaLayout(
         "qwen3.5",
         ("qwen35", "qwen35moe"),
+        edits.QWEN35,
         keys=rf"{_MEDIA_KEYS}|image_token_id|ssm\.v_head_reordered|rope\.mrope_interleaved",
         tensors=rf"{_MEDIA_TENSORS}|^mtp\.|\.ssm_dt$",
-        hf_repo="unsloth/Qwen3.5-4B-GGUF",
-    ),
-    OllamaLayout(
-        "qwen3-next",
-        ("qwen3next",),
-        tensors=r"\.ssm_dt$",
-        hf_repo="Qwen/Qwen3-Next-80B-A3B-Instruct-GGUF",
     ),
     OllamaLayout(
         "mistral3",
         ("mistral3",),
+        edits.MISTRAL3,
         keys=rf"{_MEDIA_KEYS}|rope\.scaling(\.beta_fast|\.mscale_all_dim|_beta)",
         tensors=_MEDIA_TENSORS,
-        hf_repo="ggml-org/Mistral-Small-3.1-24B-Instruct-2503-GGUF",
     ),
-    OllamaLayout(
-        "llama4",
-        ("llama4",),
-        keys=_MEDIA_KEYS,
-        tensors=_MEDIA_TENSORS,
-        hf_repo="ggml-org/Llama-4-Scout-17B-16E-Instruct-GGUF",
-    ),
-    OllamaLayout("llama3.2-vision", ("mllama",)),
-    OllamaLayout(
-        "lfm2",
-        ("lfm2", "lfm2moe"),
-        tensors=r"^output_norm\.weight$",
-        hf_repo="LiquidAI/LFM2.5-2.6B-GGUF",
-    ),
-    OllamaLayout("olmo3", ("olmo3",), hf_repo="unsloth/Olmo-3-7B-Instruct-GGUF"),
-    OllamaLayout("glm-4.7-flash", ("glm4moelite",), hf_repo="ggml-org/GLM-4.7-Flash-GGUF"),
-    OllamaLayout("glm-ocr", ("glmocr",), hf_repo="ggml-org/GLM-OCR-GGUF"),
-    OllamaLayout("deepseek-ocr", ("deepseekocr",), hf_repo="ggml-org/DeepSeek-OCR-GGUF"),
+    OllamaLayout("llama4", ("llama4",), edits.LLAMA4, keys=_MEDIA_KEYS, tensors=_MEDIA_TENSORS),
+    OllamaLayout("llama3.2-vision", ("mllama",), None),
+    OllamaLayout("lfm2", ("lfm2", "lfm2moe"), edits.LFM2, tensors=r"^output_norm\.weight$"),
+    OllamaLayout("olmo3", ("olmo3",), edits.OLMO3),
+    OllamaLayout("glm-4.7-flash", ("glm4moelite",), edits.GLM_4_7_FLASH),
+    OllamaLayout("glm-ocr", ("glmocr",), edits.GLM_OCR),
+    OllamaLayout("deepseek-ocr", ("deepseekocr",), edits.DEEPSEEK_OCR),
     OllamaLayout(
         "nemotron-3-super",
         ("nemotron_h_moe",),
+        edits.NEMOTRON3,
         tensors=r"^mtp\.|\.ffn_latent_in\.",
-        hf_repo="ggml-org/Nemotron-3-Super-120B-GGUF",
     ),
-    OllamaLayout("nemotron3", ("nemotron_h_omni",)),
-    OllamaLayout("laguna", ("laguna",), keys=r"rope\.swa\.", tensors=r"\.attn_g\.weight$"),
-    OllamaLayout("snowflake-arctic-embed2", ("bert",), predicate=_has_charsmap_as_text),
+    OllamaLayout("nemotron3", ("nemotron_h_omni",), edits.NEMOTRON3),
+    OllamaLayout(
+        "laguna", ("laguna",), edits.LAGUNA, keys=r"rope\.swa\.", tensors=r"\.attn_g\.weight$"
+    ),
+    OllamaLayout(
+        "snowflake-arctic-embed2", ("bert",), edits.SNOWFLAKE, predicate=_has_charsmap_as_text
+    ),
+    OllamaLayout("early LLaVA", ("clip",), edits.EARLY_LLAVA, predicate=_lacks_projector_type),
 )
 
 

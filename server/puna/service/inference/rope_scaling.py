@@ -63,7 +63,7 @@ def with_rope_options(model: Model, options: Options) -> Model:
         ("scaling.factor", asked.factor, math.isclose(asked.factor, own.factor)),
         ("scaling.type", asked.scaling, asked.scaling == own.scaling),
     ]
-    prefix = f"{model.header.architecture}.rope."
+    prefix = f"{model.loaded_architecture}.rope."
     changes = tuple((prefix + key, value) for key, value, is_own in values if not is_own)
     weights = replace(model.weights, overrides=model.weights.overrides + changes)
     return replace(model, weights=weights)
