@@ -17,6 +17,11 @@ from tests.e2e.test_attachments import (
     test_a_modelfile_adds_an_adapter_that_shares_the_worker_and_no_kv,
     test_a_second_question_about_an_image_is_answered_from_the_cache,
 )
+from tests.e2e.test_context_shift import (
+    endless,
+    test_a_reply_that_fills_the_context_goes_on_without_old_turns,
+    test_with_nothing_left_to_drop_the_reply_ends_with_length,
+)
 from tests.e2e.test_embeddings import (
     bert,
     ranker,
@@ -33,7 +38,7 @@ from tests.e2e.test_templates import (
     test_a_closing_assistant_message_is_continued,
     test_a_long_chat_loses_its_oldest_turns_and_says_so,
     test_most_turns_of_a_chat_that_is_being_cut_come_from_the_cache,
-    test_special_token_text_stays_text_in_user_and_tool_messages_only,
+    test_no_message_can_open_a_turn,
     test_without_truncate_too_long_a_prompt_is_a_400_with_the_numbers,
 )
 from tests.e2e.test_tools import (
