@@ -69,7 +69,7 @@ def main(names: Sequence[str]) -> None:
         if is_mac:
             wheel = _pack(scratch, env, has_cuda=False)
         else:
-            _set_search_paths(scratch / "bundle", env)
+            _prepare_libraries(scratch / "bundle", env)
             wheel = _repair(_pack(scratch, env, has_cuda="cuda" in gpus), env)
         (ROOT / "dist").mkdir(exist_ok=True)
         shutil.copy(wheel, ROOT / "dist")
@@ -107,9 +107,10 @@ def _make_bundle(parts: Sequence[Part], bundle: Path, env: Mapping[str, str]) ->
     source.copy_bindings(folder, bundle)
 
 
-def _set_search_paths(bundle: Path, env: Mapping[str, str]) -> None:
-    """The compilers add their own folder. An RPATH, unlike a RUNPATH, outranks LD_LIBRARY_PATH."""
+def _prepare_libraries(bundle: Path, env: Mapping[str, str]) -> None:
     for library in (bundle / LIBRARIES).iterdir():
+        run("Stripping", [env["STRIP"], "--strip-debug", library])
+        # The compilers added their own folder. An RPATH outranks LD_LIBRARY_PATH.
         folders = ["$ORIGIN", *(_CUDA_FOLDERS if "cuda" in library.name else [])]
         command = ["patchelf", "--force-rpath", "--set-rpath", ":".join(folders), str(library)]
         run("Setting the search paths", command, env)

@@ -80,6 +80,7 @@ def environment() -> dict[str, str]:
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
         "CC": f"{compiler}-gcc",
         "CXX": f"{compiler}-g++",
+        "STRIP": f"{compiler}-strip",
         "CUDAHOSTCXX": f"{compiler}-g++",
         "CUDACXX": str(CUDA.prefix / "bin/nvcc"),
         "CUDAToolkit_ROOT": str(CUDA.prefix / f"targets/{platform.machine()}-linux"),

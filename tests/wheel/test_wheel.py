@@ -89,12 +89,15 @@ def test_no_library_is_loaded_from_the_current_folder(python, tmp_path, monkeypa
     ],
 )
 def test_it_answers_on_an_older_processor(python, tmp_path, monkeypatch, processor, line):
-    # Python takes this script for itself, so its children are emulated too.
-    emulated = python.with_name(processor)
+    # Python takes this script for itself, and starts its children with it. Only they load
+    # llama.cpp. The front runs as it is, since qemu 7.2 crashes uvloop when a child ends.
+    emulated, real = python.with_name(processor), shlex.quote(str(python))
     emulated.write_text(
-        f'#!/bin/sh\nexec {QEMU} -cpu {processor},check=off -0 "$0" {shlex.quote(str(python))} "$@"'
+        f'#!/bin/bash\n[ "$3" != serve ] || exec -a "$0" {real} "$@"\n'
+        f'exec {QEMU} -cpu {processor},check=off -0 "$0" {real} "$@"\n'
     )
     emulated.chmod(0o755)
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # numpy would obey it, and crash
     answer, log = answer_and_log(emulated, tmp_path, monkeypatch)
     assert answer == HELLO_TEXT
     assert line in log
