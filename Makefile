@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-dev wheel serve test test-wheel test-cluster test-fuzz test-frontends bench
+.PHONY: install install-dev wheel serve test test-gpu test-wheel test-cluster test-fuzz test-frontends bench
 
 install:
 	@$(PYTHON) scripts/install.py
@@ -22,6 +22,9 @@ test: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-gpu: install-dev
+	$(BIN)/pytest tests/gpu
 
 test-wheel: install-dev
 	$(BIN)/pytest tests/wheel

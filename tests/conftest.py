@@ -2,7 +2,7 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-collect_ignore = ["frontends", "wheel"]  # Each has a `make` target of its own.
+collect_ignore = ["frontends", "gpu", "wheel"]  # Each has a `make` target of its own.
 
 # Tests share the cores, and a compute thread that spins for its partner would hold up all others.
 os.environ.setdefault("GOMP_SPINCOUNT", "300")
