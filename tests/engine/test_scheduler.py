@@ -121,6 +121,20 @@ def test_a_cache_that_cannot_grow_drops_idle_sequences_and_then_the_newest_job()
     assert rig.outcomes[older] == rig.outcomes[newer] == "done"
 
 
+def test_only_a_job_that_went_back_starts_afresh_if_its_window_was_recycled():
+    rig = Rig(rewind=Rewind(window=64))
+    first = answered(rig, DOCUMENT, length=3)
+    for prompt, cached in ((DOCUMENT, 0), ([*first.tokens, 9], len(first.tokens) - 1)):
+        rig = Rig(rewind=Rewind(window=64))
+        answered(rig, DOCUMENT, length=3)
+        job = rig.submit(prompt)
+        rig.scheduler.admit(lambda _: 0)
+        assert job.cached >= len(DOCUMENT) - 1
+        # Chunked attention, and a hybrid, report this even while their window is whole.
+        rig.scheduler.check_window(job, oldest=job.cached - 1)
+        assert (job.cached, rig.scheduler.computed(job)) == (cached, cached)
+
+
 def test_a_model_that_cannot_rewind_still_continues_a_whole_sequence():
     for rewind in (Rewind(window=8), Rewind(recurrent=True)):
         rig = Rig(rewind=rewind)

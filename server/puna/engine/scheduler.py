@@ -53,6 +53,7 @@ class Scheduler:
         self._rewind = rewind
         self._asked_for: tuple[int, int] | None = None  # The previous plan made this demand.
         self._can_spill = can_spill
+        self._rewound: set[int] = set()  # The latest admission went back in these slots' sequences.
         # These jobs would only be preempted again, so admission stops until a running job ends.
         self._crowded_out: set[Job] = set()
         self.reserved = 0  # This many idle slots are kept for replies that await a context shift.
@@ -102,6 +103,7 @@ class Scheduler:
             return []
         oldest = [oldest_position(slot) for slot in range(len(self._latest))]
         admitted = []
+        self._rewound.clear()
         # A job that waits for a prefix keeps its turn: no job behind it can use up its slot.
         for job in list(islice(self.waiting, self._free_slots)):
             if self.running and (job.is_isolated or next(iter(self.running)).is_isolated):
@@ -112,7 +114,8 @@ class Scheduler:
 
     def check_window(self, job: Job, oldest: int) -> None:
         """Start a newly admitted job afresh if making room for it has recycled its window."""
-        position = self.computed(job)
+        # A whole sequence's window is in use, so it is never recycled.
+        position = self.computed(job) if self.running[job] in self._rewound else 0
         if position and not 0 <= oldest <= max(0, position - self._rewind.window + 1):
             self.kv_slots.trim(self.running[job], 0)
             job.resumed(0, "a slot")
@@ -205,6 +208,9 @@ class Scheduler:
         if job.may_reuse and self._awaits_prefill(job, points[0].position + WORTH_WAITING_FOR):
             return False
         resume, slot = self._place(job, points)
+        is_rewound = resume.position < len(self.kv_slots.tokens[resume.source])
+        if is_rewound or resume.source in self._rewound:
+            self._rewound.add(slot)
         self.kv_slots.share(resume.source, slot, resume.position)
         if source := self._latest[resume.source]:
             job.inherit(source, resume.position)
