@@ -22,7 +22,7 @@ from puna.messages.score import (
     StartScoring,
     WriteTokens,
 )
-from puna.messages.worker import EngineSetup, LoadModel
+from puna.messages.worker import EngineSetup, KvGrant, LoadModel
 from puna.worker.score_runner import ScoreRunner, write_tokens
 from tests.support.random_gguf import ARCHITECTURES, POISON, prompt, write_random_model
 from tests.support.scripted_gguf import BOS
@@ -129,7 +129,7 @@ def test_a_long_text_is_written_as_one_call_would_tokenise_it(load, tmp_path):
 def test_short_of_memory_it_reads_one_chunk_at_a_time_or_says_why_not(load, assignment):
     def first_batch(most_cells):
         def grant(demand):
-            return min(demand.essential, most_cells)
+            return KvGrant(min(demand.essential, most_cells))
 
         answers = []
         setup = EngineSetup(1, 256, 32, 1, None, "f16", None, None)
