@@ -17,6 +17,5 @@ def main() -> None:
     except (PunaError, OSError) as error:
         sys.exit(printable(f"Error: {error}", sys.stderr))
     except SystemExit as exit_:
-        sys.exit(
-            1 if exit_.code == _USAGE_ERROR else exit_.code
-        )  # Ollama exits with 1 for any error.
+        # Ollama exits with 1 for any error.
+        sys.exit(1 if exit_.code == _USAGE_ERROR else exit_.code)

@@ -26,6 +26,8 @@ def run_server(models_to_pull: list[str]) -> None:
         _raise_open_file_limit()
         with listen(settings.address) as listener, contextlib.suppress(KeyboardInterrupt):
             report_access(listener.getsockname()[0], has_key=has_key)
+            # httpx's own command and uvicorn's reloader are optional, and would cost megabytes.
+            sys.modules.update(dict.fromkeys(("httpx._main", "watchfiles")))  # type: ignore[arg-type]
             # This slow import comes last, so that a script's next command finds the port open.
             from puna.api.server import serve
 
