@@ -8,7 +8,7 @@ from statistics import median
 SHORT_CHUNK = 64
 # A running reply waits at most this many decode steps for its next token. Where steps are quick, a
 # short chunk may make it wait longer, up to this many seconds.
-_MAX_GAP_STEPS, _MAX_GAP_SECONDS = 3.5, 0.42
+_MAX_GAP_STEPS, _MAX_GAP_SECONDS = 3, 0.42
 _MIN_CHUNK, _MIN_CHUNK_ALONE = 4, 32
 
 _DEFAULT_TOKEN_COST = 0.3
