@@ -184,6 +184,7 @@ class Generation(Inference[Delta | ContextFull | Finish]):
     chunk_limit: int | None = None  # A step prefills at most this many of its tokens.
     threads: int | None = None
     draft_limit: int | None = 0  # It caps the draft of a step. None drafts as much as pays.
+    model_draft_limit: int | None = None  # It caps only a draft model or MTP heads.
     cache_use: CacheUse = "all"
     cache_owner: str = ""  # Only requests that agree on this reuse each other's prompts.
     is_warmup: bool = False  # The prompt is being warmed, and is there only to be saved.

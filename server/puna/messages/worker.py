@@ -19,6 +19,15 @@ class ProjectorFile:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftFile:
+    """A smaller model that guesses a model's next tokens, or the model's MTP heads."""
+
+    path: Path
+    identity: str  # It changes whenever the contents do.
+    is_heads: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Weights:
     """Which model a worker holds. Names that agree on this share the worker."""
 
@@ -27,6 +36,8 @@ class Weights:
     overrides: tuple[tuple[str, float | str], ...] = ()  # These replace the file's metadata.
     projector: ProjectorFile | None = None
     is_embedding_apart: bool = False  # A model that generates needs a second worker to embed.
+    draft: DraftFile | None = None
+    has_heads: bool = False  # Its own file has MTP heads, which are used if there is no `draft`.
 
     @property
     def projector_memory(self) -> int:
@@ -60,6 +71,8 @@ class EngineSetup:
     layout: Layout = field(default_factory=Layout)
     outputs: int = 0  # This many positions of a batch give logits, if more than replies need.
     runner: RunnerSetup = field(default_factory=GenerateSetup)
+    # Without this, no memory goes to a draft model, to MTP heads or to earlier recurrent states.
+    speculates: bool = True
 
 
 @dataclass(frozen=True, slots=True)
