@@ -9,13 +9,14 @@ from puna.api.http.admission import Admission
 from puna.api.http.guards import Guards
 from puna.api.http.responses import OpenReplies, error_body, error_response, json_response
 from puna.api.ollama import generate, models
+from puna.api.openai import models as openai_models
 from puna.api.openai import routes as openai
 from puna.api.routes import embeddings, evaluate, openapi, prompt_cache, status, tokenize
 from puna.service import Service
 
 ROUTES = (
     generate, openai, anthropic, embeddings,  # The busiest come first, as matching is in order.
-    models, tokenize, prompt_cache, evaluate, status, openapi,
+    models, openai_models, tokenize, prompt_cache, evaluate, status, openapi,
 )  # fmt: skip
 
 

@@ -56,6 +56,9 @@ class ClusterLoader(Loader):
         await worker.wait_until_loaded()
         return lease
 
+    async def forecast(self, request: LoadRequest) -> None:
+        """Only the node that Ray picks can measure its own memory."""
+
     def _after_crash(self, request: LoadRequest, loaded: LoadedModel, cause: str) -> None:
         """Serve would replace its replicas without end, so a model that backs off is unloaded."""
         worker, request = loaded.worker, replace(request, model=loaded.model)

@@ -12,6 +12,7 @@ from puna.messages.sizes import readable
 from puna.messages.worker import LoadModel, LoadVocabulary, Weights
 from puna.metrics import count_exit, count_load
 from puna.pool.crash_backoff import CrashBackoff
+from puna.pool.forecast import Forecast
 from puna.pool.loaded_models import (
     Lease,
     LoadedModel,
@@ -63,6 +64,7 @@ class Loader:
         self._placer = Placer(models, self._memory, processes)
         # These locks are fair, which keeps the loads in order.
         self._model_lock, self._vocabulary_lock = asyncio.Lock(), asyncio.Lock()
+        self._forecast_lock = asyncio.Lock()
         self._oom_plans: dict[Weights, Plan] = {}  # With these, a GPU ran out in a reply.
 
     async def load(self, request: WorkerRequest) -> Lease:
@@ -87,6 +89,24 @@ class Loader:
             error = "it ran out of memory in an earlier reply"
             attempt = _Attempt(after_failure(request.placement, plan, 1), [error])
         return await self._load_with_retries(request, attempt)
+
+    def is_sure_to_hold(self, request: LoadRequest, cells: int) -> bool:
+        return self._placer.fits_easily(request, cells)
+
+    async def forecast(self, request: LoadRequest) -> Forecast | None:
+        async with self._forecast_lock:
+            # The spare process is left for a real load, which someone is waiting for.
+            process = await self._processes.take(leaves_spare=True)
+            # A load that is under way would be counted in part, and would see our GPU context.
+            try:
+                async with self._model_lock:
+                    try:
+                        return await self._placer.forecast(request, process)
+                    finally:
+                        process.child.stop("it has measured a model")
+                        await asyncio.shield(process.child.life)
+            finally:
+                process.child.stop(_ABANDONED)
 
     def _new_loaded_model(self, worker: WorkerClient, request: LoadRequest) -> LoadedModel:
         keep_alive = self._keep_alive if request.keep_alive is None else request.keep_alive

@@ -1,12 +1,13 @@
 """Decides where a model goes: measures it, plans its layers, and unloads others to make room."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from puna.errors import PunaError
 from puna.gguf.header import Header
 from puna.messages.sizes import Gpu, Layout, MemoryNeeds, readable
 from puna.messages.worker import DryLoad, EngineSetup, LoadModel, MeasureGpus
 from puna.pool.estimate import RESERVE_BYTES, experts_in, generous_bound, with_weights
+from puna.pool.forecast import Forecast, forecast_plan
 from puna.pool.loaded_models import LoadedModels, LoadRequest
 from puna.pool.memory import Memory
 from puna.pool.planner import PlacementOptions, Plan, plan_model
@@ -37,19 +38,15 @@ class Placer:
         self, request: LoadRequest, placement: PlacementOptions, process: Process, max_models: int
     ) -> PlacementResult:
         """Return once there is room. If none can be made, raise NoRoomError and evict nothing."""
-        header, setup = request.header, request.engine
-        names = tuple(gpu.name for gpu in process.devices.gpus if placement.layers != 0)
-        bound = _bound(header, setup) + request.weights.projector_memory
-        if not names and bound <= self._memory.spare_ram():
+        header, names = request.header, _gpu_names(process, placement)
+        if not names and self.fits_easily(request, request.engine.cells):
             while len(self._models.alive) >= max_models:
                 await self._models.vacate(self._models.alive, request.name)
             layout = Layout(ram_experts=experts_in(header))
             return PlacementResult(Plan(layout, _weight_bytes(header)))
 
         child, watch = process.child, self._processes.watch
-        load = LoadModel(request.name, request.weights, setup)
-        dry = await watch(child, child.call(DryLoad(load, names, experts_in(header))))
-        needs = with_weights(dry, header)
+        needs = await self._measure(request, process, names)
         while True:
             await self._models.settle()
             gpus = await watch(child, child.call(MeasureGpus(names)))
@@ -67,40 +64,78 @@ class Placer:
                     each for each in in_the_way if is_worse and each.worker.footprint.gpus
                 ]
             if not in_the_way:
-                warnings = self._shortfalls(needs, plan, gpus, placement) + _ram_warnings(plan, ram)
+                warnings = _shortfalls(needs, plan, self._memory.usable(gpus), placement)
+                warnings += _ram_warnings(plan, ram)
                 return PlacementResult(
                     plan, needs.with_batch_size(plan.batch_size), tuple(warnings)
                 )
             await self._models.vacate(in_the_way, request.name)
 
-    def _shortfalls(
-        self, needs: MemoryNeeds, plan: Plan, gpus: list[Gpu], placement: PlacementOptions
-    ) -> list[str]:
-        warnings = [
-            f"The GPU {gpu.name} reports no memory, so it may have failed to start."
-            for gpu in gpus
-            if not gpu.total
-        ]
-        if gpus and (placement.main_gpu or 0) >= len(gpus):
-            warnings.append(
-                f"main_gpu {placement.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
-            )
-        layout, layers = plan.layout, len(needs.layers)
-        if not gpus or placement.layers is not None or placement.max_gpu_weights is not None:
-            return warnings
-        free = ", ".join(f"{readable(g.free)} on {g.name}" for g in self._memory.usable(gpus))
-        advice = "A lower num_ctx or a smaller model would be faster."
-        if layout.gpu_layers < layers:
-            warnings.append(
-                f"Only {layout.gpu_layers} of {layers} layers fit in GPU memory ({free}), "
-                f"so the rest run on the CPU. {advice}"
-            )
-        elif layout.ram_experts:
-            warnings.append(
-                f"{readable(layout.ram_expert_bytes)} of experts do not fit in GPU memory "
-                f"({free}), so they run on the CPU. {advice}"
-            )
+    def fits_easily(self, request: LoadRequest, cells: int) -> bool:
+        """Whether RAM is so ample that the model need not be measured."""
+        bound = _bound(request.header, replace(request.engine, cells=cells))
+        return bound + request.weights.projector_memory <= self._memory.spare_ram()
+
+    async def forecast(self, request: LoadRequest, process: Process) -> Forecast:
+        placement, child = request.placement, process.child
+        names = _gpu_names(process, placement)
+        needs = await self._measure(request, process, names)
+        await self._models.settle()
+        measured = await self._processes.watch(child, child.call(MeasureGpus(names)))
+        gpus = self._memory.usable(measured, if_alone=True)
+        ram = self._memory.spare_ram(if_alone=True)
+        plan = plan_model(needs, gpus, placement, ram)
+        can_move = request.engine.runner.has_slots
+        forecast = forecast_plan(needs, plan, gpus, placement, ram, can_move=can_move)
+        if not plan.fits_in(ram + machine.free_swap()):
+            refusal = _refusal(needs, plan, ram)
+            return replace(forecast, refusal=refusal, max_context=0, max_context_in_place=0)
+        warnings = _shortfalls(needs, plan, gpus, placement) + _ram_warnings(plan, ram)
+        return replace(forecast, warnings=tuple(warnings))
+
+    async def _measure(
+        self, request: LoadRequest, process: Process, gpus: tuple[str, ...]
+    ) -> MemoryNeeds:
+        child, header = process.child, request.header
+        load = LoadModel(request.name, request.weights, request.engine)
+        dry = await self._processes.watch(
+            child, child.call(DryLoad(load, gpus, experts_in(header)))
+        )
+        return with_weights(dry, header)
+
+
+def _gpu_names(process: Process, placement: PlacementOptions) -> tuple[str, ...]:
+    return tuple(gpu.name for gpu in process.devices.gpus if placement.layers != 0)
+
+
+def _shortfalls(
+    needs: MemoryNeeds, plan: Plan, gpus: list[Gpu], placement: PlacementOptions
+) -> list[str]:
+    warnings = [
+        f"The GPU {gpu.name} reports no memory, so it may have failed to start."
+        for gpu in gpus
+        if not gpu.total
+    ]
+    if gpus and (placement.main_gpu or 0) >= len(gpus):
+        warnings.append(
+            f"main_gpu {placement.main_gpu} was ignored: the GPUs are 0 to {len(gpus) - 1}."
+        )
+    layout, layers = plan.layout, len(needs.layers)
+    if not gpus or placement.layers is not None or placement.max_gpu_weights is not None:
         return warnings
+    free = ", ".join(f"{readable(g.free)} on {g.name}" for g in gpus)
+    advice = "A lower num_ctx or a smaller model would be faster."
+    if layout.gpu_layers < layers:
+        warnings.append(
+            f"Only {layout.gpu_layers} of {layers} layers fit in GPU memory ({free}), "
+            f"so the rest run on the CPU. {advice}"
+        )
+    elif layout.ram_experts:
+        warnings.append(
+            f"{readable(layout.ram_expert_bytes)} of experts do not fit in GPU memory "
+            f"({free}), so they run on the CPU. {advice}"
+        )
+    return warnings
 
 
 def _ram_warnings(plan: Plan, ram: int) -> list[str]:

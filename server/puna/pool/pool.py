@@ -9,6 +9,7 @@ from typing import TypeVar
 from puna.config import Settings
 from puna.errors import BusyError, WorkerDiedError
 from puna.messages.worker import Weights
+from puna.pool.forecast import Forecast
 from puna.pool.loaded_models import (
     Lease,
     LoadedModel,
@@ -73,6 +74,16 @@ class Pool:
                 if not (may_retry and was_loaded and isinstance(error, WorkerDiedError)):
                     raise
                 may_retry = False
+
+    def known_context(self, request: LoadRequest, wanted: int) -> int | None:
+        """Return the tokens that memory has room for, if that is known without measuring."""
+        if loaded := self._loaded_model(request.weights):
+            return loaded.max_affordable_context
+        return wanted if self._loader.is_sure_to_hold(request, wanted) else None
+
+    async def forecast(self, request: LoadRequest) -> Forecast | None:
+        """Say what a load would give. There is no answer on a cluster."""
+        return await self._loader.forecast(request)
 
     async def unload(self, weights: Weights) -> None:
         """Unload a model now, or once its running requests have ended, and forget its crashes."""

@@ -47,12 +47,12 @@ class Processes:
         self._spare: Child | None = self._start(use_gpus=True)
         self._report = asyncio.create_task(self._report_devices(self._spare))
 
-    async def take(self, *, use_gpus: bool = True) -> Process:
+    async def take(self, *, use_gpus: bool = True, leaves_spare: bool = False) -> Process:
         """Return the spare process, or else a new one. The caller must stop it."""
         if not use_gpus:
             return await self._greet(self._start(use_gpus=False), use_gpus=False)
-        spare, self._spare = self._spare, None
-        if spare and spare.is_alive:
+        if (spare := self._spare) and spare.is_alive and not leaves_spare:
+            self._spare = None
             with suppress(WorkerDiedError):  # It may have been killed a moment ago.
                 return await self._greet(spare, use_gpus=True)
         try:
@@ -104,9 +104,8 @@ class Processes:
             raise BusyError("the server is shutting down")
         hidden = None if use_gpus and not self._is_cpu_only else _NO_GPUS
         child = Child("puna.worker.main", "a new worker", hidden)
-        child.timeout_factor = (
-            math.inf
-        )  # This holds until it is loaded: a load has its own timeout.
+        # This holds until the child is loaded, as a load has its own timeout.
+        child.timeout_factor = math.inf
         watch_for_hangs(child, Ping(), self._hang_timeout)
         self._children.add(child)
         child.life.add_done_callback(lambda _: self._children.discard(child))
@@ -122,7 +121,7 @@ class Processes:
         return Process(child, devices if use_gpus and not self._is_cpu_only else Devices(()))
 
     async def _report_devices(self, child: Child) -> None:
-        with suppress(PunaError):  # a death is in the log already
+        with suppress(PunaError):  # The child's death is in the log already.
             devices: Devices = await child.call(self._listing)
             for level, line in describe_hardware(devices, self._settings):
                 log.log(level, "%s", line)

@@ -11,6 +11,7 @@ from puna.service.inference.embed import Embedder
 from puna.service.inference.generate import Generator
 from puna.service.inference.load_request import LoadPlanner
 from puna.service.inference.templating import Templating
+from puna.service.manage.context_lengths import ContextLengths
 from puna.service.manage.create import Creator
 from puna.service.manage.listing import Lister
 from puna.service.manage.transfers import Puller
@@ -38,6 +39,7 @@ class Service:
     creator: Creator
     puller: Puller
     lister: Lister
+    context_lengths: ContextLengths
     evaluator: Evaluator
     embedder: Embedder
     retention: Retention
@@ -72,12 +74,14 @@ class Service:
             creator,
             puller,
             Lister(catalog, templating),
+            ContextLengths(planner, catalog, pool),
             evaluator,
             embedder,
             retention,
         )
 
     async def close(self, saving_seconds: float) -> None:
+        await self.context_lengths.close()
         await self.retention.close()
         await self.pool.close(saving_seconds)
         await self.templating.close()

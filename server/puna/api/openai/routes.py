@@ -1,6 +1,5 @@
 """OpenAI's routes."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -9,7 +8,6 @@ from itertools import chain
 from fastapi import Request, Response
 
 from puna.api.cache_owners import cache_owner, owned_request
-from puna.api.http.json_encode import JsonObject
 from puna.api.http.request_body import new_router, offload_if_large, read_body, service_of
 from puna.api.http.responses import json_response
 from puna.api.openai.chat import ChatCompletionBody, ChatEncoder
@@ -17,7 +15,7 @@ from puna.api.openai.choices import run_concurrently, variations
 from puna.api.openai.completions import CompletionBody, CompletionEncoder, TextOrTokens
 from puna.api.openai.responses_body import ResponseBody
 from puna.api.openai.responses_stream import CompactionEncoder, ResponseEncoder, ThinkingCount
-from puna.api.shared.replies import ReplyEvent, timestamp, without_reply
+from puna.api.shared.replies import ReplyEvent, without_reply
 from puna.errors import PunaError
 from puna.messages.generate import Delta
 from puna.service import Service
@@ -26,8 +24,6 @@ from puna.service.inference.generate import check_token_ids
 from puna.service.inference.load_request import with_vocabulary
 from puna.service.inference.request import Done, GenerateRequest
 from puna.service.inference.summarise import summarise
-from puna.store.manifests import StoredModel
-from puna.store.names import ModelName
 
 router = new_router("/v1")
 
@@ -112,26 +108,3 @@ async def count_input(http: Request) -> Response:
     request = await offload_if_large(http, lambda: body.to_request(body.toolbox()))
     count = await count_prompt(request, service_of(http))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
-
-
-@router.get("/models")
-async def list_models(http: Request) -> Response:
-    stored = await asyncio.to_thread(service_of(http).store.list)
-    models = [_entry(str(model.name), model, http) for model in stored]
-    return json_response({"object": "list", "data": models, "has_more": False})
-
-
-@router.get("/models/{name:path}")
-async def show_model(http: Request, name: str) -> Response:
-    if not name:
-        return await list_models(http)
-    model = await asyncio.to_thread(service_of(http).store.read, ModelName.parse(name))
-    return json_response(_entry(name, model, http))
-
-
-def _entry(name: str, model: StoredModel, http: Request) -> JsonObject:
-    if "anthropic-version" in http.headers:  # Anthropic's API has the same paths.
-        entry = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
-        return entry | {"created_at": timestamp(model.modified_at)}
-    created_at = int(model.modified_at)
-    return {"id": name, "object": "model", "created": created_at, "owned_by": model.name.namespace}

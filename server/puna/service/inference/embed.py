@@ -75,7 +75,8 @@ class Embedder:
         _require_support(model, request)
         options = merge_options(model.recipe.parameters, request.options)
         setup, pooling_warnings = find_pooling(model.header)
-        load_request = self._load_request(model, options, setup, request.keep_alive)
+        load_request = self._load_planner.load_request(model, options, request.keep_alive)
+        load_request = embedding_request(load_request, setup)
         await self._catalog.prepare(model)
 
         async def with_worker(lease: Lease) -> EmbedResult[Value]:
@@ -98,16 +99,15 @@ class Embedder:
         lease.release()
         return outcome
 
-    def _load_request(
-        self, model: Model, options: Options, setup: EmbeddingSetup, keep_alive: float | None
-    ) -> LoadRequest:
-        load_request = self._load_planner.load_request(model, options, keep_alive)
-        cells = min(_INITIAL_CELLS, model.header.context_length or _INITIAL_CELLS)
-        return replace(
-            load_request,
-            weights=replace(load_request.weights, is_embedding_apart=not model.header.is_embedder),
-            engine=replace(load_request.engine, cells=cells, batch_size=cells, runner=setup),
-        )
+
+def embedding_request(request: LoadRequest, setup: EmbeddingSetup) -> LoadRequest:
+    header = request.header
+    cells = min(_INITIAL_CELLS, header.context_length or _INITIAL_CELLS)
+    return replace(
+        request,
+        weights=replace(request.weights, is_embedding_apart=not header.is_embedder),
+        engine=replace(request.engine, cells=cells, batch_size=cells, runner=setup),
+    )
 
 
 def _width(model: Model) -> int:

@@ -74,6 +74,11 @@ class LoadPlanner:
             return longest, [*warnings, f"{clamped}, so it was clamped to {longest}."]
         return min(asked, 2**31 - 1), warnings
 
+    def ceiling(self, model: Model, options: Options) -> int:
+        """Return the context that these options would give if memory set no limit."""
+        asked, longest = self._asked_length(options), longest_context(model.header, options)
+        return min(asked or longest or _DEFAULT_CONTEXT, longest or 2**31 - 1)
+
     def _asked_length(self, options: Options) -> int | None:
         return options.num_ctx if options.num_ctx > 0 else self._settings.context_length
 
