@@ -3,15 +3,17 @@
 import codecs
 from collections import deque
 
-from puna.messages.generate import Delta, Logprob
+from puna.engine.line_limits import LineLimiter
+from puna.messages.generate import Delta, LineLimits, Logprob
 
 
 class Detokenizer:
-    def __init__(self, stops: tuple[str, ...]) -> None:
+    def __init__(self, stops: tuple[str, ...], line_limits: LineLimits | None = None) -> None:
         self.stop_string = ""  # It is set once the text reaches one.
         self.tokens: list[int] = []  # These are the tokens of the text that has been taken.
         self._stops = [stop for stop in stops if stop]
         self._openers = {stop[0] for stop in self._stops}
+        self._limiter = LineLimiter(line_limits) if line_limits else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._ready: list[str] = []
         self._held = ""  # This text may turn out to be the start of a stop string.
@@ -23,6 +25,8 @@ class Detokenizer:
         self._marks.append((self._released + len(self._held), token, logprob))
         text = self._held + self._decoder.decode(piece)
         hits = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
+        if self._limiter and (end := self._limiter.find_end(text[len(self._held) :])) is not None:
+            hits.append((len(self._held) + end, "\n"))
         safe, self.stop_string = min(hits) if hits else (self._possible_stop(text), "")
         self._release(text[:safe])
         self._held = "" if hits else text[safe:]

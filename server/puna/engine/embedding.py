@@ -173,14 +173,18 @@ class PairInputs:
             opening, closing = vocabulary.wrapping()
             self._frame = [opening, _QUERY, vocabulary.between_texts(), _DOCUMENT, closing]
 
-    def read(self, query: str, documents: Iterable[str], limit: int) -> Iterator[EmbedInput]:
+    def read(
+        self, query: str, documents: Iterable[str], limit: int, document_limit: int | None = None
+    ) -> Iterator[EmbedInput]:
         room = _room(limit, sum(len(part) for part in self._frame if isinstance(part, list)))
         room //= max(1, self._frame.count(_QUERY), self._frame.count(_DOCUMENT))
         first = _first_tokens(self._vocabulary, query, room, parse_special=False)
         for index, document in enumerate(documents):
             second = _first_tokens(self._vocabulary, document, room, parse_special=False)
+            is_whole = len(second) <= (document_limit or len(second))
+            second = second[:document_limit]
             is_cut = len(first) + len(second) > room
-            if self._template and not is_cut:
+            if self._template and is_whole and not is_cut:
                 tokens = self._filled({_QUERY: query, _DOCUMENT: document})
                 if len(tokens) <= limit:
                     yield EmbedInput(index, array("i", tokens))

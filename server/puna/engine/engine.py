@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from puna.engine.batching import Batcher, Run
 from puna.engine.costs import StepCosts
@@ -16,7 +17,7 @@ from puna.engine.vision import PlacedTile, TileEncoder
 from puna.errors import PunaError
 from puna.llama.context import Context, Grid
 from puna.llama.model import LlamaModel
-from puna.messages.generate import Adapter, ContextFull, KvDemand, Shift, TokenCounts
+from puna.messages.generate import Adapter, ContextFull, KvDemand, Shift, SlotState, TokenCounts
 
 # A first guess at the speed of prefill, until it has been measured.
 _SECONDS_PER_TOKEN_AND_BYTE = 1e-11
@@ -97,6 +98,15 @@ class Engine:
             self._end(job)
             self._sync()
         return counts
+
+    def slot_states(self) -> list[SlotState]:
+        """Any thread may call this."""
+        states = self.scheduler.slot_states()
+        for job, slot in list(self.scheduler.running.items()):
+            if sequence := self._sequences.get(job.id):
+                ticket = sequence.request.ticket
+                states[slot] = replace(states[slot], ticket=ticket, phase_ns=sequence.phase_ns)
+        return states
 
     def clear_cache(self) -> None:
         """Forget every prompt. The caller removes the files."""

@@ -75,12 +75,19 @@ class Sequence:
                 vocabulary, self._end_tokens, matcher, request.thinking_budget
             )
         # A stop string could end the reply before the grammar is satisfied.
-        self._detokenizer = Detokenizer(() if matcher else request.stop)
+        self._detokenizer = (
+            Detokenizer(()) if matcher else Detokenizer(request.stop, request.line_limits)
+        )
         # The key is a position, because a preempted job may score its prompt again.
         self._prompt_logprobs: dict[int, Logprob] = {}
         self._made_ns = time.perf_counter_ns()
         self._started_ns = 0
         self._prefilled_ns = 0
+
+    @property
+    def phase_ns(self) -> int:
+        """How long its prefill has run, or after that its decoding."""
+        return time.perf_counter_ns() - (self._prefilled_ns or self._started_ns or self._made_ns)
 
     def start(self) -> None:
         self._started_ns = self._started_ns or time.perf_counter_ns()

@@ -47,3 +47,4 @@ class Embed(Inference[Vectors | Embedded]):
     dimensions: int | None = None
     threads: int | None = None
     adapters: tuple[Adapter, ...] = ()
+    document_limit: int | None = None  # Only this many tokens of each document are ranked.

@@ -1,5 +1,6 @@
 """What the front asks of a model that generates, and the events that it hears back."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -71,6 +72,14 @@ class ThinkingBudget:
     closer: str
     closing: str
     reopener: str = ""  # Straight after `closer`, this would open more thinking.
+
+
+@dataclass(frozen=True, slots=True)
+class LineLimits:
+    """Where a completion in an editor ends. Its `Finish` then has a newline as `stop_string`."""
+
+    indent: int = 0  # It ends at a line that begins with fewer spaces and tabs.
+    seconds: float = math.inf  # It ends at the first line break after this much decoding.
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +201,8 @@ class Generation(Inference[Delta | ContextFull | Finish]):
     images: tuple[PlacedImage, ...] = ()
     adapters: tuple[Adapter, ...] = ()
     context_limit: ContextLimit | None = None  # Without one, `max_tokens` is sure to fit.
+    line_limits: LineLimits | None = None
+    ticket: int = 0  # Its `SlotState` has this number, by which the front knows the request.
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,6 +214,8 @@ class SlotState:
     cached_tokens: int = 0
     generated_tokens: int = 0
     node: str = ""  # It is empty except on a cluster.
+    ticket: int = 0
+    phase_ns: int = 0  # Its request has been in this state for so long.
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,7 @@ class EmbeddingJob:
             self._untokenized = texts.read(request.inputs, request.max_tokens, request.input_name)
         else:
             self._untokenized = pairs.read(
-                request.query, map(str, request.inputs), request.max_tokens
+                request.query, map(str, request.inputs), request.max_tokens, request.document_limit
             )
         self._answered = 0
         self._unsent: list[tuple[int, bytes]] = []

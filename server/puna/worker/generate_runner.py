@@ -87,7 +87,7 @@ class GenerateRunner(MainRunner):
                 lay_out = partial(self._images.lay_out, request.files)
                 self._image_thread.submit(answer, request_id, lay_out)
             case ListSlots():
-                answer(request_id, engine.scheduler.slot_states)
+                answer(request_id, engine.slot_states)
             case CountCells():
                 answer(request_id, lambda: engine.scheduler.kv_slots.used)
             case Keep():

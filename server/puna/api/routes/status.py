@@ -117,6 +117,7 @@ def _slot(state: SlotState) -> JsonObject:
     if state.state == "unresponsive":
         return {"state": state.state, "node": state.node}
     line = asdict(state) | {"is_processing": state.state != "idle"}
+    del line["ticket"], line["phase_ns"]
     if not state.node:
         del line["node"]
     return line

@@ -36,6 +36,7 @@ class EmbedRequest:
     truncate: bool = True
     normalise: bool = True
     dimensions: int = 0
+    document_limit: int | None = None  # Only this many tokens of each document are ranked.
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
     field_name: Literal["input", "documents", "prompt"] = "input"  # Errors name the inputs by it.
@@ -148,6 +149,7 @@ def _work(request: EmbedRequest, model: Model, options: Options, limit: int) -> 
         dimensions=request.dimensions or None,
         threads=options.threads,
         adapters=model.adapters,
+        document_limit=request.document_limit,
     )
 
 
