@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import AbstractContextManager, aclosing, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 from puna.catalog.catalog import Catalog
@@ -19,6 +19,7 @@ from puna.options import Options, merge_options, unknown_options
 from puna.pool.loaded_models import Lease
 from puna.pool.pool import Pool
 from puna.pool.worker_client import WorkerClient
+from puna.service.inference.activity import Activity, Tracked
 from puna.service.inference.context_shift import ContextShifter
 from puna.service.inference.load_request import LoadPlanner
 from puna.service.inference.multimodal import check_prompt_images
@@ -64,6 +65,7 @@ class Generator:
     _templating: Templating
     _pool: Pool
     _pins: PinHooks
+    activity: Activity = field(default_factory=Activity)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Started | Delta | Done]:
         """Yield `Started`, the reply's parts and one `Done`. Closing this frees the KV slot."""
@@ -72,19 +74,21 @@ class Generator:
         if not request.conversation.messages:
             yield await self._load_or_unload(request, model)
             return
-        leased, prompt, plan = await self.prepare(request, model)
-        try:
-            if request.render_only:
-                text = await _prompt_text(request, prompt, leased.lease.worker)
-                yield Done("render", leased.warnings, rendered=text)
-                return
-            if leased.options.prompt_cache != "off":
-                await self._pins.restore_for(prompt, model, leased.lease.worker)
-            async with aclosing(_submit(request, leased, prompt, plan, started)) as events:
-                async for event in events:
-                    yield event
-        finally:
-            leased.lease.release()
+        with self.activity.track(request, model) as tracked:
+            leased, prompt, plan = await self.prepare(request, model)
+            try:
+                if request.render_only:
+                    text = await _prompt_text(request, prompt, leased.lease.worker)
+                    yield Done("render", leased.warnings, rendered=text)
+                    return
+                if leased.options.prompt_cache != "off":
+                    await self._pins.restore_for(prompt, model, leased.lease.worker)
+                reply = _submit(request, leased, prompt, plan, started, tracked)
+                async with aclosing(reply) as events:
+                    async for event in events:
+                        yield event
+            finally:
+                leased.lease.release()
 
     async def prepare(
         self, request: GenerateRequest, model: Model
@@ -142,13 +146,13 @@ class Generator:
         return (await self._pool.lease(load_request, with_lease))[1]
 
 
-def check_token_ids(ids: Collection[int], model: Model, field: str) -> None:
+def check_token_ids(ids: Collection[int], model: Model, name: str) -> None:
     """The worker checks the ids too, but by then a stream has sent its HTTP status."""
     size = model.header.length("tokenizer.ggml.tokens") if ids else 0
     for token in (min(ids), max(ids)) if size else ():
         if not 0 <= token < size:
             raise BadRequestError(
-                f"{field}: token id {token} is outside the vocabulary (0 to {size - 1})"
+                f"{name}: token id {token} is outside the vocabulary (0 to {size - 1})"
             )
 
 
@@ -174,10 +178,15 @@ def require_generator(model: Model, job: str) -> None:
 
 
 async def _submit(
-    request: GenerateRequest, leased: LeasedModel, prompt: Prompt, plan: OutputPlan, started: int
+    request: GenerateRequest,
+    leased: LeasedModel,
+    prompt: Prompt,
+    plan: OutputPlan,
+    started: int,
+    tracked: Tracked,
 ) -> AsyncGenerator[Started | Delta | Done]:
     worker, parser, shifter = leased.lease.worker, plan.output_parser, None
-    generation = _generation(request, leased, prompt, plan)
+    generation = _generation(request, leased, prompt, plan, tracked.ticket)
     if prompt.shorten:
         shifter = ContextShifter(prompt, prompt.shorten, worker, leased.num_ctx)
         generation = replace(generation, context_limit=shifter.limit)
@@ -190,6 +199,7 @@ async def _submit(
     ):
         if shifter:
             events.on_answer = shifter.on_event
+        tracked.submitted(prompt, generation, worker, events)
         yield Started(len(prompt.tokens))
         while not isinstance(event := await events.next(), Finish):
             if isinstance(event, Delta):
@@ -202,11 +212,12 @@ async def _submit(
     leased.warnings += _ending_warnings(event, leased.options, leased.num_ctx)
     leased.warnings += plan.ending_warnings() + leased.lease.loaded_model.move_warnings()
     _log_reply(leased, event, len(prompt.tokens))
+    await tracked.finished(event.counts)
     yield _done(event, leased, shifter.prompt if shifter else prompt, started)
 
 
 def _generation(
-    request: GenerateRequest, leased: LeasedModel, prompt: Prompt, plan: OutputPlan
+    request: GenerateRequest, leased: LeasedModel, prompt: Prompt, plan: OutputPlan, ticket: int
 ) -> Generation:
     options, num_ctx = leased.options, leased.num_ctx
     room = num_ctx if prompt.shorten else max(1, num_ctx - len(prompt.tokens))
@@ -231,6 +242,8 @@ def _generation(
         stream=request.stream,
         images=prompt.images,
         adapters=leased.model.adapters,
+        line_limits=request.line_limits,
+        ticket=ticket,
     )
 
 

@@ -18,11 +18,13 @@ from puna.chat.output.tool_schemas import tools_by_name
 from puna.chat.templates import Template, TemplateChoice
 from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
 from puna.errors import BadRequestError, PromptTooLongError
+from puna.gguf.fim_tokens import FimTokens
 from puna.messages.conversation import Conversation, Message, PromptText
 from puna.messages.generate import PlacedImage
 from puna.messages.worker import EncodePieces, EncodePrompt
 from puna.options import Options
 from puna.pool.worker_client import WorkerClient
+from puna.service.inference.infill import InfillBuilder, own_fim_tokens
 from puna.service.inference.multimodal import PromptImages, refuse_to_cut
 from puna.service.inference.request import GenerateRequest
 from puna.service.inference.templating import BoundTemplate, Templating
@@ -42,6 +44,7 @@ class Prompt:
     warnings: list[str] = field(default_factory=list)
     images: tuple[PlacedImage, ...] = ()
     is_cut: bool = False  # Tokens were removed, so `tokens` no longer matches `text`.
+    dropped_messages: int = 0
     shorten: Shorten | None = None  # It is set if a context shift may drop old turns.
     end_tokens: frozenset[int] = frozenset()
     banned_tokens: frozenset[int] = frozenset()
@@ -83,6 +86,7 @@ class ChatInput:
     describes_tools: bool = False  # The template has no place for tools, so a message lists them.
     idle_tools: tuple[dict[str, Any], ...] = ()  # Earlier prompts had them, but calls are now off.
     warnings: tuple[str, ...] = ()
+    fim_tokens: FimTokens | None = None  # If set, they frame the prompt, and no template does.
 
 
 async def resolve_chat_input(
@@ -111,6 +115,8 @@ async def resolve_chat_input(
         preferred = [needs | {"tools"}] if idle_tools else []
         fallbacks = [needs - {"thinking"}] if request.may_drop_thinking else []
         choice = choices.for_needs(*preferred, needs, *fallbacks)
+    if fim_tokens := await own_fim_tokens(request, model, choice):
+        return ChatInput(request.conversation, choice, is_verbatim=True, fim_tokens=fim_tokens)
     if choice.refusal and not request.raw:
         raise BadRequestError(f"{model.name}: {choice.refusal}")
     missing = needs - choice.traits.capabilities
@@ -168,6 +174,10 @@ class PromptBuilder:
     prompt_images: PromptImages = field(default_factory=PromptImages)
 
     async def build(self, chat_input: ChatInput, model: Model) -> Prompt:
+        if chat_input.fim_tokens:
+            builder = InfillBuilder(self.request, chat_input.fim_tokens, self.worker)
+            text, tokens, warnings, is_cut = await builder.build(self.num_ctx, self._budget)
+            return Prompt(text, tokens, warnings, is_cut=is_cut, end_tokens=builder.end_tokens)
         template = chat_input.choice.template
         bound_template = await self.templating.bind(template, model, self.worker.loaded.special)
         await self.prompt_images.measure(chat_input.conversation, self.worker)
@@ -260,7 +270,9 @@ class PromptBuilder:
         fitted = await fit_messages(
             chat.messages, chat.count, budget=self._budget, limit=self.num_ctx
         )
-        prompt = replace(await chat.prompt(fitted.messages))
+        prompt = replace(
+            await chat.prompt(fitted.messages), dropped_messages=fitted.dropped_messages
+        )
         if self.request.shift and has_old_turns(fitted.messages):
             prompt.shorten = partial(self._shorten, chat)
         reason = f"to fit num_ctx {self.num_ctx} with room for the reply"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from puna.messages.conversation import Conversation
-from puna.messages.generate import Grammar, Logprob, TokenCounts
+from puna.messages.generate import Grammar, LineLimits, Logprob, TokenCounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +12,14 @@ class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
     name: str = ""  # With "required", this tool must be called. If it is empty, any will do.
     is_parallel: bool = True  # A turn may have several calls.
+
+
+@dataclass(frozen=True, slots=True)
+class EditorContext:
+    """What /infill sends beside the texts before and after the gap."""
+
+    files: tuple[tuple[str, str], ...] = ()  # Each has a name and a text. The oldest is first.
+    line_start: str = ""  # It stands between the prefix and the gap.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +43,8 @@ class GenerateRequest:
     thinking_budget: int | None = None
     may_drop_thinking: bool = False  # If the model cannot think, that is logged and not refused.
     scores_prompt: bool = False
+    editor: EditorContext | None = None  # With it, the model fills a gap even if no suffix follows.
+    line_limits: LineLimits | None = None
 
 
 @dataclass(frozen=True, slots=True)

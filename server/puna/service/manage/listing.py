@@ -8,6 +8,7 @@ from puna.catalog.catalog import Catalog
 from puna.catalog.model import Model
 from puna.chat.templates import TemplateChoices
 from puna.errors import PunaError
+from puna.gguf.fim_tokens import find_fim_tokens
 from puna.service.inference.templating import Templating
 from puna.store.manifests import StoredModel
 
@@ -25,7 +26,8 @@ class ModelFacts:
 
 def facts_of(model: Model, choices: TemplateChoices) -> ModelFacts:
     header = model.header
-    capabilities = ["completion", *sorted(choices.capabilities)]
+    fills = {"insert"} if find_fim_tokens(header) else set()
+    capabilities = ["completion", *sorted(choices.capabilities | fills)]
     capabilities += ["vision"] if model.vision.projector else []
     if header.is_embedder:
         capabilities = ["rerank" if header.is_reranker else "embedding"]
@@ -53,5 +55,5 @@ class Lister:
                         with suppress(PunaError, OSError):  # One bad model must not fail the list.
                             model = await self._catalog.describe(str(stored.name))
                             choices = await self._templating.choices(model)
-                            self._facts[key] = facts_of(model, choices)
+                            self._facts[key] = await asyncio.to_thread(facts_of, model, choices)
         return [self._facts.get(key, ModelFacts()) for key in keys]
