@@ -63,5 +63,9 @@ function(puna_change_targets)
         llama ${CMAKE_CURRENT_SOURCE_DIR}/src/llama-kv-cache.cpp
         -include ${PUNA_NATIVE_DIR}/rows_by_position.h
     )
+    puna_compile_with(
+        llama ${CMAKE_CURRENT_SOURCE_DIR}/src/llama-model-loader.cpp
+        -include ${PUNA_NATIVE_DIR}/tensors_in_place.h
+    )
 endfunction()
 cmake_language(DEFER CALL puna_change_targets)

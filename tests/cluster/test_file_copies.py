@@ -78,3 +78,16 @@ def test_every_path_in_a_message_is_moved_and_the_rest_is_left():
     assert with_paths(plain, move) is plain
     adapted = Generation([1, 2], 3, adapters=(Adapter(Path("/front/a"), "d"),))
     assert with_paths(adapted, move).adapters == (Adapter(Path("/node/a"), "d"),)
+
+
+def test_a_translation_uses_the_nodes_own_blob_and_replaces_an_old_copy(front, fetch, tmp_path):
+    whole, first, second = (
+        tmp_path / f"{'a' * 32}{end}.gguf" for end in ("", "-00001-of-00002", "-00002-of-00002")
+    )
+    whole.write_bytes(b"a whole copy")
+    old = fetch(whole)
+    first.write_bytes(b"keys")
+    second.symlink_to(front.blob(b"weights"))
+    own = Front(tmp_path / "store").blob(b"weights")
+    assert fetch(first).with_name(second.name).resolve() == own
+    assert (old.exists(), front.reads) == (False, 2)

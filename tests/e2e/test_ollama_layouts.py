@@ -30,7 +30,7 @@ def translated_here(path):
 
 
 def translations(server):
-    return list(server.folder.glob("home/translations/**/*.gguf"))
+    return list(server.folder.glob("home/translations/**/*-00001-of-00002.gguf"))
 
 
 @pytest.mark.parametrize("name", OLLAMAS_ANSWERS)
@@ -84,7 +84,7 @@ def test_a_translation_is_made_once_when_first_needed_and_goes_with_its_blob(ser
     model, before = server.create_from(GPT_OSS), server.log.count("translating")
     shown = server.call("/api/show", model=model)
     assert shown["model_info"]["general.architecture"] == "gptoss"
-    assert "translated copy" in shown["warnings"][0]
+    assert "translation" in shown["warnings"][0]
     assert server.call("/api/generate", model=model, keep_alive=0)["done_reason"] == "unload"
     assert translations(server) == []
 
@@ -93,6 +93,7 @@ def test_a_translation_is_made_once_when_first_needed_and_goes_with_its_blob(ser
     assert [reply["eval_count"] for reply in replies] == [1, 1, 1]
     assert server.log.count("translating") == before + 1
     assert server.children("translate_main") == []
+    assert read_header(*translations(server)).tensors == []
     blobs = (server.folder / "models/blobs").iterdir()
     assert GPT_OSS.read_bytes() in [blob.read_bytes() for blob in blobs]
 
@@ -114,8 +115,10 @@ def test_the_translation_of_a_file_in_place_changes_and_goes_with_it(new_server,
     (second,) = translations(server)
     assert first != second
     source.unlink()
+    (old_copies := server.folder / "home/translations/v1" / ("a" * 32)).mkdir(parents=True)
     server = new_server()
     assert eventually(lambda: not translations(server))
+    assert not old_copies.parent.exists()
 
 
 def test_a_family_without_a_translation_is_refused_with_what_to_pull_instead(server, tmp_path):

@@ -85,6 +85,7 @@ class Catalog:
 
     async def _tidy_periodically(self) -> None:
         """A translation's source can go at any time, because Ollama shares the store."""
+        await asyncio.to_thread(self._translator.remove_old_copies)
         while True:
             await self._tidy()
             await asyncio.sleep(_TIDY_SECONDS)
@@ -126,7 +127,7 @@ class Catalog:
                     f"{stored.name} cannot run in Puna: it is a split GGUF in Ollama's own layout"
                 )
             identity += f"+{ollama_layout.family}.v{ollama_layout.translation.version}"
-            path = self._translator.place_for(header.path, identity + suffix)
+            path = self._translator.place_for_weights(header.path, identity + suffix)
         elif split_blobs:
             path = self._translator.place_for_parts(split_blobs)
         overrides = tuple((each.key, each.value) for each in repairs)

@@ -1,8 +1,12 @@
 """Translates GGUFs in Ollama's own layout for llama.cpp, on demand, and keeps the results.
 
-<folder>/<hash of the source's path>/source             a link, which dangles if the source goes
-<folder>/<hash of the source's path>/<hash of the identity>.gguf
-<folder>/<hash of the source's path>/<hash of the identity>.mmproj    its vision tensors, if any
+Each source has the folder `v2/<hash of its path>`, with names made from a hash of its identity:
+
+source                               a link, which dangles if the source goes
+<hash>-00001-of-00002.gguf           the new keys, and the tensors whose bytes change
+<hash>-00002-of-00002.gguf           a link to the source, whose other tensors are used in place
+<hash>-00001-of-00002.v<N>.mmproj    its vision tensors, if it has any
+<hash>.gguf                          the only other file, if the source is itself a projector
 
 llama.cpp finds the parts of a split GGUF by their names, so split blobs get a folder of links here.
 """
@@ -12,13 +16,16 @@ import contextlib
 import hashlib
 import logging
 import os
+import re
 import shutil
 import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
+from filelock import FileLock
+
 from puna.errors import PunaError
-from puna.gguf.splits import first_part_in, parts_of
+from puna.gguf.splits import first_part_of, is_complete, parts_of
 from puna.ipc.child import Child
 from puna.messages.convert import Translate
 from puna.util.disk import remove_abandoned_files, writing_in
@@ -31,16 +38,20 @@ _LINK = "source"
 
 class Translator:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder / "v1"
+        self._folder, self._old_folder = folder / "v2", folder / "v1"
         self._running: dict[Path, asyncio.Task[None]] = {}
         self._lock = asyncio.Lock()  # Two translations at once would spoil the check of free disk.
 
     def place_for(self, source: Path, identity: str) -> Path:
         return self._folder / _hash(os.fsencode(source)) / f"{_hash(identity.encode())}.gguf"
 
+    def place_for_weights(self, source: Path, identity: str) -> Path:
+        return first_part_of(self.place_for(source, identity), 2)
+
     def place_for_parts(self, blobs: Sequence[Path]) -> Path:
-        folder = self._folder / _hash(b"\0".join(map(os.fsencode, blobs)))
-        return first_part_in(folder, len(blobs))
+        # A cluster's nodes remove their copies by name, so no two models may share one.
+        name = _hash(b"\0".join(map(os.fsencode, blobs)))
+        return first_part_of(self._folder / name / name, len(blobs))
 
     async def link_parts(self, blobs: Sequence[Path], first: Path) -> None:
         def link() -> None:
@@ -56,7 +67,7 @@ class Translator:
 
     async def ensure(self, name: str, source: Path, destination: Path) -> None:
         """Requests share one translation. It goes on if they leave, as they would ask again."""
-        if destination.exists():
+        if is_complete(destination):
             return
         task = self._running.get(destination)
         if not task:
@@ -76,6 +87,18 @@ class Translator:
             if link.is_symlink() and not link.exists():
                 log.info("removing the translation of %s, which is gone", link.readlink())
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def remove_old_copies(self) -> None:
+        """Earlier versions kept whole copies. One that shares the folder can make them again."""
+        for folder in self._old_folder.glob("*"):
+            # filelock's Timeout is an OSError, and means that such a version is writing there.
+            with contextlib.suppress(OSError):
+                if re.fullmatch("[0-9a-f]{32}", folder.name) and not folder.is_symlink():
+                    with FileLock(folder / "lock", timeout=0):
+                        log.info("removing %s, which is no longer needed", folder)
+                        shutil.rmtree(folder)
+        with contextlib.suppress(OSError):
+            self._old_folder.rmdir()
 
     async def close(self) -> None:
         tasks = list(self._running.values())
@@ -108,7 +131,7 @@ class Translator:
 
 @contextlib.asynccontextmanager
 async def temporary_translation(
-    name: str, source: Path, store_root: Path, suffix: str = ".gguf"
+    name: str, source: Path, store_root: Path, suffix: str = "-00001-of-00002.gguf"
 ) -> AsyncIterator[Path]:
     """Make a translation to create a model from, and remove it when the block ends."""
     async with large_scratch_in(store_root) as scratch:

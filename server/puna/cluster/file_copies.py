@@ -7,6 +7,7 @@ path takes the place of the front's in messages.
 import dataclasses
 import hashlib
 import logging
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 MessageT = TypeVar("MessageT")
 
+_TRANSLATION = re.compile(r"([0-9a-f]{32})-00001-of-00002\.gguf")
+
 
 @dataclass(frozen=True, slots=True)
 class FilePart:
@@ -49,13 +52,13 @@ def describe_file(path: Path) -> list[FilePart]:
 @lru_cache(maxsize=1024)
 def _digest(stamp: Stamp) -> str:
     with suppress(BadRequestError):
-        return parse_digest(stamp.path.name)
+        return parse_digest(stamp.path.resolve().name)  # A part may be a link to a blob.
     return digest_of_file(stamp.path)
 
 
 class FileCopies:
     def __init__(self, home: Path, own_blobs: Blobs) -> None:
-        self._folder = _folder_in(home)
+        self._home, self._folder = home, _folder_in(home)
         self._own_blobs = own_blobs
 
     def get(self, parts: list[FilePart], read: Callable[[FilePart], Iterable[bytes]]) -> Path:
@@ -64,11 +67,19 @@ class FileCopies:
             return self._own_blobs.path(parts[0].digest)
         digests = " ".join(part.digest for part in parts)
         folder = self._folder / hashlib.sha256(digests.encode()).hexdigest()[:32]
+        if translation := _TRANSLATION.fullmatch(parts[0].path.name):
+            # Earlier versions made a whole copy under this name, which nothing else would remove.
+            remove_copies({f"{translation[1]}.gguf"}, self._home)
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):  # Another replica on this node may want them too.
             remove_abandoned_files(folder)
             for part in parts:
-                if not (folder / part.path.name).exists():
+                if (copy := folder / part.path.name).exists():
+                    continue
+                if self._own_blobs.has(part.digest):
+                    copy.unlink(missing_ok=True)  # It may be a link to a store that has moved.
+                    copy.symlink_to(self._own_blobs.path(part.digest).absolute())
+                else:
                     _fetch(part, read, folder)
         return folder / parts[0].path.name
 

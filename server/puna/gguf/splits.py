@@ -26,6 +26,10 @@ def parts_of(path: Path) -> list[Path]:
     ]
 
 
+def is_complete(first: Path) -> bool:
+    return all(part.exists() for part in parts_of(first))
+
+
 def read_whole_header(first: Path) -> Header:
     return as_one(read_parts(first))
 
@@ -66,8 +70,8 @@ def read_stored_parts(blobs: list[Path]) -> list[Header]:
     return headers
 
 
-def first_part_in(folder: Path, count: int) -> Path:
-    return folder / f"model-00001-of-{count:05}.gguf"
+def first_part_of(whole: Path, count: int) -> Path:
+    return whole.with_name(f"{whole.stem}-00001-of-{count:05}.gguf")
 
 
 def _read_part(path: Path) -> Header:

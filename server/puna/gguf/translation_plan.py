@@ -157,7 +157,7 @@ def dimension(tensor: str, axis: int) -> Rule:
 class Translation:
     """The edits that make a family's text model, in the order in which they are applied."""
 
-    version: int = 1  # Raise this whenever the output changes, so that cached copies are remade.
+    version: int = 1  # Raise this whenever the output changes, so that cached ones are made again.
     # llama.cpp computes only with these values of these keys, so a file with others is refused.
     requires: Mapping[str, int | float] = field(default_factory=dict)
     hidden: tuple[str, ...] = _NOT_TEXT_TENSORS  # Tensors whose names start so are left out.

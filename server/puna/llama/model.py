@@ -119,12 +119,17 @@ class LlamaModel:
         use_mmap: bool | None = None,
         is_dry: bool = False,
         is_movable: bool = False,
+        parts: Collection[Path] = (),
     ) -> None:
-        """A dry model, and any context of it, allocates nothing and only reports sizes."""
+        """A dry model, and any context of it, allocates nothing and only reports sizes.
+
+        `parts` are all the files of a split GGUF, which llama.cpp itself finds by their names.
+        """
         self._path, self._overrides, self._use_mmap = path, overrides, use_mmap
         self._vocabulary_only = vocabulary_only
         self._kept: list[object] = []  # llama.cpp keeps pointers into its parameters.
-        self._file_state = _file_state(path) if is_movable else None
+        self._parts = parts or [path]
+        self._file_state = _file_state(self._parts) if is_movable else None
         self._first_layout = layout or Layout()
         if is_movable:
             # Other threads use the vocabulary while the weights move, so a dry twin holds it.
@@ -159,8 +164,8 @@ class LlamaModel:
 
     @property
     def can_move(self) -> bool:
-        """A move reads the file again, so the file must not have been removed or changed."""
-        return self._file_state is not None and self._file_state == _file_state(self._path)
+        """A move reads the files again, so none may have been removed or changed."""
+        return self._file_state is not None and self._file_state == _file_state(self._parts)
 
     @property
     def has_moved(self) -> bool:
@@ -243,8 +248,7 @@ class LlamaModel:
         return pointer, captured_log
 
 
-def _file_state(path: Path) -> tuple[int, int, int] | None:
+def _file_state(paths: Collection[Path]) -> list[tuple[int, int, int]] | None:
     with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, paths)]
     return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from puna.config import Settings
 from puna.errors import BadRequestError, BusyError, NotFoundError, PunaError, WorkerDiedError
+from puna.gguf.splits import is_complete
 from puna.messages.sizes import readable
 from puna.messages.worker import LoadModel, LoadVocabulary, Weights
 from puna.metrics import count_exit, count_load
@@ -74,7 +75,7 @@ class Loader:
                 return await self._load_vocabulary(request)
             return await self._load_in_order(request)
         except PunaError as error:
-            if not request.weights.path.exists():
+            if not is_complete(request.weights.path):
                 raise NotFoundError(
                     f"{request.name} could not be loaded: it was deleted or replaced meanwhile"
                 ) from None

@@ -5,6 +5,7 @@ from functools import partial
 
 from puna.engine.prefix_cache.tiers import DiskTier, Snapshots, report
 from puna.errors import BadRequestError, PunaError
+from puna.gguf.splits import parts_of
 from puna.ipc.channel import Parent
 from puna.llama.backends import start_gpu_backend
 from puna.llama.context import Context
@@ -62,6 +63,7 @@ def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = Fa
         use_mmap=setup.use_mmap if setup else None,
         is_dry=is_dry,
         is_movable=bool(setup and setup.runner.has_slots and setup.layout.split and not is_dry),
+        parts=parts_of(weights.path),
     )
 
 

@@ -98,8 +98,8 @@ def _file_warnings(model: Model) -> list[str]:
     if not model.ollama_layout.translation:
         return [model.ollama_layout.refusal]
     return [
-        f"This GGUF is in Ollama's own layout for {model.ollama_layout.family}, so Puna runs a "
-        f"translated copy of its text model, which it keeps as {model.weights.path}."
+        f"This GGUF is in Ollama's own layout for {model.ollama_layout.family}, so Puna runs it "
+        f"through a translation, which it keeps in {model.weights.path.parent}."
     ]
 
 

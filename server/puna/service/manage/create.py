@@ -15,6 +15,7 @@ from puna.config import Settings
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.gguf.header import Header, read_header
 from puna.gguf.ollama_layouts import PROJECTOR_SUFFIX
+from puna.gguf.splits import parts_of
 from puna.messages.conversation import Message
 from puna.messages.convert import MadeWeights
 from puna.messages.progress import Progress
@@ -98,7 +99,8 @@ class Creator:
                 if source.has_tower_to_translate(ollama_layout):
                     projector = await stack.enter_async_context(translation(PROJECTOR_SUFFIX))
                 path = await stack.enter_async_context(translation())
-                source = replace(source, parts=[await asyncio.to_thread(read_header, path)])
+                parts = [await asyncio.to_thread(read_header, each) for each in parts_of(path)]
+                source = replace(source, parts=parts)
                 warnings.append(_TRANSLATED.format(ollama_layout.family))
             if weights := source.to_convert(quantize):
                 conversion = await stack.enter_async_context(
