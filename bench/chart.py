@@ -6,32 +6,38 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from bench.report import Results
-from bench.servers import PUNA
-from bench.workloads import Workload
+from bench.contestants import OLLAMA, PUNA
+from bench.results import Results
+from bench.stages import Stage
 
 _BAR = 0.38
 _TICKS = (1, 2, 5, 10, 20, 50, 100)
 
 
-def draw_chart(results: Results, workloads: Sequence[Workload], path: Path) -> None:
-    figure = Figure(figsize=(7, 1.2 + 0.42 * len(workloads)), layout="constrained")
+def draw_chart(results: Results, stages: Sequence[Stage], path: Path) -> None:
+    medians = {
+        f"{stage.model} {workload.name}": times
+        for stage in stages
+        for workload in stage.workloads
+        if PUNA in (times := results.medians(stage.model, workload.name))
+    }
+    figure = Figure(figsize=(7, 1.2 + 0.42 * len(medians)), layout="constrained")
     axes = figure.subplots()
-    medians = [results.medians(workload.name) for workload in workloads]
     rivals = {
         "the fastest peer": ("", "#1f6f8b", -_BAR / 2),
-        "Ollama": ("ollama", "#b8c4cc", _BAR / 2),
+        "Ollama": (OLLAMA, "#b8c4cc", _BAR / 2),
     }
     for label, (name, colour, offset) in rivals.items():
-        ratios = [_ratio(times, name) for times in medians]
+        ratios = [_ratio(times, name) for times in medians.values()]
         rows = [row + offset for row in range(len(ratios))]
         bars = axes.barh(rows, [r - 1 for r in ratios], _BAR, left=1, color=colour, label=label)
         axes.bar_label(bars, [f"{ratio:.{2 if ratio < 10 else 0}f}" for ratio in ratios], padding=3)
     axes.set_xscale("log")
+    least, most = axes.get_xlim()
     axes.set_xticks(_TICKS, list(map(str, _TICKS)))
-    axes.set_xlim(0.5, axes.get_xlim()[1] * 1.3)
+    axes.set_xlim(min(0.5, least / 1.3), most * 1.3)
     axes.minorticks_off()
-    axes.set_yticks(range(len(workloads)), [workload.name for workload in workloads])
+    axes.set_yticks(range(len(medians)), list(medians))
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

@@ -12,6 +12,7 @@ MODEL_NAME = "bench"
 NUM_CTX = 4096
 # Given to every server, so that no template's default changes the prompt.
 SYSTEM = "You are a helpful assistant."
+_SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0}
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +20,16 @@ class Chat:
     turns: tuple[str, ...]  # the user's and the assistant's by turns
     tokens: int
     system: str = SYSTEM
-    num_ctx: int = NUM_CTX  # llama-server has no such option
+    num_ctx: int | None = NUM_CTX  # llama-server has no such option
     schema: dict[str, Any] | None = None  # that the reply must fit
+    seed: int | None = None  # Without one, the reply is greedy.
+
+    @property
+    def sampling(self) -> dict[str, float]:
+        """Both dialects have these names. All are given, as the servers' defaults differ."""
+        if self.seed is None:
+            return {"temperature": 0, "repeat_penalty": 1}
+        return {**_SAMPLED, "repeat_penalty": 1, "seed": self.seed}
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -49,19 +58,22 @@ class Timing:
 def send(port: int, path: str, body: bytes | dict[str, Any]) -> list[tuple[float, bytes]]:
     """POST, and give each line of the reply with the time at which it came."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    with closing(HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=1800)) as connection:
         started = time.perf_counter()
         connection.request("POST", path, data, {"Content-Type": "application/json"})
         response = connection.getresponse()
         lines = [(time.perf_counter() - started, line) for line in response]
     if response.status >= 300:
-        raise RuntimeError(f"{path} answered {response.status}: {lines[-1][1].decode()}")
+        raise RuntimeError(
+            f"{path} answered {response.status}: {b''.join(line for _, line in lines)!r}"
+        )
     return lines
 
 
-def ollama_chat(port: int, chat: Chat) -> Timing:
-    options = {"temperature": 0, "repeat_penalty": 1}
-    options |= {"num_ctx": chat.num_ctx, "num_predict": chat.tokens}
+def ollama_chat(port: int, chat: Chat, more_options: dict[str, int]) -> Timing:
+    options = {**chat.sampling, "num_predict": chat.tokens, **more_options}
+    if chat.num_ctx:
+        options["num_ctx"] = chat.num_ctx
     body = {
         "model": MODEL_NAME,
         "messages": chat.messages,
@@ -79,7 +91,7 @@ def ollama_chat(port: int, chat: Chat) -> Timing:
 def openai_chat(port: int, chat: Chat) -> Timing:
     body = {
         "messages": chat.messages,
-        "temperature": 0,
+        **chat.sampling,
         "max_tokens": chat.tokens,
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -91,6 +103,8 @@ def openai_chat(port: int, chat: Chat) -> Timing:
         for moment, line in send(port, "/v1/chat/completions", body)
         if line.startswith(b"data: {")
     ]
+    if not (chunks and "usage" in chunks[-1][1]):
+        raise RuntimeError(f"the reply did not end well: {chunks[-1:]}")
     end, usage = chunks[-1][0], chunks[-1][1]["usage"]
     parts = [
         (moment, choice["delta"].get("content") or "")

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bench.clients import MODEL_NAME, Chat, Timing, send
+from bench.contestants import PUNA, PUNA_ITSELF, Contestant
+from bench.models import find_model
 from bench.ray_cluster import ADDRESS, ray_cluster
-from bench.servers import PUNA, PUNA_ITSELF, Contestant, Running, find_model, serving
+from bench.servers import Running, serving
 
 _CHAT = Chat(("Write a long story about a llama.",), tokens=32)
 _BRIEF, _BRIEF_REPEATS = replace(_CHAT, tokens=1), 5  # which tell a request's cost from a token's

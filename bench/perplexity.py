@@ -11,7 +11,9 @@ import time
 from pathlib import Path
 
 from bench.clients import MODEL_NAME
-from bench.servers import PUNA_ITSELF, Running, find_model, find_program, serving
+from bench.contestants import PUNA_ITSELF, find_program
+from bench.models import find_model
+from bench.servers import Running, serving
 from puna.util.machine import usable_cores
 
 _FINAL = re.compile(r"Final estimate: PPL = ([\d.]+) \+/- ([\d.]+)")

@@ -1,57 +1,29 @@
 """The results, as Markdown tables."""
 
-import statistics
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
-from bench.servers import PUNA
+from bench.contestants import OLLAMA, PUNA
+from bench.results import LOAD, Results
+from bench.stages import Stage
 from bench.workloads import Workload
 
-
-@dataclass(slots=True)
-class Results:
-    # By workload and then by server: seconds in each round.
-    times: dict[str, dict[str, list[float]]] = field(default_factory=lambda: defaultdict(dict))
-    # By server: the most bytes in its own process, its largest, and all of them.
-    memory: dict[str, tuple[int, ...]] = field(default_factory=dict)
-
-    def record(self, workload: str, server: str, seconds: float, sizes: tuple[int, ...]) -> None:
-        self.times[workload].setdefault(server, []).append(seconds)
-        self.memory[server] = tuple(map(max, self.memory.get(server, sizes), sizes))
-
-    def medians(self, workload: str) -> dict[str, float]:
-        return {server: statistics.median(each) for server, each in self.times[workload].items()}
+_RATIOS = ("ratio to best", "by round", "target", "ratio to ollama")
 
 
-def format_report(results: Results, workloads: Sequence[Workload]) -> str:
-    servers = sorted(results.memory, key=lambda server: (server != PUNA, server))
-    speed = [["workload", *servers, "ratio to best", "by round", "target", "ratio to ollama"]]
-    for workload in workloads:
-        times, medians = results.times[workload.name], results.medians(workload.name)
-        cells = [milliseconds(medians[name]) if name in medians else "" for name in servers]
-        speed.append([f"`{workload.name}`", *cells, *_ratios(workload, times, medians)])
-    memory = [["peak MB", "own process", "largest process", "all processes"]]
-    for server in servers:
-        memory.append([server, *(f"{size / 1e6:.0f}" for size in results.memory[server])])
-    return f"Median milliseconds:\n\n{table(speed)}\n\n{table(memory)}"
-
-
-def _ratios(
-    workload: Workload, times: dict[str, list[float]], medians: dict[str, float]
-) -> list[str]:
-    peers = [server for server in medians if server != PUNA]
-    if not peers:
-        return ["no peer", "", "", ""]
-    best = min(peers, key=medians.__getitem__)
-    ratio = medians[best] / medians[PUNA]
-    rounds = [theirs / ours for theirs, ours in zip(times[best], times[PUNA], strict=True)]
-    return [
-        f"**{ratio:.2f}**",
-        f"{min(rounds):.2f} to {max(rounds):.2f}" if len(rounds) > 1 else "one round",
-        f"{workload.target:.2f}, {'met' if ratio >= workload.target else 'MISSED'}",
-        f"{medians['ollama'] / medians[PUNA]:.2f}" if "ollama" in medians else "",
+def format_report(results: Results, stages: Sequence[Stage]) -> str:
+    rows = [
+        (stage.model, workload)
+        for stage in stages
+        for workload in stage.workloads
+        if results.turns(stage.model, workload.name)
     ]
+    parts = [f"Median milliseconds:\n\n{_speeds(results, rows)}"]
+    if singles := [model for model, workload in rows if workload.name == "single"]:
+        parts.append(_floors(results, singles))
+    if results.memory:
+        parts.append(_footprints(results))
+    parts += [f"FAILED: {failure}" for failure in results.failures]
+    return "\n\n".join(parts)
 
 
 def milliseconds(seconds: float) -> str:
@@ -61,3 +33,57 @@ def milliseconds(seconds: float) -> str:
 def table(rows: list[list[str]]) -> str:
     head, *body = rows
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+
+
+def _speeds(results: Results, rows: list[tuple[str, Workload]]) -> str:
+    servers = _in_order(name for model, each in rows for name in results.turns(model, each.name))
+    lines = [["model", "workload", *servers, *_RATIOS]]
+    for model, workload in rows:
+        medians = results.medians(model, workload.name)
+        cells = [milliseconds(medians[name]) if name in medians else "" for name in servers]
+        ratios = _ratios(workload, results.turns(model, workload.name), medians)
+        lines.append([f"`{model}`", f"`{workload.name}`", *cells, *ratios])
+    return table(lines)
+
+
+def _ratios(
+    workload: Workload, turns: dict[str, dict[str, float]], medians: dict[str, float]
+) -> list[str]:
+    peers = [server for server in medians if server != PUNA]
+    if PUNA not in medians or not peers:
+        return ["no peer" if PUNA in medians else "Puna failed", "", "", ""]
+    best = min(peers, key=medians.__getitem__)
+    ratio = medians[best] / medians[PUNA]
+    by_turn = [turns[best][turn] / own for turn, own in turns[PUNA].items() if turn in turns[best]]
+    return [
+        f"**{ratio:.2f}**",
+        f"{min(by_turn):.2f} to {max(by_turn):.2f}" if len(by_turn) > 1 else "one round",
+        f"{workload.target:.2f}, {'met' if ratio >= workload.target else 'MISSED'}",
+        f"{medians[OLLAMA] / medians[PUNA]:.2f}" if OLLAMA in medians else "",
+    ]
+
+
+def _floors(results: Results, models: list[str]) -> str:
+    slowest, fastest = min(results.bandwidths), max(results.bandwidths)
+    lines = [["model", "MB read for a token", "floor, ms", "Puna's `single`, ms", "over the floor"]]
+    for model in models:
+        size = results.bytes_per_token[model]
+        floor, own = size / fastest, results.medians(model, "single").get(PUNA)
+        ours = [milliseconds(own), f"{own / floor:.2f}"] if own else ["", ""]
+        lines.append([f"`{model}`", f"{size / 1e6:,.0f}", milliseconds(floor), *ours])
+    speeds = f"{slowest / 1e9:.1f} to {fastest / 1e9:.1f} GB/s"
+    return f"Memory was read at {speeds}. The floors are for the fastest:\n\n{table(lines)}"
+
+
+def _footprints(results: Results) -> str:
+    lines = [["model", "server", "load, ms", "own process, MB", "largest process, MB", "all, MB"]]
+    for model, peaks in results.memory.items():
+        loads = results.medians(model, LOAD)
+        for server in _in_order(peaks):
+            sizes = [f"{size / 1e6:,.0f}" for size in peaks[server]]
+            lines.append([f"`{model}`", server, milliseconds(loads[server]), *sizes])
+    return f"Median load, to a first token, and peak memory:\n\n{table(lines)}"
+
+
+def _in_order(servers: Iterable[str]) -> list[str]:
+    return sorted(set(servers), key=lambda server: (not server.startswith(PUNA), server))

@@ -6,8 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.clients import MODEL_NAME, Chat, send
+from bench.contestants import PUNA, find_contestants
+from bench.models import find_model
 from bench.report import milliseconds, table
-from bench.servers import PUNA, Running, find_contestants, find_model, serving
+from bench.servers import Running, serving
 from bench.workloads import PEOPLE, document, first_turn, story, together
 
 _HEAD_START_SECONDS = 0.5

@@ -1,75 +1,63 @@
-"""The contestants, each started on a fresh store and cache."""
+"""A contestant's server, started on a fresh store and cache."""
 
-import hashlib
 import os
-import shutil
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from bench.clients import MODEL_NAME, NUM_CTX, Chat, Timing, embed, ollama_chat, openai_chat, send
+from bench.clients import MODEL_NAME, Chat, Timing, embed, ollama_chat, openai_chat, send
+from bench.contestants import PUNA, Contestant
+from bench.files import link_blob
 
-PUNA = "puna"
-HUB_MODEL = "hf.co/HuggingFaceTB/SmolLM2-360M-Instruct"
-HUB_EMBEDDER = "hf.co/sentence-transformers/all-MiniLM-L6-v2:f16"
 # Ollama cannot use the GGUF's Jinja template. This one gives the same prompts.
 _CHATML = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
     "<|im_start|>assistant\n"
 )
-_SERVE_PUNA = (sys.executable, "-m", "puna", "serve")
 _SPARE_SECONDS = 2.5  # after a load, Puna waits a little and then starts a spare worker
-_SETTLE_SECONDS, _IDLE_SHARE = 0.4, 0.04
-
-
-@dataclass(frozen=True, slots=True)
-class Contestant:
-    name: str
-    command: tuple[str, ...]
-    environment: dict[str, str] = field(default_factory=dict)
-    only: str | None = None  # the one workload that it runs
-
-    @property
-    def is_llama_server(self) -> bool:
-        return self.name.startswith("llama-server")
-
-    def for_embedding(self) -> "Contestant":
-        flags = ("--embeddings",) if self.is_llama_server else ()
-        return replace(self, command=self.command + flags)
-
-
-PUNA_ITSELF = Contestant(PUNA, _SERVE_PUNA)
+# Puna saves prompts after a pause, so it is watched for longer than a peer.
+_PUNA_QUIET_SECONDS, _PEER_QUIET_SECONDS, _IDLE_SHARE = 0.4, 0.1, 0.04
 
 
 class Running:
-    def __init__(self, contestant: Contestant, model: Path | None, home: Path) -> None:
+    def __init__(
+        self, contestant: Contestant, model: Path | None, draft: Path | None, home: Path
+    ) -> None:
         self.contestant = contestant
         self._model = model
+        self._draft = draft if contestant.has_draft else None
         self._home = home
-        self._is_new = True
+        self._loaded_at: float | None = None
 
     def ask(self, prompt: str, tokens: int) -> Timing:
         return self.chat(Chat((prompt,), tokens))
 
     def chat(self, chat: Chat) -> Timing:
-        dialect = openai_chat if self.contestant.is_llama_server else ollama_chat
-        return dialect(self.port, chat)
+        if self.contestant.is_llama_server:
+            timing = openai_chat(self.port, chat)
+        else:
+            timing = ollama_chat(self.port, chat, self.contestant.options)
+        self._loaded_at = self._loaded_at or time.monotonic()
+        return timing
 
     def embed(self, texts: list[str]) -> float:
         path = "/v1/embeddings" if self.contestant.is_llama_server else "/api/embed"
-        return embed(self.port, path, texts)
+        seconds = embed(self.port, path, texts)
+        self._loaded_at = self._loaded_at or time.monotonic()
+        return seconds
 
     def resident_bytes(self) -> tuple[int, int, int]:
         """Of the server's own process, of the largest one (which has the model), and of all."""
-        sizes = [process.memory_info().rss for process in self._family()]
+        sizes = []
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                sizes.append(process.memory_info().rss)
         return sizes[0], max(sizes), sum(sizes)
 
     def own_cpu_seconds(self) -> float:
@@ -78,34 +66,52 @@ class Running:
 
     def settle(self, *, has_loaded: bool = False) -> None:
         """Wait for what it does after a reply, which must not fall in another server's turn."""
-        time.sleep(_SPARE_SECONDS if self._is_new or has_loaded else 0)
-        self._is_new = False
+        if has_loaded:
+            self._loaded_at = time.monotonic()
+        is_puna = self.contestant.program == PUNA
+        if is_puna and self._loaded_at:
+            time.sleep(max(0, self._loaded_at + _SPARE_SECONDS - time.monotonic()))
+        quiet = _PUNA_QUIET_SECONDS if is_puna else _PEER_QUIET_SECONDS
         before, now = -1.0, self._cpu_seconds()
-        while now - before > _IDLE_SHARE * _SETTLE_SECONDS:
-            time.sleep(_SETTLE_SECONDS)
+        while now - before > _IDLE_SHARE * quiet:
+            time.sleep(quiet)
             before, now = now, self._cpu_seconds()
         os.sync()
 
-    def start(self) -> float:
-        """Gives the seconds until it answered."""
+    def start(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         contestant, command = self.contestant, list(self.contestant.command)
         if contestant.is_llama_server:
             command += ["-m", str(self._model), "--host", "127.0.0.1", "--port", str(self.port)]
+            command += ["-md", str(self._draft)] if self._draft else []
         own = ("OLLAMA_", "PUNA_", "LLAMA_ARG_")
         environment = {key: text for key, text in os.environ.items() if not key.startswith(own)}
         environment |= {"HOME": str(self._home), "OLLAMA_HOST": f"127.0.0.1:{self.port}"}
-        environment |= {"OLLAMA_NO_CLOUD": "1", **contestant.environment}
-        self._is_new = True
+        environment |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MODELS": str(self._home / "models")}
+        # The other servers' turns can last longer than a model stays loaded by default.
+        environment |= {"OLLAMA_KEEP_ALIVE": "24h", **contestant.environment}
+        self._loaded_at = None
         started, log = time.perf_counter(), self._home / "log"
         with log.open("w") as output:
-            self._process = psutil.Popen(command, env=environment, stdout=output, stderr=output)
+            self._process = psutil.Popen(
+                command, env=environment, cwd=self._home, stdout=output, stderr=output
+            )
         while not _answers(self.port, "/health" if contestant.is_llama_server else "/"):
             if self._process.poll() is not None:
-                raise RuntimeError(f"{contestant.name} did not start:\n{log.read_text()[-2000:]}")
+                ending = log.read_text(errors="replace")[-2000:]
+                raise RuntimeError(f"{contestant.name} did not start:\n{ending}")
             time.sleep(0.01)
-        return time.perf_counter() - started
+        # The others load the model at their first request.
+        self.loading_seconds = time.perf_counter() - started if contestant.is_llama_server else 0
+
+    def create_model(self) -> None:
+        body: dict[str, object] = {"model": MODEL_NAME, "stream": False}
+        body["template"] = "" if self.contestant.program == PUNA else _CHATML
+        for key, path in (("files", self._model), ("draft_files", self._draft)):
+            if path:
+                body[key] = {f"{path.stem}.gguf": link_blob(path, self._home / "models")}
+        send(self.port, "/api/create", body)
 
     def stop(self) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -125,63 +131,20 @@ class Running:
         return seconds
 
 
-def find_contestants() -> list[Contestant]:
-    contestants = [PUNA_ITSELF]
-    if ollama := find_program("BENCH_OLLAMA", "ollama"):
-        tuning = {"OLLAMA_NUM_PARALLEL": "8", "OLLAMA_FLASH_ATTENTION": "1"}
-        contestants.append(Contestant("ollama", (ollama, "serve")))
-        contestants.append(Contestant("ollama, tuned", (ollama, "serve"), tuning, only="crowd"))
-    if server := find_program("BENCH_LLAMA_SERVER", "llama-server"):
-        flags = ("-np", "8", "-kvu", "-c", "16384", "--spec-type", "ngram-simple")
-        contestants.append(Contestant("llama-server", (server, "-c", str(NUM_CTX))))
-        contestants.append(Contestant("llama-server, tuned", (server, *flags)))
-    return contestants
-
-
-def find_program(setting: str, program: str) -> str | None:
-    path = shutil.which(os.environ.get(setting) or program)
-    if not path:
-        print(f"{program} was not found, so it is left out; set {setting} to its path.")
-    return path and str(Path(path).absolute())
-
-
-def find_model() -> Path:
-    return _find_or_pull("BENCH_MODEL", HUB_MODEL, "bench")
-
-
-def find_embedder() -> Path:
-    return _find_or_pull("BENCH_EMBEDDER", HUB_EMBEDDER, "bench-embed")
-
-
-def _find_or_pull(setting: str, name: str, folder: str) -> Path:
-    """The GGUF in `setting`, or else this model, which Puna pulls once into a store of its own."""
-    if path := os.environ.get(setting):
-        return Path(path).absolute()
-    store = Path(os.environ.get("PUNA_HOME") or Path.home() / ".puna").absolute() / folder
-    print(f"Getting {name} into {store}")
-    command = (*_SERVE_PUNA, "--pull", name)
-    with _started(Contestant(PUNA, command, {"OLLAMA_MODELS": str(store)})):
-        return max((store / "blobs").iterdir(), key=lambda blob: blob.stat().st_size)
-
-
 @contextmanager
-def serving(contestant: Contestant, model: Path) -> Iterator[Running]:
-    with _started(contestant, model) as server:
+def serving(contestant: Contestant, model: Path, draft: Path | None = None) -> Iterator[Running]:
+    with started(contestant, model, draft) as server:
         if not contestant.is_llama_server:
-            weights = model.read_bytes()
-            digest = f"sha256:{hashlib.sha256(weights).hexdigest()}"
-            send(server.port, f"/api/blobs/{digest}", weights)
-            template = "" if contestant.name == PUNA else _CHATML
-            body = {"model": MODEL_NAME, "files": {"model.gguf": digest}, "template": template}
-            send(server.port, "/api/create", {**body, "stream": False})
-            os.sync()  # or the copy would be written out during the first workload
+            server.create_model()
         yield server
 
 
 @contextmanager
-def _started(contestant: Contestant, model: Path | None = None) -> Iterator[Running]:
+def started(
+    contestant: Contestant, model: Path | None = None, draft: Path | None = None
+) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as home:
-        server = Running(contestant, model, Path(home))
+        server = Running(contestant, model, draft, Path(home))
         try:
             server.start()
             yield server

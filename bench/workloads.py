@@ -1,4 +1,7 @@
-"""What is timed. Each workload gives seconds, and in one round all servers get the same prompts."""
+"""The small model's workloads, which show what the scheduler and the cache do.
+
+Each gives seconds, and in one turn all servers get the same prompts.
+"""
 
 import json
 import random
@@ -51,7 +54,6 @@ class Workload:
     target: float  # the least ratio to the best peer
     run: Callable[[Running, random.Random], float]
     is_long: bool = False  # some peer takes many times as long as for the others
-    embeds: bool = False  # it runs on the embedding model
     turns: int = 1  # in each round; more where the servers differ by less than the noise
 
 
@@ -126,10 +128,8 @@ def _rotate(server: Running, dice: random.Random) -> float:
 def _resume(server: Running, dice: random.Random) -> float:
     chat = first_turn(server, dice, 1400)
     server.stop()
-    starting = server.start()
-    # The others load the model at the first request.
-    loading = starting if server.contestant.is_llama_server else 0
-    return loading + server.chat(chat).first_token
+    server.start()
+    return server.loading_seconds + server.chat(chat).first_token
 
 
 def _switch(server: Running, dice: random.Random) -> float:
@@ -167,17 +167,17 @@ def _json(server: Running, dice: random.Random) -> float:
     return sum(reply.end for reply in replies)
 
 
-WORKLOADS = (
-    Workload("single", 0.95, _single),
-    Workload("prefill", 0.95, _prefill),
-    Workload("deep", 0.95, _deep),
-    Workload("crowd", 1.0, _crowd),
+SMALL_WORKLOADS = (
+    Workload("single", 1.1, _single),
+    Workload("prefill", 2.2, _prefill),
+    Workload("deep", 1.3, _deep),
+    Workload("crowd", 2, _crowd),
     Workload("ping", 0.85, _ping, turns=3),
-    Workload("shared", 1.4, _shared, is_long=True),
-    Workload("rotate", 0.95, _rotate, is_long=True),
+    Workload("shared", 2.5, _shared, is_long=True),
+    Workload("rotate", 1.3, _rotate, is_long=True),
     Workload("switch", 0.9, _switch, is_long=True),
-    Workload("edit", 1.0, _edit),
-    Workload("json", 2, _json),
+    Workload("edit", 1.3, _edit),
+    Workload("json", 3.5, _json),
     Workload("resume", 10, _resume, is_long=True),
-    Workload("embed", 0.95, _embed, embeds=True, turns=3),
 )
+EMBED = Workload("embed", 1.1, _embed, turns=3)
