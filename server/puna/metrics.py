@@ -130,6 +130,8 @@ def _count_finish(model: str, preparing_ns: int, finish: Finish) -> None:
         _per_token.labels(model).observe(finish.decode_ns / (counts.generated - 1) / 1e9)
     count_token_use(model, counts)
     tally(cached_tokens=counts.cached, generated_tokens=counts.generated)
+    if counts.drafted:
+        tally(draft_tokens=counts.drafted, draft_accepted_tokens=counts.accepted)
 
 
 def _tracked(model: str) -> str:

@@ -138,6 +138,17 @@ def merge_options(
     return Options.read({**parameters, **given}, within=within)
 
 
+def draft_limits(options: Options, overrides: Mapping[str, Any]) -> tuple[int | None, int | None]:
+    """Return the cap on every draft, and the cap on a draft model's or MTP heads'.
+
+    A publisher tunes draft_num_predict for the model's own draft, so unless it is 0, it leaves
+    lookups in the prompt alone. `overrides` are the request's options.
+    """
+    limit = options.draft_num_predict if options.draft_num_predict >= 0 else None
+    is_asked = any(k.lower() == "draft_num_predict" and v is not None for k, v in overrides.items())
+    return limit if is_asked or limit == 0 else None, limit
+
+
 def unknown_options(options: Mapping[str, Any]) -> list[str]:
     """Returns a warning for each unknown option."""
     unknown = [

@@ -4,7 +4,7 @@ import pytest
 
 from puna.errors import ModelFileError, NotFoundError, PunaError, UpstreamError
 from puna.registry.hub import Listing
-from puna.store.manifests import PROJECTOR, WEIGHTS
+from puna.store.manifests import DRAFT, PROJECTOR, WEIGHTS
 from puna.store.names import ModelName
 from tests.support.fake_hub import fake_hub
 from tests.support.fake_registry import Reply, digest_of
@@ -171,7 +171,14 @@ def test_a_split_gguf_is_chosen_with_all_its_parts_in_order(tag):
 )
 def test_without_a_tag_the_best_whole_model_is_chosen(best, others):
     files = sorted(f"{name}.gguf" for name in (best, *others.split()))
-    assert choose("latest", files) == {WEIGHTS: [f"{best}.gguf"]}
+    assert choose("latest", files)[WEIGHTS] == [f"{best}.gguf"]
+
+
+def test_mtp_heads_beside_a_model_come_with_it_unless_it_has_its_own():
+    heads = ["mtp-m-F16.gguf", "mtp-m-Q8_0.gguf"]
+    assert choose("F16", ["m-F16.gguf", *heads])[DRAFT] == ["mtp-m-F16.gguf"]
+    assert choose("Q2_K", ["m-Q2_K.gguf", *heads])[DRAFT] == ["mtp-m-Q8_0.gguf"]
+    assert choose("Q2_K", ["m-MTP-Q2_K.gguf", *heads]) == {WEIGHTS: ["m-MTP-Q2_K.gguf"]}
 
 
 def test_a_draft_head_is_not_taken_for_the_quantisation_that_was_asked_for():

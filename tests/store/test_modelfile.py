@@ -140,7 +140,6 @@ def test_a_file_that_names_no_model_is_refused(data, expected):
     [
         (b"PARAMETER tfs_z 1", "retired"),
         (b"PARAMETER mirostat 2", "works in a request's options"),
-        (b"DRAFT ./small.gguf", "ignored"),
         ("SYSTEM \u201cHi\u201d".encode(), "curly quotes"),
     ],
 )

@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from puna.catalog.model import Model, adapters_of, find_adapter_error, find_vision_support
+from puna.catalog.model import Draft, Model, adapters_of, find_adapter_error, find_vision_support
 from puna.catalog.translations import Translator
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
 from puna.gguf.checks import find_repairs
+from puna.gguf.drafts import check_draft, has_heads, is_heads_for, unsupported_kind
 from puna.gguf.header import Header
 from puna.gguf.ollama_layouts import find_ollama_layout
 from puna.gguf.splits import as_one, parts_of, read_stored_parts, read_whole_header
-from puna.messages.worker import Weights
+from puna.messages.worker import DraftFile, Weights
 from puna.store.blobs import parse_digest
 from puna.store.manifests import StoredModel
 from puna.store.names import ModelName
@@ -32,6 +33,7 @@ class Catalog:
         self._store = store
         self._translator = Translator(settings.home / "translations")
         self._models: dict[str, Model] = {}
+        self._failed_drafts: set[DraftFile] = set()  # They are tried again at the next tidying.
         self._read_locks = WeakValueDictionary[str, asyncio.Lock]()
         self._housekeeping: asyncio.Task[None] | None = None
 
@@ -66,18 +68,27 @@ class Catalog:
         """Make the files that llama.cpp needs: links to a split GGUF's parts, or a translation."""
         if model.adapter_error:
             raise ModelFileError(f"{model.name} cannot run: its adapter {model.adapter_error}")
-        if model.split_blobs:
-            await self._translator.link_parts(model.split_blobs, model.weights.path)
-        if layout := model.ollama_layout:
-            if not layout.translation:
-                raise ModelFileError(f"{model.name} cannot run in Puna. {layout.refusal}")
-            await self._translator.ensure(model.name, model.header.path, model.weights.path)
+        await self._prepare_file(model.name, model, model.weights.path)
+        if (draft := model.draft) and draft.file not in self._failed_drafts:
+            try:
+                await self._prepare_file(f"the draft of {model.name}", draft, draft.file.path)
+            except PunaError:
+                # The cause is in the log, and the load then warns that the draft is missing.
+                self._failed_drafts.add(draft.file)
         if (projector := model.vision.projector) and model.vision.source:
             await self._translator.ensure(model.name, model.vision.source, projector.path)
 
     async def delete(self, name: str) -> None:
         await asyncio.to_thread(self._store.delete, ModelName.parse(name))
         await self._tidy()
+
+    async def _prepare_file(self, name: str, source: Model | Draft, path: Path) -> None:
+        if source.split_blobs:
+            await self._translator.link_parts(source.split_blobs, path)
+        if layout := source.ollama_layout:
+            if not layout.translation:
+                raise ModelFileError(f"{name} cannot run in Puna. {layout.refusal}")
+            await self._translator.ensure(name, source.header.path, path)
 
     def _cached(self, name: str) -> Model | None:
         model = self._models.get(name)
@@ -91,6 +102,7 @@ class Catalog:
             await asyncio.sleep(_TIDY_SECONDS)
 
     async def _tidy(self) -> None:
+        self._failed_drafts.clear()
         for tidy in (self._store.tidy, self._translator.tidy):
             try:
                 await asyncio.to_thread(tidy)
@@ -138,6 +150,14 @@ class Catalog:
         adapters = adapters_of(stored.recipe, self._store.blobs)
         listed = header.items("tokenizer.ggml.eos_token_ids")
         warnings = [repair.warning for repair in repairs]
+        draft = None
+        try:
+            draft = self._find_draft(stored, header)
+        except (ModelFileError, OSError) as error:
+            cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
+            warnings.append(f"This model's draft is not used, as it {cause}.")
+            log.warning("%s: %s", stored.name, warnings[-1])
+        weights = replace(weights, draft=draft.file if draft else None, has_heads=has_heads(header))
         messages = stored.recipe.messages
         if any(each.images for each in messages) and (
             not vision.projector or vision.takes_one_image
@@ -157,7 +177,29 @@ class Catalog:
             adapters,
             find_adapter_error(adapters, header),
             split_blobs,
+            draft,
         )
+
+    def _find_draft(self, stored: StoredModel, model: Header) -> Draft | None:
+        if not (layers := stored.recipe.drafts):
+            return None
+        # Ollama adds a new draft after an inherited one, and uses the last.
+        parts = read_stored_parts([self._store.blobs.path(each.digest) for each in layers[::-1]])
+        header = as_one(parts)
+        if kind := unsupported_kind(header):
+            raise ModelFileError(f"is for {kind}, which Puna does not run")
+        check_draft(header, model)
+        path, identity = header.path, ",".join(parse_digest(part.path.name) for part in parts)
+        split_blobs = tuple(part.path for part in parts) if len(parts) > 1 else ()
+        if layout := find_ollama_layout(header):
+            if split_blobs or not layout.translation:
+                raise ModelFileError("is in a layout of Ollama's that Puna cannot translate")
+            identity += f"+{layout.family}.v{layout.translation.version}"
+            path = self._translator.place_for_weights(header.path, identity)
+        elif split_blobs:
+            path = self._translator.place_for_parts(split_blobs)
+        file = DraftFile(path, identity, is_heads_for(header, model))
+        return Draft(header, file, layout, split_blobs)
 
     def _read_blobs(self, stored: StoredModel) -> list[Header]:
         paths = [self._store.blobs.path(layer.digest) for layer in stored.recipe.weights]

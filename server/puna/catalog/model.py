@@ -10,7 +10,7 @@ from puna.gguf.header import MEAN_POOLING, RANK_POOLING, TEXT_POOLINGS, Header, 
 from puna.gguf.ollama_layouts import PROJECTOR_SUFFIX, OllamaLayout, find_ollama_layout
 from puna.messages.embed import EmbeddingSetup, Matrix
 from puna.messages.generate import Adapter
-from puna.messages.worker import ProjectorFile, Weights
+from puna.messages.worker import DraftFile, ProjectorFile, Weights
 from puna.store.blobs import Blobs
 from puna.store.manifests import ADAPTER, PROJECTOR, Recipe, StoredModel
 
@@ -29,7 +29,8 @@ class Model:
     vision: "VisionSupport"
     adapters: tuple[Adapter, ...]
     adapter_error: str
-    split_blobs: tuple[Path, ...] = ()  # the parts of a split GGUF in the store, in order
+    split_blobs: tuple[Path, ...] = ()  # A split GGUF in the store has these parts, in order.
+    draft: "Draft | None" = None
 
     @property
     def name(self) -> str:
@@ -44,6 +45,16 @@ class Model:
     @property
     def recipe(self) -> Recipe:
         return self.stored.recipe
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A draft that suits its model. The fields mean what they do in `Model`."""
+
+    header: Header
+    file: DraftFile
+    ollama_layout: OllamaLayout | None
+    split_blobs: tuple[Path, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -132,13 +132,16 @@ def create(
         Path | None, typer.Option("--file", "-f", help="The Modelfile. [default: Modelfile]")
     ] = None,
     quantize: Annotated[str, typer.Option("--quantize", "-q", help="A type such as q4_K_M.")] = "",
+    draft_quantize: Annotated[str, typer.Option(help="The same, for its DRAFT.")] = "",
 ) -> None:
     """Create a model from a Modelfile. With none, from the weights in this folder."""
     from puna.cli.create import create_model, find_modelfile
 
     modelfile, path = find_modelfile(file)
     with _connect() as client:
-        create_model(client, model, modelfile, path, quantize=quantize)
+        create_model(
+            client, model, modelfile, path, quantize=quantize, draft_quantize=draft_quantize
+        )
     print("success")
 
 

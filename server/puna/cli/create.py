@@ -26,11 +26,12 @@ _SAFETENSORS = (
 # This matches the config, the tokenizer, the chat template, and the card, which has the licence.
 _METADATA = r".*\.(json|jinja)|(.*/)?(tokenizer\.model|vocab\.txt)|readme\.md"
 _PICKLES = r"pytorch_model[^/]*\.bin|[^/]*\.pth"
-_PROJECTOR = re.compile("mmproj|projector", re.IGNORECASE)
+_COMPANION = re.compile("mmproj|projector|^mtp-", re.IGNORECASE)
 
 _MAX_MODELFILE = 16 * 2**20
 _CHUNK_BYTES = 2**20
 _INSTRUCTIONS = {"template": "TEMPLATE", "from": "FROM", "files": "FROM", "adapters": "ADAPTER"}
+_INSTRUCTIONS |= {"draft": "DRAFT", "draft_files": "DRAFT"}
 
 
 def find_modelfile(given: Path | None) -> tuple[Modelfile, Path]:
@@ -62,23 +63,34 @@ def read_modelfile(path: Path) -> Modelfile:
 
 
 def create_model(
-    client: ApiClient, name: str, modelfile: Modelfile, path: Path, *, quantize: str = ""
+    client: ApiClient,
+    name: str,
+    modelfile: Modelfile,
+    path: Path,
+    *,
+    quantize: str = "",
+    draft_quantize: str = "",
 ) -> None:
     """Checks everything that the client can check before it uploads anything."""
     ModelName.parse(name)
     _check_parameters(modelfile, path)
     base, files = _sources(modelfile, path)
     adapters = _adapters(modelfile, path)
+    draft, draft_files = _draft(modelfile, path)
     with Steps(is_logged=False) as steps:
         steps.show("gathering model components")
         digests = {label: _upload(client, label, file, steps) for label, file in files.items()}
         loras = {label: _upload(client, label, file, steps) for label, file in adapters.items()}
+        drafts = {label: _upload(client, label, file, steps) for label, file in draft_files.items()}
         lines = client.stream(
             "/api/create",
             model=name,
             files=digests or None,
             adapters=loras or None,
+            draft=draft,
+            draft_files=drafts or None,
             quantize=quantize or None,
+            draft_quantize=draft_quantize or None,
             template=modelfile.template,
             system=modelfile.system,
             license=modelfile.licenses,
@@ -140,6 +152,20 @@ def _adapters(modelfile: Modelfile, path: Path) -> dict[str, Path]:
             raise _error_at(modelfile, path, "ADAPTER", f"ADAPTER: {error}", index) from None
         files[f"{index}/{file.name}" if file.name in files else file.name] = file
     return files
+
+
+def _draft(modelfile: Modelfile, path: Path) -> tuple[str | None, dict[str, Path]]:
+    """Returns the model in the store that is the draft, or else the files to upload."""
+    files: dict[str, Path] = {}
+    for index, source in enumerate(modelfile.drafts):
+        try:
+            found = _local_files(source, path.parent, may_be_a_name=len(modelfile.drafts) == 1)
+        except PunaError as error:
+            raise _error_at(modelfile, path, "DRAFT", error, index) from None
+        if not found:
+            return source, {}
+        files |= {f"{index}/{name}" if name in files else name: found[name] for name in found}
+    return None, files
 
 
 def _upload(client: ApiClient, name: str, path: Path, steps: Steps) -> str:
@@ -219,7 +245,7 @@ def _model_files(folder: Path) -> dict[str, Path]:
             _require_inside(path, folder)
         return metadata | weights
     if ggufs := matching(r"[^/]*\.gguf"):
-        models = {stem_of(Path(name)) for name in ggufs if not _PROJECTOR.search(name)}
+        models = {stem_of(Path(name)) for name in ggufs if not _COMPANION.search(name)}
         if len(models) > 1:
             raise PunaError(
                 f"the folder {folder} holds {len(models)} GGUF models; name one of them: "

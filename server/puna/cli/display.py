@@ -140,4 +140,6 @@ def _timings(last: JsonReply) -> str:
         if count and nanoseconds:
             computed = count - (cached or 0)
             rows[f"{label} rate:"] = f"{computed / nanoseconds * 1e9:.2f} tokens/s"
+    if drafted := last.get("draft_count"):
+        rows["draft accepted:"] = f"{last.get('draft_accepted_count', 0)} of {drafted} token(s)"
     return "\n".join(f"{label:<22}{value}" for label, value in rows.items())

@@ -82,6 +82,7 @@ def summary(show_info: JsonReply, *, is_verbose: bool = False) -> str:
         "Model": _model_rows(show_info, info),
         "Capabilities": [[name] for name in show_info.get("capabilities") or []],
         "Projector": _projector_rows(show_info.get("projector_info") or {}),
+        "Draft": _draft_rows(show_info.get("draft") or {}),
         "Parameters": [[*line.split(None, 1), ""][:2] for line in parameters if line.strip()],
         "Metadata": [[key, _brief(info[key])] for key in sorted(info) if is_verbose],
         "Tensors": [
@@ -170,6 +171,16 @@ def _projector_rows(info: JsonReply) -> TableRows:
         "parameters": count and f"{count / 1e6:.2f}M",
         "embedding length": info.get(f"{family}.vision.embedding_length"),
         "dimensions": info.get(f"{family}.vision.projection_dim"),
+    }
+    return _rows_with_values(facts)
+
+
+def _draft_rows(draft: JsonReply) -> TableRows:
+    facts = {
+        "kind": {"mtp": "MTP heads"}.get(draft.get("kind", ""), draft.get("kind")),
+        "architecture": draft.get("architecture"),
+        "parameters": draft.get("parameter_size"),
+        "quantization": draft.get("quantization_level"),
     }
     return _rows_with_values(facts)
 

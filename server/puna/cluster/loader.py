@@ -11,7 +11,7 @@ from puna.cluster.nodes import Cluster, list_nodes
 from puna.cluster.replica_set import ReplicaSet
 from puna.cluster.resources import Resources, gpus_for, reservation
 from puna.config import Settings
-from puna.errors import BusyError
+from puna.errors import BusyError, PunaError
 from puna.messages.sizes import Gpu, MemoryNeeds
 from puna.messages.worker import DryLoad, LoadModel
 from puna.pool.estimate import RESERVE_BYTES, with_weights
@@ -42,7 +42,13 @@ class ClusterLoader(Loader):
 
     async def load_model(self, request: LoadRequest) -> Lease:
         load = LoadModel(request.name, request.weights, request.engine)
-        need = await self._need_of(request, load)
+        try:
+            need = await self._need_of(request)
+        except PunaError:
+            if not request.has_draft:
+                raise
+            # The node then decides whether it can run the draft as well.
+            need = await self._need_of(request.without_drafts())
         await self._make_room(need, request.name)
         log.info("deploying %s, with %s for each replica", request.name, need)
         deployment = Deployment(self._cluster, self._settings, request, need)
@@ -72,7 +78,8 @@ class ClusterLoader(Loader):
             except BusyError as error:
                 self._models.drop(loaded, str(error))
 
-    async def _need_of(self, request: LoadRequest, load: LoadModel) -> Resources:
+    async def _need_of(self, request: LoadRequest) -> Resources:
+        load = LoadModel(request.name, request.weights, request.engine)
         needs = with_weights(await self._dry_load(load), request.header)
         nodes = await asyncio.to_thread(list_nodes)
         gpus = gpus_for(nodes, self._settings, is_wanted=request.placement.layers != 0)

@@ -115,9 +115,17 @@ class Replica:
         threads = min(spec.threads or max(1, int(node.total.cpus)), machine.usable_cores())
         engine = replace(load_request.engine, threads=threads, cache=cache_setup(settings))
         loader = Loader(settings, LoadedModels(), LoadedModels(), Processes(settings))
-        weights = await asyncio.to_thread(with_paths, load_request.weights, self._fetch)
+        weights, warnings = replace(load_request.weights, draft=None), []
+        weights = await asyncio.to_thread(with_paths, weights, self._fetch)
+        try:
+            if engine.speculates:
+                draft = await asyncio.to_thread(with_paths, load_request.weights.draft, self._fetch)
+                weights = replace(weights, draft=draft)
+        except PunaError as error:
+            warnings.append(f"This model runs without its draft on {node.name}: {error}")
         # The lease is never released: the front handles keep_alive.
         lease = await loader.load_model(replace(load_request, weights=weights, engine=engine))
+        lease.loaded_model.warnings += warnings
         return lease.loaded_model
 
     async def _prepare(self, request: Call[object]) -> Call[object]:

@@ -54,6 +54,11 @@ class CrashBackoff:
             each for each in self._streaks if each.request.weights.without_rope_overrides != own
         ]
 
+    def last_cause(self, request: WorkerRequest, *, after: int) -> str:
+        """Return why it last crashed, if it has crashed at least this often in a row."""
+        streak = self._streak_of(request)
+        return streak.last_cause if streak and streak.count >= after else ""
+
     def raise_if_backing_off(self, request: WorkerRequest) -> None:
         streak = self._streak_of(request)
         if streak and (left := math.ceil(streak.last_at + streak.pause - self._clock())) > 0:

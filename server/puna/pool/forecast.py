@@ -7,19 +7,43 @@ from puna.messages.sizes import Footprint, Gpu, GpuShare, Growth, LayerSize, Mem
 from puna.pool.estimate import CELL_STEP, affordable_cells
 from puna.pool.planner import PlacementOptions, Plan, Replanner, workspace_for
 
+# Where some weights run on the CPU anyway, drafts may add this share to them, and still gain.
+_DRAFT_COST = 0.15
+
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
     """It holds with no other model loaded, as the pool unloads others to make room."""
 
+    plan: Plan
     footprint: Footprint  # This has the first KV cache.
-    ram: int
     spare_ram: int
     gpus: tuple[Gpu, ...]
     max_context: int = 0
     max_context_in_place: int = 0  # Beyond this many tokens, weights move to RAM.
     refusal: str = ""  # A load would fail with this error.
     warnings: tuple[str, ...] = ()
+
+    def strengths(self, cells: int) -> tuple[bool, ...]:
+        """Each is a way in which the model fits well, with a KV cache of this size."""
+        plan = self.plan
+        return (
+            not self.refusal,
+            plan.fits_in(self.spare_ram),
+            not plan.layout.is_paged,
+            not plan.is_overfull,
+            self.max_context >= cells,
+            not self.gpus or plan.layout.is_all_on_gpus(self.footprint.layers),
+        )
+
+
+def is_worth_its_room(drafting: Forecast, plain: Forecast, weights: int, cells: int) -> bool:
+    """Whether a model that has this many bytes of weights fits as well with drafts as without."""
+    pairs = zip(drafting.strengths(cells), plain.strengths(cells), strict=True)
+    if plain.refusal or any(is_kept < had for is_kept, had in pairs):
+        return False
+    on_cpu = weights - plain.plan.gpu_weights
+    return weights - drafting.plan.gpu_weights <= on_cpu * (1 + _DRAFT_COST)
 
 
 def forecast_plan(
@@ -65,7 +89,7 @@ def forecast_plan(
     in_place = longest = max(footprint.cells, affordable)
     if shares and can_move:
         longest = max(in_place, Replanner(needs, layout, gpus, spare_ram, options).max_cells())
-    return Forecast(footprint, plan.ram, spare_ram, tuple(gpus), longest, in_place)
+    return Forecast(plan, footprint, spare_ram, tuple(gpus), longest, in_place)
 
 
 def _growth(layers: Sequence[LayerSize]) -> Growth:

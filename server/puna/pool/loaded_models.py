@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from puna.catalog.model import Model
 from puna.gguf.header import Header
@@ -35,6 +35,14 @@ class LoadRequest:
     keep_alive: float | None = field(compare=False)  # None leaves the present duration alone.
     header: Header = field(compare=False)
     placement: PlacementOptions
+
+    @property
+    def has_draft(self) -> bool:
+        """Whether a draft model or MTP heads would be loaded."""
+        return self.engine.speculates and bool(self.weights.draft or self.weights.has_heads)
+
+    def without_drafts(self) -> "LoadRequest":
+        return replace(self, engine=replace(self.engine, speculates=False))
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _MODELS_PER_GPU = 3
 _MAX_VOCABULARIES = 2
+_CRASHES_WITH_DRAFT = 2  # The next load then finds out whether the draft is to blame.
 _VOCABULARY_KEEP_ALIVE_SECONDS = 300
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory", re.IGNORECASE)
 _ABANDONED = "its load has failed, or is no longer wanted"
@@ -43,6 +44,7 @@ _NOT_GPU_ERRORS = (BadRequestError, BusyError, NoRoomError, StalledError)
 class _Attempt:
     placement: PlacementOptions
     errors: list[str] = field(default_factory=list)  # These are the errors of the earlier attempts.
+    draft_error: str = ""  # If it is set, the model is loaded without its draft.
     has_gpus: bool = False
     result: PlacementResult | None = None
 
@@ -89,6 +91,8 @@ class Loader:
         if plan := self._oom_plans.pop(request.weights, None):
             error = "it ran out of memory in an earlier reply"
             attempt = _Attempt(after_failure(request.placement, plan, 1), [error])
+        if request.has_draft:
+            attempt.draft_error = self.crashes.last_cause(request, after=_CRASHES_WITH_DRAFT)
         return await self._load_with_retries(request, attempt)
 
     def is_sure_to_hold(self, request: LoadRequest, cells: int) -> bool:
@@ -149,7 +153,13 @@ class Loader:
                 has_used_gpus = (
                     attempt.result.plan.layout.split if attempt.result else attempt.has_gpus
                 )
-                if isinstance(error, _NOT_GPU_ERRORS) or not has_used_gpus:
+                is_gpu_error = has_used_gpus and not isinstance(error, _NOT_GPU_ERRORS)
+                has_draft = request.has_draft and not attempt.draft_error
+                has_draft &= not attempt.result or attempt.result.speculates
+                if has_draft and (is_gpu_error or isinstance(error, WorkerDiedError)):
+                    attempt = _Attempt(attempt.placement, attempt.errors, str(error))
+                    continue
+                if not is_gpu_error:
                     if attempt.errors:
                         raise type(error)(
                             f"{error} (a GPU had failed: {attempt.errors[0]})"
@@ -158,7 +168,8 @@ class Loader:
                 log.warning("%s failed on the GPU, and gets fewer layers: %s", request.name, error)
                 errors = [*attempt.errors, str(error)]
                 plan = attempt.result.plan if attempt.result else Plan()
-                attempt = _Attempt(after_failure(attempt.placement, plan, len(errors)), errors)
+                placement = after_failure(attempt.placement, plan, len(errors))
+                attempt = _Attempt(placement, errors, attempt.draft_error)
 
     async def _attempt_load(self, request: LoadRequest, attempt: _Attempt) -> Lease:
         await self._models.settle()  # A worker that is leaving may be saving this model's prompts.
@@ -167,14 +178,15 @@ class Loader:
         attempt.has_gpus = bool(gpus) and attempt.placement.layers != 0
         try:
             limit = self._limit or _MODELS_PER_GPU * max(1, len(gpus))
-            result = await self._placer.place(request, attempt.placement, process, limit)
+            placed = request.without_drafts() if attempt.draft_error else request
+            result = await self._placer.place(placed, attempt.placement, process, limit)
             attempt.result = result
             if attempt.has_gpus and len(result.plan.layout.split) < len(gpus):
                 # Measuring left a context on each GPU, which only an exit frees.
                 process.child.stop("it has measured the GPUs")
                 await asyncio.shield(process.child.life)
                 process = await self._processes.take(use_gpus=bool(result.plan.layout.split))
-            lease = await self._start(request, result.plan, process)
+            lease = await self._start(request, result, process)
             loaded = lease.loaded_model
             loaded.placement = request.placement if gpus or attempt.errors else None
             loaded.needs, loaded.gpus = result.needs, tuple(gpu.name for gpu in gpus)
@@ -184,6 +196,10 @@ class Loader:
             await asyncio.shield(process.child.life)
             raise
         loaded.warnings = [*result.warnings, *loaded.worker.loaded.warnings]
+        if attempt.draft_error:
+            loaded.warnings.append(
+                f"This model failed with its draft, so it runs without: {attempt.draft_error}"
+            )
         if attempt.errors:
             footprint = loaded.worker.footprint
             where = f"has {describe_layout(footprint)}" if footprint.gpus else "runs on the CPU"
@@ -194,9 +210,12 @@ class Loader:
             )
         return lease
 
-    async def _start(self, request: LoadRequest, plan: Plan, process: Process) -> Lease:
+    async def _start(
+        self, request: LoadRequest, result: PlacementResult, process: Process
+    ) -> Lease:
+        plan = result.plan
         log.info("loading %s, with %d threads", request.name, request.engine.threads)
-        setup = replace(request.engine, layout=plan.layout)
+        setup = replace(request.engine, layout=plan.layout, speculates=result.speculates)
         if setup.runner.has_slots:
             setup = replace(setup, batch_size=max(setup.batch_size, plan.batch_size))
         load = LoadModel(request.name, request.weights, setup)

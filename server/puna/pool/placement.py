@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from puna.errors import PunaError
+from puna.gguf.drafts import without_heads
 from puna.gguf.header import Header
 from puna.messages.sizes import Gpu, Layout, MemoryNeeds, readable
 from puna.messages.worker import DryLoad, EngineSetup, LoadModel, MeasureGpus
 from puna.pool.estimate import RESERVE_BYTES, experts_in, generous_bound, with_weights
-from puna.pool.forecast import Forecast, forecast_plan
+from puna.pool.forecast import Forecast, forecast_plan, is_worth_its_room
 from puna.pool.loaded_models import LoadedModels, LoadRequest
 from puna.pool.memory import Memory
 from puna.pool.planner import PlacementOptions, Plan, plan_model
@@ -15,6 +16,7 @@ from puna.pool.processes import Process, Processes
 from puna.util import machine
 
 _RECURRENT_KEYS = (".ssm.", ".wkv.", ".kda.", ".shortconv.")
+_MAX_ROLLBACK_STATES = 8  # A recurrent model keeps earlier states, to take wrong guesses back.
 
 
 class NoRoomError(PunaError):
@@ -26,6 +28,7 @@ class PlacementResult:
     plan: Plan
     needs: MemoryNeeds | None = None  # It is None if the model was too small to need measuring.
     warnings: tuple[str, ...] = ()
+    speculates: bool = False
 
 
 class Placer:
@@ -43,10 +46,11 @@ class Placer:
             while len(self._models.alive) >= max_models:
                 await self._models.vacate(self._models.alive, request.name)
             layout = Layout(ram_experts=experts_in(header))
-            return PlacementResult(Plan(layout, _weight_bytes(header)))
+            ram = sum(map(_weight_bytes, _headers(request)))
+            return PlacementResult(Plan(layout, ram), speculates=request.engine.speculates)
 
         child, watch = process.child, self._processes.watch
-        needs = await self._measure(request, process, names)
+        needs, speculates, dropped = await self._choose_needs(request, placement, process)
         while True:
             await self._models.settle()
             gpus = await watch(child, child.call(MeasureGpus(names)))
@@ -65,21 +69,51 @@ class Placer:
                 ]
             if not in_the_way:
                 warnings = _shortfalls(needs, plan, self._memory.usable(gpus), placement)
-                warnings += _ram_warnings(plan, ram)
+                warnings += _ram_warnings(plan, ram) + dropped
                 return PlacementResult(
-                    plan, needs.with_batch_size(plan.batch_size), tuple(warnings)
+                    plan, needs.with_batch_size(plan.batch_size), tuple(warnings), speculates
                 )
             await self._models.vacate(in_the_way, request.name)
 
     def fits_easily(self, request: LoadRequest, cells: int) -> bool:
         """Whether RAM is so ample that the model need not be measured."""
-        bound = _bound(request.header, replace(request.engine, cells=cells))
+        setup = replace(request.engine, cells=cells)
+        bound = sum(_bound(header, setup) for header in _headers(request))
         return bound + request.weights.projector_memory <= self._memory.spare_ram()
 
     async def forecast(self, request: LoadRequest, process: Process) -> Forecast:
-        placement, child = request.placement, process.child
-        names = _gpu_names(process, placement)
-        needs = await self._measure(request, process, names)
+        needs, _, dropped = await self._choose_needs(request, request.placement, process)
+        forecast = await self._forecast(request, request.placement, process, needs)
+        return replace(forecast, warnings=(*forecast.warnings, *dropped))
+
+    async def _choose_needs(
+        self, request: LoadRequest, placement: PlacementOptions, process: Process
+    ) -> tuple[MemoryNeeds, bool, list[str]]:
+        """Return the needs, whether they include drafts, and a warning if those had no room."""
+        needs = await self._measure(request, placement, process)
+        if not (request.has_draft or (request.engine.speculates and _is_recurrent(request.header))):
+            return needs, request.engine.speculates, []
+        drafting = await self._forecast(request, placement, process, needs)
+        if all(drafting.strengths(placement.cells)):
+            return needs, True, []
+        plain_needs = await self._measure(request.without_drafts(), placement, process)
+        plain = await self._forecast(request, placement, process, plain_needs)
+        weights = sum(layer.all_weights for layer in needs.layers)
+        if is_worth_its_room(drafting, plain, weights, placement.cells):
+            return needs, True, []
+        extra = readable(_total(needs, placement.cells) - _total(plain_needs, placement.cells))
+        what = "its draft" if request.has_draft else "speculative decoding"
+        warning = f"This model runs without {what}, as there is no room for its {extra}."
+        return plain_needs, False, [warning]
+
+    async def _forecast(
+        self,
+        request: LoadRequest,
+        placement: PlacementOptions,
+        process: Process,
+        needs: MemoryNeeds,
+    ) -> Forecast:
+        child, names = process.child, _gpu_names(process, placement)
         await self._models.settle()
         measured = await self._processes.watch(child, child.call(MeasureGpus(names)))
         gpus = self._memory.usable(measured, if_alone=True)
@@ -94,14 +128,30 @@ class Placer:
         return replace(forecast, warnings=tuple(warnings))
 
     async def _measure(
-        self, request: LoadRequest, process: Process, gpus: tuple[str, ...]
+        self, request: LoadRequest, placement: PlacementOptions, process: Process
     ) -> MemoryNeeds:
         child, header = process.child, request.header
+        if request.weights.draft or not request.engine.speculates:
+            header = without_heads(header)
         load = LoadModel(request.name, request.weights, request.engine)
-        dry = await self._processes.watch(
-            child, child.call(DryLoad(load, gpus, experts_in(header)))
-        )
-        return with_weights(dry, header)
+        dry_load = DryLoad(load, _gpu_names(process, placement), experts_in(header))
+        return with_weights(await self._processes.watch(child, child.call(dry_load)), header)
+
+
+def _headers(request: LoadRequest) -> list[Header]:
+    draft = request.model.draft
+    return [request.header, draft.header] if draft and request.has_draft else [request.header]
+
+
+def _total(needs: MemoryNeeds, cells: int) -> int:
+    cells, window = max(cells, needs.cells), needs.whole.window_cells
+    return sum(
+        each.all_weights + each.state + each.cache.at(cells, window) for each in needs.layers
+    )
+
+
+def _is_recurrent(header: Header) -> bool:
+    return any(part in key for key in header.metadata for part in _RECURRENT_KEYS)
 
 
 def _gpu_names(process: Process, placement: PlacementOptions) -> tuple[str, ...]:
@@ -158,14 +208,14 @@ def _weight_bytes(header: Header) -> int:
 
 
 def _bound(header: Header, setup: EngineSetup) -> int:
-    is_recurrent = any(part in key for key in header.metadata for part in _RECURRENT_KEYS)
+    states = (setup.slots + 1) * (1 + _MAX_ROLLBACK_STATES * setup.speculates)
     return generous_bound(
         weights=_weight_bytes(header),
         blocks=header.integer(f"{header.architecture}.block_count", 0),
         width=header.integer(f"{header.architecture}.embedding_length", 0),
         cells=setup.cells,
         batch_size=setup.batch_size,
-        recurrent_states=setup.slots + 1 if is_recurrent else 0,
+        recurrent_states=states if _is_recurrent(header) else 0,
         has_dense_attention=setup.flash_attention is False,
     )
 

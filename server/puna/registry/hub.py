@@ -17,7 +17,7 @@ from puna.gguf.splits import parts_of, stem_of
 from puna.registry.client import TOKEN, HttpCall, RegistryClient, parse_url
 from puna.registry.download import RemoteFile
 from puna.registry.retries import RefusalError, UnreachableError, host_of, quoted
-from puna.store.manifests import PROJECTOR, UNREADABLE, WEIGHTS, Layer
+from puna.store.manifests import DRAFT, PROJECTOR, UNREADABLE, WEIGHTS, Layer
 from puna.store.names import DEFAULT_TAG, ModelName
 from puna.util.text import decode_text
 
@@ -91,6 +91,11 @@ class Listing:
         chosen = {WEIGHTS: self._weights(models)}
         if projectors:
             chosen[PROJECTOR] = [min(projectors, key=lambda file: quantisation_of(file) != "F16")]
+        heads = [file for file in others if Path(file).name.lower().startswith("mtp-")]
+        if heads and not _DRAFT_HEAD.search(Path(chosen[WEIGHTS][0]).name):
+            kind = quantisation_of(chosen[WEIGHTS][0])
+            best = min(heads, key=lambda file: (quantisation_of(file) != kind, _rank(file)))
+            chosen[DRAFT] = [part.as_posix() for part in parts_of(Path(best))]
         return chosen
 
     def _weights(self, models: list[str]) -> list[str]:

@@ -21,6 +21,7 @@ _KNOWN_KINDS = (MANIFEST_TYPE, "application/vnd.oci.image.manifest.v1+json")
 _CONFIG_TYPE = "application/vnd.docker.container.image.v1+json"
 _OLLAMA = "application/vnd.ollama.image."
 WEIGHTS, PROJECTOR, ADAPTER = _OLLAMA + "model", _OLLAMA + "projector", _OLLAMA + "adapter"
+DRAFT = _OLLAMA + "draft"
 _TEMPLATE, _SYSTEM, _LICENSE = _OLLAMA + "template", _OLLAMA + "system", _OLLAMA + "license"
 _OLD_TEMPLATE, _PARAMETERS, _MESSAGES = _OLLAMA + "prompt", _OLLAMA + "params", _OLLAMA + "messages"
 # Ollama refuses a model whose template is not Go, but ignores a layer that it does not know.
@@ -124,6 +125,10 @@ class Recipe:
     def weights(self) -> list[Layer]:
         """A split GGUF has one layer for each part."""
         return [layer for layer in self.files if layer.media_type == WEIGHTS]
+
+    @property
+    def drafts(self) -> list[Layer]:
+        return [layer for layer in self.files if layer.media_type == DRAFT]
 
 
 @dataclass(frozen=True, slots=True)

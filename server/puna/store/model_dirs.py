@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from puna.errors import ModelFileError
+from puna.gguf.drafts import is_only_heads
 from puna.gguf.splits import parts_of, read_whole_header, stem_of
 from puna.store.manifests import Recipe, StoredModel, describe_weights
 from puna.store.names import DEFAULT_TAG, ModelName
@@ -70,6 +71,8 @@ class ModelDirs:
         kind = header.text("general.type") or "model"
         if header.architecture == "clip" or kind != "model" or not header.tensors:
             return f"{path} is a projector, an adapter or a vocabulary, and no whole model"
+        if is_only_heads(header):
+            return f"{path} has only MTP heads; name it in a Modelfile's DRAFT"
         return describe_weights(header)
 
     def _files(

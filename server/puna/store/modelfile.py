@@ -55,6 +55,7 @@ _VERSION = re.compile(rf"v?{_NUMBER}(\.{_NUMBER}(\.{_NUMBER}(-{_LABELS})?(\+{_LA
 class Modelfile:
     sources: list[str] = field(default_factory=list)  # FROM names the model, then any projector.
     adapters: list[str] = field(default_factory=list)
+    drafts: list[str] = field(default_factory=list)  # A split GGUF may take several lines.
     template: str | None = None
     system: str | None = None
     licenses: list[str] = field(default_factory=list)
@@ -185,10 +186,11 @@ def _read_value(number: int, first_line: str, following: Iterator[str]) -> str:
 def _apply(modelfile: Modelfile, instruction: _Instruction) -> None:
     line, keyword, subject, value = instruction
     match keyword:
-        case "FROM" | "ADAPTER":
+        case "FROM" | "ADAPTER" | "DRAFT":
             if not value:
                 raise _error(line, f"{keyword} needs a value on its line")
-            (modelfile.sources if keyword == "FROM" else modelfile.adapters).append(value)
+            lists = {"FROM": modelfile.sources, "ADAPTER": modelfile.adapters}
+            lists.get(keyword, modelfile.drafts).append(value)
         case "LICENSE":
             modelfile.licenses.append(value)
         case "MESSAGE":
@@ -199,8 +201,6 @@ def _apply(modelfile: Modelfile, instruction: _Instruction) -> None:
                     line, f"REQUIRES needs a version, such as 0.14.0, not {_excerpt(value)}"
                 )
             modelfile.requires = value.removeprefix("v")
-        case "DRAFT":
-            modelfile.warnings.append(f"line {line}: DRAFT is not supported, and is ignored")
         case "TEMPLATE" | "SYSTEM" | "RENDERER" | "PARSER":
             setattr(modelfile, keyword.lower(), value)
 

@@ -34,6 +34,7 @@ def _lines(modelfile: Modelfile) -> Iterator[str]:
     opening = [
         *(("FROM", source) for source in modelfile.sources),
         *(("ADAPTER", adapter) for adapter in modelfile.adapters),
+        *(("DRAFT", draft) for draft in modelfile.drafts),
         ("REQUIRES", modelfile.requires),
         ("TEMPLATE", modelfile.template),
         ("SYSTEM", modelfile.system),

@@ -97,6 +97,9 @@ class CreateBody(NamedBody):
     base: str = Field("", alias="from")
     files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
     adapters: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
+    draft: str = ""
+    draft_files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
+    draft_quantize: str = ""
     template: str = ""
     system: str = ""
     license: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)

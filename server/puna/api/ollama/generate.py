@@ -146,6 +146,8 @@ def _final_fields(done: Done, request: GenerateRequest) -> JsonObject:
         "prompt_eval_duration": durations.prefill_ns,
         "eval_count": done.counts.generated,
         "eval_duration": durations.decode_ns,
+        "draft_count": done.counts.drafted,
+        "draft_accepted_count": done.counts.accepted,
     }
 
 

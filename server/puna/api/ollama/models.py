@@ -27,7 +27,7 @@ from puna.service.manage.delete import delete_model
 from puna.service.manage.listing import ModelFacts, facts_of
 from puna.service.manage.transfers import push_model
 from puna.store.blobs import Blobs
-from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel, message_to_json
+from puna.store.manifests import PROJECTOR, WEIGHTS, StoredModel, describe_weights, message_to_json
 from puna.store.modelfile import Modelfile
 from puna.store.modelfile_writer import format_parameters, write_modelfile
 from puna.store.names import ModelName
@@ -75,6 +75,7 @@ def show_model(
         "warnings": _file_warnings(model) + warnings,
         "thinking": thinking and asdict(thinking),
         "projector_info": _projector_info(model, blobs, verbose),
+        "draft": _draft_info(model),
     }
     weights = recipe.file(WEIGHTS)
     return without_empty(optional) | {
@@ -98,8 +99,9 @@ def _file_warnings(model: Model) -> list[str]:
     if not model.ollama_layout.translation:
         return [model.ollama_layout.refusal]
     return [
+        *model.repairs,
         f"This GGUF is in Ollama's own layout for {model.ollama_layout.family}, so Puna runs it "
-        f"through a translation, which it keeps in {model.weights.path.parent}."
+        f"through a translation, which it keeps in {model.weights.path.parent}.",
     ]
 
 
@@ -131,6 +133,18 @@ def _projector_info(model: Model, blobs: Blobs, verbose: bool) -> JsonObject:
         return {}
 
 
+def _draft_info(model: Model) -> JsonObject:
+    if not model.draft:
+        return {"kind": "mtp"} if model.weights.has_heads else {}
+    details = describe_weights(model.draft.header)
+    return {
+        "kind": "mtp" if model.draft.file.is_heads else "model",
+        "architecture": details["model_family"],
+        "parameter_size": details["model_type"],
+        "quantization_level": details["file_type"],
+    }
+
+
 def _modelfile(model: Model, blobs: Blobs) -> str:
     recipe = model.recipe
     projectors = (blobs.path(each.digest) for each in recipe.files if each.media_type == PROJECTOR)
@@ -138,6 +152,7 @@ def _modelfile(model: Model, blobs: Blobs) -> str:
     modelfile = Modelfile(
         sources=[str(path) for path in (*weights, *projectors)],
         adapters=[str(adapter.path) for adapter in model.adapters],
+        drafts=[str(blobs.path(each.digest)) for each in recipe.drafts],
         template=recipe.template or None,
         system=recipe.system or None,
         licenses=recipe.licenses,
@@ -258,7 +273,10 @@ async def create(request: Request) -> Response:
         base=body.base,
         files=body.files,
         adapters=body.adapters,
+        draft=body.draft,
+        draft_files=body.draft_files,
         quantize=body.quantize.strip(),
+        draft_quantize=body.draft_quantize.strip(),
         template=body.template,
         system=body.system,
         licenses=body.license,

@@ -148,7 +148,10 @@ class ChoicesEncoder(StreamEncoder[NumberedEvent]):
         prompt = sum(group[0].prompt for group in groups)
         cached = sum(min(each.cached for each in group) for group in groups)
         completion = sum(each.generated for each in counts)
-        return {
+        accepted = sum(each.accepted for each in counts)
+        rejected = sum(each.drafted for each in counts) - accepted
+        drafts = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
+        return ({"completion_tokens_details": drafts} if accepted or rejected else {}) | {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,

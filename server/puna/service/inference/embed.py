@@ -107,7 +107,9 @@ def embedding_request(request: LoadRequest, setup: EmbeddingSetup) -> LoadReques
     return replace(
         request,
         weights=replace(request.weights, is_embedding_apart=not header.is_embedder),
-        engine=replace(request.engine, cells=cells, batch_size=cells, runner=setup),
+        engine=replace(
+            request.engine, cells=cells, batch_size=cells, runner=setup, speculates=False
+        ),
     )
 
 

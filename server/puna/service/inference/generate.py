@@ -15,7 +15,7 @@ from puna.errors import BadRequestError
 from puna.limits import check_grammar_length
 from puna.messages.generate import CompileGrammar, Delta, Finish, Generation, text_tokens
 from puna.metrics import metered
-from puna.options import Options, merge_options, unknown_options
+from puna.options import Options, draft_limits, merge_options, unknown_options
 from puna.pool.loaded_models import Lease
 from puna.pool.pool import Pool
 from puna.pool.worker_client import WorkerClient
@@ -224,6 +224,7 @@ def _generation(
     sampling = options.sampling(num_ctx)
     if bans := tuple((token, -math.inf) for token in prompt.banned_tokens):
         sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
+    draft_limit, model_draft_limit = draft_limits(options, request.options)
     return Generation(
         prompt.tokens,
         max_tokens=min(options.reply_limit or room, room),
@@ -236,7 +237,8 @@ def _generation(
         thinking_budget=plan.thinking_budget,
         chunk_limit=options.num_batch if options.num_batch > 0 else None,
         threads=options.threads,
-        draft_limit=options.draft_num_predict if options.draft_num_predict >= 0 else None,
+        draft_limit=draft_limit,
+        model_draft_limit=model_draft_limit,
         cache_use=options.prompt_cache,
         cache_owner=request.cache_owner,
         stream=request.stream,

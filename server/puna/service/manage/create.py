@@ -5,7 +5,6 @@ import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,33 @@ from puna.config import Settings
 from puna.errors import BadRequestError, NotFoundError, PunaError, UpstreamError
 from puna.gguf.header import Header, read_header
 from puna.gguf.ollama_layouts import PROJECTOR_SUFFIX
-from puna.gguf.splits import parts_of
+from puna.gguf.splits import as_one, parts_of
+from puna.ipc.link import Inbox
 from puna.messages.conversation import Message
-from puna.messages.convert import MadeWeights
+from puna.messages.convert import MadeWeights, RawWeights
 from puna.messages.progress import Progress
 from puna.options import merge_options, unknown_options
 from puna.registry.retries import RefusalError, UnreachableError
 from puna.service.inference.templating import Templating
 from puna.service.manage.converter_client import conversion_in
+from puna.service.manage.create_draft import (
+    draft_source,
+    draft_to_convert,
+    draft_warnings,
+    with_draft,
+)
 from puna.service.manage.create_sources import (
     ModelSource,
     check_adapters,
     stored_source,
     uploaded_source,
+    whole_header,
     with_adapters,
     with_projector,
 )
 from puna.service.manage.transfers import Puller
 from puna.store.blobs import parse_digest
-from puna.store.manifests import PROJECTOR, WEIGHTS, Layer, Recipe, describe_weights
+from puna.store.manifests import DRAFT, PROJECTOR, WEIGHTS, Layer, Recipe, describe_weights
 from puna.store.names import ModelName
 from puna.store.store import Store
 from puna.util.disk import digest_of_file, relative_path
@@ -55,13 +62,33 @@ class CreateRequest:
     base: str = ""
     files: dict[str, str] = field(default_factory=dict)  # It maps file names to digests.
     adapters: dict[str, str] = field(default_factory=dict)  # It maps file names to digests.
+    draft: str = ""  # It names a model in the store.
+    draft_files: dict[str, str] = field(default_factory=dict)  # It maps file names to digests.
     quantize: str = ""
+    draft_quantize: str = ""
     template: str = ""
     system: str = ""
     licenses: list[str] = field(default_factory=list)
     parameters: dict[str, Any] = field(default_factory=dict)
     messages: list[Message] = field(default_factory=list)
     config: dict[str, str] = field(default_factory=dict)  # It holds renderer, parser and requires.
+
+    @property
+    def draft_field(self) -> str:
+        return "draft" if self.draft else "draft_files"
+
+
+@dataclass(slots=True)
+class _Work:
+    """A model that is being made. Its new files are removed when `stack` closes."""
+
+    name: ModelName
+    recipe: Recipe
+    warnings: list[str]
+    stack: AsyncExitStack
+    made: list[MadeWeights] = field(default_factory=list)
+    header: Header | None = None  # This describes the weights, if they have been converted.
+    projector: Path | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +110,7 @@ class Creator:
                 yield line
         source = await asyncio.to_thread(self._source, request)
         quantize = source.quantization_left(request.quantize)
+        draft = await asyncio.to_thread(self._draft, request, source)
         recipe = await self._amended(source.recipe, request)
         warnings = [*source.warnings, *unknown_options(request.parameters)]
         if images := [image for message in request.messages for image in message.images]:
@@ -91,41 +119,86 @@ class Creator:
         async with AsyncExitStack() as stack:
             if request.base:
                 stack.enter_context(self._explaining_loss_of(request.base, recipe.files))
-            made, projector = None, None
-            if quantize and (ollama_layout := source.layout_to_translate()):
-                translation = partial(
-                    temporary_translation, str(name), source.parts[0].path, self._settings.models
-                )
-                if source.has_tower_to_translate(ollama_layout):
-                    projector = await stack.enter_async_context(translation(PROJECTOR_SUFFIX))
-                path = await stack.enter_async_context(translation())
-                parts = [await asyncio.to_thread(read_header, each) for each in parts_of(path)]
-                source = replace(source, parts=parts)
-                warnings.append(_TRANSLATED.format(ollama_layout.family))
-            if weights := source.to_convert(quantize):
-                conversion = await stack.enter_async_context(
-                    conversion_in(self._settings.models, f"the creation of {name}")
-                )
-                events = stack.enter_context(conversion.make(weights, quantize))
-                while isinstance(event := await events.next(), Progress):
-                    yield _with_bar(event)
-                made = event
-                header = await asyncio.to_thread(read_header, made.path)
-                with _about_field("adapters"):
-                    await asyncio.to_thread(check_adapters, source, self._store.blobs, header)
-                recipe = _with_weights(recipe, made, header)
-                has_template = recipe.template or header.chat_template
-                if source.checkpoint and not (has_template or header.is_embedder):
-                    warnings.append(_NO_TEMPLATE)
-            elif not request.base:
-                recipe = replace(recipe, config=recipe.config | describe_weights(source.parts[0]))
-            for warning in warnings:
+            work = _Work(name, recipe, warnings, stack)
+            async with aclosing(self._add_weights(work, source, quantize)) as lines:
+                async for line in lines:
+                    yield line
+            if draft:
+                adding = self._add_draft(work, source, draft, request.draft_quantize)
+                with _about_field(request.draft_field):
+                    async with aclosing(adding) as lines:
+                        async for line in lines:
+                            yield line
+            for warning in work.warnings:
                 yield Progress(f"warning: {warning}")
             yield Progress("writing manifest")
-            await asyncio.to_thread(self._write, name, recipe, made, projector)
-            if made:
-                await asyncio.to_thread(self._store.prune_uploads, request.files.values())
+            await asyncio.to_thread(self._write, work)
+            if work.made:
+                uploads = [*request.files.values(), *request.draft_files.values()]
+                await asyncio.to_thread(self._store.prune_uploads, uploads)
         yield Progress("success")
+
+    async def _add_weights(
+        self, work: _Work, source: ModelSource, quantize: str
+    ) -> AsyncGenerator[Progress]:
+        if quantize and (ollama_layout := source.layout_to_translate()):
+            if source.has_tower_to_translate(ollama_layout):
+                path, root = source.parts[0].path, self._settings.models
+                work.projector = await work.stack.enter_async_context(
+                    temporary_translation(str(work.name), path, root, PROJECTOR_SUFFIX)
+                )
+            source = await self._translated(work, source)
+            work.warnings.append(_TRANSLATED.format(ollama_layout.family))
+        if not (weights := source.to_convert(quantize)):
+            if not source.is_stored:
+                config = work.recipe.config | describe_weights(source.parts[0])
+                work.recipe = replace(work.recipe, config=config)
+            return
+        events = await self._convert(work, weights, quantize)
+        while isinstance(event := await events.next(), Progress):
+            yield _with_bar(event)
+        work.made.append(event)
+        work.header = header = await asyncio.to_thread(read_header, event.path)
+        with _about_field("adapters"):
+            await asyncio.to_thread(check_adapters, source, self._store.blobs, header)
+        work.recipe = _with_weights(work.recipe, event, header)
+        has_template = work.recipe.template or header.chat_template
+        if source.checkpoint and not (has_template or header.is_embedder):
+            work.warnings.append(_NO_TEMPLATE)
+
+    async def _add_draft(
+        self, work: _Work, source: ModelSource, draft: ModelSource, asked: str
+    ) -> AsyncGenerator[Progress]:
+        quantize = draft.quantization_left(asked)
+        if weights := draft_to_convert(draft, quantize):
+            if draft.layout_to_translate():
+                weights = (await self._translated(work, draft)).gguf_parts()
+            events = await self._convert(work, weights, quantize)
+            while isinstance(event := await events.next(), Progress):
+                yield _with_bar(replace(event, status=f"{event.status} (the draft)"))
+            work.made.append(event)
+            layer = Layer(DRAFT, event.digest, event.size)
+            header = await asyncio.to_thread(read_header, event.path)
+        else:
+            layer, header = draft.recipe.weights[0], draft.parts[0]
+        model = work.header or await asyncio.to_thread(whole_header, source, self._store.blobs)
+        work.warnings += draft.warnings + await asyncio.to_thread(draft_warnings, header, model)
+        work.recipe = with_draft(work.recipe, layer, header)
+
+    async def _translated(self, work: _Work, source: ModelSource) -> ModelSource:
+        path = await work.stack.enter_async_context(
+            temporary_translation(str(work.name), source.parts[0].path, self._settings.models)
+        )
+        parts = [await asyncio.to_thread(read_header, each) for each in parts_of(path)]
+        return replace(source, parts=parts)
+
+    async def _convert(
+        self, work: _Work, weights: RawWeights, quantize: str
+    ) -> Inbox[Progress | MadeWeights]:
+        conversion = await work.stack.enter_async_context(
+            conversion_in(self._settings.models, f"the creation of {work.name}")
+        )
+        return work.stack.enter_context(conversion.make(weights, quantize))
 
     async def _pull_if_absent(self, base: str) -> AsyncGenerator[Progress]:
         if not base:
@@ -153,6 +226,22 @@ class Creator:
                 for name in files:
                     relative_path(name)  # Ollama checks every name, even if it is never a path.
         return source
+
+    def _draft(self, request: CreateRequest, source: ModelSource) -> ModelSource | None:
+        """Find and check the draft. MTP heads that came among the model's files count as one."""
+        files, heads = request.draft_files, source.recipe.file(DRAFT)
+        if heads and not (request.base or request.draft or files):
+            files = {"heads.gguf": heads.digest}
+        with _about_field(request.draft_field):
+            for name in files:
+                relative_path(name)
+            draft = draft_source(self._store, request.draft, files)
+            if draft and draft.parts:
+                draft.quantization_left(request.draft_quantize)
+                draft_warnings(as_one(draft.parts), whole_header(source, self._store.blobs))
+        if request.draft_quantize and not draft:
+            raise BadRequestError("--draft-quantize requires a DRAFT model")
+        return draft
 
     def _weights(self, request: CreateRequest) -> ModelSource:
         if request.base:
@@ -192,17 +281,16 @@ class Creator:
                 "meanwhile; pull or create it again"
             ) from None
 
-    def _write(
-        self, name: ModelName, recipe: Recipe, made: MadeWeights | None, projector: Path | None
-    ) -> None:
+    def _write(self, work: _Work) -> None:
         # This is one uncancellable step, so a client that leaves cannot orphan a blob.
-        if made:
-            self._store.adopt(made.path, made.digest)
-        if projector:
+        recipe = work.recipe
+        for weights in work.made:
+            self._store.adopt(weights.path, weights.digest)
+        if projector := work.projector:
             layer = Layer(PROJECTOR, digest_of_file(projector), projector.stat().st_size)
             self._store.adopt(projector, layer.digest)
             recipe = replace(recipe, files=[*recipe.files, layer])
-        self._store.write(name, recipe)
+        self._store.write(work.name, recipe)
 
 
 def _with_weights(recipe: Recipe, made: MadeWeights, header: Header) -> Recipe:

@@ -8,12 +8,13 @@ from pathlib import Path
 from puna.catalog.model import adapters_of, find_adapter_error
 from puna.errors import BadRequestError, ModelFileError, NotFoundError
 from puna.gguf.checks import is_projector
+from puna.gguf.drafts import is_only_heads
 from puna.gguf.header import TENSOR_TYPES, USUAL_ALIGNMENT, Header, read_header
 from puna.gguf.ollama_layouts import OllamaLayout, find_ollama_layout
 from puna.gguf.splits import as_one, read_parts, read_stored_parts, read_whole_header
 from puna.messages.convert import GgufParts, UploadedCheckpoint
 from puna.store.blobs import Blobs, parse_digest
-from puna.store.manifests import ADAPTER, PROJECTOR, WEIGHTS, Layer, Recipe
+from puna.store.manifests import ADAPTER, DRAFT, PROJECTOR, WEIGHTS, Layer, Recipe
 from puna.store.names import ModelName
 from puna.store.store import Store
 
@@ -30,6 +31,7 @@ class ModelSource:
     parts: list[Header] = field(default_factory=list)
     checkpoint: UploadedCheckpoint | None = None
     warnings: list[str] = field(default_factory=list)
+    is_stored: bool = False
 
     def to_convert(self, quantize: str) -> UploadedCheckpoint | GgufParts | None:
         """Return the converter's input, or None if the weights can be stored as they are."""
@@ -37,6 +39,9 @@ class ModelSource:
             return self.checkpoint
         if not quantize and len(self.parts) == 1:
             return None
+        return self.gguf_parts()
+
+    def gguf_parts(self) -> GgufParts:
         return GgufParts(
             [part.path for part in self.parts],
             sum(part.parameter_count for part in self.parts),
@@ -79,13 +84,13 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> ModelS
     files = [replace(layer, parent=str(base.name)) for layer in base.recipe.files]
     recipe = replace(base.recipe, files=files)
     if not with_header:
-        return ModelSource(recipe)
+        return ModelSource(recipe, is_stored=True)
     if recipe.in_place:
-        return ModelSource(recipe, read_parts(recipe.in_place))
+        return ModelSource(recipe, read_parts(recipe.in_place), is_stored=True)
     if not (paths := [store.blobs.path(layer.digest) for layer in recipe.weights]):
-        raise ModelFileError(f"model '{name}' has no GGUF weights to quantise")
+        raise ModelFileError(f"model '{name}' has no GGUF weights")
     try:
-        return ModelSource(recipe, read_stored_parts(paths))
+        return ModelSource(recipe, read_stored_parts(paths), is_stored=True)
     except (ModelFileError, FileNotFoundError) as error:
         cause = "is missing" if isinstance(error, OSError) else error
         raise ModelFileError(
@@ -93,10 +98,12 @@ def stored_source(store: Store, name: ModelName, *, with_header: bool) -> ModelS
         ) from None
 
 
-def uploaded_source(blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
+def uploaded_source(
+    blobs: Blobs, files: Mapping[str, str], *, is_draft: bool = False
+) -> ModelSource:
     _require_uploaded(blobs, files)
     if not any(name.lower().endswith(".safetensors") for name in files):
-        return _gguf_source(blobs, files)
+        return _gguf_source(blobs, files, is_draft=is_draft)
     if ggufs := [name for name in files if name.lower().endswith(".gguf")]:
         raise BadRequestError(f"{ggufs[0][:200]!r} cannot be combined with safetensors")
     paths = {name: blobs.path(digest) for name, digest in files.items()}
@@ -140,12 +147,12 @@ def with_adapters(source: ModelSource, blobs: Blobs, files: Mapping[str, str]) -
 def check_adapters(source: ModelSource, blobs: Blobs, converted: Header | None = None) -> None:
     """A checkpoint's adapters are checked only once its `converted` header is known."""
     adapters = adapters_of(source.recipe, blobs)
-    weights = (converted or _whole_header(source, blobs)) if adapters else None
+    weights = (converted or whole_header(source, blobs)) if adapters else None
     if weights and (cause := find_adapter_error(adapters, weights)):
         raise ModelFileError(f"the adapter {cause}")
 
 
-def _whole_header(source: ModelSource, blobs: Blobs) -> Header | None:
+def whole_header(source: ModelSource, blobs: Blobs) -> Header | None:
     if source.parts:
         return as_one(source.parts)
     if source.recipe.in_place:
@@ -170,7 +177,7 @@ def _layer(media_type: str, digest: str, header: Header) -> Layer:
     return Layer(media_type, parse_digest(digest), header.path.stat().st_size)
 
 
-def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
+def _gguf_source(blobs: Blobs, files: Mapping[str, str], *, is_draft: bool) -> ModelSource:
     layers, parts, unused = [], [], []
     for name, digest in files.items():
         try:
@@ -182,6 +189,8 @@ def _gguf_source(blobs: Blobs, files: Mapping[str, str]) -> ModelSource:
             continue
         is_whole = header.integer("split.count", 1) <= 1
         media_type = _media_type(header) if is_whole else WEIGHTS
+        if is_whole and is_only_heads(header) and not is_draft:
+            media_type = DRAFT
         if media_type == WEIGHTS:
             parts.append(header)
         if is_whole:

@@ -42,6 +42,7 @@ async def _has_lost_its_name(service: Service, model: Model) -> bool:
 async def _remove_copies(service: Service, model: Model) -> None:
     files = [model.weights.path, *(adapter.path for adapter in model.adapters)]
     files += [model.weights.projector.path] if model.weights.projector else []
+    files += [model.draft.file.path] if model.draft else []
     try:
         await service.nodes.remove_copies([file for file in files if not file.exists()])
     except PunaError as error:
