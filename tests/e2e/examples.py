@@ -15,7 +15,10 @@ WITH_TOOLS = (
 
 
 def create_example_models(server):
-    weights = write_model(server.folder / "example.gguf", HELLO, context_length=1024)
+    markers = ("<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
+    weights = write_model(
+        server.folder / "example.gguf", HELLO, control_tokens=markers, context_length=1024
+    )
     server.create_from(weights, GENERATOR, template=WITH_TOOLS, parameters={"num_thread": 1})
     for name, pooling in ((EMBEDDER, {}), (RERANKER, {"pooling": "rank"})):
         write_bert(folder := server.folder / name, **pooling)

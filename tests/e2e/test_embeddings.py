@@ -227,6 +227,29 @@ def test_a_cross_encoder_gives_berts_own_scores_best_first(server, ranker):
     assert "use /api/rerank" in server.error(400, EMBED, model=ranker.name, input="a")
 
 
+def test_coheres_jinas_and_teis_clients_each_get_their_own_shape(server, ranker):
+    request, texts = {"model": ranker.name, "query": "cat"}, ["a cat", "cafe", "b b b"]
+    results = server.call(RERANK, **request, documents=texts)["results"]
+    for path in ("/rerank", "/v2/rerank"):
+        reply = server.call(path, **request, documents=texts, top_n=2)
+        assert reply["results"] == results[:2]
+        assert reply["meta"]["tokens"]["input_tokens"] == reply["usage"]["total_tokens"]
+    logits = [{"index": each["index"], "score": each["relevance_score"]} for each in results]
+    assert server.call("/rerank", **request, texts=texts, raw_scores=True) == logits
+    # TEI serves one model, so its clients name none.
+    best = server.call("/rerank", query="cat", texts=texts, return_text=True)[0]
+    assert best["text"] == texts[logits[0]["index"]]
+    assert_close(best["score"], 1 / (1 + np.exp(-logits[0]["score"])))
+    assert server.call("/rerank", **request, texts=[]) == []
+    assert "either" in server.error(400, "/rerank", **request)
+
+
+def test_max_tokens_per_doc_ranks_the_start_of_each_document(server, ranker):
+    request = {"model": ranker.name, "query": "cat"}
+    cut = server.call("/v2/rerank", **request, documents=["a b cafe cat"], max_tokens_per_doc=2)
+    assert cut["results"] == server.call("/v2/rerank", **request, documents=["a b"])["results"]
+
+
 @pytest.mark.parametrize(
     ("lengths", "kept"), [((2, 99), (2, 7)), ((99, 2), (7, 2)), ((8, 9), (4, 5))]
 )

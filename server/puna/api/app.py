@@ -7,16 +7,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from puna.api.anthropic import routes as anthropic
 from puna.api.http.admission import Admission
 from puna.api.http.guards import Guards
+from puna.api.http.refusals import note_refusal
 from puna.api.http.responses import OpenReplies, error_body, error_response, json_response
 from puna.api.ollama import generate, models
 from puna.api.openai import models as openai_models
 from puna.api.openai import routes as openai
-from puna.api.routes import embeddings, evaluate, openapi, prompt_cache, status, tokenize
+from puna.api.routes import (
+    activity,
+    embeddings,
+    evaluate,
+    infill,
+    openapi,
+    prompt_cache,
+    rerank,
+    status,
+    tokenize,
+)
 from puna.service import Service
 
 ROUTES = (
     generate, openai, anthropic, embeddings,  # The busiest come first, as matching is in order.
     models, openai_models, tokenize, prompt_cache, evaluate, status, openapi,
+    infill, rerank, activity,
 )  # fmt: skip
 
 
@@ -35,6 +47,7 @@ def create_app(service: Service, replies: OpenReplies) -> ASGIApp:
 async def _routing_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
+    note_refusal(f"there is no such route ({error.detail.lower()})")
     message = f"{request.method} {path}: {error.detail.lower()}"
     return json_response(
         error_body(path, error.status_code, message), error.status_code, error.headers

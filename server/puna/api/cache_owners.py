@@ -32,12 +32,16 @@ async def owned_request(
 
 
 def cache_owner(http: Request, body: CompatBody | OllamaBody) -> str:
+    constraints, _ = body.split_options(body.options)
+    return client_owner(http, constraints.cache_salt)
+
+
+def client_owner(http: Request, salt: str = "") -> str:
     """The address is the socket's. Any client can write X-Forwarded-For, so that is never read."""
     address = _LOCAL
     if http.client and service_of(http).settings.cache_by_address:
         address = address_class(http.client.host, machine.container_networks())
-    constraints, _ = body.split_options(body.options)
-    return owner_digest(address, [*http.headers.getlist(_USER_HEADER), constraints.cache_salt])
+    return owner_digest(address, [*http.headers.getlist(_USER_HEADER), salt])
 
 
 def owner_digest(address: str, salts: Sequence[str]) -> str:

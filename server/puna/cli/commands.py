@@ -99,6 +99,17 @@ def ps(prefix: Prefix = "") -> None:
 
 
 @app.command()
+def top(
+    once: Annotated[bool, typer.Option("--once", help="Print it once, as for a pipe.")] = False,
+) -> None:
+    """Watch the models, their requests and the latest cache misses."""
+    from puna.cli.top import show_activity
+
+    with _connect() as client:
+        show_activity(client, once=once)
+
+
+@app.command()
 def stop(model: str) -> None:
     """Unload a model."""
     from puna.cli.models import stop_model

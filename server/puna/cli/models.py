@@ -28,7 +28,7 @@ def print_loaded(client: ApiClient, prefix: str) -> None:
     models = _fetch_models(client, "/api/ps", prefix)
     header = ["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"]
     rows = [
-        [*_first_cells(each), _processor(each), str(each.get("context_length", 0)), _until(each)]
+        [*_first_cells(each), processor(each), str(each.get("context_length", 0)), _until(each)]
         for each in models
     ]
     # The table stays Ollama's unless there is more to say than "100% CPU".
@@ -139,7 +139,7 @@ def _placement(model: JsonReply) -> str:
     return ", ".join(parts)
 
 
-def _processor(model: JsonReply) -> str:
+def processor(model: JsonReply) -> str:
     total, on_gpu = model["size"], model.get("size_vram", 0)
     if on_gpu in (0, total):
         return "100% GPU" if on_gpu else "100% CPU"

@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import json
 import logging
 import re
 import secrets
 import tempfile
 import time
+from http import HTTPStatus
 from pathlib import Path
 
 from starlette.datastructures import Headers
@@ -21,7 +23,8 @@ log = logging.getLogger(__name__)
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's clients read one, and Anthropic's the other.
 _USABLE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_LOGGED_PATH = 200
-_SAVED_ROUTES = ("/api/generate", "/api/chat", "/v1/")
+_SAVED_ROUTES = ("/api/generate", "/api/chat", "/v1/", "/infill")
+_IS_UNLOGGED = "puna.is_unlogged"
 
 
 class AccessLog:
@@ -49,8 +52,15 @@ class AccessLog:
             asyncio.get_running_loop().call_soon(_report, scope, trace, status, seconds)
 
 
+def keep_out_of_log(scope: Scope) -> None:
+    """A route that is polled every second would bury the lines that matter."""
+    scope[_IS_UNLOGGED] = True
+
+
 def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
     count_request(route.path if (route := scope.get("route")) else "other", status)
+    if _IS_UNLOGGED in scope:
+        return
     # The query is left out, as some clients put their key there.
     method, path = scope["method"], scope["raw_path"][:_MAX_LOGGED_PATH].decode("latin-1")
     fields = {
@@ -59,7 +69,13 @@ def _report(scope: Scope, trace: Trace, status: int, seconds: float) -> None:
         **trace.facts,
         **trace.counts,
     }
-    details = " ".join(f"{name}={value}" for name, value in fields.items())
+    details = " ".join(f"{name}={value}" for name, value in fields.items() if name != "error")
+    # A route may refuse with a bare status, as a HEAD does.
+    if status >= HTTPStatus.BAD_REQUEST and "error" not in fields:
+        has_left = status == ClientLeftError.status
+        fields["error"] = "the client left" if has_left else HTTPStatus(status).phrase.lower()
+    if "error" in fields:  # In quotes, it cannot pass for other fields.
+        details += f" error={json.dumps(fields['error'], ensure_ascii=False)}"
     fields |= {"method": method, "path": path, "status": status}
     log.info("%s %s %d %s", method, path, status, details, extra={"fields": fields, "trace": trace})
 

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from puna.api.http.access_log import ID_HEADERS
+from puna.api.http.refusals import note_refusal
 from puna.api.http.responses import error_body, json_response
 from puna.config import Address, Settings, is_loopback
 
@@ -37,10 +38,10 @@ class Guards:
         origin, host = headers.get("origin"), headers.get("host", "")
         app = self._app
         if self._checks_host and not _is_local(host):
-            app = _refusal(path, 403, f"the Host {host!r} is not this machine")
+            app = _refusal(path, 403, "the Host{} is not this machine", host)
         elif origin and not self._allows(origin, host):
-            message = f"the Origin {origin!r} is not allowed; add it to OLLAMA_ORIGINS"
-            app = _refusal(path, 403, message)
+            message = "the Origin{} is not allowed; add it to OLLAMA_ORIGINS"
+            app = _refusal(path, 403, message, origin)
         else:
             send = _allowing(origin, send) if origin else send
             if origin and scope["method"] == "OPTIONS":  # A browser sends no key with a preflight.
@@ -96,8 +97,10 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _refusal(path: str, status: int, message: str) -> Response:
-    return json_response(error_body(path, status, message), status)
+def _refusal(path: str, status: int, message: str, header: str = "") -> Response:
+    """The header's value fills the gap in the message for the client. It is never logged."""
+    note_refusal(message.format(""))
+    return json_response(error_body(path, status, message.format(f" {header!r}")), status)
 
 
 def _allowing(origin: str, send: Send) -> Send:

@@ -26,6 +26,10 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")  # These byt
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{]},"))
 
 
+class NotANumberError(BadRequestError):
+    pass
+
+
 @dataclass(slots=True)
 class JsonSize:
     characters: int = 0
@@ -122,7 +126,7 @@ def _mended(value: object, place: Place) -> object:
             _without_surrogates(key): _mended(item, (*place, key)) for key, item in value.items()
         }
     if isinstance(value, float) and math.isnan(value):
-        raise BadRequestError(f"{field_name(place)}: must be a number, and NaN is not one")
+        raise NotANumberError(f"{field_name(place)}: must be a number, and NaN is not one")
     return value
 
 

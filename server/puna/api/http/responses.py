@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from puna.api.http.json_encode import EncodedJson, JsonObject, encode, join_yielding, pieces_of
+from puna.api.http.refusals import note_refusal, reason_of
 from puna.errors import (
     BusyError,
     ClientLeftError,
@@ -89,17 +90,20 @@ def error_response(path: str, error: Exception) -> Response:
 
 
 def _report(error: Exception) -> PunaError:
-    """Log the error if the server is to blame, and return what the client is told."""
+    """Log the error, at length if the server is to blame, and return what the client is told."""
     if isinstance(error, ClientDisconnect):
         return ClientLeftError("the client left")
     if not isinstance(error, PunaError):
         if isinstance(error, OSError):
             log.error("a request failed: %s", error)
+            note_refusal(str(error))
         else:
+            note_refusal(type(error).__name__)
             # Its message may quote the request, so only the client gets that.
             frames = "".join(traceback.format_tb(error.__traceback__)).splitlines()
             log.error("a request failed: %s", type(error).__name__, extra={"traceback": frames})
         return PunaError(f"{type(error).__name__}: {error}")
+    note_refusal(reason_of(error))
     if isinstance(error, PrivateError):
         log.error("a request failed; the cause may quote it, so only its client is told")
     elif error.status >= 500:

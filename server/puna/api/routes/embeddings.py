@@ -1,4 +1,4 @@
-"""The routes that embed and rerank. Vectors are encoded as they arrive, to stall no other reply."""
+"""The routes that embed. Vectors are encoded as they arrive, to stall no other reply."""
 
 import base64
 import struct
@@ -146,44 +146,5 @@ async def openai_embed(http: Request) -> Response:
         usage = {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens}
         fields = {"object": "list", "model": body.model, "usage": usage}
         return with_member(fields | without_empty({"warnings": outcome.warnings}), "data", data)
-
-    return while_client_waits(reply)
-
-
-def _text_of(document: object) -> object:
-    return document.get("text", document) if isinstance(document, dict) else document
-
-
-class RerankBody(EmbedFields):
-    query: str = Field(min_length=1)
-    documents: list[Annotated[str, BeforeValidator(_text_of)]]
-    top_n: Integer = Field(0, ge=0)  # 0 means all.
-    return_documents: bool = False
-
-
-@router.post("/api/rerank")
-@router.post("/v1/rerank")
-async def rerank(http: Request) -> Response:
-    body = await read_body(http, RerankBody)
-    request = body.request_for(body.documents, query=body.query, field_name="documents")
-
-    def result(index: int, score: float) -> JsonObject:
-        document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
-        return {"index": index, "relevance_score": score, **document}
-
-    async def reply() -> JsonObject:
-        outcome = await service_of(http).embedder.rank(request)
-        ranked = sorted(enumerate(outcome.values), key=lambda pair: -pair[1])
-        optional = {
-            "total_duration": outcome.total_duration,
-            "load_duration": outcome.load_duration,
-            "warnings": outcome.warnings,
-        }
-        return {
-            "model": body.model,
-            "results": [result(*pair) for pair in ranked[: body.top_n or None]],
-            "usage": {"prompt_tokens": outcome.tokens, "total_tokens": outcome.tokens},
-            **without_empty(optional),
-        }
 
     return while_client_waits(reply)

@@ -21,7 +21,7 @@ from puna.api.ollama import bodies as ollama
 from puna.api.openai import chat, completions
 from puna.api.openai.bodies import ContentPart
 from puna.api.openai.responses_body import ResponseBody
-from puna.api.routes import embeddings, evaluate, prompt_cache, tokenize
+from puna.api.routes import embeddings, evaluate, infill, prompt_cache, rerank, tokenize
 from puna.api.shared.content import as_parts
 from puna.api.shared.fields import CompatBody, NamedBody
 from puna.options import Options
@@ -89,7 +89,7 @@ OPERATIONS = (
     Operation("POST /api/embed", "Embed texts", embeddings.EmbedBody, _TEXTS),
     Operation("POST /api/embeddings", "Embed one text, in the older form",
               embeddings.LegacyEmbedBody, {"model": EMBEDDER, "prompt": _QUESTION}),
-    Operation("POST /api/rerank", "Rank documents", embeddings.RerankBody, _DOCUMENTS),
+    Operation("POST /api/rerank", "Rank documents", rerank.RerankBody, _DOCUMENTS),
 
     Operation("GET /api/tags", "List the stored models"),
     Operation("HEAD /api/tags", "Check that the store can be listed", replies=()),
@@ -115,13 +115,18 @@ OPERATIONS = (
     Operation("POST /v1/responses/input_tokens", "Count a response's input", ResponseBody, _INPUT),
     Operation("POST /v1/responses/compact", "Summarise a response's input", ResponseBody, _INPUT),
     Operation("POST /v1/embeddings", "OpenAI's embeddings", embeddings.OpenAiEmbedBody, _TEXTS),
-    Operation("POST /v1/rerank", "Rank documents", embeddings.RerankBody, _DOCUMENTS),
+    Operation("POST /v1/rerank", "Rank documents", rerank.RerankBody, _DOCUMENTS),
     Operation("GET /v1/models", "List the models, for OpenAI's or Anthropic's clients"),
     Operation("GET /v1/models/{name}", "One entry of that list"),
     Operation("POST /v1/messages", "Anthropic's messages", anthropic.MessagesBody,
               _CHAT | {"max_tokens": 100}, _EVENTS),
     Operation("POST /v1/messages/count_tokens", "Count a chat", anthropic.CountBody, _CHAT),
 
+    Operation("POST /v2/rerank", "Rank documents, for Cohere's clients", rerank.RerankBody,
+              _DOCUMENTS),
+    Operation("POST /rerank", "Rank documents, or TEI's texts", rerank.RerankBody, _DOCUMENTS),
+    Operation("POST /infill", "Fill in the middle, as in llama-server", infill.InfillBody,
+              _MODEL | {"input_prefix": "def sky():", "input_suffix": "\n"}, _EVENTS),
     Operation("POST /api/tokenize", "Text to tokens", tokenize.TokenizeBody, _CONTENT),
     Operation("POST /tokenize", "Text to tokens", tokenize.TokenizeBody, _CONTENT),
     Operation("POST /api/detokenize", "Tokens to text", tokenize.DetokenizeBody, _TOKEN_IDS),
@@ -143,6 +148,7 @@ OPERATIONS = (
     Operation("GET /health", "Each loaded model's slots and queue"),
     Operation("HEAD /health", "Check that the server runs", replies=()),
     Operation("GET /slots", "What each slot is doing"),
+    Operation("GET /api/activity", "The models, requests and cache misses that `puna top` shows"),
     Operation("GET /metrics", "Prometheus metrics", replies=_PLAIN_TEXT),
     Operation("GET /openapi.json", "This document"),
 )
@@ -165,7 +171,7 @@ _OPTIONS = {"$ref": _REFERENCE.format(model=Options.__name__)}
 _OTHER_SHAPES: dict[tuple[type[Fields], str], list[Schema]] = {
     (ollama.OllamaBody, "format"): [{"enum": ["json", ""]}],
     (Options, "logit_bias"): [_list_of({"type": "array", "minItems": 2, "maxItems": 2})],
-    (embeddings.RerankBody, "documents"): [_list_of({"anyOf": [_TEXT, _object_with("text")]})],
+    (rerank.RerankBody, "documents"): [_list_of({"anyOf": [_TEXT, _object_with("text")]})],
     (chat.ChatCompletionBody, "tool_choice"): [_MODE],
     (chat.FunctionCall, "arguments"): [_TEXT],
     (ContentPart, "image_url"): [_object_with("url")],

@@ -49,6 +49,7 @@ async def list_prompts(request: Request) -> Response:
 async def clear(request: Request) -> Response:
     body, service = await read_body(request, ClearBody), service_of(request)
     model = await service.catalog.describe(body.model) if body.model else None
+    service.generator.activity.history.clear(model.weights.identity if model else None)
     return json_response({"freed": await service.retention.clear(model)})
 
 

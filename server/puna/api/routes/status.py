@@ -96,26 +96,29 @@ def _health_of(loaded_model: LoadedModel, slots: int) -> JsonObject:
 
 @router.get("/slots")
 async def slots(request: Request) -> Response:
-    loaded_models = [m for m in service_of(request).pool.loaded_models if m.worker.is_loaded]
-    per_model = await asyncio.gather(*map(_slots_of, loaded_models))
-    return json_response([slot for model_slots in per_model for slot in model_slots])
+    loaded_models = service_of(request).pool.loaded_models
+    per_model = await asyncio.gather(*map(slot_states, loaded_models))
+    pairs = zip(loaded_models, per_model, strict=True)
+    return json_response(
+        [{"model": each.model.name, **_slot(state)} for each, states in pairs for state in states]
+    )
 
 
-async def _slots_of(loaded_model: LoadedModel) -> list[JsonObject]:
-    name = loaded_model.model.name
+async def slot_states(loaded_model: LoadedModel) -> list[SlotState]:
+    if not loaded_model.worker.is_loaded:
+        return []
     try:
         async with asyncio.timeout(_WORKER_TIMEOUT_SECONDS):
-            states = await loaded_model.worker.call(ListSlots())
+            return await loaded_model.worker.call(ListSlots())
     except WorkerDiedError:
         return []
     except TimeoutError:
-        return [{"model": name, "state": "unresponsive"}]
-    return [{"model": name, **_slot(state)} for state in states]
+        return [SlotState(0, "unresponsive", 0)]
 
 
 def _slot(state: SlotState) -> JsonObject:
     if state.state == "unresponsive":
-        return {"state": state.state, "node": state.node}
+        return {"state": state.state} | ({"node": state.node} if state.node else {})
     line = asdict(state) | {"is_processing": state.state != "idle"}
     del line["ticket"], line["phase_ns"]
     if not state.node:

@@ -80,7 +80,7 @@ class Tracked:
             self._prompt = cache_misses.TOKEN_IDS
             return
         history = self._activity.history
-        scope = generation.cache_owner, worker.load.weights, generation.adapters
+        scope = cache_misses.Scope(generation.cache_owner, worker.load.weights, generation.adapters)
         self._prompt = SentPrompt.of(prompt, self.request.conversation)
         self._earlier = history.of(scope) if self._may_miss else ()
         if generation.cache_use == "all":

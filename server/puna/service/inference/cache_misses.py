@@ -6,13 +6,14 @@ An explanation has no text of a prompt, and no position finer than a message or 
 
 import json
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Self
+from typing import NamedTuple, Self
 
 from puna.messages.conversation import IMAGE_PLACE, Conversation, Message
-from puna.messages.generate import TokenCounts
+from puna.messages.generate import Adapter, TokenCounts
+from puna.messages.worker import Weights
 from puna.service.inference.prompt import Prompt
 
 MIN_MISSED_TOKENS = 1024  # A miss is explained if it has more than this many.
@@ -33,9 +34,10 @@ class SentPrompt:
     stem: str
     ending: str
     tokens: int
-    messages: int
+    messages: tuple[int, ...]  # These are hashes of each one's role and content.
     dropped_messages: int
     is_cut: bool
+    has_system: bool
     tools: tuple[int, ...]  # These are hashes.
     images: tuple[bytes, ...]  # These are digests.
 
@@ -47,9 +49,10 @@ class SentPrompt:
             text[:cut],
             text[cut:],
             len(prompt.tokens),
-            len(conversation.messages),
+            tuple(hash((each.role, each.content.strip())) for each in conversation.messages),
             prompt.dropped_messages,
             prompt.is_cut,
+            any(message.role == "system" for message in conversation.messages[:1]),
             tuple(hash(repr(tool)) for tool in conversation.tools),
             tuple(image.layout.digest for image in prompt.images),
         )
@@ -60,21 +63,29 @@ class SentPrompt:
 
     @property
     def size(self) -> int:
-        return sys.getsizeof(self.stem) + 100 * (len(self.tools) + len(self.images))
+        return sys.getsizeof(self.stem) + 64 * len(self.messages + self.tools + self.images)
+
+
+class Scope(NamedTuple):
+    """Only prompts that agree on all this can share a cache."""
+
+    owner: str
+    weights: Weights
+    adapters: tuple[Adapter, ...]
 
 
 class PromptHistory:
-    """The latest prompt of each recent chat. A scope is those that may share a cache."""
+    """The latest prompt of each recent chat."""
 
     def __init__(self) -> None:
-        self._scopes: dict[Hashable, list[SentPrompt]] = {}  # The least recently used is first.
+        self._scopes: dict[Scope, list[SentPrompt]] = {}  # The least recently used is first.
         self._count = self._bytes = 0
 
-    def of(self, scope: Hashable) -> Sequence[SentPrompt]:
+    def of(self, scope: Scope) -> Sequence[SentPrompt]:
         """The list is never changed, so a request may keep it until its end."""
         return self._scopes.get(scope, ())
 
-    def add(self, scope: Hashable, prompt: SentPrompt) -> None:
+    def add(self, scope: Scope, prompt: SentPrompt) -> None:
         if prompt.size > _MAX_BYTES // 2:
             return
         others = [each for each in self._take(scope) if not prompt.stem.startswith(each.stem)]
@@ -85,17 +96,19 @@ class PromptHistory:
             if oldest == scope:
                 self._put(scope, prompts[1:])
 
-    def clear(self) -> None:
+    def clear(self, identity: str | None) -> None:
+        """Forget the prompts to these weights, or all."""
         for scope in list(self._scopes):
-            self._take(scope)
+            if identity in (None, scope.weights.identity):
+                self._take(scope)
 
-    def _take(self, scope: Hashable) -> list[SentPrompt]:
+    def _take(self, scope: Scope) -> list[SentPrompt]:
         prompts = self._scopes.pop(scope, [])
         self._count -= len(prompts)
         self._bytes -= sum(each.size for each in prompts)
         return prompts
 
-    def _put(self, scope: Hashable, prompts: list[SentPrompt]) -> None:
+    def _put(self, scope: Scope, prompts: list[SentPrompt]) -> None:
         self._scopes[scope] = prompts
         self._count += len(prompts)
         self._bytes += sum(each.size for each in prompts)
@@ -137,10 +150,15 @@ def explain_miss(
     nearest = earlier[order]
     if prompt.is_cut or (nearest.is_cut and offset >= len(nearest.stem)):
         return _TRUNCATED
-    index, is_inside = _message_at(offset, text, messages, prompt.dropped_messages)
+    edited = (
+        None if prompt.dropped_messages else _first_difference(prompt.messages, nearest.messages)
+    )
+    index, is_inside = _message_at(
+        offset, _spans(text, messages, prompt.dropped_messages), messages, edited
+    )
     is_in_system = is_inside and _is_system_prompt(index, messages)
     is_continued = offset in (len(text), len(nearest.text)) or (
-        offset >= len(nearest.stem) and index >= nearest.messages
+        offset >= len(nearest.stem) and index >= len(nearest.messages)
     )
     image = _first_difference(prompt.images[: len(nearest.images)], nearest.images)
     if prompt.dropped_messages != nearest.dropped_messages and not (is_in_system or is_continued):
@@ -153,8 +171,8 @@ def explain_miss(
     if is_continued:
         if counts.cached < min(nearest.tokens, prompt.tokens) - _REUSE_SLACK:
             return _LOST
-        has_more = prompt.messages > nearest.messages
-        added = f"from message {nearest.messages + 1} on" if has_more else "at its end"
+        known = len(nearest.messages)
+        added = f"from message {known + 1} on" if len(messages) > known else "at its end"
         return Cause(f"new {added}", f"the prompt continues an earlier one, and is new {added}")
     tool = _first_difference(prompt.tools, nearest.tools)
     if tool is not None and not is_inside:
@@ -164,14 +182,11 @@ def explain_miss(
         return _parted(
             "the suffix" if conversation.suffix and index >= len(messages) else "its text"
         )
-    if index >= len(messages) or (index == 0 and not is_inside and not _starts(text, offset)):
+    if index == 0 and prompt.has_system != nearest.has_system:
+        return _parted("the system prompt")
+    if index >= len(messages) or (index == 0 and not is_inside):
         return _parted("the template's own text")
     return _parted(_name_of(index, messages))
-
-
-def _starts(text: str, offset: int) -> bool:
-    """Whether this is within the first message's header, where its role is written."""
-    return offset < _REPLY_OPENER_LENGTH // 2
 
 
 def _parted(place: str) -> Cause:
@@ -208,18 +223,25 @@ def _shared_length(first: str, second: str) -> int:
 
 
 def _message_at(
-    offset: int, text: str, messages: Sequence[Message], dropped: int
+    offset: int,
+    spans: Iterator[tuple[int, int, int]],
+    messages: Sequence[Message],
+    edited: int | None,
 ) -> tuple[int, bool]:
-    """Return the index of the message at or after this offset, and whether that is in its text."""
-    index = 0
-    for found, start, end in _spans(text, messages, dropped):
-        if start > offset:
-            return min(index, found), False
+    """Return the index of the message at or after this offset, and whether that is in its text.
+
+    A search can take a short text for a part of another. So the first message that the client has
+    `edited` is the answer, unless the offset is clearly before it.
+    """
+    index, latest, is_inside = 0, len(messages) - 1, False
+    for found, start, end in spans:
         if offset <= end:
-            return found, True
+            latest, is_inside = found, start <= offset
+            index = found if is_inside else index
+            break
         # A message's calls follow its text, and are likelier to differ than the next one's header.
         index = found if messages[found].tool_calls else found + 1
-    return index, False
+    return edited if edited is not None and edited <= latest else index, is_inside
 
 
 def _spans(text: str, messages: Sequence[Message], dropped: int) -> Iterator[tuple[int, int, int]]:

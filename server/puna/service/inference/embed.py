@@ -39,7 +39,7 @@ class EmbedRequest:
     document_limit: int | None = None  # Only this many tokens of each document are ranked.
     options: dict[str, Any] = field(default_factory=dict)
     keep_alive: float | None = None
-    field_name: Literal["input", "documents", "prompt"] = "input"  # Errors name the inputs by it.
+    field_name: Literal["input", "documents", "texts", "prompt"] = "input"  # Errors name them so.
 
     @property
     def input_name(self) -> str:

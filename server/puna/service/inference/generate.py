@@ -272,6 +272,7 @@ def _done(finish: Finish, leased: LeasedModel, prompt: Prompt, started: int) -> 
         Durations(total_ns, leased.loaded_at_ns - started, finish.prefill_ns, finish.decode_ns),
         tokens[is_bos_added:] + finish.tokens,
         stop_string=finish.stop_string,
+        is_prompt_cut=prompt.is_cut,
         prompt_logprobs=finish.prompt_logprobs,
     )
 

@@ -72,3 +72,4 @@ class Done:
     rendered: str = ""
     stop_string: str = ""
     prompt_logprobs: tuple[Logprob, ...] = ()
+    is_prompt_cut: bool = False  # Tokens were removed from it, to fit the context.

@@ -21,6 +21,7 @@ async def delete_model(service: Service, name: str) -> None:
     except (PunaError, OSError) as error:
         log.warning("%s was deleted, but %s", name, error)
     if model and not model.header.path.exists():  # No other name has these weights.
+        service.generator.activity.history.clear(model.weights.identity)
         await service.pool.unload(model.weights)  # This also ends a vocabulary-only worker.
     for loaded_model in service.pool.loaded_models:
         if await _has_lost_its_name(service, loaded_model.model):

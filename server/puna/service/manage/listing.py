@@ -43,6 +43,14 @@ class Lister:
         self._templating = templating
         self._facts: dict[tuple[str, float], ModelFacts] = {}
 
+    async def can(self, model: Model, capability: str) -> bool:
+        if not (facts := self._facts.get(key := (model.stored.digest, model.stored.modified_at))):
+            facts = self._facts[key] = await self._read(model)
+        return capability in facts.capabilities
+
+    async def _read(self, model: Model) -> ModelFacts:
+        return await asyncio.to_thread(facts_of, model, await self._templating.choices(model))
+
     async def facts(self, models: list[StoredModel]) -> list[ModelFacts]:
         """On a slow disk some facts are left out, and the next call goes on from there."""
         keys = [(model.digest, model.modified_at) for model in models]
@@ -54,6 +62,5 @@ class Lister:
                     if key not in self._facts:
                         with suppress(PunaError, OSError):  # One bad model must not fail the list.
                             model = await self._catalog.describe(str(stored.name))
-                            choices = await self._templating.choices(model)
-                            self._facts[key] = await asyncio.to_thread(facts_of, model, choices)
+                            self._facts[key] = await self._read(model)
         return [self._facts.get(key, ModelFacts()) for key in keys]
