@@ -65,7 +65,10 @@ COMPILERS = Tools(
 )
 CUDA = Tools(
     "toolchain-cuda",
-    ("cuda-version=12.8", "cuda-nvcc-impl", "cuda-cudart-dev", "cuda-driver-dev", "libcublas-dev"),
+    (
+        *("cuda-version=12.8", "cuda-nvcc-impl", "libcublas-dev"),
+        *("cuda-cudart-dev", "cuda-driver-dev", "cuda-nvml-dev"),
+    ),
     {
         "cuda": (f"cuda-cudart-dev_{_SUBDIR}", "info/licenses/LICENSE"),
         "cuda-cccl": (f"cuda-cccl_{_SUBDIR}", "info/licenses/LICENSE"),
