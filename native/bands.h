@@ -30,7 +30,7 @@ const Band ONES = { { Broad{} + 1.0f, Broad{} + 1.0f } };  // the fade that chan
 
 // to[i] = to[i] * fade + the sum over j of factors.at(i, j) * bands[j], for each i below COUNT.
 // Without a fade, `to` is only written.
-template <int COUNT>
+template <int COUNT, class Factors>
 [[gnu::always_inline]] inline void multiply_some(Band * to, const Band * fade, Factors factors,
                                                  const Band * bands, int j_count) {
     Broad sums[COUNT][VECTORS];
@@ -55,7 +55,7 @@ template <int COUNT>
 }
 
 // The same for each i below `i_count`.
-template <int COUNT = DEPTH>
+template <int COUNT = DEPTH, class Factors = ::Factors>
 [[gnu::always_inline]] inline void multiply(Band * to, int i_count, const Band * fade,
                                             Factors factors, const Band * bands, int j_count) {
     int i = 0;
@@ -68,7 +68,7 @@ template <int COUNT = DEPTH>
 }
 
 // Fills LANES bands with as many columns of 16-bit floats. `row_of` gives each lane's.
-template <class RowOf>
+template <bool IS_BF16 = false, class RowOf>
 [[gnu::always_inline]] inline void transpose_halves(Band * to, RowOf row_of) {
     for (int first = 0; first < BAND; first += 2 * LANES) {
         const auto rows = [&](int i) {
@@ -90,10 +90,16 @@ template <class RowOf>
             const __m256i column =
                 i % 2 ? _mm256_unpackhi_epi64(low, high) : _mm256_unpacklo_epi64(low, high);
 #ifdef __AVX512BW__
-            to[i].vectors[first / BROAD_LANES] = _mm512_maskz_cvtph_ps(-1, column);
+            to[i].vectors[first / BROAD_LANES] =
+                IS_BF16 ? Broad(BroadIntegers(_mm512_maskz_cvtepu16_epi32(-1, column)) << 16)
+                        : Broad(_mm512_maskz_cvtph_ps(-1, column));
 #else
-            to[i].vectors[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(column));
-            to[i].vectors[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(column, 1));
+            const auto widened = [](__m128i halves) {
+                return IS_BF16 ? Broad(BroadIntegers(_mm256_cvtepu16_epi32(halves)) << 16)
+                               : Broad(_mm256_cvtph_ps(halves));
+            };
+            to[i].vectors[0] = widened(_mm256_castsi256_si128(column));
+            to[i].vectors[1] = widened(_mm256_extracti128_si256(column, 1));
 #endif
         }
     }

@@ -1,64 +1,213 @@
-// Quantised blocks, as the kernels of all widths read and add them.
+// The types of quantised weights, each described once for all widths and processors.
 //
-// A type of weights is described once, by `halves_of`. A block's products are summed as integers,
-// which is exact in any order. Only `add_block` rounds, once for each block of a row.
+// A weight is   scale * group's scale * (value - ZERO)  -  min scale * group's min.
+// `unpack` takes the same block of several rows, one in each lane. `from` reads 16 or 32 bytes
+// of each, and `to` takes the values as unsigned bytes, by the index of the first of four.
 #pragma once
 
+#include <cstddef>
+
 #define GGML_COMMON_DECL_CPP
+#define GGML_COMMON_IMPL_CPP
 #include "ggml-common.h"
-#include "lanes.h"
-#include "quants.h"
+#include "words.h"
 
 namespace {
 
-// Half of the values of each of two blocks, as signed bytes.
-__m256i halves_of(const block_q8_0 & low, const block_q8_0 & high, int half) {
-    return _mm256_loadu2_m128i(reinterpret_cast<const __m128i *>(high.qs) + half,
-                               reinterpret_cast<const __m128i *>(low.qs) + half);
+// No `value - ZERO` is further from 0 than REACH. Only a block of 256 has groups with scales.
+template <class Block_, int SIZE_, int GROUP_, int ZERO_, int REACH_, bool HAS_MINS_ = false>
+struct Type {
+    using Block = Block_;
+    static constexpr int SIZE = SIZE_, GROUP = GROUP_, ZERO = ZERO_, REACH = REACH_;
+    static constexpr bool HAS_GROUPS = GROUP < SIZE, HAS_MINS = HAS_MINS_;
+};
+
+#define PUNA_UNPACK \
+    template <class From, class To> [[gnu::always_inline]] static void unpack(From & from, To & to)
+
+constexpr auto AS_THEY_ARE = [](Words values, int) { return values; };
+
+// Sixteen bytes hold 32 values: the first half in their low nibbles, and the rest in the high ones.
+template <class To, class Decode>
+[[gnu::always_inline]] inline void unpack_nibbles(To & to, int first, const Piece<16> & bytes,
+                                                  Decode decode) {
+    for (int index = 0; index < 32; index += 4) {
+        const Words nibbles = byte_bits(bytes[index % 16 / 4], index / 16 * 4, 4);
+        to.set_values(first + index, decode(nibbles, index));
+    }
 }
 
-// A value's four low bits are in `qs` and its fifth in `qh`, and 16 is taken off.
-__m256i halves_of(const block_q5_0 & low, const block_q5_0 & high, int half) {
-    const __m256i both = _mm256_loadu2_m128i(reinterpret_cast<const __m128i *>(high.qs),
-                                             reinterpret_cast<const __m128i *>(low.qs));
-    const __m256i nibbles = _mm256_srli_epi16(both, 4 * half) & _mm256_set1_epi8(0x0f);
-    // Each value's byte of `qh`, with all bits set but its own.
-    constexpr int64_t EACH = 0x0101010101010101;
-    const __m256i fifths = _mm256_loadu2_m128i(reinterpret_cast<const __m128i *>(high.qh),
-                                               reinterpret_cast<const __m128i *>(low.qh));
-    const int64_t first = 2 * half * EACH, second = first + EACH;
-    const __m256i spread = _mm256_shuffle_epi8(fifths, __m256i{ first, second, first, second }) |
-                           _mm256_set1_epi64x(0x7fbfdfeff7fbfdfe);
-    const __m256i has_fifth = _mm256_cmpeq_epi8(spread, _mm256_set1_epi8(-1));
-    return nibbles | (~has_fifth & _mm256_set1_epi8(-16));
-}
-
-// The same block of LANES rows, which are `stride` bytes apart.
-template <class Block>
-struct Column {
-    const Block * first;
-    size_t stride;
-
-    const Block & operator[](int row) const {
-        const char * bytes = reinterpret_cast<const char *>(first);
-        return *reinterpret_cast<const Block *>(bytes + row * stride);
-    }
-
-    // Half of the values of one of the first four rows, and of the fourth row after it.
-    __m256i halves(int row, int half) const {
-        return halves_of((*this)[row], (*this)[row + 4], half);
-    }
-
-    Lanes scales() const {
-        const auto scale = [&](int row) { return static_cast<short>((*this)[row].d); };
-        return _mm256_cvtph_ps(_mm_setr_epi16(scale(0), scale(1), scale(2), scale(3), scale(4),
-                                              scale(5), scale(6), scale(7)));
+struct Q8_0 : Type<block_q8_0, 32, 32, 128, 128> {
+    PUNA_UNPACK {
+        to.scale = half_of(from.read16(0)[0], 0);
+        const Piece<32> values = from.read32(offsetof(Block, qs));
+        for (int i = 0; i < 8; ++i) {
+            to.set_values(4 * i, values[i] ^ ZERO * EACH_BYTE);
+        }
     }
 };
 
-template <class Floats, class Dots>
-Floats add_block(Floats sums, Dots dots, Floats weight_scales, float input_scale) {
-    return fused(__builtin_convertvector(dots, Floats), weight_scales * input_scale, sums);
+struct Q4_0 : Type<block_q4_0, 32, 32, 8, 8> {
+    PUNA_UNPACK {
+        to.scale = half_of(from.read16(0)[0], 0);
+        unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)), AS_THEY_ARE);
+    }
+};
+
+struct Q5_0 : Type<block_q5_0, 32, 32, 16, 16> {
+    PUNA_UNPACK {
+        const Piece<16> head = from.read16(0);
+        to.scale = half_of(head[0], 0);
+        const Words fifths = head[0] >> 16 | head[1] << 16;
+        unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)), [&](Words low, int index) {
+            // The product moves each of four bits to the fifth place of its own byte.
+            return low | (bits(fifths, index, 4) * 0x02040810 & 16 * EACH_BYTE);
+        });
+    }
+};
+
+struct IQ4_NL : Type<block_iq4_nl, 32, 32, 128, 127> {
+    static Words decode(Words nibbles, int) { return look_up(nibbles, kvalues_iq4nl, -128); }
+
+    PUNA_UNPACK {
+        to.scale = half_of(from.read16(0)[0], 0);
+        unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)), decode);
+    }
+};
+
+struct MXFP4 : Type<block_mxfp4, 32, 32, 12, 12> {
+    PUNA_UNPACK {
+        // The table's values are doubled, so the scale is 2^(exponent - 128).
+        const Words exponent = bits(from.read16(0)[0], 0, 8);
+        to.scale = Broad(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+        unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)),
+                       [](Words nibbles, int) { return look_up(nibbles, kvalues_mxfp4, ZERO); });
+    }
+};
+
+struct IQ4_XS : Type<block_iq4_xs, 256, 32, 128, 127> {
+    PUNA_UNPACK {
+        const Piece<16> head = from.read16(0);
+        to.scale = half_of(head[0], 0);
+#pragma GCC unroll 8
+        for (int group = 0; group < 8; ++group) {
+            const Words high = bits(head[0], 16 + 2 * group, 2);
+            to.set_group_scale(group, (bits(head[1], 4 * group, 4) | high << 4) - 32);
+            const Piece<16> nibbles = from.read16(offsetof(Block, qs) + 16 * group);
+            unpack_nibbles(to, 32 * group, nibbles, IQ4_NL::decode);
+        }
+    }
+};
+
+// Q4_K and Q5_K start with two scales, and then eight scales and eight mins of six bits.
+template <class To>
+[[gnu::always_inline]] inline void unpack_scales_and_mins(To & to, const Piece<16> & head) {
+    to.scale = half_of(head[0], 0);
+    to.min_scale = half_of(head[0], 1);
+    const auto four = [&](int is_min, int half) {
+        return half ? byte_bits(head[3], 4 * is_min, 4) | byte_bits(head[1 + is_min], 6, 2) << 4
+                    : byte_bits(head[1 + is_min], 0, 6);
+    };
+    for (int half = 0; half < 2; ++half) {
+        to.set_four_mins(4 * half, four(true, half));
+        for (int i = 0; i < 4; ++i) {
+            to.set_group_scale(4 * half + i, bits(four(false, half), 8 * i, 8));
+        }
+    }
 }
+
+// In the K types, 32 bytes hold BITS bits of 32 values in a row, then of the next 32, and so on.
+// This takes a block's values from `offset`, and `decode` adds any bits that are kept apart.
+template <int BITS, class From, class To, class Decode>
+[[gnu::always_inline]] inline void unpack_fields(From & from, To & to, size_t offset,
+                                                 Decode decode) {
+#pragma GCC unroll 4
+    for (int piece = 0; piece < BITS; ++piece) {
+        const Piece<32> bytes = from.read32(offset + 32 * piece);
+#pragma GCC unroll 32
+        for (int i = 0; i < 64 / BITS; ++i) {
+            const int index = piece * 256 / BITS + 4 * i;
+            to.set_values(index, decode(byte_bits(bytes[i % 8], i / 8 * BITS, BITS), index));
+        }
+    }
+}
+
+// Of four values, in such a field of single bits.
+inline Words high_bit(const Piece<32> & bytes, int index) {
+    return byte_bits(bytes[index % 32 / 4], index / 32, 1);
+}
+
+struct Q4_K : Type<block_q4_K, 256, 32, 0, 15, true> {
+    PUNA_UNPACK {
+        unpack_scales_and_mins(to, from.read16(0));
+        unpack_fields<4>(from, to, offsetof(Block, qs), AS_THEY_ARE);
+    }
+};
+
+struct Q5_K : Type<block_q5_K, 256, 32, 0, 31, true> {
+    PUNA_UNPACK {
+        unpack_scales_and_mins(to, from.read16(0));
+        const Piece<32> fifths = from.read32(offsetof(Block, qh));
+        unpack_fields<4>(from, to, offsetof(Block, qs),
+                         [&](Words low, int index) { return low | high_bit(fifths, index) << 4; });
+    }
+};
+
+struct Q2_K : Type<block_q2_K, 256, 16, 0, 3, true> {
+    PUNA_UNPACK {
+        const Piece<16> head = from.read16(0), tail = from.read16(sizeof(Block) - 16);
+        to.scale = half_of(tail[3], 0);
+        to.min_scale = half_of(tail[3], 1);
+        for (int four = 0; four < 4; ++four) {
+            to.set_four_mins(4 * four, byte_bits(head[four], 4, 4));
+            for (int i = 0; i < 4; ++i) {
+                to.set_group_scale(4 * four + i, bits(head[four], 8 * i, 4));
+            }
+        }
+        unpack_fields<2>(from, to, offsetof(Block, qs), AS_THEY_ARE);
+    }
+};
+
+struct Q3_K : Type<block_q3_K, 256, 16, 4, 4> {
+    PUNA_UNPACK {
+        to.scale = half_of(from.read16(sizeof(Block) - 16)[3], 1);
+        const Piece<16> scales = from.read16(offsetof(Block, scales) - 4);
+        for (int four = 0; four < 4; ++four) {
+            const Words low = byte_bits(scales[1 + four % 2], four / 2 * 4, 4);
+            const Words bytes = low | byte_bits(scales[3], 2 * four, 2) << 4;
+            for (int i = 0; i < 4; ++i) {
+                to.set_group_scale(4 * four + i, bits(bytes, 8 * i, 8) - 32);
+            }
+        }
+        const Piece<32> thirds = from.read32(offsetof(Block, hmask));
+        unpack_fields<2>(from, to, offsetof(Block, qs),
+                         [&](Words low, int index) { return low | high_bit(thirds, index) << 2; });
+    }
+};
+
+struct Q6_K : Type<block_q6_K, 256, 16, 32, 32> {
+    PUNA_UNPACK {
+        to.scale = half_of(from.read16(sizeof(Block) - 16)[3], 1);
+        const Piece<16> scales = from.read16(offsetof(Block, scales));
+        for (int group = 0; group < 16; ++group) {
+            to.set_group_scale(group, signed_byte(scales[group / 4], group % 4));
+        }
+        // Each 128 values have 64 bytes of nibbles, and 32 bytes of the two high bits.
+        for (int first = 0; first < SIZE; first += 128) {
+            const Piece<32> high = from.read32(offsetof(Block, qh) + first / 4);
+#pragma GCC unroll 2
+            for (int piece = 0; piece < 2; ++piece) {
+                const Piece<32> low = from.read32(first / 2 + 32 * piece);
+#pragma GCC unroll 16
+                for (int i = 0; i < 16; ++i) {
+                    const int word = i / 2, field = piece + i % 2 * 2;
+                    to.set_values(first + 32 * field + 4 * word,
+                                  byte_bits(low[word], i % 2 * 4, 4) |
+                                      byte_bits(high[word], 2 * field, 2) << 4);
+                }
+            }
+        }
+    }
+};
 
 }  // namespace

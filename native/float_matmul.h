@@ -1,5 +1,5 @@
-// F16 and F32 weights times tokens. Each row has a lane, so no sum goes across a vector, and a
-// weight is widened once for a whole strip of tokens.
+// F16, BF16 and F32 weights times tokens. Each row has a lane, so no sum goes across a vector, and
+// a weight is widened once for a whole strip of tokens.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,6 @@
 
 #include "bands.h"
 #include "matmul_operands.h"
-#include "tasks.h"
 
 namespace {
 namespace floats {
@@ -16,7 +15,6 @@ namespace floats {
 constexpr int SPAN = 4096 / BAND;  // columns that are transposed together, in the fastest cache
 constexpr int STRIP = 128;  // tokens
 constexpr int FEW_TOKENS = 4;  // up to which the time goes to waiting for memory
-constexpr int TASKS_PER_THREAD = 4;  // for each strip
 
 // A span of a band of rows, copied side by side. Rows that lie a power of two apart would
 // push each other out of the fastest cache while they are transposed.
@@ -27,11 +25,12 @@ struct Patch {
     int width;
     const char * ahead;  // as many bytes of the next band, which is fetched in its own order
 
-    Patch(const Product<Weight> & product, int64_t row, int64_t column) :
-        width(std::min<int64_t>(SPAN, product.blocks - column)),
-        ahead(reinterpret_cast<const char *>(product.row(row + BAND) + column * BAND)) {
+    Patch(const Product & product, const Task & task, int64_t column) :
+        width(std::min<int64_t>(SPAN, product.columns - column)),
+        ahead(task.ahead + column * BAND * sizeof(Weight)) {
         for (int lane = 0; lane < BAND; ++lane) {
-            const Weight * from = product.row(row + lane) + column;
+            const char * row = task.weights + lane * task.stride;
+            const Weight * from = reinterpret_cast<const Weight *>(row) + column;
             if (width == SPAN) {
                 for (int i = 0; i < SPAN; i += PIECE) {
                     std::memcpy(rows[lane] + i, from + i, sizeof(Broad));
@@ -51,75 +50,82 @@ struct Patch {
         const auto row_of = [&](int lane) { return rows[lane] + column; };
         if constexpr (std::is_same_v<Weight, float>) {
             transpose_floats(to, row_of);
+        } else if constexpr (std::is_same_v<Weight, ggml_bf16_t>) {
+            transpose_halves<true>(to, row_of);
         } else {
             transpose_halves(to, row_of);
         }
     }
 };
 
-// One band of rows times a few tokens. Each column is used while the next are on their way.
-template <class Weight, int TOKENS>
-void stream_band(const Product<Weight> product, int64_t row) {
-    Broad sums[TOKENS][VECTORS] = {};
-    for (int64_t first = 0; first < product.blocks; first += SPAN) {
-        const Patch<Weight> patch(product, row, first);
-        for (int column = 0; column < patch.width; column += LANES) {
-            Band columns[LANES];
-            patch.transpose(columns, column);
-            for (int v = 0; v < VECTORS; ++v) {
-                for (int i = 0; i < LANES; ++i) {
-                    for (int token = 0; token < TOKENS; ++token) {
-                        const Broad input = splat(product.input(token)[first + column + i]);
-                        sums[token][v] = fused(columns[i].vectors[v], input, sums[token][v]);
+// The inputs of a strip, from some token and column on.
+struct Inputs {
+    const Route * routes;
+    int64_t column;
+
+    float at(int token, int j) const {
+        return reinterpret_cast<const float *>(routes[token].input)[column + j];
+    }
+
+    Inputs from(int token, int j) const { return { routes + token, column + j }; }
+};
+
+template <class Weight>
+struct Kernel {
+    static size_t work_bytes(const Product & product) { return product.table_bytes(); }
+
+    static void compute(const ggml_compute_params * params, const Product & product) {
+        static constexpr decltype(&stream_band<1>) by_tokens[FEW_TOKENS] = {
+            stream_band<1>, stream_band<2>, stream_band<3>, stream_band<4> };
+        if (params->ith == 0) {
+            product.make_strips(STRIP, [&](int64_t index) { return product.input(index); });
+        }
+        start_tasks(params);
+        for_each_band(params, product, BAND, [](const Product & product, const Task & task) {
+            (task.tokens <= FEW_TOKENS ? by_tokens[task.tokens - 1] : compute_band)(product, task);
+        });
+    }
+
+    // Each column is used while the next are on their way.
+    template <int TOKENS>
+    static void stream_band(const Product & product, const Task & task) {
+        Broad sums[TOKENS][VECTORS] = {};
+        for (int64_t first = 0; first < product.columns; first += SPAN) {
+            const Patch<Weight> patch(product, task, first);
+            for (int column = 0; column < patch.width; column += LANES) {
+                const Inputs inputs{ task.routes, first + column };
+                Band columns[LANES];
+                patch.transpose(columns, column);
+                for (int v = 0; v < VECTORS; ++v) {
+                    for (int i = 0; i < LANES; ++i) {
+                        for (int token = 0; token < TOKENS; ++token) {
+                            const Broad input = splat(inputs.at(token, i));
+                            sums[token][v] = fused(columns[i].vectors[v], input, sums[token][v]);
+                        }
                     }
                 }
             }
         }
-    }
-    for (int token = 0; token < TOKENS; ++token) {
-        std::memcpy(product.output(token) + row, sums[token], sizeof(Band));
-    }
-}
-
-// One band of rows times one strip of tokens.
-template <class Weight>
-void compute_band(const Product<Weight> product, int64_t row, int64_t first_token) {
-    const int tokens = std::min<int64_t>(STRIP, product.tokens - first_token);
-    const Factors inputs = {
-        product.input(first_token), int64_t(product.input_stride / sizeof(float)), 1 };
-    Band panel[SPAN], sums[STRIP];
-    for (int64_t first = 0; first < product.blocks; first += SPAN) {
-        const Patch<Weight> patch(product, row, first);
-        for (int column = 0; column < patch.width; column += LANES) {
-            patch.transpose(panel + column, column);
+        for (int token = 0; token < TOKENS; ++token) {
+            task.write(token, sums[token]);
         }
-        multiply(sums, tokens, first ? &ONES : nullptr, inputs.from(0, first), panel, patch.width);
     }
-    for (int token = 0; token < tokens; ++token) {
-        std::memcpy(product.output(first_token + token) + row, &sums[token], sizeof(Band));
-    }
-}
 
-template <class Weight>
-void compute(const ggml_compute_params * params, const Product<Weight> & product) {
-    static constexpr decltype(&stream_band<Weight, 1>) by_tokens[FEW_TOKENS] = {
-        stream_band<Weight, 1>, stream_band<Weight, 2>, stream_band<Weight, 3>,
-        stream_band<Weight, 4>};
-    // A task is a run of bands, so that what one fetches ahead is this thread's next.
-    const int64_t bands = product.count_bands(BAND), strips = (product.tokens + STRIP - 1) / STRIP;
-    const int runs = std::min<int64_t>(bands, TASKS_PER_THREAD * params->nth);
-    share_tasks(params, runs * strips, [&](int task) {
-        const int run = task % runs;
-        for (int64_t band = bands * run / runs; band < bands * (run + 1) / runs; ++band) {
-            const int64_t row = product.first_row(band, BAND);
-            if (product.tokens <= FEW_TOKENS) {
-                by_tokens[product.tokens - 1](product, row);
-            } else {
-                compute_band(product, row, task / runs * STRIP);
+    static void compute_band(const Product & product, const Task & task) {
+        Band panel[SPAN], sums[STRIP];
+        for (int64_t first = 0; first < product.columns; first += SPAN) {
+            const Patch<Weight> patch(product, task, first);
+            for (int column = 0; column < patch.width; column += LANES) {
+                patch.transpose(panel + column, column);
             }
+            const Inputs inputs{ task.routes, first };
+            multiply(sums, task.tokens, first ? &ONES : nullptr, inputs, panel, patch.width);
         }
-    });
-}
+        for (int token = 0; token < task.tokens; ++token) {
+            task.write(token, sums[token]);
+        }
+    }
+};
 
 }  // namespace floats
 }  // namespace

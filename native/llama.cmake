@@ -34,15 +34,21 @@ function(puna_add_kernels targets)
     # A source's options hold for every target in the folder.
     list(GET targets 0 any)
     puna_compile_with(${any} "${kernels}" -ffp-contract=off)
+    # GCC 12 takes the undefined lanes in its own AVX-512 headers for mistakes.
+    puna_compile_with(${any} "${kernels}" "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
     puna_digest_sources(version)
     puna_compile_with(${any} ${PUNA_NATIVE_DIR}/version.cpp -DPUNA_KERNELS_VERSION="${version}")
     puna_compile_with(
         ${any} ${cpu}/ggml-cpu.c
         -Dggml_compute_forward_flash_attn_ext=puna_attention
-        -Dggml_compute_forward_mul_mat_tiled=puna_matmul
+        -Dggml_cpu_extra_compute_forward=puna_matmul
+        -Dggml_cpu_extra_work_size=puna_matmul_work_size
     )
-    # Intel's AMX would take the weights from our kernels, and it changes its own with the width.
-    puna_compile_with(${any} ${cpu}/ggml-cpu.cpp -U__AMX_INT8__)
+    # Repacking and Intel's AMX would take the weights from our kernels.
+    puna_compile_with(
+        ${any} ${cpu}/ggml-cpu.cpp
+        -Dggml_backend_cpu_repack_buffer_type=puna_repack_buffer_type -U__AMX_INT8__
+    )
     # Its F16 tiles fill the registers already, and are slower unrolled.
     puna_compile_with(
         ${any} ${cpu}/llamafile/sgemm.cpp "$<$<CXX_COMPILER_ID:GNU>:-fno-unroll-loops>"

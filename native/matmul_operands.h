@@ -1,61 +1,167 @@
-// A matrix product, as our kernels read it.
+// A matrix product, or a batch of them through experts, as our kernels read it.
 #pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
 
 #include "ggml-cpu-impl.h"
 #include "ggml-impl.h"
+#include "lanes.h"
+#include "tasks.h"
 
 namespace {
 
-// A block is some quantised weights and their scale, or one float. Strides are in bytes.
-template <class Block>
-struct Product {
-    const char *weights, *inputs;
-    char * outputs;
-    int64_t rows, tokens, blocks;
-    size_t weight_stride, input_stride, output_stride;
-
-    const Block * row(int64_t index) const {
-        return reinterpret_cast<const Block *>(weights + index * weight_stride);
-    }
-
-    const float * input(int64_t token) const {
-        return reinterpret_cast<const float *>(inputs + token * input_stride);
-    }
-
-    float * output(int64_t token) const {
-        return reinterpret_cast<float *>(outputs + token * output_stride);
-    }
-
-    // Of `size` rows each. The last may overlap the one before it, and writes the same bits there.
-    int64_t count_bands(int size) const { return (rows + size - 1) / size; }
-    int64_t first_row(int64_t band, int size) const { return MIN(band * size, rows - size); }
+// One token's way through one matrix.
+struct Route {
+    const char * input;
+    float * output;
 };
 
-// Calls `run` with each product of the operation: one, or one for each slice of its inputs.
-template <class Block, class Run>
-void for_each_product(const ggml_compute_params * params, const ggml_tensor * result, Run run) {
-    const ggml_tensor *weights = result->src[0], *inputs = result->src[1];
-    // Recurrent layers have a slice for each sequence. Joined, these read the weights only once.
-    const bool is_joined = weights->ne[2] == 1 && ggml_is_contiguous(result) &&
-                           inputs->nb[2] == inputs->ne[1] * inputs->nb[1];
-    const int64_t slices = is_joined ? 1 : result->ne[2];
-    const int64_t tokens = inputs->ne[1] * inputs->ne[2] / slices;
-    const int64_t blocks = weights->ne[0] / ggml_blck_size(weights->type);
-    for (int64_t i3 = 0; i3 < result->ne[3]; ++i3) {
-        for (int64_t i2 = 0; i2 < slices; ++i2) {
-            const auto slice_of = [&](const ggml_tensor * tensor) {
-                return static_cast<char *>(tensor->data) +
-                       i2 / (result->ne[2] / tensor->ne[2]) * tensor->nb[2] +
-                       i3 / (result->ne[3] / tensor->ne[3]) * tensor->nb[3];
-            };
-            if (i2 > 0 || i3 > 0) {
-                ggml_barrier(params->threadpool);  // The work space is used again.
+// Tokens that go through the same matrix, whose weights are read once for all of them.
+struct Strip {
+    const char * weights;
+    const Route * routes;
+    int tokens;
+};
+
+// Its tables are in the work space, where all threads see them.
+class Product {
+    const ggml_tensor *result, *weights, *inputs, *experts;
+
+  public:
+    const int64_t rows, columns, row_bytes, row_stride, input_count;
+
+    explicit Product(const ggml_tensor * result, void * work_space = nullptr) :
+        result(result), weights(result->src[0]), inputs(result->src[1]),
+        experts(result->op == GGML_OP_MUL_MAT_ID ? result->src[2] : nullptr), rows(weights->ne[1]),
+        columns(weights->ne[0]), row_bytes(ggml_row_size(weights->type, columns)),
+        row_stride(weights->nb[1]), input_count(ggml_nrows(inputs)),
+        tables(static_cast<char *>(work_space)) {}
+
+    // No strip is empty, so there are no more of them than routes.
+    size_t table_bytes() const {
+        return GGML_PAD(sizeof(int64_t) + ggml_nrows(result) * (sizeof(Route) + sizeof(Strip)),
+                        CACHE_LINE);
+    }
+
+    int64_t & strip_count() const { return *reinterpret_cast<int64_t *>(tables); }
+    Strip * strips() const { return reinterpret_cast<Strip *>(routes() + ggml_nrows(result)); }
+    char * after_tables() const { return tables + table_bytes(); }
+
+    const float * input(int64_t index) const {
+        return reinterpret_cast<const float *>(row_of(inputs, index));
+    }
+
+    // Groups the tokens by their matrix. `input_at` says where the kernel will find an input.
+    template <class InputAt>
+    void make_strips(int most_tokens, InputAt input_at) const {
+        thread_local std::vector<int> ends;
+        ends.assign(weights->ne[2] * weights->ne[3] + 1, 0);
+        for_each_route([&](int64_t matrix, int64_t, float *) { ++ends[matrix + 1]; });
+        int64_t count = 0;
+        for (size_t matrix = 0; matrix + 1 < ends.size(); ++matrix) {
+            const int first = ends[matrix], tokens = ends[matrix + 1];
+            const int parts = (tokens + most_tokens - 1) / most_tokens;
+            for (int64_t part = 0; part < parts; ++part) {
+                const int start = tokens * part / parts, end = tokens * (part + 1) / parts;
+                const Route * its = routes() + first + start;
+                strips()[count++] = { row_of(weights, matrix * rows), its, end - start };
             }
-            run(Product<Block>{
-                slice_of(weights), slice_of(inputs), slice_of(result), weights->ne[1],
-                tokens, blocks, weights->nb[1], inputs->nb[1], result->nb[1] });
+            ends[matrix + 1] += first;
+        }
+        strip_count() = count;
+        for_each_route([&](int64_t matrix, int64_t input, float * output) {
+            routes()[ends[matrix]++] = { reinterpret_cast<const char *>(input_at(input)), output };
+        });
+    }
+
+  private:
+    char * const tables;
+
+    Route * routes() const { return reinterpret_cast<Route *>(tables + sizeof(int64_t)); }
+
+    static char * at(const ggml_tensor * tensor, int64_t i1, int64_t i2, int64_t i3) {
+        const size_t * stride = tensor->nb;
+        return static_cast<char *>(tensor->data) + i1 * stride[1] + i2 * stride[2] + i3 * stride[3];
+    }
+
+    static char * row_of(const ggml_tensor * tensor, int64_t index) {
+        const int64_t slice = index / tensor->ne[1];
+        return at(tensor, index % tensor->ne[1], slice % tensor->ne[2], slice / tensor->ne[2]);
+    }
+
+    template <class Take>
+    void for_each_route(Take take) const {
+        for (int64_t i3 = 0; i3 < result->ne[3]; ++i3) {
+            for (int64_t i2 = 0; i2 < result->ne[2]; ++i2) {
+                const int64_t first_input = (i3 * inputs->ne[2] + i2) * inputs->ne[1];
+                const int64_t slice = i3 * weights->ne[3] / result->ne[3] * weights->ne[2] +
+                                      i2 * weights->ne[2] / result->ne[2];
+                for (int64_t i1 = 0; i1 < result->ne[1]; ++i1) {
+                    const auto output = reinterpret_cast<float *>(at(result, i1, i2, i3));
+                    if (!experts) {
+                        take(slice, first_input + i1, output);
+                        continue;
+                    }
+                    const char * choice = at(experts, i2, 0, 0) + i1 * experts->nb[0];
+                    const int32_t expert = *reinterpret_cast<const int32_t *>(choice);
+                    GGML_ASSERT(expert >= -1 && expert < weights->ne[2]);
+                    if (expert < 0) {
+                        std::fill_n(output, rows, 0.0f);  // llama.cpp skips an expert with -1.
+                    } else {
+                        take(expert, first_input + i1 % inputs->ne[1], output);
+                    }
+                }
+            }
         }
     }
+};
+
+// Some rows of one matrix, times one strip. `ahead` is the band that this thread takes next.
+struct Task {
+    const char *weights, *ahead;
+    int64_t first_row, stride;
+    int rows;
+    const Route * routes;
+    int tokens;
+
+    template <class Sums>
+    void write(int token, const Sums & sums) const {
+        float * to = routes[token].output + first_row;
+        const size_t size = rows * sizeof(float);
+        // With a size that the compiler knows, this is a few stores.
+        size == sizeof(Sums) ? std::memcpy(to, &sums, sizeof(Sums)) : std::memcpy(to, &sums, size);
+    }
+};
+
+// Shares out the bands of `size` rows. Every thread must call it, after a barrier.
+template <class Run>
+void for_each_band(const ggml_compute_params * params, const Product & product, int size, Run run) {
+    const int bands = (product.rows + size - 1) / size;
+    const Strip * strips = product.strips();
+    const auto weights_of = [&](int task) {
+        return strips[task / bands].weights + int64_t(task % bands) * size * product.row_stride;
+    };
+    take_tasks(params, bands * product.strip_count(), [&](int task, int next) {
+        const Strip & strip = strips[task / bands];
+        const int64_t row = int64_t(task % bands) * size;
+        const int rows = std::min<int64_t>(size, product.rows - row);
+        Task made{ weights_of(task), weights_of(next), row, product.row_stride, rows,
+                   strip.routes, strip.tokens };
+        if (rows < size) {
+            // The kernels read whole bands, and nothing may lie after the matrix.
+            thread_local std::vector<char> padded;
+            padded.assign(size * product.row_bytes, 0);
+            for (int i = 0; i < rows; ++i) {
+                std::memcpy(&padded[i * product.row_bytes], made.weights + i * made.stride,
+                            product.row_bytes);
+            }
+            made.weights = padded.data();
+            made.stride = product.row_bytes;
+        }
+        run(product, made);
+    });
 }
 
 }  // namespace

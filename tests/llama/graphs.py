@@ -5,11 +5,13 @@ from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from llama_cpp import llama_cpp
 
 from puna.llama.log import start_backend
 
-TYPES = {"float32": 0, "float16": 1, "f32": 0, "f16": 1, "q5_0": 6, "q8_0": 8, "int32": 26}
+TYPES = {kind.name.lower(): int(kind) for kind in GGMLQuantizationType}
+TYPES |= {"float32": TYPES["f32"], "float16": TYPES["f16"], "int32": TYPES["i32"]}
 
 # Elsewhere ggml's kernels compute, and round differently at each width.
 needs_our_kernels = pytest.mark.skipif(
@@ -51,3 +53,15 @@ class Graph:
         ctypes.memmove(output.ctypes.data, ggml("get_data", result), output.nbytes)
         ggml("free", self._context)
         return output
+
+
+def quantised(values, kind):
+    """By ggml's own quantiser, which has more types than the gguf package's."""
+    values = np.ascontiguousarray(values, np.float32)
+    block, size = GGML_QUANT_SIZES[kind]
+    *rows, columns = values.shape
+    result = np.empty((*rows, columns // block * size), np.uint8)
+    data = c_void_p(values.ctypes.data), c_void_p(result.ctypes.data)
+    counts = map(c_int64, (0, values.size // columns, columns))
+    ggml("quantize_chunk", int(kind), *data, *counts, None)
+    return result
