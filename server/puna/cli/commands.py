@@ -90,6 +90,24 @@ def run(
 
 
 @app.command()
+def launch(
+    agent: Annotated[str, typer.Argument(help="claude, codex, opencode, qwen, pi or aider.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="Passed on to the agent.")
+    ] = None,
+    model: Annotated[str, typer.Option(help="Pulled if it is missing.")] = "",
+    print_: Annotated[
+        bool, typer.Option("--print", help="Only show the flags, variables and files.")
+    ] = False,
+    _yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,  # Ollama's flag.
+) -> None:
+    """Start a coding agent on a model of this server."""
+    from puna.cli.launch.start import launch_agent
+
+    launch_agent(agent, model, arguments or [], only_prints=print_)
+
+
+@app.command()
 def ps(prefix: Prefix = "") -> None:
     """List the loaded models."""
     from puna.cli.models import print_loaded

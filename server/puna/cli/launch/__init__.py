@@ -1,0 +1,1 @@
+"""`puna launch`: starts a coding agent on one of the server's models."""
