@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= hf.co/HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: install install-dev wheel serve test test-gpu test-wheel test-cluster test-fuzz test-frontends bench
+.PHONY: install install-dev wheel serve test test-gpu test-wheel test-cluster test-fuzz test-frontends test-agents bench
 
 install:
 	@$(PYTHON) scripts/install.py
@@ -40,6 +40,9 @@ test-fuzz:
 
 test-frontends: install-dev
 	tests/frontends/run.sh $(BIN)/python
+
+test-agents: install-dev
+	tests/agents/run.sh $(BIN)/python
 
 bench: install-dev
 	$(BIN)/python -m bench $(BENCH_ARGS)

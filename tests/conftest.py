@@ -2,7 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-collect_ignore = ["frontends", "gpu", "wheel"]  # Each has a `make` target of its own.
+# Each of these has a `make` target of its own.
+collect_ignore = ["agents", "frontends", "gpu", "wheel"]
 
 # Tests share the cores, and a compute thread that spins for its partner would hold up all others.
 os.environ.setdefault("GOMP_SPINCOUNT", "300")

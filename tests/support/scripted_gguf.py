@@ -29,16 +29,18 @@ def write_model(
     chat_template: str | None = CHATML,
     control_tokens: Sequence[str] = ("<|im_start|>", "<|im_end|>"),
     added_tokens: Sequence[str] = (),
+    words: Sequence[str] = (),
     context_length: int = 2048,
 ) -> Path:
     """Write a model that answers any prompt with `reply`, one token per item.
 
     An item is a piece of text, one of `control_tokens`, or one raw byte given as an int. Items
     must differ from each other, and the prompt must not end with one. `then` is what follows.
+    `words` are more pieces of text, with which a prompt has fewer tokens than bytes.
     """
     if len(set(reply)) != len(reply):
         raise ValueError("the pieces of a reply must differ from each other")
-    kinds = vocabulary(reply, control_tokens, added_tokens)
+    kinds = vocabulary([*reply, *words], control_tokens, added_tokens)
     tokens = list(kinds)
     script = [tokens.index(_spelling(piece)) for piece in reply]
 

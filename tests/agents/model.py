@@ -1,0 +1,55 @@
+"""A scripted model that works as an agent's would: it runs a command, answers, and summarises.
+
+Its script is three replies, each with an end token. The template picks one by the token with which
+it opens the assistant's turn, and it opens past turns alike, as the cache needs.
+"""
+
+import itertools
+import json
+import string
+
+FINISHED = "THE-WORK-IS-FINISHED"
+ANSWER = ("All", " is well.")
+# A test tells a summary from the other replies by its length.
+SUMMARY = ("<summary>", "So far", " the steps", " went as", " planned.", " Go on.", "</summary>")
+# An agent that asks for a summary and still offers its tools says one of these.
+SUMMARY_REQUESTS = ("create a detailed summary", "CONTEXT CHECKPOINT COMPACTION")
+
+TEMPLATE = (
+    "{% set next = namespace(cue='') %}"
+    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
+    "{% for m in messages %}<turn>{{ m.role }}:"
+    "{% if m.role == 'assistant' %}"
+    "{{ next.cue }}{% set next.cue = '' %}"
+    "{% if m.thinking %}<muse>{{ m.thinking }}</muse>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}"
+    '<use>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
+    "</use>{% endfor %}"
+    "{% else %}{{ m.content }}"
+    f"{{% if '{FINISHED}' in m.content %}}{{% set next.cue = '<say>' %}}{{% endif %}}"
+    f"{{% for words in {list(SUMMARY_REQUESTS)} if words in m.content %}}"
+    "{% set next.cue = '<sum>' %}{% endfor %}"
+    "{% endif %}<over>{% endfor %}"
+    "{% if not tools and 'summar' in messages[0].content %}{% set next.cue = '<sum>' %}{% endif %}"
+    "{% if add_generation_prompt %}<turn>assistant:{{ next.cue }}{% endif %}"
+)
+# With these a token is about 2.5 characters. Agents estimate their prompts at about 4.
+WORDS = [
+    "".join(letters)
+    for length in (2, 3)
+    for letters in itertools.product(f" {string.ascii_lowercase}", repeat=length)
+]
+
+
+def create_model(server, name, tool, arguments, context_length):
+    call = json.dumps({"name": tool, "arguments": arguments})
+    work = ("<muse>", "One more step.", "</muse>", "<use>", call, "</use>", "</s>")
+    gguf = {
+        "chat_template": TEMPLATE,
+        "control_tokens": ("<turn>", "<over>", "<say>", "<sum>", "<|end|>"),
+        "words": WORDS,
+        "context_length": context_length,
+    }
+    return server.create(
+        (*work, "<say>", *ANSWER, "<|end|>", "<sum>", *SUMMARY), name=name, gguf=gguf
+    )
