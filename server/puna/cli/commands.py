@@ -242,13 +242,14 @@ def check(
         bool, typer.Option("--long", help="Also run it to its full context, which takes a while.")
     ] = False,
     option: OptionFlags = None,
+    insecure: Insecure = False,
 ) -> None:
-    """Explain how a model is prompted and why it may misbehave. Exits with 1 on a fault."""
+    """Say whether a model fits, even before a pull, and why it may misbehave. A fault exits 1."""
     from puna.cli.evaluate import check_target, read_options
 
     options = read_options(option or [])
     with _connect() as client:
-        if not check_target(client, target, options, is_long=long):
+        if not check_target(client, target, options, is_long=long, insecure=insecure):
             raise typer.Exit(1)
 
 

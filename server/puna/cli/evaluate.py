@@ -18,8 +18,9 @@ from rich.table import Column
 from puna.cli import formats
 from puna.cli.client import ApiClient, JsonReply
 from puna.cli.create import create_model, read_modelfile
+from puna.cli.fit import fit_findings, fit_rows
 from puna.cli.input_files import read_file
-from puna.cli.progress import stderr_console
+from puna.cli.progress import spinner, stderr_console
 from puna.cli.terminal import print_stderr, print_warnings, printable, warn
 from puna.errors import PunaError
 from puna.options import PARAMETER_TYPES
@@ -45,13 +46,24 @@ def read_options(assignments: list[str]) -> dict[str, Any]:
     return options
 
 
-def check_target(client: ApiClient, target: str, options: dict[str, Any], *, is_long: bool) -> bool:
+def check_target(
+    client: ApiClient, target: str, options: dict[str, Any], *, is_long: bool, insecure: bool
+) -> bool:
     """Prints the report on a model or a Modelfile, and returns whether it is free of faults."""
     with _as_model(client, target) as (name, lines):
-        report = client.call("/api/check", model=name, options=options)
-        print(printable(_overview(target, report)), flush=True)
-        findings = report["findings"]
-        if is_long:
+        with spinner():
+            fit = client.call("/api/check/fit", model=name, options=options, insecure=insecure)
+        findings = fit_findings(fit)
+        if fit["pulled"]:
+            report = client.call("/api/check", model=name, options=options)
+            print(printable(_overview(target, report, fit_rows(fit))), flush=True)
+            findings += report["findings"]
+        else:
+            size = (
+                f"not pulled, so only its header is checked; it takes {formats.size(fit['size'])}"
+            )
+            print(printable(_labelled({"Model": target, "Store": size, **fit_rows(fit)})))
+        if is_long and fit["fits"] is not False:
             run = _follow(client.stream("/api/check/long", model=name, options=options))
             print(_long_overview(run))
             print_warnings(run)
@@ -60,7 +72,8 @@ def check_target(client: ApiClient, target: str, options: dict[str, Any], *, is_
         numbers = lines.get(finding["instruction"])
         where = f"{Path(target)}, line {numbers[-1]}" if numbers else "the Modelfile"
         print(printable(f"\n{'FAULT' if finding['is_fault'] else 'NOTE':<7}{finding['text']}"))
-        print(printable(f"{'':<7}In {where}: {finding['fix']}."))
+        if finding["fix"]:
+            print(printable(f"{'':<7}In {where}: {finding['fix']}."))
     is_sound = not any(finding["is_fault"] for finding in findings)
     if is_sound:
         print("\nNo faults found.")
@@ -94,7 +107,7 @@ def _long_overview(run: JsonReply) -> str:
     return "\n".join(rows)
 
 
-def _overview(target: str, report: dict[str, Any]) -> str:
+def _overview(target: str, report: JsonReply, fit: dict[str, str]) -> str:
     ends = [f"{text} ({token})" for text, token in report["end_tokens"].items()]
     rows = {
         "Model": target,
@@ -102,16 +115,18 @@ def _overview(target: str, report: dict[str, Any]) -> str:
         f"because {report['template_reason']}",
         "End tokens": ", ".join(ends) or "none",
         "Stop strings": ", ".join(map(repr, report["stop"])) or "none",
-        "Context": f"{report['usable_context']} tokens usable, {report['trained_context']} trained",
+        **fit,
         "Sample": "control tokens are in ⟦ ⟧",
     }
     if report.get("pooling"):  # Embedding models and rerankers have no template.
-        kept = {label: rows[label] for label in ("Context", "Sample")}
-        rows = {"Model": target, "Pooling": report["pooling"], **kept}
+        rows = {"Model": target, "Pooling": report["pooling"], **fit, "Sample": rows["Sample"]}
     tokens = sorted(report["control_tokens"], key=len, reverse=True)
     sample = re.sub("|".join(map(re.escape, tokens)) or "(?!)", r"⟦\g<0>⟧", report["sample"])
-    table = "\n".join(f"{label:<14}{text}" for label, text in rows.items())
-    return f"{table}\n{textwrap.indent(sample, '  | ', lambda _: True).rstrip()}"
+    return f"{_labelled(rows)}\n{textwrap.indent(sample, '  | ', lambda _: True).rstrip()}"
+
+
+def _labelled(rows: dict[str, str]) -> str:
+    return "\n".join(f"{label:<14}{text}" for label, text in rows.items())
 
 
 def report_perplexity(

@@ -32,7 +32,7 @@ def print_loaded(client: ApiClient, prefix: str) -> None:
         for each in models
     ]
     # The table stays Ollama's unless there is more to say than "100% CPU".
-    if any(placements := [_placement(each) for each in models]):
+    if any(placements := [describe_placement(each) for each in models]):
         header.append("PLACEMENT")
         rows = [[*row, placement] for row, placement in zip(rows, placements, strict=True)]
     _print_table(header, rows)
@@ -128,7 +128,7 @@ def _until(model: JsonReply) -> str:
     return formats.relative_time(seconds) if seconds > 0 else "Stopping..."
 
 
-def _placement(model: JsonReply) -> str:
+def describe_placement(model: JsonReply) -> str:
     if not (placement := model.get("placement")):
         return ""
     layers = placement["layers"]

@@ -21,6 +21,14 @@ class FileType:
         """Whether llama.cpp's quantiser chooses a type for each matrix, in a second pass."""
         return self.matrix_type is None
 
+    @property
+    def outline_type(self) -> TensorType:
+        """The one type that stands for a mixed type's choices in an estimate, which errs high."""
+        if self.matrix_type is not None:
+            return self.matrix_type
+        types = {8.5: TensorType.Q8_0, 7: TensorType.Q5_1, 6.5: TensorType.Q5_0}
+        return types.get(self.bits_per_weight, TensorType.Q4_1)
+
     def bytes_for(self, weight_count: int) -> int:
         return math.ceil(weight_count * self.bits_per_weight / 8)
 

@@ -9,7 +9,7 @@ from puna.convert.file_types import FILE_TYPES, FileType, file_type_for, quantiz
 from puna.convert.metadata import METADATA_FILES, read_metadata
 from puna.convert.model_config import CONFIG_FILE, EncoderConfig, read_config
 from puna.convert.tensors import OutOfRangeError
-from puna.convert.write_gguf import convert_checkpoint, rewrite_gguf
+from puna.convert.write_gguf import convert_checkpoint, rewrite_gguf, write_outline
 from puna.errors import ModelFileError
 from puna.ipc.channel import Parent
 from puna.messages.convert import (
@@ -44,6 +44,9 @@ def make_weights(request: MakeWeights, report: ProgressCallback) -> MadeWeights:
     match source := request.source:
         case UploadedCheckpoint():
             _convert_uploads(source, result, file_type, report)
+        case HubCheckpoint(_, tag, _, folder) if request.is_outline:
+            digest = write_outline(folder, result, _file_type_of_pull(tag, folder))
+            return MadeWeights(result, digest, result.stat().st_size)
         case HubCheckpoint(repo, tag, _, folder):
             name = repo.rpartition("/")[2]
             convert_checkpoint(folder, result, _file_type_of_pull(tag, folder), report, name=name)

@@ -1,6 +1,7 @@
 """Writes a GGUF from a folder of safetensors, or through llama.cpp from another GGUF."""
 
 import math
+import os
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,7 @@ from puna.convert.tensors import PlannedTensor, plan_tensors
 from puna.errors import PunaError
 from puna.llama.quantize import quantize
 from puna.messages.progress import Progress, ProgressCallback, throttled
-from puna.util.disk import require_free_space
+from puna.util.disk import digest_of_file, require_free_space
 
 _FULL_DISK_BYTES = 2**20
 
@@ -54,6 +55,17 @@ def convert_checkpoint(
     finally:
         converted.unlink(missing_ok=True)
         quantized.unlink(missing_ok=True)
+
+
+def write_outline(folder: Path, destination: Path, file_type: FileType) -> str:
+    """Writes a header and a hole, which a dry load can measure. Returns the header's digest."""
+    metadata = read_metadata(folder)
+    plan = plan_tensors(metadata, find_tensors(folder), file_type.outline_type)
+    alignment = _write_header(destination, metadata, plan, file_type, "")
+    digest = digest_of_file(destination)
+    sizes = [destination.stat().st_size, *(tensor.size_bytes for tensor in plan)]
+    os.truncate(destination, sum(size + -size % alignment for size in sizes))
+    return digest
 
 
 def rewrite_gguf(

@@ -52,6 +52,7 @@ class MakeWeights(Call[Progress | MadeWeights]):
     source: RawWeights
     quantize: str
     scratch: Path
+    is_outline: bool = False  # A Hub checkpoint then gives a header, and a hole for the weights.
 
 
 @dataclass(frozen=True, slots=True)

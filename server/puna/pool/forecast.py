@@ -77,7 +77,7 @@ def forecast_plan(
         cells=needs.cells - CELL_STEP * can_move,
         total_bytes=plan.ram + on_cards,
         ram_growth=replace(in_ram, per_cell=in_ram.per_cell + per_cell),
-        gpus=tuple(reversed(shares)),
+        gpus=tuple(share for gpu in gpus for share in shares if share.name == gpu.name),
         window_cells=workspace.window_cells,
         layers=len(needs.layers),
         layout=layout,

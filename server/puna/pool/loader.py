@@ -36,6 +36,7 @@ _MAX_VOCABULARIES = 2
 _CRASHES_WITH_DRAFT = 2  # The next load then finds out whether the draft is to blame.
 _VOCABULARY_KEEP_ALIVE_SECONDS = 300
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory", re.IGNORECASE)
+DRAFT_FAILED = "This model failed with its draft, so it runs without: {}"
 _ABANDONED = "its load has failed, or is no longer wanted"
 _NOT_GPU_ERRORS = (BadRequestError, BusyError, NoRoomError, StalledError)
 
@@ -197,9 +198,7 @@ class Loader:
             raise
         loaded.warnings = [*result.warnings, *loaded.worker.loaded.warnings]
         if attempt.draft_error:
-            loaded.warnings.append(
-                f"This model failed with its draft, so it runs without: {attempt.draft_error}"
-            )
+            loaded.warnings.append(DRAFT_FAILED.format(attempt.draft_error))
         if attempt.errors:
             footprint = loaded.worker.footprint
             where = f"has {describe_layout(footprint)}" if footprint.gpus else "runs on the CPU"

@@ -18,7 +18,7 @@ from puna.pool.loaded_models import (
     VocabularyRequest,
     WorkerRequest,
 )
-from puna.pool.loader import Loader
+from puna.pool.loader import DRAFT_FAILED, Loader
 from puna.pool.processes import Processes
 
 Result = TypeVar("Result")
@@ -83,7 +83,14 @@ class Pool:
 
     async def forecast(self, request: LoadRequest) -> Forecast | None:
         """Say what a load would give. There is no answer on a cluster."""
-        return await self._loader.forecast(request)
+        try:
+            return await self._loader.forecast(request)
+        except WorkerDiedError as error:
+            if not request.has_draft:
+                raise
+            plain = await self._loader.forecast(request.without_drafts())
+            warning = DRAFT_FAILED.format(error)
+            return plain and replace(plain, warnings=(*plain.warnings, warning))
 
     async def unload(self, weights: Weights) -> None:
         """Unload a model now, or once its running requests have ended, and forget its crashes."""

@@ -15,13 +15,12 @@ from puna.api.http.request_body import new_router, offload_if_large, read_body, 
 from puna.api.http.responses import StreamResponse, json_response, spooled_json_response
 from puna.api.ollama.bodies import CopyBody, CreateBody, ShowBody, TransferBody, to_messages
 from puna.api.shared.fields import NamedBody
-from puna.api.shared.replies import progress_lines, timestamp, without_empty
+from puna.api.shared.replies import placement_of, progress_lines, timestamp, without_empty
 from puna.catalog.model import Model, find_pooling
 from puna.chat.templates import TemplateChoices
 from puna.chat.thinking import ThinkingControls
 from puna.errors import ModelFileError, TemplateError
 from puna.gguf.header import Array, Header, read_header
-from puna.messages.sizes import Footprint
 from puna.service.manage.create import CreateRequest, receive_blob
 from puna.service.manage.delete import delete_model
 from puna.service.manage.listing import ModelFacts, facts_of
@@ -198,27 +197,13 @@ async def running(request: Request) -> Response:
             **describe(loaded.model.stored),
             "size": loaded.worker.footprint.total_bytes,
             "size_vram": loaded.worker.footprint.gpu_bytes,
-            "placement": _placement(loaded.worker.footprint),
+            "placement": placement_of(loaded.worker.footprint),
             "context_length": loaded.num_ctx,
             "expires_at": timestamp(min(loaded.expires_at, time.time() + MAX_DURATION_SECONDS)),
         }
         for loaded in sorted(loaded_models, key=lambda loaded: -loaded.expires_at)
     ]
     return json_response({"models": models})
-
-
-def _placement(footprint: Footprint) -> dict[str, object]:
-    layout, layers_on = footprint.layout, dict(footprint.layout.split)
-    return {
-        "layers": footprint.layers,
-        "gpu_layers": layout.gpu_layers,
-        "gpus": [
-            {"name": share.name, "layers": layers_on.get(share.name, 0), "size": share.size}
-            for share in footprint.gpus
-        ],
-        "cpu_experts_size": layout.ram_expert_bytes,
-        "paged": layout.is_paged,
-    }
 
 
 @router.post("/api/show")

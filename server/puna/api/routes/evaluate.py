@@ -12,8 +12,10 @@ from puna.api.http.json_encode import JsonObject
 from puna.api.http.request_body import new_router, read_body, service_of
 from puna.api.http.responses import StreamResponse, json_response
 from puna.api.shared.fields import KeepAlive, NamedBody
+from puna.api.shared.replies import placement_of
 from puna.errors import BadRequestError
 from puna.service.evaluate.check import check_model
+from puna.service.evaluate.fit import check_fit
 from puna.service.evaluate.long_context import LongReport, check_long
 from puna.service.evaluate.perplexity import PerplexityRequest, measure_perplexity
 from puna.service.evaluate.results import EvalProgress, PerplexityResult
@@ -25,6 +27,11 @@ router = new_router()
 class MeasureBody(NamedBody):
     options: dict[str, Any] = Field(default_factory=dict)
     stream: bool = True
+
+
+class FitBody(NamedBody):
+    options: dict[str, Any] = Field(default_factory=dict)
+    insecure: bool = False
 
 
 class PerplexityBody(MeasureBody):
@@ -53,6 +60,34 @@ async def perplexity(request: Request) -> Response:
 async def check(request: Request) -> Response:
     body = await read_body(request, MeasureBody)
     return json_response(asdict(await check_model(body.model, body.options, service_of(request))))
+
+
+@router.post("/api/check/fit")
+async def fit_check(request: Request) -> Response:
+    body = await read_body(request, FitBody)
+    fit = await check_fit(body.model, body.options, service_of(request), insecure=body.insecure)
+    forecast = fit.forecast
+    reply: JsonObject = {
+        "model": fit.model.name,
+        "pulled": fit.is_pulled,
+        "size": fit.model.stored.size,
+        "fits": not fit.refusal if forecast or fit.refusal else None,
+        "trained_context": fit.model.header.context_length,
+        "wanted_context": fit.wanted_context,
+        "context_length": fit.context_length,
+        "warnings": list(forecast.warnings if forecast else ()),
+    }
+    if fit.refusal:
+        reply["reason"] = fit.refusal
+    if forecast:
+        reply |= {
+            "context_in_place": min(fit.context_length, forecast.max_context_in_place),
+            "placement": placement_of(forecast.footprint),
+            "ram": forecast.plan.ram,
+            "free_ram": forecast.spare_ram,
+            "gpus": [{"name": gpu.name, "free": gpu.free} for gpu in forecast.gpus],
+        }
+    return json_response(reply)
 
 
 @router.post("/api/check/long")

@@ -136,6 +136,7 @@ OPERATIONS = (
               _MODEL | {"text": "Be brief."}, _LINES),
     Operation("POST /api/cache/clear", "Delete saved prompts", prompt_cache.ClearBody, _MODEL),
     Operation("POST /api/check", "Look for faults in a model", evaluate.MeasureBody, _MODEL),
+    Operation("POST /api/check/fit", "Say whether a model fits", evaluate.FitBody, _MODEL),
     Operation("POST /api/check/long", "Run a model to its full context", evaluate.MeasureBody,
               _MODEL, _LINES),
     Operation("POST /api/perplexity", "Measure or compare models", evaluate.PerplexityBody,

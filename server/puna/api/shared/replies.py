@@ -11,6 +11,7 @@ from puna.api.http.json_encode import JsonObject
 from puna.messages.conversation import ToolCall
 from puna.messages.generate import Delta, Logprob
 from puna.messages.progress import Progress
+from puna.messages.sizes import Footprint
 from puna.service.inference.request import Done, Started
 
 ReplyEvent = Started | Delta | Done
@@ -38,6 +39,20 @@ async def progress_lines(progress: AsyncGenerator[Progress]) -> AsyncGenerator[J
     async with aclosing(progress):
         async for line in progress:
             yield {key: value for key, value in asdict(line).items() if value is not None}
+
+
+def placement_of(footprint: Footprint) -> JsonObject:
+    layout, layers_on = footprint.layout, dict(footprint.layout.split)
+    return {
+        "layers": footprint.layers,
+        "gpu_layers": layout.gpu_layers,
+        "gpus": [
+            {"name": share.name, "layers": layers_on.get(share.name, 0), "size": share.size}
+            for share in footprint.gpus
+        ],
+        "cpu_experts_size": layout.ram_expert_bytes,
+        "paged": layout.is_paged,
+    }
 
 
 def new_id(prefix: str) -> str:

@@ -21,9 +21,11 @@ class Conversion:
     async def next_files(self, source: HubCheckpoint) -> NextFiles:
         return await self._child.call(source)
 
-    def make(self, source: RawWeights, quantize: str = "") -> Inbox[Progress | MadeWeights]:
+    def make(
+        self, source: RawWeights, quantize: str = "", *, is_outline: bool = False
+    ) -> Inbox[Progress | MadeWeights]:
         """The inbox receives any number of `Progress`, and then `MadeWeights`."""
-        return self._child.open(MakeWeights(source, quantize, self._scratch))
+        return self._child.open(MakeWeights(source, quantize, self._scratch, is_outline))
 
 
 @asynccontextmanager

@@ -15,6 +15,7 @@ from puna.messages.progress import Progress
 from puna.registry.client import RegistryClient
 from puna.registry.download import RemoteFile, download, missing_bytes
 from puna.registry.hub import Listing
+from puna.registry.outlines import outline_safetensors
 from puna.service.manage.converter_client import Conversion, conversion_in
 from puna.store.manifests import WEIGHTS, Layer, Recipe, describe_weights
 from puna.store.names import ModelName
@@ -26,7 +27,8 @@ _REVISION_KEY = "puna_hub_revision_v1"
 
 
 class HubImporter:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, *, only_outlines: bool) -> None:
+        self._only_outlines = only_outlines
         self._store = store
         self._store_root = settings.models
         self._folder = settings.home / "pulls"
@@ -54,7 +56,7 @@ class HubImporter:
         source = HubCheckpoint(repo, name.tag, frozenset(listing.files), folder)
         async with conversion_in(self._store_root, f"the import of {name}") as conversion:
             await self._download(client, listing, source, conversion)
-            with conversion.make(source) as events:
+            with conversion.make(source, is_outline=self._only_outlines) as events:
                 while isinstance(event := await events.next(), Progress):
                     client.report(event)
             client.report(Progress("writing manifest"))
@@ -71,11 +73,12 @@ class HubImporter:
         while not step.are_weights:
             step = await conversion.next_files(source)
             files = [await listing.locate(client, name, source.folder) for name in step.names]
-            if step.are_weights:
+            fetch = outline_safetensors if step.are_weights and self._only_outlines else download
+            if step.are_weights and not self._only_outlines:
                 await asyncio.to_thread(self._require_room, source, step, files)
             for name, file in zip(step.names, files, strict=True):
                 try:
-                    await download(client, file)
+                    await fetch(client, file)
                 except UpstreamError as error:
                     raise UpstreamError(f"{name} of {source.repo}: {error}") from None
 

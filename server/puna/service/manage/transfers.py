@@ -17,6 +17,7 @@ from puna.messages.progress import Progress, ProgressCallback
 from puna.registry.client import RegistryClient, Repository, registry_origin
 from puna.registry.download import download_blobs
 from puna.registry.hub import Listing, hub_origin, hub_token, is_on_hub
+from puna.registry.outlines import outline_blobs
 from puna.registry.retries import RefusalError, UnreachableError, host_of, quoted
 from puna.registry.upload import Upload
 from puna.service.manage.hub_import import HubImporter
@@ -100,10 +101,12 @@ async def _run_on_thread(
 
 
 class Puller:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, *, only_outlines: bool = False) -> None:
+        """With `only_outlines`, weights are left as holes, so `store` must be a scratch one."""
         self._store = store
         self._settings = settings
-        self._importer = HubImporter(store, settings)
+        self._download = outline_blobs if only_outlines else download_blobs
+        self._importer = HubImporter(store, settings, only_outlines=only_outlines)
 
     async def pull(self, text: str, *, insecure: bool = False) -> AsyncGenerator[Progress]:
         """Closing the generator stops the pull. What it has downloaded is kept for the next."""
@@ -212,7 +215,7 @@ class Puller:
         try:
             for _ in range(_MAX_ATTEMPTS):
                 await asyncio.to_thread(claim)
-                await download_blobs(client, sources, self._store.blobs)
+                await self._download(client, sources, self._store.blobs)
                 client.report(Progress("verifying sha256 digest"))
                 client.report(Progress("writing manifest"))
                 with suppress(NotFoundError, FileNotFoundError):
