@@ -38,6 +38,11 @@ async def outline_blobs(
         if layer.media_type in _GGUF_TYPES or layer.size > _MAX_BYTES:
             file = RemoteFile(url, blobs.path(layer.digest), layer.size, layer.digest)
             await outline(client, file, _has_gguf_header)
+            try:
+                if layer.media_type == WEIGHTS:
+                    await asyncio.to_thread(read_header, file.path)
+            except ModelFileError as error:
+                raise ModelFileError(f"its file {error}") from None
         else:
             await download_blobs(client, {layer: url}, blobs)
 
