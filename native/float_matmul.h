@@ -45,7 +45,7 @@ struct Patch {
     [[gnu::always_inline]] void transpose(Band * to, int column) const {
         constexpr int BYTES = BAND * sizeof(Weight);  // of a column
         for (int offset = 0; offset < LANES * BYTES; offset += CACHE_LINE) {
-            _mm_prefetch(ahead + column * BYTES + offset, _MM_HINT_T1);
+            fetch_twice(ahead + column * BYTES + offset);
         }
         const auto row_of = [&](int lane) { return rows[lane] + column; };
         if constexpr (std::is_same_v<Weight, float>) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "ggml-cpu-impl.h"
@@ -135,6 +136,23 @@ struct Task {
     }
 };
 
+inline void fetch_once(const char * line) { _mm_prefetch(line, _MM_HINT_T0); }
+
+// A processor drops a fetch while its queue is full, and the load then waits for memory alone.
+// So where memory sets the pace, each line is asked for a page early as well.
+inline void fetch_twice(const char * line) {
+    fetch_once(line + 4096);
+    fetch_once(line);
+}
+
+// The kernels go across the rows, which is slow for a band that nothing has fetched.
+inline void read_in_order(const char * band, int64_t bytes) {
+    for (const char * line = band; line < band + bytes; line += CACHE_LINE) {
+        fetch_once(line + 4096);
+        static_cast<void>(*static_cast<const volatile char *>(line));
+    }
+}
+
 // Shares out the bands of `size` rows. Every thread must call it, after a barrier.
 template <class Run>
 void for_each_band(const ggml_compute_params * params, const Product & product, int size, Run run) {
@@ -143,12 +161,16 @@ void for_each_band(const ggml_compute_params * params, const Product & product, 
     const auto weights_of = [&](int task) {
         return strips[task / bands].weights + int64_t(task % bands) * size * product.row_stride;
     };
+    int fetched = -1;
     take_tasks(params, bands * product.strip_count(), [&](int task, int next) {
         const Strip & strip = strips[task / bands];
         const int64_t row = int64_t(task % bands) * size;
         const int rows = std::min<int64_t>(size, product.rows - row);
         Task made{ weights_of(task), weights_of(next), row, product.row_stride, rows,
                    strip.routes, strip.tokens };
+        if (std::exchange(fetched, next) != task && product.row_stride == product.row_bytes) {
+            read_in_order(made.weights, rows * product.row_bytes);
+        }
         if (rows < size) {
             // The kernels read whole bands, and nothing may lie after the matrix.
             thread_local std::vector<char> padded;

@@ -27,10 +27,10 @@ struct Fetcher {
     const char * next;
     int64_t step;
 
-    [[gnu::always_inline]] void fetch(int count) {
+    [[gnu::always_inline]] void fetch(int count, bool is_urgent) {
         for (int i = 0; i < count; i += 2) {
-            _mm_prefetch(next, _MM_HINT_T0);
-            _mm_prefetch(next + step, _MM_HINT_T0);
+            is_urgent ? fetch_twice(next) : fetch_once(next);
+            is_urgent ? fetch_twice(next + step) : fetch_once(next + step);
             next += 2 * step;
             keep_opaque(next);
         }
@@ -54,7 +54,7 @@ class Reader {
 
     template <int BYTES>
     [[gnu::always_inline]] Piece<BYTES> read(size_t offset) {
-        fetcher.fetch(BYTES / 16 * Fetcher::FOR_READ);
+        fetcher.fetch(BYTES / 16 * Fetcher::FOR_READ, true);
         for (const char *& row : fourths) {
             keep_opaque(row);
         }
@@ -171,7 +171,7 @@ struct Kernel {
             Words totals[TOKENS][PARTS] = {};
 #pragma GCC unroll 1
             for (int run = 0; run < S::RUNS; ++run) {
-                fetcher.fetch(Fetcher::FOR_RUN);
+                fetcher.fetch(Fetcher::FOR_RUN, TOKENS < TILE);
                 add_run<TOKENS>(totals, panels[block], inputs, block, run);
             }
             for (int token = 0; token < TOKENS; ++token) {
