@@ -7,14 +7,20 @@ import math
 import weakref
 from collections.abc import Iterator
 
+import numpy as np
 from llama_cpp import llama_cpp as lib
+from numpy.typing import NDArray
 
-from puna.llama.context import Context
+from puna.llama.context import Context, Logits
 from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Sampling
 
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
 _MIROSTAT_CANDIDATES = 100  # This is the paper's m.
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_GROUPS = 2048
+# A longer shortlist would often have a tie, and llama.cpp searches it once for each bias.
+_MAX_SHORTLIST = 256
 
 
 class Sampler:
@@ -24,6 +30,17 @@ class Sampler:
         params.no_perf = True
         self._chain = lib.llama_sampler_chain_init(params)
         weakref.finalize(self, lib.llama_sampler_free, self._chain)
+        self._biased = np.fromiter(_biases(sampling, vocabulary), np.intp)
+        # A bias can move only its own token, so the others that matter are among this many.
+        leaders = _leaders(sampling, vocabulary)
+        wanted = leaders + len(self._biased)
+        has_shortlist = leaders and wanted <= _MAX_SHORTLIST and vocabulary.size >= 2 * _GROUPS
+        self._shortlist_length = wanted if has_shortlist else 0
+        self._entries = (lib.llama_token_data * _GROUPS)()
+        candidates = np.frombuffer(self._entries, _CANDIDATE)
+        self._ids, self._logits = candidates["id"], candidates["logit"]
+        self._array = lib.llama_token_data_array()
+        self._array_pointer = ctypes.pointer(self._array)
         for stages in (_bias, _penalties, _choice):
             for stage in stages(sampling, vocabulary):
                 lib.llama_sampler_chain_add(self._chain, stage)
@@ -37,7 +54,55 @@ class Sampler:
 
     def sample(self, context: Context, index: int) -> int:
         """Pick a token from a batch entry's logits, and remember it."""
+        if self._shortlist_length:
+            logits = context.logits(index)
+            if (tokens := _shortlist(logits, self._shortlist_length, self._biased)) is not None:
+                return self._sample_among(tokens, logits)
         return int(lib.llama_sampler_sample(self._chain, context.pointer, index))
+
+    def _sample_among(self, tokens: NDArray[np.intp], logits: Logits) -> int:
+        count, array = len(tokens), self._array
+        self._ids[:count], self._logits[:count] = tokens, logits[tokens]
+        # A stage may change any of these, and XTC moves the start.
+        array.data, array.size, array.selected, array.sorted = self._entries, count, -1, False
+        lib.llama_sampler_apply(self._chain, self._array_pointer)
+        self.accept(token := int(array.data[array.selected].id))
+        return token
+
+
+def _shortlist(logits: Logits, length: int, biased: NDArray[np.intp]) -> NDArray[np.intp] | None:
+    """A few tokens that include the `biased` and the `length` likeliest, or None if any tie.
+
+    llama.cpp would copy and sort the whole vocabulary, which takes several times as long. Its order
+    among equal logits depends on all the others, so a tie is left to it.
+    """
+    peaks = logits[: len(logits) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+    # As this many groups reach it, so do at least this many tokens.
+    peaks.partition(-length)
+    if (least := peaks[-length]) == -math.inf:
+        return None
+    is_listed = logits >= least
+    is_listed[biased] = True
+    (tokens,) = is_listed.nonzero()
+    if len(tokens) > _GROUPS or len(set(logits[tokens].tolist())) < len(tokens):
+        return None
+    return tokens
+
+
+def _leaders(sampling: Sampling, vocabulary: Vocabulary) -> int:
+    """How many of the likeliest tokens can be picked, before any penalty. With 0, any can."""
+    kept = 0 if sampling.mirostat else min(sampling.top_k, vocabulary.size)
+    only_lowers = (
+        sampling.repeat_penalty >= 1
+        and min(sampling.presence_penalty, sampling.frequency_penalty) >= 0
+    )
+    # Penalties lower at most a window's worth of tokens, so the final top k are among these.
+    window = max(_repeat_window(sampling), _dry_window(sampling))
+    return kept + window if kept and only_lowers else 0
+
+
+def _biases(sampling: Sampling, vocabulary: Vocabulary) -> dict[int, float]:
+    return dict(sampling.logit_bias) | dict.fromkeys(vocabulary.suppressed(), -math.inf)
 
 
 def _repeat_window(sampling: Sampling) -> int:
@@ -50,8 +115,7 @@ def _dry_window(sampling: Sampling) -> int:
 
 
 def _bias(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_sampler_p]:
-    biases = dict(sampling.logit_bias) | dict.fromkeys(vocabulary.suppressed(), -math.inf)
-    if biases:
+    if biases := _biases(sampling, vocabulary):
         entries = [lib.llama_logit_bias(token, bias) for token, bias in biases.items()]
         array = (lib.llama_logit_bias * len(entries))(*entries)
         yield lib.llama_sampler_init_logit_bias(vocabulary.size, len(biases), array)
@@ -59,15 +123,9 @@ def _bias(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_samp
 
 def _penalties(sampling: Sampling, vocabulary: Vocabulary) -> Iterator[lib.llama_sampler_p]:
     repeat_window, dry_window = _repeat_window(sampling), _dry_window(sampling)
-    kept = 0 if sampling.mirostat else min(sampling.top_k, vocabulary.size)
-    only_lowers = (
-        sampling.repeat_penalty >= 1
-        and min(sampling.presence_penalty, sampling.frequency_penalty) >= 0
-    )
-    if kept and only_lowers and (repeat_window or dry_window):
-        # Penalties lower at most a window's worth of tokens, so the final top k are among these.
+    if (repeat_window or dry_window) and (leaders := _leaders(sampling, vocabulary)):
         # Not looking at the whole vocabulary makes sampling four times as fast.
-        yield lib.llama_sampler_init_top_k(kept + max(repeat_window, dry_window))
+        yield lib.llama_sampler_init_top_k(leaders)
     if repeat_window:
         yield lib.llama_sampler_init_penalties(
             vocabulary.size,
