@@ -136,11 +136,12 @@ struct Task {
     }
 };
 
-inline void fetch_once(const char * line) { _mm_prefetch(line, _MM_HINT_T0); }
+// Unless these are inlined at once, GCC finds that they have no effect, and drops their calls.
+[[gnu::always_inline]] inline void fetch_once(const char * line) { __builtin_prefetch(line); }
 
 // A processor drops a fetch while its queue is full, and the load then waits for memory alone.
 // So where memory sets the pace, each line is asked for a page early as well.
-inline void fetch_twice(const char * line) {
+[[gnu::always_inline]] inline void fetch_twice(const char * line) {
     fetch_once(line + 4096);
     fetch_once(line);
 }
