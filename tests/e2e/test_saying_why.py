@@ -54,14 +54,23 @@ def test_a_large_miss_is_explained_within_its_clients_scope(server, model):
         "one at the system prompt"
     )
     assert "no earlier prompt" in missed(server, model, *chat, headers=ALICE)
+    assert missed(server, model, chat[0], user(LONG * 2)).startswith(
+        "1198 of 2382 tokens were computed, 28 of them again, as"
+    )
     assert "may not use the cache" in missed(server, model, *chat, prompt_cache="off")
 
     def causes(**request):
         misses = server.http.get("/api/activity", **request).json()["misses"]
         return [miss.get("cause") for miss in misses]
 
-    assert causes() == ["cache off", None, "parted at the system prompt", "first prompt"]
-    assert causes(headers=ALICE) == [None, "first prompt", None, None]
+    assert causes() == [
+        "cache off",
+        "parted at message 2 of 2 (user)",
+        None,
+        "parted at the system prompt",
+        "first prompt",
+    ]
+    assert causes(headers=ALICE) == [None, None, "first prompt", None, None]
     assert server.http.get("/api/activity", headers={"x-api-key": ""}).status_code == 401
 
 
@@ -145,7 +154,9 @@ def test_top_shows_a_running_and_a_queued_request_and_leaves_the_log_alone(serve
     assert "/api/activity 200" not in server.log
     shown = "\n".join(line.text for line in top_view.lines(activity))
     assert re.search(rf"{model} +ready +\S+ [KM]B +100% CPU +\d+ +1/1 +1\n", shown), shown
-    assert re.search(rf"{model} +decode +(\d+)/\1 +\[#+\] +\d+% +\d+ +[\d.]+ +\d+s\n", shown), shown
+    assert re.search(rf"{model} +decode +(\d+)/\1 +#{{10}} +\d+% +\d+ +[\d.]+ +\d+s\n", shown), (
+        shown
+    )
     assert top_view.summary(activity) == "1 running, 1 waiting"
 
 
@@ -165,7 +176,7 @@ def test_top_fits_any_screen_and_says_what_it_left_out():
             assert len(lines) == height
             assert max(map(len, lines)) <= width
     shown = "\n".join(line.text for line in top_view.lines(activity, 80, 23))
-    assert re.search(r"…\S+\?\[2J +prefill +12000/20000 +.* 25% +93.3 +1m15s", shown), shown
+    assert re.search(r"…\S+\?\[2J +prefill +12000/20000 +#{6}\.{4} +25% +93.3 +1m15s", shown), shown
     assert shown.count("prefill") + int(re.search(r"and (\d+) more", shown)[1]) == 40
 
 

@@ -13,7 +13,7 @@ from puna.cli.models import processor
 
 _GAP = "  "
 _BAR_CELLS = 10
-_MIN_NAME_CELLS = 20
+_MIN_NAME_CELLS = 16
 _WAITING = ("loading", "queued")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -54,7 +54,7 @@ _REQUESTS = (
     _Column("", 6),
     _Column("CACHED", 2, True),
     _Column("REPLY", 3, True),
-    _Column("TOKENS/S", 1, True),
+    _Column("TOK/S", 1, True),
     _Column("TIME", 5, True),
 )
 _MISSES = (_Column("MISSED", 2), _Column("MODEL", 3), _Column("COMPUTED", 1, True), _Column("WHY"))
@@ -107,7 +107,7 @@ def _request_row(request: JsonReply) -> list[str]:
         filled, speed = _BAR_CELLS * done // total, request["tokens_per_second"]
         progress = [
             f"{done}/{total}",
-            f"[{'#' * filled:.<{_BAR_CELLS}}]",
+            ("#" * filled).ljust(_BAR_CELLS, "."),
             f"{100 * request['cached_tokens'] // total}%",
             str(request["generated_tokens"] or ""),
             f"{speed:.{int(speed < 100)}f}" if speed else "",

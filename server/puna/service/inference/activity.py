@@ -97,7 +97,9 @@ class Tracked:
         self._activity.misses.appendleft(
             Miss(time.time(), name, request.cache_owner, counts, cause)
         )
-        computed = "computed again" if cause.is_repeated else "computed"
+        computed = "computed again" if cause.repeated >= counts.prefilled else "computed"
+        if 0 < cause.repeated < counts.prefilled:
+            computed += f", {cause.repeated} of them again"
         log.info(
             "%s: cache miss: %d of %d tokens were %s, as %s",
             *(name, counts.prefilled, counts.prompt, computed, cause.clause),

@@ -7,7 +7,7 @@ An explanation has no text of a prompt, and no position finer than a message or 
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Self
 
@@ -118,7 +118,7 @@ class PromptHistory:
 class Cause:
     summary: str  # It fits in a column of `puna top`.
     clause: str  # It follows "as" in the log.
-    is_repeated: bool = False  # Much of the work had been done before.
+    repeated: int = 0  # Of the tokens that were computed, the earlier prompt had this many.
 
 
 CACHE_OFF = Cause("cache off", "the request may not use the cache")
@@ -127,12 +127,10 @@ _FIRST = Cause("first prompt", "no earlier prompt of this client is known")
 _LOST = Cause(
     "no longer cached",
     "the cache no longer has the earlier prompt that this one continues, or cannot resume there",
-    is_repeated=True,
 )
 _TRUNCATED = Cause(
     "truncated to num_ctx",
     "truncation to num_ctx parted the prompt from the nearest earlier one",
-    is_repeated=True,
 )
 
 
@@ -144,10 +142,19 @@ def explain_miss(
 ) -> Cause:
     if not earlier:
         return _FIRST
-    text, messages = prompt.text, conversation.messages
+    text = prompt.text
     # Among equals, the latest is the nearest.
     offset, order = max((_shared_length(text, each.text), n) for n, each in enumerate(earlier))
     nearest = earlier[order]
+    cause = _cause(prompt, conversation, nearest, offset, counts.cached)
+    # This comes from the cached count, which is rounded, so it does not give the offset away.
+    return replace(cause, repeated=max(0, min(nearest.tokens, prompt.tokens) - counts.cached))
+
+
+def _cause(
+    prompt: SentPrompt, conversation: Conversation, nearest: SentPrompt, offset: int, cached: int
+) -> Cause:
+    text, messages = prompt.text, conversation.messages
     if prompt.is_cut or (nearest.is_cut and offset >= len(nearest.stem)):
         return _TRUNCATED
     edited = (
@@ -169,7 +176,7 @@ def explain_miss(
         if is_continued or holder < index:
             return _parted(f"an image of {_name_of(holder, messages)}")
     if is_continued:
-        if counts.cached < min(nearest.tokens, prompt.tokens) - _REUSE_SLACK:
+        if cached < min(nearest.tokens, prompt.tokens) - _REUSE_SLACK:
             return _LOST
         known = len(nearest.messages)
         added = f"from message {known + 1} on" if len(messages) > known else "at its end"
@@ -191,7 +198,7 @@ def explain_miss(
 
 def _parted(place: str) -> Cause:
     clause = f"the prompt parted from the nearest earlier one at {place}"
-    return Cause(f"parted at {place}", clause, is_repeated=True)
+    return Cause(f"parted at {place}", clause)
 
 
 def _is_system_prompt(index: int, messages: Sequence[Message]) -> bool:
