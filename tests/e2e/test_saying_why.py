@@ -180,7 +180,7 @@ def test_top_fits_any_screen_and_says_what_it_left_out():
     assert shown.count("prefill") + int(re.search(r"and (\d+) more", shown)[1]) == 40
 
 
-def test_top_on_a_terminal_gives_the_screen_back(server, model):
+def test_top_on_a_terminal_gives_the_screen_back(server):
     settings = {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "PUNA_API_KEY": KEY}
     with on_terminal(["top"], environment(server.folder, **settings)) as terminal:
         terminal.expect("puna top: 0 running, 0 waiting")
