@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _READ_BYTES = 2**20
@@ -25,12 +27,18 @@ def digest_of(model: Path) -> str:
     return record.read_text()
 
 
-def link_blob(model: Path, store: Path) -> str:
-    """Returns the blob's digest. With a link, all servers map the same pages of memory."""
-    digest = digest_of(model)
+@contextmanager
+def lending(model: Path, store: Path) -> Iterator[str]:
+    """Link a file into a store for a create, and give its digest. The link stays."""
+    digest, before = digest_of(model), model.stat()
     (store / "blobs").mkdir(parents=True, exist_ok=True)
     (store / "blobs" / f"sha256-{digest}").symlink_to(model)
-    return f"sha256:{digest}"
+    try:
+        yield f"sha256:{digest}"
+    finally:
+        # Ollama touches a blob that it uses, which would look like a change.
+        if model.stat().st_mtime_ns != before.st_mtime_ns:
+            os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def read_ahead(model: Path) -> None:

@@ -5,7 +5,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -13,7 +13,7 @@ import psutil
 
 from bench.clients import MODEL_NAME, Chat, Timing, embed, ollama_chat, openai_chat, send
 from bench.contestants import PUNA, Contestant
-from bench.files import link_blob
+from bench.files import lending
 
 # Ollama cannot use the GGUF's Jinja template. This one gives the same prompts.
 _CHATML = (
@@ -108,10 +108,12 @@ class Running:
     def create_model(self) -> None:
         body: dict[str, object] = {"model": MODEL_NAME, "stream": False}
         body["template"] = "" if self.contestant.program == PUNA else _CHATML
-        for key, path in (("files", self._model), ("draft_files", self._draft)):
-            if path:
-                body[key] = {f"{path.stem}.gguf": link_blob(path, self._home / "models")}
-        send(self.port, "/api/create", body)
+        with ExitStack() as stack:
+            for key, path in (("files", self._model), ("draft_files", self._draft)):
+                if path:
+                    digest = stack.enter_context(lending(path, self._home / "models"))
+                    body[key] = {f"{path.stem}.gguf": digest}
+            send(self.port, "/api/create", body)
 
     def stop(self) -> None:
         with suppress(psutil.NoSuchProcess):

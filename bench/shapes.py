@@ -47,9 +47,9 @@ class Shape:
 
 
 SHAPES = {
-    # These are Qwen3-4B, Qwen3.5-2B and a quarter of the layers of Qwen3-30B-A3B.
+    # These are Qwen3-4B, Qwen3.5-2B and a quarter of Qwen3-30B-A3B, all with Qwen3's vocabulary.
     "dense": Shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151936),
-    "hybrid": Shape("qwen35", 24, 2048, 6144, 8, 2, 256, 248320, recurrent_heads=16),
+    "hybrid": Shape("qwen35", 24, 2048, 6144, 8, 2, 256, 151936, recurrent_heads=16),
     "moe": Shape("qwen3moe", 12, 2048, 768, 32, 4, 128, 151936, experts=128, used_experts=8),
 }
 
@@ -59,6 +59,7 @@ class _Tensor(NamedTuple):
     sizes: tuple[int, ...]
     kind: Type = Type.F32
     constant: float | None = None
+    gain: float = 1  # A product with it is about this many times as large as its input.
 
 
 def write_shaped(shape: Shape, donor: Header, path: Path) -> None:
@@ -67,7 +68,7 @@ def write_shaped(shape: Shape, donor: Header, path: Path) -> None:
     _describe(writer, shape)
     is_word = _add_vocabulary(writer, donor, shape.vocabulary)
     tensors = list(_tensors(shape))
-    for name, sizes, kind, _ in tensors:
+    for name, sizes, kind, *_ in tensors:
         size = math.prod(gguf.quant_shape_to_byte_shape(sizes, kind))
         writer.add_tensor_info(name, sizes, np.dtype(np.float32), size, kind)
     writer.write_header_to_file()
@@ -78,8 +79,8 @@ def write_shaped(shape: Shape, donor: Header, path: Path) -> None:
         values = _values(tensor, dice)
         if tensor is tensors[0]:
             # Other tokens get small logits, so that no reply ends early or splits a character.
-            others = tensor._replace(sizes=(int((~is_word).sum()), shape.width))
-            values[~is_word] = _values(others, dice, gain=0.25)
+            sizes = int((~is_word).sum()), shape.width
+            values[~is_word] = _values(tensor._replace(sizes=sizes, gain=tensor.gain / 4), dice)
         writer.write_tensor_data(values)
     writer.close()
 
@@ -139,12 +140,16 @@ def _add_vocabulary(writer: gguf.GGUFWriter, donor: Header, size: int) -> NDArra
 
 
 def _tensors(shape: Shape) -> Iterator[_Tensor]:
-    """The output layer comes first. Without experts, it is the embedding too."""
-    sizes = shape.vocabulary, shape.width
+    """The output layer comes first. Without experts, it is the embedding too.
+
+    A large embedding then outlasts the layers, so a greedy reply repeats its last token. The last
+    norm makes all logits small, so a sampled reply does not.
+    """
+    sizes, gain = (shape.vocabulary, shape.width), math.sqrt(shape.width)
     if shape.experts:
-        yield _Tensor("output.weight", sizes, Type.Q6_K)
-    yield _Tensor("token_embd.weight", sizes, Type.Q4_K if shape.experts else Type.Q6_K)
-    yield _Tensor("output_norm.weight", (shape.width,), constant=1)
+        yield _Tensor("output.weight", sizes, Type.Q6_K, gain=gain)
+    yield _Tensor("token_embd.weight", sizes, Type.Q4_K if shape.experts else Type.Q6_K, gain=gain)
+    yield _Tensor("output_norm.weight", (shape.width,), constant=0.05 / gain)
     for index in range(shape.layers):
         # Q4_K_M spends more bits on the outer eighths of the layers, and on every third between.
         first, last = shape.layers // 8, shape.layers * 7 // 8
@@ -192,12 +197,11 @@ def _feed_forward(shape: Shape, finer: Type) -> Iterator[_Tensor]:
     yield _Tensor(f"ffn_down{ending}", (*stack, shape.width, shape.feed_forward), finer)
 
 
-def _values(tensor: _Tensor, dice: np.random.Generator, gain: float = 1) -> NDArray[Any]:
-    """A product with these is about `gain` times as large as its input."""
+def _values(tensor: _Tensor, dice: np.random.Generator) -> NDArray[Any]:
     if tensor.constant is not None:
         return np.full(tensor.sizes, tensor.constant, np.float32)
     *rows, columns = tensor.sizes
-    deviation = gain / math.sqrt(columns)
+    deviation = tensor.gain / math.sqrt(columns)
     if tensor.kind == Type.F32:
         return dice.normal(0, deviation, tensor.sizes).astype(np.float32)
     blocks = columns // gguf.GGML_QUANT_SIZES[tensor.kind][0]

@@ -1,6 +1,8 @@
 """The benchmark itself, on shapes that are made small."""
 
+import hashlib
 import json
+import os
 from dataclasses import replace
 
 import gguf
@@ -10,6 +12,7 @@ import pytest
 from bench import __main__ as command
 from bench import servers
 from bench.contestants import find_program
+from bench.files import lending
 from bench.floor import bytes_per_token
 from bench.report import format_report
 from bench.results import Results
@@ -59,6 +62,27 @@ def test_a_shaped_model_writes_varied_words_to_the_end(models, name, tmp_path):
     engine.close()
     assert len(reply.text.split()) == 24
     assert len(set(reply.text.split())) > 12
+
+
+def test_the_hybrid_repeats_itself_when_greedy(models, tmp_path):
+    start_backend()
+    engine = Bench(LlamaModel(models / "hybrid.gguf"), tmp_path)
+    reply = engine.run([40, 41, 42], 16)
+    engine.close()
+    assert len(set(reply.tokens[4:])) == 1
+
+
+def test_a_lent_file_keeps_its_time_and_is_not_hashed_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUNA_HOME", str(tmp_path))
+    (model := tmp_path / "model.gguf").write_bytes(b"weights")
+    os.utime(model, (1, 1))
+    with lending(model, tmp_path / "store") as digest:
+        assert digest == f"sha256:{hashlib.sha256(b'weights').hexdigest()}"
+        (tmp_path / "store/blobs" / digest.replace(":", "-")).touch()
+    assert model.stat().st_mtime == 1
+    monkeypatch.delattr(hashlib, "file_digest")
+    with lending(model, tmp_path / "another") as again:
+        assert again == digest
 
 
 def test_random_weights_keep_the_size_of_their_input(models):
