@@ -37,7 +37,7 @@ class Sampler:
         has_shortlist = leaders and wanted <= _MAX_SHORTLIST and vocabulary.size >= 2 * _GROUPS
         self._shortlist_length = wanted if has_shortlist else 0
         self._entries = (lib.llama_token_data * _GROUPS)()
-        candidates = np.frombuffer(self._entries, _CANDIDATE)
+        candidates = np.frombuffer(memoryview(self._entries), _CANDIDATE)
         self._ids, self._logits = candidates["id"], candidates["logit"]
         self._array = lib.llama_token_data_array()
         self._array_pointer = ctypes.pointer(self._array)
@@ -83,7 +83,7 @@ def _shortlist(logits: Logits, length: int, biased: NDArray[np.intp]) -> NDArray
         return None
     is_listed = logits >= least
     is_listed[biased] = True
-    (tokens,) = is_listed.nonzero()
+    tokens: NDArray[np.intp] = is_listed.nonzero()[0]
     if len(tokens) > _GROUPS or len(set(logits[tokens].tolist())) < len(tokens):
         return None
     return tokens
