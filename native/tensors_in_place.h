@@ -10,8 +10,10 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 #include <stdexcept>
 #include <string_view>
+#include <tuple>
 
 // The loader gets one more method, which takes over the definition of its `init_mappings`.
 #define init_mappings(...) \
@@ -103,12 +105,17 @@ void llama_model_loader::init_mappings(bool prefetch, llama_mlocks * locks) {
     // The mark is removed so that a quantised copy does not inherit it.
     const bool is_translation = gguf_remove_key(metadata, PUNA_SECOND_HEADER) >= 0;
     puna_map_files(prefetch && !is_translation, locks);
-    if (is_translation && prefetch && use_mmap) {
-        for (const auto & [name, weight] : weights_map) {
-            if (!lazy.has(weight.tensor)) {
-                puna_prefetch(*mappings.at(weight.idx), weight.offs, ggml_nbytes(weight.tensor));
-            }
+    if (!(is_translation && prefetch && use_mmap)) {
+        return;
+    }
+    std::set<std::tuple<uint16_t, size_t, size_t>> places;  // A disk is quickest when read in order.
+    for (const auto & [name, weight] : weights_map) {
+        if (!lazy.has(weight.tensor)) {
+            places.emplace(weight.idx, weight.offs, ggml_nbytes(weight.tensor));
         }
+    }
+    for (const auto & [file, offset, size] : places) {
+        puna_prefetch(*mappings.at(file), offset, size);
     }
 }
 

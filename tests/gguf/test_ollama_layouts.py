@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.convert import translate_main
+from puna.convert import rewritten_tensors, translate_main
 from puna.errors import PunaError
 from puna.gguf.checks import find_repairs
 from puna.gguf.header import read_header
@@ -223,7 +223,7 @@ def test_both_layouts_of_gpt_oss_give_the_same_experts_in_any_size_of_chunk(tmp_
         return {t.name: t for t in translate(source, tmp_path / name).tensors if "_exps" in t.name}
 
     late = experts(FOLDER / "gpt-oss.gguf", "late")
-    monkeypatch.setattr(translate_main, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(rewritten_tensors, "_CHUNK_BYTES", 100)
     early = experts(write_early_gpt_oss(tmp_path / "m.gguf"), "early")
     assert len(early) == len(late) == 12
     for name, tensor in late.items():

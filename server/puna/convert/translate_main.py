@@ -11,13 +11,10 @@ puna.in_place.v1.table_offset    that list's place in the source, as a uint64
 """
 
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from filelock import FileLock
-from gguf import GGMLQuantizationType, quants
 
 from puna.errors import ModelFileError
 from puna.gguf.header import (
@@ -27,19 +24,14 @@ from puna.gguf.header import (
     USUAL_ALIGNMENT,
     Array,
     Header,
-    Tensor,
+    read_exactly,
     read_header,
-    tensor_bytes,
 )
 from puna.gguf.ollama_layouts import PROJECTOR_SUFFIX, find_ollama_layout
 from puna.gguf.splits import is_complete, parts_of
 from puna.gguf.translation_plan import (
-    EARLY_MXFP4,
-    F32,
-    MXFP4,
     Kept,
     OutputTensor,
-    Selection,
     TranslationPlan,
     Value,
 )
@@ -47,7 +39,6 @@ from puna.ipc.channel import Parent
 from puna.util.disk import atomic_file_in, remove_abandoned_files, require_free_space, writing_in
 from puna.util.stamps import Stamp
 
-_CHUNK_BYTES = 2**23
 _SPARE_DISK_BYTES = 2**26
 _UINT8, _UINT16, _INT32 = 0, 2, 5
 _SCALAR_TYPES = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}  # GGUF type, struct code
@@ -73,10 +64,11 @@ def write_translation(header: Header, plan: TranslationPlan, destination: Path) 
         with atomic_file_in(destination.parent) as output:
             output.write(head)
             for tensor in stored:
-                for part in tensor.sources:
-                    source.seek(header.data_start + part.offset)
-                    for chunk in _chunks(source, part, tensor.selection):
-                        output.write(_convert(chunk, part, tensor))
+                # Most text models store no tensor, and numpy would double their translation's time.
+                from puna.convert.rewritten_tensors import tensor_chunks
+
+                for chunk in tensor_chunks(source, header.data_start, tensor):
+                    output.write(chunk)
                 output.write(_padding(tensor.size))
             for link in links:
                 link.unlink(missing_ok=True)
@@ -138,59 +130,11 @@ def _pack_value(header: Header, source: BinaryIO, value: Value) -> bytes:
     array = header.metadata[value.key]
     if isinstance(array, Array) and value.length is not None and value.length < array.length:
         source.seek(array.offset)
-        items = _read_exactly(source, header.offset_of_item(array, value.length) - array.offset)
+        items = read_exactly(source, header.offset_of_item(array, value.length) - array.offset)
         return struct.pack("<IIQ", ARRAY, array.kind, value.length) + items
     span = header.spans[value.key]
     source.seek(span.start)
-    return _read_exactly(source, len(span))
-
-
-def _chunks(source: BinaryIO, part: Tensor, selection: Selection | None) -> Iterator[bytes]:
-    """Yields the bytes that are selected from one tensor of the source, in whole blocks."""
-    if part.kind not in TENSOR_TYPES:
-        raise ModelFileError(f"its tensor {part.name} is of the unknown type {part.kind}")
-    block = TENSOR_TYPES[part.kind][1]
-    taken = selection or Selection(block, 1, (0,))
-    run_bytes = tensor_bytes((taken.run,), part.kind)
-    unit = run_bytes * taken.period
-    if not unit or taken.run % block or part.size % unit:
-        raise ModelFileError(f"its tensor {part.name} has the shape {part.shape}")
-    step = unit * max(1, _CHUNK_BYTES // unit)
-    for start in range(0, part.size, step):
-        chunk = _read_exactly(source, min(step, part.size - start))
-        if selection:
-            runs = np.frombuffer(chunk, np.uint8).reshape(-1, taken.period, run_bytes)
-            chunk = runs[:, taken.picks].tobytes()
-        yield chunk
-
-
-def _convert(chunk: bytes, part: Tensor, tensor: OutputTensor) -> bytes:
-    if part.kind == tensor.kind:
-        return chunk
-    if (part.kind, tensor.kind) == (EARLY_MXFP4, MXFP4):
-        return _reorder_mxfp4(chunk)
-    try:
-        values = quants.dequantize(np.frombuffer(chunk, np.uint8), GGMLQuantizationType(part.kind))
-    except (NotImplementedError, ValueError):
-        raise ModelFileError(f"its tensor {part.name} is of the type {part.type_name}") from None
-    return values.astype("<f4" if tensor.kind == F32 else "<f2").tobytes()
-
-
-def _reorder_mxfp4(chunk: bytes) -> bytes:
-    # After its scale, a block has 32 values of four bits. Ollama had them in order; ggml's byte i
-    # holds the values i and i + 16.
-    blocks = np.frombuffer(chunk, np.uint8).reshape(-1, 17).copy()
-    first, second = blocks[:, 1:9].copy(), blocks[:, 9:].copy()
-    blocks[:, 1::2] = (first & 0x0F) | (second << 4)
-    blocks[:, 2::2] = (first >> 4) | (second & 0xF0)
-    return blocks.tobytes()
-
-
-def _read_exactly(source: BinaryIO, size: int) -> bytes:
-    data = source.read(size)
-    if len(data) < size:
-        raise ModelFileError("its file was cut short while it was read")
-    return data
+    return read_exactly(source, len(span))
 
 
 def _pack_text(text: str) -> bytes:

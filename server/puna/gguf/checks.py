@@ -19,7 +19,7 @@ _ALIGNS_IMAGES = ("deepseek4v",)
 _LORA_SUFFIXES = (".lora_a", ".lora_b")
 _LORA_TYPES = ("F32", "F16", "BF16", "Q8_0")
 _ALPHA_KEY = "adapter.lora.alpha"
-_FLOAT32_ENTRY = 8  # bytes, with its type
+_FLOAT32_ENTRY_BYTES = 8  # Its type takes four bytes too.
 
 Shape = tuple[int, ...]
 
@@ -112,7 +112,8 @@ def _check_lora_keys(adapter: Header) -> None:
     if adapter.length("adapter.alora.invocation_tokens"):
         raise ModelFileError("is an activated LoRA (aLoRA), which Puna cannot apply")
     if (alpha := adapter.metadata.get(_ALPHA_KEY)) is not None:
-        is_float32 = isinstance(alpha, float) and len(adapter.spans[_ALPHA_KEY]) == _FLOAT32_ENTRY
+        size = len(adapter.spans[_ALPHA_KEY])
+        is_float32 = isinstance(alpha, float) and size == _FLOAT32_ENTRY_BYTES
         if not (is_float32 and math.isfinite(alpha)):
             raise ModelFileError(f"has an {_ALPHA_KEY} that is not a finite 32-bit float")
 
@@ -121,7 +122,8 @@ def _lora_pairs(adapter: Header) -> dict[str, tuple[Tensor, Tensor]]:
     tensors = {tensor.name: tensor for tensor in adapter.tensors}
     pairs = {}
     for tensor in adapter.tensors:
-        if tensor.name.endswith("_norm.weight"):  # converters keep these, and llama.cpp skips them
+        # Converters keep these norms, and llama.cpp skips them.
+        if tensor.name.endswith("_norm.weight"):
             continue
         name = tensor.name.rpartition(".")[0]
         a, b = (tensors.get(name + suffix) for suffix in _LORA_SUFFIXES)

@@ -21,7 +21,7 @@ TENSOR_TYPES = {
     1: ("F16", 1, 2),
     2: ("Q4_0", 32, 18),
     3: ("Q4_1", 32, 20),
-    4: ("MXFP4", 32, 17),  # only in Ollama's first gpt-oss files, in another order of values
+    4: ("MXFP4", 32, 17),  # Ollama's first gpt-oss files use this, with the values reordered.
     6: ("Q5_0", 32, 22),
     7: ("Q5_1", 32, 24),
     8: ("Q8_0", 32, 34),
@@ -62,7 +62,7 @@ FILE_TYPE_NAMES = {
     1: "F16",
     2: "Q4_0",
     3: "Q4_1",
-    4: "MXFP4",  # Ollama's
+    4: "MXFP4",  # Only Ollama writes this one.
     7: "Q8_0",
     8: "Q5_0",
     9: "Q5_1",
@@ -101,15 +101,15 @@ FILE_TYPE_NAMES = {
 STRING, ARRAY = 8, 9
 USUAL_ALIGNMENT = 32
 MEAN_POOLING, RANK_POOLING = 1, 4
-TEXT_POOLINGS = (1, 2, 3)  # the mean, the first token and the last
+TEXT_POOLINGS = (1, 2, 3)  # These take the mean, the first token and the last.
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _SIZE = struct.Struct("<Q")
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 # These limits are far above any real model's, yet low enough to refuse a false count at once.
 _MAX_ENTRIES = 2**17
-_MAX_ARRAY_ITEMS = 2**23  # in all arrays together
+_MAX_ARRAY_ITEMS = 2**23  # This counts all arrays together.
 _MAX_HEADER_BYTES = 2**28
-_MAX_VALUES = 2**63 - 1  # in a tensor, as ggml counts them
+_MAX_VALUES = 2**63 - 1  # ggml counts a tensor's values in an int64.
 _MAX_STRING_BYTES = 2**26
 # Arrays of strings are skipped a window at a time, which is sized by a guess at their length.
 _WINDOW_BYTES = 2**18
@@ -211,7 +211,7 @@ class HeaderContents:
 class Header(HeaderContents):
     path: Path
     data_start: int  # Tensors' offsets count from this position in the file.
-    spans: dict[str, range]  # where each key's type and value lie in the file
+    spans: dict[str, range]  # Each key's type and value lie at these bytes of the file.
 
     def offset_of_item(self, array: Array, index: int) -> int:
         with _opened(self.path) as reader:
@@ -255,6 +255,13 @@ def read_start(file: BinaryIO, size: int) -> HeaderContents:
     with suppress(ModelFileError, struct.error, OverflowError):
         _read_into(contents, reader)
     return contents
+
+
+def read_exactly(source: BinaryIO, size: int) -> bytes:
+    data = source.read(size)
+    if len(data) < size:
+        raise ModelFileError("its file was cut short while it was read")
+    return data
 
 
 def _read_into(contents: HeaderContents, reader: "_Reader") -> dict[str, range]:

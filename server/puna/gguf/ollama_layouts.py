@@ -27,9 +27,9 @@ class OllamaLayout:
 
     family: str
     architectures: tuple[str, ...]
-    translation: Translation | None  # None if llama.cpp cannot compute the family
-    keys: str = ""  # a pattern for what follows "<architecture>." in a key
-    tensors: str = ""  # a pattern to search for in tensor names
+    translation: Translation | None  # It is None if llama.cpp cannot compute the family.
+    keys: str = ""  # This pattern is for what follows "<architecture>." in a key.
+    tensors: str = ""  # This pattern is searched for in tensor names.
     predicate: Callable[[HeaderContents], bool] | None = None
 
     def matches(self, contents: HeaderContents) -> bool:

@@ -26,7 +26,7 @@ _FRAME_NAMES = {
     "patch_embd_1.weight": "patch_embd.weight.1",
 }
 _QWEN_MAX_PIXELS = 2**21  # Ollama 0.24 scales a larger image down to this.
-_TEKKEN_IMAGE_BREAK = 12  # the token [IMG_BREAK]
+_TEKKEN_IMAGE_BREAK_TOKEN = 12
 
 
 def _gemma3_pooling(plan: TranslationPlan) -> int:
@@ -188,7 +188,7 @@ def _interleave_rotary_rows(plan: TranslationPlan) -> None:
 
 def _add_image_break(plan: TranslationPlan) -> None:
     """llama.cpp's projector itself ends each row of an image with this token's embedding."""
-    row = plan.rows("token_embd.weight", _TEKKEN_IMAGE_BREAK, 1)
+    row = plan.rows("token_embd.weight", _TEKKEN_IMAGE_BREAK_TOKEN, 1)
     plan.tensors.append(replace(row, name="v.token_embd.img_break", shape=row.shape[:1]))
 
 

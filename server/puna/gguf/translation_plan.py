@@ -163,10 +163,10 @@ class Translation:
     hidden: tuple[str, ...] = _NOT_TEXT_TENSORS  # Tensors whose names start so are left out.
     # These replace parts of tensors' names. "^" stands for a name's start, and "$" for its end.
     names: Mapping[str, str] = field(default_factory=dict)
-    defaults: Mapping[str, Rule] = field(default_factory=dict)  # for keys that the file lacks
+    defaults: Mapping[str, Rule] = field(default_factory=dict)  # These fill in missing keys.
     keys: Mapping[str, Rule] = field(default_factory=dict)  # None removes a key.
-    steps: tuple[Callable[[TranslationPlan], None], ...] = ()  # for all that needs code
-    architecture: str | Callable[[Header], str] = ""  # llama.cpp's name, if it differs
+    steps: tuple[Callable[[TranslationPlan], None], ...] = ()  # These do all that needs code.
+    architecture: str | Callable[[Header], str] = ""  # It is set if llama.cpp's name differs.
     projector: "Tower | None" = None
 
     def plan(self, header: Header) -> TranslationPlan:

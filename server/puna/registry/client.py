@@ -69,7 +69,7 @@ class RegistryClient:
         # Only these hosts may ask for a token, and each is sent only its own.
         self._tokens = {host_of(origin): ""}
         self.stall_seconds = settings.stall_timeout
-        self._clients: dict[str | None, httpx.AsyncClient] = {}  # by proxy
+        self._clients: dict[str | None, httpx.AsyncClient] = {}  # Each proxy has its own.
         self._renewal = asyncio.Lock()
         self._has_answered = False
         self._warnings: set[str] = set()

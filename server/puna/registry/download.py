@@ -25,7 +25,7 @@ from puna.util.disk import short_digest
 
 _BLOB = "sha256:"
 _SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})")
-_GIT_HASHES = {40: "sha1", 64: "sha256"}  # by the length of an id
+_GIT_HASHES = {40: "sha1", 64: "sha256"}  # An id's length tells its hash.
 _STREAMS = 4
 _BATCH_BYTES = 2**19
 _FLUSH_SECONDS = 0.1
@@ -36,7 +36,7 @@ _POLL_SECONDS = 0.1
 @dataclass(frozen=True, slots=True)
 class RemoteFile:
     url: httpx.URL
-    path: Path  # the destination
+    path: Path  # It is saved here.
     size: int
     # A blob's digest, or the Hub's ETag: the SHA-256 of a large file, and git's id of a small one.
     checksum: str
@@ -99,7 +99,7 @@ class WriteBuffer:
     def __init__(
         self, offset: int, write: Callable[[int, bytearray], asyncio.Future[None]]
     ) -> None:
-        self.offset = offset  # of the next byte
+        self.offset = offset  # The next byte goes here.
         self._flushed = offset
         self._write = write
         self._batch = bytearray()
