@@ -39,7 +39,7 @@ template <class To, class Decode>
 
 struct Q8_0 : Type<block_q8_0, 32, 32, 128, 128> {
     PUNA_UNPACK {
-        to.scale = half_of(from.read16(0)[0], 0);
+        to.scale = half_of(from.peek(0)[0], 0);
         const Piece<32> values = from.read32(offsetof(Block, qs));
         for (int i = 0; i < 8; ++i) {
             to.set_values(4 * i, values[i] ^ ZERO * EACH_BYTE);
@@ -49,14 +49,14 @@ struct Q8_0 : Type<block_q8_0, 32, 32, 128, 128> {
 
 struct Q4_0 : Type<block_q4_0, 32, 32, 8, 8> {
     PUNA_UNPACK {
-        to.scale = half_of(from.read16(0)[0], 0);
+        to.scale = half_of(from.peek(0)[0], 0);
         unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)), AS_THEY_ARE);
     }
 };
 
 struct Q5_0 : Type<block_q5_0, 32, 32, 16, 16> {
     PUNA_UNPACK {
-        const Piece<16> head = from.read16(0);
+        const Piece<16> head = from.peek(0);
         to.scale = half_of(head[0], 0);
         const Words fifths = head[0] >> 16 | head[1] << 16;
         unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)), [&](Words low, int index) {
@@ -70,7 +70,7 @@ struct IQ4_NL : Type<block_iq4_nl, 32, 32, 128, 127> {
     static Words decode(Words nibbles, int) { return look_up(nibbles, kvalues_iq4nl, -128); }
 
     PUNA_UNPACK {
-        to.scale = half_of(from.read16(0)[0], 0);
+        to.scale = half_of(from.peek(0)[0], 0);
         unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)), decode);
     }
 };
@@ -78,7 +78,7 @@ struct IQ4_NL : Type<block_iq4_nl, 32, 32, 128, 127> {
 struct MXFP4 : Type<block_mxfp4, 32, 32, 12, 12> {
     PUNA_UNPACK {
         // The table's values are doubled, so the scale is 2^(exponent - 128).
-        const Words exponent = bits(from.read16(0)[0], 0, 8);
+        const Words exponent = bits(from.peek(0)[0], 0, 8);
         to.scale = Broad(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
         unpack_nibbles(to, 0, from.read16(offsetof(Block, qs)),
                        [](Words nibbles, int) { return look_up(nibbles, kvalues_mxfp4, ZERO); });
@@ -87,7 +87,7 @@ struct MXFP4 : Type<block_mxfp4, 32, 32, 12, 12> {
 
 struct IQ4_XS : Type<block_iq4_xs, 256, 32, 128, 127> {
     PUNA_UNPACK {
-        const Piece<16> head = from.read16(0);
+        const Piece<16> head = from.peek(0);
         to.scale = half_of(head[0], 0);
 #pragma GCC unroll 8
         for (int group = 0; group < 8; ++group) {
@@ -139,14 +139,14 @@ inline Words high_bit(const Piece<32> & bytes, int index) {
 
 struct Q4_K : Type<block_q4_K, 256, 32, 0, 15, true> {
     PUNA_UNPACK {
-        unpack_scales_and_mins(to, from.read16(0));
+        unpack_scales_and_mins(to, from.peek(0));
         unpack_fields<4>(from, to, offsetof(Block, qs), AS_THEY_ARE);
     }
 };
 
 struct Q5_K : Type<block_q5_K, 256, 32, 0, 31, true> {
     PUNA_UNPACK {
-        unpack_scales_and_mins(to, from.read16(0));
+        unpack_scales_and_mins(to, from.peek(0));
         const Piece<32> fifths = from.read32(offsetof(Block, qh));
         unpack_fields<4>(from, to, offsetof(Block, qs),
                          [&](Words low, int index) { return low | high_bit(fifths, index) << 4; });
@@ -155,7 +155,7 @@ struct Q5_K : Type<block_q5_K, 256, 32, 0, 31, true> {
 
 struct Q2_K : Type<block_q2_K, 256, 16, 0, 3, true> {
     PUNA_UNPACK {
-        const Piece<16> head = from.read16(0), tail = from.read16(sizeof(Block) - 16);
+        const Piece<16> head = from.read16(0), tail = from.peek(sizeof(Block) - 16);
         to.scale = half_of(tail[3], 0);
         to.min_scale = half_of(tail[3], 1);
         for (int four = 0; four < 4; ++four) {
@@ -170,8 +170,8 @@ struct Q2_K : Type<block_q2_K, 256, 16, 0, 3, true> {
 
 struct Q3_K : Type<block_q3_K, 256, 16, 4, 4> {
     PUNA_UNPACK {
-        to.scale = half_of(from.read16(sizeof(Block) - 16)[3], 1);
-        const Piece<16> scales = from.read16(offsetof(Block, scales) - 4);
+        to.scale = half_of(from.peek(sizeof(Block) - 16)[3], 1);
+        const Piece<16> scales = from.peek(offsetof(Block, scales) - 4);
         for (int four = 0; four < 4; ++four) {
             const Words low = byte_bits(scales[1 + four % 2], four / 2 * 4, 4);
             const Words bytes = low | byte_bits(scales[3], 2 * four, 2) << 4;
@@ -187,7 +187,7 @@ struct Q3_K : Type<block_q3_K, 256, 16, 4, 4> {
 
 struct Q6_K : Type<block_q6_K, 256, 16, 32, 32> {
     PUNA_UNPACK {
-        to.scale = half_of(from.read16(sizeof(Block) - 16)[3], 1);
+        to.scale = half_of(from.peek(sizeof(Block) - 16)[3], 1);
         const Piece<16> scales = from.read16(offsetof(Block, scales));
         for (int group = 0; group < 16; ++group) {
             to.set_group_scale(group, signed_byte(scales[group / 4], group % 4));

@@ -23,7 +23,8 @@ constexpr int STRIP = 256;  // tokens
 // Fetches the next band in the order of its bytes, evenly over the work on this one, so that
 // memory is never idle and no load waits for it.
 struct Fetcher {
-    static constexpr int FOR_READ = BROAD_LANES / 4, FOR_RUN = 4;  // for 16 bytes; for a run
+    // Fetches beside each run of products, and beside each 16 bytes of a vector of rows.
+    static constexpr int BURST = BROAD_LANES / 4;
     const char * next;
     int64_t step;
 
@@ -52,9 +53,9 @@ class Reader {
         }
     }
 
-    template <int BYTES>
-    [[gnu::always_inline]] Piece<BYTES> read(size_t offset) {
-        fetcher.fetch(BYTES / 16 * Fetcher::FOR_READ, true);
+    // For a block's scales. It fetches nothing, as those are a small part of its bytes.
+    template <int BYTES = 16>
+    [[gnu::always_inline]] Piece<BYTES> peek(size_t offset) {
         for (const char *& row : fourths) {
             keep_opaque(row);
         }
@@ -63,8 +64,15 @@ class Reader {
         });
     }
 
-    [[gnu::always_inline]] Piece<16> read16(size_t offset) { return read<16>(offset); }
-    [[gnu::always_inline]] Piece<32> read32(size_t offset) { return read<32>(offset); }
+    [[gnu::always_inline]] Piece<16> read16(size_t offset) {
+        fetcher.fetch(Fetcher::BURST, true);
+        return peek(offset);
+    }
+
+    [[gnu::always_inline]] Piece<32> read32(size_t offset) {
+        fetcher.fetch(2 * Fetcher::BURST, true);
+        return peek<32>(offset);
+    }
 };
 
 template <class T>
@@ -115,8 +123,7 @@ struct Kernel {
         Sums sums[STRIP];
         std::memset(sums, 0, task.tokens * sizeof(Sums));
         const int tiles = (task.tokens + TILE - 1) / TILE;
-        const int fetches = PARTS * ((sizeof(Block) + 15) / 16) * Fetcher::FOR_READ +
-                            tiles * S::RUNS * Fetcher::FOR_RUN;
+        const int fetches = (PARTS * ((sizeof(Block) - 1) / 16) + tiles * S::RUNS) * Fetcher::BURST;
         Fetcher fetcher{ nullptr, int64_t(ROWS * sizeof(Block) + fetches - 1) / fetches };
         for (int64_t first = 0; first < blocks; first += BLOCKS) {
             const int count = std::min<int64_t>(BLOCKS, blocks - first);
@@ -171,7 +178,7 @@ struct Kernel {
             Words totals[TOKENS][PARTS] = {};
 #pragma GCC unroll 1
             for (int run = 0; run < S::RUNS; ++run) {
-                fetcher.fetch(Fetcher::FOR_RUN, TOKENS < TILE);
+                fetcher.fetch(Fetcher::BURST, TOKENS < TILE);
                 add_run<TOKENS>(totals, panels[block], inputs, block, run);
             }
             for (int token = 0; token < TOKENS; ++token) {
