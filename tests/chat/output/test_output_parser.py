@@ -86,7 +86,7 @@ def test_a_call_in_thinking_counts_only_if_the_reply_ends_with_it():
     drafted = f"Maybe <use>{BOOK}</use>"
     assert split(expecting(JSON), f"<muse>{drafted}</muse>No") == (drafted, "No", [])
     assert split(expecting(JSON), f"<muse>{drafted} or") == (drafted + " or", "", [])
-    assert split(expecting(JSON), f"<muse>{drafted}\n") == (drafted + "\n", "", BOOKED)
+    assert split(expecting(JSON), f"<muse>{drafted}\n") == ("Maybe ", "", BOOKED)
 
 
 def test_thinking_tags_are_found_in_a_template_that_only_strips_them():

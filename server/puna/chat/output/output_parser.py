@@ -2,48 +2,33 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from puna.chat.jinja import CALL_ID_LENGTH
-from puna.chat.output import patterns, tool_calls
-from puna.chat.output.cursor import Cursor, MismatchError, Parsing
+from puna.chat.output import patterns
+from puna.chat.output.call_scanner import CallScanner
+from puna.chat.output.cursor import Cursor, Parsing
+from puna.chat.output.expected import ExpectedOutput
+from puna.chat.output.headers import header_syntax
 from puna.chat.output.patterns import finder, is_distinct, matcher
-from puna.chat.output.reply_format import CallSyntax, Envelope, ReplyFormat, ThinkingTags
-from puna.chat.output.tool_calls import CallReader, Prefixes
-from puna.chat.output.tool_schemas import ToolSchema
+from puna.chat.output.reply_format import ThinkingTags
 from puna.messages.conversation import ToolCall
 from puna.messages.generate import Delta, Logprob
 
 
-@dataclass(frozen=True, slots=True)
-class ExpectedOutput:
-    """What one request's reply may hold."""
-
-    format: ReplyFormat
-    tools: dict[str, ToolSchema] = field(default_factory=dict)
-    is_thinking: bool = False  # The prompt ends inside an open thinking block.
-    may_think: bool = True  # If this is false, a grammar allows no new thinking block.
-    is_constrained: bool = False  # A grammar constrains the reply.
-    is_parallel: bool = True
-    used_ids: frozenset[str] = frozenset()
-
-
 class OutputParser:
-    """Text that turns out not to be a call to one of the tools is passed on as content."""
+    """Text that turns out not to be a call is passed on as content."""
 
     def __init__(self, expected: ExpectedOutput) -> None:
         self.extra_calls: list[str] = []  # These were dropped because parallel calls are off.
         self._expected, self._format = expected, expected.format
-        self._calls = expected.format.calls if expected.tools else None
-        self._other_calls = expected.format.other_calls if self._calls else None
-        self._other_prefixes = tool_calls.prefixes_in_text(self._other_calls)
-        self._extra_chars = patterns.unusual_characters(list(expected.tools))
+        self._headers = None if expected.is_constrained else header_syntax(expected.format)
         self._ids = set(expected.used_ids)
         self._call_count = 0
-        self._is_cut = False  # A limit ended the reply before the model did.
         self._cursor = Cursor()
         self._thoughts: list[str] = []
         self._texts: list[str] = []
+        self._calls = CallScanner(self._cursor, expected, self._emit, self._texts.append)
         self._ready: list[Delta] = []
         self._logprobs: list[Logprob] = []
         self._parsing = self._read()
@@ -55,7 +40,7 @@ class OutputParser:
         return self._resume()
 
     def close(self, *, is_cut: bool = False) -> list[Delta]:
-        self._cursor.is_closed, self._is_cut = True, is_cut
+        self._cursor.is_closed, self._cursor.is_cut = True, is_cut
         return self._resume()
 
     def _resume(self) -> list[Delta]:
@@ -76,7 +61,6 @@ class OutputParser:
 
     def _read(self) -> Parsing[None]:
         cursor, thinking = self._cursor, self._format.thinking
-        prefixes = tool_calls.first_prefixes(self._calls)
         if thinking and self._expected.is_thinking:
             yield from self._read_thinking(thinking)
         elif thinking and (yield from cursor.accept(matcher(thinking.closer))):
@@ -84,13 +68,32 @@ class OutputParser:
         while not cursor.is_at_end:
             if thinking and (yield from cursor.accept(matcher(thinking.opener))):
                 yield from self._read_thinking(thinking)
-            elif not (yield from self._read_calls(prefixes, is_in_text=False)):
-                for opener in self._format.openers:
-                    if (yield from cursor.accept(matcher(opener))):
-                        yield from cursor.skip_space()
-                        break
-                else:
-                    yield from self._read_content()
+            elif (outcome := (yield from self._calls.read("start"))) is None:
+                yield from self._read_other_part()
+            elif not outcome:
+                yield from self._read_content()
+
+    def _read_other_part(self) -> Parsing[None]:
+        """Read a part that does not start as thinking or a call should."""
+        cursor, start = self._cursor, self._cursor.offset
+        if opener := (yield from cursor.peek_any(self._format.openers)):
+            cursor.advance(len(opener[0]))
+            yield from cursor.skip_space()
+            return
+        if (
+            self._headers
+            and cursor.may_reread
+            and (header := (yield from self._headers.read(cursor)))
+        ):
+            if header.kind == "thinking" and self._format.thinking:
+                yield from self._read_thinking(self._format.thinking)
+                return
+            if header.kind == "text" or (yield from self._calls.read_addressed(header.recipient)):
+                yield from cursor.skip_space()
+                return
+            cursor.seek(start)
+        if not (yield from self._calls.read_last("start")):
+            yield from self._read_content()
 
     def _read_thinking(self, thinking: ThinkingTags) -> Parsing[None]:
         self._flush()
@@ -98,118 +101,48 @@ class OutputParser:
         # Some models open the thinking though the prompt has done so.
         yield from cursor.accept(matcher(thinking.opener))
         yield from cursor.skip_space()
-        cursor.start_recording()
-        stops = finder((thinking.closer,))
+        # The answer's header ends the thinking too, if the model forgets the closer.
+        answers = [self._format.text_opener_after_thinking] if self._headers else []
+        answers = list(filter(is_distinct, answers))
+        stops = finder((thinking.closer, *answers, *self._calls.stops), self._calls.name_chars)
         while not cursor.is_at_end:
             yield from cursor.read_until(stops, self._thoughts.append)
             if (yield from cursor.accept(closer)):
-                cursor.stop_recording()
                 yield from cursor.skip_space()
                 return
+            if (yield from cursor.peek_any(answers, is_padded=True)):
+                return
+            if (yield from self._calls.read_last("thinking")):
+                return
             self._read_character(self._thoughts.append)
-        self._recover_calls(cursor.stop_recording())
-
-    def _recover_calls(self, thoughts: str) -> None:
-        """Some models end their turn with calls and never close the thinking."""
-        if not self._calls or self._is_cut:
-            return
-        plain = replace(self._format, thinking=None)
-        parser = OutputParser(replace(self._expected, format=plain, is_parallel=True))
-        parts = parser.feed(Delta(thoughts)) + parser.close()
-        last_text = max((i for i, part in enumerate(parts) if part.text.strip()), default=0)
-        for part in parts[last_text:]:
-            for call in part.tool_calls:
-                self._emit(call)
 
     def _read_content(self) -> Parsing[None]:
         """Read content up to a call, the content's closer or the end of the reply."""
-        cursor = self._cursor
-        prefixes = () if self._expected.is_constrained else tool_calls.prefixes_in_text(self._calls)
-        closer = self._format.text_closer
+        cursor, calls, closer = self._cursor, self._calls, self._format.text_closer
         closer = closer if self._expected.is_constrained else patterns.through_first_marker(closer)
         closers = [closer] if is_distinct(closer) else []
-        stops = finder((*prefixes, *self._other_prefixes, *closers), self._extra_chars)
+        stops = finder((*calls.stops, *closers), calls.name_chars)
         while not cursor.is_at_end:
             yield from cursor.read_until(stops, self._texts.append)
-            outcome = yield from self._read_calls(prefixes, is_in_text=True)
-            if outcome or (closers and (yield from self._close_text(closer))):
+            outcome = yield from calls.read("text")
+            if outcome or (outcome is None and (yield from calls.read_last("text"))):
+                return
+            if closers and (yield from self._close_text(closer)):
                 return
             if outcome is None:
                 self._read_character(self._texts.append)
 
     def _close_text(self, closer: str) -> Parsing[bool]:
         """Under a grammar, or in a format with no openers, the closer counts only at the end."""
-        found = yield from self._cursor.peek(matcher(closer, is_padded=True))
-        may_go_on = self._format.openers and not self._expected.is_constrained
-        if not found or not (may_go_on or (yield from self._cursor.ends_after(len(found[0])))):
-            return False
-        yield from self._cursor.accept_start_of(self._format.text_closer)
-        yield from self._drop_last_space()
-        return True
-
-    def _read_calls(self, prefixes: Prefixes, *, is_in_text: bool) -> Parsing[bool | None]:
-        """Return True after a call, False after a false start, and None if no prefix matched."""
-        if not (syntax := self._calls):
-            return None
-        outcome = yield from self._read_call(syntax, prefixes, is_in_text)
-        if outcome is None and prefixes and self._other_calls:
-            syntax = self._other_calls
-            outcome = yield from self._read_call(syntax, self._other_prefixes, is_in_text)
-        if not outcome:
-            return outcome
-        following = tool_calls.next_prefixes(syntax)
-        while outcome:
-            yield from self._cursor.accept_start_of(syntax.tail)
-            outcome = yield from self._read_call(syntax, following, is_in_text=False)
-        if outcome is None:
-            yield from self._end_calls(syntax)
-        return True
-
-    def _end_calls(self, syntax: CallSyntax) -> Parsing[None]:
-        ending = syntax.ending
-        # A model may or may not put its calls in a list, whatever its template does.
-        if isinstance(syntax.layout, Envelope):
-            ending = ending.lstrip().removeprefix("]")
-            if (yield from self._cursor.accept(matcher("]"))):
-                yield from self._cursor.accept_start_of(syntax.tail)
-        yield from self._cursor.accept_start_of(ending)
-        yield from self._drop_last_space()
-
-    def _read_call(
-        self, syntax: CallSyntax, prefixes: Prefixes, is_in_text: bool
-    ) -> Parsing[bool | None]:
-        cursor, tools = self._cursor, self._expected.tools
-        for prefix in prefixes:
-            found = yield from cursor.peek(matcher(prefix, self._extra_chars, is_padded=is_in_text))
-            groups = found.groupdict() if found else {}
-            name = groups.get("name", "").strip()
-            if not found or ("name" in groups and name not in tools):
-                continue
-            cursor.start_recording()
-            cursor.advance(len(found[0]))
-            reader = CallReader(cursor, syntax, tools, self._expected.is_constrained)
-            is_marked = is_distinct(prefix)
-            try:
-                call = yield from reader.read(name, groups.get("id", ""), is_marked=is_marked)
-                if is_in_text and not is_marked:
-                    yield from self._require_last(syntax)
-            except MismatchError:
-                self._texts.append(cursor.stop_recording())
-                return False
-            cursor.stop_recording()
-            self._emit(call)
-            return True
-        return None
-
-    def _require_last(self, syntax: CallSyntax) -> Parsing[None]:
-        """Reject an unmarked call that prose follows, as the model is only talking about it."""
         cursor = self._cursor
-        following = syntax.next and matcher(syntax.tail + syntax.next, self._extra_chars)
-        if following and (yield from cursor.peek(following)):
-            return
-        yield from cursor.accept_start_of(syntax.tail + syntax.ending)
-        if not (yield from cursor.ends_after()):
-            raise MismatchError
+        found = yield from cursor.peek(matcher(closer, is_padded=True))
+        may_go_on = self._format.openers and not self._expected.is_constrained
+        if not found or not (may_go_on or (yield from cursor.ends_after(len(found[0])))):
+            return False
+        yield from cursor.accept_loosely(self._format.text_closer)
+        if (yield from cursor.ends_after()):
+            yield from cursor.skip_space()
+        return True
 
     def _emit(self, call: ToolCall) -> None:
         if self._call_count and not self._expected.is_parallel:
@@ -226,7 +159,3 @@ class OutputParser:
     def _read_character(self, sink: Callable[[str], None]) -> None:
         if character := self._cursor.advance(1):
             sink(character)
-
-    def _drop_last_space(self) -> Parsing[None]:
-        if (yield from self._cursor.ends_after()):
-            yield from self._cursor.skip_space()

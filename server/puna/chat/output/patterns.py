@@ -49,6 +49,19 @@ def from_last_marker(pattern: str) -> str:
     return pattern[starts[-1] :] if starts else pattern.rstrip().rpartition("\n")[2]
 
 
+def markers(pattern: str) -> list[str]:
+    return _MARKER.findall(pattern)
+
+
+def words(pattern: str) -> list[str]:
+    return re.findall(r"\w+", _MARKER.sub(" ", pattern))
+
+
+def less_one_marker(pattern: str) -> list[str]:
+    """Return the pattern as it is if any one of its markers is missing."""
+    return [pattern[: each.start()] + pattern[each.end() :] for each in _MARKER.finditer(pattern)]
+
+
 def shared_start(first: str, second: str) -> tuple[int, int]:
     """Return the offset in each text at which their common leading atoms end."""
     ends = (0, 0)

@@ -172,12 +172,11 @@ def _objects(turn: str) -> Iterator[tuple[int, int, Any]]:
         if (start := turn.rfind("{", 0, max(0, start))) < 0:
             return
         cursor = Cursor(turn[start:], is_closed=True)
-        cursor.start_recording()
         try:
             value = parse_closed(LiteralReader(cursor).value())
         except MismatchError:
             continue
-        if (end := start + len(cursor.stop_recording())) > position:
+        if (end := start + cursor.offset) > position:
             yield start, end, value
 
 

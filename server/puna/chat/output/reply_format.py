@@ -10,7 +10,7 @@ Every string in a format is a pattern, and so may have placeholders. A reply has
 import re
 from dataclasses import dataclass, replace
 
-from puna.chat.output.patterns import ARGUMENTS, ID, KEY, NAME
+from puna.chat.output.patterns import ARGUMENTS, ID, KEY, NAME, words
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +90,12 @@ class ReplyFormat:
         """The patterns that may precede content without being part of it, longest first."""
         found = {self.text_opener, self.text_opener_after_thinking, *self.other_openers}
         return sorted(filter(str.strip, found), key=len, reverse=True)
+
+    @property
+    def header_words(self) -> frozenset[str]:
+        """The roles and channels that open a part of the reply, and so name no tool."""
+        thinking = self.thinking.opener if self.thinking and self.openers else ""
+        return frozenset(words(" ".join([thinking, *self.openers])))
 
 
 _ENVELOPE = Envelope(f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}')

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from puna.chat.output.output_parser import ExpectedOutput
+from puna.chat.output.expected import ExpectedOutput
 from puna.chat.output.patterns import ARGUMENTS, ID, INDEX, KEY, NAME, PLACEHOLDER, padding
 from puna.chat.output.reply_format import CallSyntax, Envelope, KeyValuePairs, ValueStyle
 from puna.chat.output.tool_schemas import ANNOTATIONS, Schema, ToolSchema

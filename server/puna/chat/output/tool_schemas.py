@@ -5,7 +5,7 @@ The schema comes from a client unchecked, so any part of it may have any shape.
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,11 +41,25 @@ class ToolSchema:
     def properties(self) -> dict[str, Any]:
         return self.properties_of(self.parameters)
 
+    @property
+    def required(self) -> set[str]:
+        return self.required_by(self.parameters)
+
+    def required_by(self, schema: object) -> set[str]:
+        """Return the keys that every value must have, whichever branch of a union it matches."""
+        lists = (_items(part.get("required")) for part in self.subschemas(schema, ("allOf",)))
+        return {key for keys in lists for key in keys if isinstance(key, str)}
+
+    def fits(self, keys: Collection[str]) -> bool:
+        """Whether these are all the required keys, and only keys that the tool has."""
+        known = self.properties.keys() | self.required
+        return self.required <= set(keys) and (not known or known >= set(keys))
+
     def properties_of(self, schema: object) -> dict[str, Any]:
         members = (_mapping(part.get("properties")) for part in self.subschemas(schema))
         return {key: value for properties in members for key, value in properties.items()}
 
-    def subschemas(self, schema: object) -> Iterator[Schema]:
+    def subschemas(self, schema: object, combiners: Iterable[str] = _COMBINERS) -> Iterator[Schema]:
         """Yield a schema and every schema that it refers to or combines, once each."""
         waiting, seen = [schema], set()
         while waiting:
@@ -54,7 +68,7 @@ class ToolSchema:
                 seen.add(id(part))
                 yield part
                 waiting.append(self._resolve(part.get("$ref")))
-                waiting += [each for key in _COMBINERS for each in _items(part.get(key))]
+                waiting += [each for key in combiners for each in _items(part.get(key))]
 
     def types(self, schema: object) -> set[str]:
         """Return the JSON types that a schema names. The set is empty if it names none."""

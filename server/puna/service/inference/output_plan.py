@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from puna.chat.output.output_parser import ExpectedOutput, OutputParser
+from puna.chat.output.expected import ExpectedOutput
+from puna.chat.output.output_parser import OutputParser
 from puna.chat.output.reply_format import BARE_JSON, ReplyFormat, ThinkingTags
 from puna.chat.output.reply_grammar import reply_grammar
 from puna.chat.output.tool_schemas import ToolSchema, tools_by_name

@@ -12,8 +12,8 @@ from typing import Any
 
 from puna.catalog.model import Model
 from puna.chat.message_rewrite import MessageRewrite
+from puna.chat.output.call_prefixes import call_marker
 from puna.chat.output.reply_format import ReplyFormat
-from puna.chat.output.tool_calls import call_marker
 from puna.chat.output.tool_schemas import tools_by_name
 from puna.chat.templates import Template, TemplateChoice
 from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
