@@ -295,8 +295,6 @@ def showing(part):
         (chat, {"tools": [{"type": "function"}]}, "tools[0].function"),
         (chat, {"tool_choice": "sometimes"}, "tool_choice.type"),
         (chat, {"response_format": {"type": "json_schema"}}, "response_format"),
-        (chat, {"messages": calling("[1]")}, "messages[0].tool_calls[0].function.arguments"),
-        (chat, {"messages": calling("[" * 9999)}, "messages[0].tool_calls[0].function.arguments"),
         (chat, showing({"type": "input_audio"}), "messages[0].content[0].type"),
         (
             chat,
@@ -371,3 +369,9 @@ def test_dry_sequence_breakers_have_one_limit(count):
     assert len(chat(dry_sequence_breakers=["a"] * 64).options["dry_sequence_breakers"]) == 64
     with pytest.raises(BadRequestError, match=f"{count} items, which is over the limit of 64$"):
         chat(dry_sequence_breakers=["a"] * count)
+
+
+@pytest.mark.parametrize("text", ['{"plant": "fe', "[1]", "[" * 9999], ids=range(3))
+def test_broken_arguments_in_the_history_reach_the_model_as_text(text):
+    [call] = chat(messages=calling(text)).conversation.messages[0].tool_calls
+    assert call.arguments == {"malformed_arguments": text}

@@ -99,7 +99,7 @@ def test_a_template_that_wants_strict_turns_gets_all_the_text_and_a_warning():
 
 def test_a_refusal_that_folding_cannot_answer_is_passed_on():
     with pytest.raises(TemplateError, match="Take turns"):
-        rendered(STRICT, HI, Message("tool", "Sunny"))
+        rendered("{{ raise_exception('Take turns') }}", HI, Message("tool", "Sunny"))
 
 
 FRAGMENTS = r"""

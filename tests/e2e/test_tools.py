@@ -156,7 +156,7 @@ def test_a_regex_or_a_grammar_binds_the_reply_and_overrides_stop_strings(server,
         ({"format": "xml"}, "format"),
         ({"format": "json", "regex": "a"}, "format and regex"),
         ({"options": {"thinking_budget": "few"}}, "options.thinking_budget"),
-        ({"tool_choice": "required", "tools": [tool("f", a={"uniqueItems": True})]}, "uniqueItems"),
+        ({"tool_choice": "required", "tools": [tool("f", a={"type": "colour"})]}, "colour"),
     ],
 )
 def test_what_cannot_be_honoured_is_a_400_before_any_stream(server, caller, fields, cause):

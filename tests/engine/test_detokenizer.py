@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from puna.engine.detokenizer import Detokenizer
-from puna.messages.generate import Logprob
+from puna.messages.generate import AnswerStops, Logprob
 
 
 def deltas(pieces, stops=()):
@@ -53,3 +53,23 @@ def test_the_text_is_the_same_wherever_the_tokens_are_cut(text, stop, data):
     cuts = sorted(data.draw(st.sets(st.integers(0, len(encoded)))))
     pieces = [encoded[a:b] for a, b in zip([0, *cuts], [*cuts, len(encoded)], strict=True)]
     assert "".join(texts(pieces, [stop])) == text.partition(stop)[0]
+
+
+@given(
+    st.text("a<>\n", max_size=8),
+    st.text("ab\n", max_size=8),
+    st.sampled_from(["a", "\n", "ab"]),
+    st.data(),
+)
+def test_a_stop_string_counts_only_in_the_answer(thought, answer, stop, data):
+    start = data.draw(st.sampled_from(["", "\n<a>{}</a>\n\n", "<a>{}</a> <say>", "{}</a><a></a>"]))
+    rule = AnswerStops((stop,), "<a>", "</a>", start.startswith("{}"), ("<say>",))
+    start, answer = start.format(thought), answer.lstrip() if start else answer + "b"
+    reply, text = Detokenizer((), None, rule), start + answer
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
+    for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True):
+        if not reply.stop_string:
+            reply.feed(0, text[a:b].encode())
+    reply.close()
+    shown = reply.take()
+    assert (shown.text if shown else "") == start + answer.partition(stop)[0]

@@ -51,7 +51,8 @@ def escaped(conversation: Conversation, guard: Guard) -> Escaped:
         return Escaped(conversation)
     # The escape must not occur in the request. ASCII JSON shows both the character and its
     # backslash spellings as text, so one search covers them all.
-    used = json.dumps([conversation.tools, conversation.suffix, *_texts(conversation)])
+    data = [conversation.tools, conversation.switches, conversation.suffix]
+    used = json.dumps([*data, *_texts(conversation)])
     used = used.replace("\\\\", "\\")
     unused = (each for each in _ESCAPES if not any(map(used.__contains__, _spellings(each))))
     if (escape := next(unused, None)) is None:
@@ -153,7 +154,10 @@ class _Escaper:
         messages = tuple(map(guarded, conversation.messages))
         suffix = self._marked_text(conversation.suffix)
         tools = self._data(conversation.tools)
-        return replace(conversation, messages=messages, tools=tools, suffix=suffix)
+        switches = self._data(conversation.switches)
+        return replace(
+            conversation, messages=messages, tools=tools, suffix=suffix, switches=switches
+        )
 
     def _message(self, message: Message, *, may_have_markers: bool) -> Message:
         texts = message.content + message.thinking + message.tool_name + message.tool_call_id

@@ -85,8 +85,16 @@ def inspect(template: Template) -> TemplateTraits:
     crowded = sample(_SYSTEM, _SECOND_SYSTEM, _QUESTION, _ANSWER, _LATE_SYSTEM, _FOLLOW_UP)
     keeps_all = all(rule.content in crowded for rule in (_SYSTEM, _SECOND_SYSTEM, _LATE_SYSTEM))
     tool_turn = sample(_QUESTION, _CALLER, _RESULT)
+
+    def drops(role: str) -> bool:
+        early, late = (replace(each, role=role) for each in (_SECOND_SYSTEM, _LATE_SYSTEM))
+        text = sample(_SYSTEM, early, _QUESTION, _ANSWER, late, _FOLLOW_UP)
+        return not (early.content in text and late.content in text)
+
     return TemplateTraits(
         capabilities=capabilities,
+        drops_developer=drops("developer"),
+        drops_other_roles=drops("zqrole"),
         drops_system=bool(chat) and _SYSTEM.content not in chat,
         drops_some_systems=_SYSTEM.content in chat and not keeps_all,
         drops_history=bool(chat) and _ANSWER.content not in chat,

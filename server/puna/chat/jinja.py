@@ -48,6 +48,7 @@ class JinjaTemplate:
     ) -> str:
         variables = {
             "documents": None,
+            **conversation.switches,
             "add_generation_prompt": open_reply,
             "bos_token": bos,
             "eos_token": eos,

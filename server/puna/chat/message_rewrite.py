@@ -25,6 +25,9 @@ class MessageRewrite:
     moves_calls: bool
     moves_results: bool
     loses_results: bool
+    new_roles: dict[
+        str, str
+    ]  # The template would skip a message with one of these keys as its role.
 
     @classmethod
     def of(
@@ -35,7 +38,9 @@ class MessageRewrite:
         describes_tools: bool,
     ) -> Self:
         messages = conversation.messages
-        at_risk = messages if traits.drops_system else messages[1:]
+        new_roles = _new_roles(messages, template, traits)
+        roles = [new_roles.get(each.role, each.role) for each in messages]
+        at_risk = roles if traits.drops_system else roles[1:]
         # What a Go template itself leaves out stays out, so that its prompt is Ollama's.
         may_drop = template.is_jinja and (traits.drops_system or traits.drops_some_systems)
         # If tools are offered, a call in plain JSON would teach a syntax that is not parsed.
@@ -44,11 +49,12 @@ class MessageRewrite:
         results = traits.drops_results and any(each.role == "tool" for each in plain)
         return cls(
             describes_tools=describes_tools,
-            moves_systems=may_drop and any(each.role == "system" for each in at_risk),
+            moves_systems=(may_drop or "system" in new_roles.values()) and "system" in at_risk,
             takes_system=not traits.drops_system,
             moves_calls=calls and not traits.reads_go_messages,
             moves_results=results and not traits.reads_go_messages,
             loses_results=results and traits.reads_go_messages,
+            new_roles=new_roles,
         )
 
     @property
@@ -57,6 +63,7 @@ class MessageRewrite:
             return ["The TEMPLATE has no place for tool results, so they are left out."]
         kinds = {
             "some system messages": self.moves_systems,
+            "some roles": "user" in self.new_roles.values(),
             "tool calls": self.moves_calls,
             "tool results": self.moves_results,
         }
@@ -64,13 +71,18 @@ class MessageRewrite:
         return [f"The template has no place for {moved}, so they joined other turns."] * bool(moved)
 
     def __call__(self, conversation: Conversation) -> Conversation:
+        if self.new_roles:
+            known = (
+                replace(m, role=self.new_roles.get(m.role, m.role)) for m in conversation.messages
+            )
+            conversation = replace(conversation, messages=tuple(known))
         if self.describes_tools:
             conversation = _with_tools_described(conversation, takes_system=self.takes_system)
         messages = conversation.messages
         if self.moves_calls:
-            messages = tuple(map(_calls_as_text, messages))
+            messages = tuple(map(calls_as_text, messages))
         if self.moves_results:
-            messages = tuple(map(_result_as_text, messages))
+            messages = tuple(map(result_as_text, messages))
         if self.moves_systems:
             messages = tuple(self._with_systems_moved(messages))
         return replace(conversation, messages=messages)
@@ -96,6 +108,19 @@ class MessageRewrite:
             yield Message("user", "\n\n".join(waiting))
 
 
+def _new_roles(
+    messages: tuple[Message, ...], template: Template, traits: TemplateTraits
+) -> dict[str, str]:
+    """A Go template is given every role but `developer` as Ollama gives it."""
+    roles = {each.role for each in messages} - {"system", "user", "assistant", "tool"}
+    found = {"developer": "system"} if "developer" in roles and traits.drops_developer else {}
+    if template.is_jinja and traits.drops_other_roles:
+        others = roles - {"developer"}
+        named = {role for role in others for q in "'\"" if f"{q}{role}{q}" in template.source}
+        found |= dict.fromkeys(others - named, "user")
+    return found
+
+
 def _with_tools_described(conversation: Conversation, *, takes_system: bool) -> Conversation:
     tools = "\n".join(_json(tool.get("function", tool)) for tool in conversation.tools)
     instruction = _INSTRUCTION.format(tools=tools)
@@ -108,18 +133,18 @@ def _with_tools_described(conversation: Conversation, *, takes_system: bool) -> 
         messages[place] = replace(messages[place], content=content)
     else:
         messages.insert(0, Message(role, instruction))
-    plain = (_calls_as_text(_result_as_text(message)) for message in messages)
+    plain = (calls_as_text(result_as_text(message)) for message in messages)
     return replace(conversation, messages=tuple(plain), tools=())
 
 
-def _result_as_text(message: Message) -> Message:
+def result_as_text(message: Message) -> Message:
     if message.role != "tool":
         return message
     content = f"Result of {message.tool_name or 'the call'}:\n{message.content}"
     return Message("user", content, images=message.images)
 
 
-def _calls_as_text(message: Message) -> Message:
+def calls_as_text(message: Message) -> Message:
     calls = (_json({"name": call.name, "arguments": call.arguments}) for call in message.tool_calls)
     content = "\n".join(filter(None, (message.content, *calls)))
     return replace(message, content=content, tool_calls=())

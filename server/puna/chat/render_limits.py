@@ -38,7 +38,8 @@ class RenderLimits:
         messages, tools = conversation.messages, conversation.tools
         calls = [call.arguments for message in messages for call in message.tool_calls]
         items = len(messages) + len(calls) + len(tools)
-        data = len(json.dumps([tools, calls])) if tools or calls else 0
+        given = [tools, calls, conversation.switches]
+        data = len(json.dumps(given)) if any(given) else 0
         text = sum(len(message.content) + len(message.thinking) for message in messages)
         quadratic_seconds = min(items**2 / 100_000, _MAX_QUADRATIC_SECONDS)
         return cls(

@@ -1,5 +1,6 @@
 """Renders a conversation through a template of either language."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -8,9 +9,10 @@ from puna.chat.escaping import Escaped, Guard, escaped, prompt_text
 from puna.chat.go.template import GoTemplate
 from puna.chat.jinja import JinjaTemplate, RendererTemplate
 from puna.chat.render_limits import RunawayError
+from puna.chat.repairs import repaired
 from puna.chat.templates import Template
 from puna.errors import TemplateError
-from puna.messages.conversation import Conversation, Message, PromptText
+from puna.messages.conversation import Conversation, PromptText
 
 ConversationEdit = Callable[[Conversation], Conversation]
 
@@ -37,8 +39,12 @@ class Rendered:
     warning: str = ""
 
 
-@lru_cache(maxsize=32)
 def compiled(template: Template) -> GoTemplate | JinjaTemplate:
+    return _compiled(replace(template, switches="") if template.switches else template)
+
+
+@lru_cache(maxsize=32)
+def _compiled(template: Template) -> GoTemplate | JinjaTemplate:
     if template.origin == "renderer":
         return RendererTemplate(template.source)
     return JinjaTemplate(template.source) if template.is_jinja else GoTemplate(template.source)
@@ -77,26 +83,28 @@ def _render_escaped(template: Template, safe: Escaped, markers: SpecialTexts) ->
 
 
 def _render_with_retry(template: Template, safe: Escaped, markers: SpecialTexts) -> Rendered:
-    """If a Jinja template refuses the conversation, try again with strictly alternating turns."""
-    conversation, escape = safe.conversation, safe.escape
+    """If a Jinja template refuses the conversation, try again with the repairs that it needs."""
+
+    def attempt(conversation: Conversation) -> str | None:
+        try:
+            return _render_open(template, conversation, markers)
+        except RunawayError:
+            raise
+        except TemplateError:
+            return None
+
     try:
-        return Rendered(prompt_text(_render_open(template, conversation, markers), escape))
+        text = _render_open(template, safe.conversation, markers)
+        return Rendered(prompt_text(text, safe.escape))
     except TemplateError as refusal:
         if not template.is_jinja or isinstance(refusal, RunawayError):
             raise
-        if (alternating := _alternating(conversation)) == conversation:
+        if not (found := repaired(safe.conversation, attempt)):
             raise
-        try:
-            text = _render_open(template, alternating, markers)
-        except TemplateError:
-            raise refusal from None
         # A warning is logged, so it repeats only the template's own words, never a message's.
         is_own = str(refusal).partition(": ")[2] in template.source
-        warning = (
-            "System messages and neighbours of one role were joined into alternating turns, "
-            f"because {refusal if is_own else 'the template refused the conversation'}"
-        )
-        return Rendered(prompt_text(text, escape), warning)
+        reason = refusal if is_own else "the template refused the conversation"
+        return Rendered(prompt_text(found.text, safe.escape), f"{found.change}, because {reason}")
 
 
 def render_as_is(
@@ -109,6 +117,8 @@ def render_as_is(
 ) -> str:
     """Render with no escaping or retry. A probe passes thinking under every name in use."""
     program = compiled(template)
+    if template.switches and not conversation.switches:  # A sample has none of its own.
+        conversation = replace(conversation, switches=json.loads(template.switches))
     if isinstance(program, GoTemplate):
         text = program.render(conversation)  # A Go template itself decides whether to open a reply.
     else:
@@ -124,7 +134,9 @@ def render_as_is(
 
 def _max_prompt_length(template: Template, conversation: Conversation) -> int:
     """Allow for the whole template and the tools at every message, and for escaping all text."""
-    per_message = len(template.source) + _MAX_GROWTH * len(repr(conversation.tools))
+    per_message = len(template.source) + _MAX_GROWTH * len(
+        repr((conversation.tools, conversation.switches))
+    )
     text_length = len(repr(conversation.messages)) + len(conversation.suffix)
     return _BASE_LENGTH + len(conversation.messages) * per_message + _MAX_GROWTH * text_length
 
@@ -143,27 +155,3 @@ def _render_open(template: Template, conversation: Conversation, markers: Specia
             return text.rpartition(_REPLY_GOES_HERE)[0]
     before = replace(conversation, messages=tuple(earlier))
     return render_as_is(template, before, markers) + last.content
-
-
-def _alternating(conversation: Conversation) -> Conversation:
-    """Merge the messages into strictly alternating user and assistant turns."""
-    turns: list[Message] = []
-    for message in conversation.messages:
-        if message.role not in ("assistant", "tool"):
-            message = replace(message, role="user")
-        previous = turns[-1] if turns else None
-        if previous and previous.role == message.role != "tool" and not previous.tool_calls:
-            turns[-1] = replace(
-                message,
-                content=_joined(previous.content, message.content),
-                thinking=_joined(previous.thinking, message.thinking),
-            )
-        else:
-            turns.append(message)
-    if turns[0].role != "user":
-        turns.insert(0, Message("user"))
-    return replace(conversation, messages=tuple(turns))
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))

@@ -15,6 +15,8 @@ Origin = Literal["request", "modelfile", "gguf", "renderer", "chatml"]
 class Template:
     source: str
     origin: Origin
+    # These are a request's own variables, in JSON. What is learned may depend on them.
+    switches: str = ""
 
     @property
     def is_jinja(self) -> bool:
@@ -30,6 +32,8 @@ class TemplateTraits:
     drops_system: bool = False
     drops_some_systems: bool = False  # It keeps one system message, but not several or a late one.
     drops_history: bool = False
+    drops_developer: bool = False
+    drops_other_roles: bool = False  # It skips or refuses a message whose role it does not name.
     # These two are about the earlier calls and results in a chat that offers no tools.
     drops_calls: bool = False
     drops_results: bool = False
@@ -110,6 +114,7 @@ async def choose_template(
     written: str,
     built_in: str,
     renderer: str,
+    switches: str = "",
     inspect: Callable[[Template], Awaitable[TemplateTraits]],
 ) -> TemplateChoices:
     """Choose between a Modelfile's `written` template, the GGUF's `built_in` one, and ChatML.
@@ -117,7 +122,7 @@ async def choose_template(
     If the model names a `renderer`, Ollama uses built-in code and ignores `written`. The GGUF's
     template stands in for that code, or else the one that Puna has for it.
     """
-    gguf = Template(built_in, "gguf")
+    gguf = Template(built_in, "gguf", switches)
     traits = await inspect(gguf) if built_in.strip() else None
     usable = traits if traits and not traits.error else None
     if usable and renderer:
@@ -135,7 +140,7 @@ async def choose_template(
         choice = TemplateChoice(_BARE_PROMPT, TemplateTraits(), refusal, refusal=refusal)
         return TemplateChoices(choice)
     if written:
-        own = Template(written, "modelfile")
+        own = Template(written, "modelfile", switches)
         usual = TemplateChoice(own, await inspect(own), "the Modelfile has a TEMPLATE")
         reason = "the Modelfile's TEMPLATE cannot do what the request needs"
         return TemplateChoices(usual, TemplateChoice(gguf, usable, reason) if usable else None)

@@ -2,17 +2,25 @@
 
 import codecs
 from collections import deque
+from collections.abc import Sequence
 
+from puna.engine.answer_start import AnswerStart
 from puna.engine.line_limits import LineLimiter
-from puna.messages.generate import Delta, LineLimits, Logprob
+from puna.messages.generate import AnswerStops, Delta, LineLimits, Logprob
 
 
 class Detokenizer:
-    def __init__(self, stops: tuple[str, ...], line_limits: LineLimits | None = None) -> None:
+    def __init__(
+        self,
+        stops: tuple[str, ...],
+        line_limits: LineLimits | None = None,
+        answer_stops: AnswerStops | None = None,
+    ) -> None:
         self.stop_string = ""  # It is set once the text reaches one.
         self.tokens: list[int] = []  # These are the tokens of the text that has been taken.
         self._stops = [stop for stop in stops if stop]
-        self._openers = {stop[0] for stop in self._stops}
+        self._answer_stops = answer_stops.stops if answer_stops else ()
+        self._answer = AnswerStart(answer_stops) if answer_stops else None
         self._limiter = LineLimiter(line_limits) if line_limits else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._ready: list[str] = []
@@ -24,10 +32,19 @@ class Detokenizer:
     def feed(self, token: int, piece: bytes, logprob: Logprob | None = None) -> None:
         self._marks.append((self._released + len(self._held), token, logprob))
         text = self._held + self._decoder.decode(piece)
+        new_text = text[len(self._held) :]
         hits = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
-        if self._limiter and (end := self._limiter.find_end(text[len(self._held) :])) is not None:
+        if self._limiter and (end := self._limiter.find_end(new_text)) is not None:
             hits.append((len(self._held) + end, "\n"))
-        safe, self.stop_string = min(hits) if hits else (self._possible_stop(text), "")
+        safe = _possible_stop(text, 0, self._stops)
+        if answer := self._answer:
+            if not answer.is_found:
+                answer.feed(new_text)
+            start, stops = max(0, answer.offset - self._released), self._answer_stops
+            if answer.is_found:
+                hits += [(index, stop) for stop in stops if (index := text.find(stop, start)) >= 0]
+            safe = min(safe, _possible_stop(text, start, stops) if answer.is_found else start)
+        safe, self.stop_string = min(hits) if hits else (safe, "")
         self._release(text[:safe])
         self._held = "" if hits else text[safe:]
 
@@ -54,11 +71,13 @@ class Detokenizer:
         self._ready.append(text)
         self._released += len(text)
 
-    def _possible_stop(self, text: str) -> int:
-        """Where the longest tail that could grow into a stop string begins."""
-        for start, character in enumerate(text):
-            if character in self._openers:
-                tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    return start
-        return len(text)
+
+def _possible_stop(text: str, first: int, stops: Sequence[str]) -> int:
+    """Where the longest tail that could grow into a stop string begins, from `first` on."""
+    safe = len(text)
+    for stop in stops:
+        start = text.find(stop[0], max(first, len(text) - len(stop)), safe)
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1, safe)
+        safe = safe if start < 0 else start
+    return safe

@@ -34,6 +34,7 @@ class Job:
     scores_prompt: bool = False  # Such a job needs logits for every prompt token.
     adapters: tuple[Adapter, ...] = ()  # Only jobs with equal adapters share cells or batches.
     owner: str | None = ""  # Only jobs of one owner share a prefix. Warmed text has none.
+    tools_end: int = 0  # An agent's chats branch here, where its tool definitions end.
     spans: list[Span] = field(default_factory=list)
     public_length: int = 0  # This many of its first tokens are warmed text, which all may reuse.
     # A match may end exactly at the end of this prompt, or of an earlier one that it extends.

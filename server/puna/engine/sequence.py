@@ -76,7 +76,9 @@ class Sequence:
             )
         # A stop string could end the reply before the grammar is satisfied.
         self._detokenizer = (
-            Detokenizer(()) if matcher else Detokenizer(request.stop, request.line_limits)
+            Detokenizer(())
+            if matcher
+            else Detokenizer(request.stop, request.line_limits, request.answer_stops)
         )
         # The key is a position, because a preempted job may score its prompt again.
         self._prompt_logprobs: dict[int, Logprob] = {}
@@ -171,6 +173,7 @@ class Sequence:
             scores_prompt=request.scores_prompt,
             adapters=request.adapters,
             owner=request.cache_owner,
+            tools_end=request.tools_end,
         )
 
     def _pick(self, context: Context, index: int, logits: Logits) -> tuple[int, bool]:

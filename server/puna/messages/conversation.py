@@ -1,6 +1,7 @@
 """A conversation on its way to a template, and the text that comes back."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
@@ -35,7 +36,14 @@ class Message:
         return Message, _values_of_message(self)
 
 
-_values_of_message = attrgetter(*(field.name for field in fields(Message)))
+_values_of_message = attrgetter(*(each.name for each in fields(Message)))
+
+
+def question_index(roles: Sequence[str]) -> int | None:
+    """Return the index of the user's last message, unless the chat has gone on to a tool since."""
+    later = ((index, roles[index]) for index in reversed(range(len(roles))))
+    index, role = next((each for each in later if each[1] in ("user", "tool")), (None, ""))
+    return index if role == "user" else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +55,7 @@ class Conversation:
     think: bool | str | None = None  # None means that the request did not say.
     suffix: str = ""
     is_chat: bool = True  # It is False for a prompt to /api/generate.
+    switches: dict[str, Any] = field(default_factory=dict)  # The template's own variables.
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,6 +75,17 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True, slots=True)
+class AnswerStops:
+    """Stop strings that count only once the thinking is over."""
+
+    stops: tuple[str, ...]
+    opener: str
+    closer: str
+    is_open: bool  # The prompt has opened the thinking.
+    headers: tuple[str, ...] = ()  # These may come before a part of the reply, and are not shown.
+
+
+@dataclass(frozen=True, slots=True)
 class LineLimits:
     """Where a completion in an editor ends. Its `Finish` then has a newline as `stop_string`."""
 
@@ -202,6 +213,8 @@ class Generation(Inference[Delta | ContextFull | Finish]):
     adapters: tuple[Adapter, ...] = ()
     context_limit: ContextLimit | None = None  # Without one, `max_tokens` is sure to fit.
     line_limits: LineLimits | None = None
+    answer_stops: AnswerStops | None = None
+    tools_end: int = 0  # An agent's other chats start with this many of the prompt's tokens.
     ticket: int = 0  # Its `SlotState` has this number, by which the front knows the request.
 
 

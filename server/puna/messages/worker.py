@@ -106,6 +106,7 @@ class Loaded:
     added_bos: int | None  # This token is put before every prompt.
     footprint: Footprint
     warnings: tuple[str, ...] = ()
+    needs_checkpoints: bool = False  # It has a sliding window or a recurrent state.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The jobs that the sandbox runs on a template, and the processor time that each job may take."""
+"""The jobs that the sandbox runs on a template or a schema, and the time that each may take."""
 
 import signal
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from puna.chat import rendering
+from puna.chat.output import schema_check
 from puna.chat.render_limits import MIN_SECONDS, OverrunError, RenderLimits
 from puna.chat.rendering import ConversationEdit, Rendered, SpecialTexts
 from puna.chat.templates import Template
@@ -38,6 +39,15 @@ def render(
     compile_template(template)
     work = rendering.prepare(template, conversation, markers, adapt)
     return _with_time_limit(RenderLimits.of(conversation).seconds, work)
+
+
+def find_fault(schema_text: str, value_text: str) -> str | None:
+    """Return what the value breaks of its schema, or None if that cannot be known."""
+    seconds = MIN_SECONDS + (len(schema_text) + len(value_text)) / 20_000
+    try:
+        return _with_time_limit(seconds, partial(schema_check.find_fault, schema_text, value_text))
+    except schema_check.UncheckedError:
+        return None
 
 
 class _OutOfTime(BaseException):

@@ -87,7 +87,8 @@ class Worker:
         host.runners = [*runners, VocabularyRunner(self._parent, model)]
         added_bos = vocabulary.bos if vocabulary.adds_bos else None
         warnings = tuple(warning for runner in runners for warning in runner.warnings)
-        return Loaded(vocabulary.special, added_bos, host.footprint(), warnings)
+        needs_checkpoints = bool(runners) and model.needs_checkpoints
+        return Loaded(vocabulary.special, added_bos, host.footprint(), warnings, needs_checkpoints)
 
     def _loop(self) -> NoReturn:
         tasks, runners = self._host.tasks, self._host.runners

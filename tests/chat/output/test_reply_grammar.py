@@ -10,7 +10,6 @@ import pytest
 
 from puna.chat.output.reply_grammar import reply_grammar
 from puna.engine.grammar.compiler import GrammarCompiler
-from puna.errors import BadRequestError
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.spelling import spell
@@ -157,7 +156,14 @@ def test_a_forced_number_that_no_float_holds_does_not_cost_the_call(name):
     assert calls == [("book", {"price": -sys.float_info.max})]
 
 
-def test_a_keyword_that_tags_cannot_express_is_named():
-    tools = [{"function": {"name": "f", "parameters": {"minProperties": 1}}}]
-    with pytest.raises(BadRequestError, match="minProperties"):
-        reply_grammar(expecting(SOURCES["tagged"], tools), None)
+def test_a_union_at_the_top_of_tagged_arguments_allows_each_branch_alone(allows):
+    branches = [
+        {"properties": {"op": {"const": op}, key: {"type": "string"}}, "required": ["op", key]}
+        for op, key in (("add", "a"), ("cut", "b"))
+    ]
+    parameters = {"oneOf": branches, "minProperties": 1, "dependentRequired": {"a": ["op"]}}
+    expected = expecting(SOURCES["tagged"], [{"function": {"name": "f", "parameters": parameters}}])
+    call = "<use>\n<fn=f>\n<in=op>\n{}\n</in>\n<in={}>\nx\n</in>\n</fn>".format
+    assert allows(expected, call("add", "a"))
+    assert allows(expected, call("cut", "b"))
+    assert not allows(expected, call("add", "b"))

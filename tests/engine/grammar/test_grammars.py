@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from puna.chat.output.schema_check import find_fault, needs_check
 from puna.engine.constraints import ThinkingMeter
 from puna.engine.grammar import compiler
 from puna.errors import BadRequestError
@@ -211,6 +212,52 @@ def test_what_generators_write_is_enforced(allows, schema, valid, invalid):
     assert not allows(schema, invalid)
 
 
+PAIR = optional_flags(2)
+ONLY_FIRST, BOTH = {"k0": True}, {"k0": True, "k1": True}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1], "uniqueItems"),
+        ({"anyOf": [{"type": "array", "uniqueItems": True}, FLAG]}, [1], [1, 1], "uniqueItems"),
+        ({"type": "array", "contains": FLAG}, [True], [1], "contains"),
+        (PAIR | {"dependentRequired": {"k0": ["z"]}}, ONLY_FIRST | {"z": 1}, BOTH, "dependentR"),
+        (PAIR | {"dependencies": {"k0": ["k1"]}}, BOTH, ONLY_FIRST, "dependencies"),
+        (
+            PAIR | {"if": record(k0=FLAG), "then": {"required": ["k1"]}},
+            BOTH,
+            ONLY_FIRST,
+            "required",
+        ),
+        (PAIR | {"minProperties": 2}, BOTH, ONLY_FIRST, "minProperties"),
+        (optional_flags(3) | {"maxProperties": 1}, ONLY_FIRST, BOTH, "maxProperties"),
+        (keyed({"format": "date"}), {"2020-01-02": True}, ONLY_FIRST, "propertyNames"),
+        (keyed({"format": "date-time"}), {"2020-01-02T03:04:05Z": True}, BOTH, "propertyNames"),
+        (keyed({"pattern": "k", "minLength": 3}), {"k00": True}, BOTH, "propertyNames"),
+        ({"type": "integer", "not": {"const": 1}, "x-guidance": 1}, 2, 1, "not"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, 1.5, 1, "oneOf"),
+        (
+            {"oneOf": [record(a=FLAG), record(a=FLAG, b=FLAG)]},
+            {"a": True},
+            {"a": True, "b": True},
+            "oneOf",
+        ),
+        (string(pattern="^(?!x)"), '"y"', '"x"', "pattern"),
+        (string(pattern=r"a\b"), '"a"', '"ab"', "pattern"),
+    ],
+)
+def test_what_no_grammar_can_hold_is_found_in_the_finished_value(
+    allows, schema, valid, invalid, keyword
+):
+    texts = [each if isinstance(each, str) else json.dumps(each) for each in (valid, invalid)]
+    assert all(allows(schema, text) for text in texts)
+    assert not allows(schema, "null"), "the other keywords still hold"
+    assert needs_check(json.dumps(schema))
+    assert find_fault(json.dumps(schema), texts[0]) == ""
+    assert find_fault(json.dumps(schema), texts[1]).startswith(keyword)
+
+
 def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
     for text in ('{"a":1}', '{"a": [1, 2]}', '{\n    "a": 1\n}'):
         assert allows({"type": "object"}, text)
@@ -221,21 +268,12 @@ def test_any_json_may_be_laid_out_freely_but_not_without_end(allows):
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
-        (schema_grammar({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (schema_grammar({"not": FLAG, "x-guidance": {"lenient": True}}), "not"),
-        (schema_grammar({"oneOf": [{"type": "number"}, {"type": "integer"}]}), "oneOf"),
-        (schema_grammar({"oneOf": [record(a=FLAG), record(a=FLAG, b=FLAG)]}), "oneOf.*branch 2"),
-        (schema_grammar({"oneOf": [record(), record(a=FLAG)]}), "oneOf.*branch 2"),
-        (schema_grammar({"oneOf": [{"const": 3}, optional_flags(1)]}), "oneOf"),
         (schema_grammar({"$ref": "#/$defs/absent"}), "absent"),
         (schema_grammar({"$ref": "other.json"}), r"\$ref.*other.json"),
         (schema_grammar({"type": "no-such-type"}), "no-such-type"),
         (schema_grammar({"properties": 3}), "properties"),
         (schema_grammar(optional_flags(MAX_OPTIONAL_PROPERTIES + 1)), "properties.*2049"),
-        (schema_grammar({"type": "string", "pattern": "(?!x)"}), "pattern"),
-        (schema_grammar(string(pattern=r"a\b")), "pattern"),
-        (schema_grammar(keyed({"pattern": "a", "minLength": 2})), "propertyNames"),
-        (schema_grammar(optional_flags(3) | {"maxProperties": 2}), "maxProperties"),
+        (schema_grammar(string(pattern="(")), "pattern"),
         (schema_grammar({"$ref": "#"}), "no text can match"),
         (Grammar("regex", "(", "format"), "unclosed"),
         (Grammar("lark", "root ::= absent", "format"), "absent"),

@@ -3,16 +3,20 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from puna.api.shared.content import (
+    Arguments,
     as_parts,
     decode_image,
     function_tool,
+    history_flags,
     leave_out_built_in_tools,
     message_from_parts,
+    read_or_leave_out,
     report_strictness,
     warn_once,
     with_tool_names,
@@ -54,7 +58,7 @@ class ContentBlock(Fields):
     context: str = ""
     id: str = ""
     name: str = ""
-    input: dict[str, Any] = Field(default_factory=dict)
+    input: Arguments = Field(default_factory=dict)
     tool_use_id: str = ""
     tool_name: str = ""
     is_error: bool = False
@@ -75,16 +79,18 @@ def messages_of(system: list[ContentBlock], turns: list[AnthropicMessage]) -> tu
         "system", (_ATTRIBUTION.sub("", p) if isinstance(p, str) else p for p in parts)
     )
     messages = [opening] if opening.content else []
-    has_begun = False
+    has_begun, is_history = False, history_flags([turn.role for turn in turns])
     for index, turn in enumerate(turns):
         has_begun = has_begun or turn.role != "system"
         # Templates move a later system message to the top, where it would change the whole prompt.
         role = "user" if turn.role == "system" and has_begun else turn.role
-        messages += _messages(role, turn.content, f"messages[{index}].content")
+        messages += _messages(role, turn.content, f"messages[{index}].content", is_history[index])
     return with_tool_names(messages)
 
 
-def _messages(role: str, blocks: list[ContentBlock], field: str) -> Iterator[Message]:
+def _messages(
+    role: str, blocks: list[ContentBlock], field: str, is_history: bool
+) -> Iterator[Message]:
     """Each tool result becomes a message of its own, ahead of the rest of the turn."""
     results, calls, parts = [], list[ToolCall](), list[str | bytes]()
     for index, block in enumerate(blocks):
@@ -97,7 +103,8 @@ def _messages(role: str, blocks: list[ContentBlock], field: str) -> Iterator[Mes
         elif block.type.endswith(_BUILT_IN_TOOL_SUFFIXES):
             warn_once(f"Puna has no built-in tools, so {block.type[:64]!r} blocks are left out")
         elif block.type not in _NOT_CONTENT:
-            parts += _content(block, f"{field}[{index}]")
+            read = partial(_content, block, f"{field}[{index}]")
+            parts += read_or_leave_out(read, is_history=is_history)
     yield from results
     if parts or calls or not results:
         thinking = "\n\n".join(block.thinking for block in blocks if block.thinking)
@@ -105,17 +112,11 @@ def _messages(role: str, blocks: list[ContentBlock], field: str) -> Iterator[Mes
 
 
 def _result(block: ContentBlock, field: str) -> Message:
-    message = message_from_parts("tool", _contents([*map(_readable, block.content)], field))
+    reads = (partial(_content, each, field) for each in block.content)
+    parts = (part for read in reads for part in read_or_leave_out(read, is_history=True))
+    message = message_from_parts("tool", parts)
     text = f"Error: {message.content}" if block.is_error else message.content
     return replace(message, content=text, tool_call_id=block.tool_use_id)
-
-
-def _readable(block: ContentBlock) -> ContentBlock:
-    """A tool result stays in an agent's history, so refusing it would refuse every later turn."""
-    if block.type != "document" or (block.source and block.source.type in _TEXT_SOURCES):
-        return block
-    warn_once("Puna reads no PDF, so the model is told that a tool's document was left out")
-    return ContentBlock(type="text", text="[A document that cannot be read here was left out.]")
 
 
 def _contents(blocks: list[ContentBlock], field: str) -> list[str | bytes]:

@@ -4,8 +4,15 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from puna.api.shared.content import decode_images
-from puna.api.shared.fields import ConstraintFields, KeepAlive, NamedBody, OllamaFormat, Think
+from puna.api.shared.content import Arguments, decode_images
+from puna.api.shared.fields import (
+    ConstraintFields,
+    KeepAlive,
+    NamedBody,
+    OllamaFormat,
+    TemplateFields,
+    Think,
+)
 from puna.limits import MAX_FILES, MAX_MESSAGES, MAX_TOOLS, MAX_TOP_LOGPROBS
 from puna.messages.conversation import Message, ToolCall
 from puna.util.images import MAX_IMAGES
@@ -14,7 +21,7 @@ from puna.util.validation import Fields, Integer, listed
 
 class OllamaFunction(Fields):
     name: str = ""
-    arguments: dict[str, Any] = Field(default_factory=dict)
+    arguments: Arguments = Field(default_factory=dict)
     index: Integer = 0
 
 
@@ -52,7 +59,7 @@ def to_messages(messages: list[OllamaMessage]) -> tuple[Message, ...]:
     return tuple(each.to_message(f"messages[{index}]") for index, each in enumerate(messages))
 
 
-class OllamaBody(NamedBody, ConstraintFields):
+class OllamaBody(NamedBody, ConstraintFields, TemplateFields):
     """What generate and chat have in common."""
 
     stream: bool = True

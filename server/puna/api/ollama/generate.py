@@ -77,7 +77,7 @@ def _request(body: OllamaBody, conversation: Conversation) -> GenerateRequest:
     schema = None if body.format is None else schema_grammar(body.format, "format")
     return GenerateRequest(
         body.model,
-        conversation,
+        body.with_switches(conversation),
         options=options,
         keep_alive=body.keep_alive,
         truncate=body.truncate,
@@ -87,6 +87,7 @@ def _request(body: OllamaBody, conversation: Conversation) -> GenerateRequest:
         render_only=body.render_only,
         grammar=constraints.to_grammar(schema),
         thinking_budget=constraints.thinking_limit,
+        may_drop_thinking=body.think is None,
     )
 
 

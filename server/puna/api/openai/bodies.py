@@ -1,11 +1,17 @@
 """The fields that several of OpenAI's requests have."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from puna.api.http.json_decode import parse_json
-from puna.api.shared.content import as_parts, decode_image, message_from_parts
+from puna.api.shared.content import (
+    Parts,
+    as_parts,
+    decode_image,
+    message_from_parts,
+    read_or_leave_out,
+)
 from puna.api.shared.fields import CompatBody, Effort, schema_grammar
 from puna.errors import BadRequestError
 from puna.messages.conversation import Message
@@ -35,37 +41,25 @@ class ContentPart(Fields):
     image_url: Annotated[str, BeforeValidator(_url)] = ""
     file_id: str = ""
 
-    def content(self, field: str) -> str | bytes:
+    def content(self, field: str) -> Parts:
         if self.type in _TEXT_TYPES:
-            return self.text or self.refusal
+            return [self.text or self.refusal]
         if self.type not in ("image_url", "input_image"):
             raise BadRequestError(f"{field}.type: must be text or an image, not {self.type[:64]!r}")
         if self.file_id:
             raise BadRequestError(f"{field}.file_id: Puna stores no files; send a data: URL")
-        return decode_image(self.image_url, f"{field}.image_url")
+        return [decode_image(self.image_url, f"{field}.image_url")]
 
 
 ContentParts = Annotated[list[ContentPart], BeforeValidator(as_parts)]
 
 
-def message_of(role: str, parts: list[ContentPart], field: str) -> Message:
-    contents = (part.content(f"{field}[{index}]") for index, part in enumerate(parts))
+def message_of(role: str, parts: list[ContentPart], field: str, *, is_history: bool) -> Message:
+    contents: Parts = []
+    for index, part in enumerate(parts):
+        read = partial(part.content, f"{field}[{index}]")
+        contents += read_or_leave_out(read, is_history=is_history)
     return message_from_parts("system" if role == "developer" else role, contents)
-
-
-def _arguments(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    try:
-        arguments = parse_json(value.encode()) if value.strip() not in ("", "null") else {}
-    except BadRequestError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise ValueError("must be the text of a JSON object")
-    return arguments
-
-
-Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
 
 
 class Reasoning(Fields):

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from puna.api.http.json_encode import JsonObject, LazyList
 from puna.api.openai.bodies import (
-    Arguments,
     ChoicesBody,
     ContentParts,
     OpenAiToolChoice,
@@ -19,13 +18,13 @@ from puna.api.openai.bodies import (
 )
 from puna.api.openai.choices import ChoicesEncoder, ChoiceState
 from puna.api.shared.content import (
+    Arguments,
+    history_flags,
     leave_out_built_in_tools,
     report_strictness,
-    short_list,
-    warn_once,
     with_tool_names,
 )
-from puna.api.shared.fields import Effort, Think, think_for
+from puna.api.shared.fields import Think, think_for
 from puna.api.shared.replies import (
     ReplyEvent,
     arguments_text,
@@ -63,9 +62,13 @@ class ChatMessage(Fields):
     function_call: FunctionCall | None = None  # Older clients send their one call here.
     tool_call_id: str = ""
 
-    def to_message(self, field: str) -> Message:
-        role = "tool" if self.role == "function" else self.role
-        message = message_of(role, self.content, f"{field}.content")
+    @property
+    def own_role(self) -> str:
+        return "tool" if self.role == "function" else self.role
+
+    def to_message(self, field: str, *, is_history: bool) -> Message:
+        role = self.own_role
+        message = message_of(role, self.content, f"{field}.content", is_history=is_history)
         functions = [(call.function, call.id) for call in self.tool_calls]
         if self.function_call and not functions:
             functions = [(self.function_call, "")]
@@ -99,13 +102,6 @@ class ChatTool(Fields):
         return not self.function and self.type not in ("", "function", "custom")
 
 
-class TemplateSwitches(Fields):
-    model_config = ConfigDict(extra="allow")
-
-    enable_thinking: bool | None = None
-    reasoning_effort: Effort | None = None
-
-
 class ChatCompletionBody(ChoicesBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     # Tools stay as plain dictionaries, so that the template gets them exactly as they were sent.
@@ -117,10 +113,8 @@ class ChatCompletionBody(ChoicesBody):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     modalities: list[Literal["text"]] = Field(default_factory=list)
-    reasoning_effort: Effort | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
     think: Think = None
-    chat_template_kwargs: TemplateSwitches = Field(default_factory=TemplateSwitches)
 
     def to_request(self) -> GenerateRequest:
         self.refuse(
@@ -129,8 +123,10 @@ class ChatCompletionBody(ChoicesBody):
             web_search_options="Puna does not search the web",
             moderation="Puna does not moderate",
         )
+        is_history = history_flags([message.own_role for message in self.messages])
         messages = with_tool_names(
-            message.to_message(f"messages[{index}]") for index, message in enumerate(self.messages)
+            message.to_message(f"messages[{index}]", is_history=is_history[index])
+            for index, message in enumerate(self.messages)
         )
         choice = self.tool_choice.choice(is_parallel=self.parallel_tool_calls)
         tools = self.tool_choice.allowed(self._functions(choice))
@@ -161,12 +157,8 @@ class ChatCompletionBody(ChoicesBody):
         return tuple(functions)
 
     def _think(self) -> bool | str | None:
-        switches = self.chat_template_kwargs
-        if others := switches.model_extra:
-            warn_once(f"templates are not given these chat_template_kwargs: {short_list(others)}")
         level = think_for(self.reasoning.effort or self.reasoning_effort)
-        said = (level, self.think, think_for(switches.reasoning_effort), switches.enable_thinking)
-        return next((each for each in said if each is not None), None)
+        return self.think if level is None else level
 
 
 class ChatEncoder(ChoicesEncoder):

@@ -80,6 +80,7 @@ class CompletionBody(ChoicesBody):
     def _with_prompt(self, request: GenerateRequest, prompt: TextOrTokens) -> GenerateRequest:
         text, tokens = (prompt, []) if isinstance(prompt, str) else ("", prompt)
         conversation = Conversation((Message("user", text),), suffix=self.suffix, is_chat=False)
+        conversation = self.with_switches(conversation)
         return replace(request, conversation=conversation, context=tokens)
 
 

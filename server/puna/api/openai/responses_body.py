@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field
 
 from puna.api.http.json_encode import JsonObject
 from puna.api.openai.bodies import (
-    Arguments,
     ContentPart,
     ContentParts,
     OpenAiToolChoice,
@@ -22,7 +21,9 @@ from puna.api.openai.bodies import (
 )
 from puna.api.openai.compaction import read_compaction
 from puna.api.shared.content import (
+    Arguments,
     function_tool,
+    history_flags,
     leave_out_built_in_tools,
     message_from_parts,
     report_strictness,
@@ -109,7 +110,9 @@ class Toolbox:
 
     def item(self, call: ToolCall) -> JsonObject:
         """Return the fields of an output item that say what was called, and with what."""
-        offer = self._offers[call.name]
+        offer = self._offers.get(call.name) or _Offer(
+            "", ResponseTool(type="function", name=call.name)
+        )
         names = {"name": offer.tool.name} | without_empty({"namespace": offer.namespace})
         if offer.tool.type == "function":
             return {"type": "function_call", **names, "arguments": arguments_text(call)}
@@ -159,11 +162,15 @@ class _MoreTools(Fields):
     tools: list[dict[str, Any]] = Field(max_length=MAX_TOOLS)
 
 
-def _message(item: dict[str, Any], field: str) -> Message:
+def _role(item: dict[str, Any]) -> str:
+    return "tool" if str(item.get("type")).endswith("_output") else str(item.get("role"))
+
+
+def _message(item: dict[str, Any], field: str, *, is_history: bool) -> Message:
     match kind := item.get("type") or ("message" if item.keys() != {"id"} else "item_reference"):
         case "message":
             said = _MessageItem.read(item, within=field)
-            return message_of(said.role, said.content, f"{field}.content")
+            return message_of(said.role, said.content, f"{field}.content", is_history=is_history)
         case "reasoning":
             return Message("assistant", thinking=_ReasoningItem.read(item, within=field).text())
         case "function_call" | "custom_tool_call":
@@ -173,12 +180,12 @@ def _message(item: dict[str, Any], field: str) -> Message:
             return Message("assistant", tool_calls=(ToolCall(name, arguments, call.call_id),))
         case "function_call_output" | "custom_tool_call_output":
             result = _OutputItem.read(item, within=field)
-            message = message_of("tool", result.output, f"{field}.output")
+            message = message_of("tool", result.output, f"{field}.output", is_history=True)
             return replace(message, tool_call_id=result.call_id)
         case "additional_tools" | "compaction_trigger":  # `ResponseBody` acts on these itself.
             return Message("assistant")
-        case "web_search_call":  # A history that began at OpenAI may have these.
-            warn_once("Puna has no built-in tools, so 'web_search_call' items are left out")
+        case str() if kind.endswith(("_call", "_output")):  # The history may have begun at OpenAI.
+            warn_once(f"Puna has no built-in tools, so {kind[:64]!r} items are left out")
             return Message("assistant")
         case "item_reference":
             raise BadRequestError(f"{field}: {_NOT_STORED}")
@@ -275,10 +282,13 @@ class ResponseBody(CompatBody):
 
     def _messages(self) -> tuple[Message, ...]:
         messages = [Message("system", self.instructions)] if self.instructions else []
+        is_history = history_flags(list(map(_role, self.input)))
         for index, item in enumerate(self.input):
             field = f"input[{index}]"
-            is_summary = item.get("type") == "compaction"
-            messages += read_compaction(item, field) if is_summary else [_message(item, field)]
+            if item.get("type") == "compaction":
+                messages += read_compaction(item, field)
+            else:
+                messages.append(_message(item, field, is_history=is_history[index]))
         if not (turns := _in_turns(messages)):
             raise BadRequestError("input: must have a message")
         return with_tool_names(_with_one_system(turns))

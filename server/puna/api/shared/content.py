@@ -1,16 +1,21 @@
 """Messages' parts, images and tools, as several APIs send them."""
 
 import binascii
+import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator
+
+from puna.api.http.json_decode import parse_json
 from puna.errors import BadRequestError
-from puna.messages.conversation import IMAGE_PLACE, Message
+from puna.messages.conversation import IMAGE_PLACE, Message, question_index
 from puna.service.inference.request import ToolChoice
 
 log = logging.getLogger(__name__)
@@ -18,6 +23,9 @@ log = logging.getLogger(__name__)
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _OTHER_URL = re.compile(r"[a-z][a-z0-9+.-]{0,31}:", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_HISTORY_ROLES = ("user", "assistant", "tool")
+
+Parts = list[str | bytes]
 
 
 def short_list(names: Iterable[str]) -> str:
@@ -55,6 +63,38 @@ def as_parts(value: object) -> object:
     if isinstance(value, str):
         return [{"type": "text", "text": value}]
     return [value] if isinstance(value, dict) and "type" in value else value
+
+
+def _arguments(value: object) -> object:
+    """A client keeps a call that was cut short in its history, and the model should see it too."""
+    text = value if isinstance(value, str) else None
+    if text is not None:
+        with suppress(BadRequestError):
+            value = parse_json(text.encode()) if text.strip() not in ("", "null") else {}
+    if isinstance(value, dict):
+        return value
+    warn_once("An earlier call's arguments are no JSON object, so the model sees them as text")
+    return {"malformed_arguments": json.dumps(value, ensure_ascii=False) if text is None else text}
+
+
+Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+
+
+def read_or_leave_out(read: Callable[[], Parts], *, is_history: bool) -> Parts:
+    """A part that stays in an agent's history is not refused, as every later turn would be too."""
+    try:
+        return read()
+    except BadRequestError:
+        if not is_history:
+            raise
+    warn_once("A file or an image in a chat's history cannot be read, so it is left out")
+    return ["[A document or an image that cannot be read here was left out.]"]
+
+
+def history_flags(roles: list[str]) -> list[bool]:
+    """Return whether each message is history, as against an instruction or the question."""
+    question = question_index(roles)
+    return [role in _HISTORY_ROLES and index != question for index, role in enumerate(roles)]
 
 
 def message_from_parts(role: str, parts: Iterable[str | bytes]) -> Message:

@@ -1,6 +1,7 @@
 """The request fields that several APIs share: the model's name, options and constraints."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
@@ -84,6 +85,27 @@ class ConstraintFields(Fields):
 _CONSTRAINTS = frozenset(ConstraintFields.model_fields)
 
 
+class _ThinkingSwitches(Fields):
+    enable_thinking: bool | None = None
+    reasoning_effort: str = ""  # A template may have levels of its own.
+
+
+class TemplateFields(Fields):
+    """Clients add these to any API's requests, as vLLM and llama-server take them."""
+
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def with_switches(self, conversation: Conversation) -> Conversation:
+        """The conversation's own `think` comes first."""
+        kwargs = self.chat_template_kwargs
+        switches = _ThinkingSwitches.read(kwargs, within="chat_template_kwargs")
+        efforts = map(think_for, (self.reasoning_effort, switches.reasoning_effort))
+        said = (conversation.think, *efforts, switches.enable_thinking)
+        think = next((each for each in said if each is not None), None)
+        return replace(conversation, think=think, switches=kwargs)
+
+
 def schema_grammar(schema: dict[str, Any], field: str) -> Grammar:
     return Grammar("json", json.dumps(schema, ensure_ascii=False), field)
 
@@ -103,7 +125,7 @@ def read_tool_choice(value: object, *, is_parallel: bool) -> ToolChoice:
     )
 
 
-class CompatBody(ConstraintFields):
+class CompatBody(ConstraintFields, TemplateFields):
     """Any of Ollama's options may stand beside the API's own fields, or in `options`."""
 
     model_config = ConfigDict(extra="allow")
@@ -135,7 +157,7 @@ class CompatBody(ConstraintFields):
         # Truncation is off by default: these clients see no warnings, but act on the error.
         return GenerateRequest(
             self.model,
-            conversation,
+            self.with_switches(conversation),
             inside | given,
             self.keep_alive,
             truncate=self.truncation == "auto",
@@ -143,8 +165,11 @@ class CompatBody(ConstraintFields):
             stream=self.stream,
             grammar=constraints.to_grammar(response_format),
             thinking_budget=constraints.thinking_limit,
+            # Agents ask every model to think, unless it is by Ollama's own field.
+            may_drop_thinking=conversation.think is not True,
+            takes_other_tools=True,
         )
 
 
-def think_for(effort: Effort | None) -> bool | str | None:
+def think_for(effort: str | None) -> bool | str | None:
     return False if effort == "none" else effort or None

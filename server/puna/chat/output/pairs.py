@@ -148,6 +148,7 @@ class PairReader:
         if not call or call.groupdict().get("name") not in self._names:
             return False
         ends = [each for each in markers(after + syntax.tail) if each not in syntax.prefix]
+        ends.append(syntax.tail)
         ends += [after + each for each in ("", syntax.tail, *patterns.less_one_marker(syntax.tail))]
         before, *closers = ("".join(each.split()) for each in (text[: call.start()], *ends))
         return any(map(before.__contains__ if reading.nests else before.endswith, closers))
@@ -283,16 +284,7 @@ class PairReader:
     def _read_text(self, key: str, style: ValueStyle, is_damaged: bool) -> Parsing[str]:
         """A value may contain its own closer, which ends it only if more of the call follows."""
         cursor, after, depth = self._cursor, style.after.replace(KEY, key), 0
-        start, nested, unclosed = cursor.offset, list[str](), list[str]()
-        if self._reading.nests and not self._has_tags:
-            nested = [style.before] if after.strip() else []
-        elif self._reading.nests:  # An element is closed only by its own name.
-            nested = [
-                each.replace(KEY, key) if KEY in style.after else each for each in self._openers
-            ]
-        elif self._reading.way is _Way.MENDED:
-            closers = filter(is_distinct, (self._closer, *self._loose_closers()))
-            unclosed = [patterns.padding(after) + each for each in (*self._openers, *closers)]
+        start, nested, unclosed = cursor.offset, self._nested(key, style), self._unclosed(after)
         stops = finder((after, *nested, *unclosed, *"\\" * bool(style.quote)), self._extra_chars)
         while True:
             yield from cursor.read_until(stops, lambda _: None)
@@ -316,6 +308,22 @@ class PairReader:
                 cursor.advance(1)
             elif cursor.advance(1) == "\\" and style.quote:
                 yield from cursor.read_span(_ONE_CHARACTER)
+
+    def _nested(self, key: str, style: ValueStyle) -> list[str]:
+        """Return the patterns that open a quoted value inside this one."""
+        if not (self._reading.nests and style.after.strip()):
+            return []
+        if not self._has_tags:
+            return [style.before]
+        # An element is closed only by its own name.
+        return [each.replace(KEY, key) if KEY in style.after else each for each in self._openers]
+
+    def _unclosed(self, after: str) -> list[str]:
+        """Return the patterns that end a value whose closer is missing."""
+        if self._reading.way is not _Way.MENDED:
+            return []
+        closers = filter(is_distinct, (self._closer, *self._loose_closers()))
+        return [patterns.padding(after) + each for each in (*self._openers, *closers)]
 
     def _is_end_of_value(self, key: str, after: str, quote: str) -> Parsing[bool]:
         cursor, pairs, syntax, reading = self._cursor, self._pairs, self._syntax, self._reading

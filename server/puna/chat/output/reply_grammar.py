@@ -2,22 +2,16 @@
 
 import json
 import re
-from typing import Any
 
 from puna.chat.output.expected import ExpectedOutput
 from puna.chat.output.patterns import ARGUMENTS, ID, INDEX, KEY, NAME, PLACEHOLDER, padding
 from puna.chat.output.reply_format import CallSyntax, Envelope, KeyValuePairs, ValueStyle
 from puna.chat.output.tool_schemas import ANNOTATIONS, Schema, ToolSchema
-from puna.errors import BadRequestError
 from puna.messages.generate import Grammar
 
 _SPACE = r"/[ \n]{1,4}/?"
 _PLACEHOLDER_REGEXES = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
 _POINTER = re.compile(r'"\$ref": "#(?=[/"])')
-_UNENFORCEABLE_KEYWORDS = (
-    "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties",
-    "dependentRequired", "dependentSchemas", "dependencies", "propertyNames", "patternProperties",
-)  # fmt: skip
 
 
 def reply_grammar(expected: ExpectedOutput, answer: Grammar | None) -> Grammar:
@@ -111,7 +105,9 @@ class _Writer:
         choices = []
         for tool in self._expected.tools.values():
             if isinstance(layout, KeyValuePairs):
-                arguments = self._pairs(layout, tool)
+                arguments = self.rule(
+                    *(self._pairs(layout, tool, each) for each in tool.variants())
+                )
             else:
                 arguments = self._json(_in_either_order(_object_schema(tool.parameters)))
             is_quoted = isinstance(layout, Envelope)
@@ -127,18 +123,10 @@ class _Writer:
     def _json(self, schema: object) -> str:
         return self.part(Grammar("json", json.dumps(schema), "tools"))
 
-    def _pairs(self, pairs: KeyValuePairs, tool: ToolSchema) -> str:
+    def _pairs(self, pairs: KeyValuePairs, tool: ToolSchema, variant: Schema) -> str:
         """Allow the orders that models use: the schema's, required keys first, or sorted."""
-        required: list[Any] = []
-        for part in tool.subschemas(tool.parameters):
-            if keyword := next((each for each in _UNENFORCEABLE_KEYWORDS if each in part), None):
-                raise BadRequestError(
-                    f"tools: {keyword} at the top of the parameters of {tool.name} "
-                    "cannot be enforced, as this model writes its arguments one by one"
-                )
-            required += part["required"] if isinstance(part.get("required"), list) else []
-        schemas = tool.properties
-        schemas |= {key: {} for key in required if isinstance(key, str) and key not in schemas}
+        required, schemas = tool.required_by(variant), tool.properties_of(variant)
+        schemas |= {key: {} for key in sorted(required) if key not in schemas}
         written = {
             key: self.rule(*self._pair(pairs, tool, key, schema))
             for key, schema in schemas.items()

@@ -27,7 +27,8 @@ _JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
-_COMBINERS = ("anyOf", "oneOf", "allOf")
+_UNIONS = ("anyOf", "oneOf")
+_COMBINERS = (*_UNIONS, "allOf")
 _TAG = re.compile(r"<(/?)([\w.:$@-]{1,128})>")
 _MAX_DEPTH = 64
 
@@ -49,6 +50,13 @@ class ToolSchema:
         """Return the keys that every value must have, whichever branch of a union it matches."""
         lists = (_items(part.get("required")) for part in self.subschemas(schema, ("allOf",)))
         return {key for keys in lists for key in keys if isinstance(key, str)}
+
+    def variants(self) -> list[Schema]:
+        """Return a schema for each branch of a union at the top, or else the one schema."""
+        own = {key: value for key, value in self.parameters.items() if key not in _UNIONS}
+        branches = _items(self.parameters.get("oneOf")) or _items(self.parameters.get("anyOf"))
+        # Of two schemas for one key, `properties_of` keeps that of the earlier part.
+        return [{"allOf": [branch, own]} for branch in branches] or [self.parameters]
 
     def fits(self, keys: Collection[str]) -> bool:
         """Whether these are all the required keys, and only keys that the tool has."""

@@ -12,7 +12,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from puna.engine.grammar.json_schema import UnenforceableError
 from puna.engine.grammar.matcher import GrammarMatcher
-from puna.engine.grammar.schema_rewrite import ADVICE, tightened
+from puna.engine.grammar.schema_rewrite import tightened
 from puna.errors import BadRequestError
 from puna.limits import COMPILING_SECONDS, MAX_OPTIONAL_PROPERTIES, check_grammar_length
 from puna.llama.spelling import spell
@@ -32,7 +32,6 @@ _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_sep
 _BOUNDED_SPACING = {"whitespace_pattern": r"\x20|\n{1,2}[\x20\t]{0,20}"}
 _KEYWORDS = {  # These errors of llguidance name no keyword, so they are known by their start.
     "regex parse error": "pattern: ",
-    "lookarounds": "pattern: ",
     "Failed to generate regex for": "minimum or maximum: ",
 }
 
@@ -96,8 +95,6 @@ class GrammarCompiler:
 def _cause(error: str, *, has_schema: bool) -> str:
     if error.startswith("NoExtension"):
         return "no text can match it"
-    if "coerce_one_of" in error:
-        return f"oneOf: a value may match two of its branches; {ADVICE}"
     if has_schema and error.startswith("Resource "):
         return f"$ref: {error.split()[1][:200]} is outside the schema, and nothing is fetched"
     keyword = next((name for start, name in _KEYWORDS.items() if error.startswith(start)), "")
@@ -130,7 +127,7 @@ def _json_schema(source: str) -> dict[str, Any]:
     if not isinstance(schema, dict):
         schema = {"allOf": [schema]}
     spacing = _FIXED_SPACING if '"properties"' in source else _BOUNDED_SPACING
-    return tightened(schema) | {"x-guidance": spacing}
+    return tightened(schema) | {"x-guidance": spacing | {"coerce_one_of": True}}
 
 
 class _Pieces:

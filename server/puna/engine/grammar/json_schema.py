@@ -1,5 +1,6 @@
 """Reads a JSON Schema, which may be malformed anywhere, and restates the idioms of pydantic, zod
-and their like in terms that llguidance can enforce.
+and their like in terms that llguidance can enforce. What no grammar can hold is left out, since the
+front checks the finished value against the whole schema.
 """
 
 import math
@@ -28,12 +29,13 @@ _DATE = (
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?(Z|[+-]{_MINUTE})"
 _DATE_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
-# Schema generators write these values, which rule nothing out.
-_NO_EFFECT: dict[str, tuple[object, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": (True,),
-    "unevaluatedProperties": (True, False),  # An object with properties is closed anyway.
-}
+_UNENFORCEABLE = frozenset({
+    "contains", "dependencies", "dependentRequired", "dependentSchemas", "else", "if",
+    "maxContains", "minContains", "not", "then", "unevaluatedItems", "unevaluatedProperties",
+    "uniqueItems", "x-guidance",
+})  # fmt: skip
+# These are look-around, a word boundary and a back-reference, each after whole escapes and classes.
+_IRREGULAR = re.compile(r"(?s)(?:\\.|\[(?:\\.|[^\\\]])*+\]|[^\\\[])*?(?:\(\?<?[=!]|\\[bBk1-9])")
 _OPENAPI_NOTES = ("discriminator", "deprecated", "nullable", "x-")
 _FARTHEST_BOUND = 9 * 10**18  # llguidance works in 64 bits.
 _LARGEST_EXACT = 2**53 - 1  # It reads numbers as doubles, which round integers beyond this.
@@ -93,7 +95,7 @@ def of_type(schema: Schema, key: str, kind: type) -> Any:
 
 
 def restated(root: Schema, schema: Schema) -> Schema:
-    """A copy that allows no value that `schema` rules out. Its subschemas are left as they are."""
+    """A copy with only keywords that a grammar can hold. Its subschemas are left as they are."""
     if schema.get("not") in ({}, True):
         return {"allOf": [False]}
     result = {key: value for key, value in schema.items() if _matters(schema, key)}
@@ -112,12 +114,36 @@ def restated(root: Schema, schema: Schema) -> Schema:
         _require_exact(key, result.get(key))
     if isinstance(pattern := result.get("pattern"), str):
         result["pattern"] = _ESCAPE_OR_CLASS.sub(_rust_class, _SAME_PATTERNS.get(pattern, pattern))
-    if isinstance(result.get("propertyNames"), dict):
-        keys = _keys_by_name(subschemas_of(root, result["propertyNames"], ()), result)
-        if keys is not None:
-            del result["propertyNames"]
-            result |= keys
+        if _IRREGULAR.match(result["pattern"]):
+            del result["pattern"]
+    return _with_keys_restated(root, schema, result)
+
+
+def _with_keys_restated(root: Schema, schema: Schema, result: Schema) -> Schema:
+    if isinstance(names := result.pop("propertyNames", None), dict):
+        result |= _keys_by_name(subschemas_of(root, names, ()), result) or {}
+    if any(map(_IRREGULAR.match, of_type(result, "patternProperties", dict))):
+        del result["patternProperties"]
+        result["additionalProperties"] = True
+    if later := _conditional_keys(root, schema):
+        own = of_type(result, "properties", dict)
+        result["properties"] = own | {key: later[key] for key in later if key not in own}
     return result
+
+
+def _conditional_keys(root: Schema, schema: Schema) -> Schema:
+    """The keys that a condition may call for, which a closed object must leave room for."""
+    if not of_type(schema, "properties", dict) or "additionalProperties" in schema:
+        return {}
+    demands = [schema.get("then"), schema.get("else")]
+    for keyword in ("dependentSchemas", "dependentRequired", "dependencies"):
+        values = of_type(schema, keyword, dict).values()
+        demands += [{"required": each} if isinstance(each, list) else each for each in values]
+    keys: Schema = {}
+    for part in (part for demand in demands for part in subschemas_of(root, demand)):
+        names = [*of_type(part, "properties", dict), *of_type(part, "required", list)]
+        keys |= {name: True for name in names if isinstance(name, str)}
+    return keys
 
 
 def _tightened_bound(bound: float, sign: int) -> float:
@@ -149,9 +175,7 @@ def _matters(schema: Schema, key: str) -> bool:
         return key == "const"
     if key == "format":
         return value in _ENFORCED_FORMATS
-    if key == "unevaluatedProperties" and value is False and "properties" not in schema:
-        return True
-    return key != "x-guidance" and value not in _NO_EFFECT.get(key, ())
+    return key not in _UNENFORCEABLE
 
 
 def _rust_class(found: re.Match[str]) -> str:

@@ -1,5 +1,5 @@
 """Rewrites a JSON Schema to what its author expects of a reply: closed objects, and a `oneOf` whose
-branches cannot overlap. Whatever matches stays valid.
+branches cannot overlap, where a key can tell them apart.
 """
 
 import json
@@ -18,14 +18,14 @@ from puna.engine.grammar.json_schema import (
 )
 from puna.limits import MAX_OPTIONAL_PROPERTIES
 
-ADVICE = "use anyOf, or give the branches a required key that tells them apart"
 _UNIONS = ("oneOf", "anyOf")
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
-# Up to this many `oneOf` branches are compared in pairs. llguidance judges larger ones.
+# Up to this many `oneOf` branches are compared in pairs. A larger one is read as `anyOf`.
 _MAX_BRANCHES = 256
+_KEY_COUNTS = ("minProperties", "maxProperties")
 _COPY = "puna-copy-"
 
 
@@ -33,14 +33,13 @@ def discriminators(root: Schema, branches: list[Any]) -> list[Schema]:
     """The keys that each branch must require or forbid, so that it matches no other branch.
 
     llguidance cannot judge this: it sees the objects after they are closed, which hides overlaps.
+    If no keys can do it, none are demanded, and the check of the finished value finds an overlap.
     """
-    shapes = [_shape(root, each, set()) for each in branches]
-    demands: list[Schema] = [{} for _ in shapes]
-    for (i, one), (j, other) in permutations(enumerate(shapes), 2):
+    demands: list[Schema] = [{} for _ in branches]
+    shapes = [_shape(root, each, set()) for each in branches if len(branches) <= _MAX_BRANCHES]
+    for (i, one), (_, other) in permutations(enumerate(shapes), 2):
         if not (one.values.excludes(other.values) or one.discriminate_from(other, demands[i])):
-            raise UnenforceableError(
-                f"oneOf: a value of branch {i + 1} could also match branch {j + 1}; {ADVICE}"
-            )
+            return [{} for _ in branches]
     return demands
 
 
@@ -154,7 +153,7 @@ class _Rewriter:
             return schema
         is_joined = is_branch or _sources_of_keys(schema) > 1
         result = restated(self._root, schema)
-        if 0 < len(of_type(result, "oneOf", list)) <= _MAX_BRANCHES and "anyOf" not in result:
+        if of_type(result, "oneOf", list) and "anyOf" not in result:
             result["anyOf"] = self._discriminated(result.pop("oneOf"), is_joined)
         for key, value in result.items():
             if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
@@ -166,6 +165,9 @@ class _Rewriter:
                 result[key] = self._copy({"$ref": value}, {}, is_branch=True)
         if not is_branch and (is_joined or "properties" in schema):
             _close(result, subschemas_of(self._root, schema))
+        if of_type(result, "properties", dict).keys() - _required(result) or is_branch:
+            # A grammar cannot count optional keys.
+            result = {key: value for key, value in result.items() if key not in _KEY_COUNTS}
         _check_width(result)
         return result
 
@@ -198,10 +200,13 @@ def _with_demand(schema: Schema, demand: Schema) -> Schema:
     return result
 
 
+def _required(schema: Schema) -> set[str]:
+    return {name for name in of_type(schema, "required", list) if isinstance(name, str)}
+
+
 def _check_width(schema: Schema) -> None:
     """Refuse too many optional properties, as compile time grows with their square."""
-    required = {name for name in of_type(schema, "required", list) if isinstance(name, str)}
-    count = len(of_type(schema, "properties", dict).keys() - required)
+    count = len(of_type(schema, "properties", dict).keys() - _required(schema))
     if count > MAX_OPTIONAL_PROPERTIES:
         raise UnenforceableError(
             f"properties: an object has {count} optional ones, which is over the limit of "

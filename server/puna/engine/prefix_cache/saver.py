@@ -67,6 +67,10 @@ def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
     wanted = {last_message_start(job): False, message_end: job.is_warmup}
     if job.turn_ends and job.turn_ends[0] < message_end:
         wanted[job.turn_ends[0]] = True  # This is the end of the system prompt.
+    tools_end = job.round_down(job.tools_end)
+    is_covered = any(0 <= tools_end - end < MIN_CHECKPOINT for end in wanted if wanted[end])
+    if 0 < tools_end < message_end and not is_covered:
+        wanted[tools_end] = True
     if position + MIN_CHECKPOINT <= branch < message_end:
         wanted[branch] = True
     least = 1 if job.is_warmup else MIN_CHECKPOINT

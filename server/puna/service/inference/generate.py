@@ -22,9 +22,9 @@ from puna.pool.worker_client import WorkerClient
 from puna.service.inference.activity import Activity, Tracked
 from puna.service.inference.context_shift import ContextShifter
 from puna.service.inference.load_request import LoadPlanner
-from puna.service.inference.multimodal import check_prompt_images
 from puna.service.inference.output_plan import OutputPlan, plan_output
 from puna.service.inference.prompt import Prompt, PromptBuilder, resolve_chat_input
+from puna.service.inference.reply_check import ReplyCheck
 from puna.service.inference.request import Done, Durations, GenerateRequest, Started
 from puna.service.inference.templating import Templating
 
@@ -83,7 +83,8 @@ class Generator:
                     return
                 if leased.options.prompt_cache != "off":
                     await self._pins.restore_for(prompt, model, leased.lease.worker)
-                reply = _submit(request, leased, prompt, plan, started, tracked)
+                check = ReplyCheck(self._templating, request.grammar, plan.expected.tools)
+                reply = _submit(request, leased, prompt, plan, started, tracked, check)
                 async with aclosing(reply) as events:
                     async for event in events:
                         yield event
@@ -106,7 +107,6 @@ class Generator:
 
         with self._pins.preparing(model):
             options = await _checked_options(request, model)
-            await check_prompt_images(request.conversation, model)
             chat_input = await resolve_chat_input(request, model, self._templating)
             return await self._lease(request, model, options, build)
 
@@ -184,6 +184,7 @@ async def _submit(
     plan: OutputPlan,
     started: int,
     tracked: Tracked,
+    check: ReplyCheck,
 ) -> AsyncGenerator[Started | Delta | Done]:
     worker, parser, shifter = leased.lease.worker, plan.output_parser, None
     generation = _generation(request, leased, prompt, plan, tracked.ticket)
@@ -204,10 +205,11 @@ async def _submit(
         while not isinstance(event := await events.next(), Finish):
             if isinstance(event, Delta):
                 for part in parser.feed(event) if parser else (event,):
-                    yield part
+                    yield check.note(part)
         count(event)
     for part in parser.close(is_cut=event.reason != "stop") if parser else ():
-        yield part
+        yield check.note(part)
+    leased.warnings += await check.finish(is_cut=event.reason != "stop")
     leased.warnings += shifter.warnings if shifter else []
     leased.warnings += _ending_warnings(event, leased.options, leased.num_ctx)
     leased.warnings += plan.ending_warnings() + leased.lease.loaded_model.move_warnings()
@@ -225,11 +227,16 @@ def _generation(
     if bans := tuple((token, -math.inf) for token in prompt.banned_tokens):
         sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
     draft_limit, model_draft_limit = draft_limits(options, request.options)
+    control = leased.lease.worker.loaded.special.control
+    answer_stops = plan.answer_stops(tuple(options.stop), control)
+    waiting = set(answer_stops.stops if answer_stops else ())
     return Generation(
         prompt.tokens,
         max_tokens=min(options.reply_limit or room, room),
         sampling=sampling,
-        stop=(*options.stop, *prompt.stops),
+        stop=(*(each for each in options.stop if each not in waiting), *prompt.stops),
+        answer_stops=answer_stops,
+        tools_end=prompt.tools_end,
         end_tokens=leased.model.end_tokens | prompt.end_tokens,
         top_logprobs=request.top_logprobs,
         scores_prompt=request.scores_prompt,

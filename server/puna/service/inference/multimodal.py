@@ -9,30 +9,82 @@ import re
 import secrets
 from collections import deque
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import compress, count
 
 from puna.catalog.model import Model
 from puna.errors import BadRequestError, PromptTooLongError
-from puna.messages.conversation import IMAGE_PLACE, Conversation, Message, PromptText
+from puna.messages.conversation import (
+    IMAGE_PLACE,
+    Conversation,
+    Message,
+    PromptText,
+    question_index,
+)
 from puna.messages.generate import ImageLayout, LayOutImages, PlacedImage
 from puna.pool.worker_client import WorkerClient
 from puna.util.images import check_images
 
 _PLACE = re.compile(r"\[img(?:-([0-9]{1,3}))?\]")
+_LEFT_OUT = "[An image that you cannot see was left out here.]"
 
 
-async def check_prompt_images(conversation: Conversation, model: Model) -> None:
-    """Refuse what can be refused before the model is loaded."""
-    files = _files(conversation)
-    if not files:
-        return
-    if not model.vision.projector:
-        raise BadRequestError(f"images: {model.name} does not support vision: {model.vision.lack}")
+async def with_usable_images(
+    conversation: Conversation, model: Model
+) -> tuple[Conversation, list[str]]:
+    """Refuse an image in the question that the model cannot take, and leave out any earlier one.
+
+    A client sends its history again at every turn, so a refusal of that would never end. The list
+    has a warning if any image was left out.
+    """
+    if not (total := len(_files(conversation))):
+        return conversation, []
+    messages = conversation.messages
+    question = question_index([each.role for each in messages])
+    own = [] if question is None else list(messages[question].images)
+    earlier = [data for i, each in enumerate(messages) if i != question for data in each.images]
+    reason, is_kept = await asyncio.to_thread(_choose_images, earlier, own, model)
+    if not reason:
+        return conversation, []
+    verdicts = iter(is_kept)
+    shown = tuple(
+        each if index == question else _without_images(each, [next(verdicts) for _ in each.images])
+        for index, each in enumerate(messages)
+    )
+    warning = f"{is_kept.count(False)} of the chat's {total} images were left out ({reason})."
+    return replace(conversation, messages=shown), [warning]
+
+
+def _choose_images(earlier: list[bytes], own: list[bytes], model: Model) -> tuple[str, list[bool]]:
+    """Return why some of the earlier images must go, and whether each is kept. The newest stay."""
+    if not (reason := _refusal(earlier + own, model)):
+        return "", []
+    if own_reason := _refusal(own, model):
+        raise BadRequestError(own_reason)
+    kept = [index for index, data in enumerate(earlier) if not _refusal([data], model)]
+    while _refusal([earlier[index] for index in kept] + own, model):
+        kept = kept[(len(kept) + 1) // 2 :]
+    return reason.removeprefix("images: "), [index in kept for index in range(len(earlier))]
+
+
+def _refusal(files: list[bytes], model: Model) -> str:
+    if files and not model.vision.projector:
+        return f"images: {model.name} does not support vision: {model.vision.lack}"
     if model.vision.takes_one_image and len(files) > 1:
-        raise BadRequestError(
+        return (
             f"images: the projector of {model.name} numbers its images, so Puna gives it only one"
         )
-    await asyncio.to_thread(check_images, files)
+    try:
+        check_images(files)
+    except BadRequestError as error:
+        return str(error)
+    return ""
+
+
+def _without_images(message: Message, is_kept: list[bool]) -> Message:
+    if all(is_kept):
+        return message
+    marked = _marked(message, [IMAGE_PLACE if each else _LEFT_OUT for each in is_kept])
+    return replace(marked, images=tuple(compress(message.images, is_kept)))
 
 
 @dataclass(slots=True)

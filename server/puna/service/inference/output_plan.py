@@ -1,5 +1,6 @@
 """How a request's reply is parsed, which grammar constrains it, and how long it may think."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from puna.chat.output.expected import ExpectedOutput
@@ -7,7 +8,7 @@ from puna.chat.output.output_parser import OutputParser
 from puna.chat.output.reply_format import BARE_JSON, ReplyFormat, ThinkingTags
 from puna.chat.output.reply_grammar import reply_grammar
 from puna.chat.output.tool_schemas import ToolSchema, tools_by_name
-from puna.messages.generate import Grammar, ThinkingBudget
+from puna.messages.generate import AnswerStops, Grammar, ThinkingBudget
 from puna.service.inference.prompt import ChatInput, Prompt
 from puna.service.inference.request import GenerateRequest
 
@@ -18,6 +19,18 @@ class OutputPlan:
     grammar: Grammar | None = None
     thinking_budget: ThinkingBudget | None = None
     warnings: list[str] = field(default_factory=list)
+    expected: ExpectedOutput = field(default_factory=lambda: ExpectedOutput(ReplyFormat()))
+
+    def answer_stops(self, stops: tuple[str, ...], control: Container[str]) -> AnswerStops | None:
+        """Return the stop strings that must not end the thinking. A turn's markers still may."""
+        form = self.expected.format
+        if not (thinking := form.thinking):
+            return None
+        closer = thinking.closer.strip()
+        own = tuple(s for s in stops if s and s.strip() not in control and closer not in s)
+        headers = tuple(each.strip() for each in form.openers)
+        rule = AnswerStops(own, thinking.opener, closer, self.expected.is_thinking, headers)
+        return rule if own else None
 
     def ending_warnings(self) -> list[str]:
         if not (self.output_parser and (names := self.output_parser.extra_calls)):
@@ -40,6 +53,7 @@ def plan_output(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt)
         may_think=chat_input.conversation.think is not False,
         is_constrained=is_required or bool(request.grammar),
         is_parallel=choice.is_parallel and not choice.name,
+        takes_other_tools=request.takes_other_tools,
         used_ids=frozenset(call.id for message in messages for call in message.tool_calls),
     )
     grammar = None
@@ -47,7 +61,11 @@ def plan_output(request: GenerateRequest, chat_input: ChatInput, prompt: Prompt)
         grammar = reply_grammar(expected, None if is_required else request.grammar)
     has_parts = tools or form.thinking or form.openers
     plan = OutputPlan(
-        OutputParser(expected) if has_parts else None, grammar, _budget(request, expected)
+        OutputParser(expected) if has_parts else None,
+        grammar,
+        _budget(request, expected),
+        [],
+        expected,
     )
     if grammar and any(key.lower() == "stop" and stop for key, stop in request.options.items()):
         plan.warnings.append("The stop strings were ignored, because a grammar ends the reply.")

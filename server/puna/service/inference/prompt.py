@@ -4,7 +4,7 @@
 the sandbox render a `PromptText`, has the worker tokenise that, and returns a `Prompt`.
 """
 
-import logging
+import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +16,7 @@ from puna.chat.output.call_prefixes import call_marker
 from puna.chat.output.reply_format import ReplyFormat
 from puna.chat.output.tool_schemas import tools_by_name
 from puna.chat.templates import Template, TemplateChoice
+from puna.chat.tool_results import in_order_of_calls
 from puna.chat.truncation import Fitted, Messages, drop_old_messages, fit_messages, has_old_turns
 from puna.errors import BadRequestError, PromptTooLongError
 from puna.gguf.fim_tokens import FimTokens
@@ -25,11 +26,11 @@ from puna.messages.worker import EncodePieces, EncodePrompt
 from puna.options import Options
 from puna.pool.worker_client import WorkerClient
 from puna.service.inference.infill import InfillBuilder, own_fim_tokens
-from puna.service.inference.multimodal import PromptImages, refuse_to_cut
+from puna.service.inference.multimodal import PromptImages, refuse_to_cut, with_usable_images
 from puna.service.inference.request import GenerateRequest
+from puna.service.inference.switches import choices_with_switches, unused_switches
 from puna.service.inference.templating import BoundTemplate, Templating
-
-log = logging.getLogger(__name__)
+from puna.service.inference.tools_end import find_tools_end
 
 # Given the reply's length so far, this returns the prompt without the chat's oldest turns.
 Shorten = Callable[[int], Awaitable["Prompt | None"]]
@@ -45,6 +46,7 @@ class Prompt:
     images: tuple[PlacedImage, ...] = ()
     is_cut: bool = False  # Tokens were removed, so `tokens` no longer matches `text`.
     dropped_messages: int = 0
+    tools_end: int = 0  # It is set only for a model that resumes from checkpoints.
     shorten: Shorten | None = None  # It is set if a context shift may drop old turns.
     end_tokens: frozenset[int] = frozenset()
     banned_tokens: frozenset[int] = frozenset()
@@ -93,13 +95,15 @@ async def resolve_chat_input(
     request: GenerateRequest, model: Model, templating: Templating
 ) -> ChatInput:
     _check_tool_choice(request)
-    conversation, mode = request.conversation, request.tool_choice.mode
+    conversation, warnings = await with_usable_images(request.conversation, model)
+    mode, think = request.tool_choice.mode, conversation.think
     has_called = any(message.tool_calls for message in conversation.messages)
     idle_tools = conversation.tools if mode == "none" and has_called else ()
     if mode == "none":  # A model that sees tools would write its call as text.
         conversation = replace(conversation, tools=())
     if not request.raw:
-        conversation = replace(conversation, messages=_with_stored_messages(request, model))
+        messages = _with_stored_messages(replace(request, conversation=conversation), model)
+        conversation = replace(conversation, messages=in_order_of_calls(messages))
     wanted = {
         "tools": conversation.tools,
         "thinking": conversation.think,
@@ -111,7 +115,7 @@ async def resolve_chat_input(
         await templating.check_syntax(template)
         choice = TemplateChoice(template, await templating.inspect(template), "the request has one")
     else:
-        choices = await templating.choices(model)
+        choices = await choices_with_switches(conversation.switches, model, templating)
         preferred = [needs | {"tools"}] if idle_tools else []
         fallbacks = [needs - {"thinking"}] if request.may_drop_thinking else []
         choice = choices.for_needs(*preferred, needs, *fallbacks)
@@ -121,7 +125,8 @@ async def resolve_chat_input(
         raise BadRequestError(f"{model.name}: {choice.refusal}")
     missing = needs - choice.traits.capabilities
     if "thinking" in missing and request.may_drop_thinking:
-        log.info("%s: thinking was asked for and dropped, as the model cannot think", model.name)
+        effort = ", with its reasoning_effort" * isinstance(think, str)
+        warnings.append(f"The model cannot think, so thinking was asked for and dropped{effort}.")
         conversation = replace(conversation, think=None)
         missing.remove("thinking")
     if describes_tools := "tools" in missing and mode == "required":
@@ -130,7 +135,10 @@ async def resolve_chat_input(
         raise BadRequestError(f"{model.name} does not support {min(missing)}")
     if conversation.think is None and "thinking" in choice.traits.capabilities:
         conversation = replace(conversation, think=True)
-    warnings = []
+    template = choice.template
+    switches = json.loads(template.switches) if template.switches and template.is_jinja else {}
+    warnings += unused_switches(conversation.switches, switches)
+    conversation = replace(conversation, switches=switches)
     if isinstance(level := conversation.think, str):
         controls = await templating.thinking_controls(choice)
         conversation = replace(conversation, think=controls.nearest(level))
@@ -262,6 +270,10 @@ class PromptBuilder:
         else:
             prompt = await make(conversation.messages)
         systems = [each.content for each in conversation.messages if each.role == "system"]
+        if conversation.tools and self.worker.loaded.needs_checkpoints and not self.request.context:
+            prompt.tools_end = await find_tools_end(
+                bound_template, conversation, adapt, self.templating, self.worker
+            )
         prompt.warnings[:0] = choice.warnings(has_system=bool(systems))
         prompt.warnings += choice.lost_systems(systems, prompt.text) + adapt.warnings
         return prompt
@@ -299,4 +311,4 @@ class PromptBuilder:
             f"{self.num_ctx} with room for the reply: "
             f"its first {head} and last {budget - head} were kept."
         )
-        prompt.is_cut = True
+        prompt.is_cut, prompt.tools_end = True, 0

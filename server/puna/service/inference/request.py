@@ -42,6 +42,7 @@ class GenerateRequest:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     thinking_budget: int | None = None
     may_drop_thinking: bool = False  # If the model cannot think, that is logged and not refused.
+    takes_other_tools: bool = False  # A call to a tool that was not offered is a call, not content.
     scores_prompt: bool = False
     editor: EditorContext | None = None  # With it, the model fills a gap even if no suffix follows.
     line_limits: LineLimits | None = None

@@ -73,13 +73,13 @@ class Templating:
             del self._results[template]
         return await self._once(template, work)
 
-    async def choices(self, model: Model) -> TemplateChoices:
+    async def choices(self, model: Model, switches: str = "") -> TemplateChoices:
         header, renderer = model.header, str(model.recipe.config.get("renderer") or "")
         if not (renderer or model.recipe.template or header.chat_template):
             renderer = renderers.implied_renderer(header.architecture)
         if renderer == "gemma4":
             renderer = renderers.gemma4_variant(model.name, header.parameter_count)
-        key = (model.stored.digest, renderer)
+        key = (model.stored.digest, renderer, switches)
 
         async def inspect(template: Template) -> TemplateTraits:
             traits = await self.inspect(template)
@@ -92,9 +92,10 @@ class Templating:
                 written=model.recipe.template,
                 built_in=header.chat_template,
                 renderer=renderer,
+                switches=switches,
                 inspect=inspect,
             )
-            if choices.usual.fallback_warning and not header.is_embedder:
+            if choices.usual.fallback_warning and not (header.is_embedder or switches):
                 log.warning("%s: %s", model.name, choices.usual.fallback_warning)
             return choices
 
@@ -159,12 +160,21 @@ class Templating:
         work = partial(jobs.render, template, conversation, markers, adapt)
         return await self._run(template, work)
 
+    async def find_fault(self, schema_text: str, value_text: str) -> str | None:
+        """Return what a value breaks of its JSON Schema, or None if that cannot be known."""
+        try:
+            return await self._sandbox.run(
+                partial(jobs.find_fault, schema_text, value_text), "schema"
+            )
+        except OverrunError:
+            return None
+
     async def _sample(self, template: Template, probe: Callable[[Template], Result]) -> Result:
         return await self._run(template, partial(jobs.sample, template, probe))
 
     async def _run(self, template: Template, work: Callable[[], Result]) -> Result:
         # Requests can bring any number of templates, so all of those share one lane.
-        lane = "request" if template.origin == "request" else template
+        lane = "request" if template.origin == "request" else template.source
         return await self._sandbox.run(work, lane)
 
     def _provisional_error(self, template: Template) -> str:
