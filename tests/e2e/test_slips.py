@@ -151,7 +151,7 @@ def test_a_reply_that_breaks_its_format_ends_in_an_error_that_names_the_keyword(
 
 
 def test_reasoning_effort_is_dropped_for_a_model_that_cannot_think(server, hello):
-    ask = {"messages": [user("Hi")], "input": "Hi", "prompt": "Hi", "max_tokens": 9}
+    ask = {"messages": [user("Hi")], "input": "Hi", "max_tokens": 9}
     paths = (
         "/api/chat",
         "/api/generate",
@@ -162,7 +162,8 @@ def test_reasoning_effort_is_dropped_for_a_model_that_cannot_think(server, hello
     )
     logged = len(server.log)
     for path in paths:
-        post(server, path, model=hello, reasoning_effort="high", **ask)
+        prompt = None if path == "/v1/responses" else "Hi"
+        post(server, path, model=hello, reasoning_effort="high", prompt=prompt, **ask)
     assert server.log[logged:].count("dropped, with its reasoning_effort") == len(paths)
 
 

@@ -85,6 +85,9 @@ def inspect(template: Template) -> TemplateTraits:
     crowded = sample(_SYSTEM, _SECOND_SYSTEM, _QUESTION, _ANSWER, _LATE_SYSTEM, _FOLLOW_UP)
     keeps_all = all(rule.content in crowded for rule in (_SYSTEM, _SECOND_SYSTEM, _LATE_SYSTEM))
     tool_turn = sample(_QUESTION, _CALLER, _RESULT)
+    loop = lone = ""
+    if template.is_jinja and _RESULT.content in tool_turn:
+        loop, lone = sample(_SYSTEM, _QUESTION, _CALLER, _RESULT), sample(_QUESTION, _RESULT)
 
     def drops(role: str) -> bool:
         early, late = (replace(each, role=role) for each in (_SECOND_SYSTEM, _LATE_SYSTEM))
@@ -97,6 +100,8 @@ def inspect(template: Template) -> TemplateTraits:
         drops_other_roles=drops("zqrole"),
         drops_system=bool(chat) and _SYSTEM.content not in chat,
         drops_some_systems=_SYSTEM.content in chat and not keeps_all,
+        drops_system_in_loop=bool(loop) and _SYSTEM.content not in loop,
+        drops_lone_results=bool(lone) and _RESULT.content not in lone,
         drops_history=bool(chat) and _ANSWER.content not in chat,
         drops_calls=bool(tool_turn) and _KEY not in tool_turn,
         drops_results=bool(tool_turn) and _RESULT.content not in tool_turn,

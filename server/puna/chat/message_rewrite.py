@@ -25,6 +25,7 @@ class MessageRewrite:
     moves_calls: bool
     moves_results: bool
     loses_results: bool
+    moves_lone_results: bool
     new_roles: dict[
         str, str
     ]  # The template would skip a message with one of these keys as its role.
@@ -40,9 +41,10 @@ class MessageRewrite:
         messages = conversation.messages
         new_roles = _new_roles(messages, template, traits)
         roles = [new_roles.get(each.role, each.role) for each in messages]
-        at_risk = roles if traits.drops_system else roles[1:]
+        drops_system = traits.drops_system or (traits.drops_system_in_loop and roles[-1] == "tool")
+        at_risk = roles if drops_system else roles[1:]
         # What a Go template itself leaves out stays out, so that its prompt is Ollama's.
-        may_drop = template.is_jinja and (traits.drops_system or traits.drops_some_systems)
+        may_drop = template.is_jinja and (drops_system or traits.drops_some_systems)
         # If tools are offered, a call in plain JSON would teach a syntax that is not parsed.
         plain = () if conversation.tools else messages
         calls = traits.drops_calls and any(each.tool_calls for each in plain)
@@ -50,10 +52,12 @@ class MessageRewrite:
         return cls(
             describes_tools=describes_tools,
             moves_systems=(may_drop or "system" in new_roles.values()) and "system" in at_risk,
-            takes_system=not traits.drops_system,
+            takes_system=not drops_system,
             moves_calls=calls and not traits.reads_go_messages,
             moves_results=results and not traits.reads_go_messages,
             loses_results=results and traits.reads_go_messages,
+            moves_lone_results=traits.drops_lone_results
+            and tuple(lone_results_as_text(messages)) != messages,
             new_roles=new_roles,
         )
 
@@ -65,7 +69,7 @@ class MessageRewrite:
             "some system messages": self.moves_systems,
             "some roles": "user" in self.new_roles.values(),
             "tool calls": self.moves_calls,
-            "tool results": self.moves_results,
+            "tool results": self.moves_results or self.moves_lone_results,
         }
         moved = " or ".join(kind for kind, is_moved in kinds.items() if is_moved)
         return [f"The template has no place for {moved}, so they joined other turns."] * bool(moved)
@@ -79,6 +83,8 @@ class MessageRewrite:
         if self.describes_tools:
             conversation = _with_tools_described(conversation, takes_system=self.takes_system)
         messages = conversation.messages
+        if self.moves_lone_results:
+            messages = tuple(lone_results_as_text(messages))
         if self.moves_calls:
             messages = tuple(map(calls_as_text, messages))
         if self.moves_results:
@@ -135,6 +141,13 @@ def _with_tools_described(conversation: Conversation, *, takes_system: bool) -> 
         messages.insert(0, Message(role, instruction))
     plain = (calls_as_text(result_as_text(message)) for message in messages)
     return replace(conversation, messages=tuple(plain), tools=())
+
+
+def lone_results_as_text(messages: tuple[Message, ...]) -> Iterator[Message]:
+    unanswered = 0
+    for each in messages:
+        unanswered = unanswered - 1 if each.role == "tool" else len(each.tool_calls)
+        yield result_as_text(each) if unanswered < 0 else each
 
 
 def result_as_text(message: Message) -> Message:

@@ -83,7 +83,7 @@ def _render_escaped(template: Template, safe: Escaped, markers: SpecialTexts) ->
 
 
 def _render_with_retry(template: Template, safe: Escaped, markers: SpecialTexts) -> Rendered:
-    """If a Jinja template refuses the conversation, try again with the repairs that it needs."""
+    """If a template refuses the conversation, try again with the repairs that it needs."""
 
     def attempt(conversation: Conversation) -> str | None:
         try:
@@ -97,9 +97,10 @@ def _render_with_retry(template: Template, safe: Escaped, markers: SpecialTexts)
         text = _render_open(template, safe.conversation, markers)
         return Rendered(prompt_text(text, safe.escape))
     except TemplateError as refusal:
-        if not template.is_jinja or isinstance(refusal, RunawayError):
+        if isinstance(refusal, RunawayError):
             raise
-        if not (found := repaired(safe.conversation, attempt)):
+        # A Go template gets its messages as in Ollama.
+        if not (found := repaired(safe.conversation, attempt, only_tools=not template.is_jinja)):
             raise
         # A warning is logged, so it repeats only the template's own words, never a message's.
         is_own = str(refusal).partition(": ")[2] in template.source

@@ -4,14 +4,16 @@ An agent sends its history again at every turn, so one refusal would end its ses
 are tried in order, each on top of those before it, and then those that were not needed are undone.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from puna.chat.message_rewrite import calls_as_text, result_as_text
+from puna.chat.message_rewrite import calls_as_text, lone_results_as_text, result_as_text
 from puna.chat.output.patterns import markers
 from puna.chat.tool_repairs import completed, flattened
-from puna.messages.conversation import Conversation, Message
+from puna.chat.tool_results import no_result
+from puna.messages.conversation import Conversation, Message, ToolCall
 
 Messages = tuple[Message, ...]
 Edit = Callable[[Conversation], Conversation]
@@ -26,7 +28,7 @@ class Repaired:
 
 
 def repaired(
-    conversation: Conversation, attempt: Callable[[Conversation], str | None]
+    conversation: Conversation, attempt: Callable[[Conversation], str | None], *, only_tools: bool
 ) -> Repaired | None:
     """`attempt` renders a conversation, or returns None if the template refuses it."""
 
@@ -35,7 +37,9 @@ def repaired(
 
     changes, latest, text = list[str](), conversation, None
     for change, edit in _REPAIRS.items():
-        if text is None and (candidate := edit(latest)) != latest:
+        if text is not None or (candidate := edit(latest)) == latest:
+            continue
+        if not only_tools or candidate.messages == latest.messages:
             changes.append(change)
             latest, text = candidate, attempt(candidate)
     if text is None:
@@ -77,18 +81,20 @@ def _one_call_a_turn(messages: Messages) -> Iterator[Message]:
 
 
 def _with_replies_filled_in(messages: Messages) -> Iterator[Message]:
+    """A user may interrupt a tool loop, before the results or after them."""
+    unanswered: deque[ToolCall] = deque()
+    is_in_loop = False
     for index, each in enumerate(messages):
-        if index and each.role == "user" and messages[index - 1].role == "tool":
+        if each.role != "tool":
+            yield from map(no_result, unanswered)
+            unanswered = deque(each.tool_calls)
+        elif unanswered:
+            unanswered.popleft()
+        if is_in_loop and each.role not in ("assistant", "tool"):
             yield Message("assistant", _NO_REPLY)
+        is_in_loop = each.role == "tool" or bool(each.tool_calls)
         is_empty = each.role == "assistant" and not (each.content.strip() or each.tool_calls)
         yield replace(each, content=_NO_REPLY) if is_empty and index + 1 < len(messages) else each
-
-
-def _lone_results_as_text(messages: Messages) -> Iterator[Message]:
-    unanswered = 0
-    for each in messages:
-        unanswered = unanswered - 1 if each.role == "tool" else len(each.tool_calls)
-        yield result_as_text(each) if unanswered < 0 else each
 
 
 def _with_markers_broken(messages: Messages) -> Iterator[Message]:
@@ -142,7 +148,7 @@ _REPAIRS: dict[str, Edit] = {
         it, tools=tuple(map(completed, it.tools))
     ),
     "the text beside a call joined its thinking": _on_messages(_text_into_thinking),
-    "results without a call became the user's text": _on_messages(_lone_results_as_text),
+    "results without a call became the user's text": _on_messages(lone_results_as_text),
     "parallel calls got a turn each": _on_messages(_one_call_a_turn),
     "missing replies were filled in": _on_messages(_with_replies_filled_in),
     "neighbours of one role were joined into alternating turns": _on_messages(

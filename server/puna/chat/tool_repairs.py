@@ -53,7 +53,7 @@ def _flat(tool: ToolSchema, schema: object) -> dict[str, Any]:
     if kind == "array":
         items = tool.types(_mapping(schema).get("items")) - {"null", "array"}
         return flat | {"items": {"type": max(items, default="string")}}
-    return flat | {"properties": {}} if kind == "object" else flat
+    return flat | {"properties": {}, "additionalProperties": {}} if kind == "object" else flat
 
 
 def _description(schema: object) -> str:

@@ -25,6 +25,10 @@ def in_order_of_calls(messages: Messages) -> Messages:
     return tuple(ordered)
 
 
+def no_result(call: ToolCall) -> Message:
+    return Message("tool", _NO_RESULT, tool_name=call.name, tool_call_id=call.id)
+
+
 def _after(calls: tuple[ToolCall, ...], later: Messages) -> Iterator[Message]:
     """A result goes with the call of its id, else of its tool's name, else with the next one."""
     results: dict[int, Message] = {}
@@ -39,5 +43,5 @@ def _after(calls: tuple[ToolCall, ...], later: Messages) -> Iterator[Message]:
                 results[places.popleft()] = others.pop(index)
     for place, call in enumerate(calls[: max(results, default=-1) + 1]):
         # Without a stand-in for a missing result, each later one would move up to the wrong call.
-        yield results.get(place) or Message("tool", _NO_RESULT, "", (), call.name, call.id)
+        yield results.get(place) or no_result(call)
     yield from others.values()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from puna.chat.output.cursor import Cursor, Parsing
@@ -40,8 +41,10 @@ def first_prefixes(syntax: CallSyntax | None) -> Prefixes:
 @lru_cache(maxsize=64)
 def prefixes_in_text(syntax: CallSyntax | None) -> Prefixes:
     """Return the prefixes that count in the middle of content."""
-    own = syntax.prefix_after_text if syntax else None
-    return tuple(each for each in first_prefixes(syntax) if is_distinct(each) or each == own)
+    if not syntax:
+        return ()
+    own, inner = syntax.prefix_after_text, first_prefixes(replace(syntax, next=None))
+    return tuple(each for each in inner if is_distinct(each) or each == own)
 
 
 @lru_cache(maxsize=64)
@@ -72,7 +75,9 @@ def loose_prefixes(syntax: CallSyntax) -> Prefixes:
 def loose_prefixes_in_text(syntax: CallSyntax) -> Prefixes:
     """Return those that prose does not have. An envelope is then known by its closing marker."""
     is_closed = isinstance(syntax.layout, Envelope) and markers(syntax.tail + syntax.ending)
-    loose = loose_prefixes(syntax)
+    strict = prefixes_in_text(syntax)
+    loose = _unique([*strict, syntax.next, *loose_prefixes(syntax)])[len(strict) :]
+    loose = tuple(each for each in loose if each != syntax.next or is_distinct(each))
     return tuple(each for each in loose if is_distinct(each) or (is_closed and _is_bare(each)))
 
 

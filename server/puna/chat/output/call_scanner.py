@@ -171,12 +171,12 @@ class CallScanner:
             found = yield from cursor.peek(matcher(prefix, self.name_chars, is_padded=is_in_text))
             if not found:
                 continue
-            is_strict = prefix in self._marked or (is_later and prefix == syntax.next)
+            is_strict = prefix in self._marked or prefix == syntax.next
             is_marked = is_strict and is_distinct(prefix)
             takes_others = is_marked and self._expected.takes_other_tools
             reader = CallReader(cursor, syntax, self._expected, is_marked, True, takes_others)
             starts_line = (cursor.previous + patterns.padding(found[0])).endswith("\n")
-            is_placed = not is_in_text or starts_line or self._starts_as_marked(prefix)
+            is_placed = not is_in_text or starts_line or is_marked or self._starts_as_marked(prefix)
             if not (is_placed and _names_a_tool(found, reader)):
                 continue
             with suppress(MismatchError):

@@ -201,11 +201,11 @@ class PairReader:
             if not patterns.is_marker((last := atoms(whole)[-1])[0]) and last[0] != KEY:
                 yield whole[: last.start()], style
 
-    def _loose_closers(self) -> list[str]:
-        """Return what may stand at the end of the arguments, if a model has slipped."""
+    def _loose_closers(self, *, is_closed: bool) -> list[str]:
+        """Return what may end the arguments of a model that slips. An open value may quote more."""
         syntax = self._syntax
         tails = (*patterns.less_one_marker(syntax.tail), syntax.tail + syntax.ending)
-        later = [each for each in (syntax.ending, syntax.next or "") if is_distinct(each)]
+        later = filter(is_distinct, (syntax.ending, syntax.next or "") if is_closed else ())
         return [patterns.through_first_marker(each) for each in (*tails, *later) if each.strip()]
 
     def _is_end_of_call(self) -> Parsing[bool]:
@@ -219,7 +219,9 @@ class PairReader:
         # The next call's first marker may be that of a key too.
         if (yield from cursor.peek_any(self._openers, self._extra_chars)):
             return False
-        return bool((yield from cursor.peek_any(self._loose_closers(), self._name_chars)))
+        return bool(
+            (yield from cursor.peek_any(self._loose_closers(is_closed=True), self._name_chars))
+        )
 
     def _read_key(self) -> Parsing[tuple[str, ValueStyle, bool]]:
         """Return the key, its value's style, and whether the value lacks what opens it."""
@@ -299,6 +301,8 @@ class PairReader:
                 text = cursor.since(start)
                 yield from cursor.accept(matcher(after))
                 return text
+            elif nested and (repeat := (yield from self._repeated_key(after))):
+                cursor.advance(len(repeat[0]))
             elif found := (yield from cursor.peek_any(unclosed, self._extra_chars, is_padded=True)):
                 # Of two slips in one pair, neither shows where the value lies.
                 if is_damaged:
@@ -308,6 +312,11 @@ class PairReader:
                 cursor.advance(1)
             elif cursor.advance(1) == "\\" and style.quote:
                 yield from cursor.read_span(_ONE_CHARACTER)
+
+    def _repeated_key(self, after: str) -> Parsing[re.Match[str] | None]:
+        """A closer and a key that did not end the value are quoted together, and open nothing."""
+        joints = [after + each for each in self._openers] if self._has_tags else []
+        return self._cursor.peek_any(joints, self._extra_chars, is_padded=True)
 
     def _nested(self, key: str, style: ValueStyle) -> list[str]:
         """Return the patterns that open a quoted value inside this one."""
@@ -322,7 +331,7 @@ class PairReader:
         """Return the patterns that end a value whose closer is missing."""
         if self._reading.way is not _Way.MENDED:
             return []
-        closers = filter(is_distinct, (self._closer, *self._loose_closers()))
+        closers = filter(is_distinct, (self._closer, *self._loose_closers(is_closed=False)))
         return [patterns.padding(after) + each for each in (*self._openers, *closers)]
 
     def _is_end_of_value(self, key: str, after: str, quote: str) -> Parsing[bool]:
