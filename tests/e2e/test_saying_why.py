@@ -7,7 +7,8 @@ from http.client import HTTPConnection
 
 import pytest
 
-from puna.cli import top_view
+from puna.cli import top, top_view
+from puna.cli.client import ApiClient
 from tests.cli.terminal import on_terminal
 from tests.support.harness import FOR_EVER, environment, eventually, running, system, user
 
@@ -178,6 +179,13 @@ def test_top_fits_any_screen_and_says_what_it_left_out():
     shown = "\n".join(line.text for line in top_view.lines(activity, 80, 23))
     assert re.search(r"…\S+\?\[2J +prefill +12000/20000 +#{6}\.{4} +25% +93.3 +1m15s", shown), shown
     assert shown.count("prefill") + int(re.search(r"and (\d+) more", shown)[1]) == 40
+
+
+def test_top_prints_once_and_plainly_for_a_pipe(server, capsys):
+    top.show_activity(ApiClient(server.http), once=False)
+    printed = capsys.readouterr().out
+    assert printed.startswith("0 running, 0 waiting\n")
+    assert ("No request is running." in printed, "\x1b" in printed) == (True, False)
 
 
 def test_top_on_a_terminal_gives_the_screen_back(server):
