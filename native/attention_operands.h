@@ -4,34 +4,15 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ggml-impl.h"
+#include "bands.h"
+#include "cached_head.h"
+#include "plan.h"
 #include "softmax.h"
 
 namespace {
 
 constexpr ggml_fp16_t MASKED = 0xfc00;  // minus infinity
-
-char * at(const ggml_tensor * tensor, int64_t i1, int64_t i2, int64_t i3) {
-    const size_t * stride = tensor->nb;
-    return static_cast<char *>(tensor->data) + i1 * stride[1] + i2 * stride[2] + i3 * stride[3];
-}
-
-// One head's keys or values.
-struct CachedHead {
-    const char * first;
-    size_t stride;
-    int size;
-
-    const ggml_fp16_t * row(int index) const {
-        return reinterpret_cast<const ggml_fp16_t *>(first + index * stride);
-    }
-
-    void fetch(int index) const {
-        for (int d = 0; d < size; d += CACHE_LINE / sizeof(ggml_fp16_t)) {
-            _mm_prefetch(reinterpret_cast<const char *>(row(index) + d), _MM_HINT_T1);
-        }
-    }
-};
+constexpr int FEWEST_PROMPT_TOKENS = BAND * 3 / 4;  // below which too many lanes would be idle
 
 // A slice is one sequence's tokens. A column of its mask stands for a row of the cache: the one
 // that the slice's list names, or without lists the one of the same number.
@@ -53,17 +34,16 @@ struct Operands {
         const bool has_alibi = ggml_get_op_params_f32(result, 1) > 0;
         const bool is_mask_covered =
             mask ? mask->ne[2] == 1 && mask->type == GGML_TYPE_F16 : !row_lists;
-        return q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16 &&
-               key_size % LANES == 0 && value_size % LANES == 0 && k->ne[2] == v->ne[2] &&
-               k->ne[3] == v->ne[3] && is_mask_covered && !has_alibi;
+        return q->type == GGML_TYPE_F32 && CachedHead::covers(k) && CachedHead::covers(v) &&
+               k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && is_mask_covered && !has_alibi;
     }
 
     const float * query(int slice, int token, int head) const {
-        return reinterpret_cast<const float *>(at(q, token, head, slice));
+        return at<float>(q, token, head, slice);
     }
 
     const ggml_fp16_t * mask_row(int slice, int token) const {
-        return reinterpret_cast<const ggml_fp16_t *>(at(mask, token, 0, slice % mask->ne[3]));
+        return at<ggml_fp16_t>(mask, token, 0, slice % mask->ne[3]);
     }
 
     Softmax first_softmax(int head) const {
@@ -77,14 +57,13 @@ struct Operands {
     }
 
     float * output(int slice, int token, int head) const {
-        return reinterpret_cast<float *>(at(result, head, token, slice));
+        return at<float>(result, head, token, slice);
     }
 
-    // The rows of `left` columns. The last is repeated to fill the array.
-    template <int COUNT>
-    void list_rows(int (&rows)[COUNT], int slice, const int * columns, int left) const {
-        const auto list = reinterpret_cast<int *>(row_lists ? at(row_lists, slice, 0, 0) : nullptr);
-        for (int i = 0; i < COUNT; ++i) {
+    // The rows of `left` columns. The last is repeated until there are `count`.
+    void list_rows(int * rows, int count, int slice, const int * columns, int left) const {
+        const int * list = row_lists ? at<int>(row_lists, slice) : nullptr;
+        for (int i = 0; i < count; ++i) {
             const int column = columns[std::min(i, left - 1)];
             rows[i] = list ? list[column] : column;
         }
@@ -92,7 +71,7 @@ struct Operands {
 
     CachedHead head_of(const ggml_tensor * cache, int kv_head, int slice) const {
         const char * first = at(cache, 0, kv_head, slice / (slices / cache->ne[3]));
-        return { first, cache->nb[1], int(cache->ne[0]) };
+        return { first, cache->nb[1], int(cache->ne[0]), cache->type };
     }
 };
 

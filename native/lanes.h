@@ -7,6 +7,7 @@
 #include <immintrin.h>
 
 #include <cstdint>
+#include <cstring>
 
 // `Lanes` is for work that waits on memory. `Broad` is the widest that the processor has.
 constexpr int LANES = 8;
@@ -27,6 +28,13 @@ inline Broad splat(float value) { return value - Broad{}; }
 inline Lanes load(const float * from) { return _mm256_loadu_ps(from); }
 inline void store(float * to, Lanes lanes) { _mm256_storeu_ps(to, lanes); }
 
+// Lanes from `count` on are zero.
+inline Broad load_broad(const float * from, int count = BROAD_LANES) {
+    Broad lanes = {};
+    std::memcpy(&lanes, from, count * sizeof(float));
+    return lanes;
+}
+
 inline Lanes load_halves(const void * from) {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i *>(from)));
 }
@@ -37,6 +45,7 @@ inline Lanes fused(Lanes a, Lanes b, Lanes c) { return _mm256_fmadd_ps(a, b, c);
 #ifdef __AVX512BW__
 inline Broad fused(Broad a, Broad b, Broad c) { return _mm512_fmadd_ps(a, b, c); }
 inline Broad rounded(Broad x) { return _mm512_maskz_roundscale_ps(-1, x, _MM_FROUND_NO_EXC); }
+inline void store(float * to, Broad lanes) { _mm512_storeu_ps(to, lanes); }
 inline bool is_any_above(Broad a, Broad b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 #else
 inline Broad rounded(Broad x) { return _mm256_round_ps(x, _MM_FROUND_NO_EXC); }

@@ -23,7 +23,7 @@ endfunction()
 # Put our kernels between ggml's dispatcher and its own. No source is patched.
 function(puna_add_kernels targets)
     set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/ggml/src/ggml-cpu)
-    set(kernels attention.cpp matmul.cpp version.cpp)
+    set(kernels graph.cpp matmul.cpp version.cpp)
     list(TRANSFORM kernels PREPEND ${PUNA_NATIVE_DIR}/)
     foreach(target ${targets})
         target_sources(${target} PRIVATE ${kernels})
@@ -40,10 +40,10 @@ function(puna_add_kernels targets)
     puna_compile_with(${any} ${PUNA_NATIVE_DIR}/version.cpp -DPUNA_KERNELS_VERSION="${version}")
     puna_compile_with(
         ${any} ${cpu}/ggml-cpu.c
-        -Dggml_compute_forward_flash_attn_ext=puna_attention
         -Dggml_cpu_extra_compute_forward=puna_matmul
         -Dggml_cpu_extra_work_size=puna_matmul_work_size
     )
+    puna_compile_with(${any} ${cpu}/ggml-cpu.cpp -Dggml_graph_compute=puna_graph_compute)
     # Repacking and Intel's AMX would take the weights from our kernels.
     puna_compile_with(
         ${any} ${cpu}/ggml-cpu.cpp

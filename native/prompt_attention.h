@@ -8,14 +8,11 @@
 
 #include "attention_operands.h"
 #include "bands.h"
-#include "tasks.h"
 
 namespace {
 namespace prompt {
 
 constexpr int TILE = 32;  // rows of the cache; one head's part of them stays in the fastest cache
-constexpr int FEWEST_TOKENS = BAND * 3 / 4;  // below which too many lanes are idle
-constexpr int TASKS_PER_THREAD = 4;  // at least, where possible, as they differ in length
 
 // Some heads, which share their keys, of one band of tokens.
 struct Task {
@@ -35,12 +32,13 @@ class Attention : Operands {
   public:
     using Operands::Operands;
 
-    void compute(const ggml_compute_params * params) const {
-        thread_local Scratch scratch;
-        const int bands = (tokens + BAND - 1) / BAND;
-        const bool are_groups_few = slices * bands * heads / group < TASKS_PER_THREAD * params->nth;
-        const int together = are_groups_few ? 1 : group, parts = heads / together;
-        share_tasks(params, slices * parts * bands, [&](int index) {
+    void add_to(Plan & plan, int place) const {
+        const int bands = divided_up(tokens, BAND);
+        const int groups = slices * bands * heads / group;
+        const int together = groups < TASKS_PER_THREAD * plan.threads ? 1 : group;
+        const int parts = heads / together;
+        plan.add(place, slices * parts * bands, [=, *this](int index) {
+            thread_local Scratch scratch;
             const int band = bands - 1 - index % bands;  // the last tokens see the most
             const int part = index / bands % parts, slice = index / bands / parts;
             run(scratch, { slice, band * BAND, part * together, together });
@@ -60,7 +58,7 @@ class Attention : Operands {
         for (int first = 0; first < count; first += TILE) {
             const int * columns = scratch.columns.data() + first;
             int rows[2 * TILE];
-            list_rows(rows, task.slice, columns, count - first);
+            list_rows(rows, 2 * TILE, task.slice, columns, count - first);
             widen(scratch.keys.data(), head_of(k, kv_head, task.slice), rows);
             widen(scratch.values.data(), head_of(v, kv_head, task.slice), rows);
             // The last tile is only as long as it must be: short texts have few others.
@@ -96,8 +94,8 @@ class Attention : Operands {
     }
 
     void start(Scratch & scratch, const Task & task) const {
-        scratch.keys.resize(TILE * key_size);
-        scratch.values.resize(TILE * value_size);
+        scratch.keys.resize(TILE * key_size + BROAD_LANES);  // A row's last vector may run over.
+        scratch.values.resize(TILE * value_size + BROAD_LANES);
         scratch.queries.resize(task.heads * key_size);
         scratch.sums.assign(task.heads * value_size, Band{});
         scratch.softmaxes.resize(task.heads * VECTORS);
@@ -117,13 +115,17 @@ class Attention : Operands {
 
     // One head's part of a tile, as floats. It also fetches the same part of the next tile.
     static void widen(float * to, const CachedHead head, const int * rows) {
-        for (int i = 0; i < TILE; ++i, to += head.size) {
-            head.fetch(rows[TILE + i]);
-            const ggml_fp16_t * row = head.row(rows[i]);
-            for (int d = 0; d < head.size; d += LANES) {
-                store(to + d, load_halves(row + d));
+        Fetcher fetcher(head, 0, head.size);
+        fetcher.start(rows + TILE, TILE, TILE);
+        head.with_type([&](auto block) {
+            for (int i = 0; i < TILE; ++i, to += head.size) {
+                fetcher.advance();
+                const auto * row = head.row<decltype(block)>(rows[i]);
+                for (int d = 0; d < head.size; d += BROAD_LANES) {
+                    store(to + d, widened(row, d, head.size));
+                }
             }
-        }
+        });
     }
 
     void read_biases(Band * biases, int length, const Scratch & scratch, const Task & task,

@@ -32,6 +32,9 @@ inline Broad power_of_two(Broad x, Broad peak) {
     return exponent < NEGLIGIBLE ? Broad{} : series * power;
 }
 
+// For `x` up to 88.
+inline Broad exponential(Broad x) { return power_of_two(x * LOG2_E, Broad{}); }
+
 // cap * tanh(scores / cap), or the scores themselves where the cap is zero.
 inline Broad capped(Broad scores, float cap) {
     if (cap == 0) {

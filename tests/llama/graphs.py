@@ -35,6 +35,7 @@ class Graph:
     def __init__(self):
         start_backend()
         self._context = ggml("init", InitParams(2**25, None, False))
+        self._graph = self.apply("new_graph")
 
     def apply(self, name, *arguments):
         return ggml(name, self._context, *arguments)
@@ -42,17 +43,36 @@ class Graph:
     def tensor(self, array, kind=None, shape=None):
         sizes = (*reversed(shape or array.shape), 1, 1, 1)[:4]
         made = self.apply("new_tensor_4d", TYPES[kind or array.dtype.name], *map(c_int64, sizes))
-        ctypes.memmove(ggml("get_data", made), array.tobytes(), array.nbytes)
+        self.fill(made, array)
         return made
 
+    def fill(self, tensor, array):
+        ctypes.memmove(ggml("get_data", tensor), array.tobytes(), array.nbytes)
+
+    def view(self, tensor, sizes, strides, offset=0):
+        """In ggml's order, with the strides after the first, and all counted in floats."""
+        distances = (c_size_t(4 * floats) for floats in (*strides, offset))
+        return self.apply(f"view_{len(sizes)}d", tensor, *map(c_int64, sizes), *distances)
+
+    def add(self, node):
+        """Have a node computed, after those that were added before it."""
+        ggml("build_forward_expand", self._graph, node)
+        return node
+
     def compute(self, result, shape, threads):
-        graph = self.apply("new_graph")
-        ggml("build_forward_expand", graph, result)
-        self.apply("graph_compute_with_ctx", graph, c_int(threads))
-        output = np.empty(shape, np.float32)
-        ctypes.memmove(output.ctypes.data, ggml("get_data", result), output.nbytes)
+        return self.compute_all([(self.add(result), shape)], threads)[0]
+
+    def compute_all(self, tensors_and_shapes, threads):
+        """Compute what was added, and give the floats that these tensors then hold."""
+        backend = ggml("backend_cpu_init")
+        ggml("backend_cpu_set_n_threads", backend, c_int(threads))
+        ggml("backend_graph_compute", backend, self._graph)
+        ggml("backend_free", backend)
+        outputs = [np.empty(shape, np.float32) for _, shape in tensors_and_shapes]
+        for output, (tensor, _) in zip(outputs, tensors_and_shapes, strict=True):
+            ctypes.memmove(output.ctypes.data, ggml("get_data", tensor), output.nbytes)
         ggml("free", self._context)
-        return output
+        return outputs
 
 
 def quantised(values, kind):

@@ -1,21 +1,27 @@
-"""ggml's flash attention, with native/attention.cpp in front of it, against plain numpy."""
+"""ggml's flash attention, with our kernels in front of it, against plain numpy."""
 
 from ctypes import c_float
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType, dequantize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.llama.graphs import Graph, ggml, needs_our_kernels
+from tests.llama.graphs import Graph, ggml, needs_our_kernels, quantised
 
 ROWS = 200
 
 
-def flash_attention(q, k, v, mask, rows, sinks, scale, cap, threads):
+def stored(cache, kind):
+    return quantised(cache, GGMLQuantizationType[kind.upper()])
+
+
+def flash_attention(q, k, v, mask, rows, sinks, scale, cap, threads, kind="f16"):
     """Arrays are [slice, token, head, size], and the caches [1, row, head, size], as in a model."""
     graph = Graph()
-    inputs = [graph.apply("permute", graph.tensor(array), 0, 2, 1, 3) for array in (q, k, v)]
+    caches = [graph.tensor(x if kind == "f16" else stored(x, kind), kind, x.shape) for x in (k, v)]
+    inputs = [graph.apply("permute", tensor, 0, 2, 1, 3) for tensor in (graph.tensor(q), *caches)]
     inputs.append(None if mask is None else graph.tensor(mask[:, None]))
     inputs += [] if rows is None else [graph.tensor(rows)]
     name = "flash_attn_ext" if rows is None else "flash_attn_ext_rows"
@@ -26,7 +32,7 @@ def flash_attention(q, k, v, mask, rows, sinks, scale, cap, threads):
 
 
 def plain_attention(q, k, v, mask, rows, sinks, scale, cap):
-    chosen = np.tile(np.arange(ROWS), (len(q), 1)) if rows is None else rows
+    chosen = np.tile(np.arange(k.shape[1]), (len(q), 1)) if rows is None else rows
     k, v = (np.nan_to_num(x[0][chosen]).repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = np.einsum("sthd,srhd->sthr", q.astype(float), k) * scale
     weights = np.exp((cap * np.tanh(scores / cap) if cap else scores) + mask[:, :, None])
@@ -112,11 +118,12 @@ def test_nan_in_a_row_that_is_seen_is_not_hidden(tokens, cache, row):
     has_sinks=st.booleans(),
     cap=st.sampled_from([0, 0, 5, 50]),
     threads=st.integers(1, 3),
+    kind=st.sampled_from(["f16", "f16", "q8_0", "q4_0"]),
 )
 def test_a_token_has_the_same_bits_in_any_batch_and_any_cells(
-    seed, tokens, kv_heads, group, sizes, window, strangers, spread, has_sinks, cap, threads
+    seed, tokens, kv_heads, group, sizes, window, strangers, spread, has_sinks, cap, threads, kind
 ):
-    dice = np.random.default_rng(seed)
+    dice, kind = np.random.default_rng(seed), "f16" if sizes[0] % 32 else kind
     q = spread * dice.standard_normal((1, tokens, kv_heads * group, sizes[0]), np.float32)
     k, v = (dice.standard_normal((1, ROWS, kv_heads, size)).astype(np.float16) for size in sizes)
     sinks = dice.standard_normal(q.shape[2], np.float32) * 4 if has_sinks else None
@@ -128,11 +135,11 @@ def test_a_token_has_the_same_bits_in_any_batch_and_any_cells(
     mask = np.where(is_seen, 0, -np.inf).astype(np.float16)[None]
     cells = dice.permutation(ROWS).astype(np.int32)
     scattered = k[:, cells.argsort()], v[:, cells.argsort()]
-    together = flash_attention(q, *scattered, mask, cells[None], *rest, threads)
+    together = flash_attention(q, *scattered, mask, cells[None], *rest, threads, kind)
     for token in {0, dice.integers(tokens), tokens - 1}:
         own = np.flatnonzero(is_seen[token]).astype(np.int32)[None]
         all_seen = np.zeros((1, *own.shape), np.float16)
-        alone = flash_attention(q[:, [token]], k, v, all_seen, own, *rest, 1)
+        alone = flash_attention(q[:, [token]], k, v, all_seen, own, *rest, 1, kind)
         assert together[:, token].tobytes() == alone.tobytes()
 
 
@@ -143,3 +150,40 @@ def test_it_is_nearly_as_precise_as_a_float(tokens, spread):
     q, k, v = random_operands(tokens, 64)
     arguments = (q * spread, k, v, np.zeros((1, tokens, ROWS), np.float16), None, None, 0.125, 0)
     assert abs(flash_attention(*arguments, 2) - plain_attention(*arguments)).max() < 1e-4
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+@pytest.mark.parametrize("size", [32, 160])
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_a_quantised_cache_loses_nothing_more_than_it_did_when_it_was_stored(tokens, size, kind):
+    q, k, v = random_operands(tokens, size)
+    v = v.astype(np.float32) * 1e5  # That is more than a 16-bit float holds.
+    held = (dequantize(stored(x, kind), GGMLQuantizationType[kind.upper()]) for x in (k, v))
+    rest = (np.zeros((1, tokens, ROWS), np.float16), None, None, size**-0.5, 0)
+    assert (
+        abs(flash_attention(q, k, v, *rest, 2, kind) - plain_attention(q, *held, *rest)).max() < 1
+    )
+
+
+@needs_our_kernels
+@pytest.mark.parametrize(
+    ("slices", "tokens", "kv_heads", "group", "size", "kind"),
+    [(1, 1, 2, 4, 256, "f16"), (1, 1, 3, 7, 72, "f16"), (3, 11, 2, 8, 32, "q8_0")],
+)
+def test_threads_share_a_long_context_without_changing_a_bit(
+    slices, tokens, kv_heads, group, size, kind
+):
+    dice, length = np.random.default_rng(0), 1100
+    q = 4 * dice.standard_normal((slices, tokens, kv_heads * group, size), np.float32)
+    k, v = dice.standard_normal((2, 1, length, kv_heads, size), np.float32).astype(np.float16)
+    rows = np.array([dice.permutation(length) for _ in range(slices)], np.int32)
+    lasts = np.array([length - 5, 20, 600])[:slices, None] - np.arange(tokens)
+    mask = np.where(np.arange(length) <= lasts[..., None], 0, -np.inf).astype(np.float16)
+    rest = (rows, dice.standard_normal(q.shape[2], np.float32), size**-0.5, 0)
+    wide_q, wide_mask = (x.repeat(24, axis=1) for x in (q, mask))
+    in_a_prompt = flash_attention(wide_q, k, v, wide_mask, *rest, 1, kind)[:, ::24]
+    for threads in (1, 2, 16):
+        assert (
+            flash_attention(q, k, v, mask, *rest, threads, kind).tobytes() == in_a_prompt.tobytes()
+        )
