@@ -120,3 +120,24 @@ def test_whatever_was_sent_is_accepted_back_and_loses_no_text(seed):
         messages += [Message("tool", text()) for _ in calls[chance.random() < 0.2 :]]
         prompt = prepare(template, Conversation((*messages, ASK)), SpecialTexts())().prompt.text
         assert [each for each in texts if each not in prompt] == [], json.dumps(prompt)
+
+
+def test_what_a_template_drops_only_in_a_tool_loop_reaches_the_model():
+    source = (
+        "{% set ns = namespace(kept=[]) %}{% for m in messages %}"
+        "{% if not (m.role == 'system' and messages[-1].role == 'tool')"
+        " and not (m.role == 'tool' and not loop.previtem.tool_calls) %}"
+        "{% set ns.kept = ns.kept + [m] %}{% endif %}{% endfor %}{% set messages = ns.kept %}"
+    )
+    assert rendered(source, [SYSTEM, ASK, CALLER, RESULT]).prompt.text.startswith("[user]Rule\n")
+    assert "Done" in rendered(source, [ASK, RESULT, ASK]).prompt.text
+
+
+def test_a_go_template_gets_a_type_for_every_parameter():
+    source = "{{ range .Tools }}{{ range .Function.Parameters.Properties }}{{ index .Type 0 }}"
+    template = Template(
+        source + "{{ end }}{{ end }} {{ .Prompt }}{{ .Messages | len }}", "modelfile"
+    )
+    function = {"name": "f", "parameters": {"properties": {"a": {"enum": [1, 2]}}}}
+    conversation = Conversation((ASK,), ({"type": "function", "function": function},))
+    assert prepare(template, conversation, SpecialTexts())().prompt.text.startswith("integer")

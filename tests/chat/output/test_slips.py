@@ -70,6 +70,11 @@ def calling(name, *calls):
         ("headed", '[RUN]water[REF]1{"plant": "fern"}', ("", "", [WATER])),
         ("json", f"<use>{AS_JSON[:-1]}\n</use>", ("", "", [WATER])),
         ("qwen3-coder", f"Dry.\n\n{FUNCTION}\n</tool_call>", ("", "Dry.", [WATER])),
+        (
+            "glm-4.7",
+            "</think>Dry.\nwater<arg_key>plant</arg_key><arg_value>fern</arg_value></tool_call>",
+            ("", "Dry.", [WATER]),
+        ),
         ("qwen3-coder", FUNCTION, ("", "", [WATER])),
         ("qwen3-coder", AS_JSON, ("", "", [WATER])),
         ("json", f"Dry.\n{AS_JSON}\n</use>", ("", "Dry.", [WATER])),
@@ -164,6 +169,12 @@ def test_prose_that_mentions_a_call_never_becomes_one(name):
         )
         prose = before + mention + after
         assert read(name, prose, takes_other_tools=True) == ("", prose, [])
+
+
+@pytest.mark.parametrize("prose", [f"Write `{CALL}`.", f"Write:\n```xml\n{CALL}\n{CALL}\n```"])
+def test_a_whole_call_that_is_shown_as_code_is_content(prose):
+    assert read("qwen3-coder", prose) == ("", prose, [])
+    assert read("qwen3-coder", f"{prose}\n{CALL}") == ("", prose, [WATER])
 
 
 def test_a_call_in_the_thinking_is_a_draft_if_an_answer_follows():

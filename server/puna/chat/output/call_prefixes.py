@@ -17,7 +17,7 @@ from puna.chat.output.patterns import (
     matcher,
     padding,
 )
-from puna.chat.output.reply_format import CallSyntax, Envelope, ReplyFormat
+from puna.chat.output.reply_format import CallSyntax, Envelope, KeyValuePairs, ReplyFormat
 
 Prefixes = tuple[str, ...]
 
@@ -73,12 +73,26 @@ def loose_prefixes(syntax: CallSyntax) -> Prefixes:
 
 @lru_cache(maxsize=64)
 def loose_prefixes_in_text(syntax: CallSyntax) -> Prefixes:
-    """Return those that prose does not have. An envelope is then known by its closing marker."""
-    is_closed = isinstance(syntax.layout, Envelope) and markers(syntax.tail + syntax.ending)
+    """Return those that prose does not have."""
     strict = prefixes_in_text(syntax)
     loose = _unique([*strict, syntax.next, *loose_prefixes(syntax)])[len(strict) :]
-    loose = tuple(each for each in loose if each != syntax.next or is_distinct(each))
-    return tuple(each for each in loose if is_distinct(each) or (is_closed and _is_bare(each)))
+    return tuple(filter(is_distinct, loose))
+
+
+@lru_cache(maxsize=64)
+def loose_prefixes_of_lines(syntax: CallSyntax) -> Prefixes:
+    """Return those that prose may have too. They need a line's start, and a marker later on."""
+    plain = (each.lstrip() for each in loose_prefixes(syntax) if not is_distinct(each))
+    return (
+        tuple("\n" + each for each in plain if not each.startswith(","))
+        if own_markers(syntax)
+        else ()
+    )
+
+
+def own_markers(syntax: CallSyntax) -> list[str]:
+    key = syntax.layout.key if isinstance(syntax.layout, KeyValuePairs) else ""
+    return markers(syntax.prefix + key + syntax.tail + syntax.ending)
 
 
 def accept_ending(cursor: Cursor, syntax: CallSyntax) -> Parsing[None]:
@@ -114,10 +128,6 @@ def call_marker(form: ReplyFormat) -> str:
     marker = atoms(form.calls.prefix)[0][0] if form.calls else ""
     is_shared = any(marker in text for text in (*form.openers, form.text_closer, *thinking))
     return marker if marker in starts and not is_shared else ""
-
-
-def _is_bare(prefix: str) -> bool:
-    return prefix.strip() in (ARGUMENTS, "[" + ARGUMENTS)
 
 
 def _unwrapped(prefix: str) -> Iterator[str]:

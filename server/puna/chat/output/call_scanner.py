@@ -1,7 +1,8 @@
 """Finds the tool calls at one place of a reply.
 
 A call that starts as its template writes it counts wherever it stands. One that a model wrote with
-a slip, or in its thinking, counts only if no prose follows it, since the model may be quoting it.
+a slip, in its thinking or as Markdown code counts only if no prose follows it, since the model may
+be quoting it.
 """
 
 import re
@@ -13,12 +14,12 @@ from puna.chat.output import call_prefixes, patterns
 from puna.chat.output.call_prefixes import Prefixes, accept_ending, is_clear_of_prose
 from puna.chat.output.cursor import Cursor, MismatchError, Parsing
 from puna.chat.output.expected import ExpectedOutput
-from puna.chat.output.patterns import NAME, is_distinct, markers, matcher
+from puna.chat.output.patterns import NAME, is_distinct, matcher
 from puna.chat.output.reply_format import BARE_JSON, CallSyntax
 from puna.chat.output.tool_calls import CallReader
 from puna.messages.conversation import ToolCall
 
-Place = Literal["start", "text", "thinking"]
+Place = Literal["start", "text", "code", "thinking"]
 
 # These are shaped like control tokens, or speak of calls, and so are no markup of the answer's.
 _STRAY_MARKER = re.compile(r"(?i)[|\uff5c]|^\[|tool|call|func")
@@ -36,18 +37,23 @@ class CallScanner:
         write: Callable[[str], None],
     ) -> None:
         form = expected.format
-        self.name_chars = patterns.unusual_characters(list(expected.tools))
+        self._name_chars = patterns.unusual_characters(list(expected.tools))
         self._cursor, self._expected, self._emit, self._write = cursor, expected, emit, write
         self._syntaxes = [
             each for each in (form.calls, form.other_calls) if each and expected.tools
         ]
         self._marked = self._in_text(call_prefixes.prefixes_in_text)
-        # A call inside the text or the thinking starts with one of these.
-        self.stops = self._marked + self._in_text(call_prefixes.loose_prefixes_in_text)
+
+    def finder(self, *others: str) -> re.Pattern[str]:
+        """Return a regex for the next place where a call or one of these patterns may start."""
+        loose = self._in_text(call_prefixes.loose_prefixes_in_text)
+        finds_lines = bool(self._in_text(call_prefixes.loose_prefixes_of_lines))
+        stops = (*others, *self._marked, *loose)
+        return patterns.finder(stops, self._name_chars, finds_lines=finds_lines)
 
     def read(self, place: Place) -> Parsing[bool | None]:
         """Return True after calls, False after a false start, and None if nothing was consumed."""
-        if place != "start" and self._expected.is_constrained:
+        if place == "code" or (place != "start" and self._expected.is_constrained):
             return None
         for syntax in self._syntaxes:
             is_first = place == "start" and syntax is self._syntaxes[0]
@@ -113,7 +119,7 @@ class CallScanner:
     ) -> Parsing[bool | None]:
         cursor, start = self._cursor, self._cursor.offset
         for prefix in prefixes:
-            found = yield from cursor.peek(matcher(prefix, self.name_chars, is_padded=is_in_text))
+            found = yield from cursor.peek(matcher(prefix, self._name_chars, is_padded=is_in_text))
             is_marked = is_distinct(prefix)
             reader = self._reader(syntax, is_marked=is_marked, is_in_text=is_in_text)
             if not found or not _names_a_tool(found, reader):
@@ -125,7 +131,7 @@ class CallScanner:
                 is_weak = not is_offered and not (is_marked and call.arguments)
                 must_be_last = is_weak or (is_in_text and not is_marked)
                 if must_be_last and not (
-                    yield from is_clear_of_prose(cursor, syntax, self.name_chars)
+                    yield from is_clear_of_prose(cursor, syntax, self._name_chars)
                 ):
                     raise MismatchError
             except MismatchError:
@@ -142,20 +148,23 @@ class CallScanner:
         strict, loose = call_prefixes.first_prefixes(syntax), call_prefixes.loose_prefixes(syntax)
         later = (*call_prefixes.next_prefixes(syntax), *strict, *loose)
         if place != "start":
-            strict = call_prefixes.prefixes_in_text(syntax) if place == "thinking" else ()
+            strict = call_prefixes.prefixes_in_text(syntax) if place != "text" else ()
             loose = call_prefixes.loose_prefixes_in_text(syntax)
+            loose += call_prefixes.loose_prefixes_of_lines(syntax)
         elif not has_lead and syntax in self._syntaxes:
             strict = ()  # `read` has tried these.
-        prefixes, first = (*strict, *loose), ""
+        prefixes, first, start = (*strict, *loose), "", cursor.offset
         while found := (yield from self._tentative_call(syntax, prefixes, place, bool(calls))):
             calls.append(found[1])
-            prefixes, first, end = later, first or found[0], cursor.offset
+            prefixes, first = later, first or found[0]
             yield from cursor.accept_loosely(syntax.tail)
         if not calls:
             return []
         yield from accept_ending(cursor, syntax)
-        if place != "start" and not is_distinct(first) and not markers(cursor.since(end)):
-            return []
+        if place != "start" and not is_distinct(first):
+            text = cursor.since(start)
+            if not any(marker in text for marker in call_prefixes.own_markers(syntax)):
+                return []
         return calls if (yield from self._ends_reply(place)) else []
 
     def _tentative_call(
@@ -168,7 +177,7 @@ class CallScanner:
             # Every reply starts with a word, which must not be held back for long.
             if prefix.lstrip().startswith(NAME) and not (yield from cursor.starts_with(tools)):
                 continue
-            found = yield from cursor.peek(matcher(prefix, self.name_chars, is_padded=is_in_text))
+            found = yield from cursor.peek(matcher(prefix, self._name_chars, is_padded=is_in_text))
             if not found:
                 continue
             is_strict = prefix in self._marked or prefix == syntax.next
@@ -191,11 +200,11 @@ class CallScanner:
         return patterns.is_marker(first) and any(e.lstrip().startswith(first) for e in self._marked)
 
     def _ends_reply(self, place: Place) -> Parsing[bool]:
-        """Consume the end of the reply. Outside the thinking, a marked call does as well."""
+        """Consume the end of the reply. In plain text, a marked call does as well."""
         cursor, thinking = self._cursor, self._expected.format.thinking
         if place == "thinking" and thinking:
             yield from cursor.accept(matcher(thinking.closer))
-        elif (yield from cursor.peek_any(self._marked, self.name_chars)):
+        elif place != "code" and (yield from cursor.peek_any(self._marked, self._name_chars)):
             return True
         if (yield from self._is_stray_marker()):
             yield from cursor.read_span(_POSSIBLE_MARKER)

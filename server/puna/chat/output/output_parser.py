@@ -6,14 +6,34 @@ from dataclasses import replace
 
 from puna.chat.jinja import CALL_ID_LENGTH
 from puna.chat.output import patterns
-from puna.chat.output.call_scanner import CallScanner
+from puna.chat.output.call_scanner import CallScanner, Place
 from puna.chat.output.cursor import Cursor, Parsing
 from puna.chat.output.expected import ExpectedOutput
 from puna.chat.output.headers import header_syntax
-from puna.chat.output.patterns import finder, is_distinct, matcher
+from puna.chat.output.patterns import is_distinct, matcher
 from puna.chat.output.reply_format import ThinkingTags
 from puna.messages.conversation import ToolCall
 from puna.messages.generate import Delta, Logprob
+
+
+class _Markdown:
+    """Tells whether the content so far ends inside code that prose has led up to."""
+
+    def __init__(self) -> None:
+        self._ticks = 0  # The content ends with this many backticks.
+        self._is_fenced = self._has_prose = False
+
+    @property
+    def is_in_code(self) -> bool:
+        return self._has_prose and (self._is_fenced or self._ticks == 1)
+
+    def feed(self, text: str) -> None:
+        for index, run in enumerate(text.split("`")):
+            self._ticks += bool(index)
+            self._is_fenced ^= bool(index) and self._ticks == len("```")
+            if run:
+                self._ticks = 0
+                self._has_prose |= not (self._is_fenced or run.isspace())
 
 
 class OutputParser:
@@ -28,7 +48,8 @@ class OutputParser:
         self._cursor = Cursor()
         self._thoughts: list[str] = []
         self._texts: list[str] = []
-        self._calls = CallScanner(self._cursor, expected, self._emit, self._texts.append)
+        self._markdown = _Markdown()
+        self._calls = CallScanner(self._cursor, expected, self._emit, self._write)
         self._ready: list[Delta] = []
         self._logprobs: list[Logprob] = []
         self._parsing = self._read()
@@ -104,7 +125,7 @@ class OutputParser:
         # The answer's header ends the thinking too, if the model forgets the closer.
         answers = [self._format.text_opener_after_thinking] if self._headers else []
         answers = list(filter(is_distinct, answers))
-        stops = finder((thinking.closer, *answers, *self._calls.stops), self._calls.name_chars)
+        stops = self._calls.finder(thinking.closer, *answers)
         while not cursor.is_at_end:
             yield from cursor.read_until(stops, self._thoughts.append)
             if (yield from cursor.accept(closer)):
@@ -121,16 +142,17 @@ class OutputParser:
         cursor, calls, closer = self._cursor, self._calls, self._format.text_closer
         closer = closer if self._expected.is_constrained else patterns.through_first_marker(closer)
         closers = [closer] if is_distinct(closer) else []
-        stops = finder((*calls.stops, *closers), calls.name_chars)
+        stops = calls.finder(*closers)
         while not cursor.is_at_end:
-            yield from cursor.read_until(stops, self._texts.append)
-            outcome = yield from calls.read("text")
-            if outcome or (outcome is None and (yield from calls.read_last("text"))):
+            yield from cursor.read_until(stops, self._write)
+            place: Place = "code" if self._markdown.is_in_code else "text"
+            outcome = yield from calls.read(place)
+            if outcome or (outcome is None and (yield from calls.read_last(place))):
                 return
             if closers and (yield from self._close_text(closer)):
                 return
             if outcome is None:
-                self._read_character(self._texts.append)
+                self._read_character(self._write)
 
     def _close_text(self, closer: str) -> Parsing[bool]:
         """Under a grammar, or in a format with no openers, the closer counts only at the end."""
@@ -155,6 +177,10 @@ class OutputParser:
         self._ids.add(call_id)
         self._flush(replace(call, id=call_id, index=self._call_count))
         self._call_count += 1
+
+    def _write(self, text: str) -> None:
+        self._texts.append(text)
+        self._markdown.feed(text)
 
     def _read_character(self, sink: Callable[[str], None]) -> None:
         if character := self._cursor.advance(1):

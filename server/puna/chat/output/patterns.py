@@ -103,10 +103,12 @@ def matcher(pattern: str, extra_chars: str = "", *, is_padded: bool = False) -> 
 
 
 @lru_cache(maxsize=256)
-def finder(patterns: tuple[str, ...], extra_chars: str = "") -> re.Pattern[str]:
+def finder(
+    patterns: tuple[str, ...], extra_chars: str = "", *, finds_lines: bool = False
+) -> re.Pattern[str]:
     """Return a regex for the first place where a pattern matches, or could with more text."""
     choices = (_partial(_steps(pattern, extra_chars, is_padded=True)) for pattern in patterns)
-    return re.compile("|".join([*choices, r"\Z"]))
+    return re.compile("|".join([*choices, *"\n" * finds_lines, r"\Z"]))
 
 
 def unusual_characters(words: list[str]) -> str:

@@ -7,7 +7,6 @@ the tools in the middle of a turn, where the engine would place none.
 from dataclasses import replace
 from itertools import takewhile
 
-from puna.chat.output.tool_schemas import tools_by_name
 from puna.chat.rendering import ConversationEdit
 from puna.errors import TemplateError
 from puna.messages.conversation import Conversation, Message
@@ -31,7 +30,6 @@ async def find_tools_end(
     """Count the tokens before the first message that follows the tools, or return 0."""
     opening = takewhile(lambda each: each.role in ("system", "developer"), conversation.messages)
     systems = tuple(opening)
-    last_tool = next(reversed(tools_by_name(conversation.tools)), "")
 
     async def count_before(*messages: Message, marked: Message) -> int:
         try:
@@ -39,8 +37,8 @@ async def find_tools_end(
             prompt = (await templating.render(bound, sample, adapt)).prompt
         except TemplateError:
             return 0
-        before, is_found, _ = prompt.text.partition(marked.content)
-        if not (is_found and last_tool in before):
+        before, is_found, after = prompt.text.partition(marked.content)
+        if not is_found or len(before) < len(after):  # The tools are most of a sample.
             return 0
         # The last token may join with the text after it.
         return len(await worker.call(EncodePrompt(replace(prompt, text=before), []))) - 1
