@@ -243,6 +243,12 @@ ONLY_FIRST, BOTH = {"k0": True}, {"k0": True, "k1": True}
             {"a": True, "b": True},
             "oneOf",
         ),
+        (
+            {"type": "object", "patternProperties": {"^k": FLAG, "0$": {"const": True}}},
+            BOTH,
+            {"k0": False},
+            "const",
+        ),
         (string(pattern="^(?!x)"), '"y"', '"x"', "pattern"),
         (string(pattern=r"a\b"), '"a"', '"ab"', "pattern"),
     ],

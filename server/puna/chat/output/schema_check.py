@@ -16,7 +16,7 @@ from typing import Any
 # A grammar holds a value to every other keyword.
 _UNHELD = re.compile(
     r'"(?:contains|dependen\w+|if|m..Properties|not|oneOf|pattern\w*|propertyNames|unevaluated\w+'
-    r'|uniqueItems)"\s*:'
+    r'|uniqueItems|\$dynamicRef)"\s*:'
 )
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*:\S*")
 _MAX_PLACE_LENGTH = 200

@@ -10,6 +10,8 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
+from llguidance import LLMatcher
+
 Schema = dict[str, Any]
 
 BRANCHES = ("allOf", "anyOf", "oneOf")
@@ -30,12 +32,13 @@ _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_MINUTE}:[0-5]\d(\.\d+)?(Z|[+-]{_MINUTE})"
 _DATE_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
 _UNENFORCEABLE = frozenset({
+    "$dynamicAnchor", "$dynamicRef",
     "contains", "dependencies", "dependentRequired", "dependentSchemas", "else", "if",
     "maxContains", "minContains", "not", "then", "unevaluatedItems", "unevaluatedProperties",
     "uniqueItems", "x-guidance",
 })  # fmt: skip
-# These are look-around, a word boundary and a back-reference, each after whole escapes and classes.
-_IRREGULAR = re.compile(r"(?s)(?:\\.|\[(?:\\.|[^\\\]])*+\]|[^\\\[])*?(?:\(\?<?[=!]|\\[bBk1-9])")
+# These are look-around, boundaries and back-references, each after whole escapes and classes.
+_IRREGULAR = re.compile(r"(?s)(?:\\.|\[(?:\\.|[^\\\]])*+\]|[^\\\[])*?(?:\(\?<?[=!]|\\[bBkZ1-9])")
 _OPENAPI_NOTES = ("discriminator", "deprecated", "nullable", "x-")
 _FARTHEST_BOUND = 9 * 10**18  # llguidance works in 64 bits.
 _LARGEST_EXACT = 2**53 - 1  # It reads numbers as doubles, which round integers beyond this.
@@ -122,13 +125,25 @@ def restated(root: Schema, schema: Schema) -> Schema:
 def _with_keys_restated(root: Schema, schema: Schema, result: Schema) -> Schema:
     if isinstance(names := result.pop("propertyNames", None), dict):
         result |= _keys_by_name(subschemas_of(root, names, ()), result) or {}
-    if any(map(_IRREGULAR.match, of_type(result, "patternProperties", dict))):
+    if not _can_hold_keys(list(of_type(result, "patternProperties", dict))):
         del result["patternProperties"]
         result["additionalProperties"] = True
     if later := _conditional_keys(root, schema):
         own = of_type(result, "properties", dict)
         result["properties"] = own | {key: later[key] for key in later if key not in own}
     return result
+
+
+def _can_hold_keys(patterns: list[str]) -> bool:
+    """A grammar needs each key to match one pattern at most, which only llguidance can tell."""
+    if any(map(_IRREGULAR.match, patterns)):
+        return False
+    if len(patterns) < 2:
+        return True
+    sample = {"type": "object", "patternProperties": dict.fromkeys(patterns, True)}
+    return "not disjoint" not in LLMatcher.validate_grammar(
+        LLMatcher.grammar_from_json_schema(sample)
+    )
 
 
 def _conditional_keys(root: Schema, schema: Schema) -> Schema:
