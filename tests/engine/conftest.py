@@ -51,6 +51,8 @@ class Bench:
         ram=0,
         disk=0,
         identity="weights",
+        kept_states=0,
+        open_draft=lambda _: None,
     ):
         self.context = Context(
             model,
@@ -60,6 +62,7 @@ class Bench:
             threads=threads,
             flash_attention=flash_attention,
             cache_type=cache_type,
+            kept_states=kept_states,
         )
         self.snapshots = open_snapshots(
             self.context, Weights(home, identity), CacheSetup(home, ram, disk)
@@ -70,6 +73,7 @@ class Bench:
             model_name="tiny",
             emit=self._record,
             grant=lambda demand: min(demand.wanted, ceiling),
+            open_draft=lambda: open_draft(self.context),
         )
         self.outcomes = []
         self.steps = 0
@@ -91,6 +95,7 @@ class Bench:
         """As a kill would, but for writes that have begun."""
         if self.is_open:
             self.is_open = False
+            self.engine.speculator.close()
             self.context.close()
             if self.snapshots.disk:
                 self.snapshots.disk.close()

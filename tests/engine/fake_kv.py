@@ -7,7 +7,7 @@ from puna.engine.costs import StepCosts
 from puna.engine.job import Job, Span
 from puna.engine.kv_slots import Rewind, Share, Spill, common_prefix
 from puna.engine.scheduler import WORTH_WAITING_FOR, Scheduler
-from puna.engine.speculative import Draft
+from puna.engine.speculation.draft import Draft
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ class FakeKv:
         self.capacity = capacity
         self.rewind = rewind
         self.spilled = []
+        self.undoable = {}  # After a run, a recurrent slot can be trimmed once, to one of these.
 
     @property
     def used(self):
@@ -71,17 +72,22 @@ class FakeKv:
             "with M-RoPE, a tile's cells cannot be told apart"
         )
         if self.rewind.recurrent:
-            assert edit.length in (0, len(cells)), "a recurrent state cannot go back"
+            undoable = () if isinstance(edit, Share) else self.undoable.pop(edit.slot, ())
+            assert edit.length in (0, len(cells), *undoable), "a recurrent state cannot go back"
         self.sequences[edit.slot] = cells[: edit.length]
         self.oldest[edit.slot] = self.oldest[source] if edit.length else 0
 
-    def compute(self, run):
+    def compute(self, run, is_alone):
         """Gives the tokens that each of the run's logits depend on."""
         job, cells, window = run.job, self.sequences[run.slot], self.rewind.window
         assert run.position == len(cells), "positions must follow each other"
         if window:
             assert self.oldest[run.slot] <= max(0, run.position - window + 1), "the window is gone"
         assert all((cell.adapters, cell.owner) == (job.adapters, job.owner) for cell in cells)
+        if self.rewind.can_take_back(len(run.tokens) - 1):
+            self.undoable[run.slot] = range(run.position + 1, run.end)
+        else:
+            self.undoable[run.slot] = [run.position] if is_alone else []
         for token in run.tokens:
             cells.append(
                 Cell((*(cells[-1].history if cells else ()), token), job.adapters, job.owner)
@@ -110,7 +116,10 @@ class Rig:
         rewind = rewind or Rewind()
         self.max_outputs = max(slots, min(batch_size, 32))
         batcher = Batcher(
-            batch_size=batch_size, max_outputs=self.max_outputs, costs=costs or StepCosts()
+            batch_size=batch_size,
+            max_outputs=self.max_outputs,
+            costs=costs or StepCosts(),
+            rewind=rewind,
         )
         self.scheduler = Scheduler(
             slots=slots, capacity=capacity, batcher=batcher, rewind=rewind, can_spill=can_spill
@@ -143,7 +152,7 @@ class Rig:
         job.spans = spans_of(prompt)
         scores_prompt = scores_prompt and not job.spans
         job.scores_prompt, self.forced[job], self.scored[job] = scores_prompt, forced, set()
-        self.foresight[job] = None if self.kv.rewind.recurrent else foresight
+        self.foresight[job] = foresight
         self.lengths[job] = length
         self.scheduler.add(job)
         return job
@@ -172,6 +181,7 @@ class Rig:
         for batch in plan.batches:
             self._run(batch)
             self._sync()
+            self.kv.undoable.clear()
         self._check_the_books()
         self._encode_a_tile()
         return plan
@@ -211,7 +221,7 @@ class Rig:
         assert sum(run.outputs for run in batch) <= self.max_outputs
         for run in batch:
             self._check_width(run, batch)
-            histories = self.kv.compute(run)
+            histories = self.kv.compute(run, is_alone=len(batch) == 1)
             self.scheduler.advance(run)
             self.computed += width
             self.scored[run.job].update(map(len, histories))

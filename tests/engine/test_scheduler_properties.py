@@ -62,7 +62,9 @@ def play(rig, script):
     capacity=st.integers(8, 150),
     ceiling=st.sampled_from([0, 60, 120, 10_000]),
     batch_size=st.sampled_from([4, 32, 512]),
-    rewind=st.sampled_from([Rewind(), Rewind(window=4), Rewind(recurrent=True)]),
+    rewind=st.sampled_from(
+        [Rewind(), Rewind(window=4), Rewind(recurrent=True), Rewind(recurrent=True, kept_states=3)]
+    ),
     can_spill=st.booleans(),
 )
 def test_every_job_ends_with_its_own_reply_whatever_else_happens(script, **setup):

@@ -1,19 +1,35 @@
 import random
+from functools import cache
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from puna.engine.costs import StepCosts
-from puna.engine.speculative import MAX_DRAFT, NgramProposer, best_draft_length
+from puna.engine.costs import StepCosts, WidthCosts
+from puna.engine.kv_slots import Rewind
+from puna.engine.speculation.draft import MAX_DRAFT, Draft
+from puna.engine.speculation.lookup import NgramProposer
+from puna.engine.speculation.policy import Policy
 from tests.support.random_gguf import ARCHITECTURES, WINDOW, prompt
 
 DRAFTING = {"draft_limit": None}
 
 
-def length_for(*drafters, token_cost=0.3):
+def measured(seconds_of):
+    costs = WidthCosts(1)
+    for tokens in [1, 2, 1, 4, 1, 8, 1, 16, 1, 32] * 4:
+        costs.record(1, tokens, seconds_of(tokens))
+    return costs
+
+
+@cache
+def linear(token_cost):
+    return measured(lambda tokens: 1 + token_cost * (tokens - 1) + 0.2 * (tokens > 1))
+
+
+def length_for(*drafters, token_cost=0.3, costs=None, rewind=None):
     drafts = [drafter.propose(MAX_DRAFT) for drafter in drafters]
-    return best_draft_length(drafts, token_cost, MAX_DRAFT)
+    return Policy(costs or linear(token_cost), rewind or Rewind()).choose(drafts, MAX_DRAFT).length
 
 
 def copying(length):
@@ -57,21 +73,46 @@ def test_drafts_stop_where_matches_do_not_go_on():
     assert sum(drafted[100:]) < 15
 
 
-def test_the_cost_of_a_token_is_learned_and_ignores_noise():
-    costs = StepCosts()
-    for tokens, seconds in [(101, 2.0), (1, 0.03), (1, 0.9), (1, 0.03), (1, 0.03)]:
-        costs.record(tokens, seconds)
-    assert costs.token_cost == pytest.approx(0.66, abs=0.01)
-    for _ in range(20):
-        costs.record(1, 0.033)
-    assert costs.token_cost == pytest.approx(0.66, abs=0.01)
+def test_the_cost_of_each_width_is_learned_through_noise_and_drift():
+    dice, costs, truth = random.Random(0), WidthCosts(1), {1: 1, 4: 1.1, 8: 1.2, 16: 2.4}
+    for step in range(600):
+        tokens, hiccup = dice.choice(list(truth)), 20 if dice.random() < 0.05 else 1
+        costs.record(1, tokens, truth[tokens] * 0.03 * (1 + step / 200) * hiccup)
+    learned = {tokens: costs.of(tokens) / costs.of(1) for tokens in (*truth, 12)}
+    assert learned == pytest.approx(truth | {12: 1.8}, rel=0.05)
 
 
-def test_one_slow_prompt_does_not_end_drafts_for_good():
+def test_a_draft_is_as_long_as_the_widths_that_are_cheap():
+    costs = measured(lambda tokens: 1 if tokens <= 8 else tokens / 4)
+    assert length_for(copying(12), costs=costs) == 7
+
+
+def test_a_slow_prompt_says_nothing_of_what_drafts_cost():
     costs = StepCosts()
-    for tokens, seconds in [(20, 9.0), (1, 0.03), (1, 0.03), (1, 0.03)]:
-        costs.record(tokens, seconds)
-    assert length_for(copying(40), token_cost=costs.token_cost) > 0
+    costs.record(20, 9.0, is_prefill=True)
+    for _ in range(3):
+        costs.record(1, 0.03)
+    assert length_for(copying(40), costs=costs.widths) > 0
+
+
+def test_widths_that_once_were_slow_are_tried_again():
+    costs = measured(lambda tokens: tokens * 3 - 2)
+    assert length_for(copying(40), costs=costs) == 0
+    for _ in range(1000):
+        costs.record(1, 1, 1)
+    assert length_for(copying(40), costs=costs) > 0
+
+
+def test_a_model_that_must_start_over_after_a_wrong_guess_risks_less():
+    careful = length_for(copying(12), token_cost=0.1, rewind=Rewind(recurrent=True))
+    assert 0 < careful < length_for(copying(12), token_cost=0.1)
+
+
+def test_proposers_that_agree_add_up_and_otherwise_the_likelier_wins():
+    lookup = Draft([1, 2, 3], [0.4, 0.5, 0.6])
+    assert lookup.merged(Draft([1], [0.9])) == Draft([1, 2, 3], [0.9, 0.5, 0.6])
+    assert lookup.merged(Draft([7], [0.9])).tokens == [7]
+    assert lookup.merged(Draft([7], [0.5])) == lookup
 
 
 def test_drafts_are_shorter_where_a_token_costs_more():
@@ -90,7 +131,7 @@ def test_one_job_does_not_draft_at_the_cost_of_the_others():
 def test_one_requests_cap_on_drafts_binds_no_other(new_engine, monkeypatch, cap):
     monkeypatch.setattr(StepCosts, "record", lambda *_, **__: None)
     engine, loop = new_engine(), {"logit_bias": ((10, 99.0),)}
-    engine.engine._costs.token_cost = 0.02
+    monkeypatch.setattr(WidthCosts, "of", lambda _, tokens: 1 + 0.02 * tokens)
     free = engine.submit([10] * 40, 100, request=DRAFTING, **loop)
     capped = engine.submit([10] * 41, 300, request={"draft_limit": cap}, **loop)
     while not free.finish:
@@ -114,9 +155,7 @@ def test_drafts_change_no_token_whether_they_are_right_or_wrong(
     outcome = engine.run(tokens, 6 * WINDOW, request=DRAFTING, **sampling)
     assert outcome.finish.counts.generated == 6 * WINDOW
     assert_as_alone(outcome, tokens, architecture, **sampling)
-    if "amba" in architecture:
-        assert engine.steps == 6 * WINDOW
-    elif "seed" not in sampling:
+    if "seed" not in sampling:
         assert engine.steps < 4 * WINDOW
     follow_up = [*tokens, *outcome.tokens, 9]
     assert_as_alone(engine.run(follow_up), follow_up, architecture)

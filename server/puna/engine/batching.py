@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from puna.engine.costs import SHORT_CHUNK, StepCosts
 from puna.engine.job import Job
-from puna.engine.kv_slots import SlotContents, common_prefix
-from puna.engine.speculative import best_draft_length
+from puna.engine.kv_slots import Rewind, SlotContents, common_prefix
+from puna.engine.speculation.policy import Policy
 from puna.messages.generate import Adapter
 
 # Changing adapters makes llama.cpp rebuild its graph, so each set runs for this many tokens.
 _ADAPTER_QUANTUM = 8
+# A recurrent model's runs cannot be padded, so a reply that is further behind catches up apart.
+_MAX_UNPADDED_LAG = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,10 @@ class Run:
 
 
 class Batcher:
-    def __init__(self, *, batch_size: int, max_outputs: int, costs: StepCosts) -> None:
+    def __init__(
+        self, *, batch_size: int, max_outputs: int, costs: StepCosts, rewind: Rewind
+    ) -> None:
+        self.policy = Policy(costs.widths, rewind)
         self._batch_size = batch_size
         self._max_outputs = max_outputs
         self._costs = costs
@@ -46,8 +51,10 @@ class Batcher:
         """Decode comes first, then prefill. Widths never mix, as that is many times slower."""
         is_anyone_waiting = any(each.job.generated and _is_decoding(each) for each in ready)
         ready = self._in_turn([contents for contents in ready if not _awaits_image(contents)])
-        decoding = [contents for contents in ready if _is_decoding(contents)]
-        prefilling = [contents for contents in ready if not _is_decoding(contents)]
+        is_unpadded = self.policy.rewind.recurrent and len(ready) > 1
+        lag = _MAX_UNPADDED_LAG if is_unpadded else SHORT_CHUNK
+        decoding = [contents for contents in ready if _is_decoding(contents, lag)]
+        prefilling = [contents for contents in ready if not _is_decoding(contents, lag)]
         batches = [self._decode_runs(decoding, spare_cells)] if decoding else []
         if prefilling:
             budget = min(self._costs.chunk_size(beside_decode=is_anyone_waiting), self._batch_size)
@@ -80,7 +87,7 @@ class Batcher:
         drafts = [job.draft.after(job.tokens[length + 1 :]) for _, job, length, _ in decoding]
         certain = min(map(_pending, decoding)) - 1
         limit = certain + min(spare_cells // count, self._max_outputs // count - 1)
-        extra = max(certain, best_draft_length(drafts, self._costs.token_cost, limit))
+        extra = self.policy.choose(drafts, limit, least=certain).length
         extra = min(extra, self._batch_size // count - 1)
         runs = []
         for (slot, job, length, _), draft in zip(decoding, drafts, strict=True):
@@ -112,12 +119,12 @@ class Batcher:
         return runs
 
 
-def _is_decoding(contents: SlotContents) -> bool:
-    """A reply with more than a short chunk pending, after a preemption, is treated as prefill."""
+def _is_decoding(contents: SlotContents, lag: int = SHORT_CHUNK) -> bool:
+    """A reply with more than `lag` tokens pending, as after a preemption, is treated as prefill."""
     if contents.job.span_at(contents.length):
         return False
     is_past_prompt = contents.length >= contents.job.prompt_length
-    return _pending(contents) <= (SHORT_CHUNK if is_past_prompt else 1)
+    return _pending(contents) <= (lag if is_past_prompt else 1)
 
 
 def _awaits_image(contents: SlotContents) -> bool:

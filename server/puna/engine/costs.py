@@ -1,8 +1,9 @@
 """Learns what a batch costs on this machine, which sizes drafts and prefill chunks."""
 
 import math
+from bisect import bisect_left
 from collections import deque
-from statistics import median
+from statistics import median, median_low
 
 # This is the narrowest batch that gets the CPU's fast attention kernel.
 SHORT_CHUNK = 64
@@ -11,62 +12,99 @@ SHORT_CHUNK = 64
 _MAX_GAP_STEPS, _MAX_GAP_SECONDS = 3, 0.42
 _MIN_CHUNK, _MIN_CHUNK_ALONE = 4, 32
 
-_DEFAULT_TOKEN_COST = 0.3
-# Above this cost nothing would be drafted, so no wide batch would ever correct a bad measurement.
-_MAX_TOKEN_COST = 0.7
-_WIDE = 8  # A batch of this many tokens shows what one more costs.
-_SAMPLES = 15
-_WORTH_CHANGING = math.log(1.25)
+_FIRST_TOKEN_COST = 0.15  # Until it is measured, one more token adds this share to a step.
+_SAMPLES = 7
+_FORGET_EVERY = 128  # After this many steps, each width loses its oldest sample.
+
+
+class WidthCosts:
+    """What a decode step costs for each number of tokens, learned from decode steps alone.
+
+    A step's time also drifts with the length of its sequences and with the machine's load. So each
+    width is measured against the steps just before it, and its cost is in a unit that drifts too.
+    """
+
+    def __init__(self, step_seconds: float) -> None:
+        self.unit_seconds = step_seconds
+        self._samples: dict[int, deque[float]] = {1: deque([1.0], maxlen=_SAMPLES)}
+        self._costs: dict[int, float] = {}
+        self._recent: deque[tuple[int, float]] = deque(maxlen=3)  # tokens and seconds
+        self._runs = self._steps = 0
+
+    def of(self, tokens: int) -> float:
+        if tokens not in self._costs:
+            self._costs[tokens] = self._estimate(tokens)
+        return self._costs[tokens]
+
+    def record(self, runs: int, tokens: int, seconds: float) -> None:
+        if runs != self._runs:  # Other sequences cost other times to attend to.
+            self._runs = runs
+            self._recent.clear()
+        if any(width != tokens for width, _ in self._recent):
+            # The estimate counts as a sample, so that one slow step does not rule a width out.
+            first = deque([self.of(tokens)], maxlen=_SAMPLES)
+            self._samples.setdefault(tokens, first).append(seconds / self.unit_seconds)
+            self._costs.clear()
+        self._recent.append((tokens, seconds))
+        self.unit_seconds = median_low(time / self.of(width) for width, time in self._recent)
+        self._steps += 1
+        if self._steps % _FORGET_EVERY == 0:
+            self._forget()
+
+    def _estimate(self, tokens: int) -> float:
+        if tokens in self._samples:
+            return median_low(self._samples[tokens])
+        widths = sorted(self._samples)
+        if len(widths) == 1:
+            return self.of(1) * (1 + _FIRST_TOKEN_COST * (tokens - 1))
+        index = bisect_left(widths, tokens)
+        low, high = (widths[index - 1], widths[index]) if index < len(widths) else (1, widths[-1])
+        slope = max(0, (self.of(high) - self.of(low)) / (high - low))
+        return self.of(low) + slope * (tokens - low)
+
+    def _forget(self) -> None:
+        """A width that once seemed too slow is never used, so only this gets it measured again."""
+        for width, samples in list(self._samples.items()):
+            if len(samples) > 1:
+                samples.popleft()
+            elif width > 1 and all(width != recent for recent, _ in self._recent):
+                del self._samples[width]
+        self._costs.clear()
 
 
 class StepCosts:
     def __init__(self, seconds_per_token: float = 1e-3, chunk_seconds: float = math.inf) -> None:
         """`seconds_per_token` is a first guess. `chunk_seconds` bounds a chunk with no decode."""
-        # This is what one more token adds to a one-token step, whose time mostly goes to reading
-        # the weights. It is near 0 on a GPU, and near 1 on a slow CPU.
-        self.token_cost = _DEFAULT_TOKEN_COST
-        self.seconds_per_token = seconds_per_token  # This is the usual speed of prefill.
-        self.chunk_seconds = chunk_seconds
         # The latest chunks predict the next one best, as attention slows down along a prompt.
-        self._wide_pace = seconds_per_token
+        self.seconds_per_token = seconds_per_token
+        self.chunk_seconds = chunk_seconds
+        self.widths = WidthCosts(4 * seconds_per_token)
         self._latest_chunk = (1, seconds_per_token)
         self._decode_steps: deque[float] = deque([4 * seconds_per_token], maxlen=3)
-        self._singles: deque[float] = deque(maxlen=_SAMPLES)
-        self._wides: deque[tuple[int, float]] = deque(maxlen=_SAMPLES)
 
     def chunk_size(self, *, beside_decode: bool) -> int:
         """The most prompt tokens that the next step should have."""
         if beside_decode:
             step, (width, seconds) = median(self._decode_steps), self._latest_chunk
             # A chunk costs a step, for reading the weights, and then this for each token.
-            pace = max(min(self._wide_pace, seconds / width), (seconds - step) / width)
+            pace = max(min(self.seconds_per_token, seconds / width), (seconds - step) / width)
             short = min(SHORT_CHUNK, (_MAX_GAP_SECONDS - 2 * step) / pace)
             tokens = max(_MIN_CHUNK, short, (_MAX_GAP_STEPS - 2) * step / pace)
         else:
-            tokens = max(_MIN_CHUNK_ALONE, min(self.chunk_seconds / self._wide_pace, 2**20))
+            tokens = max(_MIN_CHUNK_ALONE, min(self.chunk_seconds / self.seconds_per_token, 2**20))
         multiple = SHORT_CHUNK if tokens >= SHORT_CHUNK else _MIN_CHUNK
         return int(tokens) // multiple * multiple
 
     def seconds_for(self, tokens: int) -> float:
-        return tokens * self._wide_pace
+        return tokens * self.seconds_per_token
 
-    def record(self, tokens: int, seconds: float, *, is_prefill: bool = False) -> None:
+    def record(
+        self, tokens: int, seconds: float, *, runs: int = 1, is_prefill: bool = False
+    ) -> None:
         if not is_prefill:
             self._decode_steps.append(seconds)
+            self.widths.record(runs, tokens, seconds)
         elif tokens >= _MIN_CHUNK:
             self._latest_chunk = (tokens, seconds)
             if tokens >= _MIN_CHUNK_ALONE:
-                self._wide_pace = seconds / tokens
-        if tokens == 1:
-            self._singles.append(seconds)
-        elif tokens >= _WIDE:
-            self._wides.append((tokens, seconds))
-            self.seconds_per_token = median(time / width for width, time in self._wides)
-        if self._wides and len(self._singles) >= 3:
-            step = median(self._singles)
-            added = median((time - step) / (width - 1) for width, time in self._wides)
-            cost = min(max(added / step, 0.02), _MAX_TOKEN_COST)
-            # With most weight types, batch widths move logits a little, so timing noise must not
-            # change them.
-            if abs(math.log(cost / self.token_cost)) > _WORTH_CHANGING:
-                self.token_cost = cost
+                self.seconds_per_token = seconds / tokens

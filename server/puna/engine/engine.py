@@ -8,16 +8,19 @@ from dataclasses import replace
 from puna.engine.batching import Batcher, Run
 from puna.engine.costs import StepCosts
 from puna.engine.job import Job
-from puna.engine.kv_slots import Edit, Rewind, Share, Trim
+from puna.engine.kv_slots import Edit, Rewind, Share, SlotContents, Trim
 from puna.engine.prefix_cache.cache import PrefixCache
 from puna.engine.prefix_cache.tiers import Snapshots
 from puna.engine.scheduler import Scheduler
 from puna.engine.sequence import Events, NotFiniteError, RunOutputs, Sequence, not_finite
+from puna.engine.speculation.speculator import Speculator
 from puna.engine.vision import PlacedTile, TileEncoder
 from puna.errors import PunaError
 from puna.llama.context import Context, Grid
+from puna.llama.draft_context import DraftContext
 from puna.llama.model import LlamaModel
 from puna.messages.generate import Adapter, ContextFull, KvDemand, Shift, SlotState, TokenCounts
+from puna.messages.sizes import Layout
 
 # A first guess at the speed of prefill, until it has been measured.
 _SECONDS_PER_TOKEN_AND_BYTE = 1e-11
@@ -35,6 +38,7 @@ class Engine:
         model_name: str,
         emit: Callable[[Events], None],
         grant: Callable[[KvDemand], int],
+        open_draft: Callable[[], DraftContext | None] = lambda: None,
     ) -> None:
         """`emit` receives each batch's events. `grant` returns how many KV cells are allowed."""
         self._context = context
@@ -47,15 +51,22 @@ class Engine:
         )
         self._interrupted: set[int] = set()
         self._may_have_stale_nan = False  # A job that ended without finite logits may leave one.
+        # A recurrent state that cannot be saved cannot be put back either.
+        self._may_draft = context.model.can_be_saved or not context.model.is_recurrent
+        self._sampled: list[Job] = []  # These got a token in this step.
+        self._rewind = Rewind(context.model.window, context.model.is_recurrent, context.kept_states)
+        batcher = Batcher(
+            batch_size=context.batch_size,
+            max_outputs=context.max_outputs,
+            costs=self._costs,
+            rewind=self._rewind,
+        )
+        self.speculator = Speculator(batcher.policy, open_draft)
         self.scheduler = Scheduler(
             slots=context.slots,
             capacity=context.capacity,
-            batcher=Batcher(
-                batch_size=context.batch_size,
-                max_outputs=context.max_outputs,
-                costs=self._costs,
-            ),
-            rewind=Rewind(context.model.window, context.model.is_recurrent),
+            batcher=batcher,
+            rewind=self._rewind,
             can_spill=snapshots.is_on,
         )
         self.cache = PrefixCache(context, self.scheduler, snapshots, self._costs, model_name)
@@ -117,6 +128,11 @@ class Engine:
         self.cache.snapshots.forget_all()
         self._encoder.forget_all()
 
+    def grow(self, cells: int, layout: Layout | None = None) -> None:
+        """As `Context.grow`. Only `grant` may call this."""
+        if cells > self._context.capacity:
+            self.speculator.grow_main(self._context, cells, layout)
+
     def step(self) -> None:
         """Admit, schedule and compute once. The KV cache then matches the scheduler's slots."""
         self.cache.expire_slots()
@@ -127,7 +143,7 @@ class Engine:
         plan = self.scheduler.schedule()
         self._apply(plan.edits)
         if plan.demand:
-            self._context.grow(self._grant(plan.demand))
+            self.grow(self._grant(plan.demand))
             self.scheduler.capacity = self._context.capacity
             self._costs.chunk_seconds = _chunk_seconds(self._context.model)  # Weights may move.
             return
@@ -145,6 +161,17 @@ class Engine:
         self.cache.restore(may_wait=not plan.batches)
         self._sync()
         self._encoder.work(may_wait=not plan.batches)
+        self._improve_drafts()
+
+    def _improve_drafts(self) -> None:
+        scheduler, sampled, self._sampled = self.scheduler, self._sampled, []
+        replies = [
+            SlotContents(scheduler.running[job], job, scheduler.computed(job), is_idle=False)
+            for job in sampled
+            if job in scheduler.running
+        ]
+        if replies:
+            self.speculator.improve_drafts(replies)
 
     def _unpause(self, request_id: int) -> Sequence | None:
         sequence = self._paused.pop(request_id, None)
@@ -159,6 +186,7 @@ class Engine:
         tiles = self._encoder.placed_tiles(job).items()
         grids = [Grid(span.start, span.end, placed.tile.positions) for span, placed in tiles]
         self._context.kv.lay_out(slot, grids)
+        self.speculator.on_admit(slot, job, self.scheduler.computed(job))
         self.cache.on_admit(job)
         self._sync()
         if job.is_restoring or job.spans:
@@ -173,6 +201,7 @@ class Engine:
 
     def _apply(self, edits: list[Edit]) -> None:
         for edit in edits:
+            self.speculator.follow(edit)
             if isinstance(edit, Share):
                 self._context.kv.share(edit.source, edit.slot, edit.length)
             elif isinstance(edit, Trim):
@@ -196,12 +225,13 @@ class Engine:
         if last_entries is None:
             return False
         tokens, seconds = len(batch) * len(batch[0].tokens), time.perf_counter() - started
-        self._costs.record(tokens, seconds, is_prefill=batch[0].is_prefill)
+        self._costs.record(tokens, seconds, runs=len(batch), is_prefill=batch[0].is_prefill)
         self.cache.note_work()
         events: Events = []
         broken = []
         for run, last_entry in zip(batch, last_entries, strict=True):
             self.scheduler.advance(run)
+            self.speculator.note(run, last_entry)
             try:
                 self._take_outputs(run, last_entry, events)
             except NotFiniteError:
@@ -219,6 +249,10 @@ class Engine:
             is_long = self._costs.seconds_for(len(run.tokens)) > _ABORTABLE_SECONDS
             if is_long and run.is_prefill and len(batch) == 1:
                 return self._context.compute_unless(run, lambda: run.job.id in self._interrupted)
+            if run.end > len(run.job.tokens) and not self._rewind.can_take_back(
+                len(run.tokens) - 1
+            ):
+                self._context.kv.mark(run.slot, run.position)  # Such a run has a batch to itself.
             return self._context.compute(batch)
         placed_tile = self._encoder.placed_tiles(run.job)[span]
         rows = self._encoder.rows(run.job, placed_tile)
@@ -241,9 +275,9 @@ class Engine:
             self.scheduler.reserved = len(self._paused)
         if ending:
             self._end(job)
-        # A recurrent model could not take a rejected draft back.
-        elif not self._context.model.is_recurrent:
+        elif self._may_draft:
             sequence.propose_draft()
+            self._sampled.append(job)
 
     def _handle_nan(self, broken: list[Job]) -> None:
         """Fail the jobs whose logits are not finite, once the NaN is known to be their own."""

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
 
-from puna.engine.speculative import Draft
+from puna.engine.speculation.draft import Draft
 from puna.messages.generate import Adapter, CacheSource, CacheUse
 
 # If reuse could end at any token, the cached count would give away another's prompt one guess at a
@@ -48,6 +48,8 @@ class Job:
     # is true for a checkpoint that other chats share, which this chat's next turn must not replace.
     checkpoints: dict[int, bool] = field(default_factory=dict)
     draft: Draft = field(default_factory=Draft)
+    guess_limit: int | None = 0  # It caps a draft model's or MTP heads' part of a draft.
+    left: int = 0  # The reply may go on for this many tokens, as of its latest draft.
     ended_at: float = math.inf  # What it leaves in its slot expires from this time on.
     drafted: int = 0
     accepted: int = 0

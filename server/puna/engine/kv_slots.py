@@ -124,21 +124,31 @@ class Rewind:
     """How far a model can go back in a sequence that it has computed.
 
     With a sliding window, it can go back only as long as that window's cells are still there. A
-    recurrent model cannot go back at all.
+    recurrent model can go back only within its latest batch: to its start, from a copy of the
+    state, or to any token if it has kept a state for each.
     """
 
     window: int = 0
     recurrent: bool = False
+    kept_states: int = 0
 
     @property
     def is_free(self) -> bool:
         return not (self.window or self.recurrent)
 
+    def can_take_back(self, draft_length: int) -> bool:
+        """Whether a run with this many tokens after its first can be cut at any of them."""
+        return not self.recurrent or draft_length <= self.kept_states
+
+    def has_window_at(self, position: int, oldest: int) -> bool:
+        """Whether cells from `oldest` on cover all that a token at this position attends to."""
+        return 0 <= oldest <= max(0, position - self.window + 1)
+
     def allows(self, position: int, length: int, oldest: int) -> bool:
         """Whether a sequence of `length` tokens, with cells from `oldest` on, can resume there."""
         if position == length or self.is_free:
             return True
-        return not self.recurrent and oldest <= max(0, position - self.window + 1)
+        return not self.recurrent and self.has_window_at(position, oldest)
 
 
 @dataclass(frozen=True, slots=True)

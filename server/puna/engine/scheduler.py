@@ -116,7 +116,7 @@ class Scheduler:
         """Start a newly admitted job afresh if making room for it has recycled its window."""
         # A whole sequence's window is in use, so it is never recycled.
         position = self.computed(job) if self.running[job] in self._rewound else 0
-        if position and not 0 <= oldest <= max(0, position - self._rewind.window + 1):
+        if position and not self._rewind.has_window_at(position, oldest):
             self.kv_slots.trim(self.running[job], 0)
             job.resumed(0, "a slot")
 
@@ -145,7 +145,10 @@ class Scheduler:
 
     def drop_rejected_draft(self, run: Run) -> None:
         """Call this after the tokens sampled from the run have been appended to its job."""
-        self.kv_slots.trim(run.slot, min(run.agreed_end, len(run.job.tokens) - 1))
+        kept = min(run.agreed_end, len(run.job.tokens) - 1)
+        if kept < run.end and not self._rewind.can_take_back(len(run.tokens) - 1):
+            kept = run.position  # The next step computes the accepted tokens again.
+        self.kv_slots.trim(run.slot, kept)
 
     def computed(self, job: Job) -> int:
         return len(self.kv_slots.tokens[self.running[job]])

@@ -11,7 +11,8 @@ from puna.engine.constraints import Constraints
 from puna.engine.detokenizer import Detokenizer
 from puna.engine.grammar.matcher import GrammarMatcher
 from puna.engine.job import Job
-from puna.engine.speculative import MAX_DRAFT, Draft, NgramProposer
+from puna.engine.speculation.draft import MAX_DRAFT, Draft
+from puna.engine.speculation.lookup import NgramProposer
 from puna.errors import PunaError
 from puna.llama.context import Context, Logits
 from puna.llama.sampler import Sampler
@@ -133,7 +134,7 @@ class Sequence:
         left = self.request.max_tokens - self.job.generated
         if limit := self.request.context_limit:
             left = min(left, limit.tokens - len(self.job.tokens))
-        room = min(MAX_DRAFT, left - 1)
+        room, self.job.left = min(MAX_DRAFT, left - 1), left
         cap = self.request.draft_limit or MAX_DRAFT
         self.job.draft = self._proposer.propose(room, cap) if self._proposer else Draft(room=room)
 
@@ -163,6 +164,7 @@ class Sequence:
 
     def _new_job(self, request_id: int, prompt: list[int], cache_use: CacheUse) -> Job:
         request = self.request
+        caps = (request.draft_limit, request.model_draft_limit)
         return Job(
             request_id,
             list(prompt),
@@ -174,6 +176,7 @@ class Sequence:
             adapters=request.adapters,
             owner=request.cache_owner,
             tools_end=request.tools_end,
+            guess_limit=min((cap for cap in caps if cap is not None), default=None),
         )
 
     def _pick(self, context: Context, index: int, logits: Logits) -> tuple[int, bool]:

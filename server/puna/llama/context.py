@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # Only a worker with a projector loads its library.
 _WHOLE, _PARTIAL = 0, lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 Logits = NDArray[np.float32]
+Hidden = NDArray[np.float32]  # This is the last layer's output for one token.
 
 # These cells lie beyond the capacity, so that a whole block can be loaded to use a part of it.
 _SCRATCH_CELLS = 256
@@ -67,6 +68,7 @@ class KvCache:
         self._scratch = slots  # Snapshots pass through this extra sequence.
         self._grids: list[Sequence[Grid]] = [()] * (slots + 1)
         self._no_state = self._get(self._scratch, _PARTIAL)
+        self._marked: tuple[int, int, bytearray] | None = None  # a slot, a length and its state
 
     @property
     def _memory(self) -> lib.llama_memory_t:
@@ -85,7 +87,15 @@ class KvCache:
     def oldest_position(self, slot: int) -> int:
         return int(lib.llama_memory_seq_pos_min(self._memory, slot))
 
+    def mark(self, slot: int, length: int) -> None:
+        """Copy the state of a recurrent sequence, so that its next trim can come back to here."""
+        self._marked = slot, length, self.copy_state(slot)
+
     def trim(self, slot: int, length: int) -> None:
+        if self._marked and self._marked[0] == slot:
+            (_, marked_length, state), self._marked = self._marked, None
+            if length == marked_length and not self.load_state(slot, state):
+                raise PunaError("llama.cpp could not take a batch back")
         if not lib.llama_memory_seq_rm(self._memory, slot, self.position(slot, length) or -1, -1):
             raise PunaError(f"llama.cpp could not rewind a sequence to position {length}")
 
@@ -93,6 +103,9 @@ class KvCache:
         # A recurrent sequence is always shared whole, and some models abort unless the end is -1.
         end = -1 if self._model.is_recurrent else self.position(source, length)
         self._grids[slot] = self._grids[source]
+        # After a trim, only the source knows which of its kept states is the current one.
+        if self._context.kept_states and not self.load_state(source, self.copy_state(source)):
+            raise PunaError("llama.cpp could not copy a recurrent state")
         lib.llama_memory_seq_cp(self._memory, source, slot, -1, end)
         if self._context.has_compact_window:
             self._unshare_window(slot, self.copy_state(slot))
@@ -192,7 +205,9 @@ class Context(BaseContext):
         flash_attention: bool | None = None,
         cache_type: str = "f16",
         outputs: int = 0,
+        kept_states: int = 0,
     ) -> None:
+        """A recurrent model keeps `kept_states` earlier states of each slot, if llama.cpp can."""
         super().__init__(model, threads, flash_attention)
         self.slots = slots
         self.max_outputs = max(_MIN_OUTPUTS, slots + 1, outputs)
@@ -206,7 +221,11 @@ class Context(BaseContext):
         params.n_outputs_max = self.max_outputs  # The default takes six times the memory.
         params.type_k = params.type_v = _CACHE_TYPES[cache_type]
         params.swa_full = False
+        params.n_rs_seq = kept_states if model.is_recurrent and model.can_be_saved else 0
+        self._hidden_outputs_only: bool | None = None
+        self._configure(params)
         self._open(cells)
+        self.kept_states: int = lib.llama_n_rs_seq(self.pointer)
         self.kv = KvCache(self, slots)
 
     def compute(self, runs: Sequence[SlotTokens]) -> list[int]:
@@ -228,15 +247,14 @@ class Context(BaseContext):
 
     def compute_unless(self, run: SlotTokens, is_cancelled: Callable[[], bool]) -> list[int] | None:
         """As `compute`, but the CPU stops once `is_cancelled`, and leaves the slot as it was."""
-        state = self.kv.copy_state(run.slot) if self.model.is_recurrent and run.position else None
+        if self.model.is_recurrent and run.position:
+            self.kv.mark(run.slot, run.position)
         try:
             with self.aborting(is_cancelled):
                 return self.compute([run])
         except ComputeError:
             if not is_cancelled():
                 raise
-        if state and not self.kv.load_state(run.slot, state):
-            raise PunaError("llama.cpp could not take an unfinished batch back")
         self.kv.trim(run.slot, run.position)
         return None
 
@@ -261,8 +279,22 @@ class Context(BaseContext):
     def logits(self, index: int) -> Logits:
         """A view of one entry's logits, valid until the next `compute`."""
         row = lib.llama_get_logits_ith(self.pointer, index)
-        array_type = ctypes.c_float * self.model.vocabulary.size
+        array_type = ctypes.c_float * self.model.token_count
         return np.frombuffer(array_type.from_address(ctypes.addressof(row.contents)), np.float32)
+
+    def keep_hidden_states(self, *, outputs_only: bool) -> None:
+        """Have every batch from now on keep the hidden states that MTP heads read."""
+        self._hidden_outputs_only = outputs_only
+        lib.llama_set_embeddings_nextn(self.pointer, True, outputs_only)
+
+    def hidden_states(self, last_entry: int, count: int) -> list[Hidden]:
+        """Copies of those of the latest batch's `count` entries up to this one."""
+        first = lib.llama_get_embeddings_nextn_ith(self.pointer, last_entry + 1 - count)
+        if not first:
+            raise PunaError("llama.cpp gave no hidden states for the MTP heads")
+        array_type = ctypes.c_float * (count * self.model.hidden_size)
+        rows = np.frombuffer(array_type.from_address(ctypes.addressof(first.contents)), np.float32)
+        return list(rows.reshape(count, -1).copy())
 
     def describe(self) -> str:
         """All that the KV cache's contents depend on, besides the model and the tokens."""
@@ -272,7 +304,12 @@ class Context(BaseContext):
         code = llama_cpp.__version__, kernels_version(), describe_backends(self.model.gpus)
         return repr((*code, params.type_k, params.type_v, attention, rope))
 
-    def grow(self, cells: int, layout: Layout | None = None) -> None:
+    def grow(
+        self,
+        cells: int,
+        layout: Layout | None = None,
+        while_empty: Callable[[], None] = lambda: None,
+    ) -> None:
         """Move to a larger cache, keeping shared prefixes shared. On failure the old size stays.
 
         With a `layout`, the weights move there first, to make room.
@@ -291,13 +328,19 @@ class Context(BaseContext):
             print(f"the KV cache stays at {self.capacity} tokens: {error}", file=sys.stderr)
             self.model.move(old_layout)
             self._open(self.capacity)
+        while_empty()
         if lib.llama_state_set_data(self.pointer, state, size) != size:
             raise PunaError("llama.cpp could not move the KV cache to a larger one")
         if self.has_compact_window and not was_compact:
             self.kv.unshare_windows()
 
+    def _configure(self, params: lib.llama_context_params) -> None:
+        """A subclass may change the parameters before the context is first made."""
+
     def _open(self, cells: int) -> None:
         self._create(cells, _SCRATCH_CELLS)
+        if self._hidden_outputs_only is not None:
+            self.keep_hidden_states(outputs_only=self._hidden_outputs_only)
         self.capacity = self.all_cells - _SCRATCH_CELLS
         # Window layers need cells only for each slot's window and a batch, if that is fewer.
         window = _WINDOW_CELLS.search("".join(self.captured_log.lines))

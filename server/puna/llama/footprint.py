@@ -29,11 +29,18 @@ class _LayerCache(NamedTuple):
     state: int
 
 
-def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
+def footprint(
+    context: BaseContext, others: Sequence[Buffer] = (), draft: BaseContext | None = None
+) -> Footprint:
     """Sum the buffers that exist, as llama.cpp's count of "offloaded" layers is only its intent."""
     model, layout = context.model, context.model.layout
-    beside_weights = [*context.buffers, *model.adapters.buffers, *others]
-    buffers, movable = model.buffers + beside_weights, model.buffers + context.buffers
+    contexts = [context, draft] if draft else [context]
+    models = {each.model for each in contexts}  # A model's own heads are among its weights.
+    weights = [buffer for each in models for buffer in each.buffers]
+    weights_size = sum(each.size for each in models)
+    working = [buffer for each in contexts for buffer in each.buffers]
+    beside_weights = [*working, *model.adapters.buffers, *others]
+    buffers, movable = weights + beside_weights, weights + working
     caches = list(_layer_caches(context))
     # The pool has measured how a GPU's work space grows, but may have measured nothing for RAM.
     shares = [
@@ -50,8 +57,8 @@ def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
     in_ram = [each.growth for each in caches if each.gpu is None]
     if any(each.growth != Growth() for each in caches):
         in_ram.append(Growth(_workspace_per_cell(context)))
-    copied = sum(buffer.size for buffer in model.buffers if not buffer.is_mapped)
-    mapped = max(0, model.size - copied - layout.paged_bytes)
+    copied = sum(buffer.size for buffer in weights if not buffer.is_mapped)
+    mapped = max(0, weights_size - copied - layout.paged_bytes)
     places = [None, *(share.name for share in shares if share.shares_ram)]
     return Footprint(
         cells=context.capacity,
@@ -59,7 +66,7 @@ def footprint(context: BaseContext, others: Sequence[Buffer] = ()) -> Footprint:
         total_bytes=(
             sum(share.size for share in shares)
             if shares and layout.is_all_on_gpus(model.layers)
-            else model.size + sum(buffer.size for buffer in beside_weights)
+            else weights_size + sum(buffer.size for buffer in beside_weights)
         ),
         mapped_bytes=mapped,
         ram_growth=_sum(in_ram),

@@ -20,6 +20,7 @@ _NO_CONCERN = (
     "dummy tokens",  # said of a dry load that skips the vocabulary
     "tensor overrides to CPU are used with mmap",  # which lets experts be paged, and move quickly
     "cannot use buft",  # said of each tensor of an adapter, beside repacked weights
+    "sharing with layer",  # said of MTP heads that attend to the main cache
     # What it says when scoring gives up a batch for a request. ggml's status 1 is "aborted".
     "failed with error 1\n",
     "compute status: 1\n",

@@ -24,6 +24,12 @@ _KEPT_UNUSED = 4
 
 # These architectures' caches abort when asked for a range of a sequence.
 _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
+# llama.cpp has a graph for these architectures' MTP heads, and may abort if asked for another's.
+_WITH_HEADS = frozenset(
+    {"qwen35", "qwen35moe", "qwen3next", "gemma4-assistant", "nemotron_h_moe", "bailingmoe3"}
+    | {"deepseek2", "deepseek32", "glm4moe", "glm-dsa", "cohere2moe", "hy_v3", "mellum", "mimo2"}
+    | {"step35", "xing4_0"}
+)
 _GRID_ROPES = (lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE)
 _PLACED = " assigned to device "
 
@@ -120,13 +126,14 @@ class LlamaModel:
         is_dry: bool = False,
         is_movable: bool = False,
         parts: Collection[Path] = (),
+        with_heads: bool = False,
     ) -> None:
         """A dry model, and any context of it, allocates nothing and only reports sizes.
 
         `parts` are all the files of a split GGUF, which llama.cpp itself finds by their names.
         """
         self._path, self._overrides, self._use_mmap = path, overrides, use_mmap
-        self._vocabulary_only = vocabulary_only
+        self._vocabulary_only, self._with_heads = vocabulary_only, with_heads
         self._kept: list[object] = []  # llama.cpp keeps pointers into its parameters.
         self._parts = parts or [path]
         self._file_state = _file_state(self._parts) if is_movable else None
@@ -148,6 +155,11 @@ class LlamaModel:
         self.is_recurrent = bool(
             lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer)
         )
+        self.has_heads = (
+            with_heads and self.can_run_heads and lib.llama_model_n_layer_nextn(pointer) > 0
+        )
+        self.hidden_size: int = lib.llama_model_n_embd_out(pointer)
+        self.token_count: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(pointer))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -181,6 +193,10 @@ class LlamaModel:
         return self.architecture() not in _INDIVISIBLE
 
     @property
+    def can_run_heads(self) -> bool:
+        return self.architecture() in _WITH_HEADS
+
+    @property
     def can_generate(self) -> bool:
         return not (
             lib.llama_model_has_encoder(self.pointer) or lib.llama_model_is_diffusion(self.pointer)
@@ -188,7 +204,7 @@ class LlamaModel:
 
     def without_vocabulary(self) -> dict[str, float | str]:
         """The overrides that make a dry load of this model skip its vocabulary."""
-        size = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self.pointer))
+        size = self.token_count
         return {"tokenizer.ggml.model": "no_vocab", f"{self.architecture()}.vocab_size": size}
 
     def move(self, layout: Layout) -> None:
@@ -222,6 +238,7 @@ class LlamaModel:
     def _read(self, layout: Layout, *, is_dry: bool) -> tuple[lib.llama_model_p, CapturedLog]:
         params = lib.llama_model_default_params()
         params.vocab_only, params.no_alloc = self._vocabulary_only, is_dry
+        params.load_mtp = self._with_heads
         params.n_gpu_layers = layout.gpu_layers
         devices = device_array(layout.gpus)
         # Shares that are counts of layers divide the layers exactly.

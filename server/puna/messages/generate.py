@@ -186,6 +186,7 @@ class Finish:
     decode_ns: int
     stop_string: str = ""
     prompt_logprobs: tuple[Logprob, ...] = ()  # The prompt's first token has none.
+    warning: str = ""  # The model's draft has failed since it was loaded.
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,9 @@ from contextlib import closing
 from dataclasses import replace
 
 from puna.llama.model import LlamaModel
-from puna.messages.sizes import Layout, MemoryNeeds, Workspace
+from puna.messages.sizes import LayerSize, Layout, MemoryNeeds, Workspace
 from puna.messages.worker import DryLoad, EngineSetup, LoadModel
+from puna.worker.drafting import dry_draft
 from puna.worker.startup import open_model
 
 DryRun = Callable[[LlamaModel, LoadModel], MemoryNeeds]
@@ -33,6 +34,7 @@ def measure(request: DryLoad, dry_run: DryRun) -> MemoryNeeds:
     with closing(open_model(load.weights, replace(setup, layout=one_device), is_dry=True)) as model:
         projector = load.weights.projector_memory if setup.runner.has_slots else 0
         needs = replace(run(model, setup), projector=projector)
+        needs = _with_draft(needs, dry_draft(model, load))
         # Parsing the vocabulary is most of a dry load's time, and once is enough to check it.
         overrides = (*load.weights.overrides, *model.without_vocabulary().items())
         weights = replace(load.weights, overrides=overrides)
@@ -51,6 +53,14 @@ def measure(request: DryLoad, dry_run: DryRun) -> MemoryNeeds:
         spread = Layout(tuple((name, _ALL_LAYERS) for name in gpus))
         needs = replace(needs, pipelined=workspaces(spread, setup.batch_size)[0])
     return needs
+
+
+def _with_draft(needs: MemoryNeeds, draft: LayerSize) -> MemoryNeeds:
+    """A draft goes wherever the output layer does, and does not grow."""
+    if not (size := draft.weights + draft.state):
+        return needs
+    *layers, output = needs.layers
+    return replace(needs, layers=(*layers, replace(output, state=output.state + size)))
 
 
 def _line_through(small: MemoryNeeds, large: MemoryNeeds) -> Workspace:

@@ -16,6 +16,7 @@ from puna.messages.generate import (
     CompileGrammar,
     ContextFull,
     Delta,
+    Finish,
     Generation,
     KvDemand,
     LayOutImages,
@@ -32,6 +33,7 @@ from puna.messages.worker import (
     LoadModel,
     Retire,
 )
+from puna.worker.drafting import kept_states, open_draft
 from puna.worker.preprocess import Grammars, Images
 from puna.worker.runner import Host, MainRunner
 from puna.worker.startup import open_context, open_snapshots
@@ -40,7 +42,7 @@ from puna.worker.startup import open_context, open_snapshots
 class GenerateRunner(MainRunner):
     def __init__(self, host: Host, model: LlamaModel, load: LoadModel) -> None:
         self._host, self._vocabulary = host, model.vocabulary
-        self._context, warnings = open_context(model, load.engine)
+        self._context, warnings = open_context(model, load.engine, kept_states(model, load))
         self._grammars = Grammars(model.vocabulary)
         self._grammar_threads = ThreadPoolExecutor(2)  # A grammar can take seconds to compile.
         self._images = Images(load.weights.projector, model, load.engine)
@@ -52,18 +54,21 @@ class GenerateRunner(MainRunner):
             model_name=load.name,
             emit=self._emit,
             grant=self._grow,
+            open_draft=partial(open_draft, self._context, load),
         )
-        self.warnings = [*warnings, *self._images.warnings]
+        self._draft = self._engine.speculator.context
+        failure = self._engine.speculator.failure
+        self.warnings = [*warnings, *self._images.warnings, *filter(None, [failure])]
         host.parent.limit_backlog()
 
     @staticmethod
     def dry_run(model: LlamaModel, load: LoadModel) -> MemoryNeeds:
-        with closing(open_context(model, load.engine)[0]) as context:
+        with closing(open_context(model, load.engine, kept_states(model, load))[0]) as context:
             return dry_needs(context)
 
     def footprint(self) -> Footprint:
         others = [buffer for runner in self._host.runners for buffer in runner.buffers()]
-        measured = footprint(self._context, [*self._images.buffers, *others])
+        measured = footprint(self._context, [*self._images.buffers, *others], self._draft)
         # Another runner's context would be left without its weights.
         return replace(measured, can_move=self._context.model.can_move and not others)
 
@@ -110,8 +115,8 @@ class GenerateRunner(MainRunner):
         engine = self._engine
         if engine.scheduler.has_work:
             engine.step()
-            if self._may_have_grown:
-                self._may_have_grown = False
+            if self._may_have_grown or self._draft is not engine.speculator.context:
+                self._may_have_grown, self._draft = False, engine.speculator.context
                 self._host.report_footprint()
         delay = engine.cache.save_some()
         if delay is None:
@@ -128,6 +133,11 @@ class GenerateRunner(MainRunner):
             self._host.report(counts)
 
     def _emit(self, events: Events) -> None:
+        if (failure := self._engine.speculator.failure) and failure not in self.warnings:
+            events = [
+                (id_, replace(each, warning=failure) if isinstance(each, Finish) else each)
+                for id_, each in events
+            ]
         answers = [(id_, each, not isinstance(each, Delta | ContextFull)) for id_, each in events]
         self._host.parent.send(answers)
 
@@ -138,7 +148,7 @@ class GenerateRunner(MainRunner):
             grant = self._host.ask_for_cells(demand)
             if grant.layout and not context.model.can_move:
                 return context.capacity
-            context.grow(grant.cells, grant.layout)
+            self._engine.grow(grant.cells, grant.layout)
             if context.capacity >= min(grant.cells, demand.longest):
                 return context.capacity
             demand = replace(demand, failures=demand.failures + 1)

@@ -1,6 +1,7 @@
 """How a worker starts: the requests before its load, and the model, context and cache it opens."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from puna.engine.prefix_cache.tiers import DiskTier, Snapshots, report
@@ -55,7 +56,8 @@ def measure_gpus(request: MeasureGpus) -> list[Gpu]:
 
 def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = False) -> LlamaModel:
     """Without a `setup`, only the vocabulary is read."""
-    return LlamaModel(
+    open_weights = partial(
+        LlamaModel,
         weights.path,
         vocabulary_only=setup is None,
         overrides=dict(weights.overrides),
@@ -65,9 +67,16 @@ def open_model(weights: Weights, setup: EngineSetup | None, *, is_dry: bool = Fa
         is_movable=bool(setup and setup.runner.has_slots and setup.layout.split and not is_dry),
         parts=parts_of(weights.path),
     )
+    is_speculating = setup and setup.speculates and setup.runner.has_slots
+    if is_speculating and weights.has_heads and not weights.draft:
+        with suppress(PunaError):  # Damaged heads cost only the drafts, and the runner says so.
+            return open_weights(with_heads=True)
+    return open_weights()
 
 
-def open_context(model: LlamaModel, setup: EngineSetup) -> tuple[Context, tuple[str, ...]]:
+def open_context(
+    model: LlamaModel, setup: EngineSetup, kept_states: int = 0
+) -> tuple[Context, tuple[str, ...]]:
     """Return the context, with a warning if its KV cache is not of the type that was asked for."""
     if not model.can_generate:
         raise BadRequestError("encoder and diffusion models cannot generate text in Puna")
@@ -80,6 +89,7 @@ def open_context(model: LlamaModel, setup: EngineSetup) -> tuple[Context, tuple[
         threads=setup.threads,
         flash_attention=setup.flash_attention,
         outputs=setup.outputs,
+        kept_states=kept_states,
     )
     if setup.cache_type == "f16":
         return of_type(), ()

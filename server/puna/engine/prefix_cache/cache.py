@@ -39,12 +39,13 @@ class PrefixCache:
         if not (self.snapshots.is_on and job.may_reuse):
             return
         self._saver.finish_checkpoints_for(job, self._scheduler.computed(job))
+        sequence = pack(job.tokens)
         if self.snapshots.tree.nodes:
-            warmed = self.snapshots.tree.under(job.adapters).public_prefix(pack(job.tokens))
+            warmed = self.snapshots.tree.under(job.adapters).public_prefix(sequence)
             job.public_length = max(job.public_length, warmed.position)
-        position = self._restorer.consider(job)
+        position = self._restorer.consider(job, sequence)
         if self._needs_checkpoints and not job.is_ephemeral and position < job.prompt_length:
-            job.checkpoints |= checkpoints_for(job, position, self._branch_point(job))
+            job.checkpoints |= checkpoints_for(job, position, self._branch_point(job, sequence))
             if not job.is_restoring:
                 self.reached(job)
 
@@ -132,7 +133,7 @@ class PrefixCache:
             if not tree.leads_to_pin(node):  # A text is pinned only after it gave finite logits.
                 self.snapshots.discard(node)
 
-    def _branch_point(self, job: Job) -> int:
+    def _branch_point(self, job: Job, sequence: bytes) -> int:
         tree = self.snapshots.tree.under(job.adapters, job.owner)
-        saved = tree.longest_prefix(pack(job.tokens), job.round_down)
+        saved = tree.longest_prefix(sequence, job.round_down)
         return max(self._scheduler.longest_match(job), saved.position)

@@ -11,7 +11,7 @@ from puna.engine.prefix_cache.tiers import Snapshots, report
 from puna.engine.scheduler import Scheduler
 from puna.llama.context import Context
 from puna.messages.generate import CacheSource
-from puna.snapshots.blocks import BLOCK_TOKENS, BlockData, pack
+from puna.snapshots.blocks import BLOCK_TOKENS, BlockData
 
 _WORTH_RESTORING = 8  # A smaller gain in tokens is quicker to compute.
 _COPIES_PER_COMPUTE = 50  # At least this many tokens are restored in the time that one is computed.
@@ -37,24 +37,24 @@ class Restorer:
         self._is_all_or_nothing = context.model.needs_checkpoints
         self._restores: dict[Job, _Restore] = {}
 
-    def _best_match(self, job: Job) -> PrefixMatch:
+    def _best_match(self, job: Job, sequence: bytes) -> PrefixMatch:
         tree = self._snapshots.tree.under(job.adapters, job.owner)
         limit = len(job.tokens) - 1  # Logits are not saved, so the last token is computed.
         if not self._is_all_or_nothing:
-            match = tree.longest_prefix(pack(job.tokens), job.round_down)
+            match = tree.longest_prefix(sequence, job.round_down)
             return match.up_to(job.boundary(min(match.position, limit)))
-        match = tree.latest_checkpoint(pack(job.tokens), limit)
+        match = tree.latest_checkpoint(sequence, limit)
         while (boundary := job.boundary(match.position)) < match.position:
-            match = tree.latest_checkpoint(pack(job.tokens), boundary)
+            match = tree.latest_checkpoint(sequence, boundary)
         return match
 
-    def consider(self, job: Job) -> int:
+    def consider(self, job: Job, sequence: bytes) -> int:
         """Start a restore if it beats what the job's slot has. Returns the resume position."""
         held = self._scheduler.computed(job)
         last = len(job.tokens) - 1
         if held >= last:
             return held
-        match = self._best_match(job)
+        match = self._best_match(job, sequence)
         start = 0 if self._is_all_or_nothing else held
         # A whole match computes only its last token, however little that saves.
         least = 1 if match.position == last else _WORTH_RESTORING

@@ -211,6 +211,7 @@ async def _submit(
         yield check.note(part)
     leased.warnings += await check.finish(is_cut=event.reason != "stop")
     leased.warnings += shifter.warnings if shifter else []
+    leased.warnings += [event.warning] if event.warning else []
     leased.warnings += _ending_warnings(event, leased.options, leased.num_ctx)
     leased.warnings += plan.ending_warnings() + leased.lease.loaded_model.move_warnings()
     _log_reply(leased, event, len(prompt.tokens))
