@@ -33,9 +33,9 @@ def draw_chart(results: Results, stages: Sequence[Stage], path: Path) -> None:
         bars = axes.barh(rows, [r - 1 for r in ratios], _BAR, left=1, color=colour, label=label)
         axes.bar_label(bars, [f"{ratio:.{2 if ratio < 10 else 0}f}" for ratio in ratios], padding=3)
     axes.set_xscale("log")
-    least, most = axes.get_xlim()
+    least, most = min(0.5, axes.dataLim.minposx / 1.3), axes.get_xlim()[1] * 1.3
     axes.set_xticks(_TICKS, list(map(str, _TICKS)))
-    axes.set_xlim(min(0.5, least / 1.3), most * 1.3)
+    axes.set_xlim(least, most)
     axes.minorticks_off()
     axes.set_yticks(range(len(medians)), list(medians))
     axes.invert_yaxis()
