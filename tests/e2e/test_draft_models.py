@@ -9,16 +9,16 @@ from puna.messages.sizes import MIB
 from puna.options import draft_limits, merge_options
 from puna.pool.estimate import RESERVE_BYTES
 from puna.store.manifests import DRAFT
-from tests.e2e.machines import describe
+from tests.e2e.machines import GREEDY, create_deep, describe, loaded
 from tests.support.fake_registry import digest_of, fake_registry
-from tests.support.harness import HELLO, HELLO_TEXT, running
+from tests.support.harness import HELLO, HELLO_TEXT, eventually, running
 from tests.support.scripted_gguf import finish_gguf, start_gguf, vocabulary, write_model
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts")
-    with running(folder, **describe(folder, mac_ram=RESERVE_BYTES + 200 * MIB)) as server:
+    with running(folder, **describe(folder, mac_ram=RESERVE_BYTES + 64 * MIB)) as server:
         yield server
         assert "Traceback" not in server.log, server.log
 
@@ -152,3 +152,34 @@ def test_only_a_requests_draft_length_caps_lookups_in_the_prompt(published, aske
     parameters = {} if published is None else {"draft_num_predict": published}
     overrides = {"draft_num_predict": asked}
     assert draft_limits(merge_options(parameters, overrides), overrides) == limits
+
+
+def test_a_draft_that_does_not_fit_costs_only_the_drafts_and_one_that_fits_is_counted(server):
+    model, large, small = (create_deep(server, blocks) for blocks in (2, 120, 8))
+    plain = server.generate(model, options=GREEDY)
+    size = loaded(server)[model]["size"]
+
+    server.call("/api/create", model="heavy", draft=large, **{"from": model})
+    reply = server.generate("heavy", options=GREEDY)
+    assert reply["response"] == plain["response"]
+    [warning] = reply["warnings"]
+    assert "runs without its draft, as there is no room" in warning
+    assert loaded(server)["heavy:latest"]["size"] == size
+
+    server.call("/api/create", model="light", draft=small, **{"from": model})
+    reply = server.generate("light", options=GREEDY)
+    assert (reply["response"], reply.get("warnings")) == (plain["response"], None)
+    assert loaded(server)["light:latest"]["size"] > size + 4 * MIB
+
+
+def test_replies_the_log_and_the_metrics_agree_on_the_tokens_that_were_drafted(server):
+    model = server.create_endless(2048)
+    options = {"num_predict": 200, "temperature": 0}
+    reply = server.generate(model, options=options)
+    drafted, accepted = reply["draft_count"], reply["draft_accepted_count"]
+    assert 0 < accepted <= drafted
+    line = f"draft_tokens={drafted} draft_accepted_tokens={accepted} "
+    assert eventually(lambda: line in server.log)
+    series = f'puna_draft_tokens_accepted_total{{model="{model}"}} {accepted}.0'
+    assert series in server.http.get("/metrics").text
+    assert server.generate(model, options=options | {"draft_num_predict": 0})["draft_count"] == 0

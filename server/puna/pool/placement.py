@@ -77,7 +77,7 @@ class Placer:
 
     def fits_easily(self, request: LoadRequest, cells: int) -> bool:
         """Whether RAM is so ample that the model need not be measured."""
-        setup = replace(request.engine, cells=cells)
+        setup = replace(request.engine, cells=cells, speculates=request.has_draft)
         bound = sum(_bound(header, setup) for header in _headers(request))
         return bound + request.weights.projector_memory <= self._memory.spare_ram()
 
@@ -91,7 +91,7 @@ class Placer:
     ) -> tuple[MemoryNeeds, bool, list[str]]:
         """Return the needs, whether they include drafts, and a warning if those had no room."""
         needs = await self._measure(request, placement, process)
-        if not (request.has_draft or (request.engine.speculates and _is_recurrent(request.header))):
+        if not request.has_draft:
             return needs, request.engine.speculates, []
         drafting = await self._forecast(request, placement, process, needs)
         if all(drafting.strengths(placement.cells)):
@@ -102,8 +102,7 @@ class Placer:
         if is_worth_its_room(drafting, plain, weights, placement.cells):
             return needs, True, []
         extra = readable(_total(needs, placement.cells) - _total(plain_needs, placement.cells))
-        what = "its draft" if request.has_draft else "speculative decoding"
-        warning = f"This model runs without {what}, as there is no room for its {extra}."
+        warning = f"This model runs without its draft, as there is no room for its {extra}."
         return plain_needs, False, [warning]
 
     async def _forecast(
@@ -148,10 +147,6 @@ def _total(needs: MemoryNeeds, cells: int) -> int:
     return sum(
         each.all_weights + each.state + each.cache.at(cells, window) for each in needs.layers
     )
-
-
-def _is_recurrent(header: Header) -> bool:
-    return any(part in key for key in header.metadata for part in _RECURRENT_KEYS)
 
 
 def _gpu_names(process: Process, placement: PlacementOptions) -> tuple[str, ...]:
@@ -208,6 +203,7 @@ def _weight_bytes(header: Header) -> int:
 
 
 def _bound(header: Header, setup: EngineSetup) -> int:
+    is_recurrent = any(part in key for key in header.metadata for part in _RECURRENT_KEYS)
     states = (setup.slots + 1) * (1 + _MAX_ROLLBACK_STATES * setup.speculates)
     return generous_bound(
         weights=_weight_bytes(header),
@@ -215,7 +211,7 @@ def _bound(header: Header, setup: EngineSetup) -> int:
         width=header.integer(f"{header.architecture}.embedding_length", 0),
         cells=setup.cells,
         batch_size=setup.batch_size,
-        recurrent_states=states if _is_recurrent(header) else 0,
+        recurrent_states=states if is_recurrent else 0,
         has_dense_attention=setup.flash_attention is False,
     )
 
