@@ -16,7 +16,7 @@ from puna.pool.processes import Process, Processes
 from puna.util import machine
 
 _RECURRENT_KEYS = (".ssm.", ".wkv.", ".kda.", ".shortconv.")
-_MAX_ROLLBACK_STATES = 8  # A recurrent model keeps earlier states, to take wrong guesses back.
+_MAX_ROLLBACK_STATES = 3  # A recurrent model keeps earlier states, to take wrong guesses back.
 
 
 class NoRoomError(PunaError):
