@@ -1,6 +1,7 @@
 """In the graphs of the popular families, too, nothing but the text decides a token's logits."""
 
 import random
+from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -161,3 +162,23 @@ def test_nodes_that_are_fused_give_what_they_give_one_by_one(context):
     context._params.cb_eval = callback
     context.grow(512)
     np.testing.assert_allclose(compute(), fused, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen35"])
+@pytest.mark.parametrize("cache_type", ["f16"])
+def test_a_hybrid_takes_wrong_guesses_back_without_changing_a_bit(context):
+    expected, dice, lengths = one_by_one(context), random.Random(0), [0, 0, 0]
+    sizes = {"cells": 512, "slots": 3, "batch_size": 256}
+    with closing(Context(context.model, **sizes, threads=1, kept_states=4)) as drafting:
+        while max(lengths) < len(TEXT) - 5:
+            width, slots = dice.randint(1, 5), dice.sample(range(3), dice.randint(1, 3))
+            ends = [lengths[slot] + dice.randint(1, width) for slot in slots]
+            runs = [
+                Run(slot, lengths[slot], (TEXT[lengths[slot] : end] + OTHER)[:width], width)
+                for slot, end in zip(slots, ends, strict=True)
+            ]
+            for run, end, last in zip(runs, ends, drafting.compute(runs), strict=True):
+                wrong = run.position + width - end
+                assert drafting.logits(last - wrong).tobytes() == expected[end - 1]
+                drafting.kv.trim(run.slot, end)
+                lengths[run.slot] = end
