@@ -179,7 +179,7 @@ def test_a_new_chat_with_the_same_tools_starts_from_the_cache(server, architectu
     def ask(day):
         messages = [each | {"content": each["content"].format(day)} for each in opening]
         return server.chat(
-            model, *messages, user(day * 20), tools=tools, options={"num_predict": 1}
+            model, *messages, user(day * 250), tools=tools, options={"num_predict": 1}
         )
 
     ask("Monday")
