@@ -6,7 +6,13 @@ from puna.engine.costs import StepCosts
 from puna.engine.job import Job
 from puna.engine.kv_slots import SlotContents
 from puna.engine.prefix_cache.restorer import Restorer
-from puna.engine.prefix_cache.saver import Saver, checkpoints_for, is_for_disk
+from puna.engine.prefix_cache.saver import (
+    MIN_CHECKPOINT,
+    MIN_RECURRENT_CHECKPOINT,
+    Saver,
+    checkpoints_for,
+    is_for_disk,
+)
 from puna.engine.prefix_cache.tiers import Snapshots
 from puna.engine.scheduler import Scheduler
 from puna.errors import PunaError
@@ -31,6 +37,8 @@ class PrefixCache:
         self.snapshots = snapshots
         self._scheduler = scheduler
         self._needs_checkpoints = context.model.needs_checkpoints
+        is_cheap = context.model.is_recurrent and not context.model.gpus
+        self._min_checkpoint = MIN_RECURRENT_CHECKPOINT if is_cheap else MIN_CHECKPOINT
         self._saver = Saver(context, snapshots, costs, model_name)
         self._restorer = Restorer(context, scheduler, snapshots)
 
@@ -45,7 +53,8 @@ class PrefixCache:
             job.public_length = max(job.public_length, warmed.position)
         position = self._restorer.consider(job, sequence)
         if self._needs_checkpoints and not job.is_ephemeral and position < job.prompt_length:
-            job.checkpoints |= checkpoints_for(job, position, self._branch_point(job, sequence))
+            branch = self._branch_point(job, sequence)
+            job.checkpoints |= checkpoints_for(job, position, branch, self._min_checkpoint)
             if not job.is_restoring:
                 self.reached(job)
 

@@ -23,6 +23,9 @@ from puna.snapshots.blocks import (
 )
 
 MIN_CHECKPOINT = 64  # A checkpoint that saves fewer tokens is not worth a copy of the state.
+# A recurrent model can reuse nothing without one, and a CPU computes about half this many tokens in
+# the time that the copy and the extra batch take.
+MIN_RECURRENT_CHECKPOINT = 20
 _MAX_OPENER = 24  # A template opens the reply with at most this many tokens.
 
 # Saving waits for a pause in the requests, but for no longer than the second figure.
@@ -61,7 +64,7 @@ def next_token_of(job: Job, position: int) -> int:
     return job.tokens[position]
 
 
-def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
+def checkpoints_for(job: Job, position: int, branch: int, least: int) -> dict[int, bool]:
     """The checkpoints of a job that resumes at `position`, and leaves known text at `branch`."""
     message_end = last_message_end(job)
     wanted = {last_message_start(job): False, message_end: job.is_warmup}
@@ -73,7 +76,7 @@ def checkpoints_for(job: Job, position: int, branch: int) -> dict[int, bool]:
         wanted[tools_end] = True
     if position + MIN_CHECKPOINT <= branch < message_end:
         wanted[branch] = True
-    least = 1 if job.is_warmup else MIN_CHECKPOINT
+    least = 1 if job.is_warmup else least
     possible = {job.boundary(end): is_shared for end, is_shared in wanted.items()}
     return {end: is_shared for end, is_shared in possible.items() if end >= max(position, least)}
 
@@ -100,6 +103,7 @@ class Saver:
         self._snapshots = snapshots
         self._model_name = model_name
         self._needs_checkpoints = context.model.needs_checkpoints
+        self._is_recurrent = context.model.is_recurrent
         self._pending_saves: dict[int, _PendingSave] = {}
         self._checkpoints: list[_PendingSave] = []  # These have their state, but not their cells.
         self._losses = 0
@@ -201,7 +205,9 @@ class Saver:
         for contents in savable_slots:
             if not contents.is_idle:  # Its last block is still growing.
                 contents = contents._replace(length=contents.length // BLOCK_TOKENS * BLOCK_TOKENS)
-            if not is_for_disk(contents):
+            # A recurrent state is large however short its sequence, so it is copied in a pause,
+            # and not when the next request is waiting for the slot.
+            if not (is_for_disk(contents) or (contents.is_idle and self._is_recurrent)):
                 continue
             pending = old.get(contents.slot)
             if not pending or pending.contents != contents:
@@ -241,7 +247,8 @@ class Saver:
         known = tree.longest_prefix(sequence, job.round_down)
         is_checkpoint = contents.is_idle and self._needs_checkpoints
         is_short = not is_for_disk(contents)
-        if is_short and contents.length - (not is_checkpoint and known.position) < _WORTH_SAVING:
+        gain = contents.length - (not is_checkpoint and known.position)
+        if is_short and gain < _WORTH_SAVING and not state:
             return
         if known.position == contents.length and not self._needs_checkpoints:
             snapshots.use(known.path)
