@@ -1,5 +1,7 @@
 """llama.cpp reads a translation's unchanged tensors from Ollama's own file."""
 
+import asyncio
+import errno
 import shutil
 import sys
 from contextlib import closing
@@ -145,3 +147,24 @@ def test_old_copies_are_removed_but_not_their_sources_or_one_that_is_being_writt
     assert (done.exists(), (busy / "copy.gguf").exists()) == (False, True)
     Translator(tmp_path).remove_old_copies()
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_source_that_cannot_be_reached_keeps_its_translation_and_stops_no_other(
+    tmp_path, monkeypatch
+):
+    translator, blobs = Translator(tmp_path), [tmp_path / "one", tmp_path / "two"]
+    away = translator.place_for(tmp_path / "on a share", "").with_name("source")
+    away.parent.mkdir(parents=True)
+    away.symlink_to(tmp_path / "on a share")
+    stat = Path.stat
+
+    def stat_but_for_the_share(path, *, follow_symlinks=True):
+        if path == away and follow_symlinks:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return stat(path, follow_symlinks=follow_symlinks)
+
+    monkeypatch.setattr(Path, "stat", stat_but_for_the_share)
+    first = translator.place_for_parts(blobs)
+    asyncio.run(translator.link_parts(blobs, first))
+    assert [part.readlink() for part in parts_of(first)] == blobs
+    assert away.is_symlink()

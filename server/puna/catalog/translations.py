@@ -82,11 +82,13 @@ class Translator:
     def tidy(self) -> None:
         """Remove translations whose source is gone, and partial files. Blocks on the disk."""
         for folder in self._folder.glob("*"):
-            remove_abandoned_files(folder)
-            link = folder / _LINK
-            if link.is_symlink() and not link.exists():
-                log.info("removing the translation of %s, which is gone", link.readlink())
-                shutil.rmtree(folder, ignore_errors=True)
+            # A source that cannot be reached may come back, and must not stop other translations.
+            with contextlib.suppress(OSError):
+                remove_abandoned_files(folder)
+                link = folder / _LINK
+                if link.is_symlink() and not link.exists():
+                    log.info("removing the translation of %s, which is gone", link.readlink())
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def remove_old_copies(self) -> None:
         """Earlier versions kept whole copies. One that shares the folder can make them again."""
