@@ -1,6 +1,8 @@
 """ggml's matrix products, with native/matmul.cpp in front of them, against plain numpy."""
 
-from ctypes import c_int64, c_size_t
+import ctypes
+import mmap
+from ctypes import c_int64, c_size_t, c_void_p
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.llama.graphs import Graph, needs_our_kernels
+from tests.llama.graphs import TYPES, Graph, ggml, needs_our_kernels
 
 # Where each type has its scales of 16 bits. MXFP4 starts with an exponent instead.
 SCALES = {
@@ -203,3 +205,47 @@ def test_each_slice_of_the_weights_serves_its_group_of_slices(tokens):
     result = graph.apply("mul_mat", graph.tensor(weights), graph.tensor(inputs))
     expected = inputs @ weights.repeat(3, axis=1).swapaxes(2, 3)
     assert (graph.compute(result, expected.shape, 2) == expected).all()
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "F16"])
+@pytest.mark.parametrize("rows", [33, 8200])
+def test_64_threads_give_the_bits_of_one_with_few_tasks_or_many(kind, rows):
+    dice = np.random.default_rng(0)
+    weights = random_weights(dice, kind, rows, 256)
+    inputs = dice.standard_normal((5, 256), np.float32)
+    assert product(kind, weights, inputs, 64).tobytes() == product(kind, weights, inputs).tobytes()
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("kind", QUANTISED + FLOATS)
+@pytest.mark.parametrize("rows", [32, 33])
+def test_a_matrix_may_end_where_its_mapping_does(kind, rows):
+    dice, graph, size = np.random.default_rng(0), Graph(), 2**16
+    columns = max(block_of(kind), 40 if kind in FLOATS else 96)
+    weights, inputs = (
+        random_weights(dice, kind, rows, columns),
+        whole_inputs(dice, kind, 5, columns),
+    )
+    memory = np.frombuffer(mmap.mmap(-1, 2 * size), np.uint8)
+    memory[size - weights.size : size] = weights.ravel()
+    start = memory.ctypes.data
+    assert ctypes.CDLL(None).mprotect(c_void_p(start + size), c_size_t(size), 0) == 0
+    graph.apply("set_no_alloc", True)
+    matrix = graph.apply("new_tensor_2d", TYPES[kind.lower()], c_int64(columns), c_int64(rows))
+    graph.apply("set_no_alloc", False)
+    buffer = ggml("backend_cpu_buffer_from_ptr", c_void_p(start), c_size_t(size))
+    ggml("backend_tensor_alloc", buffer, matrix, c_void_p(start + size - weights.size))
+    found = graph.compute(graph.apply("mul_mat", matrix, graph.tensor(inputs)), (5, rows), 1)
+    ggml("backend_buffer_free", buffer)
+    assert_close(found, as_floats(kind, weights), inputs)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "F16", "F32"])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_weights_may_be_the_heads_of_a_cache_whose_rows_lie_apart(kind, tokens):
+    dice, graph = np.random.default_rng(0), Graph()
+    cache, inputs = random_weights(dice, kind, 70, 2, 64), whole_inputs(dice, kind, 4, tokens, 64)
+    heads = graph.apply("permute", graph.tensor(cache, kind.lower(), (70, 2, 64)), 0, 2, 1, 3)
+    found = graph.compute(graph.apply("mul_mat", heads, graph.tensor(inputs)), (4, tokens, 70), 2)
+    assert_close(found, as_floats(kind, cache).swapaxes(0, 1).repeat(2, axis=0), inputs)
