@@ -8,10 +8,13 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from llama_cpp import llama_cpp
 
+from puna.llama.devices import load_cpu_backend
 from puna.llama.log import start_backend
 
 TYPES = {kind.name.lower(): int(kind) for kind in GGMLQuantizationType}
 TYPES |= {"float32": TYPES["f32"], "float16": TYPES["f16"], "int32": TYPES["i32"]}
+
+LIBRARY = load_cpu_backend().library  # A wheel lists no instructions until this is loaded.
 
 # Elsewhere ggml's kernels compute, and round differently at each width.
 needs_our_kernels = pytest.mark.skipif(
@@ -24,7 +27,7 @@ class InitParams(ctypes.Structure):
 
 
 def ggml(name, *arguments):
-    function = llama_cpp._lib[f"ggml_{name}"]
+    function = LIBRARY[f"ggml_{name}"]
     function.restype = c_void_p
     return c_void_p(function(*arguments))
 

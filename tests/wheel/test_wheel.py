@@ -1,5 +1,6 @@
 """Each wheel in dist/, installed as a user would, where no compiler can be found."""
 
+import os
 import platform
 import re
 import shlex
@@ -14,7 +15,8 @@ import pytest
 
 from tests.support.harness import HELLO_TEXT, eventually, running
 
-WHEELS = sorted((Path(__file__).parents[2] / "dist").glob("*.whl"))
+ROOT = Path(__file__).parents[2]
+WHEELS = sorted((ROOT / "dist").glob("*.whl"))
 QEMU = shutil.which("qemu-x86_64") if platform.machine() == "x86_64" else None
 COMPILER = shutil.which("cc")
 TRAP = "void _exit(int); __attribute__((constructor)) static void trap(void) { _exit(9); }"
@@ -101,3 +103,27 @@ def test_it_answers_on_an_older_processor(python, tmp_path, monkeypatch, process
     answer, log = answer_and_log(emulated, tmp_path, monkeypatch)
     assert answer == HELLO_TEXT
     assert line in log
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="our kernels are for x86-64")
+@pytest.mark.parametrize("variant", ["haswell", "alderlake", "cascadelake", "zen4"])
+def test_each_variant_that_runs_here_passes_the_kernels_tests(wheel, tmp_path, variant):
+    with ZipFile(wheel) as archive:
+        names = archive.namelist()
+        others = re.compile(rf"libggml-(cpu-(?!{variant}\.)|cuda|vulkan)")
+        archive.extractall(tmp_path, [name for name in names if not others.search(name)])
+    # This environment has pytest, and the path puts the wheel's Puna and bindings before its own.
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{tmp_path}/puna/_bundled"}
+
+    def run(*arguments):
+        command = [sys.executable, "-m", *arguments]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run(command, env=environment, cwd=ROOT, check=False, **output)
+
+    version = run("puna", "--version").stdout
+    if "no code for this processor" in version:
+        pytest.skip(f"this processor lacks some of {variant}'s instructions")
+    assert f"the {variant} variant, with Puna's kernels" in version
+    tests = run("pytest", "-q", "-rs", "tests/llama", "--ignore=tests/llama/test_backends.py")
+    assert tests.returncode == 0, tests.stdout
+    assert "our kernels need" not in tests.stdout
