@@ -7,9 +7,12 @@ from functools import cache
 import numpy as np
 import pytest
 
+from puna.engine.costs import WidthCosts
+from puna.engine.speculation import speculator
 from puna.engine.vision import ImagePreprocessor
 from puna.errors import BadRequestError
 from puna.llama.context import Context
+from puna.llama.draft_context import DraftContext
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
 from puna.llama.projector import Projector, lib, mtmd
@@ -221,3 +224,15 @@ def test_images_of_extreme_shapes_are_read(new_viewer, kind):
     viewer = new_viewer(kind, cells=4096)
     for size in [(1, 1), (30, 1), (10, 300)]:
         assert viewer.ask([5], image_file(0, size), [7]).finish
+
+
+@pytest.mark.parametrize("kind", KINDS, ids="-".join)
+def test_a_draft_model_changes_no_reply_about_an_image(new_viewer, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(speculator._Round, "should_go_on", lambda self, *_, **__: self.length < 2)
+    monkeypatch.setattr(WidthCosts, "of", lambda *_: 1)
+    draft = LlamaModel(write_seeing_model(tmp_path / "draft.gguf", "llama"))
+    viewer = new_viewer(kind, open_draft=lambda main: DraftContext(draft, main, is_heads=False))
+    chat = [prompt(0, 5), DOG, turn(1)]
+    outcome = viewer.ask(*chat)
+    assert outcome.finish.counts.drafted
+    viewer.expect(outcome, *chat)

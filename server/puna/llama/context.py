@@ -6,7 +6,7 @@ import ctypes
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import llama_cpp
 import numpy as np
@@ -278,9 +278,7 @@ class Context(BaseContext):
 
     def logits(self, index: int) -> Logits:
         """A view of one entry's logits, valid until the next `compute`."""
-        row = lib.llama_get_logits_ith(self.pointer, index)
-        array_type = ctypes.c_float * self.model.token_count
-        return np.frombuffer(array_type.from_address(ctypes.addressof(row.contents)), np.float32)
+        return _floats_at(lib.llama_get_logits_ith(self.pointer, index), self.model.token_count)
 
     def keep_hidden_states(self, *, outputs_only: bool) -> None:
         """Have every batch from now on keep the hidden states that MTP heads read."""
@@ -292,9 +290,7 @@ class Context(BaseContext):
         first = lib.llama_get_embeddings_nextn_ith(self.pointer, last_entry + 1 - count)
         if not first:
             raise PunaError("llama.cpp gave no hidden states for the MTP heads")
-        array_type = ctypes.c_float * (count * self.model.hidden_size)
-        rows = np.frombuffer(array_type.from_address(ctypes.addressof(first.contents)), np.float32)
-        return list(rows.reshape(count, -1).copy())
+        return list(_floats_at(first, count * self.model.hidden_size).reshape(count, -1).copy())
 
     def describe(self) -> str:
         """All that the KV cache's contents depend on, besides the model and the tokens."""
@@ -346,3 +342,8 @@ class Context(BaseContext):
         window = _WINDOW_CELLS.search("".join(self.captured_log.lines))
         self.has_compact_window = bool(window and int(window[1]) < self.all_cells)
         self.isolates_sequences = self._has_logged(_ISOLATING_ATTENTION)
+
+
+def _floats_at(pointer: Any, count: int) -> NDArray[np.float32]:
+    array = (ctypes.c_float * count).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(array), np.float32)

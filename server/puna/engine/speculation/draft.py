@@ -44,9 +44,9 @@ class Draft:
 class Acceptance:
     """Measures how often each class of a proposer's guesses has lately been right."""
 
-    def __init__(self, priors: Sequence[float], weight: float = _PRIOR_WEIGHT) -> None:
-        """A prior counts for `weight` observations."""
-        self._priors, self._weight = priors, weight
+    def __init__(self, priors: Sequence[float], weights: Sequence[float] = ()) -> None:
+        """Each prior counts for as many observations as its weight."""
+        self._priors, self._weights = priors, weights or [_PRIOR_WEIGHT] * len(priors)
         self._hits = [0.0] * len(priors)
         self._tries = [0.0] * len(priors)
 
@@ -55,8 +55,8 @@ class Acceptance:
         self._tries[kind] = self._tries[kind] * _DECAY + 1
 
     def chance(self, kind: int) -> float:
-        hits = self._hits[kind] + self._weight * self._priors[kind]
-        return hits / (self._tries[kind] + self._weight)
+        hits = self._hits[kind] + self._weights[kind] * self._priors[kind]
+        return hits / (self._tries[kind] + self._weights[kind])
 
     def chances(self) -> list[float]:
         return [self.chance(kind) for kind in range(len(self._priors))]

@@ -25,7 +25,8 @@ from puna.messages.sizes import Layout
 _CONFIDENCES = (0.2, 0.35, 0.5, 0.7, 0.9)
 _PRIOR_CHANCES = (0.25, 0.4, 0.55, 0.7, 0.85, 0.97, 0.75)
 _ANY = len(_PRIOR_CHANCES) - 1
-_PRIOR_WEIGHT = 6
+# The last class starts and stops the guessing, so it must follow a reply quickly.
+_PRIOR_WEIGHTS = (8, 8, 8, 8, 8, 8, 3)
 
 # A lane that starts afresh reads the tokens that take this many steps' time, within these bounds.
 _READING_STEPS, _MIN_TAIL, _MAX_TAIL = 4, 192, 1024
@@ -57,7 +58,9 @@ class Speculator:
         self._policy, self._costs = policy, policy.costs
         self._open_context = open_context
         self._proposer: ModelProposer | None = None
-        self._acceptance = Acceptance(_PRIOR_CHANCES)  # Each reply starts from this.
+        self._acceptance = Acceptance(
+            _PRIOR_CHANCES, _PRIOR_WEIGHTS
+        )  # Each reply starts from this.
         self._records: dict[int, _Record] = {}
         self._guess_seconds: deque[float] = deque(maxlen=_SAMPLES)
         self._read_seconds: deque[float] = deque(maxlen=_SAMPLES)
@@ -97,7 +100,7 @@ class Speculator:
         if self._proposer:
             is_own = slot in self._records and self._records[slot].owner == job.owner
             self._records[slot] = _Record(
-                Acceptance(self._acceptance.chances(), _PRIOR_WEIGHT), job.owner
+                Acceptance(self._acceptance.chances(), _PRIOR_WEIGHTS), job.owner
             )
             with self._guard():
                 self._proposer.trim(slot, computed if is_own else 0)
