@@ -90,6 +90,7 @@ class DraftingRig(Rig):
             for job in admitted:
                 slot = self.scheduler.running[job]
                 self.speculator.on_admit(slot, job, self.scheduler.computed(job))
+                assert len(self.draft.lanes[slot]) <= self.scheduler.computed(job)
 
         self.kv.apply, self.scheduler.admit = apply_to_both, admit_to_both
 
@@ -112,7 +113,7 @@ class DraftingRig(Rig):
         self.sampled.append(job)
 
 
-@settings(max_examples=100)
+@settings(max_examples=200)
 @given(
     script=st.lists(actions, min_size=5, max_size=30),
     slots=st.integers(1, 4),

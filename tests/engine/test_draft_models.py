@@ -245,6 +245,16 @@ def test_the_draft_reuses_only_what_the_main_cache_would(new_bench, eager, read)
     assert reads([*tokens, 1]) == 4
 
 
+def test_warmed_text_does_not_show_whether_another_owner_got_drafts(new_bench, eager, read):
+    bench, warmed = new_bench("llama", "llama", slots=1), prompt(5, 128)
+    bench.run(warmed, 1, request={"is_warmup": True})
+    first = bench.run([*warmed, 1], 9, request=DRAFTING | {"cache_owner": "first"})
+    read.clear()
+    second = bench.run([*warmed, 2], 9, request=DRAFTING | {"cache_owner": "second"})
+    assert first.finish.counts.cached == second.finish.counts.cached == 128
+    assert tokens_in(read) > 128
+
+
 def test_a_reply_longer_than_the_drafts_cache_still_gets_drafts(new_bench, eager, monkeypatch):
     bench = new_bench("llama", "llama")
     monkeypatch.setattr(bench.engine.speculator.context, "capacity", 128)
