@@ -12,16 +12,17 @@ FINISHED = "THE-WORK-IS-FINISHED"
 ANSWER = ("All", " is well.")
 # A test tells a summary from the other replies by its length.
 SUMMARY = ("<summary>", "So far", " the steps", " went as", " planned.", " Go on.", "</summary>")
-# An agent that asks for a summary and still offers its tools says one of these.
-SUMMARY_REQUESTS = ("create a detailed summary", "CONTEXT CHECKPOINT COMPACTION")
+# Claude Code and Puna ask for a summary in these words. Other agents ask in a chat without tools.
+SUMMARY_REQUESTS = ("create a detailed summary", "Write the notes")
 
+THINKING = "{% if m.thinking %}<muse>{{ m.thinking }}</muse>{% endif %}"
 TEMPLATE = (
     "{% set next = namespace(cue='') %}"
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
     "{% for m in messages %}<turn>{{ m.role }}:"
     "{% if m.role == 'assistant' %}"
     "{{ next.cue }}{% set next.cue = '' %}"
-    "{% if m.thinking %}<muse>{{ m.thinking }}</muse>{% endif %}{{ m.content }}"
+    f"{THINKING}{{{{ m.content }}}}"
     "{% for call in m.tool_calls or [] %}"
     '<use>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
     "</use>{% endfor %}"
@@ -31,6 +32,7 @@ TEMPLATE = (
     "{% set next.cue = '<sum>' %}{% endfor %}"
     "{% endif %}<over>{% endfor %}"
     "{% if not tools and 'summar' in messages[0].content %}{% set next.cue = '<sum>' %}{% endif %}"
+    "{% if 'title generator' in messages[0].content %}{% set next.cue = '<say>' %}{% endif %}"
     "{% if add_generation_prompt %}<turn>assistant:{{ next.cue }}{% endif %}"
 )
 # With these a token is about 2.5 characters. Agents estimate their prompts at about 4.
@@ -41,12 +43,13 @@ WORDS = [
 ]
 
 
-def create_model(server, name, tool, arguments, context_length):
+def create_model(server, name, tool, arguments, context_length, *, thinks):
     call = json.dumps({"name": tool, "arguments": arguments})
-    work = ("<muse>", "One more step.", "</muse>", "<use>", call, "</use>", "</s>")
+    thought = ("<muse>", "One more step.", "</muse>") if thinks else ()
+    work = (*thought, "<use>", call, "</use>", "</s>")
     gguf = {
-        "chat_template": TEMPLATE,
-        "control_tokens": ("<turn>", "<over>", "<say>", "<sum>", "<|end|>"),
+        "chat_template": TEMPLATE if thinks else TEMPLATE.replace(THINKING, ""),
+        "control_tokens": ("<turn>", "<over>", "<use>", "<say>", "<sum>", "<|end|>"),
         "words": WORDS,
         "context_length": context_length,
     }

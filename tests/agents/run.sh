@@ -14,7 +14,7 @@ uv=$installs/uv/bin/uv
 "$uv" pip install --quiet --python "$installs/aider" aider-chat==0.86.2
 if ! cmp -s "$here/package.json" "$installs/package.json" || ! npm ls --prefix "$installs" >/dev/null; then
     cp "$here/package.json" "$installs"
-    npm install --prefix "$installs" --loglevel error --no-audit --no-fund --no-package-lock
+    npm install --prefix "$installs" --loglevel error --no-audit --no-fund --no-package-lock >/dev/null
 fi
 
 exec "$here/../../scripts/loopback-only" "$python" -m pytest "$here" "$@"

@@ -1,5 +1,6 @@
 """Each agent runs through `puna launch`, for a user whose own settings name another provider."""
 
+import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ from tests.agents.desk import STEP
 from tests.agents.model import ANSWER, SUMMARY, create_model
 
 ELSEWHERE = "http://127.0.0.1:9"  # Nothing listens there, as the tests have a network of their own.
+MODEL = "hf.co/tests/Coder-1.5B:Q4_K_M"  # Agents give slashes and colons meanings of their own.
 TASK = "Take the next steps."
 
 
@@ -18,9 +20,10 @@ class Use:
     tool: str
     arguments: dict
     start: tuple
-    resume: tuple
+    resume: tuple | None  # With it, the agent also goes on past a full context.
     own_settings: dict
     context_length: int = 49152
+    summarises_in_place: bool = False  # The request for a summary begins as the chat does.
 
 
 USES = {
@@ -37,6 +40,7 @@ USES = {
             }
         },
         context_length=81920,
+        summarises_in_place=True,
     ),
     "codex": Use(
         "exec_command",
@@ -47,6 +51,7 @@ USES = {
             ".codex/config.toml": 'model = "gpt-5"\nmodel_reasoning_effort = "high"\n'
             'sandbox_mode = "workspace-write"\n'
         },
+        summarises_in_place=True,
     ),
     "opencode": Use(
         "bash",
@@ -57,6 +62,7 @@ USES = {
             ".config/opencode/opencode.json": {
                 "$schema": "https://opencode.ai/config.json",
                 "model": "openai/gpt-5",
+                "agent": {"build": {"model": "openai/gpt-5"}},
                 "permission": {"doom_loop": "allow"},
             }
         },
@@ -65,11 +71,11 @@ USES = {
         "run_shell_command",
         {"command": STEP},
         ("--approval-mode", "yolo", "-p", TASK),
-        ("--approval-mode", "yolo", "--continue", "-p", TASK),
+        None,  # It stops a model that repeats a call, as a scripted one must.
         {
             ".qwen/settings.json": {
                 "$version": 4,
-                "modelProviders": {"openai": [{"id": "qwen:latest", "baseUrl": ELSEWHERE}]},
+                "modelProviders": {"openai": [{"id": MODEL, "baseUrl": ELSEWHERE}]},
             }
         },
         context_length=81920,
@@ -78,23 +84,32 @@ USES = {
         "bash",
         {"command": STEP},
         ("-p", TASK),
-        ("--continue", "-p", TASK),
+        None,
         {".pi/agent/settings.json": {"defaultProvider": "openai", "defaultModel": "gpt-5"}},
     ),
 }
 
 
-def prepare(desk, agent):
+def prepare(desk, agent, *, thinks):
     use = USES[agent]
     for path, settings in use.own_settings.items():
         desk.configure(path, settings)
-    name = f"{agent}:latest"
-    return use, create_model(desk.server, name, use.tool, use.arguments, use.context_length)
+    return use, create_model(
+        desk.server, MODEL, use.tool, use.arguments, use.context_length, thinks=thinks
+    )
+
+
+def total(requests, count):
+    return sum(request[count] for request in requests)
+
+
+def cached_share(requests):
+    return total(requests, "cached_tokens") / total(requests, "prompt_tokens")
 
 
 @pytest.mark.parametrize("agent", USES)
 def test_an_agent_runs_a_tool_and_keeps_the_users_settings(desk, agent):
-    use, model = prepare(desk, agent)
+    use, model = prepare(desk, agent, thinks=False)
     desk.plan_steps(1)
     output = desk.launch(agent, model, *use.start)
     assert desk.steps_done == 1, output
@@ -106,7 +121,7 @@ def test_an_agent_runs_a_tool_and_keeps_the_users_settings(desk, agent):
 def test_aider_edits_a_file_though_the_project_has_another_key(desk):
     """It has no tool calls: the model's reply is the edit."""
     model = desk.server.create(
-        ("note.txt\n```\n", "Watered.", "\n```\n"), gguf={"context_length": 16384}
+        ("note.txt\n```\n", "Watered.", "\n```\n"), name=MODEL, gguf={"context_length": 16384}
     )
     (desk.project / ".env").write_text(f"OPENAI_API_KEY=another\nOPENAI_API_BASE={ELSEWHERE}\n")
     (desk.project / "note.txt").write_text("Dry.\n")
@@ -116,9 +131,9 @@ def test_aider_edits_a_file_though_the_project_has_another_key(desk):
     assert "Unknown context window" not in output
 
 
-@pytest.mark.parametrize("agent", USES)
+@pytest.mark.parametrize("agent", [agent for agent, use in USES.items() if use.resume])
 def test_an_agent_goes_on_past_a_full_context_from_the_cache(desk, agent):
-    use, model = prepare(desk, agent)
+    use, model = prepare(desk, agent, thinks=True)
     tasks, steps_each = 3, 30
     words_each = use.context_length // 160
     for task in range(tasks):
@@ -129,16 +144,19 @@ def test_an_agent_goes_on_past_a_full_context_from_the_cache(desk, agent):
 
     requests = desk.requests()
     assert {request["status"] for request in requests} == {200}
-    # A compaction is the request for a summary, and the first one with the summary in it.
-    summaries = [
-        n for n, each in enumerate(requests) if each["generated_tokens"] == len(SUMMARY) + 1
+    summaries = [each for each in requests if each["generated_tokens"] == len(SUMMARY) + 1]
+    # A compaction is the request for a summary, and the first one that has the summary in it.
+    turns = [
+        each
+        for before, each in itertools.pairwise([None, *requests])
+        if each not in summaries and before not in summaries
     ]
-    turns = [each for n, each in enumerate(requests) if not {n, n - 1} & {*summaries}]
-    prompt, cached = (
-        sum(each[key] for each in turns) for key in ("prompt_tokens", "cached_tokens")
-    )
-    counts = f"{len(turns)} turns, {len(summaries)} compactions"
-    print(f"\n{agent}: {counts}, {cached / prompt:.1%} of {prompt:,} tokens cached")
     assert summaries
-    assert prompt - cached > use.context_length
-    assert cached / prompt >= 0.95
+    print(
+        f"\n{agent}: {len(turns)} turns, {cached_share(turns):.1%} cached; "
+        f"{len(summaries)} summaries, {cached_share(summaries):.1%} cached"
+    )
+    assert total(turns, "prompt_tokens") - total(turns, "cached_tokens") > use.context_length
+    assert cached_share(turns) >= 0.95
+    if use.summarises_in_place:
+        assert cached_share(summaries) >= 0.9

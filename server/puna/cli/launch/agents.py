@@ -75,6 +75,8 @@ def _codex(target: Target, _own: JsonObject) -> Setup:
         "model_providers.puna.base_url": target.openai_url,
         "model_providers.puna.wire_api": "responses",
         "model_providers.puna.env_key": KEY_VARIABLE,
+        # Codex's own request for a summary has no tools, so all of it would miss the cache.
+        "model_providers.puna.capabilities.remote_compaction": "v2",
         "model_context_window": target.context_length,
         "model_auto_compact_token_limit": target.context_length - target.reply_tokens,
         "model_reasoning_summary": "auto" if target.thinks else "none",
@@ -103,7 +105,10 @@ def _opencode(target: Target, own: JsonObject) -> Setup:
         "models": {target.model: model},
     }
     name = f"puna/{target.model}"
-    settings = merged(own, {"provider": {"puna": provider}, "model": name, "small_model": name})
+    # A model that the user has set for one of these modes would override the default.
+    modes = {mode: {"model": name} for mode in ("build", "plan")}
+    ours = {"provider": {"puna": provider}, "model": name, "small_model": name, "agent": modes}
+    settings = merged(own, ours)
     return Setup(variables={_OPENCODE_VARIABLE: json.dumps(settings)})
 
 
