@@ -53,6 +53,9 @@ ggml_status puna_graph_compute(ggml_cgraph * graph, ggml_cplan * resources) {
             if (plan.is_open(place)) {
                 add_kernel(plan, place);
             }
+        }
+        // A kernel may drop an earlier node, which must not be a stage by then.
+        for (int place = 0; place < plan.size; ++place) {
             if (plan.is_open(place)) {
                 small_nodes::add_to(plan, place, *resources);
             }
