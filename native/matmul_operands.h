@@ -136,20 +136,19 @@ struct Task {
     }
 };
 
-// Unless these are inlined at once, GCC finds that they have no effect, and drops their calls.
-[[gnu::always_inline]] inline void fetch_once(const char * line) { __builtin_prefetch(line); }
+constexpr int PAGE = 4096;
 
-// A processor drops a fetch while its queue is full, and the load then waits for memory alone.
-// So where memory sets the pace, each line is asked for a page early as well.
+// A processor drops a fetch while its queue is full, and the load then waits for memory alone. So
+// each line is asked for a page early as well. GCC would drop a call that it has not yet inlined.
 [[gnu::always_inline]] inline void fetch_twice(const char * line) {
-    fetch_once(line + 4096);
-    fetch_once(line);
+    __builtin_prefetch(line + PAGE);
+    __builtin_prefetch(line);
 }
 
 // The kernels go across the rows, which is slow for a band that nothing has fetched.
 inline void read_in_order(const char * band, int64_t bytes) {
     for (const char * line = band; line < band + bytes; line += CACHE_LINE) {
-        fetch_once(line + 4096);
+        __builtin_prefetch(line + PAGE);
         static_cast<void>(*static_cast<const volatile char *>(line));
     }
 }

@@ -28,10 +28,10 @@ struct Fetcher {
     const char * next;
     int64_t step;
 
-    [[gnu::always_inline]] void fetch(int count, bool is_urgent) {
+    [[gnu::always_inline]] void fetch(int count) {
         for (int i = 0; i < count; i += 2) {
-            is_urgent ? fetch_twice(next) : fetch_once(next);
-            is_urgent ? fetch_twice(next + step) : fetch_once(next + step);
+            fetch_twice(next);
+            fetch_twice(next + step);
             next += 2 * step;
             keep_opaque(next);
         }
@@ -65,12 +65,12 @@ class Reader {
     }
 
     [[gnu::always_inline]] Piece<16> read16(size_t offset) {
-        fetcher.fetch(Fetcher::BURST, true);
+        fetcher.fetch(Fetcher::BURST);
         return peek(offset);
     }
 
     [[gnu::always_inline]] Piece<32> read32(size_t offset) {
-        fetcher.fetch(2 * Fetcher::BURST, true);
+        fetcher.fetch(2 * Fetcher::BURST);
         return peek<32>(offset);
     }
 };
@@ -178,7 +178,7 @@ struct Kernel {
             Words totals[TOKENS][PARTS] = {};
 #pragma GCC unroll 1
             for (int run = 0; run < S::RUNS; ++run) {
-                fetcher.fetch(Fetcher::BURST, TOKENS < TILE);
+                fetcher.fetch(Fetcher::BURST);
                 add_run<TOKENS>(totals, panels[block], inputs, block, run);
             }
             for (int token = 0; token < TOKENS; ++token) {
