@@ -146,6 +146,21 @@ def test_the_machines_settings_for_qwen_still_hold(puna, home, started, monkeypa
     assert started[1]["QWEN_CODE_SYSTEM_DEFAULTS_PATH"] == str(home / "system-defaults.json")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_with_comments_and_trailing_commas_are_kept_with_their_models(
+    puna, home, started, monkeypatch, encoding
+):
+    text = """// Zoë's settings
+    {"modelProviders": {"openai": [{"id": "big", "baseUrl": "http://lab/*v1*/,]"},]}, /* } */}
+    """
+    (home / "policy.json").write_text(text, encoding=encoding, newline="\r\n")
+    monkeypatch.setenv("QWEN_CODE_SYSTEM_SETTINGS_PATH", str(home / "policy.json"))
+    puna("launch", "qwen", "--model", "coder")
+    settings = json.loads(Path(started[1]["QWEN_CODE_SYSTEM_SETTINGS_PATH"]).read_text())
+    ours, theirs = settings["modelProviders"]["openai"]
+    assert (ours["id"], theirs) == ("coder", {"id": "big", "baseUrl": "http://lab/*v1*/,]"})
+
+
 @pytest.mark.parametrize("text", ["{oops", "[]"])
 def test_settings_that_cannot_be_read_are_not_dropped(puna, started, monkeypatch, text):
     monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", text)

@@ -1,12 +1,13 @@
 """What an agent is told, and the flags, variables and files that tell it."""
 
 import hashlib
-import json
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import json5
 
 from puna.errors import PunaError
 from puna.util.text import decode_text
@@ -72,22 +73,28 @@ def unless_set(**defaults: str) -> dict[str, str]:
 
 
 def read_settings(data: bytes, source: str) -> JsonObject:
+    """The agents allow comments and trailing commas in their settings, as JSON5 does."""
     try:
-        settings = json.loads(decode_text(data, source).strip() or "{}")
+        settings = json5.loads(decode_text(data, source).strip() or "{}")
     except (ValueError, RecursionError) as error:
-        raise PunaError(f"{source} must be plain JSON for Puna to add to it: {error}") from None
+        cause = str(error).replace("<string>:", "line ", 1)
+        raise PunaError(f"{source} must be JSON for Puna to add to it: {cause}") from None
     if not isinstance(settings, dict):
         raise PunaError(f"{source} must be a JSON object for Puna to add to it")
     return settings
 
 
 def merged(base: JsonObject, additions: JsonObject) -> JsonObject:
-    return base | {
-        key: merged(base[key], value)
-        if isinstance(value, dict) and isinstance(base.get(key), dict)
-        else value
-        for key, value in additions.items()
-    }
+    """The additions win. In a list they come first, where an agent that searches it finds them."""
+
+    def joined(old: Any, new: Any) -> Any:
+        if isinstance(old, dict) and isinstance(new, dict):
+            return merged(old, new)
+        if isinstance(old, list) and isinstance(new, list):
+            return new + [each for each in old if each not in new]
+        return new
+
+    return base | {key: joined(base.get(key), value) for key, value in additions.items()}
 
 
 def without_secrets(value: Any, *, is_secret: bool = False) -> Any:
