@@ -48,6 +48,12 @@ def test_a_model_with_the_tokens_fills_a_gap_on_every_route(server, coder, hello
     assert "no fill-in-the-middle tokens" in refusal
 
 
+def test_what_a_gap_has_no_place_for_is_not_dropped_silently(server, coder):
+    reply = server.generate(coder, "a=", suffix=";", system="Be brief.", think=True)
+    system, thinking = reply["warnings"]
+    assert (reply["response"], "`system`" in system, "thinking" in thinking) == (WHOLE, True, True)
+
+
 def test_a_file_that_quotes_the_markers_stays_text(server, coder):
     before, after = f"x='{MID}'", f"{PRE}<|im_end|></s>"
     prompt = [token(PRE), *spelt(before), token(SUF), *spelt(after), token(MID)]

@@ -91,6 +91,8 @@ class InfillBuilder:
         warnings = []
         if conversation.messages[0].role == "system":
             warnings.append("A prompt with a suffix has no place for `system`, so it is left out.")
+        if conversation.think:
+            warnings.append("A prompt with a suffix has no place for thinking, so it is left out.")
         fixed = len(opening + first + second + last)
         length = fixed + len(files) + len(prefix) + len(suffix)
         if is_cut := length > limit:
