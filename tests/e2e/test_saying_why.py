@@ -4,11 +4,14 @@ import json
 import re
 from contextlib import closing
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import pytest
 
+from puna.api.routes.activity import _request
 from puna.cli import top, top_view
 from puna.cli.client import ApiClient
+from puna.messages.generate import SlotState
 from tests.cli.terminal import on_terminal
 from tests.support.harness import FOR_EVER, environment, eventually, running, system, user
 
@@ -38,6 +41,13 @@ def lines_of(server, response):
         return lines if any("duration_ms=" in line for line in lines) else []
 
     return eventually(find)
+
+
+def asking(server, path, body, headers=None):
+    connection = HTTPConnection("127.0.0.1", server.port)
+    data = json.dumps({"stream": False, **body})
+    connection.request("POST", path, data, {"x-api-key": KEY, **(headers or {})})
+    return closing(connection)
 
 
 def missed(server, model, *messages, headers=None, **options):
@@ -73,6 +83,25 @@ def test_a_large_miss_is_explained_within_its_clients_scope(server, model):
     ]
     assert causes(headers=ALICE) == [None, None, "first prompt", None, None]
     assert server.http.get("/api/activity", headers={"x-api-key": ""}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("phase", "repeats", "verb"), [("decode", 1, "were"), ("prefill", 40, "were to be")]
+)
+def test_a_turn_that_is_cancelled_is_explained_too(server, model, phase, repeats, verb):
+    missed(server, model, system(f"{phase} 1"), user(LONG))
+    chat = [system(f"{phase} 2"), user(LONG * repeats)]
+    body = {"model": model, "messages": chat, "options": {"num_batch": 64, **FOR_EVER}}
+
+    def is_under_way():
+        requests = server.get("/api/activity")["requests"]
+        return any(each["phase"] == phase and each["prompt_tokens_done"] > 64 for each in requests)
+
+    with asking(server, "/api/chat", body, {"x-request-id": phase}):
+        assert eventually(is_under_way)
+    line = rf"(\d+) of \1 tokens {verb} computed.* again, as .* system prompt request_id={phase}\n"
+    assert eventually(lambda: re.search(line, server.log)), server.log
+    assert server.get("/api/activity")["misses"][0]["cause"] == "parted at the system prompt"
 
 
 def test_the_count_of_a_miss_does_not_give_away_the_offset(server, model):
@@ -140,14 +169,9 @@ def test_top_shows_a_running_and_a_queued_request_and_leaves_the_log_alone(serve
     def phases():
         return [each["phase"] for each in server.get("/api/activity")["requests"]]
 
-    def ask():
-        connection = HTTPConnection("127.0.0.1", server.port)
-        connection.request("POST", "/api/generate", json.dumps(body), {"x-api-key": KEY})
-        return closing(connection)
-
-    with ask():
+    with asking(server, "/api/generate", body):
         assert eventually(lambda: phases() == ["decode"])
-        with ask():
+        with asking(server, "/api/generate", body):
             assert eventually(lambda: phases() == ["decode", "queued"])
             assert "server busy" in reason(server, server.http.post("/api/generate", json=body))
             activity = server.get("/api/activity")
@@ -159,6 +183,12 @@ def test_top_shows_a_running_and_a_queued_request_and_leaves_the_log_alone(serve
         shown
     )
     assert top_view.summary(activity) == "1 running, 1 waiting"
+
+
+def test_a_request_that_is_just_taking_its_slot_is_shown_as_queued():
+    model = SimpleNamespace(name="coder")
+    tracked = SimpleNamespace(ticket=7, model=model, started_at=0, worker=True, prompt_tokens=9)
+    assert _request(tracked, SlotState(0, "idle", 0, ticket=7), {})["phase"] == "queued"
 
 
 def test_top_fits_any_screen_and_says_what_it_left_out():

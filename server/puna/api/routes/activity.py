@@ -76,7 +76,7 @@ def _request(
         "model": tracked.model.name,
         "seconds": time.monotonic() - tracked.started_at,
     }
-    if slot:
+    if slot and slot.state in _PHASES:  # A slot that is just being taken is still idle.
         return row | _progress(slot)
     if not tracked.worker:
         weights = (each.model.weights.identity for each in states if each.worker.is_ready)

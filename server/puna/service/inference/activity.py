@@ -6,18 +6,21 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from puna.catalog.model import Model
+from puna.errors import PunaError
 from puna.ipc.link import Inbox
-from puna.messages.generate import Generation, TokenCounts
+from puna.messages.generate import Generation, SlotState, TokenCounts
+from puna.messages.worker import ListSlots
 from puna.pool.worker_client import WorkerClient
 from puna.service.inference import cache_misses
 from puna.service.inference.cache_misses import Cause, PromptHistory, SentPrompt, explain_miss
 from puna.service.inference.prompt import Prompt
 from puna.service.inference.request import GenerateRequest
+from puna.tracing import Trace, current_trace
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class Activity:
         self.requests: dict[int, Tracked] = {}  # The oldest is first.
         self.misses: deque[Miss] = deque(maxlen=_MISSES_KEPT)  # The latest is first.
         self.history = PromptHistory()
+        self.reports: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._tickets = itertools.count(1)
 
     @contextmanager
@@ -70,10 +74,41 @@ class Tracked:
         """Whether the worker is done with it, though its client may still be reading."""
         return bool(self._events and self._events.is_complete)
 
+    @contextmanager
     def submitted(
         self, prompt: Prompt, generation: Generation, worker: WorkerClient, events: Inbox[Any]
-    ) -> None:
+    ) -> Iterator[None]:
+        """Leave this before `events`, as a request that they have cancelled has no slot to ask."""
         self.worker, self._events, self.prompt_tokens = worker, events, len(prompt.tokens)
+        self._remember(prompt, generation, worker)
+        try:
+            yield
+        finally:
+            if self._may_miss and not events.is_complete:
+                with suppress(PunaError):
+                    slots = worker.child.open(ListSlots())
+                    report = asyncio.create_task(self._cancelled(slots))
+                    self._activity.reports.add(report)
+                    report.add_done_callback(self._activity.reports.discard)
+
+    async def finished(self, counts: TokenCounts) -> None:
+        await self._report(counts, "were", current_trace())
+
+    async def _cancelled(self, slots: Inbox[list[SlotState]]) -> None:
+        """A slow turn is the one that gets cancelled, so its whole miss is reported."""
+        assert self._events
+        with suppress(PunaError), slots:
+            for slot in await slots.next():
+                # Until a token is computed, more of the prompt may yet be restored.
+                is_settled = slot.kv_tokens > slot.cached_tokens
+                is_shifted = slot.prompt_tokens != self.prompt_tokens
+                if slot.ticket == self.ticket and is_settled and not is_shifted:
+                    cached = slot.cached_tokens
+                    counts = TokenCounts(self.prompt_tokens - cached, cached)
+                    verb = "were" if slot.generated_tokens else "were to be"
+                    await self._report(counts, verb, self._events.trace)
+
+    def _remember(self, prompt: Prompt, generation: Generation, worker: WorkerClient) -> None:
         if generation.cache_use == "off" or generation.scores_prompt:
             return
         if self.request.context:
@@ -86,7 +121,7 @@ class Tracked:
         if generation.cache_use == "all":
             history.add(scope, self._prompt)
 
-    async def finished(self, counts: TokenCounts) -> None:
+    async def _report(self, counts: TokenCounts, verb: str, trace: Trace | None) -> None:
         if counts.prefilled <= cache_misses.MIN_MISSED_TOKENS:
             return
         cause, request, name = self._prompt, self.request, self.model.name
@@ -100,10 +135,11 @@ class Tracked:
         computed = "computed again" if cause.repeated >= counts.prefilled else "computed"
         if 0 < cause.repeated < counts.prefilled:
             computed += f", {cause.repeated} of them again"
+        fields = {"computed_tokens": counts.prefilled, "miss": cause.summary}
         log.info(
-            "%s: cache miss: %d of %d tokens were %s, as %s",
-            *(name, counts.prefilled, counts.prompt, computed, cause.clause),
-            extra={"fields": {"computed_tokens": counts.prefilled, "miss": cause.summary}},
+            "%s: cache miss: %d of %d tokens %s %s, as %s",
+            *(name, counts.prefilled, counts.prompt, verb, computed, cause.clause),
+            extra={"fields": fields, "trace": trace},
         )
 
     @property

@@ -197,16 +197,17 @@ async def _submit(
         closing(shifter) if shifter else nullcontext(),
         metered(leased.model.name, len(prompt.tokens), started) as count,
         worker.submit(generation, leased.lease.release) as events,
+        tracked.submitted(prompt, generation, worker, events),
     ):
         if shifter:
             events.on_answer = shifter.on_event
-        tracked.submitted(prompt, generation, worker, events)
         yield Started(len(prompt.tokens))
         while not isinstance(event := await events.next(), Finish):
             if isinstance(event, Delta):
                 for part in parser.feed(event) if parser else (event,):
                     yield check.note(part)
         count(event)
+    await tracked.finished(event.counts)
     for part in parser.close(is_cut=event.reason != "stop") if parser else ():
         yield check.note(part)
     leased.warnings += await check.finish(is_cut=event.reason != "stop")
@@ -215,7 +216,6 @@ async def _submit(
     leased.warnings += _ending_warnings(event, leased.options, leased.num_ctx)
     leased.warnings += plan.ending_warnings() + leased.lease.loaded_model.move_warnings()
     _log_reply(leased, event, len(prompt.tokens))
-    await tracked.finished(event.counts)
     yield _done(event, leased, shifter.prompt if shifter else prompt, started)
 
 
