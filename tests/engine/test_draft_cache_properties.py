@@ -22,7 +22,7 @@ class FakeDraft:
     """A context and its cache. Each cell is a token, with the owner that it came from."""
 
     is_heads = shares_cache = False
-    batch_size, share_of_step = 16, 0.01
+    batch_size, max_length, share_of_step = 16, 8192, 0.01
 
     def __init__(self, rig, slots, is_recurrent):
         self.kv, self.rig, self.is_recurrent = self, rig, is_recurrent

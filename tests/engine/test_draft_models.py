@@ -17,7 +17,7 @@ from puna.llama.draft_context import DraftContext, DraftRun
 from puna.llama.footprint import footprint
 from puna.llama.log import start_backend
 from puna.llama.model import LlamaModel
-from puna.messages.generate import Grammar
+from puna.messages.generate import ContextFull, ContextLimit, Grammar, Shift
 from puna.messages.sizes import Layout
 from puna.messages.worker import CacheSetup, DraftFile, EngineSetup, LoadModel, Weights
 from puna.worker.drafting import dry_draft, kept_states, open_draft
@@ -38,6 +38,7 @@ WRITERS = {
         name: partial(write_random_model, architecture=name)
         for name in ("llama", "gemma2", "mamba", "jamba")
     },
+    "short": partial(write_random_model, context_length=128),
     "poisoned": partial(write_random_model, poisoned=True),
     "padded": partial(write_random_model, kinds=vocabulary([f"p{n}" for n in range(100)])),
     "foreign": partial(write_random_model, kinds=vocabulary([f"p{n}" for n in range(200)])),
@@ -214,6 +215,23 @@ def test_grammars_and_stop_strings_end_a_reply_where_they_would(new_bench, eager
     assert outcome.text == text[: text.index(stop)]
 
 
+@pytest.mark.parametrize(("name", "draft"), [TWINS[1], TWINS[2], HEADS[0], HEADS[2]])
+def test_penalties_and_a_context_shift_give_the_same_reply(new_bench, eager, name, draft):
+    def reply(bench, request):
+        tokens, limit = prompt(7, 40), {"context_limit": ContextLimit(60, "key")}
+        penalties = {"repeat_penalty": 1.02, "frequency_penalty": 1.0, "repeat_last_n": 16}
+        outcome = bench.run(tokens, 36, request=request | limit, **FEW_TOKENS | SEEDED | penalties)
+        assert outcome.error == ContextFull(20)
+        outcome.error = None
+        bench.engine.shift(Shift("key", tokens[:5] + tokens[30:]))
+        bench.drain()
+        return outcome
+
+    outcome = reply(new_bench(name, draft), DRAFTING)
+    assert_same(outcome, reply(new_bench(name), {}))
+    assert 0 < outcome.finish.counts.accepted < outcome.finish.counts.drafted
+
+
 def test_a_restored_prompt_is_not_read_again_by_the_draft(new_bench, eager, read):
     tokens, first = prompt(4, 1500), new_bench("llama", "llama", disk=PLENTY)
     first.run(tokens, 1)
@@ -264,6 +282,21 @@ def test_a_reply_longer_than_the_drafts_cache_still_gets_drafts(new_bench, eager
         bench.engine.step()
         assert sum(len(lane.tokens) for lane in bench.engine.speculator._proposer._lanes) <= 128
     assert all(outcome.finish.counts.drafted > 100 for outcome in outcomes)
+
+
+def test_a_draft_reads_no_further_than_it_was_trained_to(new_bench, eager, read):
+    """Past that length, llama.cpp ends the process if the positions are learned, as in GPT-2."""
+    outcome = new_bench("llama", "short").run(prompt(1, 300), 100, request=DRAFTING)
+    assert outcome.finish.counts.drafted > 50
+    assert 64 < max(run.end for run in read) <= 128
+
+
+def test_a_large_crowd_does_not_put_the_draft_out_of_use(new_bench, eager):
+    bench = new_bench("llama", "llama", slots=70)
+    outcomes = [bench.submit(prompt(seed, 7), 4, request=DRAFTING) for seed in range(35)]
+    bench.drain()
+    assert bench.engine.speculator.failure == ""
+    assert all(outcome.finish.counts.accepted for outcome in outcomes)
 
 
 @pytest.mark.parametrize(

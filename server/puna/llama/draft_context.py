@@ -16,6 +16,7 @@ from puna.llama.model import LlamaModel
 
 _MIN_CELLS, _CELLS_PER_SLOT = 2048, 256
 _BATCH_SIZE = 256
+_MIN_LENGTH = 64  # A lane needs this much for its opening, its latest part and the guesses.
 _MAX_PADDING = 128  # Two vocabularies may differ by this many unused entries at their ends.
 _NEGLIGIBLE = 9  # A logit this far below the highest adds nothing to the sum of probabilities.
 _SHARE_OF_OWN_HEADS = 0.1
@@ -53,6 +54,8 @@ class DraftContext(Context):
         )
         _check_fit(model, main.model, is_heads)
         self._known_tokens = min(model.token_count, main.model.token_count)
+        # A model with learned positions has none past its trained length, and llama.cpp aborts.
+        self.max_length: int = max(_MIN_LENGTH, lib.llama_model_n_ctx_train(model.pointer))
         cells = max(_MIN_CELLS, _CELLS_PER_SLOT * main.slots)
         super().__init__(
             model,

@@ -69,14 +69,16 @@ class ModelProposer(ABC):
 
     def read(self, replies: list[SlotContents], tail: int) -> int:
         """Catch up, by at most about `tail` tokens for each. Returns how many were computed."""
-        reach = self.context.capacity // len(replies) - MAX_GUESSES
+        reach = min(self.context.capacity // len(replies), self.context.max_length) - MAX_GUESSES
+        # What stays unread goes into one batch, with that of all the other replies.
+        max_unread = min(_MAX_UNREAD, self.context.batch_size // len(replies))
         for reply in replies:
             self._align(reply, min(tail, reach // 2), reach)
         self._make_room(replies)
         computed = 0
         for reply in replies:
             lane, wanted = self._lanes[reply.slot], self._lanes[reply.slot].part_of(reply.job)
-            while len(wanted) - len(lane.tokens) > _MAX_UNREAD:
+            while len(wanted) - len(lane.tokens) > max_unread:
                 run = self._run(reply, wanted[len(lane.tokens) : -1][: self.context.batch_size])
                 self.context.read(run)
                 lane.tokens += run.tokens
