@@ -11,7 +11,7 @@ from puna.catalog.translations import Translator
 from puna.config import Settings
 from puna.errors import ModelFileError, PunaError
 from puna.gguf.checks import find_repairs
-from puna.gguf.drafts import check_draft, has_heads, is_heads_for, unsupported_kind
+from puna.gguf.drafts import check_draft, has_usable_heads, is_heads_for, unsupported_kind
 from puna.gguf.header import Header
 from puna.gguf.ollama_layouts import find_ollama_layout
 from puna.gguf.splits import as_one, parts_of, read_stored_parts, read_whole_header
@@ -157,7 +157,8 @@ class Catalog:
             cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
             warnings.append(f"This model's draft is not used, as it {cause}.")
             log.warning("%s: %s", stored.name, warnings[-1])
-        weights = replace(weights, draft=draft.file if draft else None, has_heads=has_heads(header))
+        draft_file = draft.file if draft else None
+        weights = replace(weights, draft=draft_file, has_heads=has_usable_heads(header))
         messages = stored.recipe.messages
         if any(each.images for each in messages) and (
             not vision.projector or vision.takes_one_image

@@ -8,6 +8,7 @@ from puna.errors import ModelFileError
 from puna.gguf.checks import is_projector
 from puna.gguf.header import Array, Header, HeaderContents
 from puna.gguf.ollama_layouts import find_ollama_layout
+from puna.messages.worker import ARCHITECTURES_WITH_HEADS
 
 _MAX_PADDING = 128
 _TOKENS = "tokenizer.ggml.tokens"
@@ -18,7 +19,13 @@ _UNSUPPORTED = {"eagle3": "EAGLE-3", "dflash": "DFlash"}
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.")
 
 
-def has_heads(header: Header) -> bool:
+def has_usable_heads(header: Header) -> bool:
+    """A translation may rename the architecture, so the worker judges such a file."""
+    may_run = header.architecture in ARCHITECTURES_WITH_HEADS or find_ollama_layout(header)
+    return bool(may_run) and _has_heads(header)
+
+
+def _has_heads(header: Header) -> bool:
     """Whether llama.cpp finds MTP heads in this file, after any translation."""
     names = [tensor.name for tensor in header.tensors]
     if not any("nextn." in name or name.startswith("mtp.") for name in names):
@@ -39,7 +46,7 @@ def is_only_heads(header: HeaderContents) -> bool:
 
 def is_heads_for(draft: Header, model: Header) -> bool:
     """Ollama stores heads that it converts in a second copy of the whole model."""
-    return is_only_heads(draft) or (_shape(draft) == _shape(model) and has_heads(draft))
+    return is_only_heads(draft) or (_shape(draft) == _shape(model) and _has_heads(draft))
 
 
 def without_heads(header: Header) -> Header:

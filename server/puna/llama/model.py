@@ -19,17 +19,12 @@ from puna.llama.log import Buffer, CapturedLog, capture_log
 from puna.llama.vocabulary import Vocabulary
 from puna.messages.generate import Adapter
 from puna.messages.sizes import Experts, Layout
+from puna.messages.worker import ARCHITECTURES_WITH_HEADS
 
 _KEPT_UNUSED = 4
 
 # These architectures' caches abort when asked for a range of a sequence.
 _INDIVISIBLE = ("deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp")
-# llama.cpp has a graph for these architectures' MTP heads, and may abort if asked for another's.
-_WITH_HEADS = frozenset(
-    {"qwen35", "qwen35moe", "qwen3next", "gemma4-assistant", "nemotron_h_moe", "bailingmoe3"}
-    | {"deepseek2", "deepseek32", "glm4moe", "glm-dsa", "cohere2moe", "hy_v3", "mellum", "mimo2"}
-    | {"step35", "xing4_0"}
-)
 _GRID_ROPES = (lib.LLAMA_ROPE_TYPE_MROPE, lib.LLAMA_ROPE_TYPE_IMROPE)
 _PLACED = " assigned to device "
 
@@ -194,7 +189,7 @@ class LlamaModel:
 
     @property
     def can_run_heads(self) -> bool:
-        return self.architecture() in _WITH_HEADS
+        return self.architecture() in ARCHITECTURES_WITH_HEADS
 
     @property
     def can_generate(self) -> bool:

@@ -10,6 +10,13 @@ from puna.messages.conversation import PromptText, SpecialTokens
 from puna.messages.generate import Adapter, GenerateSetup, KvDemand, SlotState, TokenCounts
 from puna.messages.sizes import Experts, Footprint, Gpu, Layout, MemoryNeeds
 
+# llama.cpp has a graph for these architectures' MTP heads, and may abort if asked for another's.
+ARCHITECTURES_WITH_HEADS = frozenset(
+    {"qwen35", "qwen35moe", "qwen3next", "gemma4-assistant", "nemotron_h_moe", "bailingmoe3"}
+    | {"deepseek2", "deepseek32", "glm4moe", "glm-dsa", "cohere2moe", "hy_v3", "mellum", "mimo2"}
+    | {"step35", "xing4_0"}
+)
+
 
 @dataclass(frozen=True, slots=True)
 class ProjectorFile:

@@ -130,7 +130,7 @@ class Placer:
         self, request: LoadRequest, placement: PlacementOptions, process: Process
     ) -> MemoryNeeds:
         child, header = process.child, request.header
-        if request.weights.draft or not request.engine.speculates:
+        if request.weights.draft or not request.has_draft:
             header = without_heads(header)
         load = LoadModel(request.name, request.weights, request.engine)
         dry_load = DryLoad(load, _gpu_names(process, placement), experts_in(header))
