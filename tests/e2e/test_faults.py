@@ -74,6 +74,18 @@ def test_a_model_that_keeps_crashing_rests_with_its_cause_until_it_is_made_anew(
     assert first_token(server, model) == "tick"
 
 
+def test_a_model_that_crashes_twice_with_its_draft_runs_without_it(server, endless):
+    model = "drafted:latest"
+    server.call("/api/create", model=model, draft=endless, **{"from": endless})
+    for _ in range(2):
+        with endless_stream(server, model) as response:
+            server.worker_of(model).send_signal(signal.SIGSEGV)
+            response.read()
+    reply = server.generate(model, options={"num_predict": 1})
+    assert reply["response"] == "tick"
+    assert "failed with its draft, so it runs without" in reply["warnings"][0]
+
+
 def test_children_that_hang_are_replaced(new_server):
     server = new_server(PUNA_HANG_TIMEOUT="1s")
     model = server.create_endless()

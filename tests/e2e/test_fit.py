@@ -102,3 +102,21 @@ def test_the_forecast_for_gpus_is_where_a_load_then_goes(new_server, tmp_path):
     assert layers(fit["placement"]) == layers(real["placement"]) != []
     assert (fit["context_length"], fit["warnings"]) == (real["context_length"], warnings)
     assert fit["context_in_place"] < fit["context_length"]
+
+
+def test_a_draft_that_does_not_fit_costs_only_the_drafts_and_one_that_fits_is_counted(server):
+    model, large, small = (create_deep(server, blocks) for blocks in (2, 120, 8))
+    plain = server.generate(model, options=GREEDY)
+    size = loaded(server)[model]["size"]
+
+    server.call("/api/create", model="heavy", draft=large, **{"from": model})
+    reply = server.generate("heavy", options=GREEDY)
+    assert reply["response"] == plain["response"]
+    [warning] = reply["warnings"]
+    assert "runs without its draft, as there is no room" in warning
+    assert loaded(server)["heavy:latest"]["size"] == size
+
+    server.call("/api/create", model="light", draft=small, **{"from": model})
+    reply = server.generate("light", options=GREEDY)
+    assert (reply["response"], reply.get("warnings")) == (plain["response"], None)
+    assert loaded(server)["light:latest"]["size"] > size + 4 * MIB
