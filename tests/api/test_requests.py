@@ -375,3 +375,9 @@ def test_dry_sequence_breakers_have_one_limit(count):
 def test_broken_arguments_in_the_history_reach_the_model_as_text(text):
     [call] = chat(messages=calling(text)).conversation.messages[0].tool_calls
     assert call.arguments == {"malformed_arguments": text}
+
+
+def test_a_reply_that_comes_back_as_its_ids_does_not_end_the_chat():
+    references = [{"type": "item_reference", "id": "rs_1"}, {"id": "msg_1"}]
+    _, reply, _ = response(input=[*HI, *references, *HI]).conversation.messages
+    assert reply == Message("assistant", "[An earlier reply was left out here.]")

@@ -166,8 +166,19 @@ def _role(item: dict[str, Any]) -> str:
     return "tool" if str(item.get("type")).endswith("_output") else str(item.get("role"))
 
 
+def _kind(item: dict[str, Any]) -> object:
+    return item.get("type") or ("message" if item.keys() != {"id"} else "item_reference")
+
+
+def _stand_in(reference: dict[str, Any]) -> Message:
+    """Some clients send an earlier reply back as its ids, and would do so at every later turn."""
+    warn_once(f"An item_reference in a history is left out: {_NOT_STORED}")
+    is_thinking = str(reference.get("id")).startswith("rs_")
+    return Message("assistant", "" if is_thinking else "[An earlier reply was left out here.]")
+
+
 def _message(item: dict[str, Any], field: str, *, is_history: bool) -> Message:
-    match kind := item.get("type") or ("message" if item.keys() != {"id"} else "item_reference"):
+    match kind := _kind(item):
         case "message":
             said = _MessageItem.read(item, within=field)
             return message_of(said.role, said.content, f"{field}.content", is_history=is_history)
@@ -287,6 +298,8 @@ class ResponseBody(CompatBody):
             field = f"input[{index}]"
             if item.get("type") == "compaction":
                 messages += read_compaction(item, field)
+            elif _kind(item) == "item_reference" and any(m.role == "user" for m in messages):
+                messages.append(_stand_in(item))
             else:
                 messages.append(_message(item, field, is_history=is_history[index]))
         if not (turns := _in_turns(messages)):
