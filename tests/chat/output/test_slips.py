@@ -80,6 +80,17 @@ def calling(name, *calls):
         ("json", f"Dry.\n{AS_JSON}\n</use>", ("", "Dry.", [WATER])),
         ("python", '[water(plant="fern")]', ("", "", [WATER])),
         ("bare", f"<|python_tag|>{AS_JSON}", ("", "", [WATER])),
+        ("bare", f"Dry.\n<|python_tag|>{AS_JSON}", ("", "Dry.", [WATER])),
+        (
+            "bare",
+            "<|python_tag|>" + AS_JSON.replace("plant", "tree"),
+            ("", "", [("water", {"tree": "fern"})]),
+        ),
+        (
+            "glm-4.7",
+            "</think><tool_call>waterplant</arg_key><arg_value>fern</arg_value></tool_call>",
+            ("", "", [WATER]),
+        ),
         ("json", f"<tools>\n{AS_JSON}\n</tools>", ("", "", [WATER])),
         ("qwen3.5", f"Dry soil.\n{CALL}\n</think>", ("Dry soil.", "", [WATER])),
         (
@@ -121,10 +132,11 @@ def test_an_unclosed_value_is_mended_though_the_schema_requires_nothing():
         "a\n</parameter>\n</function>\n</tool_call>\nb",
         "a\n</parameter>\n<parameter=pot>\nred",
         "a\n<parameter=pot>\nred",
-        "a\n<parameter=note>\nb",
+        "a\nb\n<parameter=note>\nc",
+        "Open with <parameter=note> and go on",
         "Close with </function>, and open with <tool_call>\n<function=water>",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_may_quote_the_markers_of_a_call(quoted):
     text = UNCLOSED.replace("blue\n", "blue\n</parameter>\n").replace("mint", quoted)
@@ -171,10 +183,67 @@ def test_prose_that_mentions_a_call_never_becomes_one(name):
         assert read(name, prose, takes_other_tools=True) == ("", prose, [])
 
 
-@pytest.mark.parametrize("prose", [f"Write `{CALL}`.", f"Write:\n```xml\n{CALL}\n{CALL}\n```"])
+@pytest.mark.parametrize(
+    "prose",
+    [
+        f"Write `{CALL}`.",
+        f"Write:\n```xml\n{CALL}\n{CALL}\n```",
+        f"Write ``{CALL}``.",
+        f"Write `reply = {CALL}`.",
+        f"Write:\n~~~\n{CALL}\n~~~",
+        f"Write:\n````md\n```\n{CALL}\n```\n````",
+    ],
+    ids=range(6),
+)
 def test_a_whole_call_that_is_shown_as_code_is_content(prose):
     assert read("qwen3-coder", prose) == ("", prose, [])
     assert read("qwen3-coder", f"{prose}\n{CALL}") == ("", prose, [WATER])
+
+
+@pytest.mark.parametrize(
+    "prose", ["A stray ` tick.\n", "Run `ls ~`.", "So ~~~ it is.\n", "A ``b`c``."]
+)
+def test_a_call_after_backticks_that_open_no_code_counts(prose):
+    assert read("qwen3-coder", f"{prose}{CALL}Done.")[2] == [WATER]
+
+
+@pytest.mark.parametrize(
+    ("name", "pair", "call"),
+    [
+        (
+            "qwen3-coder",
+            "<parameter={}>\n{}\n",
+            "<tool_call>\n<function=run>\n{}</parameter>\n</function>",
+        ),
+        ("glm-4.7", "<arg_key>{}</arg_key><arg_value>{}", "</think><tool_call>run{}</arg_value>"),
+    ],
+)
+@pytest.mark.parametrize(
+    "arguments", [{"command": "ls", "about": "Lists"}, {"command": "cd\nls", "timeout": 5}]
+)
+def test_an_unclosed_value_does_not_swallow_an_optional_key(name, pair, call, arguments):
+    run = tool("run", ["command"], command=TEXT, about=TEXT, timeout={"type": "integer"})
+    text = call.format("".join(pair.format(*each) for each in arguments.items())) + "</tool_call>"
+    assert read(name, text, tools_by_name([run]))[2] == [("run", arguments)]
+
+
+def test_a_lead_token_hides_no_call_to_another_tool_and_makes_none_of_prose():
+    text = "<|python_tag|>" + AS_JSON.replace("water", "prune")
+    assert read("bare", text, takes_other_tools=True)[2] == [("prune", {"plant": "fern"})]
+    assert read("bare", text) == ("", text, [])
+    prose = f"Write <|python_tag|>{AS_JSON} to water."
+    assert read("bare", prose) == ("", prose, [])
+
+
+@pytest.mark.parametrize(
+    ("rest", "more"), [('about:<|"|>Lists<|"|>', {"about": "Lists"}), ("timeout:5", {"timeout": 5})]
+)
+def test_an_unclosed_quotation_does_not_swallow_an_optional_key(rest, more):
+    run = tool("run", ["command"], command=TEXT, about=TEXT, timeout={"type": "integer"})
+    text = f'<|tool_call>call:run{{command:<|"|>ls,{rest}}}<tool_call|>'
+    assert read("gemma4-large", text, tools_by_name([run]))[2] == [
+        ("run", {"command": "ls"} | more)
+    ]
 
 
 def test_a_call_in_the_thinking_is_a_draft_if_an_answer_follows():

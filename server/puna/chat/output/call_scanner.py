@@ -14,8 +14,8 @@ from puna.chat.output import call_prefixes, patterns
 from puna.chat.output.call_prefixes import Prefixes, accept_ending, is_clear_of_prose
 from puna.chat.output.cursor import Cursor, MismatchError, Parsing
 from puna.chat.output.expected import ExpectedOutput
-from puna.chat.output.patterns import NAME, is_distinct, matcher
-from puna.chat.output.reply_format import BARE_JSON, CallSyntax
+from puna.chat.output.patterns import KEY, NAME, is_distinct, matcher
+from puna.chat.output.reply_format import BARE_JSON, CallSyntax, KeyValuePairs
 from puna.chat.output.tool_calls import CallReader
 from puna.messages.conversation import ToolCall
 
@@ -23,6 +23,7 @@ Place = Literal["start", "text", "code", "thinking"]
 
 # These are shaped like control tokens, or speak of calls, and so are no markup of the answer's.
 _STRAY_MARKER = re.compile(r"(?i)[|\uff5c]|^\[|tool|call|func")
+_TOKEN_START = "<|"
 _POSSIBLE_MARKER = re.compile(r"\s{0,64}(?:<[^\s<>]{0,48}>?|\[/?[A-Z_ ]{0,49}\]?)?")
 
 
@@ -43,12 +44,15 @@ class CallScanner:
             each for each in (form.calls, form.other_calls) if each and expected.tools
         ]
         self._marked = self._in_text(call_prefixes.prefixes_in_text)
+        # Where calls have no marker, a model may lead into one with a token even after some text.
+        is_bare = any(not is_distinct(each.prefix) for each in self._syntaxes)
+        self._leads = [_TOKEN_START] * (is_bare and not expected.is_constrained)
 
     def finder(self, *others: str) -> re.Pattern[str]:
         """Return a regex for the next place where a call or one of these patterns may start."""
         loose = self._in_text(call_prefixes.loose_prefixes_in_text)
         finds_lines = bool(self._in_text(call_prefixes.loose_prefixes_of_lines))
-        stops = (*others, *self._marked, *loose)
+        stops = (*others, *self._marked, *loose, *self._leads)
         return patterns.finder(stops, self._name_chars, finds_lines=finds_lines)
 
     def read(self, place: Place) -> Parsing[bool | None]:
@@ -71,11 +75,16 @@ class CallScanner:
         if not self._syntaxes or self._expected.is_constrained or not cursor.may_reread:
             return False
         syntaxes = self._syntaxes + [BARE_JSON] * (place == "start")
-        has_lead = place == "start" and (yield from self._is_stray_marker())
+        may_lead = place == "start" or (
+            place == "text" and (yield from cursor.peek_any(self._leads, is_padded=True))
+        )
+        has_lead = bool(may_lead) and (yield from self._is_stray_marker())
         for syntax, skips_lead in [(s, lead) for lead in {False, has_lead} for s in syntaxes]:
             if skips_lead:
                 yield from cursor.read_span(_POSSIBLE_MARKER)
-            calls = yield from self._tentative_calls(syntax, place, skips_lead)
+            calls = yield from self._tentative_calls(
+                syntax, "start" if skips_lead else place, skips_lead
+            )
             if calls:
                 for call in calls:
                     self._emit(call)
@@ -119,7 +128,7 @@ class CallScanner:
     ) -> Parsing[bool | None]:
         cursor, start = self._cursor, self._cursor.offset
         for prefix in prefixes:
-            found = yield from cursor.peek(matcher(prefix, self._name_chars, is_padded=is_in_text))
+            found = yield from self._peek_prefix(syntax, prefix, is_in_text)
             is_marked = is_distinct(prefix)
             reader = self._reader(syntax, is_marked=is_marked, is_in_text=is_in_text)
             if not found or not _names_a_tool(found, reader):
@@ -141,6 +150,25 @@ class CallScanner:
             return True
         return None
 
+    def _peek_prefix(
+        self, syntax: CallSyntax, prefix: str, is_in_text: bool
+    ) -> Parsing[re.Match[str] | None]:
+        """A first key that lacks its opener runs together with the name. Leave it out of that."""
+        cursor, tools, pairs = self._cursor, self._expected.tools, syntax.layout
+        found = yield from cursor.peek(matcher(prefix, self._name_chars, is_padded=is_in_text))
+        if not (found and prefix.endswith(NAME) and isinstance(pairs, KeyValuePairs)):
+            return found
+        after_key = pairs.key.partition(KEY)[2] + pairs.style_of("string").before
+        word, closers = found["name"], patterns.markers(after_key)
+        if word in tools or not closers:
+            return found
+        names = [n for n in tools if word.startswith(n) and word[len(n) :] in tools[n].properties]
+        if len(names) == 1 and (
+            yield from cursor.peek_any([prefix + closers[0]], self._name_chars)
+        ):
+            return found.re.match(found[0].removesuffix(word) + names[0])
+        return found
+
     def _tentative_calls(
         self, syntax: CallSyntax, place: Place, has_lead: bool
     ) -> Parsing[list[ToolCall]]:
@@ -154,7 +182,9 @@ class CallScanner:
         elif not has_lead and syntax in self._syntaxes:
             strict = ()  # `read` has tried these.
         prefixes, first, start = (*strict, *loose), "", cursor.offset
-        while found := (yield from self._tentative_call(syntax, prefixes, place, bool(calls))):
+        # After a lead token, the template's own call counts as it would without the token.
+        own = strict if has_lead and syntax in self._syntaxes else ()
+        while found := (yield from self._tentative_call(syntax, prefixes, own, place, bool(calls))):
             calls.append(found[1])
             prefixes, first = later, first or found[0]
             yield from cursor.accept_loosely(syntax.tail)
@@ -168,7 +198,12 @@ class CallScanner:
         return calls if (yield from self._ends_reply(place)) else []
 
     def _tentative_call(
-        self, syntax: CallSyntax, prefixes: Iterable[str], place: Place, is_later: bool
+        self,
+        syntax: CallSyntax,
+        prefixes: Iterable[str],
+        own: Prefixes,
+        place: Place,
+        is_later: bool,
     ) -> Parsing[tuple[str, ToolCall] | None]:
         """Return the prefix and the call, or consume nothing."""
         cursor, tools, start = self._cursor, self._expected.tools, self._cursor.offset
@@ -177,12 +212,13 @@ class CallScanner:
             # Every reply starts with a word, which must not be held back for long.
             if prefix.lstrip().startswith(NAME) and not (yield from cursor.starts_with(tools)):
                 continue
-            found = yield from cursor.peek(matcher(prefix, self._name_chars, is_padded=is_in_text))
+            found = yield from self._peek_prefix(syntax, prefix, is_in_text)
             if not found:
                 continue
             is_strict = prefix in self._marked or prefix == syntax.next
             is_marked = is_strict and is_distinct(prefix)
-            takes_others = is_marked and self._expected.takes_other_tools
+            is_sure = is_marked or prefix in own
+            takes_others = is_sure and self._expected.takes_other_tools
             reader = CallReader(cursor, syntax, self._expected, is_marked, True, takes_others)
             starts_line = (cursor.previous + patterns.padding(found[0])).endswith("\n")
             is_placed = not is_in_text or starts_line or is_marked or self._starts_as_marked(prefix)
@@ -190,7 +226,7 @@ class CallScanner:
                 continue
             with suppress(MismatchError):
                 call = yield from _read_after(found, reader)
-                if is_marked or tools[call.name].fits(call.arguments):
+                if is_sure or tools[call.name].fits(call.arguments):
                     return prefix, call
             cursor.seek(start)
         return None

@@ -10,30 +10,11 @@ from puna.chat.output.call_scanner import CallScanner, Place
 from puna.chat.output.cursor import Cursor, Parsing
 from puna.chat.output.expected import ExpectedOutput
 from puna.chat.output.headers import header_syntax
+from puna.chat.output.markdown import Markdown
 from puna.chat.output.patterns import is_distinct, matcher
 from puna.chat.output.reply_format import ThinkingTags
 from puna.messages.conversation import ToolCall
 from puna.messages.generate import Delta, Logprob
-
-
-class _Markdown:
-    """Tells whether the content so far ends inside code that prose has led up to."""
-
-    def __init__(self) -> None:
-        self._ticks = 0  # The content ends with this many backticks.
-        self._is_fenced = self._has_prose = False
-
-    @property
-    def is_in_code(self) -> bool:
-        return self._has_prose and (self._is_fenced or self._ticks == 1)
-
-    def feed(self, text: str) -> None:
-        for index, run in enumerate(text.split("`")):
-            self._ticks += bool(index)
-            self._is_fenced ^= bool(index) and self._ticks == len("```")
-            if run:
-                self._ticks = 0
-                self._has_prose |= not (self._is_fenced or run.isspace())
 
 
 class OutputParser:
@@ -48,7 +29,7 @@ class OutputParser:
         self._cursor = Cursor()
         self._thoughts: list[str] = []
         self._texts: list[str] = []
-        self._markdown = _Markdown()
+        self._markdown = Markdown()
         self._calls = CallScanner(self._cursor, expected, self._emit, self._write)
         self._ready: list[Delta] = []
         self._logprobs: list[Logprob] = []

@@ -159,15 +159,23 @@ class PairReader:
         return any(each.whole.match(text, damaged.start()) for each in whole)
 
     def _may_have_swallowed(self, reading: _Reading) -> bool:
-        """A schema that requires nothing leaves only the key's place to tell a slip by."""
-        if "required" in self._tool.parameters:
-            return False
+        """Whether a value has a key that the call lacks, just where the template would put it."""
         absent = self._schemas.keys() - reading.arguments.keys()
         needs_line = "\n" in patterns.padding(self._pairs.key)
         return any(
-            found["key"] in absent and (not needs_line or "\n" in patterns.padding(found[0]))
+            found["key"] in absent
+            and (not needs_line or "\n" in patterns.padding(found[0]))
+            and ("required" not in self._tool.parameters or self._is_unlike_a_file(found))
             for found in self._quoted_keys(reading)
         )
+
+    def _is_unlike_a_file(self, key: re.Match[str]) -> bool:
+        """A file that quotes an optional key has lines before it and text after it."""
+        if not key.start() or patterns.padding(key[0]) == " ":  # It is a word of a sentence.
+            return False
+        schema, rest = self._schemas[key["key"]], key.string[key.end() :]
+        is_typed = not isinstance(self._tool.from_text(schema, rest.strip()), str)
+        return is_typed or "\n" not in key.string[: key.start()]
 
     def _has_openers(self, reading: _Reading) -> bool:
         if self._has_tags:
@@ -332,7 +340,8 @@ class PairReader:
         if self._reading.way is not _Way.MENDED:
             return []
         closers = filter(is_distinct, (self._closer, *self._loose_closers(is_closed=False)))
-        return [patterns.padding(after) + each for each in (*self._openers, *closers)]
+        keys = (self._pairs.separator + self._pairs.key + style.before for style in self._styles)
+        return [patterns.padding(after) + each for each in (*keys, *closers)]
 
     def _is_end_of_value(self, key: str, after: str, quote: str) -> Parsing[bool]:
         cursor, pairs, syntax, reading = self._cursor, self._pairs, self._syntax, self._reading
