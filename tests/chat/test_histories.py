@@ -141,3 +141,33 @@ def test_a_go_template_gets_a_type_for_every_parameter():
     function = {"name": "f", "parameters": {"properties": {"a": {"enum": [1, 2]}}}}
     conversation = Conversation((ASK,), ({"type": "function", "function": function},))
     assert prepare(template, conversation, SpecialTexts())().prompt.text.startswith("integer")
+
+
+def adapted(body, messages):
+    template = Template("{% for m in messages %}[{{ m.role }}]" + body + "{% endfor %}", "gguf")
+    conversation = Conversation(tuple(messages))
+    adapt = MessageRewrite.of(conversation, template, inspect(template), describes_tools=False)
+    return prepare(template, conversation, SpecialTexts(), adapt)().prompt.text, adapt.warnings
+
+
+FIRST_CALL = (
+    "{{ m.tool_calls[0].function.arguments.values() | join if m.tool_calls else m.content }}"
+)
+
+
+def test_a_template_that_shows_one_call_a_turn_gets_each_call_before_its_result():
+    def history(*ids):
+        calls = tuple(ToolCall("water", {"plant": p}, i) for p, i in zip("xy", ids, strict=True))
+        results = (Message("tool", r, tool_call_id=i) for r, i in zip("XY", ids, strict=True))
+        return [ASK, Message("assistant", tool_calls=calls), *results]
+
+    text, (warning,) = adapted(FIRST_CALL, history("a", "b"))
+    assert text == "[user]Ask[assistant]x[tool]X[assistant]y[tool]Y"
+    assert "got a turn each" in warning
+    assert "the others are left out" in adapted(FIRST_CALL, history("", ""))[1][0]
+
+
+def test_text_that_a_template_drops_beside_a_call_is_reported():
+    wordy = Message("assistant", "Text", tool_calls=CALLER.tool_calls)
+    assert "text or its calls" in adapted(FIRST_CALL, [ASK, wordy, RESULT])[1][0]
+    assert adapted(FIRST_CALL, [ASK, CALLER, RESULT])[1] == []

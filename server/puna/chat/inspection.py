@@ -89,6 +89,14 @@ def inspect(template: Template) -> TemplateTraits:
     if template.is_jinja and _RESULT.content in tool_turn:
         loop, lone = sample(_SYSTEM, _QUESTION, _CALLER, _RESULT), sample(_QUESTION, _RESULT)
 
+    parallel = wordy = ""
+    if _KEY in tool_turn or (_KEY in sample(_QUESTION, _CALLER, _RESULT, tools=True)):
+        second = replace(_RESULT, tool_call_id="")
+        parallel = sample(
+            _QUESTION, replace(_CALLER, tool_calls=_CALLS), _RESULT, second, tools=True
+        )
+        wordy = sample(_QUESTION, replace(_ANSWER, tool_calls=(_CALL,)), _RESULT, tools=True)
+
     def drops(role: str) -> bool:
         early, late = (replace(each, role=role) for each in (_SECOND_SYSTEM, _LATE_SYSTEM))
         text = sample(_SYSTEM, early, _QUESTION, _ANSWER, late, _FOLLOW_UP)
@@ -102,6 +110,8 @@ def inspect(template: Template) -> TemplateTraits:
         drops_some_systems=_SYSTEM.content in chat and not keeps_all,
         drops_system_in_loop=bool(loop) and _SYSTEM.content not in loop,
         drops_lone_results=bool(lone) and _RESULT.content not in lone,
+        drops_later_calls=bool(parallel) and _SECOND_KEY not in parallel,
+        drops_text_or_calls=bool(wordy) and not (_ANSWER.content in wordy and _KEY in wordy),
         drops_history=bool(chat) and _ANSWER.content not in chat,
         drops_calls=bool(tool_turn) and _KEY not in tool_turn,
         drops_results=bool(tool_turn) and _RESULT.content not in tool_turn,

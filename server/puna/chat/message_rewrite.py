@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Self
 
 from puna.chat.templates import Template, TemplateTraits
+from puna.chat.tool_results import one_call_a_turn
 from puna.messages.conversation import Conversation, Message
 
 _INSTRUCTION = (
@@ -26,6 +27,9 @@ class MessageRewrite:
     moves_results: bool
     loses_results: bool
     moves_lone_results: bool
+    splits_calls: bool
+    loses_later_calls: bool
+    loses_text_or_calls: bool
     new_roles: dict[
         str, str
     ]  # The template would skip a message with one of these keys as its role.
@@ -49,6 +53,12 @@ class MessageRewrite:
         plain = () if conversation.tools else messages
         calls = traits.drops_calls and any(each.tool_calls for each in plain)
         results = traits.drops_results and any(each.role == "tool" for each in plain)
+        callers = [] if describes_tools or calls else [m for m in messages if m.tool_calls]
+        later = [
+            call for each in callers for call in each.tool_calls[1:]
+        ] * traits.drops_later_calls
+        # An id binds a result to its call. Without ids, the prompt stays the template's own.
+        splits_calls = template.is_jinja and any(call.id for call in later)
         return cls(
             describes_tools=describes_tools,
             moves_systems=(may_drop or "system" in new_roles.values()) and "system" in at_risk,
@@ -58,6 +68,10 @@ class MessageRewrite:
             loses_results=results and traits.reads_go_messages,
             moves_lone_results=traits.drops_lone_results
             and tuple(lone_results_as_text(messages)) != messages,
+            splits_calls=splits_calls,
+            loses_later_calls=bool(later) and not splits_calls,
+            loses_text_or_calls=traits.drops_text_or_calls
+            and any(each.content.strip() for each in callers),
             new_roles=new_roles,
         )
 
@@ -72,7 +86,16 @@ class MessageRewrite:
             "tool results": self.moves_results or self.moves_lone_results,
         }
         moved = " or ".join(kind for kind, is_moved in kinds.items() if is_moved)
-        return [f"The template has no place for {moved}, so they joined other turns."] * bool(moved)
+        one_call = "The template shows one call a turn, so"
+        said = {
+            f"The template has no place for {moved}, so they joined other turns.": moved,
+            f"{one_call} parallel calls got a turn each.": self.splits_calls,
+            f"{one_call} the others are left out.": self.loses_later_calls,
+            "The template shows a turn's text or its calls, so one of them is left out.": (
+                self.loses_text_or_calls
+            ),
+        }
+        return [warning for warning, applies in said.items() if applies]
 
     def __call__(self, conversation: Conversation) -> Conversation:
         if self.new_roles:
@@ -85,6 +108,8 @@ class MessageRewrite:
         messages = conversation.messages
         if self.moves_lone_results:
             messages = tuple(lone_results_as_text(messages))
+        if self.splits_calls:
+            messages = tuple(one_call_a_turn(messages))
         if self.moves_calls:
             messages = tuple(map(calls_as_text, messages))
         if self.moves_results:

@@ -12,7 +12,7 @@ from functools import reduce
 from puna.chat.message_rewrite import calls_as_text, lone_results_as_text, result_as_text
 from puna.chat.output.patterns import markers
 from puna.chat.tool_repairs import completed, flattened
-from puna.chat.tool_results import no_result
+from puna.chat.tool_results import no_result, one_call_a_turn
 from puna.messages.conversation import Conversation, Message, ToolCall
 
 Messages = tuple[Message, ...]
@@ -61,23 +61,6 @@ def _text_into_thinking(messages: Messages) -> Iterator[Message]:
         if each.tool_calls and each.content and each.thinking:
             each = replace(each, content="", thinking=_joined(each.thinking, each.content))
         yield each
-
-
-def _one_call_a_turn(messages: Messages) -> Iterator[Message]:
-    """Results follow their calls in order, so each call takes the next."""
-    waiting, is_answered = list[Message](), False
-    for each in messages:
-        if each.role != "tool":
-            yield from waiting
-            waiting = [Message("assistant", tool_calls=(call,)) for call in each.tool_calls[1:]]
-            yield replace(each, tool_calls=each.tool_calls[:1])
-            is_answered = False
-            continue
-        if waiting and is_answered:
-            yield waiting.pop(0)
-        is_answered = True
-        yield each
-    yield from waiting
 
 
 def _with_replies_filled_in(messages: Messages) -> Iterator[Message]:
@@ -149,7 +132,7 @@ _REPAIRS: dict[str, Edit] = {
     ),
     "the text beside a call joined its thinking": _on_messages(_text_into_thinking),
     "results without a call became the user's text": _on_messages(lone_results_as_text),
-    "parallel calls got a turn each": _on_messages(_one_call_a_turn),
+    "parallel calls got a turn each": _on_messages(one_call_a_turn),
     "missing replies were filled in": _on_messages(_with_replies_filled_in),
     "neighbours of one role were joined into alternating turns": _on_messages(
         _with_neighbours_joined

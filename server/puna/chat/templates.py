@@ -33,6 +33,8 @@ class TemplateTraits:
     drops_some_systems: bool = False  # It keeps one system message, but not several or a late one.
     drops_system_in_loop: bool = False  # It shows the system prompt only if the user spoke last.
     drops_lone_results: bool = False  # It shows a result only after its call.
+    drops_later_calls: bool = False  # It shows only the first call of a turn.
+    drops_text_or_calls: bool = False  # It shows only one of them, if a turn has both.
     drops_history: bool = False
     drops_developer: bool = False
     drops_other_roles: bool = False  # It skips or refuses a message whose role it does not name.

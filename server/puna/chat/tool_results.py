@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 from puna.messages.conversation import Message, ToolCall
@@ -23,6 +24,23 @@ def in_order_of_calls(messages: Messages) -> Messages:
         calls, later = messages[start].tool_calls, messages[start + 1 : end]
         ordered += [messages[start], *(_after(calls, later) if len(calls) > 1 else later)]
     return tuple(ordered)
+
+
+def one_call_a_turn(messages: Messages) -> Iterator[Message]:
+    """Results follow their calls in order, so each call takes the next."""
+    waiting, is_answered = list[Message](), False
+    for each in messages:
+        if each.role != "tool":
+            yield from waiting
+            waiting = [Message("assistant", tool_calls=(call,)) for call in each.tool_calls[1:]]
+            yield replace(each, tool_calls=each.tool_calls[:1])
+            is_answered = False
+            continue
+        if waiting and is_answered:
+            yield waiting.pop(0)
+        is_answered = True
+        yield each
+    yield from waiting
 
 
 def no_result(call: ToolCall) -> Message:
