@@ -138,12 +138,17 @@ def merge_options(
     return Options.read({**parameters, **given}, within=within)
 
 
-def draft_limits(options: Options, overrides: Mapping[str, Any]) -> tuple[int | None, int | None]:
+def draft_limits(
+    options: Options, parameters: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> tuple[int | None, int | None]:
     """Return the cap on every draft, and the cap on a draft model's or MTP heads'.
 
     A publisher tunes draft_num_predict for the model's own draft, so unless it is 0, it leaves
-    lookups in the prompt alone. `overrides` are the request's options.
+    lookups in the prompt alone. `options` merges the model's `parameters` and a request's
+    `overrides`, and a 0 in either turns all drafts off.
     """
+    if parameters.get("draft_num_predict") == 0:
+        return 0, 0
     limit = options.draft_num_predict if options.draft_num_predict >= 0 else None
     is_asked = any(k.lower() == "draft_num_predict" and v is not None for k, v in overrides.items())
     return limit if is_asked or limit == 0 else None, limit

@@ -184,6 +184,7 @@ def test_a_pulled_draft_is_pushed_on_and_a_wrong_one_costs_only_the_drafts(serve
         (None, None, (None, None)),
         (2, None, (None, 2)),
         (0, None, (0, 0)),
+        (0, 7, (0, 0)),
         (2, 0, (0, 0)),
         (2, 7, (7, 7)),
         (2, -1, (None, None)),
@@ -192,7 +193,7 @@ def test_a_pulled_draft_is_pushed_on_and_a_wrong_one_costs_only_the_drafts(serve
 def test_only_a_requests_draft_length_caps_lookups_in_the_prompt(published, asked, limits):
     parameters = {} if published is None else {"draft_num_predict": published}
     overrides = {"draft_num_predict": asked}
-    assert draft_limits(merge_options(parameters, overrides), overrides) == limits
+    assert draft_limits(merge_options(parameters, overrides), parameters, overrides) == limits
 
 
 def test_replies_the_log_and_the_metrics_agree_on_the_tokens_that_were_drafted(server):

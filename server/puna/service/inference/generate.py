@@ -227,7 +227,8 @@ def _generation(
     sampling = options.sampling(num_ctx)
     if bans := tuple((token, -math.inf) for token in prompt.banned_tokens):
         sampling = replace(sampling, logit_bias=sampling.logit_bias + bans)
-    draft_limit, model_draft_limit = draft_limits(options, request.options)
+    parameters = leased.model.recipe.parameters
+    draft_limit, model_draft_limit = draft_limits(options, parameters, request.options)
     control = leased.lease.worker.loaded.special.control
     answer_stops = plan.answer_stops(tuple(options.stop), control)
     waiting = set(answer_stops.stops if answer_stops else ())
