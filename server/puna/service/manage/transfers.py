@@ -1,6 +1,7 @@
 """Pulls and pushes models, on a thread beside the server, and reports their progress."""
 
 import asyncio
+import ctypes
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,13 @@ async def _run_on_thread(
         with suppress(RuntimeError):  # The job has ended, and its loop is closed.
             loop.call_soon_threadsafe(running.cancel)
         await asyncio.gather(ended, return_exceptions=True)
+        _release_buffers()
+
+
+def _release_buffers() -> None:
+    """glibc keeps what a thread has freed, which after a transfer is many megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Puller:
