@@ -166,3 +166,16 @@ def test_an_unpinned_prompt_expires_while_its_model_stays_loaded(new_server):
     assert listed(server) == [("tiny", True)]
     assert cached(server, "tiny", OTHER) < 50
     assert cached(server, "tiny") == length
+
+
+def test_a_store_that_goes_just_after_a_request_costs_no_saved_prompt(new_server):
+    server = new_server()
+    warm(server, create(server, "tiny"))
+    assert listed(server) == [("tiny", True)]
+    saved = files(server)
+    cached(server, "tiny")  # The server notes where this model came from a moment later.
+    store = server.folder / "models"
+    store.rename(server.folder / "unmounted")
+    for name in ("blobs", "manifests"):
+        (store / name).mkdir(parents=True)
+    assert (listed(server), files(server)) == ([("tiny", True)], saved)

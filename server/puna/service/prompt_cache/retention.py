@@ -162,6 +162,7 @@ class Retention:
         try:
             model = await self._catalog.describe(origin.name)
             now = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
+            await _require_weights(now)
         except (PunaError, OSError) as error:
             model, is_named = None, not isinstance(error, NotFoundError)
         if model:
@@ -225,6 +226,8 @@ class Retention:
             _, model = self.restorer.used.popitem()
             with suppress(OSError):
                 origin = await asyncio.to_thread(ModelOrigin.of, model, self._settings)
+                if origin.id in self._origins_by_id:
+                    await _require_weights(origin)
                 if origin != self._origins_by_id.get(origin.id):
                     await self._note(origin)
                     self._found.pop(origin.name, None)
@@ -242,6 +245,11 @@ class Retention:
         self._origins_by_id.pop(origin.id, None)
         with suppress(OSError):
             await asyncio.to_thread(self._records.remove, origin)
+
+
+async def _require_weights(origin: ModelOrigin) -> None:
+    """If the disk went after the model was read, this origin names its bare mount point."""
+    await asyncio.to_thread(Path(origin.file).stat)
 
 
 def _prefixes(home: Path) -> set[str]:
