@@ -31,19 +31,18 @@ constexpr auto AS_THEY_ARE = [](Words values, int) { return values; };
 template <class To, class Decode>
 [[gnu::always_inline]] inline void unpack_nibbles(To & to, int first, const Piece<16> & bytes,
                                                   Decode decode) {
-    for (int index = 0; index < 32; index += 4) {
-        const Words nibbles = byte_bits(bytes[index % 16 / 4], index / 16 * 4, 4);
-        to.set_values(first + index, decode(nibbles, index));
-    }
+    unrolled<8>([&](int i) INLINED {
+        to.set_values(first + 4 * i, decode(byte_bits(bytes[i % 4], i / 4 * 4, 4), 4 * i));
+    });
 }
 
 struct Q8_0 : Type<block_q8_0, 32, 32, 128, 128> {
     PUNA_UNPACK {
         to.scale = half_of(from.peek(0)[0], 0);
         const Piece<32> values = from.read32(offsetof(Block, qs));
-        for (int i = 0; i < 8; ++i) {
+        unrolled<8>([&](int i) INLINED {
             to.set_values(4 * i, values[i] ^ ZERO * EACH_BYTE);
-        }
+        });
     }
 };
 
@@ -89,13 +88,12 @@ struct IQ4_XS : Type<block_iq4_xs, 256, 32, 128, 127> {
     PUNA_UNPACK {
         const Piece<16> head = from.peek(0);
         to.scale = half_of(head[0], 0);
-#pragma GCC unroll 8
-        for (int group = 0; group < 8; ++group) {
+        unrolled<8>([&](int group) INLINED {
             const Words high = bits(head[0], 16 + 2 * group, 2);
             to.set_group_scale(group, (bits(head[1], 4 * group, 4) | high << 4) - 32);
             const Piece<16> nibbles = from.read16(offsetof(Block, qs) + 16 * group);
             unpack_nibbles(to, 32 * group, nibbles, IQ4_NL::decode);
-        }
+        });
     }
 };
 
@@ -105,15 +103,15 @@ template <class To>
     to.scale = half_of(head[0], 0);
     to.min_scale = half_of(head[0], 1);
     const auto four = [&](int is_min, int half) {
-        return half ? byte_bits(head[3], 4 * is_min, 4) | byte_bits(head[1 + is_min], 6, 2) << 4
+        return half ? byte_bits(head[3], 4 * is_min, 4) | moved_bits(head[1 + is_min], 6, 2, 4)
                     : byte_bits(head[1 + is_min], 0, 6);
     };
-    for (int half = 0; half < 2; ++half) {
+    unrolled<2>([&](int half) INLINED {
         to.set_four_mins(4 * half, four(true, half));
-        for (int i = 0; i < 4; ++i) {
+        unrolled<4>([&](int i) INLINED {
             to.set_group_scale(4 * half + i, bits(four(false, half), 8 * i, 8));
-        }
-    }
+        });
+    });
 }
 
 // In the K types, 32 bytes hold BITS bits of 32 values in a row, then of the next 32, and so on.
@@ -121,20 +119,18 @@ template <class To>
 template <int BITS, class From, class To, class Decode>
 [[gnu::always_inline]] inline void unpack_fields(From & from, To & to, size_t offset,
                                                  Decode decode) {
-#pragma GCC unroll 4
-    for (int piece = 0; piece < BITS; ++piece) {
+    unrolled<BITS>([&](int piece) INLINED {
         const Piece<32> bytes = from.read32(offset + 32 * piece);
-#pragma GCC unroll 32
-        for (int i = 0; i < 64 / BITS; ++i) {
+        unrolled<64 / BITS>([&](int i) INLINED {
             const int index = piece * 256 / BITS + 4 * i;
             to.set_values(index, decode(byte_bits(bytes[i % 8], i / 8 * BITS, BITS), index));
-        }
-    }
+        });
+    });
 }
 
 // Of four values, in such a field of single bits.
-inline Words high_bit(const Piece<32> & bytes, int index) {
-    return byte_bits(bytes[index % 32 / 4], index / 32, 1);
+inline Words high_bit(const Piece<32> & bytes, int index, int place) {
+    return moved_bits(bytes[index % 32 / 4], index / 32, 1, place);
 }
 
 struct Q4_K : Type<block_q4_K, 256, 32, 0, 15, true> {
@@ -149,7 +145,7 @@ struct Q5_K : Type<block_q5_K, 256, 32, 0, 31, true> {
         unpack_scales_and_mins(to, from.peek(0));
         const Piece<32> fifths = from.read32(offsetof(Block, qh));
         unpack_fields<4>(from, to, offsetof(Block, qs),
-                         [&](Words low, int index) { return low | high_bit(fifths, index) << 4; });
+                         [&](Words low, int index) { return low | high_bit(fifths, index, 4); });
     }
 };
 
@@ -158,12 +154,12 @@ struct Q2_K : Type<block_q2_K, 256, 16, 0, 3, true> {
         const Piece<16> head = from.read16(0), tail = from.peek(sizeof(Block) - 16);
         to.scale = half_of(tail[3], 0);
         to.min_scale = half_of(tail[3], 1);
-        for (int four = 0; four < 4; ++four) {
+        unrolled<4>([&](int four) INLINED {
             to.set_four_mins(4 * four, byte_bits(head[four], 4, 4));
-            for (int i = 0; i < 4; ++i) {
+            unrolled<4>([&](int i) INLINED {
                 to.set_group_scale(4 * four + i, bits(head[four], 8 * i, 4));
-            }
-        }
+            });
+        });
         unpack_fields<2>(from, to, offsetof(Block, qs), AS_THEY_ARE);
     }
 };
@@ -172,41 +168,40 @@ struct Q3_K : Type<block_q3_K, 256, 16, 4, 4> {
     PUNA_UNPACK {
         to.scale = half_of(from.peek(sizeof(Block) - 16)[3], 1);
         const Piece<16> scales = from.peek(offsetof(Block, scales) - 4);
-        for (int four = 0; four < 4; ++four) {
+        unrolled<4>([&](int four) INLINED {
             const Words low = byte_bits(scales[1 + four % 2], four / 2 * 4, 4);
-            const Words bytes = low | byte_bits(scales[3], 2 * four, 2) << 4;
-            for (int i = 0; i < 4; ++i) {
+            const Words bytes = low | moved_bits(scales[3], 2 * four, 2, 4);
+            unrolled<4>([&](int i) INLINED {
                 to.set_group_scale(4 * four + i, bits(bytes, 8 * i, 8) - 32);
-            }
-        }
+            });
+        });
         const Piece<32> thirds = from.read32(offsetof(Block, hmask));
         unpack_fields<2>(from, to, offsetof(Block, qs),
-                         [&](Words low, int index) { return low | high_bit(thirds, index) << 2; });
+                         [&](Words low, int index) { return low | high_bit(thirds, index, 2); });
     }
 };
 
 struct Q6_K : Type<block_q6_K, 256, 16, 32, 32> {
     PUNA_UNPACK {
-        to.scale = half_of(from.peek(sizeof(Block) - 16)[3], 1);
-        const Piece<16> scales = from.read16(offsetof(Block, scales));
-        for (int group = 0; group < 16; ++group) {
-            to.set_group_scale(group, signed_byte(scales[group / 4], group % 4));
-        }
+        const Piece<32> tail = from.read32(sizeof(Block) - 32);
+        to.scale = half_of(tail[7], 1);
+        unrolled<16>([&](int group) INLINED {
+            const int byte = offsetof(Block, scales) + group - (sizeof(Block) - 32);
+            to.set_group_scale(group, signed_byte(tail[byte / 4], byte % 4));
+        });
         // Each 128 values have 64 bytes of nibbles, and 32 bytes of the two high bits.
-        for (int first = 0; first < SIZE; first += 128) {
-            const Piece<32> high = from.read32(offsetof(Block, qh) + first / 4);
-#pragma GCC unroll 2
-            for (int piece = 0; piece < 2; ++piece) {
-                const Piece<32> low = from.read32(first / 2 + 32 * piece);
-#pragma GCC unroll 16
-                for (int i = 0; i < 16; ++i) {
+        unrolled<2>([&](int half) INLINED {
+            const Piece<32> high = from.read32(offsetof(Block, qh) + 32 * half);
+            unrolled<2>([&](int piece) INLINED {
+                const Piece<32> low = from.read32(64 * half + 32 * piece);
+                unrolled<16>([&](int i) INLINED {
                     const int word = i / 2, field = piece + i % 2 * 2;
-                    to.set_values(first + 32 * field + 4 * word,
+                    to.set_values(128 * half + 32 * field + 4 * word,
                                   byte_bits(low[word], i % 2 * 4, 4) |
-                                      byte_bits(high[word], 2 * field, 2) << 4);
-                }
-            }
-        }
+                                      moved_bits(high[word], 2 * field, 2, 4));
+                });
+            });
+        });
     }
 };
 

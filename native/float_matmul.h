@@ -78,10 +78,10 @@ struct Kernel {
         static constexpr decltype(&stream_band<1>) by_tokens[FEW_TOKENS] = {
             stream_band<1>, stream_band<2>, stream_band<3>, stream_band<4> };
         if (params->ith == 0) {
-            product.make_strips(STRIP, [&](int64_t index) { return product.input(index); });
+            product.make_tasks(BAND, STRIP, [&](int64_t index) { return product.input(index); });
         }
-        start_tasks(params);
-        for_each_band(params, product, BAND, [](const Product & product, const Task & task) {
+        for_each_band(params, product, BAND, [&](const Task & task) {
+            fetch_first_band(product, task);
             (task.tokens <= FEW_TOKENS ? by_tokens[task.tokens - 1] : compute_band)(product, task);
         });
     }

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 // `Lanes` is for work that waits on memory. `Broad` is the widest that the processor has.
 constexpr int LANES = 8;
@@ -16,7 +17,7 @@ constexpr int BROAD_LANES = 16;
 #else
 constexpr int BROAD_LANES = 8;
 #endif
-constexpr int CACHE_LINE = 64;
+constexpr int CACHE_LINE = 64, PAGE = 4096;
 
 typedef float Lanes __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES), may_alias));
@@ -58,6 +59,19 @@ template <class Vector>
 [[gnu::always_inline]] inline Vector in_register(Vector vector) {
     asm("" : "+v"(vector));
     return vector;
+}
+
+template <class Body, int... INDICES>
+[[gnu::always_inline]] inline void for_indices(Body body, std::integer_sequence<int, INDICES...>) {
+    (body(INDICES), ...);
+}
+
+#define INLINED __attribute__((always_inline))
+
+// A loop from 0 to COUNT. GCC unrolls one of its own too late to keep its arrays in registers.
+template <int COUNT, class Body>
+[[gnu::always_inline]] inline void unrolled(Body body) {
+    for_indices(body, std::make_integer_sequence<int, COUNT>());
 }
 
 // Where `a` is NaN, `b`.

@@ -74,7 +74,7 @@ bool puna_matmul(ggml_compute_params * params, ggml_tensor * result) {
     }
     if (!is_too_small(result->src[0])) {
         const auto address = GGML_PAD(reinterpret_cast<uintptr_t>(params->wdata), CACHE_LINE);
-        kernel->compute(params, Product(result, reinterpret_cast<void *>(address)));
+        kernel->compute(params, Product(result, params->nth, reinterpret_cast<char *>(address)));
         return true;
     }
     // ggml's reference and its experts take one dot product at a time, the same at every width.
@@ -86,12 +86,12 @@ bool puna_matmul(ggml_compute_params * params, ggml_tensor * result) {
     return result->op == GGML_OP_MUL_MAT;
 }
 
-bool puna_matmul_work_size(int, const ggml_tensor * result, size_t * size) {
+bool puna_matmul_work_size(int threads, const ggml_tensor * result, size_t * size) {
     const Kernel * kernel = kernel_for(result);
     if (!kernel || is_too_small(result->src[0])) {
         return false;
     }
-    *size = CACHE_LINE + kernel->work_bytes(Product(result));
+    *size = CACHE_LINE + Tasks::bytes(threads) + kernel->work_bytes(Product(result, threads));
     return true;
 }
 

@@ -10,6 +10,7 @@
 #include "ggml-impl.h"
 #include "lanes.h"
 #include "tasks.h"
+#include "tensors.h"
 
 namespace {
 
@@ -32,31 +33,30 @@ class Product {
 
   public:
     const int64_t rows, columns, row_bytes, row_stride, input_count;
+    const Tasks tasks;
 
-    explicit Product(const ggml_tensor * result, void * work_space = nullptr) :
+    Product(const ggml_tensor * result, int threads, char * work_space = nullptr) :
         result(result), weights(result->src[0]), inputs(result->src[1]),
         experts(result->op == GGML_OP_MUL_MAT_ID ? result->src[2] : nullptr), rows(weights->ne[1]),
         columns(weights->ne[0]), row_bytes(ggml_row_size(weights->type, columns)),
         row_stride(weights->nb[1]), input_count(ggml_nrows(inputs)),
-        tables(static_cast<char *>(work_space)) {}
+        tasks(work_space, threads), tables(work_space + Tasks::bytes(threads)) {}
 
     // No strip is empty, so there are no more of them than routes.
     size_t table_bytes() const {
-        return GGML_PAD(sizeof(int64_t) + ggml_nrows(result) * (sizeof(Route) + sizeof(Strip)),
-                        CACHE_LINE);
+        return GGML_PAD(ggml_nrows(result) * (sizeof(Route) + sizeof(Strip)), CACHE_LINE);
     }
 
-    int64_t & strip_count() const { return *reinterpret_cast<int64_t *>(tables); }
+    int bands(int band_rows) const { return (rows + band_rows - 1) / band_rows; }
     Strip * strips() const { return reinterpret_cast<Strip *>(routes() + ggml_nrows(result)); }
     char * after_tables() const { return tables + table_bytes(); }
 
-    const float * input(int64_t index) const {
-        return reinterpret_cast<const float *>(row_of(inputs, index));
-    }
+    const float * input(int64_t index) const { return row_at(inputs, index); }
 
-    // Groups the tokens by their matrix. `input_at` says where the kernel will find an input.
+    // Groups the tokens by their matrix, and deals out the bands. One thread does it, before a
+    // barrier. `input_at` says where the kernel will find an input.
     template <class InputAt>
-    void make_strips(int most_tokens, InputAt input_at) const {
+    void make_tasks(int band_rows, int most_tokens, InputAt input_at) const {
         thread_local std::vector<int> ends;
         ends.assign(weights->ne[2] * weights->ne[3] + 1, 0);
         for_each_route([&](int64_t matrix, int64_t, float *) { ++ends[matrix + 1]; });
@@ -67,11 +67,11 @@ class Product {
             for (int64_t part = 0; part < parts; ++part) {
                 const int start = tokens * part / parts, end = tokens * (part + 1) / parts;
                 const Route * its = routes() + first + start;
-                strips()[count++] = { row_of(weights, matrix * rows), its, end - start };
+                strips()[count++] = { row_at<char>(weights, matrix * rows), its, end - start };
             }
             ends[matrix + 1] += first;
         }
-        strip_count() = count;
+        tasks.deal(count * bands(band_rows));
         for_each_route([&](int64_t matrix, int64_t input, float * output) {
             routes()[ends[matrix]++] = { reinterpret_cast<const char *>(input_at(input)), output };
         });
@@ -80,17 +80,7 @@ class Product {
   private:
     char * const tables;
 
-    Route * routes() const { return reinterpret_cast<Route *>(tables + sizeof(int64_t)); }
-
-    static char * at(const ggml_tensor * tensor, int64_t i1, int64_t i2, int64_t i3) {
-        const size_t * stride = tensor->nb;
-        return static_cast<char *>(tensor->data) + i1 * stride[1] + i2 * stride[2] + i3 * stride[3];
-    }
-
-    static char * row_of(const ggml_tensor * tensor, int64_t index) {
-        const int64_t slice = index / tensor->ne[1];
-        return at(tensor, index % tensor->ne[1], slice % tensor->ne[2], slice / tensor->ne[2]);
-    }
+    Route * routes() const { return reinterpret_cast<Route *>(tables); }
 
     template <class Take>
     void for_each_route(Take take) const {
@@ -100,12 +90,12 @@ class Product {
                 const int64_t slice = i3 * weights->ne[3] / result->ne[3] * weights->ne[2] +
                                       i2 * weights->ne[2] / result->ne[2];
                 for (int64_t i1 = 0; i1 < result->ne[1]; ++i1) {
-                    const auto output = reinterpret_cast<float *>(at(result, i1, i2, i3));
+                    float * output = at<float>(result, i1, i2, i3);
                     if (!experts) {
                         take(slice, first_input + i1, output);
                         continue;
                     }
-                    const char * choice = at(experts, i2, 0, 0) + i1 * experts->nb[0];
+                    const char * choice = at(experts, i2) + i1 * experts->nb[0];
                     const int32_t expert = *reinterpret_cast<const int32_t *>(choice);
                     GGML_ASSERT(expert >= -1 && expert < weights->ne[2]);
                     if (expert < 0) {
@@ -126,6 +116,7 @@ struct Task {
     int rows;
     const Route * routes;
     int tokens;
+    bool is_first;  // This thread has not just had the band before it.
 
     template <class Sums>
     void write(int token, const Sums & sums) const {
@@ -136,8 +127,6 @@ struct Task {
     }
 };
 
-constexpr int PAGE = 4096;
-
 // A processor drops a fetch while its queue is full, and the load then waits for memory alone. So
 // each line is asked for a page early as well. GCC would drop a call that it has not yet inlined.
 [[gnu::always_inline]] inline void fetch_twice(const char * line) {
@@ -145,32 +134,34 @@ constexpr int PAGE = 4096;
     __builtin_prefetch(line);
 }
 
-// The kernels go across the rows, which is slow for a band that nothing has fetched.
-inline void read_in_order(const char * band, int64_t bytes) {
-    for (const char * line = band; line < band + bytes; line += CACHE_LINE) {
-        __builtin_prefetch(line + PAGE);
-        static_cast<void>(*static_cast<const volatile char *>(line));
+// For a kernel that goes across the rows, which is slow in a band that nothing has fetched.
+inline void fetch_first_band(const Product & product, const Task & task) {
+    if (!task.is_first || task.stride != product.row_bytes) {
+        return;
+    }
+    for (int64_t offset = 0; offset < task.rows * task.stride; offset += CACHE_LINE) {
+        __builtin_prefetch(task.weights + offset + PAGE);
+        static_cast<void>(*static_cast<const volatile char *>(task.weights + offset));
     }
 }
 
-// Shares out the bands of `size` rows. Every thread must call it, after a barrier.
+// Runs this thread's bands of `size` rows, after `make_tasks`. Every thread must call it.
 template <class Run>
 void for_each_band(const ggml_compute_params * params, const Product & product, int size, Run run) {
-    const int bands = (product.rows + size - 1) / size;
+    ggml_barrier(params->threadpool);
+    const int bands = product.bands(size);
     const Strip * strips = product.strips();
     const auto weights_of = [&](int task) {
         return strips[task / bands].weights + int64_t(task % bands) * size * product.row_stride;
     };
-    int fetched = -1;
-    take_tasks(params, bands * product.strip_count(), [&](int task, int next) {
+    int expected = -1;
+    product.tasks.take(params->ith, [&](int task, int next) {
         const Strip & strip = strips[task / bands];
         const int64_t row = int64_t(task % bands) * size;
         const int rows = std::min<int64_t>(size, product.rows - row);
+        const bool is_first = std::exchange(expected, next) != task || !row;
         Task made{ weights_of(task), weights_of(next), row, product.row_stride, rows,
-                   strip.routes, strip.tokens };
-        if (std::exchange(fetched, next) != task && product.row_stride == product.row_bytes) {
-            read_in_order(made.weights, rows * product.row_bytes);
-        }
+                   strip.routes, strip.tokens, is_first };
         if (rows < size) {
             // The kernels read whole bands, and nothing may lie after the matrix.
             thread_local std::vector<char> padded;
@@ -182,7 +173,7 @@ void for_each_band(const ggml_compute_params * params, const Product & product, 
             made.weights = padded.data();
             made.stride = product.row_bytes;
         }
-        run(product, made);
+        run(made);
     });
 }
 

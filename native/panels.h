@@ -11,6 +11,8 @@
 
 namespace {
 
+constexpr int PARTS = 2;  // of a band, a vector of rows each
+
 // How the products of a type are summed on this processor.
 template <class T>
 struct Summing {
@@ -22,24 +24,26 @@ struct Summing {
     static constexpr int RUN = OVERFLOWS ? T::GROUP / 2 : T::GROUP, RUNS = T::SIZE / RUN;
     static constexpr int ZERO = IS_WIDE ? 0 : T::ZERO;
     static constexpr int MIN_PAIRS = T::HAS_MINS ? T::SIZE / T::GROUP / 2 : 0;
+
+    static Words as_multiplied(Words four) { return IS_WIDE ? four ^ T::ZERO * EACH_BYTE : four; }
+
+    static Words add_products(Words dot, Words weights, Words inputs) {
+        const auto add = IS_WIDE ? add_wide_products : add_byte_products;
+        return in_register(add(dot, weights, inputs));
+    }
 };
 
-// One block of a vector of rows.
+// All but the values of a vector of blocks.
 template <class T>
-struct Panel {
+struct Scales {
     using S = Summing<T>;
-    Words values[T::SIZE / 4];
     Broad scale, min_scale;
     Words factors[S::RUNS + S::MIN_PAIRS];  // the runs' scales, and then pairs of mins
-
-    void set_values(int index, Words four) {
-        values[index / 4] = S::IS_WIDE ? four ^ T::ZERO * EACH_BYTE : four;
-    }
 
     void set_group_scale(int group, Words its) {
         constexpr int RUNS = T::GROUP / S::RUN;
         const Words factor = S::IS_IN_HALVES ? its << 16 | (its & 0xffff) : its;
-        std::fill_n(factors + group * RUNS, RUNS, factor);
+        unrolled<RUNS>([&](int run) INLINED { factors[group * RUNS + run] = factor; });
     }
 
     // The first and third make a pair, and the second and fourth.
@@ -56,6 +60,28 @@ struct Panel {
         }
         return T::HAS_GROUPS ? total + dot * factor : dot;
     }
+
+    // The block's product, before the input's scale. `sums` gives a pair of the input's.
+    template <class Sums>
+    Broad scaled(Words total, Sums sums) const {
+        const Broad products = as_floats(total) * scale;
+        if constexpr (T::HAS_MINS) {
+            Words mins{};
+            unrolled<S::MIN_PAIRS>([&](int pair) INLINED {
+                mins = add_half_products(mins, factors[S::RUNS + pair], sums(pair));
+            });
+            return fused(as_floats(mins), -min_scale, products);
+        }
+        return products;
+    }
+};
+
+// One block of a vector of rows.
+template <class T>
+struct Panel : Scales<T> {
+    Words values[T::SIZE / 4];
+
+    void set_values(int index, Words four) { values[index / 4] = Summing<T>::as_multiplied(four); }
 };
 
 // One block of a token, rounded to signed bytes.

@@ -12,25 +12,13 @@
 #include <vector>
 
 #include "ggml-impl.h"
+#include "tensors.h"
 
 namespace {
 
 // Tasks may differ in length, and cores in speed, so each thread should have a few to take.
 constexpr int TASKS_PER_THREAD = 4;
 constexpr int SMALLEST_TASK = 8192;  // floats, below which sharing costs more than it saves
-
-template <class Element = char>
-Element * at(const ggml_tensor * tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
-    const size_t * stride = tensor->nb;
-    return reinterpret_cast<Element *>(
-        static_cast<char *>(tensor->data) + i1 * stride[1] + i2 * stride[2] + i3 * stride[3]);
-}
-
-// Rows are numbered through all three of the outer dimensions.
-float * row_at(const ggml_tensor * tensor, uint32_t row) {
-    const uint32_t height = tensor->ne[1], depth = tensor->ne[2];
-    return at<float>(tensor, row % height, row / height % depth, row / height / depth);
-}
 
 bool has_float_rows(const ggml_tensor * tensor) {
     return tensor->type == GGML_TYPE_F32 && tensor->nb[0] == sizeof(float);

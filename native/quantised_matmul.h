@@ -1,4 +1,4 @@
-// Quantised weights times tokens, for every width.
+// Quantised weights times tokens, for every width. A token alone goes on to quantised_stream.h.
 //
 // The weights stay as they are in the file. A span of a band of rows is unpacked into the fastest
 // cache, which costs less than waiting for memory does, and all tokens of a strip then use it.
@@ -7,11 +7,11 @@
 
 #include "matmul_operands.h"
 #include "panels.h"
+#include "quantised_stream.h"
 
 namespace {
 namespace quantised {
 
-constexpr int PARTS = 2;  // of a band, a vector of rows each
 constexpr int ROWS = PARTS * BROAD_LANES;
 constexpr int TILE = 4;  // tokens whose sums are in registers together
 constexpr int SPAN = 256;  // columns
@@ -95,11 +95,19 @@ struct Kernel {
     static void compute(const ggml_compute_params * params, const Product & product) {
         const auto inputs = reinterpret_cast<Input<T> *>(product.after_tables());
         if (params->ith == 0) {
-            product.make_strips(STRIP, [&](int64_t index) { return inputs + index * BLOCKS; });
+            product.make_tasks(ROWS, STRIP, [&](int64_t index) { return inputs + index * BLOCKS; });
         }
         prepare(params, product, inputs);
-        start_tasks(params);
-        for_each_band(params, product, ROWS, compute_band);
+        Stream<T> stream(product);
+        for_each_band(params, product, ROWS, [&](const Task & task) {
+            if (task.tokens > 1 || task.stride != product.row_bytes) {
+                return compute_band(product, task);
+            }
+            stream.compute_band(task, [&](int block) {
+                const char * span = task.routes->input + block / BLOCKS * span_bytes(product);
+                return span + block % BLOCKS * sizeof(Input<T>);
+            });
+        });
     }
 
     // Each thread quantises its share of the blocks.
@@ -119,6 +127,7 @@ struct Kernel {
 
     static void compute_band(const Product & product, const Task & task) {
         const int64_t blocks = product.columns / T::SIZE;
+        fetch_first_band(product, task);
         Panels panels[BLOCKS];
         Sums sums[STRIP];
         std::memset(sums, 0, task.tokens * sizeof(Sums));
@@ -210,8 +219,7 @@ struct Kernel {
             for (int token = 0; token < TOKENS; ++token) {
                 const Words values = Words{} + inputs[token][block].values[word];
                 for (int part = 0; part < PARTS; ++part) {
-                    const auto add = S::IS_WIDE ? add_wide_products : add_byte_products;
-                    dots[token][part] = in_register(add(dots[token][part], weights[part], values));
+                    dots[token][part] = S::add_products(dots[token][part], weights[part], values);
                 }
             }
         }
@@ -226,16 +234,8 @@ struct Kernel {
 
     static void add_block(Broad & sum, Words total, const Panel<T> & panel,
                           const Input<T> & input) {
-        Broad products = as_floats(total) * panel.scale;
-        if constexpr (T::HAS_MINS) {
-            Words mins{};
-            for (int pair = 0; pair < S::MIN_PAIRS; ++pair) {
-                const Words inputs = Words{} + input.sums[pair];
-                mins = add_half_products(mins, panel.factors[S::RUNS + pair], inputs);
-            }
-            products = fused(as_floats(mins), -panel.min_scale, products);
-        }
-        sum = fused(products, splat(input.scale), sum);
+        const auto sums = [&](int pair) { return Words{} + input.sums[pair]; };
+        sum = fused(panel.scaled(total, sums), splat(input.scale), sum);
     }
 };
 

@@ -1,39 +1,70 @@
-// Work that threads take as they come free, since tasks and cores may both differ in speed.
+// Tasks that lie one after another in memory, for threads on cores that may differ in speed.
+//
+// Each thread has an equal share, which it reads as one stream. One that runs out steals the
+// second half of what another has left.
 #pragma once
 
-#include <algorithm>
+#include <atomic>
+#include <new>
 
-#include "ggml-cpu-impl.h"
+#include "lanes.h"
 
 namespace {
 
-// The barrier before `take_tasks`.
-inline void start_tasks(const ggml_compute_params * params) {
-    if (params->ith == 0) {
-        ggml_threadpool_chunk_set(params->threadpool, 0);
-    }
-    ggml_barrier(params->threadpool);
-}
-
-// For many small tasks. `run` also gets this thread's next task, so that it can fetch that one's
-// data. A thread takes several in a row, and fewer towards the end, so that all finish together.
-template <class Run>
-void take_tasks(const ggml_compute_params * params, int count, Run run) {
-    constexpr int LONGEST = 16;
-    int end = 0;
-    const auto take = [&] {
-        const int length = std::clamp((count - end) / (4 * params->nth), 1, LONGEST);
-        const int first = ggml_threadpool_chunk_add(params->threadpool, length);
-        end = first + length;
-        return first;
+class Tasks {
+    struct alignas(8) Range {
+        int first, end;
     };
-    // With only a few tasks, one that is taken early would be missed by an idle thread.
-    const bool looks_ahead = count >= 4 * params->nth;
-    for (int task = take(); task < count;) {
-        const int next = task + 1 < end ? task + 1 : looks_ahead ? take() : count;
-        run(task, next < count ? next : task);
-        task = looks_ahead ? next : take();
+
+    struct alignas(CACHE_LINE) Share {
+        std::atomic<Range> left;
+    };
+
+    Share * const shares;
+    const int threads;
+
+  public:
+    static size_t bytes(int threads) { return threads * sizeof(Share); }
+
+    // All threads must see `memory`.
+    Tasks(void * memory, int threads) : shares(static_cast<Share *>(memory)), threads(threads) {}
+
+    // One thread does this, before a barrier.
+    void deal(int64_t count) const {
+        const auto start = [&](int thread) { return int(count * thread / threads); };
+        for (int thread = 0; thread < threads; ++thread) {
+            new (shares + thread) Share{ Range{ start(thread), start(thread + 1) } };
+        }
     }
-}
+
+    // `run` also gets the task that should come next, or else the same one, to fetch its data.
+    template <class Run>
+    void take(int thread, Run run) const {
+        std::atomic<Range> & own = shares[thread].left;
+        do {
+            for (Range left = own; left.first < left.end;) {
+                if (own.compare_exchange_weak(left, { left.first + 1, left.end })) {
+                    run(left.first, left.first + (left.first + 1 < left.end));
+                    left = own;
+                }
+            }
+        } while (steal(thread));
+    }
+
+  private:
+    bool steal(int thief) const {
+        for (int i = 1; i < threads; ++i) {
+            std::atomic<Range> & other = shares[(thief + i) % threads].left;
+            for (Range left = other; left.first < left.end;) {
+                const int middle = left.first + (left.end - left.first) / 2;
+                if (other.compare_exchange_weak(left, { left.first, middle })) {
+                    shares[thief].left = Range{ middle, left.end };
+                    return true;
+                }
+            }
+        }
+        return false;
+    }
+};
 
 }  // namespace

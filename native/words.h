@@ -22,6 +22,12 @@ inline Words byte_bits(Words words, int first, int count) {
     return words >> first & ((1 << count) - 1) * EACH_BYTE;
 }
 
+// The same bits of each byte, moved to start at bit `place`.
+inline Words moved_bits(Words words, int first, int count, int place) {
+    const Words moved = first < place ? words << (place - first) : words >> (first - place);
+    return moved & (((1 << count) - 1) << place) * EACH_BYTE;
+}
+
 inline Words signed_byte(Words words, int index) {
     return Words(BroadIntegers(words << (24 - 8 * index)) >> 24);
 }
@@ -111,16 +117,17 @@ class Piece {
     [[gnu::always_inline]] explicit Piece(RowOf row_of) {
         // Each 16 bytes of a register come from one row: register i has rows i, i + 4...
         Register in[BYTES / 16][4];
-        for (int i = 0; i < 4; ++i) {
+        unrolled<4>([&](int i) INLINED {
             const auto sixteen = [&](int row, int half) {
                 return _mm_loadu_si128(reinterpret_cast<const __m128i *>(row_of(i + row)) + half);
             };
 #ifdef __AVX512BW__
             if constexpr (BYTES == 16) {
                 in[0][i] = _mm512_broadcast_i32x4(sixteen(0, 0));
-                for (int row = 4; row < 16; row += 4) {
+                unrolled<3>([&](int later) INLINED {
+                    const int row = 4 + 4 * later;
                     in[0][i] = _mm512_mask_broadcast_i32x4(in[0][i], 0xf << row, sixteen(row, 0));
-                }
+                });
             } else {
                 const auto whole = [&](int row) {
                     return _mm256_loadu_si256(reinterpret_cast<const __m256i *>(row_of(i + row)));
@@ -133,12 +140,13 @@ class Piece {
                 in[1][i] = _mm512_shuffle_i32x4(two(0), two(8), 0xdd);
             }
 #else
-            for (int half = 0; half < BYTES / 16; ++half) {
+            unrolled<BYTES / 16>([&](int half) INLINED {
                 in[half][i] = _mm256_set_m128i(sixteen(4, half), sixteen(0, half));
-            }
+            });
 #endif
-        }
-        for (int i = 0; i < BYTES / 4; i += 2) {
+        });
+        unrolled<BYTES / 8>([&](int pair) INLINED {
+            const int i = 2 * pair;
             const auto twos = [&](const Register * rows) {
                 return i % 4 ? PUNA_BROAD(unpackhi_epi32)(rows[0], rows[1])
                              : PUNA_BROAD(unpacklo_epi32)(rows[0], rows[1]);
@@ -146,7 +154,7 @@ class Piece {
             const Register first = twos(in[i / 4]), second = twos(in[i / 4] + 2);
             words[i] = Words(PUNA_BROAD(unpacklo_epi64)(first, second));
             words[i + 1] = Words(PUNA_BROAD(unpackhi_epi64)(first, second));
-        }
+        });
     }
 
     Words operator[](int index) const { return words[index]; }

@@ -105,7 +105,8 @@ def test_the_largest_weights_and_inputs_overflow_nothing(kind):
     blocks = np.arange(256, dtype=np.uint8)[:, None, None].repeat(2, axis=1).repeat(size, axis=2)
     weights = with_scales(kind, blocks, np.full((256, 2), 65504.0))
     inputs = np.outer([1, -1, 2.0**40, 2.0**-60, 0], np.full(2 * block, 127)).astype(np.float32)
-    assert_close(product(kind, weights, inputs), as_floats(kind, weights), inputs)
+    for batch in (inputs, *inputs[:, None]):
+        assert_close(product(kind, weights, batch), as_floats(kind, weights), batch)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in QUANTISED if SCALES[kind]])
@@ -114,8 +115,9 @@ def test_a_scale_that_is_nan_is_not_hidden(kind):
     scales = np.ones((32, 2))
     scales[5, 1] = np.nan
     weights = with_scales(kind, np.zeros((32, 2, size), np.uint8), scales)
-    result = product(kind, weights, np.ones((9, 2 * block), np.float32))
-    assert (np.isnan(result) == (np.arange(32) == 5)).all()
+    for tokens in (1, 9):
+        result = product(kind, weights, np.ones((tokens, 2 * block), np.float32))
+        assert (np.isnan(result) == (np.arange(32) == 5)).all()
 
 
 @needs_our_kernels
@@ -159,6 +161,29 @@ def test_a_token_has_the_same_bits_in_any_batch(
     together = (product_of_a_view if is_view else product)(kind, weights, inputs, threads)
     for token in {0, dice.integers(tokens), tokens - 1}:
         assert together[token].tobytes() == product(kind, weights, inputs[[token]]).tobytes()
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("kind", QUANTISED)
+def test_a_token_alone_has_the_same_bits_wherever_rows_end_in_a_vector_of_blocks(kind):
+    dice = np.random.default_rng(0)
+    for blocks in (*range(1, 19), 31, 32, 33, 38, 49):
+        columns = blocks * block_of(kind)
+        weights = random_weights(dice, kind, 40, columns)
+        inputs = dice.standard_normal((2, columns), np.float32)
+        alone, together = product(kind, weights, inputs[:1]), product(kind, weights, inputs)
+        assert alone[0].tobytes() == together[0].tobytes(), blocks
+
+
+@needs_our_kernels
+@pytest.mark.parametrize("tokens", [1, 3])
+@settings(max_examples=10)
+@given(seed=seeds, bands=st.integers(1, 400), threads=st.integers(2, 9))
+def test_threads_that_steal_from_each_other_leave_out_no_band(tokens, seed, bands, threads):
+    dice = np.random.default_rng(seed)
+    weights = random_weights(dice, "Q4_K", 32 * bands, 512)
+    inputs = whole_inputs(dice, "Q4_K", tokens, 512)
+    assert_close(product("Q4_K", weights, inputs, threads), as_floats("Q4_K", weights), inputs)
 
 
 @needs_our_kernels
@@ -220,12 +245,13 @@ def test_64_threads_give_the_bits_of_one_with_few_tasks_or_many(kind, rows):
 @needs_our_kernels
 @pytest.mark.parametrize("kind", QUANTISED + FLOATS)
 @pytest.mark.parametrize("rows", [32, 33])
-def test_a_matrix_may_end_where_its_mapping_does(kind, rows):
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_matrix_may_end_where_its_mapping_does(kind, rows, tokens):
     dice, graph, size = np.random.default_rng(0), Graph(), 2**16
     columns = max(block_of(kind), 40 if kind in FLOATS else 96)
     weights, inputs = (
         random_weights(dice, kind, rows, columns),
-        whole_inputs(dice, kind, 5, columns),
+        whole_inputs(dice, kind, tokens, columns),
     )
     memory = np.frombuffer(mmap.mmap(-1, 2 * size), np.uint8)
     memory[size - weights.size : size] = weights.ravel()
@@ -236,7 +262,7 @@ def test_a_matrix_may_end_where_its_mapping_does(kind, rows):
     graph.apply("set_no_alloc", False)
     buffer = ggml("backend_cpu_buffer_from_ptr", c_void_p(start), c_size_t(size))
     ggml("backend_tensor_alloc", buffer, matrix, c_void_p(start + size - weights.size))
-    found = graph.compute(graph.apply("mul_mat", matrix, graph.tensor(inputs)), (5, rows), 1)
+    found = graph.compute(graph.apply("mul_mat", matrix, graph.tensor(inputs)), (tokens, rows), 1)
     ggml("backend_buffer_free", buffer)
     assert_close(found, as_floats(kind, weights), inputs)
 
