@@ -67,7 +67,7 @@ def test_the_server_imports_ray_only_for_a_cluster_and_says_when_it_is_missing()
     program = """
 import sys
 sys.modules["ray"] = None
-import puna.api.server
+import puna.api.server, puna.api.http_server
 assert "puna.cluster" not in sys.modules
 puna.service.nodes.open_pool(puna.config.load_settings())
 """
