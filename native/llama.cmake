@@ -73,5 +73,9 @@ function(puna_change_targets)
         llama ${CMAKE_CURRENT_SOURCE_DIR}/src/llama-model-loader.cpp
         -include ${PUNA_NATIVE_DIR}/tensors_in_place.h
     )
+    puna_compile_with(
+        llama ${CMAKE_CURRENT_SOURCE_DIR}/src/llama-memory.cpp -include ${PUNA_NATIVE_DIR}/zeroing.h
+    )
+    target_sources(llama PRIVATE ${PUNA_NATIVE_DIR}/vocabulary.cpp)
 endfunction()
 cmake_language(DEFER CALL puna_change_targets)

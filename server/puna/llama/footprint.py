@@ -107,7 +107,7 @@ def dry_needs(context: BaseContext) -> MemoryNeeds:
 def _layer_caches(context: BaseContext) -> Iterator[_LayerCache]:
     members: dict[int, str] = {}
     is_window = False
-    for match in _CACHE.finditer("".join(context.captured_log.lines)):
+    for match in _CACHE.finditer(context.captured_log.text_with(" SWA ", "dev = ", "size = ")):
         if match["window"]:
             is_window = True
         elif match["layer"]:

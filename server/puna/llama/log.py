@@ -57,10 +57,14 @@ class CapturedLog:
         # The first errors are the specific ones; the rest only say that the caller failed too.
         return "; ".join(self.errors[:2]) or "llama.cpp gave no reason"
 
+    def text_with(self, *phrases: str) -> str:
+        """The lines that have any of them. A pattern would be slow on the thousands of others."""
+        return "".join(line for line in self.lines if any(each in line for each in phrases))
+
     def buffers(self) -> list[Buffer]:
         return [
             Buffer(device, purpose, int(float(mib) * 2**20))
-            for device, purpose, mib in _BUFFER.findall("".join(self.lines))
+            for device, purpose, mib in _BUFFER.findall(self.text_with("buffer size"))
         ]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
+import numpy as np
 from llama_cpp import llama_cpp as lib
 
 from puna.errors import BadRequestError, PunaError
@@ -234,18 +235,17 @@ class Vocabulary:
         return self.piece(token).decode(errors="replace") if token >= 0 else ""
 
     def _read_special_tokens(self) -> SpecialTokens:
-        control, added, ending = {}, {}, set()
-        get_attributes, is_ending = lib.llama_vocab_get_attr, lib.llama_vocab_is_eog
-        for token in range(self.size):
-            if is_ending(self.pointer, token):
-                ending.add(token)
-            attributes = get_attributes(self.pointer, token)
-            if attributes & (_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED):
-                text = self._text(token)
-                if text and (attributes & _CONTROL or _MARKER.fullmatch(text)):
-                    control[text] = token
-                elif text.strip():
-                    added[text] = token
+        attributes, is_ending = np.empty(self.size, np.int32), np.empty(self.size, bool)
+        describe = lib._lib.puna_describe_tokens  # It is in native/vocabulary.cpp.
+        describe(ctypes.c_void_p(self.pointer), attributes.ctypes, is_ending.ctypes)
+        control, added, ending = {}, {}, is_ending.nonzero()[0].tolist()
+        is_special = attributes & (_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        for token in is_special.nonzero()[0].tolist():
+            text = self._text(token)
+            if text and (attributes[token] & _CONTROL or _MARKER.fullmatch(text)):
+                control[text] = token
+            elif text.strip():
+                added[text] = token
         eos = lib.llama_vocab_eos(self.pointer)
         return SpecialTokens(
             self._text(self.bos), self._text(eos), control, added, frozenset(ending)
