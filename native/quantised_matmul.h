@@ -1,4 +1,4 @@
-// Quantised weights times tokens, for every width. A token alone goes on to quantised_stream.h.
+// Quantised weights times tokens, for every width. A few go on to quantised_stream.h.
 //
 // The weights stay as they are in the file. A span of a band of rows is unpacked into the fastest
 // cache, which costs less than waiting for memory does, and all tokens of a strip then use it.
@@ -100,11 +100,11 @@ struct Kernel {
         prepare(params, product, inputs);
         Stream<T> stream(product);
         for_each_band(params, product, ROWS, [&](const Task & task) {
-            if (task.tokens > 1 || task.stride != product.row_bytes) {
+            if (!stream.is_faster_for(task.tokens) || task.stride != product.row_bytes) {
                 return compute_band(product, task);
             }
-            stream.compute_band(task, [&](int block) {
-                const char * span = task.routes->input + block / BLOCKS * span_bytes(product);
+            stream.compute_band(task, [&](const Route & route, unsigned block) {
+                const char * span = route.input + block / BLOCKS * span_bytes(product);
                 return span + block % BLOCKS * sizeof(Input<T>);
             });
         });

@@ -1,4 +1,4 @@
-// Quantised weights times one token, where the time goes to reading them.
+// Quantised weights times a few tokens, where the time goes to reading them.
 //
 // The lanes hold blocks that follow each other in the file, whichever rows they belong to. So the
 // weights are read in the order of their bytes, which is what memory is fastest at.
@@ -33,13 +33,11 @@ struct InputTile {
     static constexpr int WORDS = sizeof(Input<T>) / 4, WIDTH = 2 * BROAD_LANES;
     alignas(CACHE_LINE) uint32_t words[WORDS * WIDTH];
 
-    template <class BlockAt>
-    void fill(BlockAt block_at) {
+    template <class NextBlock>
+    void fill(NextBlock next_block) {
         for (int first = 0; first < WIDTH; first += BROAD_LANES) {
             const char * blocks[BROAD_LANES];
-            for (int lane = 0; lane < BROAD_LANES; ++lane) {
-                blocks[lane] = block_at(first + lane);
-            }
+            std::generate_n(blocks, BROAD_LANES, next_block);
             for (int next = 0; next < WORDS; next += 4) {
                 const int word = std::min(next, WORDS - 4);
                 const Piece<16> piece([&](int lane) { return blocks[lane] + 4 * word; });
@@ -52,41 +50,45 @@ struct InputTile {
 };
 
 // Takes the place of a panel in `unpack`, and multiplies the values instead of keeping them.
-template <class T>
+template <class T, int TOKENS>
 class Multiplier : public Scales<T> {
     using S = Summing<T>;
     static constexpr int SUMS = offsetof(Input<T>, sums) / 4, STEPS = T::SIZE / 4;
     const char * const weights;
     const uint32_t * const inputs;
-    Words dots[S::RUNS], total{};
+    Words dots[TOKENS][S::RUNS], totals[TOKENS] = {};
 
   public:
     static constexpr int BYTES = BROAD_LANES * sizeof(typename T::Block);
 
-    // `inputs` is in a tile's first word, at the first lane's block.
+    // `inputs` is in a tile's first word, at the first lane's block. The next token's tile follows.
     Multiplier(const char * weights, const uint32_t * inputs) : weights(weights), inputs(inputs) {}
 
     [[gnu::always_inline]] void set_values(int index, Words four) {
         const int run = index / S::RUN;
-        if (index % S::RUN == 0) {
-            dots[run] = S::ZERO ? input(SUMS + run) : Words{};
-        }
-        dots[run] = S::add_products(dots[run], S::as_multiplied(four), input(index / 4));
-        asm volatile("" : "+v"(dots[run]));  // It keeps its place among the fetches.
-        if (index % S::RUN == S::RUN - 4) {
-            total = in_register(this->add_run(total, dots[run], run));
-        }
+        unrolled<TOKENS>([&](int token) INLINED {
+            Words & dot = dots[token][run];
+            if (index % S::RUN == 0) {
+                dot = S::ZERO ? input(token, SUMS + run) : Words{};
+            }
+            dot = S::add_products(dot, S::as_multiplied(four), input(token, index / 4));
+            asm volatile("" : "+v"(dot));  // It keeps its place among the fetches.
+            if (index % S::RUN == S::RUN - 4) {
+                totals[token] = in_register(this->add_run(totals[token], dot, run));
+            }
+        });
         fetch(index / 4);
     }
 
-    [[gnu::always_inline]] Broad products() const {
-        return this->scaled(total, [&](int pair) { return input(SUMS + pair); });
+    [[gnu::always_inline]] Broad products(int token) const {
+        return this->scaled(totals[token], [&](int pair) { return input(token, SUMS + pair); });
     }
 
   private:
-    Words input(int word) const {
+    Words input(int token, int word) const {
+        using Tile = InputTile<T>;
         Words words;
-        std::memcpy(&words, inputs + word * InputTile<T>::WIDTH, sizeof(words));
+        std::memcpy(&words, inputs + (token * Tile::WORDS + word) * Tile::WIDTH, sizeof(words));
         return words;
     }
 
@@ -110,27 +112,41 @@ class Multiplier : public Scales<T> {
 template <class T>
 class Stream {
     using Tile = InputTile<T>;
-    const unsigned blocks;  // of a row
-    const Route * route = nullptr;  // whose input is in the tiles
+    static constexpr int MOST_TOKENS = 3;
+    const unsigned blocks, tile_count;  // of a row, and of a token
+    const Route * routes = nullptr;  // whose inputs are in the tiles
+    int tokens = 0;
     Tile * tiles = nullptr;
-    float * products = nullptr;  // of each block of a vector of rows
+    float * products = nullptr;  // of each token, row of a vector, and block
 
   public:
-    explicit Stream(const Product & product) : blocks(product.columns / T::SIZE) {}
+    explicit Stream(const Product & product) :
+        blocks(product.columns / T::SIZE), tile_count((blocks - 1) / BROAD_LANES + 1) {}
 
-    // The rows must follow each other without gaps. `block_at` finds a block of the task's input.
+    // All of the tiles are read for each row, so several tokens' must fit into the fastest cache.
+    bool is_faster_for(int count) const {
+        return count == 1 || (count <= MOST_TOKENS && count * tile_count * sizeof(Tile) < 36 << 10);
+    }
+
+    // The rows must follow each other without gaps. `block_at` finds a block of a route's input.
     template <class BlockAt>
     void compute_band(const Task & task, BlockAt block_at) {
-        if (std::exchange(route, task.routes) != task.routes) {
+        static constexpr decltype(&Stream::multiply<1>) by_tokens[MOST_TOKENS] = {
+            &Stream::multiply<1>, &Stream::multiply<2>, &Stream::multiply<3> };
+        if (std::exchange(routes, task.routes) != task.routes) {
+            tokens = task.tokens;
             lay_out(block_at);
         }
-        Broad sums[PARTS];
-#pragma GCC unroll 1
+        Broad sums[MOST_TOKENS][PARTS];
         for (int part = 0; part < PARTS; ++part) {
-            multiply(task.weights + part * BROAD_LANES * task.stride);
-            sums[part] = sum_rows();
+            (this->*by_tokens[tokens - 1])(task.weights + part * BROAD_LANES * task.stride);
+            for (int token = 0; token < tokens; ++token) {
+                sums[token][part] = sum_rows(token);
+            }
         }
-        task.write(0, sums);
+        for (int token = 0; token < tokens; ++token) {
+            task.write(token, sums[token]);
+        }
     }
 
   private:
@@ -138,46 +154,56 @@ class Stream {
     void lay_out(BlockAt block_at) {
         thread_local std::vector<Tile> own_tiles;
         thread_local std::vector<float> own_products;
-        const size_t count = (blocks - 1) / BROAD_LANES + 1;
-        own_tiles.resize(std::max(own_tiles.size(), count));
+        const auto with_room = [](auto & vector, size_t size) {
+            vector.resize(std::max(vector.size(), size));
+            return vector.data();
+        };
+        tiles = with_room(own_tiles, tile_count * tokens);
         // `sum_rows` reads a little past the last row.
-        own_products.resize(std::max<size_t>(own_products.size(), (blocks + 1) * BROAD_LANES));
-        tiles = own_tiles.data();
-        products = own_products.data();
-        for (unsigned tile = 0; tile < count; ++tile) {
-            const unsigned first = tile * BROAD_LANES;
-            tiles[tile].fill([&](int lane) { return block_at((first + lane) % blocks); });
+        products = with_room(own_products, (tokens * blocks + 1) * BROAD_LANES);
+        for (unsigned tile = 0; tile < tile_count; ++tile) {
+            for (int token = 0; token < tokens; ++token) {
+                unsigned block = tile * BROAD_LANES;
+                tiles[tile * tokens + token].fill([&] {
+                    block = block < blocks ? block : 0;
+                    return block_at(routes[token], block++);
+                });
+            }
         }
     }
 
     // The block's first word, with the next blocks' beside it.
-    const uint32_t * input(unsigned block) const {
-        return tiles[block / BROAD_LANES].words + block % BROAD_LANES;
+    const uint32_t * input(int token, unsigned block) const {
+        return tiles[block / BROAD_LANES * tokens + token].words + block % BROAD_LANES;
     }
 
     // A vector of rows has as many vectors of blocks as a row has blocks.
+    template <int TOKENS>
     [[gnu::noinline, gnu::flatten]] void multiply(const char * weights) const {
         const unsigned step = BROAD_LANES % blocks;
 #pragma GCC unroll 1
         for (unsigned i = 0, block = 0; i < blocks; ++i) {
             StreamReader<typename T::Block> from{ weights };
-            Multiplier<T> to(weights, input(block));
+            Multiplier<T, TOKENS> to(weights, input(0, block));
             T::unpack(from, to);
-            store(products + i * BROAD_LANES, to.products());
+            unrolled<TOKENS>([&](int token) INLINED {
+                store(products + (token * blocks + i) * BROAD_LANES, to.products(token));
+            });
             weights += to.BYTES;
             block += block + step < blocks ? step : step - blocks;
         }
     }
 
     // Gives each row a lane again, to add its blocks in the order that holds at every width.
-    Broad sum_rows() const {
+    Broad sum_rows(int token) const {
         constexpr int SCALE = offsetof(Input<T>, scale) / 4 * Tile::WIDTH;
+        const float * rows = products + token * blocks * BROAD_LANES;
         Broad sum{};
 #pragma GCC unroll 1
         for (unsigned first = 0; first < blocks; first += 4) {
-            const Piece<16> piece([&](int lane) { return products + lane * blocks + first; });
+            const Piece<16> piece([&](int lane) { return rows + size_t(lane) * blocks + first; });
             unrolled<4>([&](int i) INLINED {
-                const Broad scale = Broad(Words{} + input(first)[SCALE + i]);
+                const Broad scale = Broad(Words{} + input(token, first)[SCALE + i]);
                 sum = first + i < blocks ? fused(Broad(piece[i]), scale, sum) : sum;
             });
         }

@@ -165,18 +165,19 @@ def test_a_token_has_the_same_bits_in_any_batch(
 
 @needs_our_kernels
 @pytest.mark.parametrize("kind", QUANTISED)
-def test_a_token_alone_has_the_same_bits_wherever_rows_end_in_a_vector_of_blocks(kind):
+def test_a_few_tokens_have_the_same_bits_wherever_rows_end_in_a_vector_of_blocks(kind):
     dice = np.random.default_rng(0)
     for blocks in (*range(1, 19), 31, 32, 33, 38, 49):
         columns = blocks * block_of(kind)
         weights = random_weights(dice, kind, 40, columns)
-        inputs = dice.standard_normal((2, columns), np.float32)
-        alone, together = product(kind, weights, inputs[:1]), product(kind, weights, inputs)
-        assert alone[0].tobytes() == together[0].tobytes(), blocks
+        inputs = dice.standard_normal((9, columns), np.float32)
+        together = product(kind, weights, inputs)
+        for few in (1, 2, 3):
+            assert product(kind, weights, inputs[:few]).tobytes() == together[:few].tobytes()
 
 
 @needs_our_kernels
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 5])
 @settings(max_examples=10)
 @given(seed=seeds, bands=st.integers(1, 400), threads=st.integers(2, 9))
 def test_threads_that_steal_from_each_other_leave_out_no_band(tokens, seed, bands, threads):
