@@ -87,6 +87,34 @@ def test_a_draft_is_as_long_as_the_widths_that_are_cheap():
     assert length_for(copying(12), costs=costs) == 7
 
 
+def widths_taken(truth, chances, steps):
+    """Of a reply that has had two narrow steps, and now gets the same draft again and again."""
+    costs, taken = WidthCosts(1), [1, 3] * 3
+    for width in taken:
+        costs.record(1, width, truth(width))
+    policy, draft = Policy(costs, Rewind()), Draft([0] * 31, chances, 31)
+    for _ in range(steps):
+        taken.append(width := 1 + policy.choose([draft], 31).length)
+        costs.record(1, width, truth(width))
+    return taken[-steps:]
+
+
+def test_narrow_steps_that_are_free_do_not_lead_to_a_wide_one_on_a_doubtful_draft():
+    chances = [0.4] + [0.9] * 30
+
+    def cost(width):
+        return max(1, 0.6 + 0.12 * width)
+
+    def speed(width):
+        return (1 + sum(Draft(chances=chances[: width - 1]).survival)) / cost(width)
+
+    assert min(map(speed, widths_taken(cost, chances, 5))) > 0.9 * max(map(speed, range(1, 33)))
+
+
+def test_where_wide_steps_are_free_too_a_few_steps_find_that_out():
+    assert widths_taken(lambda _: 1, [0.5] + [0.97] * 30, 4)[-1] > 24
+
+
 def test_a_slow_prompt_says_nothing_of_what_drafts_cost():
     costs = StepCosts()
     costs.record(20, 9.0, is_prefill=True)

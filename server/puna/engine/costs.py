@@ -13,6 +13,7 @@ _MAX_GAP_STEPS, _MAX_GAP_SECONDS = 3, 0.42
 _MIN_CHUNK, _MIN_CHUNK_ALONE = 4, 32
 
 _FIRST_TOKEN_COST = 0.15  # Until it is measured, one more token adds this share to a step.
+_LEAST_DOUBLING_COST = 0.4  # Twice the widest step so far is taken to add at least this share.
 _SAMPLES = 7
 _FORGET_EVERY = 128  # After this many steps, each width loses its oldest sample.
 
@@ -57,10 +58,16 @@ class WidthCosts:
         widths = sorted(self._samples)
         if len(widths) == 1:
             return self.of(1) * (1 + _FIRST_TOKEN_COST * (tokens - 1))
+        if tokens > (widest := widths[-1]):
+            # A CPU's first few tokens are nearly free, which says nothing of what many would cost.
+            least = _LEAST_DOUBLING_COST * self.of(widest) / widest
+            return self.of(widest) + max(least, self._slope(1, widest)) * (tokens - widest)
         index = bisect_left(widths, tokens)
-        low, high = (widths[index - 1], widths[index]) if index < len(widths) else (1, widths[-1])
-        slope = max(0, (self.of(high) - self.of(low)) / (high - low))
-        return self.of(low) + slope * (tokens - low)
+        low, high = widths[index - 1], widths[index]
+        return self.of(low) + max(0, self._slope(low, high)) * (tokens - low)
+
+    def _slope(self, low: int, high: int) -> float:
+        return (self.of(high) - self.of(low)) / (high - low)
 
     def _forget(self) -> None:
         """A width that once seemed too slow is never used, so only this gets it measured again."""
