@@ -1,7 +1,9 @@
 """The ratios of one run, as a picture."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -15,20 +17,20 @@ _TICKS = (1, 2, 5, 10, 20, 50, 100)
 
 
 def draw_chart(results: Results, stages: Sequence[Stage], path: Path) -> None:
-    medians = {
-        f"{stage.model} {workload.name}": times
+    cases = [
+        (stage.model, workload.name)
         for stage in stages
         for workload in stage.workloads
-        if PUNA in (times := results.medians(stage.model, workload.name))
-    }
-    figure = Figure(figsize=(7, 1.2 + 0.42 * len(medians)), layout="constrained")
+        if PUNA in results.turns(stage.model, workload.name)
+    ]
+    figure = Figure(figsize=(7, 1.2 + 0.42 * len(cases)), layout="constrained")
     axes = figure.subplots()
     rivals = {
         "the fastest peer": ("", "#1f6f8b", -_BAR / 2),
         "Ollama": (OLLAMA, "#b8c4cc", _BAR / 2),
     }
     for label, (name, colour, offset) in rivals.items():
-        ratios = [_ratio(times, name) for times in medians.values()]
+        ratios = [median(results.ratios(*case, name) or [math.nan]) for case in cases]
         rows = [row + offset for row in range(len(ratios))]
         bars = axes.barh(rows, [r - 1 for r in ratios], _BAR, left=1, color=colour, label=label)
         axes.bar_label(bars, [f"{ratio:.{2 if ratio < 10 else 0}f}" for ratio in ratios], padding=3)
@@ -37,7 +39,7 @@ def draw_chart(results: Results, stages: Sequence[Stage], path: Path) -> None:
     axes.set_xticks(_TICKS, list(map(str, _TICKS)))
     axes.set_xlim(least, most)
     axes.minorticks_off()
-    axes.set_yticks(range(len(medians)), list(medians))
+    axes.set_yticks(range(len(cases)), [" ".join(case) for case in cases])
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
@@ -45,9 +47,3 @@ def draw_chart(results: Results, stages: Sequence[Stage], path: Path) -> None:
     axes.legend(frameon=False, loc="upper right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": PUNA}):
         figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-
-
-def _ratio(times: dict[str, float], peer: str) -> float:
-    """Against one peer, or with no name the fastest. Not a number if that did not run."""
-    peers = [time for name, time in times.items() if name != PUNA and peer in ("", name)]
-    return min(peers, default=float("nan")) / times[PUNA]

@@ -62,7 +62,9 @@ SMALL_LINE_UP = (
 EMBED_LINE_UP = tuple(
     each.for_embedding() for each in SMALL_LINE_UP if not each.only and each is not _IK
 )
-REAL_SIZE_LINE_UP = (PUNA_ITSELF, _LLAMA_SERVER, _IK, _OLLAMA)
+# Ollama is the slowest peer, and a fourth copy of the largest model would not fit in most machines.
+SHAPED_LINE_UP = (PUNA_ITSELF, _LLAMA_SERVER, _IK)
+TRAINED_LINE_UP = (*SHAPED_LINE_UP, _OLLAMA)
 # ik_llama.cpp divides its context among its slots, and an eighth would not hold the prompt.
 DEEP_LINE_UP = (PUNA_ITSELF, _LLAMA_SERVER, Contestant(IK, ("-c", "8192", "-rtr", *_THREADS)))
 DRAFT_LINE_UP = (

@@ -1,13 +1,14 @@
 """The results, as Markdown tables."""
 
 from collections.abc import Iterable, Sequence
+from statistics import median
 
 from bench.contestants import OLLAMA, PUNA
 from bench.results import LOAD, Results
 from bench.stages import Stage
 from bench.workloads import Workload
 
-_RATIOS = ("ratio to best", "by round", "target", "ratio to ollama")
+_RATIOS = ("ratio to best", "by turn", "target", "ratio to ollama")
 
 
 def format_report(results: Results, stages: Sequence[Stage]) -> str:
@@ -41,25 +42,21 @@ def _speeds(results: Results, rows: list[tuple[str, Workload]]) -> str:
     for model, workload in rows:
         medians = results.medians(model, workload.name)
         cells = [milliseconds(medians[name]) if name in medians else "" for name in servers]
-        ratios = _ratios(workload, results.turns(model, workload.name), medians)
+        ratios = _ratios(results, model, workload)
         lines.append([f"`{model}`", f"`{workload.name}`", *cells, *ratios])
     return table(lines)
 
 
-def _ratios(
-    workload: Workload, turns: dict[str, dict[str, float]], medians: dict[str, float]
-) -> list[str]:
-    peers = [server for server in medians if server != PUNA]
-    if PUNA not in medians or not peers:
-        return ["no peer" if PUNA in medians else "Puna failed", "", "", ""]
-    best = min(peers, key=medians.__getitem__)
-    ratio = medians[best] / medians[PUNA]
-    by_turn = [turns[best][turn] / own for turn, own in turns[PUNA].items() if turn in turns[best]]
+def _ratios(results: Results, model: str, workload: Workload) -> list[str]:
+    if not (by_turn := results.ratios(model, workload.name)):
+        has_run = PUNA in results.turns(model, workload.name)
+        return ["no peer" if has_run else "Puna failed", "", "", ""]
+    ratio, to_ollama = median(by_turn), results.ratios(model, workload.name, OLLAMA)
     return [
         f"**{ratio:.2f}**",
-        f"{min(by_turn):.2f} to {max(by_turn):.2f}" if len(by_turn) > 1 else "one round",
+        f"{min(by_turn):.2f} to {max(by_turn):.2f}" if len(by_turn) > 1 else "one turn",
         f"{workload.target:.2f}, {'met' if ratio >= workload.target else 'MISSED'}",
-        f"{medians[OLLAMA] / medians[PUNA]:.2f}" if OLLAMA in medians else "",
+        f"{median(to_ollama):.2f}" if to_ollama else "",
     ]
 
 

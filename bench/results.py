@@ -5,6 +5,8 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from bench.contestants import PUNA
+
 LOAD = "load"  # A load's time is kept as if it were a workload's.
 _VERSION = 1
 
@@ -43,6 +45,20 @@ class Results:
 
     def turns(self, model: str, workload: str) -> dict[str, dict[str, float]]:
         return self.seconds.get(model, {}).get(workload, {})
+
+    def ratios(self, model: str, workload: str, peer: str = "") -> list[float]:
+        """A peer's time over Puna's, in each turn that both had. By default, the closest peer's.
+
+        A machine's speed drifts less within a turn than between turns.
+        """
+        turns = self.turns(model, workload)
+        own = turns.get(PUNA, {})
+        by_peer = (
+            [times[turn] / seconds for turn, seconds in own.items() if turn in times]
+            for name, times in turns.items()
+            if name != PUNA and peer in ("", name)
+        )
+        return min(filter(None, by_peer), key=statistics.median, default=[])
 
     def medians(self, model: str, workload: str) -> dict[str, float]:
         turns = self.turns(model, workload)

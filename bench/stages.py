@@ -19,18 +19,20 @@ class Stage:
 
 def _real_size(model: str, single: float, prefill: float, crowd: float) -> Stage:
     workloads = (
-        Workload("single", single, real_size.single),
+        Workload("single", single, real_size.single, turns=3),
         Workload("prefill", prefill, real_size.prefill),
         Workload("crowd", crowd, real_size.crowd),
     )
-    return Stage(model, contestants.REAL_SIZE_LINE_UP, workloads, shows_footprint=True)
+    line_up = contestants.TRAINED_LINE_UP if model == "1.7B" else contestants.SHAPED_LINE_UP
+    return Stage(model, line_up, workloads, shows_footprint=True)
 
 
+_DRAFT = Workload("draft", 1.5, real_size.draft, turns=2)
 _DEEP = Workload("deep", 1, real_size.deep, is_long=True, turns=3)
 
 STAGES = (
     _real_size("1.7B", single=1, prefill=2, crowd=1.3),
-    Stage("1.7B", contestants.DRAFT_LINE_UP, (Workload("draft", 1.5, real_size.draft),)),
+    Stage("1.7B", contestants.DRAFT_LINE_UP, (_DRAFT,)),
     _real_size("dense", single=1.05, prefill=2, crowd=1.5),
     Stage("dense", contestants.DEEP_LINE_UP, (_DEEP,)),
     _real_size("hybrid", single=1.05, prefill=1.7, crowd=1.5),

@@ -178,6 +178,6 @@ SMALL_WORKLOADS = (
     Workload("switch", 0.9, _switch, is_long=True),
     Workload("edit", 1.3, _edit),
     Workload("json", 3.5, _json),
-    Workload("resume", 10, _resume, is_long=True),
+    Workload("resume", 10, _resume, is_long=True, turns=3),
 )
 EMBED = Workload("embed", 1.1, _embed, turns=3)

@@ -109,8 +109,17 @@ def test_the_report_compares_with_the_fastest_peer_turn_by_turn():
         for turn, seconds in enumerate(turns):
             results.record("dense", "single", server, str(turn), seconds)
     report = format_report(results, STAGES)
-    assert "| 90.0 | 90.0 | 180.0 | **1.00** | 0.90 to 1.12 | 1.05, MISSED | 2.00 |" in report
+    assert "| 90.0 | 90.0 | 180.0 | **1.01** | 0.90 to 1.12 | 1.05, MISSED | 1.80 |" in report
     assert "| `dense` | 2,000 | 50.0 | 90.0 | 1.80 |" in report
+
+
+def test_a_machine_that_slows_down_for_some_turns_does_not_bend_the_ratio():
+    results = Results()
+    times = {"puna": (1, 2, 2), "llama-server": (1.5, 3, 1.9), "ik_llama.cpp": (1.2, 2.4, 2.5)}
+    for server, turns in times.items():
+        for turn, seconds in enumerate(turns):
+            results.record("moe", "crowd", server, str(turn), seconds)
+    assert results.ratios("moe", "crowd") == [1.2, 1.2, 1.25]
 
 
 def test_a_run_adds_to_its_file_and_outlives_a_broken_peer(models, tmp_path, monkeypatch, capsys):
@@ -127,7 +136,7 @@ def test_a_run_adds_to_its_file_and_outlives_a_broken_peer(models, tmp_path, mon
     with pytest.raises(SystemExit, match="True"):
         command.main([*flags, "--results", str(path)])
     stored = json.loads(path.read_text())
-    assert list(stored["seconds"]["moe"]["single"]["puna"]) == ["1", "2"]
+    assert list(stored["seconds"]["moe"]["single"]["puna"]) == ["1", "2", "2.2", "2.3"]
     assert stored["memory"]["moe"]["puna"][1] > (models / "moe.gguf").stat().st_size
     assert "FAILED: round 2, moe load, ik_llama.cpp: ik_llama.cpp did not start" in (
         capsys.readouterr().out
