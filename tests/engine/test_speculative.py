@@ -115,6 +115,12 @@ def test_where_wide_steps_are_free_too_a_few_steps_find_that_out():
     assert widths_taken(lambda _: 1, [0.5] + [0.97] * 30, 4)[-1] > 24
 
 
+@pytest.mark.parametrize("chance", [0.5, 0.6, 0.7])
+def test_middling_drafts_widen_too_where_that_is_free(chance):
+    longest_worth_trying = sum(chance**length >= 0.03 for length in range(1, 32))
+    assert widths_taken(lambda _: 1, [chance] * 31, 40)[-1] == 1 + longest_worth_trying
+
+
 def test_a_slow_prompt_says_nothing_of_what_drafts_cost():
     costs = StepCosts()
     costs.record(20, 9.0, is_prefill=True)

@@ -13,7 +13,9 @@ _MAX_GAP_STEPS, _MAX_GAP_SECONDS = 3, 0.42
 _MIN_CHUNK, _MIN_CHUNK_ALONE = 4, 32
 
 _FIRST_TOKEN_COST = 0.15  # Until it is measured, one more token adds this share to a step.
-_LEAST_DOUBLING_COST = 0.4  # Twice the widest step so far is taken to add at least this share.
+# Twice the widest step so far is taken to add at least this share. Once that step has often been
+# taken, the next doubling is exempt, so that it gets tried.
+_LEAST_DOUBLING_COST = 0.4
 _SAMPLES = 7
 _FORGET_EVERY = 128  # After this many steps, each width loses its oldest sample.
 
@@ -30,7 +32,7 @@ class WidthCosts:
         self._samples: dict[int, deque[float]] = {1: deque([1.0], maxlen=_SAMPLES)}
         self._costs: dict[int, float] = {}
         self._recent: deque[tuple[int, float]] = deque(maxlen=3)  # tokens and seconds
-        self._runs = self._steps = 0
+        self._runs = self._steps = self._steps_at_widest = 0
 
     def of(self, tokens: int) -> float:
         if tokens not in self._costs:
@@ -41,6 +43,8 @@ class WidthCosts:
         if runs != self._runs:  # Other sequences cost other times to attend to.
             self._runs = runs
             self._recent.clear()
+        if tokens >= (widest := max(self._samples)):
+            self._steps_at_widest = self._steps_at_widest + 1 if tokens == widest else 0
         if any(width != tokens for width, _ in self._recent):
             # The estimate counts as a sample, so that one slow step does not rule a width out.
             first = deque([self.of(tokens)], maxlen=_SAMPLES)
@@ -49,6 +53,8 @@ class WidthCosts:
         self._recent.append((tokens, seconds))
         self.unit_seconds = median_low(time / self.of(width) for width, time in self._recent)
         self._steps += 1
+        if self._steps_at_widest == _SAMPLES:
+            self._costs.clear()
         if self._steps % _FORGET_EVERY == 0:
             self._forget()
 
@@ -60,8 +66,10 @@ class WidthCosts:
             return self.of(1) * (1 + _FIRST_TOKEN_COST * (tokens - 1))
         if tokens > (widest := widths[-1]):
             # A CPU's first few tokens are nearly free, which says nothing of what many would cost.
+            slope = max(0, self._slope(1, widest))
             least = _LEAST_DOUBLING_COST * self.of(widest) / widest
-            return self.of(widest) + max(least, self._slope(1, widest)) * (tokens - widest)
+            near = min(tokens - widest, widest) if self._steps_at_widest >= _SAMPLES else 0
+            return self.of(widest) + slope * near + max(slope, least) * (tokens - widest - near)
         index = bisect_left(widths, tokens)
         low, high = widths[index - 1], widths[index]
         return self.of(low) + max(0, self._slope(low, high)) * (tokens - low)
