@@ -1,8 +1,9 @@
 // The types of quantised weights, each described once for all widths and processors.
 //
 // A weight is   scale * group's scale * (value - ZERO)  -  min scale * group's min.
-// `unpack` takes the same block of several rows, one in each lane. `from` reads 16 or 32 bytes
-// of each, and `to` takes the values as unsigned bytes, by the index of the first of four.
+// `unpack` takes several blocks, one in each lane. `from` reads 16 or 32 bytes of each, and `to`
+// takes the values as unsigned bytes, by the index of the first of four. It may multiply them at
+// once, so it must get a group's scale first, and then that group's values in their order.
 #pragma once
 
 #include <cstddef>

@@ -40,7 +40,8 @@ class Product {
         experts(result->op == GGML_OP_MUL_MAT_ID ? result->src[2] : nullptr), rows(weights->ne[1]),
         columns(weights->ne[0]), row_bytes(ggml_row_size(weights->type, columns)),
         row_stride(weights->nb[1]), input_count(ggml_nrows(inputs)),
-        tasks(work_space, threads), tables(work_space + Tasks::bytes(threads)) {}
+        tasks(work_space, threads),
+        tables(work_space ? work_space + Tasks::bytes(threads) : nullptr) {}
 
     // No strip is empty, so there are no more of them than routes.
     size_t table_bytes() const {
@@ -116,7 +117,7 @@ struct Task {
     int rows;
     const Route * routes;
     int tokens;
-    bool is_first;  // This thread has not just had the band before it.
+    bool is_first;  // of its strip, or of a stretch that this thread has stolen
 
     template <class Sums>
     void write(int token, const Sums & sums) const {
@@ -145,7 +146,8 @@ inline void fetch_first_band(const Product & product, const Task & task) {
     }
 }
 
-// Runs this thread's bands of `size` rows, after `make_tasks`. Every thread must call it.
+// Runs this thread's bands of `size` rows. Every thread must call it, as it starts with the barrier
+// after which the tasks and the prepared inputs can be read.
 template <class Run>
 void for_each_band(const ggml_compute_params * params, const Product & product, int size, Run run) {
     ggml_barrier(params->threadpool);

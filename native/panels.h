@@ -1,7 +1,7 @@
 // A block of weights and a block of inputs, as the quantised kernel multiplies them.
 //
-// Each row has a lane, and four of a token's inputs go to all lanes at once. So no sum goes across
-// a vector, and a scale costs one operation for a whole vector of rows.
+// Each block of weights has a lane. So no sum goes across a vector, and a scale costs one operation
+// for a whole vector of blocks.
 #pragma once
 
 #include <algorithm>

@@ -2,7 +2,8 @@
 //
 // The weights stay as they are in the file. A span of a band of rows is unpacked into the fastest
 // cache, which costs less than waiting for memory does, and all tokens of a strip then use it.
-// A block's products are summed as integers, which is exact in any order. Only `add_block` rounds.
+// A block's products are summed as integers, which is exact in any order. Only `add_block` rounds,
+// and `Stream::sum_rows` must round as it does.
 #pragma once
 
 #include "matmul_operands.h"

@@ -101,7 +101,7 @@ class Multiplier : public Scales<T> {
             if (line < (step + 1) * LINES / STEPS) {
                 unrolled<3>([&](int page) INLINED {
                     const char * ahead = weights + line * CACHE_LINE + (page + 1) * PAGE;
-                    asm volatile("prefetcht0 %a0" : : "p"(ahead));
+                    asm volatile("prefetcht0 %0" : : "m"(*ahead));
                 });
             }
         });
@@ -113,6 +113,8 @@ template <class T>
 class Stream {
     using Tile = InputTile<T>;
     static constexpr int MOST_TOKENS = 3;
+    // Every row reads all of the tiles, so several tokens' must about fit into the fastest cache.
+    static constexpr unsigned MOST_TILES = 36 * 1024 / sizeof(Tile);
     const unsigned blocks, tile_count;  // of a row, and of a token
     const Route * routes = nullptr;  // whose inputs are in the tiles
     int tokens = 0;
@@ -123,9 +125,8 @@ class Stream {
     explicit Stream(const Product & product) :
         blocks(product.columns / T::SIZE), tile_count((blocks - 1) / BROAD_LANES + 1) {}
 
-    // All of the tiles are read for each row, so several tokens' must fit into the fastest cache.
     bool is_faster_for(int count) const {
-        return count == 1 || (count <= MOST_TOKENS && count * tile_count * sizeof(Tile) < 36 << 10);
+        return count == 1 || (count <= MOST_TOKENS && count * tile_count <= MOST_TILES);
     }
 
     // The rows must follow each other without gaps. `block_at` finds a block of a route's input.
@@ -190,11 +191,11 @@ class Stream {
                 store(products + (token * blocks + i) * BROAD_LANES, to.products(token));
             });
             weights += to.BYTES;
-            block += block + step < blocks ? step : step - blocks;
+            block = block + step < blocks ? block + step : block + step - blocks;
         }
     }
 
-    // Gives each row a lane again, to add its blocks in the order that holds at every width.
+    // Gives each row a lane again, to add its blocks just as `Kernel::add_block` does.
     Broad sum_rows(int token) const {
         constexpr int SCALE = offsetof(Input<T>, scale) / 4 * Tile::WIDTH;
         const float * rows = products + token * blocks * BROAD_LANES;

@@ -107,7 +107,7 @@ inline Words add_wide_products(Words sums, Words weights, Words inputs) {
     return add_half_products(sums, twos, Words{} + 0x10001);
 }
 
-// The same 16 or 32 bytes of each lane's row, as words: the first of all rows, the second...
+// Transposes 16 or 32 bytes from each lane's own address: the first words of all, the second...
 template <int BYTES>
 class Piece {
     Words words[BYTES / 4];

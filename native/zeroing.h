@@ -15,10 +15,11 @@
 #include "ggml-backend.h"
 
 static void puna_fill(char * start, size_t size, uint8_t value) {
-#ifdef MADV_POPULATE_WRITE
+#ifdef __linux__
     // One call is cheaper than the faults that it saves. An older kernel refuses it, at no harm.
+    constexpr int POPULATE_WRITE = 23;  // The headers that a wheel is built with lack its name.
     const size_t offset = reinterpret_cast<uintptr_t>(start) % getpagesize();
-    madvise(start - offset, size + offset, MADV_POPULATE_WRITE);
+    madvise(start - offset, size + offset, POPULATE_WRITE);
 #endif
     std::memset(start, value, size);
 }
