@@ -168,7 +168,7 @@ def _json(server: Running, dice: random.Random) -> float:
 
 
 SMALL_WORKLOADS = (
-    Workload("single", 1.1, _single),
+    Workload("single", 1.1, _single, turns=3),
     Workload("prefill", 2.2, _prefill),
     Workload("deep", 1.3, _deep),
     Workload("crowd", 2, _crowd),
