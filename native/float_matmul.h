@@ -45,7 +45,7 @@ struct Patch {
     [[gnu::always_inline]] void transpose(Band * to, int column) const {
         constexpr int BYTES = BAND * sizeof(Weight);  // of a column
         for (int offset = 0; offset < LANES * BYTES; offset += CACHE_LINE) {
-            fetch_twice(ahead + column * BYTES + offset);
+            fetch_line(ahead + column * BYTES + offset);
         }
         const auto row_of = [&](int lane) { return rows[lane] + column; };
         if constexpr (std::is_same_v<Weight, float>) {

@@ -18,6 +18,9 @@ constexpr int BROAD_LANES = 16;
 constexpr int BROAD_LANES = 8;
 #endif
 constexpr int CACHE_LINE = 64, PAGE = 4096;
+// Zen 5 drops a fetch while its queue is full, so it gains from being asked for a line again.
+// Zen 3 only loses by that. Each stands for the processors that have its width of vector.
+constexpr bool REPEATS_FETCHES = BROAD_LANES == 16;
 
 typedef float Lanes __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES), may_alias));

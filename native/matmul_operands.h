@@ -128,10 +128,11 @@ struct Task {
     }
 };
 
-// A processor drops a fetch while its queue is full, and the load then waits for memory alone. So
-// each line is asked for a page early as well. GCC would drop a call that it has not yet inlined.
-[[gnu::always_inline]] inline void fetch_twice(const char * line) {
-    __builtin_prefetch(line + PAGE);
+// GCC would drop a call that it has not yet inlined.
+[[gnu::always_inline]] inline void fetch_line(const char * line) {
+    if constexpr (REPEATS_FETCHES) {
+        __builtin_prefetch(line + PAGE);
+    }
     __builtin_prefetch(line);
 }
 

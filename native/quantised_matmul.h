@@ -31,8 +31,8 @@ struct Fetcher {
 
     [[gnu::always_inline]] void fetch(int count) {
         for (int i = 0; i < count; i += 2) {
-            fetch_twice(next);
-            fetch_twice(next + step);
+            fetch_line(next);
+            fetch_line(next + step);
             next += 2 * step;
             keep_opaque(next);
         }

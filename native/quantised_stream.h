@@ -92,15 +92,15 @@ class Multiplier : public Scales<T> {
         return words;
     }
 
-    // A processor drops a fetch while its queue is full, so each line is asked for three, two and
-    // one page early. The fetches must be even, and the compiler would bunch those of its own.
+    // The fetches must be even, and the compiler would bunch those of its own.
     [[gnu::always_inline]] void fetch(int step) const {
         constexpr int LINES = (BYTES - 1) / CACHE_LINE + 1;
+        constexpr int TIMES = REPEATS_FETCHES ? 3 : 1, LEAD = REPEATS_FETCHES ? PAGE : 3 * PAGE / 4;
         unrolled<(LINES - 1) / STEPS + 1>([&](int i) INLINED {
             const int line = step * LINES / STEPS + i;
             if (line < (step + 1) * LINES / STEPS) {
-                unrolled<3>([&](int page) INLINED {
-                    const char * ahead = weights + line * CACHE_LINE + (page + 1) * PAGE;
+                unrolled<TIMES>([&](int time) INLINED {
+                    const char * ahead = weights + line * CACHE_LINE + (time + 1) * LEAD;
                     asm volatile("prefetcht0 %0" : : "m"(*ahead));
                 });
             }
@@ -113,8 +113,8 @@ template <class T>
 class Stream {
     using Tile = InputTile<T>;
     static constexpr int MOST_TOKENS = 3;
-    // Every row reads all of the tiles, so several tokens' must about fit into the fastest cache.
-    static constexpr unsigned MOST_TILES = 36 * 1024 / sizeof(Tile);
+    // Every row reads all of the tiles, so several tokens' must fit into a 32 KB first-level cache.
+    static constexpr unsigned MOST_TILES = 28 * 1024 / sizeof(Tile);
     const unsigned blocks, tile_count;  // of a row, and of a token
     const Route * routes = nullptr;  // whose inputs are in the tiles
     int tokens = 0;
