@@ -119,7 +119,7 @@ class Stream {
     const Route * routes = nullptr;  // whose inputs are in the tiles
     int tokens = 0;
     Tile * tiles = nullptr;
-    float * products = nullptr;  // of each token, row of a vector, and block
+    float * products = nullptr;  // of each token, row of a band, and block
 
   public:
     explicit Stream(const Product & product) :
@@ -138,15 +138,11 @@ class Stream {
             tokens = task.tokens;
             lay_out(block_at);
         }
-        Broad sums[MOST_TOKENS][PARTS];
-        for (int part = 0; part < PARTS; ++part) {
-            (this->*by_tokens[tokens - 1])(task.weights + part * BROAD_LANES * task.stride);
-            for (int token = 0; token < tokens; ++token) {
-                sums[token][part] = sum_rows(token);
-            }
-        }
+        (this->*by_tokens[tokens - 1])(task.weights);
         for (int token = 0; token < tokens; ++token) {
-            task.write(token, sums[token]);
+            Broad sums[PARTS] = {};
+            sum_rows(sums, token);
+            task.write(token, sums);
         }
     }
 
@@ -161,7 +157,7 @@ class Stream {
         };
         tiles = with_room(own_tiles, tile_count * tokens);
         // `sum_rows` reads a little past the last row.
-        products = with_room(own_products, (tokens * blocks + 1) * BROAD_LANES);
+        products = with_room(own_products, (tokens * PARTS * blocks + 1) * BROAD_LANES);
         for (unsigned tile = 0; tile < tile_count; ++tile) {
             for (int token = 0; token < tokens; ++token) {
                 unsigned block = tile * BROAD_LANES;
@@ -181,14 +177,14 @@ class Stream {
     // A vector of rows has as many vectors of blocks as a row has blocks.
     template <int TOKENS>
     [[gnu::noinline, gnu::flatten]] void multiply(const char * weights) const {
-        const unsigned step = BROAD_LANES % blocks;
+        const unsigned step = BROAD_LANES % blocks, vectors = PARTS * blocks;
 #pragma GCC unroll 1
-        for (unsigned i = 0, block = 0; i < blocks; ++i) {
+        for (unsigned i = 0, block = 0; i < vectors; ++i) {
             StreamReader<typename T::Block> from{ weights };
             Multiplier<T, TOKENS> to(weights, input(0, block));
             T::unpack(from, to);
             unrolled<TOKENS>([&](int token) INLINED {
-                store(products + (token * blocks + i) * BROAD_LANES, to.products(token));
+                store(products + (token * vectors + i) * BROAD_LANES, to.products(token));
             });
             weights += to.BYTES;
             block = block + step < blocks ? block + step : block + step - blocks;
@@ -196,19 +192,22 @@ class Stream {
     }
 
     // Gives each row a lane again, to add its blocks just as `Kernel::add_block` does.
-    Broad sum_rows(int token) const {
+    void sum_rows(Broad (&sums)[PARTS], int token) const {
         constexpr int SCALE = offsetof(Input<T>, scale) / 4 * Tile::WIDTH;
-        const float * rows = products + token * blocks * BROAD_LANES;
-        Broad sum{};
 #pragma GCC unroll 1
         for (unsigned first = 0; first < blocks; first += 4) {
-            const Piece<16> piece([&](int lane) { return rows + size_t(lane) * blocks + first; });
-            unrolled<4>([&](int i) INLINED {
-                const Broad scale = Broad(Words{} + input(token, first)[SCALE + i]);
-                sum = first + i < blocks ? fused(Broad(piece[i]), scale, sum) : sum;
+            const uint32_t * scales = input(token, first) + SCALE;
+            // The parts take turns, to hide the wait for each sum.
+            unrolled<PARTS>([&](int part) INLINED {
+                const float * rows = products + (token * PARTS + part) * blocks * BROAD_LANES;
+                const Piece<16> piece([&](size_t lane) { return rows + lane * blocks + first; });
+                unrolled<4>([&](int i) INLINED {
+                    if (first + i < blocks) {
+                        sums[part] = fused(Broad(piece[i]), Broad(Words{} + scales[i]), sums[part]);
+                    }
+                });
             });
         }
-        return sum;
     }
 };
 
