@@ -41,9 +41,13 @@ template <int COUNT, class Factors>
     }
 #pragma GCC unroll 2
     for (int j = 0; j < j_count; ++j) {
+        Broad band[VECTORS];
+        for (int v = 0; v < VECTORS; ++v) {
+            band[v] = in_register(bands[j].vectors[v]);
+        }
         for (int i = 0; i < COUNT; ++i) {
             for (int v = 0; v < VECTORS; ++v) {
-                sums[i][v] = fused(bands[j].vectors[v], splat(factors.at(i, j)), sums[i][v]);
+                sums[i][v] = fused(band[v], splat(factors.at(i, j)), sums[i][v]);
             }
         }
     }

@@ -14,6 +14,8 @@ namespace floats {
 
 constexpr int SPAN = 4096 / BAND;  // columns that are transposed together, in the fastest cache
 constexpr int STRIP = 128;  // tokens
+// Tokens whose sums are in registers together. With fewer than six, the multipliers wait for them.
+constexpr int TILE = std::max(DEPTH, 6);
 constexpr int FEW_TOKENS = 4;  // up to which the time goes to waiting for memory
 
 // A span of a band of rows, copied side by side. Rows that lie a power of two apart would
@@ -119,7 +121,7 @@ struct Kernel {
                 patch.transpose(panel + column, column);
             }
             const Inputs inputs{ task.routes, first };
-            multiply(sums, task.tokens, first ? &ONES : nullptr, inputs, panel, patch.width);
+            multiply<TILE>(sums, task.tokens, first ? &ONES : nullptr, inputs, panel, patch.width);
         }
         for (int token = 0; token < task.tokens; ++token) {
             task.write(token, sums[token]);
